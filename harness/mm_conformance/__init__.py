@@ -1,0 +1,1 @@
+"""Check that an inference engine still computes a multimodal language model."""

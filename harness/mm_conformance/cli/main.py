@@ -1,0 +1,45 @@
+"""The command group, and the one place where errors become exit codes."""
+
+import traceback
+from typing import Any
+
+import click
+
+from mm_conformance.errors import ConformanceError
+from mm_conformance.redaction import find_secrets, redact
+from mm_conformance.reports.escape import log_safe
+from mm_conformance.version import VERSION
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except ConformanceError as error:
+            message, code = str(error), error.exit_code
+        except OSError as error:
+            message, code = str(error), ConformanceError.exit_code
+        except (KeyboardInterrupt, click.Abort):
+            message, code = "interrupted", ConformanceError.exit_code
+        except Exception:
+            # Python's own exit code would be 1, which says that the target does not conform.
+            message = f"a bug in mm-conformance; please report it.\n{traceback.format_exc()}"
+            code = ConformanceError.exit_code
+        click.echo(f"Error: {log_safe(redact(message, find_secrets()))}", err=True)
+        ctx.exit(code)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION, prog_name="mm-conformance")
+def main() -> None:
+    """Check that an inference engine still computes a vision, video or audio language model.
+
+    \b
+    Exit codes:
+      0  at least one case was judged, and all conform
+      1  a case, or the run as a whole, does not conform
+      2  bad usage or bad input
+      3  nothing failed, but something could not be judged
+    """

@@ -1,0 +1,1 @@
+"""Verdicts as terminal lines, JSON, JUnit XML, markdown and HTML."""
