@@ -1,0 +1,1 @@
+"""The case format: finding, reading and checking cases, and their assets."""

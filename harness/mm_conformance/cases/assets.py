@@ -1,0 +1,111 @@
+"""Finds a case's assets inside the allowed folders, and checks that they decode."""
+
+import hashlib
+import re
+import unicodedata
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mm_conformance import limits
+from mm_conformance.cases.download import download
+from mm_conformance.cases.model import Asset
+from mm_conformance.media.decode import decode
+from mm_conformance.media.formats import MediaError
+from mm_conformance.query import Modality
+
+# In "assets\new.png", JSON has already taken the backslash and the letter for one character.
+_WINDOWS_SEPARATORS = str.maketrans(
+    {"\\": "/", "\b": "/b", "\f": "/f", "\n": "/n", "\r": "/r", "\t": "/t"}
+)
+
+
+@dataclass(frozen=True)
+class _Inspection:
+    sha256: str
+    modality: Modality
+    shape: tuple[int, ...]
+
+
+@dataclass
+class AssetFinder:
+    """Remembers what it has fetched and decoded, since many cases share an asset."""
+
+    downloads: Path
+    allowed_hosts: tuple[str, ...]
+    _fetched: dict[tuple[str, str | None], Path] = field(default_factory=dict)
+    _inspected: dict[tuple[str, int | None], _Inspection] = field(default_factory=dict)
+
+    def find(self, entry: str | dict[str, Any], folder: Path, allowed: list[Path]) -> Asset:
+        settings = {"path": entry} if isinstance(entry, str) else entry
+        if ("path" in settings) == ("url" in settings):
+            raise MediaError("give exactly one of `path` and `url`.")
+        name: str = settings.get("path") or settings["url"]
+        pinned = settings.get("sha256", "").lower() or None
+        is_url = "url" in settings or re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", name)
+        # A URL's password or query may be a credential.
+        shown = re.sub(r"(?<=://)[^/]*@|\?.*", "", name) if is_url else name
+        try:
+            path = self._fetch(name, pinned) if is_url else _locate(name, folder, allowed)
+            num_frames, send = settings.get("num_frames"), settings.get("send", "decoded")
+            found = self._inspect(path, num_frames)
+            if pinned not in (None, found.sha256):
+                raise MediaError(
+                    f"its sha256 is {found.sha256}, not {pinned}. Restore the file, or the pin."
+                )
+            if num_frames and found.modality != "video":
+                raise MediaError(f"this {found.modality} has no frames. Remove `num_frames`.")
+            if (found.modality, send) in (("video", "file"), ("audio", "embeddings")):
+                raise MediaError(f"{found.modality} cannot be sent as {send}. Remove `send`.")
+        except MediaError as error:
+            raise MediaError(f"{shown:.200}: {error}") from None
+        return Asset(shown, str(path), found.sha256, found.modality, num_frames, send)
+
+    def shape(self, asset: Asset) -> tuple[int, ...]:
+        return self._inspected[asset.path, asset.num_frames].shape
+
+    def _fetch(self, url: str, pinned: str | None) -> Path:
+        if (url, pinned) not in self._fetched:
+            self._fetched[url, pinned] = download(url, pinned, self.downloads, self.allowed_hosts)
+        return self._fetched[url, pinned]
+
+    def _inspect(self, path: Path, num_frames: int | None) -> _Inspection:
+        key = str(path), num_frames
+        if key not in self._inspected:
+            content = read_asset(path)
+            media = decode(content, num_frames)
+            sha256 = hashlib.sha256(content).hexdigest()
+            self._inspected[key] = _Inspection(sha256, media.modality, media.data.shape)
+        return self._inspected[key]
+
+
+def read_asset(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > limits.ASSET_BYTES:
+            raise MediaError(f"it is over the limit of {limits.ASSET_BYTES} bytes. Shrink it.")
+        return path.read_bytes()
+    except OSError as error:
+        raise MediaError(f"{error.strerror}. Make the file readable.") from None
+
+
+def is_inside(path: Path, folders: list[Path]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)
+
+
+def _locate(name: str, folder: Path, allowed: list[Path]) -> Path:
+    portable = name.translate(_WINDOWS_SEPARATORS).strip()
+    # macOS stores accents as separate characters, and other systems do not.
+    forms = (unicodedata.normalize("NFC", portable), unicodedata.normalize("NFD", portable))
+    for spelling in (portable, *forms):
+        try:
+            path = (folder / spelling).resolve()
+            if not is_inside(path, allowed):
+                raise MediaError(
+                    "this leads outside the allowed folders. Move the file beside the cases, "
+                    "or name its folder with --allow-path."
+                )
+            if path.is_file():
+                return path
+        except (OSError, ValueError, RuntimeError):
+            break
+    raise MediaError(f"there is no such file in {folder}. Paths are relative to the case file.")

@@ -1,0 +1,122 @@
+"""Fetches https assets, without letting a case reach into the runner's own network."""
+
+import hashlib
+import http.client
+import ipaddress
+import socket
+import ssl
+import time
+import urllib.request
+from collections.abc import Collection
+from pathlib import Path
+from urllib.parse import SplitResult, quote, urljoin, urlsplit
+
+from mm_conformance import limits
+from mm_conformance.files import write_atomically
+from mm_conformance.media.formats import MediaError, reject_impostors
+from mm_conformance.version import VERSION
+
+_MOST_REDIRECTS = 5
+_SOCKET_SECONDS = 30
+_IPV4_IN_LOW_BITS = (ipaddress.ip_network("64:ff9b::/96"), ipaddress.ip_network("::/96"))
+
+
+def is_public(address: str) -> bool:
+    ip = ipaddress.ip_address(address.partition("%")[0])
+    if isinstance(ip, ipaddress.IPv6Address):
+        if any(ip in network for network in _IPV4_IN_LOW_BITS):
+            return is_public(str(ipaddress.IPv4Address(int(ip) & 0xFFFFFFFF)))
+        if wrapped := ip.ipv4_mapped or ip.sixtofour:
+            return is_public(str(wrapped))
+        if ip.is_site_local:
+            return False
+    return ip.is_global and not ip.is_multicast
+
+
+def download(url: str, sha256: str | None, folder: Path, allowed_hosts: Collection[str]) -> Path:
+    """The file in `folder`, named by its hash. Only a pinned asset is trusted from there."""
+    if sha256 and (kept := folder / sha256).is_file() and _sha256(kept.read_bytes()) == sha256:
+        return kept
+    try:
+        content = _fetch(url, allowed_hosts)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise MediaError(f"the download failed ({error}). Check the URL.") from None
+    reject_impostors(content)
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / _sha256(content)
+    write_atomically(path, content)
+    return path
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _fetch(url: str, allowed_hosts: Collection[str]) -> bytes:
+    deadline = time.monotonic() + limits.DOWNLOAD_SECONDS
+    for _ in range(_MOST_REDIRECTS + 1):
+        parts = urlsplit(url)
+        connection = _connect(parts, allowed_hosts)
+        try:
+            resource = (parts.path or "/") + (parts.query and f"?{parts.query}")
+            headers = {"User-Agent": f"mm-conformance/{VERSION}"}
+            connection.request("GET", quote(resource, safe="%/?&=:+,;@"), headers=headers)
+            response = connection.getresponse()
+            if response.status == 200:
+                return _read_body(response, deadline)
+            location = response.getheader("Location")
+            if response.status not in (301, 302, 303, 307, 308) or not location:
+                raise MediaError(f"the server answered {response.status}. Check the URL.")
+            url = urljoin(url, location)
+        finally:
+            connection.close()
+    raise MediaError(f"more than {_MOST_REDIRECTS} redirects. Give the final URL.")
+
+
+def _connect(parts: SplitResult, allowed_hosts: Collection[str]) -> http.client.HTTPSConnection:
+    host, port = parts.hostname, parts.port or 443
+    if parts.scheme != "https" or not host or parts.username:
+        raise MediaError("only https URLs without a password are fetched. Give one, or a path.")
+    addresses = [str(info[4][0]) for info in socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)]
+    if host not in allowed_hosts and not all(map(is_public, addresses)):
+        raise MediaError(
+            f"{host} is a private, loopback or link-local address. "
+            f"If you trust it, pass --allow-host {host}."
+        )
+    context = ssl.create_default_context()
+    proxy = urllib.request.getproxies().get("https")
+    if proxy and not urllib.request.proxy_bypass(host):
+        via = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+        tunnel = http.client.HTTPSConnection(
+            via.hostname or "", via.port or 80, timeout=_SOCKET_SECONDS, context=context
+        )
+        tunnel.set_tunnel(host, port)
+        return tunnel
+    connection = http.client.HTTPSConnection(host, port, context=context)
+    # Connecting by name would look it up again, and a second answer could differ.
+    connection.sock = context.wrap_socket(_reach(addresses, port), server_hostname=host)
+    return connection
+
+
+def _reach(addresses: list[str], port: int) -> socket.socket:
+    try:
+        return socket.create_connection((addresses[0], port), _SOCKET_SECONDS)
+    except OSError:
+        if len(addresses) == 1:
+            raise
+        return _reach(addresses[1:], port)
+
+
+def _read_body(response: http.client.HTTPResponse, deadline: float) -> bytes:
+    body = bytearray()
+    while len(body) + (response.length or 0) <= limits.ASSET_BYTES and time.monotonic() < deadline:
+        chunk = response.read1(1 << 20)
+        if not chunk:
+            if response.length:
+                raise MediaError("the download was cut off. Try again.")
+            return bytes(body)
+        body += chunk
+    raise MediaError(
+        f"the download is over the limit of {limits.ASSET_BYTES} bytes or "
+        f"{limits.DOWNLOAD_SECONDS} seconds. Use a smaller file."
+    )

@@ -1,0 +1,37 @@
+"""A case's requests with their media decoded, ready for an engine."""
+
+import functools
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+
+from mm_conformance.cases.assets import read_asset
+from mm_conformance.cases.model import Asset, Case, Request
+from mm_conformance.errors import InputError
+from mm_conformance.media.decode import decode, resized
+from mm_conformance.media.formats import MediaError
+from mm_conformance.query import Media, Query
+
+
+def build_query(case: Case, request: Request, engine: str) -> Query:
+    return Query(
+        messages=request.messages,
+        media=tuple(load_media(asset, request.resize_factor) for asset in request.assets),
+        max_tokens=request.max_tokens,
+        ignore_eos=request.ignore_eos,
+        template=request.templates.get(engine, request.templates.get("default")),
+        processor_options=case.processor_options,
+        tiles=case.tiles,
+    )
+
+
+@functools.lru_cache(maxsize=4)
+def load_media(asset: Asset, factor: float) -> Media:
+    try:
+        content = read_asset(Path(asset.path))
+        if hashlib.sha256(content).hexdigest() != asset.sha256:
+            raise MediaError("it has changed since the cases were read. Run again.")
+        media = resized(decode(content, asset.num_frames), factor)
+    except MediaError as error:
+        raise InputError(f"{asset.path}: {error}") from None
+    return replace(media, file=content) if asset.send == "file" else media

@@ -1,0 +1,106 @@
+"""Everything that says how to run, from the config file or from flags."""
+
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from mm_conformance.policy import KnownFailure, Policy
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_ENGINE = "transformers"
+CONFIG_FILE = "mm-conformance.json"
+DEFAULT_OUT = "mm-conformance-out"
+SELF_REFERENCE = "self"
+
+
+def default_cache_dir() -> str:
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return os.environ.get("MM_CONFORMANCE_CACHE_DIR") or str(Path(base) / "mm-conformance")
+
+
+@dataclass(frozen=True)
+class Target:
+    """An engine under test. None stands for the default of the matching flag."""
+
+    name: str | None = None
+    engine: str | None = None
+    device: str | None = None
+    dtype: str = "bfloat16"
+    model: str | None = None
+    python: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+    declare: tuple[str, ...] = ()
+    lacks: tuple[str, ...] = ()
+
+    @property
+    def engine_name(self) -> str:
+        return self.engine or DEFAULT_ENGINE
+
+    @property
+    def label(self) -> str:
+        return self.name or self.engine_name
+
+
+@dataclass(frozen=True)
+class Config:
+    """The fields are named as the flags of `mm-conformance run` are."""
+
+    cases: tuple[str, ...] = ()
+    only: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
+    shard: str | None = None
+    model: str = DEFAULT_MODEL
+    revision: str | None = None
+    trust_remote_code: bool = False
+    layers: int | None = None
+    targets: tuple[Target, ...] = (Target(),)
+    reference: str = "transformers"
+    reference_python: str | None = None
+    reference_answer: bool = False
+    policy: Policy = field(default_factory=Policy)
+    repeat: int = 1
+    allow_paths: tuple[str, ...] = ()
+    allow_hosts: tuple[str, ...] = ()
+    load_timeout: float = 1800.0
+    case_timeout: float = 600.0
+    diagnosis_seconds: float = 180.0
+    embed_media: bool = True
+    overlap: bool | None = None
+    cache_dir: str | None = None
+    cache_megabytes: int = 2048
+
+    @property
+    def cache_path(self) -> Path:
+        return Path(self.cache_dir or default_cache_dir())
+
+
+def load_config(path: str | os.PathLike[str]) -> Config:
+    """Read a config file. Paths in it are relative to the file."""
+    # Imported here because the command line shows this module's defaults in --help.
+    from mm_conformance.codec import from_data
+    from mm_conformance.jsonfile import read_checked
+
+    data = read_checked(Path(path), "config")
+    known = tuple(KnownFailure(**entry) for entry in data.pop("known_failures", []))
+    config = from_data(Config, {k: v for k, v in data.items() if k not in ("$schema", "format")})
+
+    def beside(name: str) -> str:
+        return os.path.normpath(Path(path).parent / name)
+
+    def local(name: str) -> str:
+        return beside(name) if (Path(path).parent / name).exists() else name
+
+    return replace(
+        config,
+        cases=tuple(name if name.startswith("@") else beside(name) for name in config.cases),
+        model=local(config.model),
+        targets=tuple(
+            replace(t, model=t.model and local(t.model), python=t.python and local(t.python))
+            for t in config.targets
+        ),
+        reference_python=config.reference_python and local(config.reference_python),
+        allow_paths=tuple(map(beside, config.allow_paths)),
+        policy=replace(config.policy, known_failures=known),
+    )

@@ -1,0 +1,165 @@
+"""Reads JSON as people save it, and checks it against one of the published schemas."""
+
+import codecs
+import difflib
+import functools
+import json
+import math
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from jsonschema import Draft202012Validator, ValidationError
+
+from mm_conformance import limits
+from mm_conformance.errors import InputError
+
+_STRING = r'"(?:[^"\\\n]|\\.)*"'
+_STRING_OR_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)")
+_STRING_OR_TRAILING_COMMA = re.compile(rf"({_STRING})|(?<=[^\s,\[{{])\s*,(?=\s*[\]}}])")
+_STRUCTURE = re.compile(rf"({_STRING})(\s*:)?|[\[\]{{}}]")
+_ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})|(\\)')
+_LITERALS = {
+    "integer": r"[+-]?[0-9]{1,15}",
+    "number": r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?",
+    "boolean": r"(?i)true|false",
+}
+
+
+@functools.cache
+def load_schema(name: str) -> dict[str, Any]:
+    text = (Path(__file__).parent / "schemas" / f"{name}.schema.json").read_text("utf-8")
+    return dict(json.loads(text))
+
+
+def read_checked(path: Path, schema_name: str) -> dict[str, Any]:
+    """The file's object, with numbers in quotes made numbers."""
+    schema = load_schema(schema_name)
+    data = _unquote(_parse(path, _read_text(path)), schema, schema)
+    errors = list(Draft202012Validator(schema).iter_errors(data))
+    if errors:
+        lines = dict.fromkeys(f"{path}: {_explain(error, schema)}" for error in errors[:10])
+        raise InputError("\n".join(lines))
+    return dict(data)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    known = sorted(choices)
+    close = difflib.get_close_matches(word.strip().lower(), known, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Use one of: {', '.join(known)}."
+
+
+def _read_text(path: Path) -> str:
+    if not path.is_file():
+        raise InputError(f"{path}: there is no such file. Check the path.")
+    try:
+        with path.open("rb") as file:
+            raw = file.read(limits.JSON_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Make the file readable.") from None
+    if len(raw) > limits.JSON_BYTES:
+        raise InputError(f"{path}: larger than the limit of {limits.JSON_BYTES} bytes. Split it.")
+    try:
+        text = raw.decode(json.detect_encoding(raw)).lstrip(codecs.BOM_UTF8.decode())
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}: line {line}: not Unicode text. Save it as UTF-8.") from None
+    # DOS tools end a text file with Ctrl-Z.
+    return re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
+
+
+def _parse(path: Path, text: str) -> Any:
+    text = _STRING_OR_COMMENT.sub(_blank_unless_string, text)
+    text = _STRING_OR_TRAILING_COMMA.sub(_blank_unless_string, text)
+    # A backslash that starts no escape is meant literally, as in a Windows path.
+    text = _ESCAPE.sub(lambda match: "\\\\" if match[1] else match[0], text)
+    try:
+        _check_structure(text)
+        data = json.loads(text, parse_float=_finite, parse_constant=_finite, strict=False)
+        json.dumps(data, ensure_ascii=False).encode()
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise InputError(f"{path}: {place}: {error.msg}. Correct the JSON there.") from None
+    except UnicodeEncodeError:
+        raise InputError(f"{path}: a \\u escape is half a character. Remove it.") from None
+    except ValueError as error:
+        raise InputError(f"{path}: {error!s:.80}. Use an ordinary number.") from None
+    return data
+
+
+def _blank_unless_string(match: re.Match[str]) -> str:
+    """Spaces keep every later line and column where the user sees it."""
+    return match[1] or re.sub(r"[^\n]", " ", match[0])
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a finite number")
+    return number
+
+
+def _check_structure(text: str) -> None:
+    open_keys: list[set[str]] = []
+    for match in _STRUCTURE.finditer(text):
+        if match[0] in ("[", "{"):
+            open_keys.append(set())
+            if len(open_keys) > limits.JSON_DEPTH:
+                message = f"nested deeper than the limit of {limits.JSON_DEPTH}"
+                raise json.JSONDecodeError(message, text, match.start())
+        elif match[0] in ("]", "}"):
+            del open_keys[-1:]
+        elif match[2] and open_keys:
+            key = json.loads(match[1], strict=False)
+            if key in open_keys[-1]:
+                message = f"{key!r} is given twice, and only one can hold"
+                raise json.JSONDecodeError(message, text, match.start())
+            open_keys[-1].add(key)
+
+
+def _resolve(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(schema, dict):
+        return {}
+    if "$ref" not in schema:
+        return schema
+    return _resolve(root["$defs"][schema["$ref"].rsplit("/", 1)[1]], root) | schema
+
+
+def _unquote(value: Any, schema: Any, root: dict[str, Any]) -> Any:
+    schema = _resolve(schema, root)
+    if isinstance(value, dict):
+        known, other = schema.get("properties", {}), schema.get("additionalProperties")
+        return {key: _unquote(item, known.get(key, other), root) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_unquote(item, schema.get("items"), root) for item in value]
+    kinds = _types(schema)
+    if isinstance(value, float) and "integer" in kinds and value.is_integer():
+        return int(value)
+    if isinstance(value, str) and "string" not in kinds:
+        text = value.strip()
+        for kind, literal in _LITERALS.items():
+            if kind in kinds and re.fullmatch(literal, text):
+                if kind == "boolean":
+                    return text.lower() == "true"
+                return int(text) if kind == "integer" else float(text)
+    return value
+
+
+def _types(schema: dict[str, Any]) -> list[str]:
+    kinds = schema.get("type", [])
+    return [kinds] if isinstance(kinds, str) else list(kinds)
+
+
+def _explain(error: ValidationError, root: dict[str, Any]) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in error.absolute_path)
+    place = "".join(steps).lstrip(".")
+    schema = _resolve(error.schema, root)
+    if error.validator == "additionalProperties" and isinstance(error.instance, dict):
+        known = schema["properties"]
+        unknown = next(key for key in error.instance if key not in known)
+        return f"{place and place + '.'}{unknown:.60}: unknown field. {suggest(unknown, known)}"
+    shown = repr(error.instance)
+    problem = error.message.replace(shown, f"{shown:.60}")
+    if error.validator in ("not", "pattern"):
+        problem = f"{shown:.60} is not allowed"
+    return f"{place or 'top level'}: {problem}. {schema.get('description', '')}".strip()

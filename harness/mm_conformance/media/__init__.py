@@ -1,0 +1,1 @@
+"""Decodes images, video and audio as a viewer would show them."""

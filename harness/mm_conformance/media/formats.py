@@ -1,0 +1,54 @@
+"""Tells from its content what a file is, and opens containers that can name no other file."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
+
+# FFmpeg's playlist formats (hls, concat, dash...) open other files, so they are not listed.
+_CONTAINERS = "mov,matroska,avi,mpegts,gif,apng,wav,w64,aiff,flac,mp3,ogg,aac"
+
+
+class MediaError(Exception):
+    """A file that cannot be used. The message ends with the remedy."""
+
+
+def reject_impostors(content: bytes) -> None:
+    start = content[:512].lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if not content:
+        raise MediaError("the file is empty. Copy it again.")
+    if start.startswith(b"version https://git-lfs"):
+        raise MediaError("this is a Git LFS pointer. Run `git lfs pull`, or check out with LFS.")
+    if start.startswith((b"#extm3u", b"ffconcat", b"[playlist]")) or b"<mpd" in start:
+        raise MediaError("this is a playlist, which is never followed. Give the media file itself.")
+    if start.startswith((b"<!doctype html", b"<html", b"<head", b"<body")):
+        raise MediaError("this is an HTML page, perhaps an error page. Download the media itself.")
+
+
+def cut_off(detail: object) -> MediaError:
+    return MediaError(f"the file is cut off or damaged ({detail}). Copy it again.")
+
+
+@contextmanager
+def open_container(content: bytes) -> Iterator["InputContainer"]:
+    import av  # Slow to import, and a suite of images never needs it.
+
+    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+    try:
+        container = av.open(
+            io.BytesIO(content), "r", container_options=options, metadata_errors="ignore"
+        )
+    except (av.FFmpegError, OSError) as error:
+        if content[4:8] == b"ftyp" or content[:4] in (b"RIFF", b"OggS", b"fLaC", b"\x1aE\xdf\xa3"):
+            raise cut_off("its index or header is missing") from error
+        raise MediaError(
+            "this is no image, video or audio that can be decoded. Convert it to PNG, MP4 or WAV."
+        ) from error
+    try:
+        with container:
+            yield container
+    except av.FFmpegError as error:
+        raise cut_off(error.strerror) from error

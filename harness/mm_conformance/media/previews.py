@@ -1,0 +1,51 @@
+"""Small copies of media for the HTML report, as data URIs."""
+
+import base64
+import io
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from mm_conformance.media.audio import to_mono
+from mm_conformance.query import Media
+
+_PICTURE_EDGE = 384
+_FRAME_EDGE = 160
+_MOST_FRAMES = 16
+_AUDIO_RATE = 16000
+_AUDIO_SECONDS = 60
+
+
+def preview(media: Media) -> tuple[str, ...]:
+    if media.modality == "image":
+        return (_picture(media.data, _PICTURE_EDGE),)
+    if media.modality == "video":
+        return tuple(_picture(frame, _FRAME_EDGE) for frame in media.data[:_MOST_FRAMES])
+    return (_sound(to_mono(media, _AUDIO_RATE).data[:, : _AUDIO_RATE * _AUDIO_SECONDS]),)
+
+
+def _picture(pixels: NDArray[Any], edge: int) -> str:
+    image = Image.fromarray(pixels)
+    image.thumbnail((edge, edge))
+    buffer = io.BytesIO()
+    image.save(buffer, "WEBP", quality=60, method=2)
+    return _data_uri("image/webp", buffer)
+
+
+def _sound(samples: NDArray[Any]) -> str:
+    import av
+
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format="mp3") as container:
+        stream: Any = container.add_stream("mp3", rate=_AUDIO_RATE, layout="mono")
+        stream.bit_rate = 24000
+        frame = av.AudioFrame.from_ndarray(np.clip(samples, -1, 1), "fltp", "mono")
+        frame.sample_rate = _AUDIO_RATE
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return _data_uri("audio/mpeg", buffer)
+
+
+def _data_uri(mime_type: str, buffer: io.BytesIO) -> str:
+    return f"data:{mime_type};base64,{base64.b64encode(buffer.getvalue()).decode()}"

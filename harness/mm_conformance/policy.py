@@ -1,0 +1,38 @@
+"""The choices that turn a recording into a verdict."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Check = Literal["noise", "tokens", "text", "top-k"]
+
+WEAKNESSES = {
+    "tokens-only": "the target gave fewer than 5 logprobs a step, so only its tokens were judged",
+    "no-prompt-ids": "the target gave no prompt ids, so its prompt could not be compared",
+    "floor-at-bound": "the twin is too far from the reference to give a useful noise floor",
+    "coarse-floor": "the declared quantisation hides small faults, and the target's own weights "
+    "were not available for a tighter check",
+    "no-media": "no passing case depends on its media",
+}
+
+
+@dataclass(frozen=True)
+class KnownFailure:
+    case: str
+    reason: str
+    engine: str | None = None
+    device: str | None = None
+
+
+@dataclass(frozen=True)
+class Policy:
+    check: Check = "noise"
+    top_k: int = 5
+    """The k of the `top-k` check."""
+    tolerance: float = 1.0
+    """Multiplies every limit of the `noise` check."""
+    accept: tuple[str, ...] = ()
+    max_latency: float | None = None
+    """Seconds that a case may take on the target."""
+    max_first_token: float | None = None
+    min_tokens_per_second: float | None = None
+    known_failures: tuple[KnownFailure, ...] = ()
