@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+from mm_conformance.cli.container import container
+from mm_conformance.cli.github import action_step, publish
 from mm_conformance.errors import ConformanceError
 from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.escape import log_safe
@@ -43,3 +45,8 @@ def main() -> None:
       2  bad usage or bad input
       3  nothing failed, but something could not be judged
     """
+
+
+main.add_command(container)
+main.add_command(publish)
+main.add_command(action_step)

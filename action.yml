@@ -1,0 +1,159 @@
+name: mm-conformance
+description: Check that an inference engine still computes a vision, video or audio language model.
+branding:
+  icon: check-circle
+  color: blue
+
+inputs:
+  engine:
+    description: The engine under test, such as vllm or transformers. Give it here or in the config file.
+  device:
+    description: The device, such as cuda or cpu. Give it here or in the config file.
+  cases:
+    description: "Case files, folders, patterns or bundled suites, one a line. Default: the smoke suite."
+  model:
+    description: The model's id or folder.
+  target-model:
+    description: A converted or quantised copy of the model, for the target.
+  dtype:
+    description: "The target's precision. Default: bfloat16."
+  engine-option:
+    description: KEY=VALUE options for the engine, one a line.
+  engine-env:
+    description: KEY=VALUE variables for the engine, one a line.
+  engine-python:
+    description: "The interpreter that has the engine. Default: python3 of the runner or base image."
+  reference:
+    description: "The reference engine. Default: transformers."
+  reference-python:
+    description: "The interpreter that has the reference. Default: a pinned one is installed."
+  config:
+    description: "The config file. Default: mm-conformance.json, if there is one."
+  target:
+    description: Which of the config file's targets to run.
+  known-failures:
+    description: A file of known failures.
+  shard:
+    description: I/N, to run one of N parts of the cases.
+  cache-dir:
+    description: "The reference cache. Default: ~/.cache/mm-conformance."
+  out:
+    description: The folder for the reports.
+    default: mm-conformance-out
+  args:
+    description: More flags for the command, quoted as for a shell.
+  command:
+    description: run, record, score, judge or merge.
+    default: run
+  recordings:
+    description: The recordings to score, judge or merge, as files or patterns, one a line.
+  image:
+    description: A ready mm-conformance image to run.
+  base-image:
+    description: An image with the engine, to build on. With neither image, the action runs in place.
+  docker-args:
+    description: More `docker run` flags.
+  preset:
+    description: "Which devices the container gets. Default: as the device says."
+  pull:
+    description: "When to pull the image: missing (the default), always or never."
+  build-args:
+    description: KEY=VALUE arguments for the Dockerfile, one a line.
+  torch-index-url:
+    description: "Where the reference's torch comes from. Empty: where other packages do."
+    default: https://download.pytorch.org/whl/cpu
+  baseline:
+    description: The base branch's results.json, to say what changed.
+  name:
+    description: "The job's row in the comment, and its check. Default: from the workflow, job and matrix."
+  publish:
+    description: "all, comment, check or none. Default: all, but none for a shard or for record."
+  github-token:
+    description: The token that posts the results. The code under test never gets it.
+    default: ${{ github.token }}
+
+outputs:
+  verdict:
+    description: pass, fail or error.
+    value: ${{ steps.run.outputs.verdict || 'error' }}
+  exit-code:
+    description: The command's exit code, 0 to 3.
+    value: ${{ steps.run.outputs.exit-code || '3' }}
+  results:
+    description: The path of results.json.
+    value: ${{ steps.run.outputs.results }}
+  junit:
+    description: The path of junit.xml.
+    value: ${{ steps.run.outputs.junit }}
+  summary:
+    description: The path of summary.md.
+    value: ${{ steps.run.outputs.summary }}
+  report:
+    description: The path of report.html.
+    value: ${{ steps.run.outputs.report }}
+  recording:
+    description: The path of recording.jsonl.
+    value: ${{ steps.run.outputs.recording }}
+
+runs:
+  using: composite
+  steps:
+    - name: Install mm-conformance
+      id: install
+      shell: bash
+      run: exec sh "$GITHUB_ACTION_PATH/scripts/install-action"
+
+    # exec, because bash would not pass a cancellation on.
+    - name: Run
+      id: run
+      shell: bash
+      run: exec "$MM_CONFORMANCE_PYTHON" -I -m mm_conformance action-step run
+      env:
+        MM_CONFORMANCE_PYTHON: ${{ steps.install.outputs.python }}
+        MM_CONFORMANCE_MATRIX: ${{ toJSON(matrix) }}
+        INPUT_ENGINE: ${{ inputs.engine }}
+        INPUT_DEVICE: ${{ inputs.device }}
+        INPUT_CASES: ${{ inputs.cases }}
+        INPUT_MODEL: ${{ inputs.model }}
+        INPUT_TARGET_MODEL: ${{ inputs.target-model }}
+        INPUT_DTYPE: ${{ inputs.dtype }}
+        INPUT_ENGINE_OPTION: ${{ inputs.engine-option }}
+        INPUT_ENGINE_ENV: ${{ inputs.engine-env }}
+        INPUT_ENGINE_PYTHON: ${{ inputs.engine-python }}
+        INPUT_REFERENCE: ${{ inputs.reference }}
+        INPUT_REFERENCE_PYTHON: ${{ inputs.reference-python }}
+        INPUT_CONFIG: ${{ inputs.config }}
+        INPUT_TARGET: ${{ inputs.target }}
+        INPUT_KNOWN_FAILURES: ${{ inputs.known-failures }}
+        INPUT_SHARD: ${{ inputs.shard }}
+        INPUT_CACHE_DIR: ${{ inputs.cache-dir }}
+        INPUT_OUT: ${{ inputs.out }}
+        INPUT_ARGS: ${{ inputs.args }}
+        INPUT_COMMAND: ${{ inputs.command }}
+        INPUT_RECORDINGS: ${{ inputs.recordings }}
+        INPUT_IMAGE: ${{ inputs.image }}
+        INPUT_BASE_IMAGE: ${{ inputs.base-image }}
+        INPUT_DOCKER_ARGS: ${{ inputs.docker-args }}
+        INPUT_PRESET: ${{ inputs.preset }}
+        INPUT_PULL: ${{ inputs.pull }}
+        INPUT_BUILD_ARGS: ${{ inputs.build-args }}
+        INPUT_TORCH_INDEX_URL: ${{ inputs.torch-index-url }}
+        INPUT_BASELINE: ${{ inputs.baseline }}
+        INPUT_NAME: ${{ inputs.name }}
+        INPUT_PUBLISH: ${{ inputs.publish }}
+
+    - name: Clean up and publish
+      if: always() && steps.install.outputs.python != ''
+      continue-on-error: true
+      shell: bash
+      run: exec "$MM_CONFORMANCE_PYTHON" -I -m mm_conformance action-step publish
+      env:
+        MM_CONFORMANCE_PYTHON: ${{ steps.install.outputs.python }}
+        GITHUB_TOKEN: ${{ inputs.github-token }}
+        INPUT_OUT: ${{ inputs.out }}
+        INPUT_BASELINE: ${{ inputs.baseline }}
+        INPUT_VERDICT: ${{ steps.run.outputs.verdict }}
+        INPUT_NAME: ${{ steps.run.outputs.name }}
+        INPUT_ORIGIN: ${{ steps.run.outputs.origin }}
+        INPUT_PUBLISH: ${{ steps.run.outputs.publish }}
+        INPUT_CONTAINER: ${{ steps.run.outputs.container }}

@@ -1,0 +1,81 @@
+"""The `container` command."""
+
+import os
+from pathlib import Path
+
+import click
+
+# Spelt out here, so that --help need not import the docker package.
+PRESET_NAMES = ("cpu", "cuda", "rocm", "xpu", "gaudi", "ascend", "spyre", "qaic", "none")
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--image", help="A ready mm-conformance image. Default: build one.")
+@click.option("--base-image", help="Build on this image, whose Python has the engine under test.")
+@click.option(
+    "--preset",
+    type=click.Choice(PRESET_NAMES),
+    help="Which devices to pass. Default: as the command's --device says.",
+)
+@click.option("--docker-args", multiple=True, metavar="FLAGS", help="More `docker run` flags.")
+@click.option("--build-arg", multiple=True, metavar="KEY=VALUE", help="For the Dockerfile.")
+@click.option(
+    "--pull",
+    type=click.Choice(["missing", "always", "never"]),
+    default="missing",
+    show_default=True,
+    help="When to pull --image or --base-image.",
+)
+@click.option(
+    "--source",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="The checkout to build. Default: the one this was installed from.",
+)
+@click.option("--name", hidden=True)
+@click.option("--dry-run", is_flag=True, help="Print the equivalent docker commands.")
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+@click.pass_context
+def container(
+    ctx: click.Context,
+    image: str | None,
+    base_image: str | None,
+    preset: str | None,
+    docker_args: tuple[str, ...],
+    build_arg: tuple[str, ...],
+    pull: str,
+    source: Path | None,
+    name: str | None,
+    dry_run: bool,
+    command: tuple[str, ...],
+) -> None:
+    """Run COMMAND (default: run) in a container, with this host's devices and caches.
+
+    \b
+    Example:
+      mm-conformance container --base-image vllm/vllm-openai \\
+        run cases --engine vllm --device cuda
+    """
+    from mm_conformance.container import launch
+    from mm_conformance.container.flags import parse_flags
+
+    if image and (base_image or build_arg or source):
+        raise click.UsageError("--image is ready to run: drop --base-image, --build-arg, --source")
+    if not all("=" in pair for pair in build_arg):
+        raise click.UsageError("--build-arg takes KEY=VALUE")
+    build_arguments = dict(pair.partition("=")[::2] for pair in build_arg)
+    if base_image:
+        build_arguments["BASE_IMAGE"] = base_image
+    request = launch.Launch(
+        arguments=command or ("run",),
+        flags=parse_flags(" ".join(docker_args), os.environ),
+        image=image,
+        source=source,
+        build_arguments=build_arguments,
+        pull=pull,
+        preset=preset,
+        name=name,
+    )
+    if dry_run:
+        click.echo(launch.dry_run(request))
+    else:
+        ctx.exit(launch.run(request, click.echo))

@@ -1,0 +1,80 @@
+"""The `publish` command, and the steps of the actions."""
+
+import os
+from pathlib import Path
+
+import click
+
+from mm_conformance.config import DEFAULT_OUT
+from mm_conformance.errors import EXIT_CODES
+
+
+@click.command()
+@click.argument("results", default=DEFAULT_OUT, type=click.Path(path_type=Path))
+@click.option("--name", help="The job's row and check. Default: the workflow and the job.")
+@click.option(
+    "--baseline",
+    type=click.Path(path_type=Path),
+    help="The base branch's results, to say what changed.",
+)
+@click.option(
+    "--post",
+    type=click.Choice(["all", "comment", "check"]),
+    default="all",
+    show_default=True,
+    help="What to post.",
+)
+@click.option("--pull-request", type=click.IntRange(1), help="Default: that of the event.")
+@click.pass_context
+def publish(
+    ctx: click.Context,
+    results: Path,
+    name: str | None,
+    baseline: Path | None,
+    post: str,
+    pull_request: int | None,
+) -> None:
+    """Post RESULTS (results.json or its folder) to GitHub, as a comment and a check.
+
+    It needs GITHUB_TOKEN, GITHUB_REPOSITORY and GITHUB_SHA. The exit code is the verdict's,
+    whether or not it could be posted.
+
+    \b
+    Example:
+      mm-conformance publish mm-conformance-out --name h100 --baseline main/results.json
+    """
+    from dataclasses import replace
+
+    from mm_conformance.errors import InputError
+    from mm_conformance.github import publish as posting
+    from mm_conformance.github import runner
+    from mm_conformance.github.context import read_context
+    from mm_conformance.github.inputs import job_of
+    from mm_conformance.github.results import load_results
+
+    loaded = load_results(results)
+    runner.say(f"Verdict: {loaded.verdict} ({loaded.tally})")
+    job = job_of({"out": DEFAULT_OUT, **({"name": name} if name else {})}, os.environ)
+    report = posting.Report(job, loaded, posting.changes_since(baseline, loaded, runner.warn))
+    context = read_context(os.environ)
+    context = replace(context, pull=pull_request or context.pull)
+    if post == "comment" and context.pull is None:
+        raise InputError("this event has no pull request to comment on; give --pull-request")
+    for warning in posting.publish(posting.connect(context, os.environ), context, [report], post):
+        runner.warn(warning)
+    ctx.exit(EXIT_CODES[loaded.verdict])
+
+
+@click.command(hidden=True)
+@click.argument("step", type=click.Choice(["run", "publish", "publish-artifacts"]))
+@click.pass_context
+def action_step(ctx: click.Context, step: str) -> None:
+    """One step of action.yml or publish/action.yml, whose inputs are in the environment."""
+    from mm_conformance.github import action, fork
+
+    steps = {
+        "run": action.run_step,
+        "publish": action.publish_step,
+        "publish-artifacts": fork.publish_artifacts,
+    }
+    ctx.exit(steps[step](os.environ))

@@ -1,0 +1,1 @@
+"""Starts the image on a host, with its devices."""

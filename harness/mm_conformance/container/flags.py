@@ -1,0 +1,152 @@
+"""Reads `docker run` flags as people paste them from a vendor's page."""
+
+import difflib
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from mm_conformance.errors import InputError
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A `docker run` flag under its long name. A switch has no value."""
+
+    name: str
+    value: str | None = None
+
+
+_SWITCHES = {"--privileged", "--init", "--read-only"}
+_VALUED = {
+    "--add-host",
+    "--cap-add",
+    "--cap-drop",
+    "--cpus",
+    "--cpuset-cpus",
+    "--cpuset-mems",
+    "--device",
+    "--device-cgroup-rule",
+    "--dns",
+    "--env",
+    "--env-file",
+    "--gpus",
+    "--group-add",
+    "--hostname",
+    "--ipc",
+    "--label",
+    "--memory",
+    "--mount",
+    "--network",
+    "--pid",
+    "--pids-limit",
+    "--runtime",
+    "--security-opt",
+    "--shm-size",
+    "--tmpfs",
+    "--ulimit",
+    "--user",
+    "--userns",
+    "--volume",
+}
+# Vendors' pages start a server or a shell. These flags mean nothing to a batch job.
+_IGNORED_SWITCHES = {"--interactive", "--tty", "--rm"}
+_IGNORED_VALUED = {"--publish", "--name"}
+_REFUSED = {
+    "--detach": "the launcher waits for the verdict",
+    "--entrypoint": "the entrypoint is mm-conformance",
+    "--restart": "a run is never repeated",
+    "--workdir": "the container works in the current folder",
+}
+_ALIASES = {
+    "-d": "--detach",
+    "-e": "--env",
+    "-h": "--hostname",
+    "-i": "--interactive",
+    "-it": "--tty",
+    "-itd": "--detach",
+    "-l": "--label",
+    "-m": "--memory",
+    "-p": "--publish",
+    "-t": "--tty",
+    "-ti": "--tty",
+    "-u": "--user",
+    "-v": "--volume",
+    "-w": "--workdir",
+    "--net": "--network",
+}
+_VARIABLE = re.compile(r"\$(?:\{(\w+)\}|([A-Za-z_]\w*))")
+
+
+def split_words(text: str, source: str) -> list[str]:
+    """Split as a shell does, over several lines too."""
+    try:
+        return shlex.split(re.sub(r"\\[ \t]*\r?\n", " ", text))
+    except ValueError as error:
+        raise InputError(f"{source}: {str(error).lower()}; quote it as for a shell") from None
+
+
+def parse_flags(text: str, environ: Mapping[str, str]) -> tuple[Flag, ...]:
+    if "$(" in text or "`" in text:
+        raise InputError("docker-args: commands such as $(...) are not run; write their result")
+    words = iter(split_words(text, "docker-args"))
+    flags: list[Flag] = []
+    for word in words:
+        name, value = _name_and_value(word)
+        if name in _SWITCHES | _IGNORED_SWITCHES:
+            if value not in (None, "true"):
+                raise InputError(f"docker-args: {name} takes no value; leave it out instead")
+            if name in _SWITCHES:
+                flags.append(Flag(name))
+            continue
+        if value is None:
+            value = next(words, "")
+        if not value or value.startswith("--"):
+            raise InputError(f"docker-args: {name} needs a value")
+        if name == "--env-file":
+            flags.extend(_read_env_file(Path(_expand(value, environ))))
+        elif name in _VALUED:
+            flags.append(Flag(name, _expand(value, environ)))
+    return tuple(flags)
+
+
+def _name_and_value(word: str) -> tuple[str, str | None]:
+    if not word.startswith("-"):
+        shown = word.partition("=")[0]
+        raise InputError(
+            f"docker-args: {shown!r} is not a flag; "
+            "paste only what stands between `docker run` and the image"
+        )
+    name, equals, value = word.partition("=")
+    if name not in _ALIASES and _ALIASES.get(word[:2]) in _VALUED | _IGNORED_VALUED:
+        name, equals, value = word[:2], "=", word[2:]
+    name = _ALIASES.get(name, name)
+    if name in _REFUSED:
+        raise InputError(f"docker-args: remove {name}: {_REFUSED[name]}")
+    known = _SWITCHES | _VALUED
+    if name not in known | _IGNORED_SWITCHES | _IGNORED_VALUED:
+        close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+        remedy = f"did you mean {close[0]}?" if close else f"known: {', '.join(sorted(known))}"
+        raise InputError(f"docker-args: unknown flag {name}; {remedy}")
+    return name, value if equals else None
+
+
+def _expand(value: str, environ: Mapping[str, str]) -> str:
+    def look_up(match: re.Match[str]) -> str:
+        name = match[1] or match[2]
+        if name not in environ:
+            raise InputError(f"docker-args: ${name} is not set; set it or remove that flag")
+        return environ[name]
+
+    return _VARIABLE.sub(look_up, re.sub(r"^~(?=[/:]|$)", "${HOME}", value))
+
+
+def _read_env_file(path: Path) -> Iterator[Flag]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"docker-args: cannot read --env-file {path}: {error}") from None
+    for line in map(str.lstrip, lines):
+        if line and not line.startswith("#"):
+            yield Flag("--env", line)

@@ -1,0 +1,107 @@
+"""Gets the image: pulls a ready one, or builds this project's Dockerfile."""
+
+import hashlib
+import json
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from docker import DockerClient
+from docker.errors import APIError, DockerException, ImageNotFound
+from docker.utils import parse_repository_tag
+
+from mm_conformance.errors import ConformanceError, InputError
+
+
+@dataclass(frozen=True)
+class Build:
+    source: Path
+    arguments: Mapping[str, str]
+    network: str | None
+
+    @property
+    def tag(self) -> str:
+        """One tag for each base, so that the layers of every base outlive a prune."""
+        digest = hashlib.sha256(json.dumps(dict(self.arguments), sort_keys=True).encode())
+        return f"localhost/mm-conformance:{digest.hexdigest()[:12]}"
+
+    @property
+    def shell_command(self) -> str:
+        words = ["docker", "build", "--tag", self.tag]
+        for name, value in self.arguments.items():
+            words += ["--build-arg", f"{name}={value}"]
+        words += ["--network", self.network] if self.network else []
+        return shlex.join([*words, str(self.source)])
+
+
+def find_source(named: Path | None) -> Path:
+    """The checkout that holds the Dockerfile: the named one, or the one this was installed from."""
+    origin = metadata.distribution("mm-conformance").read_text("direct_url.json") or "{}"
+    address = urlsplit(json.loads(origin).get("url", ""))
+    source = named or (Path(unquote(address.path)) if address.scheme == "file" else None)
+    if source is None or not (source / "Dockerfile").is_file():
+        raise InputError(
+            "building needs a checkout of mm-conformance: name one with --source, "
+            "or a ready image with --image"
+        )
+    return source
+
+
+def pull(client: DockerClient, image: str, policy: str, log: Callable[[str], None]) -> None:
+    if policy != "always":
+        try:
+            client.images.get(image)
+            return
+        except ImageNotFound:
+            if policy == "never":
+                raise ConformanceError(
+                    f"{image} is not on this host and pull is 'never'; load or pull it first"
+                ) from None
+        except APIError as error:
+            raise InputError(f"{image!r} is not an image name: {explain(error)}") from None
+    log(f"Pulling {image}")
+    repository, tag = parse_repository_tag(image)
+    try:
+        for event in client.api.pull(repository, tag or "latest", stream=True, decode=True):
+            if "error" in event:
+                raise DockerException(event["error"])
+            if event.get("status") == "Pull complete":
+                log(f"Pulled layer {event.get('id')}")
+        client.images.get(image)
+    except DockerException as error:
+        raise ConformanceError(
+            f"could not pull {image}; check its name and `docker login`: {explain(error)}"
+        ) from None
+
+
+def build(client: DockerClient, recipe: Build, log: Callable[[str], None]) -> str:
+    """Returns the image's id: another job on this host may move the tag."""
+    image = recipe.tag
+    try:
+        for event in client.api.build(
+            path=str(recipe.source),
+            tag=recipe.tag,
+            buildargs=dict(recipe.arguments),
+            network_mode=recipe.network,
+            rm=True,
+            forcerm=True,
+            decode=True,
+        ):
+            if "error" in event:
+                raise DockerException(event["error"])
+            image = event.get("aux", {}).get("ID", image)
+            for line in event.get("stream", "").splitlines():
+                log(line)
+    except DockerException as error:
+        raise ConformanceError(
+            f"could not build the image; the log above shows the step: {explain(error)}"
+        ) from None
+    return image
+
+
+def explain(error: Exception) -> str:
+    """The daemon's own words, on one line."""
+    return " ".join(str(getattr(error, "explanation", None) or error).split())

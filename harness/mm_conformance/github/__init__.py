@@ -1,0 +1,1 @@
+"""Finished reports as a comment, a check run or a status, and the steps of the action."""

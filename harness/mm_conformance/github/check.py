@@ -1,0 +1,102 @@
+"""A job's verdict on its commit: a check run, or a commit status."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from mm_conformance.github.api import Api
+from mm_conformance.github.context import Context
+from mm_conformance.github.markdown import check_output, title
+from mm_conformance.github.results import Changes, Results
+from mm_conformance.github.rows import Row, from_marker, listed_cases
+from mm_conformance.reports.escape import one_line, shorten, visible
+
+_MOST_ANNOTATIONS = 200
+_ANNOTATIONS_A_REQUEST = 50
+
+
+@dataclass(frozen=True)
+class Annotation:
+    # Empty for a case that is not a file of the repository.
+    path: str
+    title: str
+    message: str
+
+
+def annotations(results: Results, changes: Changes | None) -> Iterator[Annotation]:
+    for what, case in listed_cases(results, changes):
+        if case.is_bad:
+            path = PurePosixPath(case.file)
+            plain = case.file == one_line(case.file) and len(case.file) < 1000
+            inside = case.file and plain and not path.is_absolute() and ".." not in path.parts
+            message = case.explanation + (f"\nRepeat it: {case.repeat}" if case.repeat else "")
+            yield Annotation(
+                path=str(path) if inside else "",
+                title=shorten(one_line(f"{what}: {case.id}"), 200),
+                message=shorten(visible(message), 4000),
+            )
+
+
+def check_name(row: Row) -> str:
+    """The prefix keeps a fork from choosing the name of another required check."""
+    # A commit status refuses characters of four bytes.
+    return "mm-conformance / " + re.sub("[\U00010000-\U0010ffff]", "?", row.name)
+
+
+def recorded_rows(api: Api, context: Context, sha: str) -> list[Row]:
+    """The rows in a commit's check runs. Each job writes its own, so no race can lose one."""
+    path = f"/repos/{context.repository}/commits/{sha}/check-runs"
+    runs = api.pages(path, "check_runs", filter="all")
+    return [row for run in runs for row in from_marker((run.get("output") or {}).get("text") or "")]
+
+
+def post_check_run(api: Api, context: Context, row: Row, notes: Sequence[Annotation]) -> None:
+    in_files = [note for note in notes if note.path]
+    output = check_output(row, context)
+    if (cut := len(in_files) - _MOST_ANNOTATIONS) > 0:
+        output["summary"] += f"\n{cut} more annotations were cut.\n"
+    entries = [
+        {
+            "path": note.path,
+            "start_line": 1,
+            "end_line": 1,
+            "annotation_level": "failure",
+            "title": note.title,
+            "message": note.message,
+        }
+        for note in in_files[:_MOST_ANNOTATIONS]
+    ]
+    path, step = f"/repos/{context.repository}/check-runs", _ANNOTATIONS_A_REQUEST
+    check = {
+        "name": check_name(row),
+        "head_sha": context.sha,
+        "status": "completed",
+        # Branch protection lets "neutral" through.
+        "conclusion": "success" if row.verdict == "pass" else "failure",
+        "details_url": context.run_url(row.run, row.attempt),
+        "output": {**output, "annotations": entries[:step]},
+    }
+    created = api.call("POST", path, check)
+    for start in range(step, len(entries), step):
+        more = {"output": {**output, "annotations": entries[start : start + step]}}
+        api.call("PATCH", f"{path}/{created['id']}", more)
+
+
+def status_is_outdated(api: Api, context: Context, row: Row) -> bool:
+    for status in api.pages(f"/repos/{context.repository}/commits/{context.sha}/statuses"):
+        run = re.search(r"/runs/(\d+)/attempts/(\d+)$", status.get("target_url") or "")
+        same_job = status["context"] == check_name(row)
+        if same_job and run and (int(run[1]), int(run[2])) > (row.run, row.attempt):
+            return True
+    return False
+
+
+def post_status(api: Api, context: Context, row: Row) -> None:
+    status = {
+        "state": {"pass": "success", "fail": "failure", "error": "error"}[row.verdict],
+        "context": check_name(row),
+        "description": shorten(title(row), 140),
+        "target_url": context.run_url(row.run, row.attempt),
+    }
+    api.call("POST", f"/repos/{context.repository}/statuses/{context.sha}", status)

@@ -1,0 +1,81 @@
+"""Keeps one comment on a pull request, which many jobs edit at once.
+
+GitHub has no conditional write, so a job may overwrite another's row. Every job therefore reads
+again after it has written, and repairs the comment from the rows that it has seen and from those
+in the check runs. Whoever writes last sees every check run, so the comment ends complete.
+"""
+
+import random
+from collections.abc import Iterable
+from typing import Any
+
+from mm_conformance.github.api import Api, ApiError
+from mm_conformance.github.check import recorded_rows
+from mm_conformance.github.context import Context
+from mm_conformance.github.markdown import comment_body
+from mm_conformance.github.rows import MARKER, Row, from_marker, merge
+
+_ROUNDS = 12
+# Without check runs, this pause is what lets a job see that its row was overwritten.
+_SETTLE_SECONDS = (2.0, 4.0)
+
+
+def update_comment(api: Api, context: Context, own_rows: Iterable[Row]) -> None:
+    repository = f"/repos/{context.repository}"
+    thread = f"{repository}/issues/{context.pull}/comments"
+    login = _own_login(api)
+    rows = list(own_rows)
+    for _ in range(_ROUNDS):
+        from_checks = _rows_of_checks(api, context)
+        comments = [comment for comment in api.pages(thread) if _is_ours(comment, login)]
+        shown = [from_marker(comment["body"]) for comment in comments]
+        rows = merge([*rows, *from_checks, *(row for each in shown for row in each)])
+        body = comment_body(rows, context)
+        if len(shown) == 1 and _identities(shown[0]) == _identities(from_marker(body)):
+            return
+        if not comments:
+            api.call("POST", thread, {"body": body})
+        # Jobs that finish together each create a comment. The oldest stays.
+        for place, comment in enumerate(comments):
+            path = f"{repository}/issues/comments/{comment['id']}"
+            try:
+                if place == 0:
+                    api.call("PATCH", path, {"body": body})
+                else:
+                    api.call("DELETE", path)
+            except ApiError as error:
+                if error.status != 404:
+                    raise
+        api.sleep(random.uniform(*_SETTLE_SECONDS))
+    raise ApiError("the comment kept changing, or this token cannot edit it")
+
+
+def _identities(rows: Iterable[Row]) -> set[object]:
+    return {row.identity for row in rows}
+
+
+def _own_login(api: Api) -> str | None:
+    """None for the workflow's token and an app's, which have no user."""
+    try:
+        return str(api.call("GET", "/user")["login"])
+    except ApiError as error:
+        if error.is_refusal:
+            return None
+        raise
+
+
+def _is_ours(comment: dict[str, Any], login: str | None) -> bool:
+    # Anyone can paste the marker into a comment.
+    user = comment.get("user") or {}
+    trusted = user.get("type") == "Bot" or (login is not None and user.get("login") == login)
+    return trusted and (comment.get("body") or "").startswith(MARKER)
+
+
+def _rows_of_checks(api: Api, context: Context) -> list[Row]:
+    try:
+        head = api.call("GET", f"/repos/{context.repository}/pulls/{context.pull}")["head"]["sha"]
+        return [row for row in recorded_rows(api, context, head) if row.pull == context.pull]
+    except ApiError as error:
+        if error.is_refusal:
+            return []
+        raise

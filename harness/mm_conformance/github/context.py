@@ -1,0 +1,63 @@
+"""Which repository, commit, pull request and run a job belongs to."""
+
+import json
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mm_conformance.errors import InputError
+
+
+@dataclass(frozen=True)
+class Context:
+    api_url: str
+    server_url: str
+    repository: str
+    sha: str
+    pull: int | None
+    # Run ids only grow, and a re-run keeps its id. So these two order a job's results.
+    run: int
+    attempt: int
+    from_fork: bool = False
+
+    def run_url(self, run: int, attempt: int) -> str:
+        return f"{self.server_url}/{self.repository}/actions/runs/{run}/attempts/{attempt}"
+
+
+def read_event(environ: Mapping[str, str]) -> dict[str, Any]:
+    path = environ.get("GITHUB_EVENT_PATH")
+    try:
+        return dict(json.loads(Path(path).read_bytes())) if path else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"GITHUB_EVENT_PATH: cannot read the event in {path}: {error}") from None
+
+
+def read_context(environ: Mapping[str, str]) -> Context:
+    event = read_event(environ)
+    repository = _matching(environ.get("GITHUB_REPOSITORY"), r"[\w.-]+/[\w.-]+", "REPOSITORY")
+    sha, pull, from_fork = environ.get("GITHUB_SHA"), None, False
+    if head := (event.get("pull_request") or {}).get("head"):
+        # GITHUB_SHA is a merge commit that the pull request's page does not show.
+        sha, pull = head.get("sha"), event["pull_request"].get("number") or event.get("number")
+        from_fork = (head.get("repo") or {}).get("full_name", repository) != repository
+    elif group := event.get("merge_group"):
+        sha = group.get("head_sha")
+    return Context(
+        api_url=(environ.get("GITHUB_API_URL") or "https://api.github.com").rstrip("/"),
+        server_url=(environ.get("GITHUB_SERVER_URL") or "https://github.com").rstrip("/"),
+        repository=repository,
+        sha=_matching(sha, r"[0-9a-f]{7,64}", "SHA"),
+        pull=pull,
+        run=int(_matching(environ.get("GITHUB_RUN_ID", f"{time.time():.0f}"), r"\d+", "RUN_ID")),
+        attempt=int(_matching(environ.get("GITHUB_RUN_ATTEMPT", "1"), r"\d+", "RUN_ATTEMPT")),
+        from_fork=from_fork,
+    )
+
+
+def _matching(value: str | None, pattern: str, name: str) -> str:
+    if not value or not re.fullmatch(pattern, value, re.ASCII):
+        raise InputError(f"GITHUB_{name} is {value or 'not set'}; set it as GitHub Actions does")
+    return value

@@ -1,0 +1,89 @@
+"""Posts, from a workflow_run job, the results that a fork's run uploaded.
+
+The artifacts are a stranger's. Only their results.json is read, as data; the commit and the pull
+request come from GitHub.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mm_conformance.errors import ConformanceError, InputError
+from mm_conformance.github import runner
+from mm_conformance.github.api import Api, ApiError
+from mm_conformance.github.context import Context, read_context, read_event
+from mm_conformance.github.publish import Report, changes_since, connect, publish
+from mm_conformance.github.results import Results, results_or_error
+from mm_conformance.github.rows import WHOLE_RUN, Job
+
+_MOST_ARTIFACTS = 50
+
+
+def publish_artifacts(environ: Mapping[str, str]) -> int:
+    run = read_event(environ).get("workflow_run")
+    if not run:
+        raise InputError("the publish action runs only on the workflow_run event")
+    if run.get("conclusion") in (None, "skipped", "action_required"):
+        runner.say("The run has not taken place, so there is nothing to post.")
+        return 0
+    if not (downloads := environ.get("INPUT_RESULTS")):
+        raise InputError("input results: give the folder into which the artifacts were downloaded")
+    context = replace(
+        read_context(environ), sha=run["head_sha"], run=run["id"], attempt=run["run_attempt"]
+    )
+    api = connect(context, environ)
+    reports = _read_artifacts(run, Path(downloads), environ.get("INPUT_BASELINE"))
+    for report in reports:
+        runner.say(f"{report.job.name}: {report.results.verdict} ({report.results.tally})")
+
+    warnings = []
+    try:
+        context = replace(context, pull=_find_pull(api, context, run))
+    except ApiError as error:
+        remedy = "; the job needs the permission `pull-requests: write`" * error.is_refusal
+        warnings.append(f"could not find the pull request: {error}{remedy}")
+    warnings += publish(api, context, reports)
+    for warning in warnings:
+        runner.warn(warning)
+    # Posting is all that this job is for. The verdict is in the check, and in the fork's run.
+    return ConformanceError.exit_code if warnings else 0
+
+
+def _read_artifacts(run: dict[str, Any], downloads: Path, baseline: str | None) -> list[Report]:
+    workflow = run.get("name") or "workflow"
+    # A lone artifact is unpacked in the folder itself, and several in a folder each.
+    if (downloads / "results.json").exists() or not downloads.is_dir():
+        folders = [downloads]
+    else:
+        folders = sorted(p for p in downloads.iterdir() if p.is_dir() and not p.is_symlink())
+    if len(folders) > _MOST_ARTIFACTS:
+        problem = f"the run has {len(folders)} artifacts; at most {_MOST_ARTIFACTS} are read"
+        return [Report(Job(workflow, WHOLE_RUN), Results("error", problem))]
+    reports = []
+    for folder in folders or [downloads]:
+        below = folder.relative_to(downloads)
+        results = results_or_error(folder / "results.json")
+        changes = changes_since(Path(baseline, below) if baseline else None, results, runner.warn)
+        job = Job(f"{workflow} / {below}") if below.parts else Job(workflow, WHOLE_RUN)
+        reports.append(Report(job, results, changes))
+    if run["conclusion"] != "success" and all(r.results.verdict == "pass" for r in reports):
+        # The job that went wrong may have uploaded nothing.
+        problem = f"the run ended as {run['conclusion']} although every uploaded result passes"
+        reports = [report for report in reports if report.job.name != workflow]
+        reports.append(Report(Job(workflow, WHOLE_RUN), Results("error", problem)))
+    return reports
+
+
+def _find_pull(api: Api, context: Context, run: dict[str, Any]) -> int | None:
+    """For a fork, the event's own list of pull requests is empty."""
+    source = (run.get("head_repository") or {}).get("full_name")
+    if run["event"] != "pull_request" or not source:
+        return None
+    head = f"{source.partition('/')[0]}:{run['head_branch']}"
+    for pull in api.pages(f"/repos/{context.repository}/pulls", state="open", head=head):
+        repository = pull["head"].get("repo") or {}
+        if pull["head"]["sha"] == context.sha and repository.get("full_name") == source:
+            return int(pull["number"])
+    runner.say("No open pull request has this commit as its head, so there is no comment.")
+    return None

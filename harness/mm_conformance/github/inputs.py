@@ -1,0 +1,137 @@
+"""Turns the action's inputs into a harness command."""
+
+import glob
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from mm_conformance.config import CONFIG_FILE, DEFAULT_OUT
+from mm_conformance.container.arguments import REPORTING_COMMANDS, target_settings, value_of
+from mm_conformance.container.flags import split_words
+from mm_conformance.errors import InputError
+from mm_conformance.github.publish import WHAT
+from mm_conformance.github.rows import Job
+
+Inputs = Mapping[str, str]
+
+_FLAGS = (
+    "config",
+    "target",
+    "model",
+    "target-model",
+    "engine",
+    "device",
+    "dtype",
+    "engine-python",
+    "reference",
+    "reference-python",
+    "cache-dir",
+    "known-failures",
+    "shard",
+)
+_FLAGS_A_LINE = ("engine-option", "engine-env")
+_CONTAINER_FLAGS = ("image", "base-image", "preset", "pull", "docker-args")
+
+
+def read_inputs(environ: Mapping[str, str]) -> dict[str, str]:
+    """The inputs that are not empty, by their names in action.yml."""
+    given = {
+        name.removeprefix("INPUT_").lower().replace("_", "-"): value.strip()
+        for name, value in environ.items()
+        if name.startswith("INPUT_") and value.strip()
+    }
+    return {"command": "run", "out": DEFAULT_OUT, **given}
+
+
+def harness_arguments(inputs: Inputs) -> list[str]:
+    command = _choice(inputs, "command", REPORTING_COMMANDS)
+    runs_target = command in ("run", "record")
+    wanted, unwanted = ("cases", "recordings") if runs_target else ("recordings", "cases")
+    if unwanted in inputs:
+        raise InputError(f"input {unwanted}: command {command} takes {wanted} instead")
+    paths = list(_paths(inputs, wanted))
+    if not paths and not runs_target:
+        raise InputError(f"input recordings: command {command} needs it")
+    more = split_words(inputs.get("args", ""), "input args")
+    if value_of(more, "--out") is not None:
+        raise InputError("input args: give the folder as the input out, not as --out")
+
+    arguments = [command, *paths, f"--out={inputs['out']}"]
+    arguments += [f"--{name}={inputs[name]}" for name in _FLAGS if name in inputs]
+    arguments += [f"--{name}={line}" for name in _FLAGS_A_LINE for line in _lines(inputs, name)]
+    arguments += more
+    # The command's defaults would pass on a GPU runner without ever touching the GPU.
+    for field in ("engine", "device") if runs_target else ():
+        if None in target_settings(arguments, field):
+            raise InputError(f"input {field}: give it, here or for each target in {CONFIG_FILE}")
+    return arguments
+
+
+def container_arguments(inputs: Inputs, name: str) -> list[str]:
+    """What goes before the harness command. Nothing, to run in place."""
+    if "image" in inputs and "base-image" in inputs:
+        raise InputError("inputs image and base-image: give one of them")
+    if "image" not in inputs and "base-image" not in inputs:
+        if idle := [key for key in (*_CONTAINER_FLAGS, "build-args") if key in inputs]:
+            raise InputError(f"input {idle[0]}: it needs the input image or base-image")
+        return []
+    build = _lines(inputs, "build-args")
+    if "base-image" in inputs:
+        build.insert(0, f"TORCH_INDEX_URL={inputs.get('torch-index-url', '')}")
+    flags = [f"--{key}={inputs[key]}" for key in _CONTAINER_FLAGS if key in inputs]
+    return ["container", f"--name={name}", *flags, *(f"--build-arg={pair}" for pair in build)]
+
+
+def what_to_publish(inputs: Inputs) -> str:
+    if "publish" in inputs:
+        return _choice(inputs, "publish", (*WHAT, "none"))
+    # A part of a run has no verdict to post. The job that merges or scores it has.
+    sharded = "shard" in inputs or "--shard" in inputs.get("args", "")
+    return "none" if sharded or inputs["command"] == "record" else "all"
+
+
+def job_of(inputs: Inputs, environ: Mapping[str, str]) -> Job:
+    """By default a name that differs between the jobs of a matrix, and not between runs."""
+    matrix = json.loads(environ.get("MM_CONFORMANCE_MATRIX") or "null") or {}
+    job = environ.get("GITHUB_JOB", "")
+    traits = [inputs.get(key, "") for key in ("target", "engine", "device", "dtype", "shard")]
+    traits += _leaves(matrix)
+    traits += [inputs["out"]] if inputs["out"] != DEFAULT_OUT else []
+    name = " / ".join(filter(None, (environ.get("GITHUB_WORKFLOW"), job))) or "results"
+    if listed := ", ".join(dict.fromkeys(filter(None, traits))):
+        name += f" ({listed})"
+    origin = hashlib.sha256(json.dumps([job, matrix, inputs["out"]], sort_keys=True).encode())
+    return Job(inputs.get("name", name), origin.hexdigest()[:8])
+
+
+def _leaves(value: object) -> list[str]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [leaf for item in value for leaf in _leaves(item)]
+    return [str(value)]
+
+
+def _choice(inputs: Inputs, name: str, choices: tuple[str, ...]) -> str:
+    if inputs[name] not in choices:
+        raise InputError(f"input {name}: {inputs[name]!r} is not one of {', '.join(choices)}")
+    return inputs[name]
+
+
+def _lines(inputs: Inputs, name: str) -> list[str]:
+    return list(filter(None, map(str.strip, inputs.get(name, "").splitlines())))
+
+
+def _paths(inputs: Inputs, name: str) -> Iterator[str]:
+    for line in _lines(inputs, name):
+        for word in [line] if os.path.lexists(line) else split_words(line, f"input {name}"):
+            matches = [word]
+            if glob.escape(word) != word and not os.path.lexists(word):
+                # Path.glob refuses absolute patterns.
+                matches = sorted(glob.glob(word, recursive=True))  # noqa: PTH207
+            if not matches:
+                raise InputError(f"input {name}: nothing matches {word}")
+            # A file from a pull request could be named like a flag.
+            yield from (f"./{match}" if match.startswith("-") else match for match in matches)

@@ -1,0 +1,110 @@
+"""Rows as markdown that fits. Foreign text stands only in code, where GitHub links nothing."""
+
+from collections.abc import Iterator, Sequence
+
+from mm_conformance.github.context import Context
+from mm_conformance.github.rows import MOST_CASES, Row, to_marker
+from mm_conformance.reports.escape import code_block, code_span
+
+# GitHub allows a comment 65,536 characters and a check run's summary 65,535 bytes.
+LARGEST_BODY = 65_000
+VERDICTS = {"fail": "failed", "error": "could not be judged", "pass": "passed"}
+_SIGNS = {"fail": "❌", "error": "⚠️", "pass": "✅"}
+_DETAIL_LEVELS = (MOST_CASES, 10, 3, 1, 0)
+
+
+def comment_body(rows: Sequence[Row], context: Context) -> str:
+    """`rows` are merged: those of the newest commit come first."""
+    sha = rows[0].sha
+    urgent = sorted(rows, key=lambda row: (row.sha != sha, list(VERDICTS).index(row.verdict)))
+    # A row that is left out of the table still counts, for as long as the marker can hold it.
+    shapes = [(level, len(rows), len(rows)) for level in _DETAIL_LEVELS[1:]]
+    shapes += [(0, 20, len(rows) >> halvings) for halvings in range(len(rows).bit_length())]
+    for level, shown, stored in shapes:
+        kept = [row.cut_to(level if row.sha == sha else 0) for row in urgent]
+        body = f"{to_marker(kept[:stored])}\n\n{_page(kept, shown, context)}"
+        if len(body.encode()) <= LARGEST_BODY:
+            break
+    return body
+
+
+def check_output(row: Row, context: Context) -> dict[str, str]:
+    for level in _DETAIL_LEVELS:
+        output = {
+            "title": title(row),
+            "summary": _page([row.cut_to(level)], 1, context),
+            "text": to_marker([row.cut_to(min(level, _DETAIL_LEVELS[1]))]),
+        }
+        if all(len(part.encode()) <= LARGEST_BODY for part in output.values()):
+            break
+    return output
+
+
+def title(row: Row) -> str:
+    """Holds no foreign text, and fits a commit status."""
+    return f"{VERDICTS[row.verdict].capitalize()}: {row.tally}"
+
+
+def changes_line(counts: Sequence[int]) -> str:
+    return f"**Against the base branch:** {_changes(counts)}."
+
+
+def case_line(what: str, case: str, why: str) -> str:
+    return f"- **{what}** {code_span(case)}" + (f": {code_span(why)}" if why else "")
+
+
+def _changes(counts: Sequence[int]) -> str:
+    return "{} newly failing, {} fixed, {} still failing".format(*counts) if counts else ""
+
+
+def _page(rows: Sequence[Row], shown: int, context: Context) -> str:
+    sha = rows[0].sha
+    current = [row for row in rows if row.sha == sha]
+    parts = [_heading(current, waiting=len(rows) - len(current))]
+    if compared := [row.changes for row in current if row.changes]:
+        parts.append(changes_line([sum(counts) for counts in zip(*compared, strict=True)]))
+    parts.append("\n".join(_table(rows[:shown], sha, context)))
+    if len(rows) > shown:
+        parts.append(f"{len(rows) - shown} more jobs were cut to fit; each has its own check.")
+    for row in current[:shown]:
+        if row.verdict != "pass" or row.listable:
+            parts.extend(_details(row))
+    parts.append(f"For commit {sha}.")
+    return "\n\n".join(parts) + "\n"
+
+
+def _heading(current: Sequence[Row], waiting: int) -> str:
+    verdict = current[0].verdict
+    if verdict == "pass" and waiting:
+        jobs = "1 job has" if waiting == 1 else f"{waiting} jobs have"
+        return f"## ⏳ mm-conformance: {jobs} not reported on this commit"
+    agreeing = sum(row.verdict == verdict for row in current)
+    share = f" in {agreeing} of {len(current)} jobs" if len(current) > 1 else ""
+    return f"## {_SIGNS[verdict]} mm-conformance: {VERDICTS[verdict]}{share}"
+
+
+def _table(rows: Sequence[Row], sha: str, context: Context) -> Iterator[str]:
+    compared = any(row.changes for row in rows)
+    yield "| Job | Verdict | Cases |" + " Against the base branch |" * compared
+    yield "| --- | --- | --- |" + " --- |" * compared
+    for row in rows:
+        link = f"[{VERDICTS[row.verdict]}]({context.run_url(row.run, row.attempt)})"
+        cells = [code_span(row.name, in_table=True)]
+        if row.sha == sha:
+            cells += [f"{_SIGNS[row.verdict]} {link}", row.tally, _changes(row.changes)]
+        else:
+            cells += [f"⏳ not yet; {link} at {row.sha[:7]}", "", ""]
+        yield "| " + " | ".join(cells[: 3 + compared]) + " |"
+
+
+def _details(row: Row) -> Iterator[str]:
+    yield f"### {code_span(row.name)}"
+    yield from map(code_span, row.remarks)
+    if row.cases:
+        yield "\n".join(case_line(*case) for case in row.cases)
+    if cut := row.listable - len(row.cases):
+        yield f"{cut} more cases were cut; the job's `results.json` has them all."
+    elif not (row.remarks or row.cases):
+        yield "The details were cut; see the job's summary."
+    if row.repeat:
+        yield f"To repeat the first:\n\n{code_block(row.repeat, 'sh')}"

@@ -1,0 +1,153 @@
+"""A row is one job's result. Comments and check runs carry theirs in a hidden marker."""
+
+import base64
+import json
+import re
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
+
+from mm_conformance.github.context import Context
+from mm_conformance.github.results import Case, Changes, Results
+from mm_conformance.reports.escape import one_line, shorten
+
+MARKER = "<!-- mm-conformance:1 "
+MOST_CASES = 50
+WHOLE_RUN = "run"
+_MOST_REMARKS = 5
+_LARGEST_STATE = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    # Tells apart two jobs of one run that were given the same name.
+    origin: str = ""
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    origin: str
+    sha: str
+    pull: int | None
+    run: int
+    attempt: int
+    time: float
+    verdict: str
+    tally: str
+    # Newly failing, fixed and still failing, where the base branch's results were given.
+    changes: tuple[int, ...]
+    # How many cases there are to list, of which `cases` holds the first.
+    listable: int
+    remarks: tuple[str, ...]
+    # What happened, to which case, and why.
+    cases: tuple[tuple[str, ...], ...]
+    repeat: str
+
+    @property
+    def identity(self) -> tuple[str, str, int, int, float]:
+        return self.name, self.origin, self.run, self.attempt, self.time
+
+    def cut_to(self, cases: int) -> "Row":
+        """With fewer details; at 0, with none."""
+        if cases:
+            return replace(self, cases=self.cases[:cases])
+        return replace(self, cases=(), remarks=(), repeat="")
+
+
+def make_row(job: Job, context: Context, results: Results, changes: Changes | None) -> Row:
+    listed = list(listed_cases(results, changes))
+    repeat = next((case.repeat for _, case in listed if case.is_bad and case.repeat), "")
+    remarks = [results.headline, *results.remarks[:_MOST_REMARKS]]
+    if (more := len(results.remarks) - _MOST_REMARKS) > 0:
+        remarks.append(f"{more} more findings were cut")
+    remarks += [f"target: {target}" for target in results.targets[:_MOST_REMARKS]]
+    several_targets = len({case.target for case in results.cases}) > 1
+    return Row(
+        name=_short(job.name, 100),
+        origin=job.origin,
+        sha=context.sha,
+        pull=context.pull,
+        run=context.run,
+        attempt=context.attempt,
+        time=round(time.time(), 3),
+        verdict=results.verdict,
+        tally=results.tally,
+        changes=changes.counts if changes else (),
+        listable=len(listed),
+        remarks=tuple(_short(remark, 400) for remark in dict.fromkeys(remarks) if remark),
+        cases=tuple(
+            (
+                what,
+                _short(f"{case.id} ({case.target})" if several_targets else case.id, 120),
+                _short(case.explanation, 300) if case.is_bad else "",
+            )
+            for what, case in listed[:MOST_CASES]
+        ),
+        # Half a command would do something else.
+        repeat=one_line(repeat) if len(repeat) <= 1500 else "",
+    )
+
+
+def listed_cases(results: Results, changes: Changes | None) -> Iterator[tuple[str, Case]]:
+    """The cases worth a line, most urgent first."""
+    if changes is None:
+        bad = sorted((c for c in results.cases if c.is_bad), key=lambda c: c.status != "fail")
+        yield from ((case.status, case) for case in bad)
+    else:
+        yield from (("newly failing", case) for case in changes.newly_failing)
+        yield from (("fixed", case) for case in changes.fixed)
+        yield from (("still failing", case) for case in changes.still_failing)
+
+
+def merge(rows: Iterable[Row]) -> list[Row]:
+    """Each job's newest row, for the last two commits, newest commit first.
+
+    The order of `rows` does not matter, so jobs that have seen the same rows agree.
+    """
+    ordered = sorted(rows, key=lambda r: (r.run, r.attempt, r.time, len(r.cases), len(r.remarks)))
+    last_run = {row.name: row.run for row in ordered}
+    newest = {(row.name, row.origin): row for row in ordered if row.run == last_run[row.name]}
+    # A job that is missing from two commits in a row has left the workflow.
+    commits = list(dict.fromkeys(row.sha for row in reversed(ordered)))[:2]
+    # A row for a whole workflow stands in for its jobs, until a later run or attempt names them.
+    by_workflow = {row.name.partition(" / ")[0]: (row.run, row.attempt) for row in ordered}
+    kept = (
+        row
+        for row in newest.values()
+        if row.sha in commits
+        and (row.origin != WHOLE_RUN or (row.run, row.attempt) >= by_workflow.get(row.name, ()))
+    )
+    return sorted(kept, key=lambda row: (commits.index(row.sha), row.name, row.origin))
+
+
+def to_marker(rows: Iterable[Row]) -> str:
+    state = zlib.compress(json.dumps([asdict(row) for row in rows]).encode(), 9)
+    return f"{MARKER}{base64.b64encode(state).decode()} -->"
+
+
+def from_marker(text: str) -> list[Row]:
+    """No rows if the marker was damaged: the next results replace it."""
+    match = re.match(re.escape(MARKER) + r"(\S+) -->", text)
+    try:
+        packed = base64.b64decode(match[1]) if match else b""
+        rows = [
+            Row(**r) for r in json.loads(zlib.decompressobj().decompress(packed, _LARGEST_STATE))
+        ]
+        return [
+            replace(
+                row,
+                changes=tuple(row.changes),
+                remarks=tuple(row.remarks),
+                cases=tuple(map(tuple, row.cases)),
+            )
+            for row in rows
+        ]
+    except (ValueError, TypeError, zlib.error):
+        return []
+
+
+def _short(text: str, limit: int) -> str:
+    return shorten(one_line(text[: limit + 1]), limit)

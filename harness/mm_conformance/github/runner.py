@@ -1,0 +1,83 @@
+"""Talks to the Actions runner: log lines, annotations, outputs and the job summary."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from mm_conformance.github.check import Annotation
+from mm_conformance.github.markdown import VERDICTS, case_line, changes_line
+from mm_conformance.github.results import Changes, Results
+from mm_conformance.github.rows import MOST_CASES, listed_cases
+from mm_conformance.redaction import find_secrets, redact
+from mm_conformance.reports.escape import code_span, log_safe, shorten
+
+# The runner drops a larger summary whole, and shows ten errors a step. One is its own.
+LARGEST_SUMMARY = 2**20
+_MOST_ERRORS = 9
+
+
+def say(text: str) -> None:
+    print(log_safe(redact(text, find_secrets())), flush=True)
+
+
+def warn(message: str) -> None:
+    _command("warning", message, title="mm-conformance")
+
+
+def annotate(results: Results, notes: Sequence[Annotation]) -> None:
+    if results.verdict == "pass":
+        return
+    shown = sorted(notes, key=lambda note: not note.path)[: _MOST_ERRORS - 1]
+    lines = [results.headline or results.tally, *results.remarks[:3]]
+    if len(notes) > len(shown):
+        lines.append(f"{len(notes) - len(shown)} more annotations were cut; see the job summary.")
+    message = "\n".join(shorten(line, 1000) for line in dict.fromkeys(lines))
+    _command("error", message, title=f"mm-conformance: {VERDICTS[results.verdict]}")
+    for note in shown:
+        place = {"file": note.path, "line": "1"} if note.path else {}
+        _command("error", note.message, **place, title=note.title)
+
+
+def set_outputs(environ: Mapping[str, str], outputs: Mapping[str, str]) -> None:
+    end = secrets.token_hex(16)
+    text = "".join(f"{name}<<{end}\n{value}\n{end}\n" for name, value in outputs.items())
+    _append(environ.get("GITHUB_OUTPUT"), text)
+
+
+def write_summary(
+    environ: Mapping[str, str], report: Path, results: Results, changes: Changes | None
+) -> None:
+    """The run's own summary, after what changed against the base branch."""
+    lead = [f"## mm-conformance: {VERDICTS[results.verdict]} ({results.tally})"]
+    lead += [changes_line(changes.counts)] if changes else []
+    listed = list(listed_cases(results, changes))
+    lines = [
+        case_line(what, shorten(case.id, 120), shorten(case.explanation, 300) * case.is_bad)
+        for what, case in listed[:MOST_CASES]
+    ]
+    lead.append("\n".join(lines))
+    if len(listed) > MOST_CASES:
+        lead.append(f"{len(listed) - MOST_CASES} more cases were cut from this list.")
+    readable = report.is_file() and not report.is_symlink()
+    body = report.read_text("utf-8", "replace") if readable else ""
+    text = redact("\n\n".join([*lead, body]) if changes else body, find_secrets())
+    if not body or len(text.encode()) > LARGEST_SUMMARY:
+        lead.append(code_span(shorten(results.headline, 1000)))
+        lead += ["`summary.md` was cut to fit; the job's results have it."] if body else []
+        text = "\n\n".join(lead) + "\n"
+    _append(environ.get("GITHUB_STEP_SUMMARY"), text)
+
+
+def _command(name: str, message: str, **properties: str) -> None:
+    def escaped(text: str, reserved: str) -> str:
+        safe = log_safe(redact(text, find_secrets()))
+        return safe.translate({ord(mark): f"%{ord(mark):02X}" for mark in reserved})
+
+    listed = ",".join(f"{key}=" + escaped(value, "%\n:,") for key, value in properties.items())
+    print(f"::{name} {listed}::" + escaped(message, "%\n"), flush=True)
+
+
+def _append(path: str | None, text: str) -> None:
+    if path:
+        with Path(path).open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
