@@ -66,6 +66,9 @@ inputs:
     description: The base branch's results.json, to say what changed.
   name:
     description: "The job's row in the comment, and its check. Default: from the workflow, job and matrix."
+  matrix:
+    description: The job's matrix values, as JSON, which tell its row from the others. Leave it as it is.
+    default: ${{ toJSON(matrix) }}
   publish:
     description: "all, comment, check or none. Default: all, but none for a shard or for record."
   github-token:
@@ -110,7 +113,6 @@ runs:
       run: exec "$MM_CONFORMANCE_PYTHON" -I -m mm_conformance action-step run
       env:
         MM_CONFORMANCE_PYTHON: ${{ steps.install.outputs.python }}
-        MM_CONFORMANCE_MATRIX: ${{ toJSON(matrix) }}
         INPUT_ENGINE: ${{ inputs.engine }}
         INPUT_DEVICE: ${{ inputs.device }}
         INPUT_CASES: ${{ inputs.cases }}
@@ -140,6 +142,7 @@ runs:
         INPUT_TORCH_INDEX_URL: ${{ inputs.torch-index-url }}
         INPUT_BASELINE: ${{ inputs.baseline }}
         INPUT_NAME: ${{ inputs.name }}
+        INPUT_MATRIX: ${{ inputs.matrix }}
         INPUT_PUBLISH: ${{ inputs.publish }}
 
     - name: Clean up and publish

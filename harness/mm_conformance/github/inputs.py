@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from mm_conformance.config import CONFIG_FILE, DEFAULT_OUT
 from mm_conformance.container.arguments import REPORTING_COMMANDS, target_settings, value_of
@@ -94,7 +93,10 @@ def what_to_publish(inputs: Inputs) -> str:
 
 def job_of(inputs: Inputs, environ: Mapping[str, str]) -> Job:
     """By default a name that differs between the jobs of a matrix, and not between runs."""
-    matrix = json.loads(environ.get("MM_CONFORMANCE_MATRIX") or "null") or {}
+    try:
+        matrix = json.loads(inputs.get("matrix", "null")) or {}
+    except ValueError:
+        matrix = inputs["matrix"]
     job = environ.get("GITHUB_JOB", "")
     traits = [inputs.get(key, "") for key in ("target", "engine", "device", "dtype", "shard")]
     traits += _leaves(matrix)

@@ -1,0 +1,44 @@
+# Pushing a tag such as v1.2.3 publishes the image, and then moves the tag v1 to that commit.
+name: release
+on:
+  push:
+    tags: ["v[0-9]+.[0-9]+.[0-9]+"]
+permissions: {}
+concurrency: release
+jobs:
+  release:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    permissions:
+      contents: write
+      packages: write
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
+          persist-credentials: false
+      - name: Check that the tag is the package's version, and the newest of its major version
+        run: |
+          grep -Fx "VERSION = \"${GITHUB_REF_NAME#v}\"" harness/mm_conformance/version.py
+          newest=$(git tag --list "${GITHUB_REF_NAME%%.*}.*" --sort=-version:refname | head -n 1)
+          test "$newest" = "$GITHUB_REF_NAME"
+      - name: Build the image and run the smoke suite in it
+        run: |
+          docker build --tag mm-conformance \
+            --label "org.opencontainers.image.source=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" .
+          docker run --rm mm-conformance
+      - name: Publish the image
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
+          for tag in "$GITHUB_REF_NAME" "${GITHUB_REF_NAME%%.*}"; do
+            docker tag mm-conformance "ghcr.io/${GITHUB_REPOSITORY,,}:$tag"
+            docker push "ghcr.io/${GITHUB_REPOSITORY,,}:$tag"
+          done
+      - name: Move the major version's tag
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          gh auth setup-git
+          git push --force origin "HEAD:refs/tags/${GITHUB_REF_NAME%%.*}"

@@ -1,0 +1,30 @@
+# Runs a pull request's code, a fork's too, with a read-only token. fork-publish.yml posts.
+name: conformance
+on: pull_request
+permissions: {}
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+jobs:
+  conformance:
+    # WARNING: this runs a stranger's code on the runner, and a fork can edit this file.
+    # Require approval for all outside contributors, and use runners that are wiped after a job.
+    runs-on: [self-hosted, cuda]
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: org/mm-conformance@v1
+        with:
+          base-image: vllm/vllm-openai:latest
+          engine: vllm
+          device: cuda
+          publish: none
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: mm-conformance-cuda
+          path: mm-conformance-out
+          overwrite: true

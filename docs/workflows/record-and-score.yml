@@ -1,0 +1,66 @@
+# The accelerator only records. A hosted CPU runner computes the reference, and caches it.
+name: conformance
+on:
+  pull_request:
+  merge_group:
+  push:
+    branches: [main]
+permissions: {}
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+jobs:
+  record:
+    # A fork's code must not run on your own machine unreviewed: see fork-run.yml.
+    if: github.event.pull_request.head.repo.fork != true
+    runs-on: [self-hosted, cuda]
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: org/mm-conformance@v1
+        with:
+          command: record
+          base-image: vllm/vllm-openai:latest
+          engine: vllm
+          device: cuda
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: recording
+          path: mm-conformance-out
+          overwrite: true
+
+  score:
+    needs: record
+    if: ${{ !cancelled() && needs.record.result != 'skipped' }}
+    runs-on: ubuntu-latest
+    permissions:
+      contents: read
+      checks: write
+      pull-requests: write
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/download-artifact@v5
+        with:
+          name: recording
+          path: recorded
+      # A cache entry never changes, so each run saves a new one and starts from the last.
+      - uses: actions/cache/restore@v4
+        with:
+          path: ~/.cache/mm-conformance
+          key: mm-conformance-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: mm-conformance-
+      - uses: org/mm-conformance@v1
+        with:
+          command: score
+          recordings: recorded/recording.jsonl
+      - if: ${{ !cancelled() }}
+        uses: actions/cache/save@v4
+        with:
+          path: ~/.cache/mm-conformance
+          key: mm-conformance-${{ github.run_id }}-${{ github.run_attempt }}

@@ -1,0 +1,61 @@
+# Four runners share the cases. One more job gives the verdict and the comment.
+name: conformance
+on:
+  pull_request:
+  merge_group:
+  push:
+    branches: [main]
+permissions: {}
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+jobs:
+  shard:
+    # A fork's code must not run on your own machine unreviewed: see fork-run.yml.
+    if: github.event.pull_request.head.repo.fork != true
+    strategy:
+      fail-fast: false
+      matrix:
+        shard: [1, 2, 3, 4]
+    runs-on: [self-hosted, cuda]
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: org/mm-conformance@v1
+        # The verdict is the merge's, which also notices a shard that is missing.
+        continue-on-error: true
+        with:
+          base-image: vllm/vllm-openai:latest
+          engine: vllm
+          device: cuda
+          cases: "@standard"
+          shard: ${{ matrix.shard }}/${{ strategy.job-total }}
+      - uses: actions/upload-artifact@v4
+        with:
+          name: shard-${{ matrix.shard }}
+          path: mm-conformance-out
+          overwrite: true
+
+  merge:
+    needs: shard
+    if: ${{ !cancelled() && needs.shard.result != 'skipped' }}
+    runs-on: ubuntu-latest
+    permissions:
+      contents: read
+      checks: write
+      pull-requests: write
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/download-artifact@v5
+        with:
+          pattern: shard-*
+          path: shards
+      - uses: org/mm-conformance@v1
+        with:
+          command: merge
+          recordings: shards/**/recording.jsonl

@@ -1,0 +1,3 @@
+from tests.container.podman import bare_image, base_image, daemon
+
+__all__ = ["bare_image", "base_image", "daemon"]

@@ -1,0 +1,133 @@
+"""The launcher on a real daemon, with an image that runs its argument in a shell."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.components import program
+from tests.container.podman import output_of, wait_until
+
+pytestmark = pytest.mark.real
+
+SHELL_IMAGE = "localhost/mm-conformance-test:shell"
+OUT = "mm-conformance-out"
+REPORT = f"echo {{}} > {OUT}/results.json"
+
+
+@pytest.fixture(scope="module")
+def shell_image(base_image, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shell")
+    entrypoint = json.dumps(["sh", "-c", 'eval "$1"'])
+    (folder / "Dockerfile").write_text(f"FROM {base_image}\nENTRYPOINT {entrypoint}\n")
+    output_of("podman", "build", "--tag", SHELL_IMAGE, folder)
+    return SHELL_IMAGE
+
+
+@pytest.fixture
+def start(daemon, shell_image, tmp_path, monkeypatch):
+    (tmp_path / "checkout").mkdir()
+    monkeypatch.chdir(tmp_path / "checkout")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "models"))
+    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
+    monkeypatch.setenv("MM_CONFORMANCE_CACHE_DIR", str(tmp_path / "cache"))
+
+    def launcher(script, *flags, image=shell_image):
+        command = [sys.executable, "-m", "mm_conformance", "container", "--image", image]
+        command += ["--name", f"mm-conformance-test-{os.getpid()}", *flags, "run", script]
+        return subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+
+    yield launcher
+    assert daemon.containers.list(all=True, filters={"name": f"test-{os.getpid()}"}) == []
+
+
+def finish(process):
+    output = process.communicate(timeout=120)[0]
+    return process.returncode, output
+
+
+@pytest.mark.parametrize("code", [0, 1, 2, 3])
+def test_the_harnesss_exit_code_and_log_come_through(start, code):
+    script = f"echo out; printf 'no line end'; {REPORT}; exit {code}"
+    assert finish(start(script)) == (code, "out\nno line end\n")
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [("exit 0", "left no results"), ("exit 1", "left no results"), ("exit 137", "memory")],
+)
+def test_any_other_ending_is_not_a_verdict(start, script, message):
+    assert finish(start(REPORT))[0] == 0
+    code, output = finish(start(script))
+    assert (code, output.count("\n")) == (3, 1)
+    assert message in output
+
+
+def test_tokens(start, monkeypatch, tmp_path):
+    monkeypatch.setenv("GITHUB_TOKEN", "the-job-token")
+    monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
+    (tmp_path / "checkout/.git").mkdir()
+    (tmp_path / "checkout/.git/config").write_text("extraheader = the-job-token")
+    script = f"env > {OUT}/seen; cat .git/config >> {OUT}/seen; {REPORT}; echo ::error::$HF_TOKEN"
+    code, output = finish(start(script))
+    seen = (tmp_path / "checkout" / OUT / "seen").read_text()
+    assert "HF_TOKEN=hf_0123456789" in seen
+    assert "the-job-token" not in seen
+    assert code == 0
+    assert ": :error::***" in output.splitlines()
+
+
+def test_a_device_is_passed(start):
+    script = f"test -c /dev/fuse && {REPORT}"
+    assert finish(start(script))[0] == 3
+    assert finish(start(script, "--docker-args=--device /dev/fuse"))[0] == 0
+
+
+def test_the_dry_runs_command_does_the_same(start, tmp_path):
+    program("docker")
+    script = f"df --output=size /dev/shm; id -G; echo $A; pwd; {REPORT}"
+    flags = "--docker-args=--shm-size 1g --group-add 109 -e 'A=b c'"
+    code, output = finish(start(script, flags))
+    assert code == 0
+    assert output.split() == f"1K-blocks 1048576 0 109 b c {tmp_path}/checkout".split()
+    assert output_of("sh", "-c", finish(start(script, flags, "--dry-run"))[1]) == output.strip()
+
+
+def test_what_another_user_wrote_is_handed_back(start, tmp_path):
+    out = tmp_path / "checkout" / OUT
+    out.mkdir()
+    out.chmod(0o777)
+    code, output = finish(start(f"{REPORT}; touch stray; id -u", "--docker-args=--user 2000"))
+    assert code == 0
+    assert "2000" in output.split()
+    assert (out / "results.json").stat().st_uid == os.getuid()
+    assert not (tmp_path / "checkout/stray").exists()
+
+
+@pytest.mark.parametrize(
+    ("number", "on_signal", "has_report"),
+    [(signal.SIGINT, f"{REPORT}; exit 0", True), (signal.SIGTERM, "", False)],
+    ids=["obeys", "hangs"],
+)
+def test_cancelling_removes_the_container(start, tmp_path, number, on_signal, has_report):
+    out = tmp_path / "checkout" / OUT
+    process = start(f"trap '{on_signal}' TERM; touch {OUT}/up; while :; do sleep 0.1; done")
+    wait_until((out / "up").exists, "the container")
+    process.send_signal(number)
+    assert finish(process) == (3, "Error: interrupted; the container was removed\n")
+    assert (out / "results.json").exists() == has_report
+
+
+def test_a_failed_pull_is_one_line(start):
+    with socket.socket() as unlistening:
+        unlistening.bind(("127.0.0.1", 0))
+        image = f"127.0.0.1:{unlistening.getsockname()[1]}/absent:1"
+        code, output = finish(start("", image=image))
+    assert (code, len(output.splitlines())) == (3, 2)
+    assert output.startswith(f"Pulling {image}\nError: could not pull {image}")

@@ -1,0 +1,185 @@
+import json
+import os
+import shlex
+
+import pytest
+from click.testing import CliRunner
+
+from mm_conformance.cli.container import PRESET_NAMES
+from mm_conformance.cli.main import main
+from mm_conformance.container.flags import parse_flags
+from mm_conformance.container.options import create_options
+from mm_conformance.container.plan import make_plan
+from mm_conformance.container.presets import PRESETS, missing_device
+from mm_conformance.errors import InputError
+
+NODES = ["kfd", "dri/renderD128", "dri/by-path/a", "accel/accel0", "vfio/0", "nvidiactl"]
+NODES += ["davinci0", "davinci1", "davinci_manager", "devmm_svm", "hisi_hdc"]
+
+
+@pytest.fixture(autouse=True)
+def checkout(tmp_path, monkeypatch):
+    folder = tmp_path / "checkout"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path / "home"), "PATH": ""})
+    # Nothing here may reach a real daemon.
+    os.environ["DOCKER_HOST"] = f"unix://{tmp_path}/none"
+    return folder
+
+
+@pytest.fixture
+def host(tmp_path):
+    for node in NODES:
+        (tmp_path / "dev" / node).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "dev" / node).touch()
+    return tmp_path
+
+
+def options(command, docker_args="", **more):
+    own = parse_flags(docker_args, os.environ)
+    plan = make_plan(shlex.split(command), own, **{"preset": None, "name": "n", **more})
+    return create_options(plan.flags, os.environ)
+
+
+def mounts(given):
+    return {mount["Target"]: (mount["Source"], mount["ReadOnly"]) for mount in given["mounts"]}
+
+
+def launcher(*arguments):
+    return CliRunner().invoke(main, ["container", "--image", "ready", *arguments])
+
+
+@pytest.mark.parametrize(
+    ("device", "expected"),
+    [
+        ("cpu", {"cap_add": ["SYS_NICE"]}),
+        ("rocm", {"devices": ["/dev/kfd", "/dev/dri"]}),
+        ("xpu:0", {"devices": ["/dev/dri"], "volumes": ["/dev/dri/by-path:/dev/dri/by-path:ro"]}),
+        ("hpu", {"runtime": "habana", "cap_add": ["SYS_NICE"]}),
+        ("npu", {"devices": [f"/dev/{node}" for node in NODES[-5:]]}),
+        ("spyre", {"devices": ["/dev/vfio"]}),
+        ("qaic", {"devices": ["/dev/accel/accel0"]}),
+    ],
+)
+def test_each_device_gets_its_vendors_flags(host, device, expected):
+    given = options(f"run --device {device}", root=host)
+    keys = ("devices", "device_requests", "runtime", "cap_add", "volumes")
+    assert {key: given[key] for key in keys if key in given} == expected
+
+
+def test_the_users_choice_among_devices_replaces_the_presets(host):
+    assert [r.count for r in options("run --device cuda")["device_requests"]] == [-1]
+    chosen = options("run --device cuda", "--gpus device=3")["device_requests"]
+    assert [request.device_ids for request in chosen] == [["3"]]
+    devices = options("run --device npu", "--device /dev/davinci1", root=host)["devices"]
+    assert [device for device in devices if device[-1].isdigit()] == ["/dev/davinci1"]
+    os.environ["HABANA_VISIBLE_DEVICES"] = "2"
+    assert options("run --device gaudi")["environment"]["HABANA_VISIBLE_DEVICES"] == "2"
+
+
+def test_the_groups_that_own_the_devices_are_added(host):
+    group = os.getgid() or 109
+    os.chown(host / "dev/dri/renderD128", -1, group)
+    assert options("run --device rocm", root=host)["group_add"] == [str(group)]
+
+
+@pytest.mark.parametrize("preset", sorted(set(PRESETS) - {"cpu", "none"}))
+def test_a_missing_device_is_noticed(host, checkout, preset):
+    assert missing_device(preset, host) is None
+    assert missing_device(preset, checkout).startswith("/dev/")
+
+
+def test_the_command_offers_every_preset():
+    assert tuple(PRESETS) == PRESET_NAMES
+
+
+def test_the_config_file_can_name_the_device(checkout, host):
+    targets = [{"name": name, "engine": "vllm", "device": name} for name in ("cuda", "rocm")]
+    (checkout / "mm-conformance.json").write_text(json.dumps({"targets": targets}))
+    assert "/dev/kfd" in options("run --target rocm", root=host)["devices"]
+    with pytest.raises(InputError, match="several presets"):
+        options("run")
+    with pytest.raises(InputError, match="'tpu' has no preset"):
+        options("run --device=tpu")
+
+
+def test_only_the_results_and_the_caches_are_writable(checkout, tmp_path):
+    for name in ("cases, more", "model", "venv"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "file").touch()
+    given = options(
+        "run '../cases, more/file' --model=../model --engine-python ../venv/file --out results"
+    )
+    assert all(source == target for target, (source, _) in mounts(given).items())
+    assert {os.path.relpath(path, tmp_path): ro for path, (_, ro) in mounts(given).items()} == {
+        "checkout": True,
+        "cases, more": True,
+        "model": True,
+        "checkout/results": False,
+        "home/.cache/huggingface": False,
+        "home/.cache/huggingface/hub": False,
+        "home/.cache/mm-conformance": False,
+    }
+
+
+def test_a_file_in_the_runners_own_folder_is_mounted_alone(tmp_path):
+    os.environ["RUNNER_TEMP"] = str(tmp_path)
+    (tmp_path / "case.json").touch()
+    targets = mounts(options("run ../case.json"))
+    assert str(tmp_path / "case.json") in targets
+    assert str(tmp_path) not in targets
+
+
+def test_the_users_mount_replaces_the_launchers(checkout):
+    given = options("run", f"-v .:{checkout}")
+    assert given["volumes"] == [f"{checkout}:{checkout}"]
+    assert str(checkout) not in mounts(given)
+
+
+def test_a_system_folder_is_not_mounted_over_the_images(monkeypatch):
+    monkeypatch.chdir("/usr")
+    with pytest.raises(InputError, match="/usr would hide"):
+        options("run")
+
+
+def test_it_runs_as_the_caller_however_the_daemon_maps_users(monkeypatch):
+    monkeypatch.setattr(os, "getuid", lambda: 1234)
+    assert options("run")["user"] == f"1234:{os.getgid()}"
+    assert options("run", rootless=True)["user"] == "0:0"
+
+
+@pytest.mark.parametrize(
+    "docker_args", ["-e GITHUB_TOKEN", "-e A=x$GITHUB_TOKEN", f"-e A=ghs_{'x' * 36}"]
+)
+def test_a_github_token_is_refused(docker_args):
+    os.environ["GITHUB_TOKEN"] = "the-job-token"
+    assert "the-job-token" not in repr(options("run"))
+    with pytest.raises(InputError, match="GitHub token may not enter"):
+        options("run", docker_args)
+
+
+def test_a_dry_run_shows_no_secret_and_makes_nothing(tmp_path):
+    os.environ["HF_TOKEN"] = "hf_0123456789"
+    flags = "-e HF_TOKEN=$HF_TOKEN -e AUTH=Bearer-$HF_TOKEN"
+    result = launcher("--dry-run", "--docker-args", flags, "run", "--engine-env=API_KEY=k123456789")
+    assert result.exit_code == 0
+    assert "--env HF_TOKEN \\" in result.output
+    assert "123456789" not in result.output
+    assert [path.name for path in tmp_path.rglob("*")] == ["checkout"]
+
+
+def test_no_daemon_is_one_line_and_leaves_no_old_results(checkout):
+    (checkout / "results.json").write_text('{"verdict": "pass"}')
+    result = launcher("run", "--out", ".")
+    assert (result.exit_code, len(result.output.splitlines())) == (3, 1)
+    assert "cannot reach a Docker daemon" in result.output
+    assert not (checkout / "results.json").exists()
+
+
+def test_a_missing_device_is_one_line():
+    result = launcher("--docker-args", "--device /dev/absent0")
+    assert result.exit_code == 3
+    assert (
+        result.output == "Error: this host has no /dev/absent0; correct or remove that --device\n"
+    )
