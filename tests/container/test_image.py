@@ -1,0 +1,116 @@
+"""The project's Dockerfile, with real models."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants, snapshot_download
+
+from tests.components import SMOLVLM, interpreter, missing, program
+from tests.container.podman import BUILD_ARGS, build, output_of
+
+pytestmark = pytest.mark.real
+
+VLLM_IMAGE = "localhost/mm-conformance-test:vllm"
+# As in vLLM's own images, the engine is in a virtual environment on PATH. As in some vendors',
+# PYTHONPATH is set, and holds something that the harness must not import.
+VLLM_DOCKERFILE = """
+FROM {base}
+RUN apt-get update -qq && apt-get install -qq --no-install-recommends libnuma1 g++
+RUN python3 -m venv --without-pip /opt/venv && cp -a /packages/. /opt/venv/lib/*/site-packages
+RUN mkdir /opt/vendor && echo 'raise SystemExit(99)' > /opt/vendor/junit_xml.py
+ENV PATH=/opt/venv/bin:$PATH PYTHONPATH=/opt/vendor VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 \
+    VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_OMP_THREADS_BIND=nobind VLLM_HOST_IP=127.0.0.1 \
+    VLLM_ENABLE_V1_MULTIPROCESSING=0
+USER 2000
+ENTRYPOINT ["vllm", "serve"]
+"""
+LIST_PACKAGES = """
+dpkg-query --show
+python3 -c 'import importlib.metadata as m; print(sorted((d.name, d.version) for d in m.distributions()))'
+find /opt/venv /usr -type f -printf '%p %s %T@\n' | sort | sha256sum
+"""
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("MM_CONFORMANCE_CACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "checkout").mkdir()
+    monkeypatch.chdir(tmp_path / "checkout")
+    return tmp_path / "checkout"
+
+
+def results_in(folder):
+    return json.loads((folder / "mm-conformance-out/results.json").read_text())
+
+
+def launcher(*arguments):
+    return output_of(sys.executable, "-m", "mm_conformance", "container", *arguments)
+
+
+def test_a_plain_docker_run_passes_the_smoke_suite_as_any_user(bare_image, checkout):
+    checkout.chmod(0o777)
+    flags = ["--rm", "--user=54321", f"--volume={checkout}:/checkout"]
+    # Only to spare the download.
+    flags += [f"--volume={constants.HF_HUB_CACHE}:/models:ro", "--env=HF_HUB_CACHE=/models"]
+    output_of(program("docker"), "run", *flags, "--env=HF_HUB_OFFLINE", bare_image)
+    results = results_in(checkout)
+    assert (results["verdict"], results["targets"][0]["device"]) == ("pass", "cpu")
+    assert results["counts"]["pass"] > 1
+
+
+def test_the_launcher_builds_and_runs_the_image(base_image, bare_image, checkout):
+    arguments = {**BUILD_ARGS, "PYTHON_IMAGE": base_image}
+    flags = [f"--build-arg={name}={value}" for name, value in arguments.items()]
+    (checkout / "case.json").write_text('{"prompt": "Count to three.", "max_tokens": 4}')
+    launcher(*flags, "--docker-args=--network host", "record", "case.json")
+    assert "Count to three." in (checkout / "mm-conformance-out/recording.jsonl").read_text()
+    assert {path.stat().st_uid for path in checkout.rglob("*")} == {os.getuid()}
+
+
+def test_a_base_without_the_engine_is_an_error_and_not_a_run_of_the_reference(base_image, checkout):
+    image = build("localhost/mm-conformance-test:no-engine", BASE_IMAGE=base_image)
+    command = [sys.executable, "-m", "mm_conformance", "container", "--image", image]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode in (2, 3), done.stdout
+    assert results_in(checkout)["verdict"] == "error"
+
+
+@pytest.fixture
+def vllm_base(base_image, tmp_path):
+    if subprocess.run(["podman", "image", "exists", VLLM_IMAGE]).returncode != 0:
+        find = "import sysconfig; print(sysconfig.get_path('purelib'))"
+        packages = Path(output_of(interpreter("vllm"), "-c", find))
+        if packages.parent.name != "python3.11":
+            missing("the vLLM environment must have the image's Python, 3.11")
+        (tmp_path / "context").mkdir()
+        (tmp_path / "context/Dockerfile").write_text(VLLM_DOCKERFILE.format(base=base_image))
+        flags = ["--format=docker", "--network=host", f"--volume={packages}:/packages:ro"]
+        output_of("podman", "build", *flags, "--tag", VLLM_IMAGE, tmp_path / "context")
+    return VLLM_IMAGE
+
+
+@pytest.mark.slow
+def test_on_a_base_with_vllm_it_judges_that_vllm_and_changes_nothing(vllm_base, checkout):
+    def inventory(image):
+        return output_of("podman", "run", "--rm", "--entrypoint=sh", image, "-c", LIST_PACKAGES)
+
+    image = build("localhost/mm-conformance-test:on-vllm", BASE_IMAGE=vllm_base)
+    before = inventory(vllm_base)
+    assert inventory(image) == before
+
+    flags = [f"--build-arg={name}={value}" for name, value in BUILD_ARGS.items()]
+    flags += ["--base-image", vllm_base, "--docker-args=--network host"]
+    options = ["enforce_eager=true", "distributed_executor_backend=uni"]
+    launcher(
+        *flags, "run", "--engine=vllm", "--device=cpu", *(f"--engine-option={o}" for o in options)
+    )
+    results = results_in(checkout)
+    (target,) = results["targets"]
+    assert (results["verdict"], target["engine"]) == ("pass", "vllm")
+    assert target["versions"]["vllm"].partition("+")[0] in before
