@@ -239,8 +239,6 @@ def save_sound(channels: list[Samples], path: Path, rate: int, pause: float = 0.
     codec = {".wav": "pcm_s16le", ".flac": "flac", ".mp3": "mp3"}[path.suffix]
     with av.open(str(path), "w", options={"fflags": "+bitexact"}) as container:
         stream: Any = container.add_stream(codec, rate=rate, layout=layout)
-        if codec == "flac":
-            stream.format = "s16"
         frame = av.AudioFrame.from_ndarray(samples, "fltp", layout)
         frame.sample_rate = rate
         container.mux([*stream.encode(frame), *stream.encode(None)])
