@@ -3,6 +3,7 @@
 import codecs
 import difflib
 import functools
+import itertools
 import json
 import math
 import re
@@ -15,7 +16,8 @@ from jsonschema import Draft202012Validator, ValidationError
 from mm_conformance import limits
 from mm_conformance.errors import InputError
 
-_STRING = r'"(?:[^"\\\n]|\\.)*"'
+# An unclosed string matches too: a search that started again at each quote would take hours.
+_STRING = r'"[^"\\]*(?:\\[\s\S]?[^"\\]*)*"?'
 _STRING_OR_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)")
 _STRING_OR_TRAILING_COMMA = re.compile(rf"({_STRING})|(?<=[^\s,\[{{])\s*,(?=\s*[\]}}])")
 _STRUCTURE = re.compile(rf"({_STRING})(\s*:)?|[\[\]{{}}]")
@@ -37,9 +39,9 @@ def read_checked(path: Path, schema_name: str) -> dict[str, Any]:
     """The file's object, with numbers in quotes made numbers."""
     schema = load_schema(schema_name)
     data = _unquote(_parse(path, _read_text(path)), schema, schema)
-    errors = list(Draft202012Validator(schema).iter_errors(data))
+    errors = list(itertools.islice(Draft202012Validator(schema).iter_errors(data), 10))
     if errors:
-        lines = dict.fromkeys(f"{path}: {_explain(error, schema)}" for error in errors[:10])
+        lines = dict.fromkeys(f"{path}: {_explain(error, schema)}" for error in errors)
         raise InputError("\n".join(lines))
     return dict(data)
 
@@ -51,9 +53,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def _read_text(path: Path) -> str:
-    if not path.is_file():
-        raise InputError(f"{path}: there is no such file. Check the path.")
     try:
+        if not path.is_file():
+            raise InputError(f"{path}: there is no such file. Check the path.")
         with path.open("rb") as file:
             raw = file.read(limits.JSON_BYTES + 1)
     except OSError as error:

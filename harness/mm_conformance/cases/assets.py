@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mm_conformance import limits
+from mm_conformance.cases.discovery import is_inside, real_path
 from mm_conformance.cases.download import download
 from mm_conformance.cases.model import Asset
 from mm_conformance.media.decode import decode
@@ -88,17 +89,13 @@ def read_asset(path: Path) -> bytes:
         raise MediaError(f"{error.strerror}. Make the file readable.") from None
 
 
-def is_inside(path: Path, folders: list[Path]) -> bool:
-    return any(path.is_relative_to(folder) for folder in folders)
-
-
 def _locate(name: str, folder: Path, allowed: list[Path]) -> Path:
     portable = name.translate(_WINDOWS_SEPARATORS).strip()
     # macOS stores accents as separate characters, and other systems do not.
     forms = (unicodedata.normalize("NFC", portable), unicodedata.normalize("NFD", portable))
     for spelling in (portable, *forms):
         try:
-            path = (folder / spelling).resolve()
+            path = real_path(folder / spelling)
             if not is_inside(path, allowed):
                 raise MediaError(
                     "this leads outside the allowed folders. Move the file beside the cases, "
@@ -106,6 +103,6 @@ def _locate(name: str, folder: Path, allowed: list[Path]) -> Path:
                 )
             if path.is_file():
                 return path
-        except (OSError, ValueError, RuntimeError):
+        except (OSError, ValueError):
             break
     raise MediaError(f"there is no such file in {folder}. Paths are relative to the case file.")

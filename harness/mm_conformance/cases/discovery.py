@@ -1,5 +1,6 @@
 """Finds case files and gives them their ids."""
 
+import errno
 import os
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,8 @@ from mm_conformance.config import CONFIG_FILE
 from mm_conformance.errors import InputError
 
 DEFAULT_SUITE = "@smoke"
+_NOT_CASES = (CONFIG_FILE, ".schema.json")
+_REPORTS = ("summary.md", "results.json")
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,37 @@ def discover(sources: Sequence[str], allow_paths: Sequence[str] = ()) -> list[Ca
     for source in sources or [DEFAULT_SUITE]:
         for file in _discover_one(source, [Path(name).resolve() for name in allow_paths]):
             earlier = found.setdefault(file.id, file)
-            if earlier.path.resolve() != file.path.resolve():
+            if os.path.realpath(earlier.path) != os.path.realpath(file.path):
                 raise InputError(
                     f"{earlier.path} and {file.path} both have the id {file.id!r}. "
                     "Rename one, or pass a folder that holds both."
                 )
     return list(found.values())
+
+
+def real_path(path: Path) -> Path:
+    """Where the path leads. Raises OSError if it is there only by way of a loop of links."""
+    # Python stops resolving at a loop, so `loop/../link` comes back as the unresolved `link`.
+    real = Path(os.path.realpath(path))
+    if os.path.realpath(real) != str(real) or real.is_symlink():
+        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), str(path))
+    return real
+
+
+def is_inside(path: Path, folders: list[Path]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)
+
+
+def check_link(path: Path, allowed: list[Path]) -> None:
+    try:
+        real = real_path(path)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Mend the link.") from None
+    if not is_inside(real, allowed):
+        raise InputError(
+            f"{path}: a link that leads outside the allowed folders. "
+            "Remove it, or name its folder with --allow-path."
+        )
 
 
 def _discover_one(source: str, allowed: list[Path]) -> list[CaseFile]:
@@ -49,10 +77,13 @@ def _discover_one(source: str, allowed: list[Path]) -> list[CaseFile]:
             "Give a case file, a folder of them, @smoke or @standard."
         )
     root = path if path.is_dir() else path.parent
-    files = list(_json_files(path)) if path.is_dir() else [path]
+    allowed = [*allowed, bundled_root(), *_project_folders(root.resolve())]
+    try:
+        files = list(_json_files(path, allowed, set())) if path.is_dir() else [path]
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}. Make it readable.") from None
     if not files:
         raise InputError(f"{source}: the folder holds no .json case. Add one, or check the path.")
-    allowed = [*allowed, bundled_root(), *_project_folders(root.resolve())]
     return [CaseFile(_case_id(file, root), file, allowed, bundled) for file in files]
 
 
@@ -70,14 +101,16 @@ def _project_folders(folder: Path) -> Iterator[Path]:
     yield from [parent for parent in [folder, *parents] if (parent / ".git").exists()][:1]
 
 
-def _json_files(folder: Path, seen: tuple[Path, ...] = ()) -> Iterator[Path]:
+def _json_files(folder: Path, allowed: list[Path], seen: set[Path]) -> Iterator[Path]:
+    check_link(folder, allowed)
     if folder.resolve() in seen:
         return
+    seen.add(folder.resolve())
     for path in sorted(folder.iterdir()):
         if path.name.startswith((".", "__MACOSX")):
             continue
         if path.is_dir():
-            if not (path / "summary.md").exists() or not (path / "results.json").exists():
-                yield from _json_files(path, (*seen, folder.resolve()))
-        elif path.suffix.lower() == ".json" and not path.name.endswith((CONFIG_FILE, ".schema.json")):
+            if not all((path / name).exists() for name in _REPORTS):
+                yield from _json_files(path, allowed, seen)
+        elif path.suffix.lower() == ".json" and not path.name.endswith(_NOT_CASES):
             yield path

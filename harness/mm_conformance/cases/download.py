@@ -5,11 +5,14 @@ import http.client
 import ipaddress
 import socket
 import ssl
+import threading
 import time
 import urllib.request
-from collections.abc import Collection
+from base64 import b64encode
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from urllib.parse import SplitResult, quote, urljoin, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from mm_conformance import limits
 from mm_conformance.files import write_atomically
@@ -20,6 +23,8 @@ _MOST_REDIRECTS = 5
 _SOCKET_SECONDS = 30
 _IPV4_IN_LOW_BITS = (ipaddress.ip_network("64:ff9b::/96"), ipaddress.ip_network("::/96"))
 
+_IPV6_UNICAST = ipaddress.ip_network("2000::/3")
+
 
 def is_public(address: str) -> bool:
     ip = ipaddress.ip_address(address.partition("%")[0])
@@ -28,7 +33,7 @@ def is_public(address: str) -> bool:
             return is_public(str(ipaddress.IPv4Address(int(ip) & 0xFFFFFFFF)))
         if wrapped := ip.ipv4_mapped or ip.sixtofour:
             return is_public(str(wrapped))
-        if ip.is_site_local:
+        if ip not in _IPV6_UNICAST:
             return False
     return ip.is_global and not ip.is_multicast
 
@@ -42,9 +47,12 @@ def download(url: str, sha256: str | None, folder: Path, allowed_hosts: Collecti
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise MediaError(f"the download failed ({error}). Check the URL.") from None
     reject_impostors(content)
-    folder.mkdir(parents=True, exist_ok=True)
     path = folder / _sha256(content)
-    write_atomically(path, content)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content)
+    except OSError as error:
+        raise MediaError(f"{folder}: {error.strerror}. Give another --cache-dir.") from None
     return path
 
 
@@ -56,41 +64,66 @@ def _fetch(url: str, allowed_hosts: Collection[str]) -> bytes:
     deadline = time.monotonic() + limits.DOWNLOAD_SECONDS
     for _ in range(_MOST_REDIRECTS + 1):
         parts = urlsplit(url)
-        connection = _connect(parts, allowed_hosts)
-        try:
+        with closing(_connect(parts, allowed_hosts)) as connection, _until(deadline, connection):
             resource = (parts.path or "/") + (parts.query and f"?{parts.query}")
             headers = {"User-Agent": f"mm-conformance/{VERSION}"}
             connection.request("GET", quote(resource, safe="%/?&=:+,;@"), headers=headers)
             response = connection.getresponse()
             if response.status == 200:
-                return _read_body(response, deadline)
+                return _read_body(response)
             location = response.getheader("Location")
             if response.status not in (301, 302, 303, 307, 308) or not location:
                 raise MediaError(f"the server answered {response.status}. Check the URL.")
             url = urljoin(url, location)
-        finally:
-            connection.close()
     raise MediaError(f"more than {_MOST_REDIRECTS} redirects. Give the final URL.")
+
+
+@contextmanager
+def _until(deadline: float, connection: http.client.HTTPSConnection) -> Iterator[None]:
+    """A socket's time-out starts again with every byte, so a slow server is hung up on."""
+
+    def hang_up() -> None:
+        with suppress(OSError):
+            line.shutdown(socket.SHUT_RDWR)
+
+    with socket.socket(fileno=socket.dup(connection.sock.fileno())) as line:
+        timer = threading.Timer(deadline - time.monotonic(), hang_up)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            if time.monotonic() >= deadline:
+                raise MediaError(
+                    f"the download is over the limit of {limits.DOWNLOAD_SECONDS} seconds. "
+                    "Use a smaller file."
+                )
 
 
 def _connect(parts: SplitResult, allowed_hosts: Collection[str]) -> http.client.HTTPSConnection:
     host, port = parts.hostname, parts.port or 443
     if parts.scheme != "https" or not host or parts.username:
         raise MediaError("only https URLs without a password are fetched. Give one, or a path.")
-    addresses = [str(info[4][0]) for info in socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)]
-    if host not in allowed_hosts and not all(map(is_public, addresses)):
+    proxy = None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get("https")
+    allowed = host in (name.lower() for name in allowed_hosts)
+    # Behind a proxy, the runner itself may be unable to look names up.
+    answers = [] if allowed and proxy else socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)
+    addresses = [str(answer[4][0]) for answer in answers]
+    if not allowed and not all(map(is_public, addresses)):
         raise MediaError(
             f"{host} is a private, loopback or link-local address. "
             f"If you trust it, pass --allow-host {host}."
         )
     context = ssl.create_default_context()
-    proxy = urllib.request.getproxies().get("https")
-    if proxy and not urllib.request.proxy_bypass(host):
+    if proxy:
         via = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
         tunnel = http.client.HTTPSConnection(
             via.hostname or "", via.port or 80, timeout=_SOCKET_SECONDS, context=context
         )
-        tunnel.set_tunnel(host, port)
+        login = b64encode(unquote(f"{via.username}:{via.password or ''}").encode()).decode()
+        headers = {"Proxy-Authorization": f"Basic {login}"} if via.username else {}
+        tunnel.set_tunnel(host, port, headers)
+        tunnel.connect()
         return tunnel
     connection = http.client.HTTPSConnection(host, port, context=context)
     # Connecting by name would look it up again, and a second answer could differ.
@@ -107,16 +140,13 @@ def _reach(addresses: list[str], port: int) -> socket.socket:
         return _reach(addresses[1:], port)
 
 
-def _read_body(response: http.client.HTTPResponse, deadline: float) -> bytes:
+def _read_body(response: http.client.HTTPResponse) -> bytes:
     body = bytearray()
-    while len(body) + (response.length or 0) <= limits.ASSET_BYTES and time.monotonic() < deadline:
+    while len(body) + (response.length or 0) <= limits.ASSET_BYTES:
         chunk = response.read1(1 << 20)
         if not chunk:
             if response.length:
                 raise MediaError("the download was cut off. Try again.")
             return bytes(body)
         body += chunk
-    raise MediaError(
-        f"the download is over the limit of {limits.ASSET_BYTES} bytes or "
-        f"{limits.DOWNLOAD_SECONDS} seconds. Use a smaller file."
-    )
+    raise MediaError(f"it is over the limit of {limits.ASSET_BYTES} bytes. Use a smaller file.")

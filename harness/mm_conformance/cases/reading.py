@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from mm_conformance import limits
-from mm_conformance.cases.assets import AssetFinder, is_inside
-from mm_conformance.cases.discovery import CaseFile
+from mm_conformance.cases.assets import AssetFinder
+from mm_conformance.cases.discovery import CaseFile, check_link
 from mm_conformance.cases.model import Asset, Case, Request
 from mm_conformance.errors import InputError
 from mm_conformance.jsonfile import read_checked
@@ -22,20 +22,19 @@ _LARGEST_EDGE_OPTION = 16384
 
 
 def read_case(file: CaseFile, finder: AssetFinder) -> Case:
-    if not is_inside(file.path.resolve(), file.allowed):
-        raise InputError(
-            f"{file.path}: a link to a file outside the allowed folders. Pass --allow-path."
-        )
+    check_link(file.path, file.allowed)
     data = read_checked(file.path, "case")
     with _blame(file, "processor_options"):
         _check_processor_options(data.get("processor_options", {}))
+    entries = data.get("requests", [{}])
+    count = sum(len(_as_list((data | own).get("resize_factor", 1))) for own in entries)
+    with _blame(file, "requests"):
+        if count > limits.REQUESTS_PER_CASE:
+            raise MediaError(f"over the limit of {limits.REQUESTS_PER_CASE}. Split the case.")
     requests: list[Request] = []
-    for number, own in enumerate(data.get("requests", [{}])):
+    for number, own in enumerate(entries):
         prefix = f"requests[{number}]." if "requests" in data else ""
         requests += _expand(file, finder, prefix, data, own, len(requests))
-    with _blame(file, "requests"):
-        if len(requests) > limits.REQUESTS_PER_CASE:
-            raise MediaError(f"over the limit of {limits.REQUESTS_PER_CASE}. Split the case.")
     with _blame(file, "resize_factor"):
         _check_sizes(requests, finder)
     shared = ("sequential", "processor_options", "tiles", "check", "top_k", "tolerance")
@@ -89,8 +88,9 @@ def _conversation(
 
     if "messages" in fields:
         with _blame(file, prefix + "messages"):
-            if clash := next((f for f in ("prompt", "asset", "prompt_template") if f in fields), ""):
-                raise MediaError(f"it cannot be given with `{clash}`. Remove one of them.")
+            for clash in ("prompt", "asset", "prompt_template"):
+                if clash in fields:
+                    raise MediaError(f"it cannot be given with `{clash}`. Remove one of them.")
         messages = [
             Message(
                 turn["role"],
@@ -142,9 +142,12 @@ def _check_processor_options(value: Any, name: str = "") -> None:
     elif isinstance(value, list):
         for item in value:
             _check_processor_options(item, name)
-    # Qwen's processors count `longest_edge` in pixels of area, and take `max_pixels` as well.
+    # Qwen's processors count `longest_edge` as an area, but others would make an image that long.
     elif value > _LARGEST_EDGE_OPTION and not re.search("pixels|rate", name):
-        raise MediaError(f"{name} is over the limit of {_LARGEST_EDGE_OPTION}. Lower it.")
+        raise MediaError(
+            f"{name:.60} is over the limit of {_LARGEST_EDGE_OPTION}. "
+            "Lower it, or give an area as min_pixels or max_pixels."
+        )
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -13,7 +13,6 @@ from mm_conformance.media.formats import MediaError, cut_off, open_container
 from mm_conformance.query import Media
 
 _MIME_TYPES = {"mp3": "audio/mpeg", "mov": "audio/mp4", "matroska": "audio/webm"}
-_LOWEST_RATE = 1000
 
 
 def decode_audio(content: bytes) -> Media:
@@ -22,17 +21,22 @@ def decode_audio(content: bytes) -> Media:
     with open_container(content) as container:
         stream = container.streams.audio[0]
         name = container.format.name.split(",")[0]
-        rate, chunks, samples = stream.rate, [], 0
-        if rate < _LOWEST_RATE:
-            raise MediaError(f"{rate} Hz is below the limit of {_LOWEST_RATE}. Resample it.")
+        rate, channels, chunks, samples = stream.rate, stream.channels, [], 0
+        if not rate:
+            raise cut_off("it states no sample rate")
+        if rate not in (rates := limits.SAMPLE_RATES):
+            raise MediaError(
+                f"{rate} Hz is outside the limits of {rates[0]} to {rates[-1]}. Resample it."
+            )
         # Packed, because PyAV cannot hold eight planes or more.
         to_float = av.AudioResampler(format="flt")
         for frame in container.decode(stream):
+            if frame.sample_rate != rate or frame.layout.nb_channels != channels:
+                raise MediaError("its rate or channels change midway. Export the sound again.")
             for converted in to_float.resample(frame):
                 chunks.append(converted.to_ndarray().reshape(converted.samples, -1))
                 samples += converted.samples
-            size = samples * frame.layout.nb_channels
-            if samples > limits.MEDIA_SECONDS * rate or size > limits.AUDIO_SAMPLES:
+            if samples > limits.MEDIA_SECONDS * rate or samples * channels > limits.AUDIO_SAMPLES:
                 raise MediaError(
                     f"the sound is over the limit of {limits.MEDIA_SECONDS} seconds or "
                     f"{limits.AUDIO_SAMPLES} samples. Cut it shorter."

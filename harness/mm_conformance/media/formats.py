@@ -24,7 +24,7 @@ def reject_impostors(content: bytes) -> None:
         raise MediaError("this is a Git LFS pointer. Run `git lfs pull`, or check out with LFS.")
     if start.startswith((b"#extm3u", b"ffconcat", b"[playlist]")) or b"<mpd" in start:
         raise MediaError("this is a playlist, which is never followed. Give the media file itself.")
-    if start.startswith((b"<!doctype html", b"<html", b"<head", b"<body")):
+    if start.startswith((b"<!doctype html", b"<html", b"<head", b"<body", b"<!--")):
         raise MediaError("this is an HTML page, perhaps an error page. Download the media itself.")
 
 
@@ -52,3 +52,5 @@ def open_container(content: bytes) -> Iterator["InputContainer"]:
             yield container
     except av.FFmpegError as error:
         raise cut_off(error.strerror) from error
+    except ValueError as error:
+        raise cut_off(error) from error

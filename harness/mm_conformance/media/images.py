@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from mm_conformance.query import Media
 
 _FORMATS = ["PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF"]
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"GIF8")
+_BRANDS = (b"ftypavif", b"ftypavis", b"ftypheic", b"ftypheix", b"ftypmif1")
 
 
 def open_image(content: bytes) -> Image.Image | None:
@@ -29,7 +31,7 @@ def open_image(content: bytes) -> Image.Image | None:
             warnings.simplefilter("ignore")
             image = Image.open(io.BytesIO(content), formats=formats)
     except UnidentifiedImageError:
-        if content.startswith(_SIGNATURES):
+        if content.startswith(_SIGNATURES) or content[4:12] in _BRANDS:
             raise cut_off("its header is incomplete") from None
         return None
     except Image.DecompressionBombError:
@@ -37,6 +39,9 @@ def open_image(content: bytes) -> Image.Image | None:
     except Exception as error:  # Each of Pillow's decoders has exceptions of its own.
         raise cut_off(error) from error
     check_pixels(*image.size)
+    # Pillow takes the end of the file for the end of the animation.
+    if image.format == "GIF" and is_animation(image) and b"\0;" not in content[-512:]:
+        raise cut_off("its end mark is missing")
     return image
 
 
@@ -54,14 +59,16 @@ def check_pixels(width: int, height: int) -> None:
 
 
 def decode_image(image: Image.Image, *, upright: bool = True) -> Media:
-    mime_type = Image.MIME.get(image.format or "", "application/octet-stream")
+    kind = "JPEG" if image.format == "MPO" else image.format
+    mime_type = Image.MIME.get(kind or "", "application/octet-stream")
     try:
         image.load()
         if upright:
-            image = ImageOps.exif_transpose(image)
+            with suppress(Exception):  # Viewers show a picture whose EXIF data is damaged.
+                ImageOps.exif_transpose(image, in_place=True)
+        pixels = np.asarray(_to_eight_bit_colour(image))
     except Exception as error:
         raise cut_off(error) from error
-    pixels = np.asarray(_to_eight_bit_colour(image))
     if pixels.shape[-1] == 4 and pixels[..., 3].min() == 255:
         pixels = pixels[..., :3]
     return Media("image", pixels, mime_type=mime_type)

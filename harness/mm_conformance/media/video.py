@@ -18,32 +18,41 @@ DEFAULT_FRAMES = 8
 def decode_video(content: bytes, num_frames: int | None) -> Media:
     with open_container(content) as container:
         stream = container.streams.video[0]
-        check_pixels(stream.width, stream.height)
+        if not stream.width or not stream.height:
+            raise cut_off("it states no picture size")
+        size = max(1, round(stream.width * (stream.sample_aspect_ratio or 1))), stream.height
+        check_pixels(max(stream.width, size[0]), size[1])
         rate = float(stream.average_rate or stream.guessed_rate or 25)
         tick = float(stream.time_base or 0)
         starts: list[float] = []
-        packets, end = 0, 0.0
-        for packet in container.demux(stream):
+        packets, last_duration, end_of_all = 0, 0.0, 0.0
+        for packet in container.demux():
+            if packet.pts is not None and packet.time_base:
+                last_tick = packet.pts + (packet.duration or 0)
+                end_of_all = max(end_of_all, last_tick * float(packet.time_base))
+            if packet.stream.index != stream.index:
+                continue
             if packet.is_corrupt:
                 raise cut_off("a frame is incomplete")
             packets += packet.size > 0
             if packet.size and not packet.is_discard:
                 starts.append(len(starts) / rate if packet.pts is None else packet.pts * tick)
-                end = max(end, starts[-1] + ((packet.duration or 0) * tick or 1 / rate))
-                _check_length(len(starts), starts[-1] - starts[0])
-        promised = (container.duration or 0) / 1e6 if len(container.streams) == 1 else 0
-        if not starts or packets < stream.frames or end < promised - max(0.25, 2 / rate):
+                # MP4 gives durations in decoding order, so only the last one ends the clip.
+                last_duration = (packet.duration or 0) * tick or 1 / rate
+                _check_length(len(starts), starts[-1] - starts[0], size, limits.VIDEO_PIXELS)
+        end = max(starts, default=0) + last_duration
+        missing = (container.duration or 0) / 1e6 - max(end, end_of_all)
+        if not starts or packets < stream.frames or missing > max(0.25, 2 / rate):
             raise cut_off(f"it ends after {len(starts)} frames")
-        size = stream.width, stream.height
-        aspect = float(stream.sample_aspect_ratio or 1)
 
     def frames(wanted: set[int]) -> Iterator[NDArray[Any]]:
-        width = max(1, round(size[0] * aspect))
-        check_pixels(width, size[1])
         with open_container(content) as container:
+            # A later frame can be larger than the header says.
+            decoder = container.streams.video[0].codec_context
+            decoder.options = {"max_pixels": str(limits.IMAGE_PIXELS)}
             for index, frame in enumerate(container.decode(video=0)):
                 if index in wanted:
-                    pixels = frame.to_ndarray(format="rgb24", width=width, height=size[1])
+                    pixels = frame.to_ndarray(format="rgb24", width=size[0], height=size[1])
                     yield np.rot90(pixels, round(frame.rotation / 90))
                 if index == max(wanted):
                     return
@@ -64,9 +73,11 @@ def decode_animation(image: Image.Image, num_frames: int | None) -> Media:
             frame.load()
             # Browsers show a frame that states no duration for a tenth of a second.
             times.append(times[-1] + (frame.info.get("duration") or 100) / 1000)
-            _check_length(len(times) - 1, times[-1])
+            _check_length(len(times) - 1, times[-1], frame.size, limits.ANIMATION_PIXELS)
         return _sample(np.array(times[:-1]), times[-1], image.size, num_frames, frames)
-    except (OSError, EOFError, ValueError, IndexError, SyntaxError) as error:
+    except MediaError:
+        raise
+    except Exception as error:  # Each of Pillow's decoders has exceptions of its own.
         raise cut_off(error) from error
 
 
@@ -97,9 +108,14 @@ def _sample(
     return Media("video", data, rate, tuple(indices.tolist()), total)
 
 
-def _check_length(frames: int, seconds: float) -> None:
+def _check_length(frames: int, seconds: float, size: tuple[int, int], most_pixels: int) -> None:
     if frames > limits.VIDEO_FRAMES or seconds > limits.MEDIA_SECONDS:
         raise MediaError(
             f"the clip is over the limit of {limits.VIDEO_FRAMES} frames or "
             f"{limits.MEDIA_SECONDS} seconds. Cut it shorter."
+        )
+    if frames * size[0] * size[1] > most_pixels:
+        raise MediaError(
+            f"the clip is over the limit of {most_pixels} pixels in all its frames. "
+            "Cut it shorter, or scale it down."
         )
