@@ -1,0 +1,64 @@
+"""The cores and memory that this process really has, inside a container too."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+_WEIGHT_BYTES = 4
+_HEADROOM = 1.1
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(asked):
+        return int(asked)
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = [len(affinity(0)) if affinity else os.cpu_count() or 1]
+    for group in _control_groups(root):
+        quota = _numbers(group / "cpu.max") or [
+            *_numbers(group / "cpu/cpu.cfs_quota_us"),
+            *_numbers(group / "cpu/cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2:
+            cores.append(math.ceil(quota[0] / quota[1]))
+    return min(cores)
+
+
+def free_memory(root: Path = Path("/")) -> int | None:
+    """Bytes that could be had without swapping, or None where the system does not say."""
+    free = [1024 * int(n) for n in re.findall(r"MemAvailable: *(\d+)", _text(root / "proc/meminfo"))]
+    for group in _control_groups(root):
+        for limit in _numbers(group / "memory.max") + _numbers(group / "memory/memory.limit_in_bytes"):
+            # Cached files count as used, but are given up on demand.
+            usage = _text(group / "memory.stat") + _text(group / "memory/memory.stat")
+            free.append(limit - sum(map(int, re.findall(r"(?m)^(?:anon|total_rss) (\d+)", usage))))
+    return min(free, default=None)
+
+
+def check_memory(model: str, parameters: int, root: Path = Path("/")) -> None:
+    needed, free = parameters * _WEIGHT_BYTES * _HEADROOM, free_memory(root)
+    if free is not None and needed > free:
+        raise MemoryError(
+            f"the reference for {model} needs {needed / 1e9:.1f} GB in float32, and "
+            f"{free / 1e9:.1f} GB are free. Use `record` here and `score` on a machine with more "
+            "memory, or cut both sides with --layers."
+        )
+
+
+def _control_groups(root: Path) -> Iterator[Path]:
+    base = root / "sys/fs/cgroup"
+    yield base
+    for own in re.findall(r"(?m)^0::/(.+)$", _text(root / "proc/self/cgroup")):
+        yield from (base / level for level in (Path(own), *Path(own).parents))
+
+
+def _numbers(path: Path) -> list[int]:
+    return [int(word) for word in _text(path).split() if word.isdigit()]
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

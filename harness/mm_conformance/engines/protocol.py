@@ -1,0 +1,124 @@
+"""What passes between the harness and an engine under test."""
+
+import importlib.metadata
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from mm_conformance.codec import IdTable, LogprobTable
+from mm_conformance.precision import Precision
+from mm_conformance.query import Modality, Query
+
+TOP_K = 10
+
+
+class SetupError(Exception):
+    """The engine cannot start as it was asked to. The message ends with the remedy."""
+
+
+class Refusal(Exception):  # noqa: N818
+    """The engine does not take this request, and is still in working order."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    revision: str | None = None
+    device: str | None = None
+    precision: Precision = field(default_factory=Precision)
+    options: dict[str, Any] = field(default_factory=dict)
+    trust_remote_code: bool = False
+    layers: int | None = None
+    """Keep only this many of the language model's layers."""
+    top_k: int = TOP_K
+
+    @property
+    def dtype(self) -> str:
+        return self.precision.dtype
+
+    @property
+    def hub_options(self) -> dict[str, Any]:
+        """For `from_pretrained`."""
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What a loaded engine is, read from its tensors or platform and never from the `Setup`."""
+
+    device: str
+    dtype: str
+    versions: dict[str, str] = field(default_factory=dict)
+    lacks: dict[str, str] = field(default_factory=dict)
+    """Why it cannot take `image`, `video` or `audio`, for each that the model has and it lacks."""
+    takes_embeddings: bool = False
+    decodes: tuple[Modality, ...] = ()
+    """The files that it has a decoder for. It is sent the others decoded."""
+    audio_rate: int | None = None
+    """If set, the harness sends mono sound at this rate. If not, the engine resamples."""
+    resizer: str = "other"
+    """`torchvision` if that scales its images, as it does the reference's."""
+    layers: int | None = None
+    """The number of layers that it was cut to."""
+    notes: tuple[str, ...] = ()
+
+
+def _no_ids() -> IdTable:
+    return np.zeros((0, 0), np.int64)
+
+
+@dataclass(frozen=True)
+class Answer:
+    tokens: tuple[int, ...]
+    """With the end token, where the engine reports it."""
+    stop: str | None
+    """`stop` after an end token, `length` at the limit, or the engine's own word."""
+    prompt_ids: tuple[int, ...] | None = None
+    top_ids: IdTable = field(default_factory=_no_ids)
+    top_logprobs: LogprobTable = field(default_factory=lambda: np.zeros((0, 0)))
+    """Raw logprobs of `top_ids`: a row for each token, or no rows at all."""
+    first_token_seconds: float | None = None
+    statistics: dict[str, float] = field(default_factory=dict)
+    """What the engine says about scheduling. Recorded, and never judged."""
+
+    def __post_init__(self) -> None:
+        shape = self.top_ids.shape
+        if shape != self.top_logprobs.shape or (self.top_ids.size and shape[0] != len(self.tokens)):
+            raise ValueError("top_ids and top_logprobs must each have one row for each token")
+
+    @property
+    def top_k(self) -> int:
+        return int(self.top_ids.shape[1]) if self.top_ids.size else 0
+
+
+class Engine(Protocol):
+    """Built from a `Setup`, in a process of its own.
+
+    It may also have `close()`, and `weights()`, which yields the name and the dequantised
+    float32 array of each quantised linear layer.
+    """
+
+    info: EngineInfo
+
+    def generate(self, queries: Sequence[Query]) -> list[Answer]:
+        """Decode the queries greedily and together. Return when the device has finished."""
+
+
+def versions_of(*distributions: str) -> dict[str, str]:
+    """Those that are installed, without importing them."""
+    found = {}
+    for name in distributions:
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+def reject_unknown_options(setup: Setup, *known: str) -> None:
+    for name in setup.options:
+        if name not in known:
+            remedy = f"Use one of: {', '.join(known)}." if known else "This engine has none."
+            raise SetupError(f"--engine-option: {name!r} is unknown. {remedy}")

@@ -1,0 +1,42 @@
+"""Finds an adapter by name, without importing it."""
+
+import importlib.metadata
+import importlib.util
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from mm_conformance.errors import InputError
+from mm_conformance.jsonfile import suggest
+
+Role = Literal["engine", "reference"]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    module: str
+    attribute: str
+    location: str | None
+    """The file of its top-level module, for an interpreter in which that is not installed."""
+
+
+def installed(role: Role) -> dict[str, str]:
+    points = importlib.metadata.entry_points(group=f"mm_conformance.{role}s")
+    return {point.name: point.value for point in points}
+
+
+def find_adapter(name: str, role: Role) -> Adapter:
+    """`name` is an entry point, `module:Class` or `file.py:Class`."""
+    known = installed(role)
+    module, _, attribute = known.get(name, name).rpartition(":")
+    if not module or not attribute:
+        raise InputError(f"--{role}: {name!r} is unknown. {suggest(name, known)}")
+    if module.endswith(".py"):
+        if not Path(module).is_file():
+            raise InputError(f"--{role}: there is no file {module}. Check the path.")
+        return Adapter(f"_adapter_{Path(module).stem}", attribute, str(Path(module).resolve()))
+    try:
+        spec = importlib.util.find_spec(module.partition(".")[0])
+    except ValueError:
+        spec = None
+    return Adapter(module, attribute, spec.origin if spec else None)

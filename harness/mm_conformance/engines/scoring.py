@@ -1,0 +1,73 @@
+"""What passes between the harness and a reference."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from mm_conformance.codec import Array, IdTable
+from mm_conformance.engines.protocol import Answer, EngineInfo
+from mm_conformance.precision import Precision
+from mm_conformance.query import Query
+
+# Enough that a target whose near-ties fall differently still finds its ids in the cache.
+KEPT_IDS = 64
+
+
+class TooLongError(Exception):
+    """A request does not fit the model's context."""
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    modalities: tuple[str, ...]
+    """Of `text`, `image`, `video` and `audio`. Whisper has no `text`."""
+    vocabulary_size: int
+    end_ids: tuple[int, ...]
+    """Every engine stops at these."""
+    optional_end_ids: tuple[int, ...] = ()
+    """Some engines stop at these too."""
+    placeholder_ids: tuple[int, ...] = ()
+    audio_rate: int | None = None
+    image_edge: int = 448
+    """A square of this size needs no scaling, as far as the processor tells."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One forward pass over a request and an answer to it."""
+
+    query: Query
+    tokens: tuple[int, ...]
+    precision: Precision = field(default_factory=Precision)
+    pillow_resizer: bool = False
+    double_start: bool = False
+    weights: str | None = None
+    """An .npz file, named by its hash, of linear layers that replace the model's."""
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A row for each token, and one for what would follow the last."""
+
+    prompt_ids: tuple[int, ...]
+    ids: IdTable
+    """The ids that were asked for, then the best `KEPT_IDS`."""
+    logprobs: Array
+    text: str
+
+
+class Reference(Protocol):
+    """Built from a `Setup`, in a process of its own, always on the CPU in float32."""
+
+    info: EngineInfo
+    facts: ModelFacts
+
+    def vocabulary(self) -> list[str]:
+        """How each token reads."""
+
+    def score(self, job: Job, ids: IdTable) -> Scored: ...
+
+    def embed(self, query: Query) -> dict[str, Array]:
+        """The encoder's output for the query's one piece of media."""
+
+    def generate(self, queries: Sequence[Query]) -> list[Answer]: ...

@@ -1,0 +1,51 @@
+"""Finds the torch device that was asked for, and never another."""
+
+import contextlib
+import importlib
+from typing import Any
+
+import torch
+
+from mm_conformance.engines.device_names import DEVICE_NAMES
+from mm_conformance.engines.protocol import SetupError
+
+# Importing these is what tells torch about the device.
+_PLUGINS = {"npu": "torch_npu", "hpu": "habana_frameworks.torch"}
+_ALIASES = {**DEVICE_NAMES, "rocm": "cuda"}
+
+
+def find_device(name: str | None) -> Any:
+    kind, colon, index = (name or "cpu").partition(":")
+    kind = _ALIASES.get(kind, kind)
+    if kind in _PLUGINS:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(_PLUGINS[kind])
+    try:
+        device = torch.device(kind + colon + index)
+        if torch.ones(1, device=device).item() == 1:
+            return device
+        problem = "it cannot hold a number"
+    except Exception as error:  # Each back end has its own way to say that it is absent.
+        problem = str(error).strip().splitlines()[0][:200]
+    raise SetupError(
+        f"--device: torch {torch.__version__} cannot use {name!r} ({problem}). Check the driver and "
+        "the container's devices, or give --engine-python an interpreter built for it."
+    )
+
+
+def devices_of(model: Any) -> str:
+    """Where the weights are. A model that spilt over shows as `cpu+cuda:0`."""
+    names = sorted({str(parameter.device) for parameter in model.parameters()})
+    text = "+".join(names)
+    return text.replace("cuda", "rocm") if getattr(torch.version, "hip", None) else text
+
+
+def dtype_of(model: Any) -> str:
+    return str(model.get_input_embeddings().weight.dtype).removeprefix("torch.")
+
+
+def allow_tf32(allowed: bool) -> None:
+    # torch's default lets convolutions use TF32, which a float32 target has not declared.
+    torch.backends.cudnn.allow_tf32 = allowed
+    if allowed:
+        torch.backends.cuda.matmul.allow_tf32 = True

@@ -1,0 +1,76 @@
+"""Loads a model with whichever class transformers has for it."""
+
+import inspect
+from typing import Any
+
+import torch
+import transformers
+
+from mm_conformance.engines.prompting import Prompter
+from mm_conformance.engines.protocol import Setup, SetupError
+
+_AUTO_CLASSES = (
+    "AutoModelForImageTextToText",
+    "AutoModelForMultimodalLM",
+    "AutoModelForVision2Seq",
+    "AutoModelForSpeechSeq2Seq",
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForCausalLM",
+)
+
+
+def transformers_version() -> tuple[int, ...]:
+    return tuple(int(part) for part in transformers.__version__.split(".")[:2])
+
+
+def load_model(setup: Setup, prompter: Prompter, **options: Any) -> Any:
+    dtype_keyword = "dtype" if transformers_version() >= (4, 56) else "torch_dtype"
+    arguments = {**setup.hub_options, dtype_keyword: getattr(torch, setup.dtype), **options}
+    try:
+        model, report = auto_class(prompter.config).from_pretrained(
+            setup.model, config=prompter.config, output_loading_info=True, **arguments
+        )
+    except TypeError as error:
+        unknown = [name for name in setup.options if f"'{name}'" in str(error)]
+        if not unknown:
+            raise
+        raise SetupError(
+            f"--engine-option: {unknown[0]!r} is unknown. Give an argument of `from_pretrained`."
+        ) from error
+    if missing := sorted(report["missing_keys"]):
+        raise RuntimeError(
+            f"{len(missing)} weights are not in {setup.model}, such as {missing[0]}, and would be "
+            "random. Save the checkpoint with a transformers that this one can read."
+        )
+    return model.eval()
+
+
+def auto_class(config: Any) -> Any:
+    remote = getattr(config, "auto_map", None) or {}
+    for name in _AUTO_CLASSES:
+        kind = getattr(transformers, name, None)
+        if kind is not None and (name in remote or type(config) in kind._model_mapping):
+            return kind
+    if "AutoModel" in remote:
+        return transformers.AutoModel
+    raise SetupError(f"transformers cannot generate text with a {config.model_type} model.")
+
+
+def cache_keyword(model: Any) -> str:
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def forget_positions(model: Any) -> None:
+    """Qwen's models keep the last request's position offsets."""
+    for module in (model, getattr(model, "model", None)):
+        if getattr(module, "rope_deltas", None) is not None:
+            module.rope_deltas = None  # type: ignore[union-attr]
+
+
+def moved(inputs: dict[str, Any], device: Any, dtype: Any) -> dict[str, Any]:
+    return {
+        name: value.to(device, dtype if value.is_floating_point() else None)
+        if torch.is_tensor(value)
+        else value
+        for name, value in inputs.items()
+    }

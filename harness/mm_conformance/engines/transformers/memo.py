@@ -1,0 +1,90 @@
+"""Encodes each distinct piece of media once."""
+
+import contextlib
+import hashlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+_ENCODERS = ("get_image_features", "get_video_features", "get_audio_features")
+
+
+class EncoderMemo:
+    """The most recently used encoder outputs, up to a size."""
+
+    def __init__(self, most_bytes: int, *, separate_tiles: bool) -> None:
+        self._most_bytes, self._separate_tiles = most_bytes, separate_tiles
+        self._outputs: OrderedDict[str, tuple[Any, int]] = OrderedDict()
+
+    @contextlib.contextmanager
+    def serving(self, model: Any, variant: str) -> Iterator[None]:
+        """`variant` tells one twin's outputs from another's."""
+        if model.config.is_encoder_decoder:
+            places = [(model.get_encoder(), "forward")]
+        else:
+            places = [(model.base_model, n) for n in _ENCODERS if hasattr(model.base_model, n)]
+        for owner, name in places:
+            encode = self._remembering(getattr(owner, name), f"{variant} {name}")
+            setattr(owner, name, _tile_by_tile(encode) if self._separate_tiles else encode)
+        try:
+            yield
+        finally:
+            for owner, name in places:
+                delattr(owner, name)
+
+    def _remembering(self, encode: Callable[..., Any], label: str) -> Callable[..., Any]:
+        def remembered(*args: Any, **kwargs: Any) -> Any:
+            key = label + _fingerprint([args, sorted(kwargs.items())])
+            if key not in self._outputs:
+                output = _essentials(encode(*args, **kwargs))
+                self._outputs[key] = output, sum(part.nbytes for part in _tensors(output))
+            self._outputs.move_to_end(key)
+            output = self._outputs[key][0]
+            while sum(size for _, size in self._outputs.values()) > self._most_bytes:
+                self._outputs.popitem(last=False)
+            return type(output)(**output) if isinstance(output, dict) else output
+
+        return remembered
+
+
+def _tile_by_tile(encode: Callable[..., Any]) -> Callable[..., Any]:
+    def tiled(pixel_values: Any, pixel_attention_mask: Any = None, **kwargs: Any) -> Any:
+        masks = pixel_attention_mask
+        outputs = [
+            encode(tile, None if masks is None else masks[:, index : index + 1], **kwargs)
+            for index, tile in enumerate(pixel_values.split(1, dim=1))
+        ]
+        features = [getattr(output, "pooler_output", output) for output in outputs]
+        joined: Any = torch.cat([part for each in features for part in _tensors(each)])
+        if not isinstance(outputs[0], dict):
+            return joined
+        return type(outputs[0])(pooler_output=joined if torch.is_tensor(features[0]) else [joined])
+
+    return tiled
+
+
+def _essentials(output: Any) -> Any:
+    """Without the tower's inner states, which are far larger than what the model goes on with."""
+    if not isinstance(output, dict) or output.get("pooler_output") is None:
+        return output
+    unused = ("last_hidden_state", "hidden_states", "attentions")
+    return type(output)(**{name: value for name, value in output.items() if name not in unused})
+
+
+def _tensors(value: Any) -> Iterator[Any]:
+    if torch.is_tensor(value):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
+
+
+def _fingerprint(value: Any) -> str:
+    if torch.is_tensor(value):
+        content = value.contiguous().reshape(-1).view(torch.uint8).numpy()
+        return f"{value.dtype}{tuple(value.shape)}{hashlib.sha256(content).hexdigest()}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_fingerprint, value))}]"
+    return repr(value)

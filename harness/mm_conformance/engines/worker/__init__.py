@@ -1,0 +1,1 @@
+"""Hosts an adapter in a process of its own, under any interpreter."""

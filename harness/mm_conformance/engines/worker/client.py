@@ -1,0 +1,203 @@
+"""The harness's end of a worker: calls with deadlines, and an end that leaves nothing."""
+
+import contextlib
+import json
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mm_conformance.codec import MalformedError, from_data
+from mm_conformance.engines.worker import wire
+from mm_conformance.errors import InputError
+from mm_conformance.redaction import redact
+
+T = TypeVar("T")
+
+_FOLDER = Path(__file__).parent
+_POLL_SECONDS = 0.2
+_CLOSE_SECONDS = 10
+_TAIL_BYTES, _TAIL_LINES = 8000, 30
+_DEFAULT_ENV = {
+    "PYTHONUNBUFFERED": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    # Makes the hub's client show a download's progress although it has no terminal.
+    "TQDM_POSITION": "-1",
+}
+_DISTRIBUTIONS = {"PIL": "pillow", "fms": "ibm-fms"}
+
+
+class WorkerError(Exception):
+    """`kind` is `usage`, `input` or `refusal` while the worker lives, else `crash` or `timeout`."""
+
+    def __init__(self, kind: str, message: str, log_tail: str = "") -> None:
+        super().__init__(message)
+        self.kind, self.log_tail = kind, log_tail
+
+    @property
+    def is_fatal(self) -> bool:
+        return self.kind in ("crash", "timeout")
+
+
+@dataclass(frozen=True)
+class Launch:
+    role: str
+    """`engine` or `reference`, as in the flag that names the interpreter."""
+    python: str | None
+    log: Path
+    env: Mapping[str, str] = field(default_factory=dict)
+    secrets: tuple[str, ...] = ()
+    on_wait: Callable[[Path], None] = lambda _: None
+    """Called with the log, a few times a second, while a call takes its time."""
+
+
+def find_python(python: str | None, role: str) -> str:
+    name = python or os.environ.get(f"MM_CONFORMANCE_{role.upper()}_PYTHON") or sys.executable
+    found = shutil.which(Path(name).expanduser() if name.startswith("~") else name)
+    if found is None:
+        raise InputError(f"--{role}-python: {name} is no program. Give an interpreter's path.")
+    return found
+
+
+class Worker:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._python = find_python(launch.python, launch.role)
+        self._calls = 0
+        self._ending = threading.Lock()
+        self._status: str | None = None
+        launch.log.parent.mkdir(parents=True, exist_ok=True)
+        theirs_in, ours_out = os.pipe()
+        ours_in, theirs_out = os.pipe()
+        self._in, self._out = os.fdopen(ours_in, "rb", 0), os.fdopen(ours_out, "wb", 0)
+        os.set_blocking(ours_out, False)
+        descriptors = theirs_in, theirs_out
+        self._guardian = subprocess.Popen(
+            [sys.executable, *["-I"] * sys.flags.isolated, str(_FOLDER / "guardian.py")],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=descriptors,
+            start_new_session=True,
+        )
+        for descriptor in descriptors:
+            os.close(descriptor)
+        order = {
+            "command": [self._python, str(_FOLDER / "boot.py"), *map(str, descriptors)],
+            "env": {**_DEFAULT_ENV, **os.environ, **launch.env},
+            "fds": descriptors,
+            "log": str(launch.log),
+            "secrets": launch.secrets,
+        }
+        assert self._guardian.stdin is not None
+        self._guardian.stdin.write(json.dumps(order).encode() + b"\n")
+        self._guardian.stdin.flush()
+
+    def call(self, name: str, kind: type[T], seconds: float, **arguments: Any) -> T:
+        self._calls += 1
+        deadline = time.monotonic() + seconds
+        try:
+            for part in wire.pack({"id": self._calls, "name": name, "with": arguments}):
+                self._write(part, deadline)
+            reply = wire.unpack(lambda size: self._read(size, deadline))
+            if not isinstance(reply, dict) or reply.get("id") != self._calls:
+                raise MalformedError("it answers no call")
+            if "error" not in reply:
+                return from_data(kind, reply.get("value"))
+        except TimeoutError:
+            raise self._fatal("timeout", f"no reply within {seconds:g} s") from None
+        except (EOFError, BrokenPipeError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._guardian.wait(2)
+            raise self._fatal("crash", f"its process {_describe_status(self.kill())}") from None
+        except MalformedError as error:
+            raise self._fatal("crash", f"its reply makes no sense ({error})") from None
+        raise self._reported(str(reply["error"]), str(reply.get("message"))[:2000])
+
+    def close(self) -> None:
+        """Lets the engine tidy up, and then ends whatever is left."""
+        try:
+            if self._status is None:
+                with contextlib.suppress(WorkerError):
+                    self.call("close", type(None), _CLOSE_SECONDS)
+        finally:
+            self.kill()
+            self._in.close()
+            self._out.close()
+
+    def kill(self) -> str:
+        """Safe from any thread. Returns the worker's exit status."""
+        with self._ending:
+            if self._status is None:
+                self._status = self._guardian.communicate()[0].decode(errors="replace")
+        return self._status
+
+    def _reported(self, kind: str, message: str) -> WorkerError:
+        message = redact(message, self._launch.secrets)
+        if kind == "missing":
+            package, role = _DISTRIBUTIONS.get(message, message), self._launch.role
+            return WorkerError(
+                "usage",
+                f"{self._python} has no module {message}. Install {package} into that interpreter, "
+                f"or name one that has it with --{role}-python.",
+            )
+        if kind in ("usage", "input", "refusal"):
+            return WorkerError(kind, message)
+        return self._fatal("crash", message)
+
+    def _fatal(self, kind: str, message: str) -> WorkerError:
+        self.kill()
+        return WorkerError(kind, message, log_tail(self._launch.log))
+
+    def _write(self, data: bytes, deadline: float) -> None:
+        rest = memoryview(data)
+        while rest:
+            self._wait([], [self._out], deadline)
+            rest = rest[self._out.write(rest) or 0 :]
+
+    def _read(self, size: int, deadline: float) -> bytearray:
+        data = bytearray()
+        while len(data) < size:
+            self._wait([self._in], [], deadline)
+            if not (chunk := self._in.read(min(size - len(data), 1 << 20))):
+                raise EOFError
+            data += chunk
+        return data
+
+    def _wait(self, readers: list[Any], writers: list[Any], deadline: float) -> None:
+        while (left := deadline - time.monotonic()) > 0:
+            if any(select.select(readers, writers, [], min(left, _POLL_SECONDS))):
+                return
+            if self._guardian.poll() is not None:
+                raise EOFError
+            self._launch.on_wait(self._launch.log)
+        raise TimeoutError
+
+
+def log_tail(path: Path) -> str:
+    try:
+        with path.open("rb") as log:
+            log.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+            lines = log.read().decode(errors="replace").splitlines()
+    except OSError:
+        return ""
+    return "\n".join([line for line in lines if line.strip()][-_TAIL_LINES:])
+
+
+def _describe_status(status: str) -> str:
+    try:
+        code = int(status)
+        name = signal.Signals(-code).name if code < 0 else None
+    except ValueError:
+        return f"ended ({status.strip()[-200:] or 'no status'})"
+    if name == "SIGKILL":
+        return "was killed by SIGKILL, which often means that memory ran out"
+    return f"was killed by {name}" if name else f"exited with code {code}"

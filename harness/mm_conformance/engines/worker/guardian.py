@@ -1,0 +1,114 @@
+"""Stands between the harness and a worker, so that nothing of the worker outlives either.
+
+Run as a script. Its standard input is a lifeline: one line of JSON, and then nothing until the
+harness closes it or dies. It keeps the worker's log, and prints the worker's exit status.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_LARGEST_LOG = 16 << 20
+_KILL_SECONDS = 3
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _keep_log(source: IO[bytes], path: Path, secrets: list[bytes]) -> None:
+    held = b""
+    while True:
+        chunk = os.read(source.fileno(), 1 << 16)
+        text = held + chunk
+        for secret in secrets:
+            text = text.replace(secret, b"***")
+        # The start of a secret waits for the rest of it.
+        starts = (n for s in secrets for n in range(1, len(s)) if chunk and text.endswith(s[:n]))
+        cut = len(text) - max(starts, default=0)
+        held = text[cut:]
+        with contextlib.suppress(OSError):  # A full disk must not block the engine.
+            _append(path, text[:cut])
+        if not chunk:
+            return
+
+
+def _append(path: Path, text: bytes) -> None:
+    with path.open("ab") as log:
+        log.write(text)
+        size = log.tell()
+    if size > _LARGEST_LOG:
+        content, kept = path.read_bytes(), _LARGEST_LOG // 8
+        path.write_bytes(content[:kept] + b"\n[the middle of this log was cut]\n" + content[-kept:])
+
+
+def _kill_descendants(worker: "subprocess.Popen[bytes]") -> None:
+    deadline = time.monotonic() + _KILL_SECONDS
+    with contextlib.suppress(OSError):
+        os.killpg(worker.pid, signal.SIGKILL)
+    while (family := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        if worker.poll() is not None:
+            _reap()
+        time.sleep(0.005)
+
+
+def _reap() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def _guard(order: dict[str, Any], is_stopped: Callable[[], bool]) -> int | None:
+    # Orphans, even those in a session of their own, become this process's children.
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    worker = subprocess.Popen(
+        order["command"],
+        env=order["env"],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        pass_fds=order["fds"],
+        start_new_session=True,
+        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+    )
+    try:
+        for descriptor in order["fds"]:
+            os.close(descriptor)
+        secrets = [secret.encode(errors="surrogateescape") for secret in order["secrets"]]
+        arguments = worker.stdout, Path(order["log"]), secrets
+        logger = threading.Thread(target=_keep_log, args=arguments, daemon=True)
+        logger.start()
+        while worker.poll() is None and not is_stopped():
+            if select.select([sys.stdin], [], [], 0.02)[0]:
+                break
+    finally:
+        _kill_descendants(worker)
+    logger.join(1)
+    return worker.poll()
+
+
+if __name__ == "__main__":
+    _stopped = threading.Event()
+    for _number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(_number, lambda *_: _stopped.set())
+    if (_line := sys.stdin.readline()).endswith("\n"):
+        _status = _guard(json.loads(_line), _stopped.is_set)
+        with contextlib.suppress(OSError):
+            os.write(sys.stdout.fileno(), str(_status).encode())

@@ -1,0 +1,61 @@
+"""Messages on a worker's pipes: a length, JSON, and then the raw bytes of each array."""
+
+import json
+import math
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mm_conformance.codec import MalformedError, to_data
+
+_MAGIC = b"mmc1"
+_PREFIX = struct.Struct("<4sQ")
+_LARGEST_PART = 1 << 32
+# No field name starts with a NUL.
+_BLOB = "\0blob"
+
+
+def pack(message: Any) -> list[bytes]:
+    blobs: list[bytes] = []
+
+    def leaf(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, np.ndarray):
+            blobs.append(value.tobytes())
+            return {_BLOB: [value.dtype.str, value.shape]}
+        if isinstance(value, bytes):
+            blobs.append(value)
+            return {_BLOB: [None, [len(value)]]}
+        return value
+
+    head = json.dumps(to_data(message, leaf)).encode()
+    return [_PREFIX.pack(_MAGIC, len(head)) + head, *blobs]
+
+
+def unpack(read: Callable[[int], bytearray]) -> Any:
+    """`read` gives exactly that many bytes, or raises."""
+
+    def read_part(size: int) -> bytearray:
+        if not 0 <= size <= _LARGEST_PART:
+            raise MalformedError(f"a part of {size} bytes")
+        return read(size)
+
+    def restore(holder: dict[str, Any]) -> Any:
+        if _BLOB not in holder:
+            return holder
+        kind, shape = holder[_BLOB]
+        if kind is None:
+            return bytes(read_part(shape[0]))
+        dtype = np.dtype(kind)
+        return np.frombuffer(read_part(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
+
+    magic, size = _PREFIX.unpack(read(_PREFIX.size))
+    if magic != _MAGIC:
+        raise MalformedError("bytes that are no message")
+    try:
+        return json.loads(read_part(size), object_hook=restore)
+    except (ValueError, TypeError, LookupError, RecursionError) as error:
+        raise MalformedError(str(error)) from None
