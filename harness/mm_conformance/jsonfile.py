@@ -20,7 +20,7 @@ from mm_conformance.errors import InputError
 _STRING = r'"[^"\\]*(?:\\[\s\S]?[^"\\]*)*"?'
 _STRING_OR_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)")
 _STRING_OR_TRAILING_COMMA = re.compile(rf"({_STRING})|(?<=[^\s,\[{{])\s*,(?=\s*[\]}}])")
-_STRUCTURE = re.compile(rf"({_STRING})(\s*:)?|[\[\]{{}}]")
+_STRUCTURE = re.compile(rf"({_STRING})(\s*:)?|[\[\]{{}}]|NaN|Infinity|```")
 _ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})|(\\)')
 _LITERALS = {
     "integer": r"[+-]?[0-9]{1,15}",
@@ -74,11 +74,13 @@ def _read_text(path: Path) -> str:
 def _parse(path: Path, text: str) -> Any:
     text = _STRING_OR_COMMENT.sub(_blank_unless_string, text)
     text = _STRING_OR_TRAILING_COMMA.sub(_blank_unless_string, text)
+    if not text.strip():
+        raise InputError(f"{path}: the file holds no JSON. Fill it in, or remove it.")
     # A backslash that starts no escape is meant literally, as in a Windows path.
     text = _ESCAPE.sub(lambda match: "\\\\" if match[1] else match[0], text)
     try:
         _check_structure(text)
-        data = json.loads(text, parse_float=_finite, parse_constant=_finite, strict=False)
+        data = json.loads(text, parse_float=_finite, strict=False)
         json.dumps(data, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
@@ -111,6 +113,9 @@ def _check_structure(text: str) -> None:
                 raise json.JSONDecodeError(message, text, match.start())
         elif match[0] in ("]", "}"):
             del open_keys[-1:]
+        elif not match[1]:
+            problem = "a Markdown fence" if match[0] == "```" else "not a finite number"
+            raise json.JSONDecodeError(f"{match[0]} is {problem}", text, match.start())
         elif match[2] and open_keys:
             key = json.loads(match[1], strict=False)
             if key in open_keys[-1]:
@@ -164,4 +169,6 @@ def _explain(error: ValidationError, root: dict[str, Any]) -> str:
     problem = error.message.replace(shown, f"{shown:.60}")
     if error.validator in ("not", "pattern"):
         problem = f"{shown:.60} is not allowed"
+    if error.validator == "enum" and isinstance(error.instance, str):
+        return f"{place}: {shown:.60} is unknown. {suggest(error.instance, schema['enum'])}"
     return f"{place or 'top level'}: {problem}. {schema.get('description', '')}".strip()

@@ -158,3 +158,10 @@ def test_a_recipe_names_its_own_cases_and_switches_on_no_code(recipe):
     assert not config.trust_remote_code
     (target,) = config.targets
     assert parse_precision(target.dtype, target.declare).dtype == target.dtype
+
+
+def test_the_examples_in_the_docs_are_cases(folder):
+    (folder.path / "assets").symlink_to(CASES / "assets")
+    page = (ROOT / "docs" / "cases.md").read_text("utf-8")
+    examples = re.findall(r"```json\n(.*?)```", page, re.DOTALL)
+    assert [len(folder.read(example).requests) for example in examples] == [1, 1, 3, 3, 1]

@@ -87,8 +87,8 @@ def serving(context=None):
 @pytest.fixture(scope="module")
 def certificate(tmp_path_factory):
     file = tmp_path_factory.mktemp("tls") / "localhost.pem"
-    arguments = ["req", "-x509", "-newkey", "ed25519", "-nodes", "-days", "2", "-subj", "/CN=localhost", "-addext"]
-    command = [program("openssl"), *arguments, "subjectAltName=DNS:localhost,IP:127.0.0.1"]
+    command = [program("openssl"), "req", "-x509", "-newkey", "ed25519", "-nodes", "-days", "2"]
+    command += ["-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost,IP:127.0.0.1"]
     key = file.with_suffix(".key")
     subprocess.run([*command, "-out", file, "-keyout", key], check=True, capture_output=True)
     return file

@@ -44,7 +44,7 @@ REFUSED = {
     "bytes": (ask(prompt="x" * limits.JSON_BYTES), "larger than the limit"),
     "nesting": ("[" * 500_000, "nested deeper than the limit of 16"),
     "unclosed quotes": ('"' + '\\"' * 500_000, "Unterminated string"),
-    "unclosed comments": ("/* " * 300_000, "Expecting value"),
+    "unclosed comments": ("/* " * 300_000, "holds no JSON"),
     "blanks": ("{" + " " * 1_000_000, "Expecting property name"),
     "digits": ('{"max_tokens": ' + "9" * 1_000_000 + "}", "Use an ordinary number"),
     "mistakes": (ask(tags=[0] * 300_000), "up to 64"),

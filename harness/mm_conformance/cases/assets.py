@@ -38,7 +38,7 @@ class AssetFinder:
     _inspected: dict[tuple[str, int | None], _Inspection] = field(default_factory=dict)
 
     def find(self, entry: str | dict[str, Any], folder: Path, allowed: list[Path]) -> Asset:
-        settings = {"path": entry} if isinstance(entry, str) else entry
+        settings: dict[str, Any] = {"path": entry} if isinstance(entry, str) else entry
         if ("path" in settings) == ("url" in settings):
             raise MediaError("give exactly one of `path` and `url`.")
         name: str = settings.get("path") or settings["url"]

@@ -88,7 +88,7 @@ def resize(pixels: NDArray[Any], factor: float) -> NDArray[Any]:
     size = scaled_size(pixels.shape[1], pixels.shape[0], factor)
     # Band by band, since Pillow would otherwise erase the colour under transparent pixels.
     bands = Image.fromarray(pixels).split()
-    return np.stack([band.resize(size, Image.Resampling.BICUBIC) for band in bands], axis=-1)
+    return np.stack([np.asarray(b.resize(size, Image.Resampling.BICUBIC)) for b in bands], axis=-1)
 
 
 def on_white(pixels: NDArray[Any]) -> NDArray[Any]:
