@@ -70,6 +70,8 @@ class Config:
     overlap: bool | None = None
     cache_dir: str | None = None
     cache_megabytes: int = 2048
+    file: str | None = None
+    """The config file that this was read from."""
 
     @property
     def cache_path(self) -> Path:
@@ -94,6 +96,7 @@ def load_config(path: str | os.PathLike[str]) -> Config:
 
     return replace(
         config,
+        file=str(path),
         cases=tuple(name if name.startswith("@") else beside(name) for name in config.cases),
         model=local(config.model),
         targets=tuple(

@@ -7,6 +7,7 @@ import click
 
 from mm_conformance.cli.container import container
 from mm_conformance.cli.github import action_step, publish
+from mm_conformance.cli.run import judge, merge, record, run, score
 from mm_conformance.errors import ConformanceError
 from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.escape import log_safe
@@ -47,6 +48,5 @@ def main() -> None:
     """
 
 
-main.add_command(container)
-main.add_command(publish)
-main.add_command(action_step)
+for _command in (run, record, score, judge, merge, container, publish, action_step):
+    main.add_command(_command)

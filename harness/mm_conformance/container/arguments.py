@@ -6,7 +6,6 @@ from pathlib import Path
 from mm_conformance.config import CONFIG_FILE, Config, load_config
 
 REPORTING_COMMANDS = ("run", "record", "score", "judge", "merge")
-_REPORTS = ("results.json", "junit.xml", "summary.md", "report.html")
 
 
 def flags_and_values(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -40,12 +39,6 @@ def target_settings(arguments: Sequence[str], field: str) -> list[str | None]:
     chosen = values_of(arguments, "--target")
     targets = [t for t in config.targets if not chosen or t.name in chosen] if config else []
     return [getattr(target, field) for target in targets] or [None]
-
-
-def remove_reports(out: Path) -> None:
-    """So that an earlier run's reports cannot be taken for those of one that never starts."""
-    for name in _REPORTS:
-        (out / name).unlink(missing_ok=True)
 
 
 def _config(arguments: Sequence[str]) -> Config | None:

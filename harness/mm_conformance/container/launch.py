@@ -15,7 +15,6 @@ import docker
 from docker.errors import APIError, DockerException, NotFound
 from docker.models.containers import Container
 
-from mm_conformance.container.arguments import remove_reports
 from mm_conformance.container.flags import Flag
 from mm_conformance.container.image import Build, build, explain, find_source, pull
 from mm_conformance.container.options import create_options, host_path, mount_target
@@ -24,6 +23,7 @@ from mm_conformance.container.presets import missing_device
 from mm_conformance.errors import ConformanceError
 from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.escape import log_safe
+from mm_conformance.reports.names import remove_reports
 
 # The harness writes its partial reports within 5 s. The Actions runner kills after 10.
 _GRACE_SECONDS = 6.0

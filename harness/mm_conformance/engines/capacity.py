@@ -27,9 +27,13 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def free_memory(root: Path = Path("/")) -> int | None:
     """Bytes that could be had without swapping, or None where the system does not say."""
-    free = [1024 * int(n) for n in re.findall(r"MemAvailable: *(\d+)", _text(root / "proc/meminfo"))]
+    free = [
+        1024 * int(n) for n in re.findall(r"MemAvailable: *(\d+)", _text(root / "proc/meminfo"))
+    ]
     for group in _control_groups(root):
-        for limit in _numbers(group / "memory.max") + _numbers(group / "memory/memory.limit_in_bytes"):
+        for limit in _numbers(group / "memory.max") + _numbers(
+            group / "memory/memory.limit_in_bytes"
+        ):
             # Cached files count as used, but are given up on demand.
             usage = _text(group / "memory.stat") + _text(group / "memory/memory.stat")
             free.append(limit - sum(map(int, re.findall(r"(?m)^(?:anon|total_rss) (\d+)", usage))))

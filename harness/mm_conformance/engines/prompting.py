@@ -48,7 +48,9 @@ class Prompter:
     @property
     def resizer(self) -> str:
         names = {kind.__name__ for kind in type(self._part("image_processor")).__mro__}
-        return "torchvision" if names & {"TorchvisionBackend", "BaseImageProcessorFast"} else "other"
+        return (
+            "torchvision" if names & {"TorchvisionBackend", "BaseImageProcessorFast"} else "other"
+        )
 
     @functools.cached_property
     def end_ids(self) -> tuple[int, ...]:

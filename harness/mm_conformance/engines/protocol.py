@@ -18,7 +18,7 @@ class SetupError(Exception):
     """The engine cannot start as it was asked to. The message ends with the remedy."""
 
 
-class Refusal(Exception):  # noqa: N818
+class Refusal(Exception):
     """The engine does not take this request, and is still in working order."""
 
 

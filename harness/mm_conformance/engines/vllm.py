@@ -13,6 +13,7 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal import utils as vllm_media
 from vllm.platforms import current_platform
 
+from mm_conformance.engines.device_names import same_device
 from mm_conformance.engines.prompting import Prompter, as_image, timing
 from mm_conformance.engines.protocol import (
     Answer,
@@ -22,7 +23,6 @@ from mm_conformance.engines.protocol import (
     SetupError,
     versions_of,
 )
-from mm_conformance.engines.device_names import same_device
 from mm_conformance.query import Media, Query
 
 
@@ -40,7 +40,9 @@ class VllmEngine:
         self.prompter = Prompter(setup)
         self.llm = _start({**self.defaults(), **setup.options})
         config = self.llm.llm_engine.model_config
-        self.top_k = setup.top_k if config.max_logprobs < 0 else min(setup.top_k, config.max_logprobs)
+        self.top_k = (
+            setup.top_k if config.max_logprobs < 0 else min(setup.top_k, config.max_logprobs)
+        )
         self.info = EngineInfo(
             device=device,
             dtype=str(config.dtype).removeprefix("torch."),

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import junit_xml
 
-from mm_conformance.container.arguments import remove_reports, target_settings, value_of
+from mm_conformance.container.arguments import target_settings, value_of
 from mm_conformance.container.launch import handling_signals, remove_container
 from mm_conformance.errors import EXIT_CODES, ConformanceError, InputError
 from mm_conformance.files import write_atomically
@@ -31,6 +31,7 @@ from mm_conformance.github.results import STATUSES, Results, load_results, resul
 from mm_conformance.github.rows import Job
 from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.escape import code_block, one_line
+from mm_conformance.reports.names import remove_reports
 
 _FILES = {
     "results": "results.json",

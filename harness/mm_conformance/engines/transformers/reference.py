@@ -38,7 +38,7 @@ class _Variant:
     prefix: forward.SharedPrefix = field(default_factory=forward.SharedPrefix)
 
 
-class _Embedded(Exception):  # noqa: N818
+class _Embedded(Exception):
     """Ends a forward pass once the language model's input is known."""
 
 

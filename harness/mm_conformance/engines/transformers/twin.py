@@ -85,7 +85,9 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         args = [_widened(value) for value in args]
         if self._precision.tf32 and dtype == torch.float32 and not attends:
             args[:2] = map(_as_tf32, args[:2])
-        return function(*args, **{name: _widened(value) for name, value in kwargs.items()}).to(dtype)
+        return function(*args, **{name: _widened(value) for name, value in kwargs.items()}).to(
+            dtype
+        )
 
 
 class _RoundedLinear(torch.nn.Module):  # type: ignore[misc]

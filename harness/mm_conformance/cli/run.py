@@ -1,0 +1,183 @@
+"""The commands that end in reports. Imports wait until one runs, so that --help is quick."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from mm_conformance.cli import options
+
+if TYPE_CHECKING:
+    from mm_conformance.reports.progress import Progress
+    from mm_conformance.run.commands import Reported
+
+_RECORDING = click.Path(path_type=Path)
+
+
+@click.command()
+@options.selection
+@options.model
+@options.target
+@options.reference
+@options.scoring
+@click.option(
+    "--overlap/--no-overlap",
+    default=None,
+    help="Score while the target runs. Default: on an accelerator, given 4 cores.",
+)
+@options.policy
+@options.workers
+@options.output
+def run(out: Path, **flags: Any) -> None:
+    """Run cases on a target, and judge it against the CPU reference.
+
+    CASES are files, folders, @smoke (the default) or @standard.
+
+    \b
+    Examples:
+      mm-conformance run
+      mm-conformance run @standard --engine vllm --device cuda
+      mm-conformance run cases --target-model ./converted --only 'image/*'
+    """
+    sys.exit(_run(out, flags, score=True).results.exit_code)
+
+
+@click.command()
+@options.selection
+@options.model
+@options.target
+@options.reference
+@options.policy
+@options.workers
+@options.output
+def record(out: Path, **flags: Any) -> None:
+    """Run the target alone, for `score` to finish on another machine.
+
+    Exits 0 when every case has been put to the target. That is no verdict, and the reports say so.
+
+    \b
+    Example:
+      mm-conformance record @standard --engine vllm --device cuda --out recorded
+    """
+    reported = _run(out, flags, score=False)
+    sys.exit(reported.results.exit_code if reported.results.problems else 0)
+
+
+@click.command()
+@click.argument("recording", type=_RECORDING)
+@click.option("--cases", multiple=True, type=click.Path(), help="Where its cases are now.")
+@options.config_file
+@options.assets
+@options.model
+@options.reference
+@options.scoring
+@options.policy
+@options.workers
+@options.output
+def score(recording: Path, out: Path, **flags: Any) -> None:
+    """Add the reference's scores to a recording from `record`, and judge it.
+
+    \b
+    Example:
+      mm-conformance score recorded/recording.jsonl
+    """
+    from mm_conformance.cli.overrides import scoring_config
+    from mm_conformance.recording.file import Recording
+    from mm_conformance.run import commands
+    from mm_conformance.run.session import open_session
+
+    def work(progress: "Progress") -> "Reported":
+        source = Recording.open(recording)
+        config = scoring_config(source.header.config, flags)
+        return commands.score(open_session(config, out, progress), source)
+
+    sys.exit(_in_folder(out, flags, work).results.exit_code)
+
+
+@click.command()
+@click.argument("recording", type=_RECORDING)
+@options.config_file
+@options.policy
+@options.output
+def judge(recording: Path, out: Path, **flags: Any) -> None:
+    """Judge a recording again, perhaps under another policy. Needs no model and no torch.
+
+    \b
+    Example:
+      mm-conformance judge mm-conformance-out/recording.jsonl --check top-k --out again
+    """
+    from mm_conformance.cli.overrides import judging_policy
+    from mm_conformance.recording.file import Recording
+    from mm_conformance.run import commands
+
+    def work(_: "Progress") -> "Reported":
+        source = Recording.open(recording)
+        policy = judging_policy(source.header.config.policy, flags)
+        return commands.report(commands.copied(source, out), policy, out)
+
+    sys.exit(_in_folder(out, flags, work).results.exit_code)
+
+
+@click.command()
+@click.argument("recordings", nargs=-1, required=True, type=_RECORDING)
+@options.config_file
+@options.policy
+@options.output
+def merge(recordings: tuple[Path, ...], out: Path, **flags: Any) -> None:
+    """Join the recordings of all shards of a run into one verdict.
+
+    \b
+    Example:
+      mm-conformance merge shard-*/recording.jsonl
+    """
+    from mm_conformance.cli.overrides import judging_policy
+    from mm_conformance.recording.file import Recording
+    from mm_conformance.run import commands
+
+    def work(_: "Progress") -> "Reported":
+        whole = commands.merged([Recording.open(path) for path in recordings], out)
+        return commands.report(whole, judging_policy(whole.header.config.policy, flags), out)
+
+    sys.exit(_in_folder(out, flags, work).results.exit_code)
+
+
+def _run(out: Path, flags: dict[str, Any], *, score: bool) -> "Reported":
+    from mm_conformance.cli.overrides import config_from
+    from mm_conformance.run import commands
+    from mm_conformance.run.session import open_session
+
+    def work(progress: "Progress") -> "Reported":
+        session = open_session(config_from(flags), out, progress)
+        return commands.run(session, resume=bool(flags["resume"]), score=score)
+
+    return _in_folder(out, flags, work, is_verdict=score)
+
+
+def _in_folder(
+    out: Path,
+    flags: dict[str, Any],
+    work: Callable[["Progress"], "Reported"],
+    *,
+    is_verdict: bool = True,
+) -> "Reported":
+    from mm_conformance.reports.progress import Progress
+    from mm_conformance.reports.terminal import closing_lines
+    from mm_conformance.run.interruption import interruptible
+    from mm_conformance.run.out_folder import claimed
+
+    progress = Progress(sys.stdout, verbose=bool(flags.get("verbose")))
+    with interruptible(), claimed(out):
+        try:
+            reported = work(progress)
+        finally:
+            progress.finish()
+        results = reported.results
+        for line in closing_lines(results, reported.context, out):
+            progress.say(line)
+        if is_verdict or results.problems:
+            progress.say(results.headline, label=results.verdict)
+        else:
+            progress.say("Recorded, and not judged yet: `mm-conformance score` does that.")
+    return reported

@@ -1,0 +1,1 @@
+"""A failed verdict to a stage and a cause, from what the engines returned alone."""

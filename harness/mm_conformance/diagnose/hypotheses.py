@@ -1,0 +1,180 @@
+"""Known mistakes that the reference can be made to make. To add one, add a function."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from mm_conformance.engines.scoring import Job
+from mm_conformance.precision import Precision
+from mm_conformance.query import Media, Modality
+
+Variants = Iterator[tuple[str, Job]]
+
+_NORMALISATIONS = {
+    "none": {"do_normalize": False},
+    "ImageNet's": {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]},
+    "CLIP's": {
+        "image_mean": [0.48145466, 0.4578275, 0.40821073],
+        "image_std": [0.26862954, 0.26130258, 0.27577711],
+    },
+    "mean and deviation 0.5": {"image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+    "no division by 255": {"do_rescale": False},
+    "raw bytes": {"do_rescale": False, "do_normalize": False},
+}
+_ENCODER_NAMES = ("vision", "visual", "audio", "connector", "projector", "model.encoder")
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A failing request, and what surrounded it."""
+
+    job: Job
+    as_stored: tuple[Media, ...] = ()
+    """Its media, with the EXIF orientation of the files that were sent ignored."""
+    earlier: tuple[tuple[Media, ...], ...] = ()
+    """The media of some requests before it."""
+    model_rate: int | None = None
+    target_uses_pillow: bool = False
+    declares_weights: bool = False
+
+    def with_media(self, media: tuple[Media, ...]) -> Job:
+        return replace(self.job, query=replace(self.job.query, media=media))
+
+    def with_data(self, change: Callable[[NDArray[Any]], NDArray[Any]], *kinds: Modality) -> Job:
+        return self.with_media(
+            tuple(
+                replace(m, data=np.ascontiguousarray(change(m.data))) if m.modality in kinds else m
+                for m in self.job.query.media
+            )
+        )
+
+    def with_pixels(self, change: Callable[[NDArray[Any]], NDArray[Any]]) -> Job:
+        return self.with_data(change, "image", "video")
+
+    def with_options(self, **options: Any) -> Job:
+        query = self.job.query
+        if not query.media_of("image") and not query.media_of("video"):
+            return self.job
+        merged = {**query.processor_options, **options}
+        return replace(self.job, query=replace(query, processor_options=merged))
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    cause: str
+    stage: str
+    sentence: str
+    variants: Callable[[Scene], Variants]
+    """A variant that leaves the job as it is does not apply."""
+
+
+HYPOTHESES: dict[str, Hypothesis] = {}
+
+
+def _hypothesis(cause: str, stage: str, sentence: str) -> Callable[..., Any]:
+    def register(variants: Callable[[Scene], Variants]) -> Callable[[Scene], Variants]:
+        HYPOTHESES[cause] = Hypothesis(cause, stage, sentence, variants)
+        return variants
+
+    return register
+
+
+@_hypothesis("channels-swapped", "media", "the target sees red and blue swapped")
+def _channels_swapped(scene: Scene) -> Variants:
+    yield "", scene.with_pixels(lambda pixels: pixels[..., [2, 1, 0, 3][: pixels.shape[-1]]])
+
+
+@_hypothesis("mirrored", "media", "the target sees pictures mirrored")
+def _mirrored(scene: Scene) -> Variants:
+    yield "left to right", scene.with_pixels(lambda pixels: np.flip(pixels, -2))
+    yield "top to bottom", scene.with_pixels(lambda pixels: np.flip(pixels, -3))
+
+
+@_hypothesis("resize-filter", "media", "the target scales pictures with another filter")
+def _resize_filter(scene: Scene) -> Variants:
+    for name in ("BILINEAR", "BICUBIC", "NEAREST", "BOX", "HAMMING", "LANCZOS"):
+        job = scene.with_options(resample=int(Image.Resampling[name]))
+        pillow = job is not scene.job and (scene.target_uses_pillow or name in ("BOX", "HAMMING"))
+        yield name.lower(), replace(job, pillow_resizer=pillow)
+
+
+@_hypothesis("normalisation", "media", "the target normalises pixels otherwise")
+def _normalisation(scene: Scene) -> Variants:
+    for name, options in _NORMALISATIONS.items():
+        yield name, scene.with_options(**options)
+
+
+@_hypothesis("exif-ignored", "media", "the target ignores the EXIF orientation")
+def _exif_ignored(scene: Scene) -> Variants:
+    yield "", scene.with_media(scene.as_stored)
+
+
+@_hypothesis("alpha-dropped", "media", "the target drops transparency instead of compositing it")
+def _alpha_dropped(scene: Scene) -> Variants:
+    def on_black(pixels: NDArray[Any]) -> NDArray[Any]:
+        if pixels.shape[-1] == 3:
+            return pixels
+        return np.asarray((pixels[..., :3] * (pixels[..., 3:] / 255)).round(), np.uint8)
+
+    yield "", scene.with_data(lambda pixels: pixels[..., :3], "image")
+    yield "to black", scene.with_data(on_black, "image")
+
+
+@_hypothesis("images-reordered", "prompt", "the target sees the images in another order")
+def _images_reordered(scene: Scene) -> Variants:
+    media = scene.job.query.media
+    if len({item.modality for item in media}) == 1:
+        yield "reversed", scene.with_media(media[::-1])
+        if len(media) > 2:
+            yield "the first last", scene.with_media((*media[1:], media[0]))
+            yield "the last first", scene.with_media((media[-1], *media[:-1]))
+
+
+@_hypothesis("frames-reordered", "media", "the target sees other frames, or in another order")
+def _frames_reordered(scene: Scene) -> Variants:
+    yield "reversed", scene.with_data(lambda frames: frames[::-1], "video")
+    yield "the first repeated", scene.with_data(lambda f: f[[0] * len(f)], "video")
+
+
+@_hypothesis("sample-rate", "media", "the target takes the sound for another sample rate")
+def _sample_rate(scene: Scene) -> Variants:
+    for rate in dict.fromkeys(filter(None, (scene.model_rate, 8000, 22050, 24000, 44100, 48000))):
+        media = scene.job.query.media
+        misread = (replace(m, rate=float(rate)) if m.modality == "audio" else m for m in media)
+        yield f"{rate} Hz", scene.with_media(tuple(misread))
+
+
+@_hypothesis("audio-channels", "media", "the target does not mix the sound's channels")
+def _audio_channels(scene: Scene) -> Variants:
+    yield "the first alone", scene.with_data(lambda channels: channels[:1], "audio")
+    yield "the last alone", scene.with_data(lambda channels: channels[-1:], "audio")
+    yield "interleaved", scene.with_data(lambda channels: channels.T.reshape(1, -1), "audio")
+
+
+@_hypothesis("start-token-doubled", "prompt", "the target adds a second start token")
+def _start_token_doubled(scene: Scene) -> Variants:
+    yield "", replace(scene.job, double_start=True)
+
+
+@_hypothesis("previous-media", "cache", "the target answers about an earlier request's media")
+def _previous_media(scene: Scene) -> Variants:
+    for media in scene.earlier:
+        yield "", scene.with_media(media)
+
+
+@_hypothesis("quantisation", "language-model", "the target's weights are quantised, undeclared")
+def _quantisation(scene: Scene) -> Variants:
+    schemes = {"int8": Precision(weight_bits=8), "int4": Precision(weight_bits=4)}
+    for group in (32, 64, 128):
+        schemes[f"int4 group={group}"] = symmetric = Precision(weight_bits=4, group=group)
+        schemes[f"int4 group={group} asymmetric"] = replace(symmetric, asymmetric=True)
+    for name, scheme in {} if scene.declares_weights else schemes.items():
+        yield name, replace(scene.job, precision=scheme)
+        yield f"{name}, with the head", replace(scene.job, precision=replace(scheme, lm_head=True))
+        if scene.job.query.media:
+            kept = replace(scheme, keep=_ENCODER_NAMES)
+            yield f"{name}, but not the encoder", replace(scene.job, precision=kept)

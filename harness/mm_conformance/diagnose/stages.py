@@ -1,0 +1,111 @@
+"""Splits the stages by repeating a request in changed ways.
+
+`observe` gives a probe's outcome by name, or None where there is none. During a run it asks the
+target; afterwards it reads the recording. So both reach the same stage by the same steps.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from mm_conformance.diagnose.causes import floor_ratio
+from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.symptoms import Located
+from mm_conformance.judge import noise
+from mm_conformance.judge.request import Judgement
+
+Observe = Callable[[str], Sequence[Judgement] | None]
+
+# These probes hold no media, so every group of a target shares them.
+SHARED_PROBES = ("text", "text-prefill")
+# The fault is in the media's path: `media`, `encoder`, or where it joins the text.
+WITH_MEDIA = Located("", "a request without media conforms")
+_NUMERIC = ("error", "step", "choice", "not-finite")
+_PREFILLED_STEPS = 3
+
+
+def coarse_stage(failing: Failing, observe: Observe) -> Located | None:
+    control = observe("text") if "text" in failing.standard.facts.modalities else None
+    if control and _fails(control):
+        return _decode(control[0], "text-prefill", observe) or Located(
+            "language-model", "a request without media fails too, from its prefill on"
+        )
+    alone = observe("alone")
+    if not alone:
+        return None
+    if _conforms(alone) and not alone[0].error > 0.7 * failing.judgement.error:
+        if failing.case.is_batch and _fails(observe("together")):
+            return Located("batch", "the request conforms alone, and fails beside the others")
+        if _fails(observe("after")):
+            return Located("cache", "the request conforms on a fresh engine, but not after others")
+        return None
+    if decode := _decode(alone[0], "prefill", observe):
+        return decode
+    if failing.kind == "text":
+        return Located("language-model", "it fails without media, from its prefill on")
+    return WITH_MEDIA
+
+
+def fine_stage(failing: Failing, observe: Observe) -> Located | None:
+    """After `WITH_MEDIA`, when no known mistake fits."""
+    if failing.kind == "audio":
+        if _conforms(observe("plain-sound")):
+            return Located("media", "a short mono sound at the model's own rate conforms")
+        # Without a text-only control, the decoder cannot be told from the encoder.
+        if "text" in failing.standard.facts.modalities and _fails(observe("flat")):
+            return Located("encoder", "text conforms, and even silence fails")
+        return None
+    embedded = observe("embeddings")
+    if _fails(embedded):
+        return Located("language-model", "it fails on the reference's embeddings too")
+    if failing.judgement.has("not-finite"):
+        return Located("encoder", "text and embeddings give finite numbers") if embedded else None
+    flat = observe("flat")
+    if _fails(flat):
+        return Located("encoder", "text conforms, and even a flat grey picture fails")
+    neutral = observe("neutral")
+    if _conforms(neutral) or (_conforms(flat) and _fails(neutral) and _stark(flat, neutral)):
+        return Located("media", "a picture that preprocessing cannot change conforms")
+    if _fails(neutral):
+        return Located("encoder", "a grey, symmetric picture that needs no scaling fails too")
+    return None
+
+
+def steps_to_prefill(judgement: Judgement) -> list[int]:
+    """The worst steps that were decoded, and so came after the prefill."""
+    errors = np.nan_to_num(judgement.steps.error[1:], nan=np.inf)
+    return sorted((np.argsort(-errors, kind="stable")[:_PREFILLED_STEPS] + 1).tolist())
+
+
+def _decode(original: Judgement, probe: str, observe: Observe) -> Located | None:
+    later = steps_to_prefill(original)
+    if not later:
+        return None
+    floors = noise.step_floors(original.steps, original.bound)
+    if not original.steps.error[0] <= 3 * floors[0] or not (again := observe(probe)):
+        return None
+    steps = noise.Steps.joined([judgement.steps for judgement in again])
+    relieved = not noise.rms(steps.error) > 0.5 * noise.rms(original.steps.error[later])
+    at_floor = noise.rms(steps.error) <= 2.5 * max(noise.rms(floors[later]), noise.rms(steps.floor))
+    if relieved and at_floor:
+        return Located("decode", "the worst steps conform when they are part of a prefill")
+    return None
+
+
+def _fails(outcome: Sequence[Judgement] | None) -> bool:
+    return any(
+        each.has(*_NUMERIC) or each.ratio > 1.15 * floor_ratio(len(each.steps))
+        for each in outcome or ()
+    )
+
+
+def _conforms(outcome: Sequence[Judgement] | None) -> bool:
+    return bool(outcome) and all(
+        not each.has(*_NUMERIC) and each.ratio <= floor_ratio(len(each.steps))
+        for each in outcome or ()
+    )
+
+
+def _stark(flat: Sequence[Judgement] | None, neutral: Sequence[Judgement] | None) -> bool:
+    """An encoder's fault shows a little even on a flat picture. A crop or a blur cannot."""
+    return bool(flat and neutral and neutral[0].ratio > 3 * flat[0].ratio)

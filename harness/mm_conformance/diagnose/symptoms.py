@@ -1,0 +1,83 @@
+"""The stages that an answer shows by itself, with no further request."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mm_conformance.diagnose.causes import floor_ratio
+from mm_conformance.diagnose.failing import Failing
+from mm_conformance.judge.noise import FEWEST_LOGPROBS, rms
+from mm_conformance.judge.request import Judgement
+from mm_conformance.recording.entries import BEST, BEST_COUNT, TOP
+
+# Any looser view of the logprobs lowers the error a little. Only a collapse counts.
+_COLLAPSE = 0.45
+
+
+@dataclass(frozen=True)
+class Located:
+    stage: str
+    evidence: str
+
+
+def stage_from_answer(failing: Failing) -> Located | None:
+    judgement = failing.judgement
+    if judgement.has("prompt"):
+        return _prompt_stage(failing)
+    if judgement.has("not-finite"):
+        return None
+    if judgement.has("token", "top-k"):
+        return Located("output", "what it reports contradicts itself")
+    if judgement.answer.top_k < FEWEST_LOGPROBS:
+        only_the_end = all(flaw.kind == "stop" for flaw in judgement.flaws)
+        return Located("output", "only its ending is wrong") if only_the_end else None
+    ordinary = floor_ratio(len(judgement.steps))
+    if not judgement.has("error", "step"):
+        if judgement.ratio <= ordinary or all(flaw.kind == "stop" for flaw in judgement.flaws):
+            return Located("output", "the model's own numbers agree with the reference's")
+        return None
+    for view, differences in _looser_views(judgement):
+        if rms(differences) <= min(ordinary * judgement.floor, _COLLAPSE * judgement.error):
+            return Located("output", f"its logprobs agree {view}")
+    return None
+
+
+def _prompt_stage(failing: Failing) -> Located:
+    scores, placeholders = failing.judgement.scores, failing.standard.facts.placeholder_ids
+    ours, theirs = Counter(failing.judgement.answer.prompt_ids), Counter(scores.prompt_ids)
+    counts = [sum(side[token] for token in placeholders) for side in (ours, theirs)]
+    if counts[0] and counts[0] != counts[1]:
+        return Located("media", f"its media takes {counts[0]} tokens instead of {counts[1]}")
+    differing = [scores.pieces.get(str(token)) for token in (ours - theirs) + (theirs - ours)]
+    shown = [piece.strip() for piece in differing if piece is not None]
+    if failing.kind == "video" and shown and all(piece.isdigit() for piece in shown):
+        return Located("media", "the numbers that describe the clip differ")
+    return Located("prompt", "the prompt's tokens differ")
+
+
+def _looser_views(judgement: Judgement) -> Iterator[tuple[str, NDArray[Any]]]:
+    answer, scores = judgement.answer, judgement.scores
+    ours, table = answer.top_logprobs, scores.reference[: len(answer.tokens)]
+    centred = ours - ours.mean(axis=1, keepdims=True)
+    theirs = table[:, TOP] - table[:, TOP].mean(axis=1, keepdims=True)
+    scale = float((centred * theirs).sum() / max((theirs * theirs).sum(), 1e-12))
+    if scale > 0.1:
+        residue = (centred / scale - theirs).std(axis=1)
+        yield f"but for a temperature of {1 / scale:.2f}", residue
+
+    ranked = -np.sort(-ours, axis=1)[:, :BEST_COUNT]
+    yield "by rank, but stand beside the wrong ids", (ranked - table[:, BEST]).std(axis=1)
+
+    seen = set(answer.prompt_ids or ())
+    unseen = []
+    for step, token in enumerate(answer.tokens):
+        fresh = [candidate not in seen for candidate in answer.top_ids[step].tolist()]
+        if sum(fresh) >= FEWEST_LOGPROBS:
+            unseen.append((ours[step] - table[step, TOP])[fresh].std())
+        seen.add(token)
+    if 2 * len(unseen) > len(answer.tokens):
+        yield "but for tokens that came before, as under a repetition penalty", np.array(unseen)

@@ -1,0 +1,69 @@
+"""The checks that hand-written scripts use, and an engine against itself."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mm_conformance.engines.protocol import Answer
+from mm_conformance.judge.verdicts import Flaw
+from mm_conformance.recording.entries import BEST, CHOSEN, Scores
+
+
+def first_other_token(answer: Answer, scores: Scores) -> int | None:
+    """Up to here, the reference's own greedy answer is the target's."""
+    table = scores.reference[: len(answer.tokens)]
+    differs = ~(table[:, CHOSEN] >= table[:, BEST.start])
+    return int(np.argmax(differs)) if differs.any() else None
+
+
+def token_flaws(answer: Answer, scores: Scores) -> Iterator[Flaw]:
+    if (step := first_other_token(answer, scores)) is not None:
+        yield Flaw("choice", f"at step {step} the reference chooses another token", step)
+
+
+def text_flaws(answer: Answer, scores: Scores) -> Iterator[Flaw]:
+    if scores.reference_text != scores.text:
+        yield from token_flaws(answer, scores)
+
+
+def top_k_flaws(answer: Answer, scores: Scores, k: int) -> Iterator[Flaw]:
+    """As vLLM's `check_logprobs_close`: where they first differ, each is in the other's top k."""
+    if (step := first_other_token(answer, scores)) is None:
+        return
+    likelier = scores.reference[step] > scores.reference[step, CHOSEN]
+    if len(set(scores.ids[step][likelier])) >= k:
+        yield Flaw("choice", f"at step {step} its token is not in the reference's top {k}", step)
+    elif answer.top_k and scores.ids[step, BEST.start] not in _top(answer, step, k):
+        yield Flaw("choice", f"at step {step} the reference's token is not in its top {k}", step)
+
+
+def self_flaws(answer: Answer, raw: Answer, k: int, bound: float) -> Iterator[Flaw]:
+    """Embeddings against raw media. With no twin, `bound` stands in for the noise floor."""
+    if answer.prompt_ids != raw.prompt_ids:
+        yield Flaw("prompt", "the prompt differs from the one for the raw media", 0)
+    for step, (ours, theirs) in enumerate(zip(answer.tokens, raw.tokens, strict=False)):
+        if answer.top_k and raw.top_k:
+            _, left, right = np.intersect1d(
+                answer.top_ids[step], raw.top_ids[step], return_indices=True
+            )
+            difference = answer.top_logprobs[step, left] - raw.top_logprobs[step, right]
+            if not len(difference) or not np.sqrt(np.mean(difference**2)) <= bound:
+                text = (
+                    f"at step {step} the logprobs are over {bound:g} from those for the raw media"
+                )
+                yield Flaw("step", text, step)
+                return
+        if ours != theirs:
+            if ours not in _top(raw, step, k) or theirs not in _top(answer, step, k):
+                text = f"at step {step} the answer leaves the top {k} of that for the raw media"
+                yield Flaw("choice", text, step)
+            return
+    if len(answer.tokens) != len(raw.tokens):
+        yield Flaw("stop", "the answer ends elsewhere than that for the raw media")
+
+
+def _top(answer: Answer, step: int, k: int) -> list[int]:
+    if not answer.top_k:
+        return [answer.tokens[step]]
+    order = np.argsort(-answer.top_logprobs[step], kind="stable")
+    return list(answer.top_ids[step, order[:k]])

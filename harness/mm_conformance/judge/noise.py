@@ -1,0 +1,177 @@
+"""The noise check: the target's error may be a small multiple of the twin's."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mm_conformance.engines.protocol import Answer
+from mm_conformance.judge.verdicts import Flaw
+from mm_conformance.precision import Precision
+from mm_conformance.recording.entries import BEST, CHOSEN, END, TOP, Scores
+
+FEWEST_LOGPROBS = 5
+# Float32 has no twin. Decoding and one-pass scoring differ by about a twentieth of this.
+FIXED_FLOOR = 2e-4
+
+# Multiples of the floor. docs/verdict.md says how they were set.
+_WHOLE_ANSWER, _SHORT_ANSWER = 1.6, 2.4
+_ONE_STEP = 5.0
+_UNCENTRED = 2.0
+_CHOICE = 8.0
+
+Vector = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """One value for each step of an answer."""
+
+    error: Vector
+    """The RMS of the centred logprob difference over the target's top ids."""
+    floor: Vector
+    uncentred: Vector
+    uncentred_floor: Vector
+    gap: Vector
+    """How far the chosen token lies below the reference's best."""
+    omitted: Vector
+    """How far a token that the target leaves out should lie above the last that it lists."""
+
+    @staticmethod
+    def joined(parts: Sequence["Steps"]) -> "Steps":
+        return Steps(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(Steps)))
+
+    def __len__(self) -> int:
+        return len(self.error)
+
+
+def floor_bound(precision: Precision, *, second_input: bool = False) -> float:
+    """A floor above this says that the twin is broken, and not that the target may be."""
+    if precision.weight_bits == 4:
+        return 3.0
+    if precision.fp8_kv:
+        return 1.0
+    if precision.weight_bits:
+        return 0.6
+    return 0.4 if precision.dtype == "bfloat16" or second_input else 0.1
+
+
+def measure(answer: Answer, ids: NDArray[Any], reference: Vector, twin: Vector | None) -> Steps:
+    """`ids`, `reference` and `twin` are tables of a `Scores`."""
+    count = len(answer.tokens)
+    ids, reference = ids[:count], reference[:count]
+    has_logprobs = answer.top_k >= FEWEST_LOGPROBS
+    columns = TOP if has_logprobs else BEST
+    zeros = np.zeros(count)
+    with np.errstate(all="ignore"):
+        noise = np.zeros((count, 1)) if twin is None else (twin[:count] - reference)[:, columns]
+        gap = reference.max(axis=1) - reference[:, CHOSEN]
+        if not has_logprobs:
+            return Steps(zeros, noise.std(axis=1), zeros, _rms_by_row(noise), gap, zeros)
+        difference = answer.top_logprobs - reference[:, TOP]
+        listed = (ids[:, BEST, None] == ids[:, None, TOP]).any(axis=2)
+        likeliest_absent = np.where(listed, -np.inf, reference[:, BEST]).max(axis=1)
+        return Steps(
+            error=difference.std(axis=1),
+            floor=noise.std(axis=1),
+            uncentred=_rms_by_row(difference),
+            uncentred_floor=_rms_by_row(noise),
+            gap=gap,
+            omitted=np.maximum(0, likeliest_absent - reference[:, TOP].min(axis=1)),
+        )
+
+
+def rms(values: Vector) -> float:
+    with np.errstate(all="ignore"):
+        return math.sqrt(float(values @ values) / len(values)) if len(values) else 0.0
+
+
+def bounded_floor(values: Vector, bound: float) -> float:
+    floor = rms(values)
+    return max(floor, FIXED_FLOOR) if floor <= bound else bound
+
+
+def is_at_bound(steps: Steps, bound: float) -> bool:
+    return not rms(steps.floor) <= bound
+
+
+def step_floors(steps: Steps, bound: float) -> Vector:
+    """One step's floor is a single draw of the noise, so the answer's own is its least."""
+    whole = bounded_floor(steps.floor, bound)
+    return np.clip(np.nan_to_num(steps.floor, nan=whole), whole, 3 * bound)
+
+
+def ratio_limit(steps: int) -> float:
+    return _WHOLE_ANSWER + _SHORT_ANSWER / math.sqrt(steps)
+
+
+def noise_flaws(steps: Steps, bound: float, tolerance: float = 1.0) -> Iterator[Flaw]:
+    if not len(steps):
+        return
+    floors = step_floors(steps, bound)
+    error, floor = rms(steps.error), bounded_floor(steps.floor, bound)
+    limit = ratio_limit(len(steps)) * tolerance
+    ratios = steps.error / floors
+    if not error <= limit * floor:
+        yield Flaw(
+            "error",
+            f"the error is {error:.3g}, {error / floor:.1f} times the noise floor of {floor:.3g} "
+            f"(limit {limit:.1f})",
+            _first(ratios > limit, int(np.argmax(ratios))),
+        )
+    if (step := _first_over(ratios, _ONE_STEP * tolerance)) is not None:
+        yield Flaw(
+            "step",
+            f"at step {step} the error is {steps.error[step]:.3g}, {ratios[step]:.1f} times the "
+            f"noise floor of {floors[step]:.3g} (limit {_ONE_STEP * tolerance:.1f})",
+            step,
+        )
+    raw_floor = max(floor, bounded_floor(steps.uncentred_floor, 2 * bound))
+    if not rms(steps.uncentred) <= _UNCENTRED * limit * raw_floor:
+        yield Flaw(
+            "offset",
+            f"the logprobs are off by {rms(steps.uncentred):.3g} together, where the noise floor "
+            f"is {raw_floor:.3g}",
+            _first(steps.uncentred > _UNCENTRED * limit * raw_floor, 0),
+        )
+    if (step := _first_over(steps.gap / floors, _CHOICE * tolerance)) is not None:
+        yield Flaw(
+            "choice",
+            f"at step {step} the target chose a token {steps.gap[step]:.3g} below the reference's "
+            f"best, where the noise floor is {floors[step]:.3g}",
+            step,
+        )
+    if (step := _first_over(steps.omitted / floors, _CHOICE * tolerance)) is not None:
+        text = f"at step {step} the target leaves out a token that the reference ranks well higher"
+        yield Flaw("omission", text, step)
+
+
+def stop_flaws(scores: Scores, steps: Steps, bound: float, tolerance: float) -> Iterator[Flaw]:
+    """For an answer that stopped without showing its end token: that is one more choice."""
+    after = scores.reference[-1]
+    gap = float(after.max() - after[END])
+    table = scores.reference if scores.twin is None else scores.twin
+    here = bounded_floor(np.array([np.std((table[-1] - after)[BEST])]), bound)
+    if not gap <= _CHOICE * tolerance * max(here, bounded_floor(steps.floor, bound)):
+        yield Flaw(
+            "stop",
+            f"the answer stops after {len(steps)} tokens, where the reference puts the end "
+            f"{gap:.3g} below its best token",
+            len(steps),
+        )
+
+
+def _rms_by_row(table: Vector) -> Vector:
+    return np.asarray(np.sqrt((table * table).mean(axis=1)))
+
+
+def _first(flags: NDArray[Any], default: int) -> int:
+    return int(np.argmax(flags)) if flags.any() else default
+
+
+def _first_over(values: Vector, limit: float) -> int | None:
+    over = ~(values <= limit)
+    return int(np.argmax(over)) if over.any() else None

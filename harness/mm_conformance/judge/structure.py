@@ -1,0 +1,88 @@
+"""What must hold exactly, whatever the precision."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from mm_conformance.engines.protocol import Answer
+from mm_conformance.engines.scoring import ModelFacts
+from mm_conformance.judge.verdicts import Flaw
+from mm_conformance.recording.entries import Scores
+
+# Logprobs that an engine rounds to 16 bits can add up to a little more than 1.
+_MOST_PROBABILITY = 1.05
+
+
+def first_prompt_difference(
+    target: Sequence[int], reference: Sequence[int], placeholders: Sequence[int]
+) -> int | None:
+    """Engines have their own placeholders, so only the place of media counts."""
+    for position, (ours, theirs) in enumerate(zip(target, reference, strict=False)):
+        if ours != theirs and theirs not in placeholders:
+            return position
+    return None if len(target) == len(reference) else min(len(target), len(reference))
+
+
+def prompt_flaws(answer: Answer, scores: Scores, facts: ModelFacts) -> Iterator[Flaw]:
+    ours, theirs = answer.prompt_ids, scores.prompt_ids
+    if ours is None or (at := first_prompt_difference(ours, theirs, facts.placeholder_ids)) is None:
+        return
+
+    def around(ids: Sequence[int]) -> str:
+        return "".join(map(scores.piece, ids[at : at + 4]))
+
+    yield Flaw(
+        "prompt",
+        f"the prompt has {len(ours)} tokens and the reference's {len(theirs)}; from token {at} it "
+        f"reads {around(ours)!r}, and the reference's {around(theirs)!r}",
+        0,
+    )
+
+
+def logprob_flaws(answer: Answer, vocabulary_size: int | None) -> Iterator[Flaw]:
+    tokens = np.array(answer.tokens, dtype=object)
+    size = vocabulary_size or 1 << 62
+    checks = [("token", "a token that the model does not have", (tokens < 0) | (tokens >= size))]
+    if answer.top_k:
+        ids, logprobs = answer.top_ids, answer.top_logprobs
+        ordered = np.sort(ids, axis=1)
+        with np.errstate(all="ignore"):
+            chosen = np.where(ids == tokens[:, None], logprobs, -np.inf).max(axis=1)
+            checks += [
+                ("not-finite", "a logprob that is not finite", ~np.isfinite(logprobs).all(axis=1)),
+                ("token", "an id that the model lacks", ((ids < 0) | (ids >= size)).any(axis=1)),
+                ("top-k", "the same id twice", (ordered[:, 1:] == ordered[:, :-1]).any(axis=1)),
+                ("top-k", "a token that is not its own best", chosen < logprobs.max(axis=1)),
+                (
+                    "top-k",
+                    "probabilities that add up to more than 1",
+                    np.exp(logprobs).sum(axis=1) > _MOST_PROBABILITY,
+                ),
+            ]
+    for kind, what, flags in checks:
+        if flags.any():
+            step = int(np.argmax(flags))
+            yield Flaw(kind, f"at step {step} the target gives {what}", step)
+
+
+def ending_flaws(
+    answer: Answer, max_tokens: int, ignore_eos: bool, end_ids: Sequence[int]
+) -> Iterator[Flaw]:
+    count = len(answer.tokens)
+    ends = [step for step, token in enumerate(answer.tokens[:-1]) if token in end_ids]
+    if ends and not ignore_eos:
+        yield Flaw("stop", f"the answer goes on after the end token at step {ends[0]}", ends[0])
+    if count > max_tokens:
+        yield Flaw("stop", f"the answer has {count} tokens, over its limit of {max_tokens}", count)
+    elif answer.stop not in ("stop", "length"):
+        why = f"the reason {answer.stop!r:.60}" if answer.stop else "no reason"
+        yield Flaw("stop", f"the answer ends after {count} tokens with {why}", count)
+    elif count < max_tokens and (answer.stop == "length" or ignore_eos):
+        yield Flaw("stop", f"the answer is cut off after {count} of {max_tokens} tokens", count)
+
+
+def stopped_unseen(answer: Answer, max_tokens: int, facts: ModelFacts) -> bool:
+    """Whether it claims to have ended, without an end token to judge."""
+    ends = (*facts.end_ids, *facts.optional_end_ids)
+    shown = bool(answer.tokens) and answer.tokens[-1] in ends
+    return answer.stop == "stop" and not shown and len(answer.tokens) < max_tokens

@@ -1,0 +1,194 @@
+"""The lines of a recording. Within a format, a field may only be added, and with a default."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mm_conformance.cases.model import Asset, Case
+from mm_conformance.codec import IdTable, LogprobTable
+from mm_conformance.config import Config
+from mm_conformance.engines.protocol import Answer, EngineInfo
+from mm_conformance.engines.scoring import ModelFacts
+
+FORMAT = 1
+
+# The columns of a `Scores` table.
+CHOSEN, END, BEST, TOP = 0, 1, slice(2, 7), slice(7, None)
+BEST_COUNT = BEST.stop - BEST.start
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The reference on one answer: a row for each token, and one for what would follow.
+
+    The columns are the target's token, the likeliest end token, the reference's best five, and
+    the target's top ids.
+    """
+
+    prompt_ids: tuple[int, ...]
+    ids: IdTable
+    reference: LogprobTable
+    twin: LogprobTable | None = None
+    """None where the twin would compute just what the reference does."""
+    second_input: bool = False
+    """The twin's media came from a second resizer or resampler."""
+    own: LogprobTable | None = None
+    own_twin: LogprobTable | None = None
+    """Reference and twin again, on the target's own dequantised weights."""
+    blank: LogprobTable | None = None
+    """The reference again, with the media blanked."""
+    pieces: dict[str, str] = field(default_factory=dict)
+    text: str = ""
+    reference_text: str | None = None
+
+    def __post_init__(self) -> None:
+        tables = (self.reference, self.twin, self.own, self.own_twin, self.blank)
+        if any(table is not None and table.shape != self.ids.shape for table in tables):
+            raise ValueError("the tables of a score differ in shape")
+
+    def piece(self, token: int) -> str:
+        return self.pieces.get(str(token), f"<{token}>")
+
+    def fits(self, answer: Answer) -> bool:
+        return self.ids.shape == (len(answer.tokens) + 1, BEST.stop + answer.top_k)
+
+
+@dataclass(frozen=True)
+class Header:
+    format: int
+    version: str
+    config: Config
+    planned: tuple[str, ...]
+    """The cases of this recording, in order."""
+    selected: tuple[str, ...]
+    """The cases of all shards together."""
+    suite: tuple[str, ...]
+    """All that were found, before --only and --tag."""
+    cases_digest: str
+    model_identity: str | None = None
+    """The hub's commit, or a hash of the folder."""
+
+    def __post_init__(self) -> None:
+        if not self.config.targets:
+            raise ValueError("a run needs a target")
+
+
+@dataclass(frozen=True)
+class TargetLoaded:
+    target: str
+    identity: str | None
+    info: EngineInfo
+    weights: str | None = None
+    """The hash of its dequantised weights, which lie in the cache folder."""
+
+
+@dataclass(frozen=True)
+class ReferenceLoaded:
+    engine: str
+    identity: str | None
+    info: EngineInfo
+    facts: ModelFacts
+
+
+@dataclass(frozen=True)
+class Halt:
+    """A target, or with none the reference, could not start or go on."""
+
+    target: str | None
+    message: str
+    bad_input: bool = False
+    log_tail: str = ""
+
+
+@dataclass(frozen=True)
+class Time:
+    phase: Literal["target", "reference", "diagnosis"]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Planned:
+    case: str
+    content: Case
+
+
+@dataclass(frozen=True)
+class Answered:
+    case: str
+    target: str
+    attempt: int
+    answers: tuple[Answer, ...]
+    seconds: float
+    on_raw_media: tuple[Answer, ...] = ()
+    """With `--reference self`, the same engine's answers to the media behind the embeddings."""
+
+
+@dataclass(frozen=True)
+class Rescored:
+    case: str
+    target: str
+    attempt: int
+    readings: tuple[tuple[Scores, ...], ...]
+    """For each request, each sound way to read its media. Only transparency has two."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    case: str
+    target: str
+    attempt: int
+    side: Literal["target", "reference"]
+    kind: str
+    message: str
+    log_tail: str = ""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The target's answer, scored by a reference that made a known mistake."""
+
+    case: str
+    target: str
+    cause: str
+    variant: str
+    scores: Scores
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The target on a changed request, on behalf of a group of failing cases."""
+
+    target: str
+    group: str
+    name: str
+    answers: tuple[Answer, ...]
+    scores: tuple[Scores, ...]
+
+
+@dataclass(frozen=True)
+class Preview:
+    key: str
+    uris: tuple[str, ...]
+
+
+def preview_key(asset: Asset, resize_factor: float) -> str:
+    return f"{asset.sha256[:24]} {asset.num_frames} {resize_factor}"
+
+
+RunEntry = Header | TargetLoaded | ReferenceLoaded | Halt | Time | Probe
+CaseEntry = Planned | Answered | Rescored | Failure | Trial
+Entry = RunEntry | CaseEntry | Preview
+
+ENTRY_TYPES: dict[str, type[Entry]] = {
+    "header": Header,
+    "target": TargetLoaded,
+    "reference": ReferenceLoaded,
+    "halt": Halt,
+    "time": Time,
+    "probe": Probe,
+    "case": Planned,
+    "answers": Answered,
+    "scores": Rescored,
+    "failure": Failure,
+    "trial": Trial,
+    "preview": Preview,
+}

@@ -1,0 +1,180 @@
+"""recording.jsonl: appended a line at a time, and read back a case at a time."""
+
+import json
+import os
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mm_conformance.cases.model import Case
+from mm_conformance.codec import MalformedError, from_data, json_leaf, to_data
+from mm_conformance.errors import ConformanceError, InputError
+from mm_conformance.recording.entries import (
+    ENTRY_TYPES,
+    FORMAT,
+    CaseEntry,
+    Entry,
+    Header,
+    Planned,
+    Preview,
+    RunEntry,
+)
+from mm_conformance.redaction import redact
+
+T = TypeVar("T")
+
+FILE_NAME = "recording.jsonl"
+_NAMES = {kind: name for name, kind in ENTRY_TYPES.items()}
+# Lets the index skip over a line's numbers.
+_START = re.compile(rb'\{"entry":"(\w+)","(case|key)":"([ !#-\[\]-~]*)",')
+
+
+@dataclass(frozen=True)
+class _Place:
+    line: int
+    offset: int
+    size: int
+
+
+class Recording:
+    """Holds the run's own entries, and only the places of the cases' entries."""
+
+    def __init__(self, path: Path, secrets: Sequence[str] = ()) -> None:
+        self.path, self._secrets = path, secrets
+        self._run_entries: list[RunEntry] = []
+        self._cases: dict[str, list[_Place]] = defaultdict(list)
+        self._previews: dict[str, _Place] = {}
+        self._lines = self._end = 0
+        self._appending = threading.Lock()
+
+    @classmethod
+    def create(cls, path: Path, header: Header, secrets: Sequence[str] = ()) -> "Recording":
+        path.unlink(missing_ok=True)
+        recording = cls(path, secrets)
+        recording.append(header)
+        return recording
+
+    @classmethod
+    def open(cls, path: Path, secrets: Sequence[str] = ()) -> "Recording":
+        """`path` may be the folder. A torn last line is left out."""
+        recording = cls(path / FILE_NAME if path.is_dir() else path, secrets)
+        try:
+            with recording.path.open("rb") as file:
+                for line in file:
+                    if line.endswith(b"\n") or _is_json(line):
+                        recording._index(line)
+        except OSError as error:
+            raise InputError(f"{recording.path}: {error.strerror}. Give a {FILE_NAME}.") from None
+        if len(recording.of_type(Header)) != 1:
+            raise InputError(
+                f"{recording.path}: a recording has exactly one header. Give a {FILE_NAME} as "
+                "`run` or `record` wrote it, and join several with `merge`."
+            )
+        return recording
+
+    @property
+    def header(self) -> Header:
+        return next(entry for entry in self._run_entries if isinstance(entry, Header))
+
+    def of_type(self, kind: type[T]) -> list[T]:
+        return [entry for entry in self._run_entries if isinstance(entry, kind)]
+
+    def entries_of(self, case_id: str) -> list[CaseEntry]:
+        entries = self._read(self._cases.get(case_id, ()))
+        return [entry for entry in entries if isinstance(entry, CaseEntry)]
+
+    def case(self, case_id: str) -> Case | None:
+        first = next(self._read(self._cases.get(case_id, [])[:1]), None)
+        return first.content if isinstance(first, Planned) else None
+
+    def has_preview(self, key: str) -> bool:
+        return key in self._previews
+
+    def preview(self, key: str) -> tuple[str, ...]:
+        entry = next(self._read([self._previews[key]])) if key in self._previews else None
+        return entry.uris if isinstance(entry, Preview) else ()
+
+    def all_entries(self) -> Iterator[Entry]:
+        yield from self._run_entries
+        for places in (*self._cases.values(), self._previews.values()):
+            yield from self._read(places)
+
+    def append(self, *entries: Entry) -> None:
+        def leaf(value: Any) -> Any:
+            return redact(value, self._secrets) if isinstance(value, str) else json_leaf(value)
+
+        objects = ({"entry": _NAMES[type(entry)], **to_data(entry, leaf)} for entry in entries)
+        lines = [json.dumps(data, separators=(",", ":")).encode() + b"\n" for data in objects]
+        with self._appending:
+            try:
+                self._write_at_end(b"".join(lines))
+            except OSError as error:
+                raise ConformanceError(
+                    f"{self.path}: {error.strerror}. Make room there, and go on with --resume."
+                ) from None
+            for line in lines:
+                self._index(line)
+
+    def _write_at_end(self, lines: bytes) -> None:
+        """Over whatever a kill or a full disk has left after the last whole line."""
+        with open(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+            file.truncate(self._end)
+            file.seek(max(0, self._end - 1))
+            if self._end and file.read(1) != b"\n":
+                file.write(b"\n")
+                self._end += 1
+            file.write(lines)
+
+    def _index(self, line: bytes) -> None:
+        place = _Place(self._lines + 1, self._end, len(line))
+        if match := _START.match(line):
+            self._file(match[1] == b"preview", match[3].decode(), place)
+        elif line.strip():
+            entry = self._parse(line, place)
+            if isinstance(entry, Preview):
+                self._file(True, entry.key, place)
+            elif isinstance(entry, CaseEntry):
+                self._file(False, entry.case, place)
+            else:
+                self._run_entries.append(entry)
+        self._lines, self._end = place.line, place.offset + place.size
+
+    def _file(self, is_preview: bool, key: str, place: _Place) -> None:
+        if is_preview:
+            self._previews[key] = place
+        else:
+            self._cases[key].append(place)
+
+    def _read(self, places: Iterable[_Place]) -> Iterator[Entry]:
+        with self.path.open("rb", buffering=0) as file:
+            for place in list(places):
+                yield self._parse(os.pread(file.fileno(), place.size, place.offset), place)
+
+    def _parse(self, line: bytes, place: _Place) -> Entry:
+        try:
+            data = json.loads(line)
+            if not isinstance(data, dict) or str(data.get("entry")) not in ENTRY_TYPES:
+                raise MalformedError("this is no entry of a recording")
+            kind = ENTRY_TYPES[data.pop("entry")]
+            if kind is Header and data.get("format") != FORMAT:
+                raise InputError(
+                    f"{self.path}: format {data.get('format')!r:.20} is not {FORMAT}, the one that "
+                    "this release reads. Upgrade mm-conformance."
+                )
+            return from_data(kind, data)
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"{self.path}: line {place.line}: {error!s:.200}. Copy it again, or record again."
+            ) from None
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True

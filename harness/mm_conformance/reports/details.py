@@ -1,0 +1,55 @@
+"""A failure in plain text, as the terminal, JUnit and the summary all show it."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from mm_conformance.judge.verdicts import Candidate, CaseResult, Divergence
+from mm_conformance.reports.context import Context
+from mm_conformance.reports.escape import shorten
+
+BAD_STATUSES = ("fail", "xpass", "error")
+_TEXT_BEFORE = 240
+_LONGEST_ANSWER = 2000
+
+
+def details(case: CaseResult, context: Context) -> str:
+    return "\n".join(_lines(case, context))
+
+
+def _lines(case: CaseResult, context: Context) -> Iterator[str]:
+    yield case.reason
+    if case.stage:
+        cause = f", cause {case.cause}" if case.cause else ""
+        yield f"Stage {case.stage}{cause}: {case.evidence}."
+    if case.ruled_out:
+        yield f"Ruled out: {', '.join(case.ruled_out)}."
+    if case.divergence:
+        yield ""
+        yield from _divergence(case.divergence)
+    if case.reference_text is not None:
+        yield ""
+        yield f"Target's answer:    {shorten(repr(case.text), _LONGEST_ANSWER)}"
+        yield f"Reference's answer: {shorten(repr(case.reference_text), _LONGEST_ANSWER)}"
+    if case.log_tail:
+        yield from ("", "The end of its log:", case.log_tail)
+    if command := context.repeat_command(case):
+        yield from ("", f"Repeat: {command}")
+
+
+def _divergence(place: Divergence) -> Iterator[str]:
+    before = place.text_before
+    before = before if len(before) <= _TEXT_BEFORE else "…" + before[-_TEXT_BEFORE:]
+    yield f"First bad step: {place.step}, " + (f"after {before!r}" if before else "at the start")
+    if place.error is not None and place.floor is not None:
+        yield f"Error there: {place.error:.3g}, noise floor {place.floor:.3g}"
+    yield f"  {'target':<32}reference"
+    for ours, theirs in itertools.zip_longest(place.target, place.reference):
+        yield f"  {_candidate(ours):<32}{_candidate(theirs)}".rstrip()
+
+
+def _candidate(candidate: Candidate | None) -> str:
+    if candidate is None:
+        return ""
+    number = "" if math.isnan(candidate.logprob) else f"{candidate.logprob:.3f}"
+    return f"{number:>8} {shorten(repr(candidate.token), 22)}"

@@ -1,0 +1,72 @@
+"""junit.xml: a suite for each target, and one for what is wrong with the run as a whole."""
+
+import math
+from xml.etree import ElementTree
+
+import junit_xml
+
+from mm_conformance.judge.verdicts import CaseResult, Problem, Results
+from mm_conformance.reports.context import Context
+from mm_conformance.reports.details import details
+from mm_conformance.reports.escape import one_line, visible
+
+_COUNTS = ("tests", "failures", "errors")
+
+
+def junit(results: Results, context: Context) -> str:
+    properties = {one_line(title): one_line(side.description) for title, side in context.sides}
+    suites = [
+        junit_xml.TestSuite(
+            one_line(target),
+            [_test_case(case, context) for case in results.cases if case.target == target],
+            properties=properties,
+            stdout=visible("\n".join(f.text for f in results.findings if f.target == target)),
+        )
+        for target in results.targets
+    ]
+    # A reader that sees only this file must not find green where the run is not.
+    if problems := [problem for problem in results.problems if _is_news(problem, results)]:
+        cases = [_problem_case(number, problem) for number, problem in enumerate(problems, 1)]
+        suites.append(junit_xml.TestSuite("the whole run", cases))
+    return _tidied([suite.build_xml_doc() for suite in suites])
+
+
+def _is_news(problem: Problem, results: Results) -> bool:
+    statuses = {case.status for case in results.cases}
+    return not statuses & (
+        {"fail", "xpass"} if problem.verdict == "fail" else {"fail", "xpass", "error"}
+    )
+
+
+def _test_case(case: CaseResult, context: Context) -> junit_xml.TestCase:
+    seconds = case.timing.seconds if case.timing and math.isfinite(case.timing.seconds) else 0
+    test = junit_xml.TestCase(one_line(case.id), one_line(case.target), seconds)
+    message = one_line(case.reason)
+    if case.status in ("fail", "xpass"):
+        test.add_failure_info(message, visible(details(case, context)), case.cause or case.stage)
+    elif case.status == "error":
+        test.add_error_info(message, visible(details(case, context)))
+    elif case.status != "pass":
+        test.add_skipped_info(f"known failure: {message}" if case.status == "xfail" else message)
+    return test
+
+
+def _problem_case(number: int, problem: Problem) -> junit_xml.TestCase:
+    test = junit_xml.TestCase(f"problem {number}", "mm-conformance", 0)
+    add = test.add_failure_info if problem.verdict == "fail" else test.add_error_info
+    add(one_line(problem.text), visible(f"{problem.text}\n{problem.log_tail}".strip()))
+    return test
+
+
+def _tidied(suites: list[ElementTree.Element]) -> str:
+    """Jenkins' schema forbids `disabled`, and times past three decimals."""
+    root = ElementTree.Element("testsuites", name="mm-conformance")
+    root.extend(suites)
+    root.attrib.update({name: str(sum(int(s.attrib[name]) for s in suites)) for name in _COUNTS})
+    root.set("time", str(sum(float(suite.attrib["time"]) for suite in suites)))
+    for element in root.iter():
+        element.attrib.pop("disabled", None)
+        if element.tag in ("testsuites", "testsuite", "testcase"):
+            element.set("time", f"{float(element.get('time', 0)):.3f}")
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'

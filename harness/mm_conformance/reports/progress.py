@@ -1,0 +1,130 @@
+"""What a run says while it works."""
+
+import os
+import re
+import shutil
+import threading
+import time
+from pathlib import Path
+from typing import TextIO
+
+import click
+
+from mm_conformance.judge.verdicts import CaseResult
+from mm_conformance.reports.escape import log_safe, one_line, shorten
+
+_COLOURS = {"pass": "green", "fail": "red", "xpass": "red", "error": "yellow"}
+_PLAIN_INTERVAL = 20
+# A progress bar of tqdm's that counts bytes, as the hub's client draws for a download.
+_DOWNLOAD = re.compile(
+    rb"(\d+%)\|[^|\r\n]*\| *([\d.]+[kMG]B?) */ *([\d.]+[kMG]B?)[^<\r\n]*<([\d:]+)"
+)
+
+
+class Progress:
+    """On a terminal, one line of status is rewritten in place. Elsewhere all lines are plain."""
+
+    def __init__(self, stream: TextIO | None, *, verbose: bool = False) -> None:
+        self._stream, self._verbose = stream, verbose
+        self._is_terminal = bool(stream and stream.isatty() and os.environ.get("TERM") != "dumb")
+        self._colour = self._is_terminal and not os.environ.get("NO_COLOR")
+        self._writing = threading.Lock()
+        self._phase, self._loading = "", ""
+        self._total = self._done = 0
+        self._began = self._loading_since = self._last_line = time.monotonic()
+        self._echoed: dict[Path, int] = {}
+
+    def loading(self, what: str) -> None:
+        self._loading, self._loading_since = what, time.monotonic()
+        self.say(f"Starting {what}")
+
+    def begin(self, phase: str, total: int) -> None:
+        self._phase, self._total, self._done, self._loading = phase, total, 0, ""
+        self._began = time.monotonic()
+
+    def advance(self, case_id: str) -> None:
+        self._done, self._loading = self._done + 1, ""
+        self._status(f"{self._count()} {case_id}", always=True)
+
+    def result(self, result: CaseResult) -> None:
+        if self._phase == "the reference":
+            self._done, self._loading = self._done + 1, ""
+        noise = result.worst_noise
+        detail = result.reason or (f"{noise.ratio:.1f} times the floor" if noise else "")
+        line = f"{result.id}  {detail}".rstrip()
+        self.say(shorten(one_line(line), 400), label=result.status)
+
+    def waiting(self, log: Path) -> None:
+        if self._verbose:
+            self._echo(log)
+        if not self._loading:
+            self._status(self._count())
+            return
+        text = f"{self._loading}: {_clock(time.monotonic() - self._loading_since)}"
+        downloads = _DOWNLOAD.findall(_read_from(log, -400))
+        if downloads and downloads[-1][0] != b"100%":
+            share, have, size, left = (part.decode() for part in downloads[-1])
+            text += f", downloading {have} of {size} ({share}), {left} left"
+        self._status(text)
+
+    def say(self, text: str, label: str = "") -> None:
+        prefix = f"{label.upper():<6}" if label else ""
+        if self._colour and label in _COLOURS:
+            prefix = click.style(prefix, fg=_COLOURS[label], bold=True)
+        self._last_line = time.monotonic()
+        self._write(f"{prefix}{log_safe(text)}\n")
+
+    def finish(self) -> None:
+        """Clears the status, and shows the last of the engines' output."""
+        for log in list(self._echoed):
+            self._echo(log)
+        self._write("")
+
+    def _count(self) -> str:
+        text = f"{self._phase}: {self._done}/{self._total}"
+        if 0 < self._done < self._total:
+            each = (time.monotonic() - self._began) / self._done
+            text += f", {_clock(each * (self._total - self._done))} left"
+        return text
+
+    def _status(self, text: str, *, always: bool = False) -> None:
+        if self._is_terminal:
+            width = shutil.get_terminal_size().columns - 1
+            self._write(shorten(log_safe(one_line(text)), width))
+        elif always or time.monotonic() - self._last_line > _PLAIN_INTERVAL:
+            self.say(one_line(text))
+
+    def _echo(self, log: Path) -> None:
+        fresh = _read_from(log, self._echoed.setdefault(log, 0))
+        whole_lines = fresh[: fresh.rfind(b"\n") + 1]
+        self._echoed[log] += len(whole_lines)
+        for line in whole_lines.decode(errors="replace").splitlines():
+            self.say(f"{log.stem} | {line}")
+
+    def _write(self, text: str) -> None:
+        if self._stream is None:
+            return
+        clear = "\r\x1b[K" if self._is_terminal else ""
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        with self._writing:
+            try:
+                self._stream.write(
+                    clear + text.encode(encoding, "backslashreplace").decode(encoding)
+                )
+                self._stream.flush()
+            except OSError:  # A closed pipe must not cost the run.
+                self._stream = None
+
+
+def _read_from(path: Path, offset: int) -> bytes:
+    """A negative offset counts from the end."""
+    try:
+        with path.open("rb") as file:
+            file.seek(offset if offset >= 0 else max(0, path.stat().st_size + offset))
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _clock(seconds: float) -> str:
+    return f"{int(seconds) // 60}:{int(seconds) % 60:02}"

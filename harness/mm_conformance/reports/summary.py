@@ -1,0 +1,92 @@
+"""summary.md. Text from users and models appears only as code."""
+
+from collections.abc import Iterable, Iterator
+
+from mm_conformance.judge.verdicts import CaseResult, Results
+from mm_conformance.reports.context import Context
+from mm_conformance.reports.details import BAD_STATUSES, details
+from mm_conformance.reports.escape import code_block, code_span, shorten
+
+_TITLES = {"pass": "✅ conforms", "fail": "❌ does not conform", "error": "⚠️ could not be judged"}
+# Together well under the 1 MiB of a job summary.
+_REMARK_BYTES, _DETAIL_BYTES, _TABLE_BYTES = 60_000, 300_000, 300_000
+_MOST_DETAILS = 25
+_LONGEST = 8000
+
+
+def summary(results: Results, context: Context) -> str:
+    bad = [case for case in results.cases if case.status in BAD_STATUSES and case.finished]
+    blocks = [f"## mm-conformance: {_TITLES[results.verdict]}", _span(results.headline)]
+    remarks = [*(p.text for p in results.problems), *(f.text for f in results.findings)]
+    blocks.append(_bullets(remarks, "findings"))
+    blocks += [code_block(p.log_tail) for p in results.problems[:5] if p.log_tail]
+    blocks.append("\n".join(f"- {_span(f'{t}: {s.description}')}" for t, s in context.sides[:50]))
+    if bad:
+        shown = (_details(case, context) for case in _one_of_each_first(bad)[:_MOST_DETAILS])
+        blocks += ["### What went wrong", "\n\n".join(_within(shown, len(bad), _DETAIL_BYTES))]
+    if results.notes:
+        blocks += ["### Notes", _bullets(results.notes, "notes")]
+    if results.cases:
+        blocks += ["### Cases", _table(results)]
+        spent = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in results.seconds.items())
+        blocks.append(f"Time: {spent}.")
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _one_of_each_first(cases: list[CaseResult]) -> list[CaseResult]:
+    firsts = {(case.target, case.status, case.stage, case.cause): case for case in reversed(cases)}
+    leaders = set(map(id, firsts.values()))
+    return sorted(cases, key=lambda case: id(case) not in leaders)
+
+
+def _details(case: CaseResult, context: Context) -> str:
+    title = f"#### {case.status}: {_span(case.id)} on {_span(case.target)}"
+    return f"{title}\n\n{code_block(shorten(details(case, context), _LONGEST))}"
+
+
+def _table(results: Results) -> str:
+    ordered = sorted(results.cases, key=lambda case: case.status not in BAD_STATUSES)
+    head = [
+        "| Case | Target | Status | Error | Floor | Seconds | First token | Tokens/s | Reason |",
+        "| --- | --- | --- | --: | --: | --: | --: | --: | --- |",
+    ]
+    return "\n".join([*head, *_within(map(_row, ordered), len(ordered), _TABLE_BYTES)])
+
+
+def _row(case: CaseResult) -> str:
+    noise, timing = case.worst_noise, case.timing
+    numbers = [
+        *((noise.error, noise.floor) if noise else (None, None)),
+        *(
+            (timing.seconds, timing.first_token_seconds, timing.tokens_per_second)
+            if timing
+            else [None] * 3
+        ),
+    ]
+    cells = [
+        *(code_span(shorten(text, 200), in_table=True) for text in (case.id, case.target)),
+        case.status,
+        *("" if number is None else f"{number:.3g}" for number in numbers),
+        code_span(shorten(case.reason, 160), in_table=True) if case.reason else "",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def _bullets(texts: list[str] | tuple[str, ...], what: str) -> str:
+    return "\n".join(_within((f"- {_span(t)}" for t in texts), len(texts), _REMARK_BYTES, what))
+
+
+def _within(parts: Iterable[str], total: int, budget: int, what: str = "cases") -> Iterator[str]:
+    shown = 0
+    for part in parts:
+        budget -= len(part.encode(errors="replace"))
+        if budget < 0:
+            break
+        shown += 1
+        yield part
+    if shown < total:
+        yield f"\n{total - shown} more {what} are not shown here. `results.json` has them all."
+
+
+def _span(text: str) -> str:
+    return code_span(shorten(text, 2000))

@@ -1,0 +1,1 @@
+"""Drives the workers: order, deadlines, restarts and the reference cache."""

@@ -1,0 +1,71 @@
+"""The reference cache: one .npz file for each key, with no pickles and no index to corrupt."""
+
+import contextlib
+import io
+import json
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mm_conformance.files import write_atomically
+
+FORMAT = 1
+_ABANDONED_SECONDS = 3600
+
+
+class Cache:
+    """Only ever a shortcut: whatever goes wrong with it is a miss."""
+
+    def __init__(self, folder: Path, megabytes: int) -> None:
+        self.folder = folder / f"v{FORMAT}"
+        self._most_bytes = megabytes << 20
+        self.write_error: str | None = None
+
+    def get(self, key: str) -> dict[str, Any] | None:
+        path = self._path(key)
+        try:
+            # The archive's checksums catch a damaged entry, and the key a misplaced one.
+            with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as archive:
+                arrays = dict(archive)
+            stored = json.loads(arrays.pop("json").tobytes())
+            if stored["key"] != key:
+                return None
+            values = {**stored["values"], **arrays}
+        except Exception:  # zipfile, zlib, NumPy and json each have their own.
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return values
+
+    def put(self, key: str, values: Mapping[str, Any]) -> None:
+        arrays: dict[str, Any] = {n: v for n, v in values.items() if isinstance(v, np.ndarray)}
+        plain = {name: value for name, value in values.items() if name not in arrays}
+        text = json.dumps({"key": key, "values": plain}).encode()
+        buffer = io.BytesIO()
+        np.savez(buffer, json=np.frombuffer(text, np.uint8), **arrays)
+        try:
+            self._path(key).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._path(key), buffer.getvalue())
+        except OSError as error:
+            self.write_error = f"{self.folder}: {error.strerror}"
+
+    def prune(self) -> None:
+        """Drops the least recently used entries over the limit, and what killed jobs left."""
+        files = []
+        for path in self.folder.glob("*/*"):
+            with contextlib.suppress(OSError):
+                files.append((path.stat().st_mtime, path.stat().st_size, path))
+        kept = 0
+        for used, size, path in sorted(files, reverse=True):
+            kept += size
+            draft = path.suffix == ".tmp"
+            if used < time.time() - _ABANDONED_SECONDS if draft else kept > self._most_bytes:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+    def _path(self, key: str) -> Path:
+        return self.folder / key[:2] / f"{key}.npz"

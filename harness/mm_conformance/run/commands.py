@@ -1,0 +1,219 @@
+"""The five ways from cases or recordings to reports."""
+
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mm_conformance.cases.model import Case
+from mm_conformance.config import SELF_REFERENCE, Config, Target
+from mm_conformance.diagnose.findings import explain
+from mm_conformance.engines.capacity import usable_cores
+from mm_conformance.engines.worker.client import WorkerError
+from mm_conformance.errors import ConformanceError, InputError
+from mm_conformance.judge.verdicts import Problem, Results
+from mm_conformance.judge.whole import judge_whole
+from mm_conformance.policy import Policy
+from mm_conformance.recording.entries import TargetLoaded
+from mm_conformance.recording.file import FILE_NAME, Recording
+from mm_conformance.recording.merging import check_shards, merge
+from mm_conformance.reports.context import Context, describe
+from mm_conformance.reports.files import write_reports
+from mm_conformance.run.identity import folder_identity, hub_commit
+from mm_conformance.run.investigation import investigate
+from mm_conformance.run.out_folder import set_aside_last_run
+from mm_conformance.run.plan import begin_recording, make_plan
+from mm_conformance.run.recorder import record_target, sends_embeddings, target_queries
+from mm_conformance.run.reference import CachedReference
+from mm_conformance.run.relocation import cases_on_this_machine
+from mm_conformance.run.rescorer import Rescorer
+from mm_conformance.run.session import Session
+
+_CORES_TO_SPARE = 4
+
+
+@dataclass(frozen=True)
+class Reported:
+    results: Results
+    context: Context
+
+
+def run(session: Session, *, resume: bool = False, score: bool = True) -> Reported:
+    """With `score` off, only the targets run."""
+    config = session.config
+    plan, reference = make_plan(config), CachedReference(session)
+    problems: list[Problem] = []
+    with _using(session, reference):
+        needed = score and config.reference != SELF_REFERENCE
+        started = time.monotonic()
+        identity = _identity(reference) if needed else folder_identity(config.model, session.cache)
+        recording = begin_recording(session, plan, identity, resume)
+        rescorer = Rescorer(session, recording, reference)
+        rescorer.seconds["reference"] += time.monotonic() - started
+        with _partial_results(problems, rescorer, reference):
+            with rescorer.timing("reference"):
+                _prepare_embeddings(config, plan.cases, reference)
+            if score:
+                _record_and_score(session, recording, plan.cases, reference, rescorer)
+                investigate(session, recording, plan.cases, rescorer, probe_targets=True)
+            else:
+                for target in config.targets:
+                    record_target(session, recording, target, plan.cases, reference, lambda _: None)
+    return report(recording, config.policy, session.out, problems)
+
+
+def score(session: Session, source: Recording) -> Reported:
+    config, problems = session.config, list[Problem]()
+    cases = cases_on_this_machine(source, config)
+    recorded = _recorded_identity(source)
+    reference = CachedReference(session, hub_commit(recorded))
+    with _using(session, reference):
+        if config.reference != SELF_REFERENCE and recorded not in (None, _identity(reference)):
+            raise InputError(
+                f"--model: {config.model} is not the model that {source.path} was recorded for. "
+                "Give the same files."
+            )
+        recording = copied(source, session.out, session.secrets)
+        rescorer = Rescorer(session, recording, reference)
+        with _partial_results(problems, rescorer, reference):
+            session.progress.begin("the reference", len(cases) * len(config.targets))
+            for target in config.targets:
+                for case in cases:
+                    rescorer.score_case(case, target)
+            investigate(session, recording, cases, rescorer, probe_targets=False)
+    return report(recording, config.policy, session.out, problems)
+
+
+def merged(shards: Sequence[Recording], out: Path) -> Recording:
+    check_shards(shards)
+    if any(shard.path.resolve() == (out / FILE_NAME).resolve() for shard in shards):
+        raise InputError(f"--out: {out} holds one of the shards. Give another folder.")
+    set_aside_last_run(out)
+    return merge(shards, out / FILE_NAME)
+
+
+def copied(source: Recording, out: Path, secrets: Sequence[str] = ()) -> Recording:
+    """So that `out` holds the recording that its reports are about."""
+    if source.path.resolve() != (out / FILE_NAME).resolve():
+        draft = out / f".{FILE_NAME}.tmp"
+        shutil.copyfile(source.path, draft)
+        set_aside_last_run(out)
+        draft.replace(out / FILE_NAME)
+    return Recording.open(out / FILE_NAME, secrets)
+
+
+def assess(recording: Recording, policy: Policy) -> Results:
+    return explain(judge_whole(recording, policy), recording, policy)
+
+
+def report(
+    recording: Recording, policy: Policy, out: Path, problems: Sequence[Problem] = ()
+) -> Reported:
+    results = assess(recording, policy)
+    if problems:
+        results = replace(results, problems=(*problems, *results.problems), complete=False)
+    write_reports(out, results, recording, policy)
+    return Reported(results, describe(recording, policy))
+
+
+@contextmanager
+def _using(session: Session, reference: CachedReference) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        reference.cancel()
+        reference.release()
+        session.cache.prune()
+        if session.cache.write_error:
+            session.progress.say(f"The reference cache was not kept: {session.cache.write_error}")
+
+
+@contextmanager
+def _partial_results(
+    problems: list[Problem], rescorer: Rescorer, reference: CachedReference
+) -> Iterator[None]:
+    """Whatever stops the work, the results so far are reported."""
+    try:
+        try:
+            yield
+        finally:
+            reference.cancel()
+            with suppress(ConformanceError):
+                rescorer.record_time()
+    except KeyboardInterrupt:
+        problems.append(Problem("error", "the run was interrupted. Go on with --resume."))
+    except ConformanceError as error:
+        problems.append(Problem("error", str(error), bad_input=isinstance(error, InputError)))
+
+
+def _identity(reference: CachedReference) -> str:
+    try:
+        return reference.identity
+    except WorkerError as error:
+        if error.kind == "usage":
+            raise InputError(f"--model: {error}") from None
+        raise ConformanceError(f"the reference cannot start: {error}\n{error.log_tail}") from None
+
+
+def _recorded_identity(recording: Recording) -> str | None:
+    """`record` learns a hub model's commit only from a target that runs that very model."""
+    header = recording.header
+    same = {t.label for t in header.config.targets if t.model in (None, header.config.model)}
+    known = (t.identity for t in recording.of_type(TargetLoaded) if t.target in same)
+    return header.model_identity or next(known, None)
+
+
+def _prepare_embeddings(config: Config, cases: Sequence[Case], reference: CachedReference) -> None:
+    """Into the cache, before the target holds its device."""
+    wanting = list(filter(sends_embeddings, cases))
+    for case in wanting:
+        with suppress(WorkerError):  # It is recorded when the case's turn comes.
+            target_queries(case, config.targets[0].engine_name, reference)
+    if wanting:
+        reference.release()
+
+
+def _record_and_score(
+    session: Session,
+    recording: Recording,
+    cases: Sequence[Case],
+    reference: CachedReference,
+    rescorer: Rescorer,
+) -> None:
+    config = session.config
+    waiting: list[tuple[Case, Target]] = []
+    futures: list[Future[None]] = []
+
+    def later(target: Target) -> Callable[[Case], None]:
+        if overlaps(config, cases):
+            return lambda case: futures.append(pool.submit(rescorer.score_case, case, target))
+        return lambda case: waiting.append((case, target))
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            for target in config.targets:
+                record_target(session, recording, target, cases, reference, later(target))
+            session.progress.begin(
+                "the reference", len(waiting) + sum(not f.done() for f in futures)
+            )
+            for future in futures:
+                future.result()
+        except BaseException:
+            reference.cancel()
+            pool.shutdown(cancel_futures=True)
+            raise
+    for case, target in waiting:
+        rescorer.score_case(case, target)
+
+
+def overlaps(config: Config, cases: Sequence[Case]) -> bool:
+    """Whether the reference works while the targets do."""
+    if any(map(sends_embeddings, cases)):
+        return False  # The target's side would need the reference too, which serves one at a time.
+    if config.overlap is not None:
+        return config.overlap
+    elsewhere = all(target.device not in (None, "cpu") for target in config.targets)
+    return elsewhere and usable_cores() >= _CORES_TO_SPARE

@@ -1,0 +1,108 @@
+"""Gathers the evidence for a diagnosis, after a failure and within the time budget."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+
+from mm_conformance.cases.model import Case
+from mm_conformance.config import SELF_REFERENCE
+from mm_conformance.diagnose.failing import Failing, failing_request
+from mm_conformance.diagnose.findings import stage_from_probes
+from mm_conformance.diagnose.stages import WITH_MEDIA, coarse_stage, fine_stage
+from mm_conformance.diagnose.symptoms import stage_from_answer
+from mm_conformance.engines.worker.client import WorkerError
+from mm_conformance.judge.case import Subject, judge_case
+from mm_conformance.judge.whole import subjects
+from mm_conformance.recording.entries import Probe
+from mm_conformance.recording.file import Recording
+from mm_conformance.run.prober import Prober
+from mm_conformance.run.rescorer import Rescorer
+from mm_conformance.run.session import Session
+from mm_conformance.run.trials import OutOfTime, TrialRunner
+
+# The stages of the hypotheses that are still open once the probes have shown a stage.
+_OPEN_AFTER = {
+    WITH_MEDIA.stage: ("media", "prompt"),
+    "language-model": ("language-model", "prompt"),
+    "cache": ("cache",),
+    "batch": (),
+    "decode": (),
+}
+_ANY = ("media", "prompt", "cache", "language-model")
+
+
+def investigate(
+    session: Session,
+    recording: Recording,
+    cases: Sequence[Case],
+    rescorer: Rescorer,
+    *,
+    probe_targets: bool,
+) -> None:
+    config = session.config
+    if not config.diagnosis_seconds or config.reference == SELF_REFERENCE:
+        return
+    deadline = time.monotonic() + config.diagnosis_seconds
+    for subject in subjects(recording, config.policy):
+        suspects = [case for case in cases if (subject.target.label, case.id) in rescorer.failed]
+        failures = _failures(recording, suspects, subject)
+        scorer = rescorer.scorer(subject.target)
+        if not failures or scorer is None:
+            continue
+        session.progress.loading(f"the diagnosis of {subject.target.label}")
+        trials = TrialRunner(recording, subject.target, scorer, cases, deadline)
+        prober = Prober(session, recording, subject.target, scorer, cases, deadline, probe_targets)
+        with rescorer.timing("diagnosis"), suppress(OutOfTime, WorkerError):
+            try:
+                _investigate_target(failures, prober, trials, recording, subject.target.label)
+            finally:
+                prober.close()
+
+
+def _failures(recording: Recording, cases: Sequence[Case], subject: Subject) -> list[Failing]:
+    """Single requests first, then the cheapest to repeat, then the starkest."""
+    failures = []
+    for case in cases:
+        entries = recording.entries_of(case.id)
+        if failing := failing_request(judge_case(case, entries, subject), case, entries, subject):
+            failures.append(failing)
+
+    def order(failing: Failing) -> tuple[bool, int, bool, float]:
+        cost = sum(a.num_frames or 1 for a in failing.request.assets) * failing.case.tiles**2
+        short = len(failing.judgement.steps) < 8
+        return failing.case.is_batch, cost, short, -failing.judgement.ratio
+
+    return sorted(failures, key=order)
+
+
+def _investigate_target(
+    failures: Sequence[Failing],
+    prober: Prober,
+    trials: TrialRunner,
+    recording: Recording,
+    label: str,
+) -> None:
+    groups, later = defaultdict(list), list[tuple[Failing, Sequence[str]]]()
+    for failing in failures:
+        if stage_from_answer(failing) is None:
+            groups[failing.group].append(failing)
+        elif failing.judgement.has("prompt"):
+            later.append((failing, ("prompt",)))
+    open_stages: dict[str, Sequence[str]] = {}
+    for first, *others in groups.values():
+        probes = [probe for probe in recording.of_type(Probe) if probe.target == label]
+        if first.kind in open_stages and (trials.has_found or stage_from_probes(first, probes)):
+            later += [(failing, open_stages[first.kind]) for failing in (first, *others)]
+            continue
+        observe = prober.observer(first)
+        place = coarse_stage(first, observe)
+        open_stages[first.group] = stages = _OPEN_AFTER[place.stage] if place else _ANY
+        if place and place.stage == "language-model" and (control := prober.control(first)):
+            trials.screen(*control, "language-model")
+        if not trials.try_on(first, stages) and place is WITH_MEDIA:
+            fine_stage(first, observe)
+        later += [(failing, stages) for failing in others]
+    prober.close()
+    for failing, stages in later:
+        trials.try_on(failing, stages)

@@ -1,0 +1,179 @@
+"""The reference behind its cache. Its model is loaded only on the first miss."""
+
+import contextlib
+import functools
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mm_conformance.codec import Array, MalformedError, digest, from_data, to_data
+from mm_conformance.config import SELF_REFERENCE
+from mm_conformance.engines.protocol import Answer, EngineInfo, Setup
+from mm_conformance.engines.registry import find_adapter
+from mm_conformance.engines.scoring import Job, ModelFacts, Scored
+from mm_conformance.engines.worker.client import Worker, WorkerError
+from mm_conformance.query import Media, Message, Query
+from mm_conformance.recording.entries import ReferenceLoaded
+from mm_conformance.run.identity import code_identity, folder_identity, hub_commit
+from mm_conformance.run.session import Session
+from mm_conformance.run.target import Generated
+
+T = TypeVar("T")
+
+
+class CachedReference:
+    def __init__(self, session: Session, revision: str | None = None) -> None:
+        self._session, self._config = session, session.config
+        self._revision = revision or self._config.revision
+        # Against itself, an engine still needs someone to compute its embeddings.
+        is_self = self._config.reference == SELF_REFERENCE
+        self._name = "transformers" if is_self else self._config.reference
+        self._adapter = find_adapter(self._name, "reference")
+        self._worker: Worker | None = None
+        self._info: EngineInfo | None = None
+        self._cancelled = False
+
+    @functools.cached_property
+    def identity(self) -> str:
+        model = self._config.model
+        return folder_identity(model, self._session.cache) or self._call(
+            "commit", str, model=model, revision=self._revision
+        )
+
+    @functools.cached_property
+    def loaded(self) -> ReferenceLoaded:
+        key = digest([self._key, "facts"])
+        with contextlib.suppress(MalformedError):
+            return from_data(ReferenceLoaded, self._session.cache.get(key))
+        info = self._load()
+        loaded = ReferenceLoaded(self._name, self.identity, info, self._call("facts", ModelFacts))
+        self._session.cache.put(key, to_data(loaded))
+        return loaded
+
+    @functools.cached_property
+    def vocabulary(self) -> list[str]:
+        key = digest([self._key, "vocabulary"])
+        if known := self._session.cache.get(key):
+            return list(known["pieces"])
+        pieces = list(self._ask("vocabulary", tuple[str, ...]))
+        self._session.cache.put(key, {"pieces": pieces})
+        return pieces
+
+    def score(self, job: Job, needed: NDArray[Any], spare: NDArray[Any] | None = None) -> Scored:
+        """Holds at least the `needed` ids. On a miss, `spare` ones are kept for later runs."""
+        job = replace(job, query=_content(job.query))
+        # The weights' file is named by its hash, and lies elsewhere on another machine.
+        weights = job.weights and job.weights.rpartition("/")[2]
+        key = digest([self._key, "score", replace(job, weights=weights)])
+        with contextlib.suppress(MalformedError):
+            known = from_data(Scored, self._session.cache.get(key))
+            if _positions(known, needed).min(initial=0) >= 0:
+                return known
+        ids = needed if spare is None else np.hstack([needed, spare])
+        scored = self._ask("score", Scored, job=job, ids=ids)
+        if scored.logprobs.shape != scored.ids.shape or _positions(scored, ids).min() < 0:
+            raise WorkerError("refusal", "its scores are not those that were asked for")
+        self._session.cache.put(key, {**to_data(scored), "ids": scored.ids.astype(np.int32)})
+        return scored
+
+    def embed(self, item: Media, query: Query) -> dict[str, Array]:
+        alone = Query(
+            (Message("user", (0, "")),),
+            (item,),
+            processor_options=query.processor_options,
+            tiles=query.tiles,
+        )
+        key = digest([self._key, "embed", _content(alone)])
+        if (embeddings := self._session.cache.get(key)) is None:
+            embeddings = self._ask("embed", dict[str, Array], query=alone)
+            self._session.cache.put(key, embeddings)
+        return embeddings
+
+    def answer(self, query: Query) -> Answer:
+        """The reference's own greedy answer, which costs a pass for each token."""
+        query = replace(_content(query), max_tokens=query.max_tokens, ignore_eos=query.ignore_eos)
+        key = digest([self._key, "answer", query])
+        with contextlib.suppress(MalformedError):
+            return from_data(Answer, self._session.cache.get(key))
+        (answer,) = self._ask("generate", Generated, queries=[query]).answers
+        self._session.cache.put(key, to_data(answer))
+        return answer
+
+    def release(self) -> None:
+        """Frees its memory. It starts again when it is needed."""
+        worker, self._worker, self._info = self._worker, None, None
+        if worker:
+            worker.close()
+
+    def cancel(self) -> None:
+        """From any thread, and for good."""
+        self._cancelled = True
+        if worker := self._worker:
+            worker.kill()
+
+    @functools.cached_property
+    def _key(self) -> str:
+        versions = self._call("versions", dict[str, str])
+        return digest([self.identity, self._config.layers, versions, code_identity(self._adapter)])
+
+    def _load(self) -> EngineInfo:
+        if self._info is None:
+            config = self._config
+            setup = Setup(
+                config.model,
+                hub_commit(self.identity),
+                "cpu",
+                trust_remote_code=config.trust_remote_code,
+                layers=config.layers,
+            )
+            self._session.progress.loading("the reference")
+            info = self._call("load", EngineInfo, adapter=self._adapter, setup=setup)
+            if (info.device, info.dtype, info.layers) != ("cpu", "float32", config.layers):
+                raise WorkerError(
+                    "usage",
+                    f"--reference: {self._name} runs on {info.device} in {info.dtype} with "
+                    f"{info.layers or 'all'} layers, which is not what a reference must. Use another.",
+                )
+            self._info = info
+        return self._info
+
+    def _ask(self, name: str, kind: type[T], **arguments: Any) -> T:
+        self._load()
+        return self._call(name, kind, **arguments)
+
+    def _call(self, name: str, kind: type[T], **arguments: Any) -> T:
+        config = self._config
+        if self._worker is None and not self._cancelled:
+            self._worker = self._session.worker("reference", "reference", config.reference_python)
+        if self._cancelled or self._worker is None:
+            self.release()
+            raise KeyboardInterrupt
+        seconds = config.load_timeout if name in ("load", "commit") else config.case_timeout
+        try:
+            return self._worker.call(name, kind, seconds, **arguments)
+        except WorkerError as error:
+            if error.is_fatal:
+                self.release()
+            if self._cancelled:
+                raise KeyboardInterrupt from None
+            raise
+
+
+def logprobs_at(scored: Scored, ids: NDArray[Any]) -> NDArray[np.float64]:
+    return np.take_along_axis(scored.logprobs, _positions(scored, ids), 1).astype(np.float64)
+
+
+def _positions(scored: Scored, ids: NDArray[Any]) -> NDArray[Any]:
+    """The column of each id in its row, or -1."""
+    if len(scored.ids) != len(ids) or not scored.ids.size:
+        return np.full(ids.shape, -1)
+    equal = ids[:, :, None] == scored.ids[:, None, :]
+    return np.where(equal.any(axis=2), equal.argmax(axis=2), -1)
+
+
+def _content(query: Query) -> Query:
+    """Only what a score depends on."""
+    media = tuple(replace(item, file=None, mime_type="", embeddings=None) for item in query.media)
+    return replace(query, media=media, max_tokens=0, ignore_eos=False)

@@ -1,0 +1,52 @@
+"""What every step of one run shares."""
+
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from mm_conformance.config import Config
+from mm_conformance.engines.worker.client import Launch, Worker
+from mm_conformance.recording.entries import Time
+from mm_conformance.recording.file import Recording
+from mm_conformance.redaction import find_secrets
+from mm_conformance.reports.progress import Progress
+from mm_conformance.run.cache import Cache
+
+MOST_FAILURES_IN_A_ROW = 3
+
+
+@dataclass(frozen=True)
+class Session:
+    config: Config
+    out: Path
+    progress: Progress
+    cache: Cache
+    start_worker: Callable[[Launch], Worker] = Worker
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+
+    def worker(
+        self, role: str, name: str, python: str | None, env: Mapping[str, str] | None = None
+    ) -> Worker:
+        log = self.out / "logs" / f"{re.sub(r'[^A-Za-z0-9._-]+', '-', name)[:100]}.log"
+        return self.start_worker(
+            Launch(role, python, log, env or {}, self.secrets, self.progress.waiting)
+        )
+
+
+def open_session(config: Config, out: Path, progress: Progress) -> Session:
+    holders = [holder for target in config.targets for holder in (target.env, target.options)]
+    cache = Cache(config.cache_path, config.cache_megabytes)
+    return Session(config, out, progress, cache, secrets=find_secrets(*holders))
+
+
+@contextmanager
+def timed(recording: Recording, phase: Literal["target", "diagnosis"]) -> Iterator[None]:
+    started = time.monotonic()
+    try:
+        yield
+    finally:
+        recording.append(Time(phase, time.monotonic() - started))

@@ -1,0 +1,129 @@
+"""Lets the reference make known mistakes on failing requests."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mm_conformance.cases.model import Case
+from mm_conformance.cases.queries import build_query
+from mm_conformance.codec import digest
+from mm_conformance.config import Target
+from mm_conformance.diagnose.causes import fits, is_promising, sole_cause
+from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.hypotheses import HYPOTHESES, Hypothesis, Scene
+from mm_conformance.engines.scoring import Job
+from mm_conformance.engines.worker.client import WorkerError
+from mm_conformance.media.images import decode_image, open_image
+from mm_conformance.query import Media, Query
+from mm_conformance.recording.entries import TOP, Scores, Trial
+from mm_conformance.recording.file import Recording
+from mm_conformance.run.history import likely_sources
+from mm_conformance.run.scoring import Scorer
+
+
+class OutOfTime(Exception):
+    """The budget for diagnosis is spent."""
+
+
+class TrialRunner:
+    """A mistake that does nothing for one failing case is not tried on the next."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        target: Target,
+        scorer: Scorer,
+        cases: Sequence[Case],
+        deadline: float,
+    ) -> None:
+        self._recording, self._target, self._cases = recording, target, cases
+        self._scorer, self._deadline = replace(scorer, weights=None), deadline
+        self._dropped: set[tuple[str, str]] = set()
+        self._best: dict[str, str] = {}
+
+    @property
+    def has_found(self) -> bool:
+        return bool(self._best)
+
+    def try_on(self, failing: Failing, stages: Sequence[str]) -> bool:
+        """Records all of a case's trials or none, since an untried rival could be the cause."""
+        if not np.isfinite(failing.judgement.error):
+            return False
+        scene = self._scene(failing, build_query(failing.case, failing.request, self._engine))
+        trials = [
+            trial
+            for hypothesis in HYPOTHESES.values()
+            if hypothesis.stage in stages
+            for trial in self._trials(failing, scene, hypothesis)
+        ]
+        self._recording.append(*trials)
+        if found := sole_cause(failing, trials):
+            self._best[found.cause] = found.variant
+        return found is not None
+
+    def screen(self, control: Failing, query: Query, stage: str) -> None:
+        """Drops what does nothing for a request without media, where a trial is cheap."""
+        scene = self._scene(control, query)
+        for hypothesis in HYPOTHESES.values():
+            if hypothesis.stage == stage:
+                list(self._trials(control, scene, hypothesis))
+
+    @property
+    def _engine(self) -> str:
+        return self._target.engine_name
+
+    def _trials(self, failing: Failing, scene: Scene, hypothesis: Hypothesis) -> Iterator[Trial]:
+        cause, unchanged = hypothesis.cause, digest(scene.job)
+        variants = [
+            (name, job) for name, job in hypothesis.variants(scene) if digest(job) != unchanged
+        ]
+        variants.sort(key=lambda variant: variant[0] != self._best.get(cause))
+        for name, job in variants:
+            # "a, b" refines "a", and falls with it.
+            if {(cause, name), (cause, name.partition(",")[0])} & self._dropped:
+                continue
+            scores = self._score(failing, job)
+            if scores is None:
+                continue
+            if not is_promising(failing, scores) and hypothesis.stage != "cache":
+                self._dropped.add((cause, name))
+            yield Trial(failing.case.id, self._target.label, cause, name, scores)
+            if fits(failing, scores) and self._best.get(cause) == name:
+                return
+
+    def _score(self, failing: Failing, job: Job) -> Scores | None:
+        """None if the reference cannot make the mistake, or if it makes no difference."""
+        if time.monotonic() > self._deadline:
+            raise OutOfTime
+        original = failing.judgement
+        try:
+            scores = self._scorer.scores(job, original.answer, with_twin=False)
+            if np.allclose(scores.reference[:, TOP], original.scores.reference[:, TOP], 0, 1e-5):
+                return None
+            return (
+                self._scorer.scores(job, original.answer)
+                if is_promising(failing, scores)
+                else scores
+            )
+        except WorkerError as error:
+            if error.is_fatal:
+                raise
+            return None
+
+    def _scene(self, failing: Failing, query: Query) -> Scene:
+        sources = likely_sources(self._cases, failing) if query.media else []
+        return Scene(
+            self._scorer.job(query, failing.judgement.answer),
+            as_stored=tuple(map(_as_stored, query.media)),
+            earlier=tuple(build_query(*source, self._engine).media for source in sources),
+            model_rate=failing.standard.facts.audio_rate,
+            target_uses_pillow=self._scorer.info.resizer != "torchvision",
+            declares_weights=self._scorer.precision.weight_bits is not None,
+        )
+
+
+def _as_stored(item: Media) -> Media:
+    image = open_image(item.file) if item.file and item.modality == "image" else None
+    return item if image is None else replace(item, data=decode_image(image, upright=False).data)
