@@ -31,7 +31,7 @@ class _Commands(click.Group):
             message = f"a bug in mm-conformance; please report it.\n{traceback.format_exc()}"
             code = ConformanceError.exit_code
         click.echo(f"Error: {log_safe(redact(message, find_secrets()))}", err=True)
-        ctx.exit(code)
+        raise click.exceptions.Exit(code)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -34,8 +34,8 @@ class VllmEngine:
         device = self.device()
         if setup.device and not same_device(setup.device, device):
             raise SetupError(
-                f"--device: this vLLM runs on {device or 'no device'}, not on {setup.device}. Check "
-                "the driver and the container's devices, or give --engine-python another build."
+                f"--device: this vLLM runs on {device or 'no device'}, not on {setup.device}. "
+                "Check the driver and the container's devices, or give --engine-python another."
             )
         self.prompter = Prompter(setup)
         self.llm = _start({**self.defaults(), **setup.options})

@@ -61,7 +61,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class CaseResult:
-    """One case on one target. `id`, `target`, `status`, `reason`, `stage` and `cause` are public."""
+    """One case on one target. The fields up to `cause` are public."""
 
     id: str
     target: str

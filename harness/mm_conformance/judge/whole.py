@@ -134,7 +134,7 @@ def _target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[s
             f"it: {_some(idle)}."
         )
     if unsteady := [result.id for result in results if result.deterministic is False]:
-        yield f"{label} is not deterministic. Its answers differ between attempts: {_some(unsteady)}."
+        yield f"{label} is not deterministic. Its attempts differ on {_some(unsteady)}."
     accepted = Counter(name for r in results if r.status == "pass" for name in r.weaknesses)
     for name, count in accepted.items():
         yield f"Accepted for {count} of {label}'s cases: {WEAKNESSES[name]}."

@@ -121,7 +121,7 @@ class Recording:
 
     def _write_at_end(self, lines: bytes) -> None:
         """Over whatever a kill or a full disk has left after the last whole line."""
-        with open(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+        with os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
             file.truncate(self._end)
             file.seek(max(0, self._end - 1))
             if self._end and file.read(1) != b"\n":

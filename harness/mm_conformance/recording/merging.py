@@ -65,5 +65,5 @@ def _traits(shard: Recording) -> dict[str, Any]:
         **essentials(shard.header),
         "the policy": shard.header.config.policy,
         **{f"the engine of {t.target}": target_traits(t) for t in shard.of_type(TargetLoaded)},
-        **{"the reference's versions": r.info.versions for r in shard.of_type(ReferenceLoaded)},
+        **{f"the versions of {r.engine}": r.info.versions for r in shard.of_type(ReferenceLoaded)},
     }

@@ -134,7 +134,7 @@ class CachedReference:
                 raise WorkerError(
                     "usage",
                     f"--reference: {self._name} runs on {info.device} in {info.dtype} with "
-                    f"{info.layers or 'all'} layers, which is not what a reference must. Use another.",
+                    f"{info.layers or 'all'} layers, as no reference may. Use another.",
                 )
             self._info = info
         return self._info

@@ -121,8 +121,9 @@ class TransformersReference:
         ):
             self.model(**inputs)
         slots = np.isin(inputs["input_ids"][0].numpy(), self.facts.placeholder_ids)
-        grids = {"grid_thw": v.numpy() for n, v in inputs.items() if n.endswith("grid_thw")}
-        return {"embeds": seen[0].numpy()[slots], **grids}
+        grid = next((v for name, v in inputs.items() if name.endswith("grid_thw")), None)
+        embeddings = {"embeds": seen[0].numpy()[slots]}
+        return embeddings if grid is None else {**embeddings, "grid_thw": grid.numpy()}
 
     def _variant(self, job: Job, label: str) -> _Variant:
         if job.precision == Precision() and job.weights is None:
