@@ -12,6 +12,19 @@ SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WHISPER = "openai/whisper-tiny"
 
+VLLM_VARIABLES = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "2",
+    # Even in eager mode vLLM compiles parts of its sampler, which takes half a minute.
+    "TORCH_COMPILE_DISABLE": "1",
+}
+VLLM_IN_ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+
 
 def missing(what):
     if os.environ.get("CI"):
@@ -30,3 +43,14 @@ def interpreter(stack):
     if not python.exists():
         missing(f"no {stack} environment: run `scripts/make-env {stack}` or set {variable}")
     return str(python)
+
+
+def vllm_flags(*, one_process=True):
+    """Flags for `mm-conformance run` that start real vLLM quickly on two cores."""
+    variables = VLLM_VARIABLES | (VLLM_IN_ONE_PROCESS if one_process else {})
+    options = ["enforce_eager=true"] + ["distributed_executor_backend=uni"] * one_process
+    return [
+        *("--engine=vllm", f"--engine-python={interpreter('vllm')}"),
+        *(f"--engine-env={name}={value}" for name, value in variables.items()),
+        *(f"--engine-option={option}" for option in options),
+    ]

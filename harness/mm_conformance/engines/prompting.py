@@ -81,7 +81,7 @@ class Prompter:
 
     def text(self, query: Query) -> str:
         """The prompt, with one placeholder for each piece of media."""
-        for modality in {item.modality for item in query.media} or {"text"}:
+        for modality in [str(item.modality) for item in query.media] or ["text"]:
             if modality not in self.modalities:
                 raise Refusal(f"the model takes no {modality}")
         if self.profile.decoder_prompt and query.template is None:
@@ -94,6 +94,14 @@ class Prompter:
         """A template that writes the start token must not get a second one."""
         start = self.tokenizer.bos_token
         return not self.is_encoder_decoder and not (start and text.startswith(start))
+
+    def texts(self, queries: Sequence[Query]) -> tuple[list[str], bool]:
+        """A batch's prompts, and whether the tokenizer adds its special tokens to them all."""
+        texts = [self.text(query) for query in queries]
+        if all(map(self.adds_special_tokens, texts)):
+            return texts, True
+        start = self.tokenizer.decode(self.tokenizer.encode(""))
+        return [start * self.adds_special_tokens(text) + text for text in texts], False
 
     def token_ids(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=self.adds_special_tokens(text)))
@@ -108,7 +116,7 @@ class Prompter:
         self, queries: Sequence[Query], tensors: str = "pt", *, pillow_resizer: bool = False
     ) -> dict[str, Any]:
         """One batch, padded on the left. Sound must be mono, at `audio_rate`."""
-        texts = [self.text(query) for query in queries]
+        texts, specials = self.texts(queries)
         options = self.options(next((q for q in queries if q.media), queries[0]))
         sounds = [item.data[0] for query in queries for item in query.media_of("audio")]
         if self.is_encoder_decoder:
@@ -135,7 +143,7 @@ class Prompter:
             processor(
                 text=texts,
                 padding=len(texts) > 1,
-                add_special_tokens=self.adds_special_tokens(texts[0]),
+                add_special_tokens=specials,
                 return_tensors=tensors,
                 **options,
             )

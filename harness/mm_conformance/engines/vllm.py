@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import vllm
+from vllm import exceptions as vllm_errors
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal import utils as vllm_media
 from vllm.platforms import current_platform
@@ -24,6 +25,9 @@ from mm_conformance.engines.protocol import (
     versions_of,
 )
 from mm_conformance.query import Media, Query
+
+# Older releases reject a request with a ValueError.
+_REJECTION: type[Exception] = getattr(vllm_errors, "VLLMClientError", ValueError)
 
 
 class VllmEngine:
@@ -63,7 +67,8 @@ class VllmEngine:
         }
 
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
-        prompts = [self._prompt(query) for query in queries]
+        texts, specials = self.prompter.texts(queries)
+        prompts = list(map(self._prompt, texts, queries))
         parameters = [
             vllm.SamplingParams(
                 temperature=0,
@@ -74,19 +79,20 @@ class VllmEngine:
             )
             for query in queries
         ]
-        specials = self.prompter.adds_special_tokens(self.prompter.text(queries[0]))
         steps_before = self._steps()
-        outputs = self.llm.generate(
-            prompts,
-            parameters,
-            use_tqdm=False,
-            tokenization_kwargs=None if specials else {"add_special_tokens": False},
-        )
+        try:
+            outputs = self.llm.generate(
+                prompts,
+                parameters,
+                use_tqdm=False,
+                tokenization_kwargs=None if specials else {"add_special_tokens": False},
+            )
+        except _REJECTION as error:
+            raise Refusal(str(error)) from error
         steps = self._steps() - steps_before
         return [self._answer(output, steps) for output in outputs]
 
-    def _prompt(self, query: Query) -> dict[str, Any]:
-        text = self.prompter.text(query)
+    def _prompt(self, text: str, query: Query) -> dict[str, Any]:
         media = {
             modality: _media_input(modality, query.media_of(modality))
             for modality in {item.modality for item in query.media}
@@ -148,7 +154,7 @@ class VllmEngine:
 def _start(arguments: dict[str, Any]) -> Any:
     try:
         return vllm.LLM(**arguments)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, _REJECTION) as error:
         known = {field.name for field in dataclasses.fields(vllm.EngineArgs)}
         known.update(inspect.signature(vllm.LLM.__init__).parameters)
         if unknown := [name for name in arguments if name not in known and name in str(error)]:
@@ -156,7 +162,7 @@ def _start(arguments: dict[str, Any]) -> Any:
                 f"--engine-option: vLLM {vllm.__version__} does not know {unknown[0]!r}. "
                 "Give an argument of vllm.LLM."
             ) from error
-        if type(error).__name__ != "ValidationError":
+        if not type(error).__name__.endswith("ValidationError"):
             raise
         raise SetupError(f"--engine-option: vLLM rejects its options. {error}") from error
 
