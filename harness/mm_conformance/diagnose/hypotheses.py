@@ -14,7 +14,7 @@ from mm_conformance.query import Media, Modality
 
 Variants = Iterator[tuple[str, Job]]
 
-_NORMALISATIONS = {
+_NORMALISATIONS: dict[str, dict[str, Any]] = {
     "none": {"do_normalize": False},
     "ImageNet's": {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]},
     "CLIP's": {

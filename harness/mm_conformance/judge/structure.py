@@ -1,6 +1,7 @@
 """What must hold exactly, whatever the precision."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -42,7 +43,9 @@ def prompt_flaws(answer: Answer, scores: Scores, facts: ModelFacts) -> Iterator[
 def logprob_flaws(answer: Answer, vocabulary_size: int | None) -> Iterator[Flaw]:
     tokens = np.array(answer.tokens, dtype=object)
     size = vocabulary_size or 1 << 62
-    checks = [("token", "a token that the model does not have", (tokens < 0) | (tokens >= size))]
+    checks: list[tuple[str, str, Any]] = [
+        ("token", "a token that the model does not have", (tokens < 0) | (tokens >= size))
+    ]
     if answer.top_k:
         ids, logprobs = answer.top_ids, answer.top_logprobs
         ordered = np.sort(ids, axis=1)

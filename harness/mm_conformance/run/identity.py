@@ -12,6 +12,7 @@ from mm_conformance.run.cache import Cache
 
 _FOLDER_PREFIX = "sha256:"
 _SETTLED_SECONDS = 2
+_SHARED_CODE = ("greedy.py", "profiles.*", "prompting.py", "scoring.py", "transformers/*.py")
 
 
 def folder_identity(model: str, cache: Cache) -> str | None:
@@ -34,15 +35,15 @@ def hub_commit(identity: str | None) -> str | None:
 
 @functools.cache
 def code_identity(adapter: Adapter) -> str:
-    """The adapter's source and this package's engine code, which a version number could miss."""
-    folders = {Path(mm_conformance.engines.__file__).parent}
-    files = set()
-    if adapter.location and not adapter.module.startswith("mm_conformance."):
+    """The source of the adapter and of what it builds on, which a version number could miss."""
+    engines = Path(mm_conformance.engines.__file__).parent
+    files = {path for pattern in _SHARED_CODE for path in engines.glob(pattern)}
+    if adapter.module.startswith(f"{mm_conformance.engines.__name__}."):
+        stack = adapter.module.split(".")[2]
+        files.update(engines.glob(f"{stack}.py"), engines.glob(f"{stack}/*.py"))
+    elif adapter.location:
         location = Path(adapter.location)
-        files.add(location)
-        folders.update([location.parent] if location.name == "__init__.py" else [])
-    files.update(path for folder in folders for path in folder.rglob("*.py"))
-    files.update(path for folder in folders for path in folder.glob("*.json"))
+        files.update(location.parent.rglob("*.py") if location.stem == "__init__" else [location])
     return digest([adapter.module, adapter.attribute, sorted(map(file_hash, files))])
 
 

@@ -22,7 +22,7 @@ from mm_conformance.run.session import Session
 from mm_conformance.run.trials import OutOfTime, TrialRunner
 
 # The stages of the hypotheses that are still open once the probes have shown a stage.
-_OPEN_AFTER = {
+_OPEN_AFTER: dict[str, Sequence[str]] = {
     WITH_MEDIA.stage: ("media", "prompt"),
     "language-model": ("language-model", "prompt"),
     "cache": ("cache",),

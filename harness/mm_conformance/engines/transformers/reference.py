@@ -117,6 +117,7 @@ class TransformersReference:
         with (
             contextlib.suppress(_Embedded),
             self._memo.serving(self.model, digest([Precision(), None])),
+            self._arithmetic(self._plain, Precision()),
             self.model.get_decoder().register_forward_pre_hook(intercept, with_kwargs=True),
         ):
             self.model(**inputs)
@@ -137,9 +138,6 @@ class TransformersReference:
 
     @contextlib.contextmanager
     def _arithmetic(self, variant: _Variant, precision: Precision) -> Iterator[None]:
-        if variant is self._plain:
-            yield
-            return
         arithmetic, decoder = Arithmetic(precision), variant.model.get_decoder()
         with (
             decoder.register_forward_pre_hook(

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from mm_conformance.engines.transformers import products
 from mm_conformance.precision import Precision
 
 _SUMS_OF_PRODUCTS = {
@@ -65,7 +66,7 @@ def quantised(weight: Any, precision: Precision) -> Any:
 
 
 class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Active while a twin runs."""
+    """Active while the reference or a twin runs."""
 
     def __init__(self, precision: Precision) -> None:
         super().__init__()
@@ -82,12 +83,12 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         attends = function is functional.scaled_dot_product_attention
         if attends and self._precision.fp8_kv and self.in_language_model:
             args = (args[0], _as_fp8(args[1]), _as_fp8(args[2]), *args[3:])
-        args = [_widened(value) for value in args]
         if self._precision.tf32 and dtype == torch.float32 and not attends:
-            args[:2] = map(_as_tf32, args[:2])
-        return function(*args, **{name: _widened(value) for name, value in kwargs.items()}).to(
-            dtype
-        )
+            args = (*map(_as_tf32, args[:2]), *args[2:])
+        if function is functional.linear and not kwargs:
+            return products.linear(*args)
+        named = {name: _widened(value) for name, value in kwargs.items()}
+        return function(*map(_widened, args), **named).to(dtype)
 
 
 class _RoundedLinear(torch.nn.Module):  # type: ignore[misc]

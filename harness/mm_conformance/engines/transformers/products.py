@@ -1,0 +1,37 @@
+"""A linear layer's product, summed in float32 by the quickest kernel that this CPU has.
+
+The choice follows from the CPU and the shape, never from a timing, so that scores repeat.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+# Below this, laying the weights out for oneDNN costs more than it saves.
+_FEWEST_ROWS = 16
+
+
+def linear(inputs: Any, weight: Any, bias: Any = None) -> Any:
+    """In the dtype of `inputs`, which must hold `weight` and `bias` exactly."""
+    dtype = inputs.dtype
+    if dtype == torch.bfloat16 and _features().get("avx512_bf16"):
+        return functional.linear(inputs, weight.to(dtype), None if bias is None else bias.to(dtype))
+    operands = inputs.float(), weight.float(), None if bias is None else bias.float()
+    if inputs.numel() >= _FEWEST_ROWS * inputs.shape[-1] and _has_onednn():
+        # torch's default for float32 is MKL, which runs at half this speed on AMD's CPUs.
+        return torch.ops.mkldnn._linear_pointwise(*operands, "none", [], "").to(dtype)
+    return functional.linear(*operands).to(dtype)
+
+
+@functools.cache
+def _features() -> Mapping[str, Any]:
+    return dict(getattr(torch.cpu, "get_capabilities", dict)())
+
+
+@functools.cache
+def _has_onednn() -> bool:
+    usable = _features().get("avx2") and torch.backends.mkldnn.is_available()
+    return bool(usable) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
