@@ -1,0 +1,59 @@
+"""One answer, step by step, as the page's script reads it."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mm_conformance.judge import noise
+from mm_conformance.judge.request import Judgement
+from mm_conformance.recording.entries import BEST, BEST_COUNT, TOP
+from mm_conformance.reports.escape import shorten, visible
+
+_LONGEST_PIECE = 200
+
+
+def answer_data(judgement: Judgement) -> dict[str, Any]:
+    """Tokens are indices into `pieces`, and a number that is not finite is None."""
+    answer, scores, steps = judgement.answer, judgement.scores, judgement.steps
+    count = len(answer.tokens)
+    numbers: dict[int, int] = {}
+
+    def numbered(ids: list[int]) -> list[int]:
+        return [numbers.setdefault(token, len(numbers)) for token in ids]
+
+    def table(ids: NDArray[Any], *logprobs: NDArray[Any]) -> list[Any]:
+        return [[numbered(row) for row in ids.tolist()], *map(_thousandths, logprobs)]
+
+    has_error = answer.top_k >= noise.FEWEST_LOGPROBS
+    data: dict[str, Any] = {
+        "tokens": numbered(list(answer.tokens)),
+        "measure": "error" if has_error else "gap",
+        "errors": [*map(number, (steps.error if has_error else steps.gap).tolist())],
+        "floors": [*map(number, noise.step_floors(steps, judgement.bound).tolist())],
+        "error": number(judgement.error) if has_error else None,
+        "floor": number(judgement.floor),
+        "flaws": [
+            [flaw.step if flaw.step is None else min(flaw.step, count), visible(flaw.text)]
+            for flaw in judgement.flaws
+        ],
+        "reference": table(scores.ids[:, BEST], scores.reference[:, BEST]),
+        "referenceText": scores.reference_text and visible(scores.reference_text),
+    }
+    if answer.top_k:
+        order = np.argsort(-answer.top_logprobs, axis=1, kind="stable")[:, :BEST_COUNT]
+        tables = answer.top_ids, answer.top_logprobs, scores.reference[:count, TOP]
+        data["target"] = table(*(np.take_along_axis(each, order, 1) for each in tables))
+    data["pieces"] = [visible(shorten(scores.piece(token), _LONGEST_PIECE)) for token in numbers]
+    return data
+
+
+def number(value: float) -> float | None:
+    return float(f"{value:.3g}") if abs(value) < 1e300 else None
+
+
+def _thousandths(table: NDArray[Any]) -> Any:
+    """Whole numbers are the shortest in JSON."""
+    usable = np.abs(table) < 1e9
+    whole = np.rint(np.where(usable, table, 0) * 1000).astype(np.int64)
+    return (whole if usable.all() else np.where(usable, whole, np.array(None))).tolist()

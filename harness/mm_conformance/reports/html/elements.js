@@ -1,0 +1,40 @@
+"use strict";
+// Strings only ever become text nodes, so nothing from a case or a model is read as markup.
+
+const SIGNS = { pass: "✓", fail: "✗", error: "!", skip: "–", xfail: "✗", xpass: "!" };
+
+const byId = (id) => document.getElementById(id);
+const dataOf = (name) => JSON.parse(byId(`${name}-data`).textContent);
+
+function filled(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === "function") node.addEventListener(name, value);
+    else node.setAttribute(name, value);
+  }
+  for (const child of children.flat(Infinity)) if (child) node.append(child);
+  return node;
+}
+
+function element(tag, attributes, ...children) {
+  return filled(document.createElement(tag), attributes, children);
+}
+
+function shape(tag, attributes, ...children) {
+  return filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+}
+
+function badge(status) {
+  const sign = element("span", { "aria-hidden": "true" }, `${SIGNS[status]} `);
+  return element("span", { class: `badge ${status}` }, sign, status);
+}
+
+const times = (ratio) => `${ratio < 100 ? ratio.toFixed(1) : ratio.toPrecision(3)}×`;
+const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1).replace(/\.?$/, ".");
+
+// Where an arrow, Home or End key leads from `index`, or undefined for any other key.
+function moved(event, index, count, back, forward) {
+  const to = { [back]: index - 1, [forward]: index + 1, Home: 0, End: count - 1 }[event.key];
+  if (to === undefined || event.altKey || event.ctrlKey || event.metaKey) return undefined;
+  event.preventDefault();
+  return Math.max(0, Math.min(count - 1, to));
+}
