@@ -1,4 +1,4 @@
-"""A linear layer's product, summed in float32 by the quickest kernel that this CPU has.
+"""The products of linear layers and attention, summed in float32 by the quickest kernel that this CPU has.
 
 The choice follows from the CPU and the shape, never from a timing, so that scores repeat.
 """
@@ -12,6 +12,7 @@ from torch.nn import functional
 
 # Below this, laying the weights out for oneDNN costs more than it saves.
 _FEWEST_ROWS = 16
+_ATTENDING_ROWS = 512
 
 
 def linear(inputs: Any, weight: Any, bias: Any = None) -> Any:
@@ -24,6 +25,24 @@ def linear(inputs: Any, weight: Any, bias: Any = None) -> Any:
         # torch's default for float32 is MKL, which runs at half this speed on AMD's CPUs.
         return torch.ops.mkldnn._linear_pointwise(*operands, "none", [], "").to(dtype)
     return functional.linear(*operands).to(dtype)
+
+
+def attention(query: Any, key: Any, value: Any, *more: Any, **named: Any) -> Any:
+    """As `scaled_dot_product_attention`, in float32. Only an encoder's is worth another kernel."""
+    plain = not more and not any(
+        torch.is_tensor(setting) or setting for name, setting in named.items() if name != "scale"
+    )
+    long = query.shape[-2] >= _ATTENDING_ROWS and query.shape == key.shape == value.shape
+    if not (plain and long and _has_onednn()):
+        return functional.scaled_dot_product_attention(query, key, value, *more, **named)
+    scaled = query * (named.get("scale") or query.shape[-1] ** -0.5)
+    heads = (each.contiguous().flatten(0, -3) for each in (scaled, key, value.mT))
+    parts = [
+        linear(linear(rows, keys).softmax(-1), values)
+        for queries, keys, values in zip(*heads, strict=True)
+        for rows in queries.split(_ATTENDING_ROWS)
+    ]
+    return torch.cat(parts).view(query.shape)
 
 
 @functools.cache

@@ -88,7 +88,8 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if function is functional.linear and not kwargs:
             return products.linear(*args)
         named = {name: _widened(value) for name, value in kwargs.items()}
-        return function(*map(_widened, args), **named).to(dtype)
+        multiply = products.attention if attends else function
+        return multiply(*map(_widened, args), **named).to(dtype)
 
 
 class _RoundedLinear(torch.nn.Module):  # type: ignore[misc]

@@ -1,0 +1,53 @@
+"""Runs whatever has not been run yet, and prints the tables."""
+
+import os
+import shutil
+import sys
+import time
+from contextlib import closing
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import click
+from filelock import FileLock, Timeout
+
+from benchmarks.verdict.media import ASSETS
+from benchmarks.verdict.runs import all_runs, perform
+from benchmarks.verdict.tables import markdown
+from benchmarks.verdict.triggers import BUNDLED
+from benchmarks.verdict.workers import Workers
+from benchmarks.vllm_on_cpu import VLLM_PYTHON
+
+_ROOT = BUNDLED.parent
+
+
+@click.command()
+@click.argument("patterns", nargs=-1)
+@click.option("--work", type=Path, default=_ROOT / "benchmarks/work/verdict", help="For all files.")
+@click.option("--vllm-python", type=Path, default=VLLM_PYTHON)
+@click.option("--tables/--no-tables", default=True)
+def main(patterns: tuple[str, ...], work: Path, vllm_python: Path, tables: bool) -> None:
+    """PATTERNS choose runs, such as 'faults/tuning/*'. Several processes can share the work."""
+    vllm_python = vllm_python.absolute()
+    sys.path.insert(0, str(_ROOT))
+    work.mkdir(parents=True, exist_ok=True)
+    os.chdir(work)
+    if not ASSETS.exists():
+        shutil.copytree(BUNDLED / "assets", ASSETS)
+    runs = [run for p in patterns or ["*"] for run in all_runs() if fnmatchcase(run.name, p)]
+    with closing(Workers()) as workers:
+        for run in runs:
+            started = time.monotonic()
+            try:
+                with FileLock(f"locks/{run.name}", timeout=0):
+                    if run.is_done:
+                        continue
+                    outcome = perform(run, workers.start, str(vllm_python))
+            except Timeout:
+                continue
+            click.echo(f"{run.name} ({time.monotonic() - started:.0f} s): {outcome}", err=True)
+    if tables:
+        click.echo(markdown([run for run in runs if run.is_done]))
+
+
+main()

@@ -1,0 +1,187 @@
+"""What the benchmark runs. Strengths are those of the real mistake, and were set before any run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchmarks.verdict.media import HELD_OUT, TUNING, Half
+
+MODELS = {
+    "image": "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "video": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
+    "audio": "openai/whisper-tiny",
+    "text": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+Plantings = dict[str, list[Any]]
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    stage: str
+    trigger: str
+    plant: Plantings
+    cause: str | None = None
+    """The hypothesis that describes it, if there is one."""
+    kind: str = "image"
+    dtype: str = "bfloat16"
+    declare: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Healthy:
+    name: str
+    kind: str
+    requests: int
+    batch: int = 1
+    dtype: str = "bfloat16"
+    engine: str = "transformers"
+    plant: Plantings = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+    declare: tuple[str, ...] = ()
+    threads: int | None = None
+
+
+def _fault(
+    name: str, stage: str, trigger: str, planting: str, *arguments: Any, **more: Any
+) -> Fault:
+    return Fault(name, stage, trigger, {**more.pop("beneath", {}), planting: [*arguments]}, **more)
+
+
+_LEFT_OUT = ("keep=vision_model", "keep=connector")
+_INT8 = {"beneath": {"language.quantised": [8, None]}, "declare": ("int8", *_LEFT_OUT)}
+_INT4 = {"beneath": {"language.quantised": [4, 32]}, "declare": ("int4", *_LEFT_OUT)}
+_FP8 = {"beneath": {"harmless.fp8_cache": []}, "declare": ("fp8-kv",)}
+_TF32 = {"beneath": {"harmless.tf32": []}, "declare": ("tf32",), "dtype": "float32"}
+_IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+_LM = "language-model"
+
+# fmt: off
+FAULTS: dict[Half, tuple[Fault, ...]] = {
+    TUNING: (
+        _fault("red-blue-swapped", "media", "colourful", "media.bgr", cause="channels-swapped"),
+        _fault("bilinear", "media", "fine-print", "media.resize_filter", "BILINEAR",
+               cause="resize-filter"),
+        _fault("imagenet-mean", "media", "image", "media.normalisation", *_IMAGENET,
+               cause="normalisation"),
+        _fault("alpha-to-black", "media", "alpha", "media.premultiplied", cause="alpha-dropped"),
+        _fault("tile-order", "media", "large", "media.overview_first"),
+        _fault("height-for-channels", "media", "thin", "media.height_for_channels"),
+        _fault("frames-reversed", "media", "video", "media.frames_reversed",
+               cause="frames-reordered", kind="video"),
+        _fault("rate-ignored", "media", "sample-rate", "media.rate_ignored", cause="sample-rate",
+               kind="audio"),
+        _fault("start-doubled", "prompt", "image", "prompt.start_doubled",
+               cause="start-token-doubled"),
+        _fault("images-reversed", "prompt", "two-images", "prompt.images_reversed",
+               cause="images-reordered"),
+        _fault("final-norm-missing", "encoder", "image", "encoder.final_norm_missing"),
+        _fault("quick-gelu", "encoder", "image", "encoder.quick_gelu"),
+        _fault("quick-gelu-whisper", "encoder", "speech", "encoder.quick_gelu", kind="audio"),
+        _fault("quick-gelu-under-int4", "encoder", "image", "encoder.quick_gelu", **_INT4),
+        _fault("rope-base", _LM, "image", "language.rope_base", 10000),
+        _fault("int8-undeclared", _LM, "image", "language.quantised", 8, None,
+               cause="quantisation"),
+        _fault("position-offset-lost", "decode", "image", "decode.position_offset_lost"),
+        _fault("stale-kv", "decode", "long-answer", "decode.stale_block_start", 16),
+        _fault("padding-unmasked", "batch", "batch", "scheduling.padding_unmasked"),
+        _fault("cached-by-size", "cache", "a-b-a", "scheduling.media_cached_by_size",
+               cause="previous-media"),
+        _fault("end-token-ignored", "output", "short-answer", "output.end_token_ignored"),
+        _fault("ids-misreported", "output", "image", "output.ids_sorted_apart"),
+        _fault("repetition-penalty", "output", "image", "output.repetition_penalty", 1.1),
+    ),
+    HELD_OUT: (
+        _fault("mirrored", "media", "image", "media.mirrored", cause="mirrored"),
+        _fault("nearest", "media", "fine-print", "media.resize_filter", "NEAREST",
+               cause="resize-filter"),
+        _fault("not-normalised", "media", "image", "media.normalisation", [0.0] * 3, [1.0] * 3,
+               cause="normalisation"),
+        _fault("exif-ignored", "media", "exif", "media.exif_ignored", cause="exif-ignored"),
+        _fault("centre-crop", "media", "image", "media.cropped", 0.875),
+        _fault("tiling-off", "media", "large", "media.tiling_off"),
+        _fault("tiles-rounded-down", "media", "tile-boundary", "media.tiles_rounded_down", 512),
+        _fault("red-blue-under-int8", "media", "colourful", "media.bgr", cause="channels-swapped",
+               **_INT8),
+        _fault("keyframe-repeated", "media", "video", "media.keyframe_repeated",
+               cause="frames-reordered", kind="video"),
+        _fault("frames-mistimed", "media", "video", "media.frame_rate_assumed", 24.0, kind="video"),
+        _fault("left-channel", "media", "stereo", "media.left_channel", cause="audio-channels",
+               kind="audio"),
+        _fault("sound-cut-short", "media", "speech-to-end", "media.last_chunk_lost", 0.5,
+               kind="audio"),
+        _fault("images-first", "prompt", "text-first", "prompt.images_first"),
+        _fault("wrong-layer", "encoder", "image", "encoder.last_layer_skipped"),
+        _fault("windowed-attention", "encoder", "fine-print", "encoder.windowed_attention", 256),
+        _fault("float16-overflow", "encoder", "image", "encoder.norm_in_half_precision",
+               dtype="float16"),
+        _fault("image-positions-lost", _LM, "image", "language.image_positions_lost"),
+        _fault("int4-undeclared", _LM, "image", "language.quantised", 4, 64, cause="quantisation"),
+        _fault("int4-mis-scaled", _LM, "image", "language.quantised", 4, 32, 7 / 8,
+               declare=_INT4["declare"]),
+        _fault("padded-head-scale-under-fp8", _LM, "image", "language.attention_scale", 0.5**0.5,
+               **_FP8),
+        _fault("position-off-by-one", "decode", "image", "decode.position_shifted", 1),
+        _fault("cross-attention-lost", "decode", "speech", "decode.cross_attention_lost",
+               kind="audio"),
+        _fault("features-leak", "batch", "batch", "scheduling.features_leak", 8),
+        _fault("chunks-misaligned", "batch", "batch", "scheduling.features_restart_at_chunks", 128),
+        _fault("prefix-without-media", "cache", "a-b-a", "scheduling.prefix_cached_without_media",
+               cause="previous-media"),
+        _fault("stops-at-comma", "output", "image", "output.stops_at", ","),
+        _fault("temperature-under-tf32", "output", "image", "output.temperature", 0.7, **_TF32),
+    ),
+}
+
+_EAGER = {"attn_implementation": "eager"}
+_CHUNKED = {"max_num_batched_tokens": 96, "max_num_seqs": 2, "enable_prefix_caching": False}
+_LONG = {"max_num_batched_tokens": 2048}
+
+
+def _declaring(scheme: dict[str, Any]) -> dict[str, Any]:
+    return {"plant" if name == "beneath" else name: value for name, value in scheme.items()}
+
+
+HEALTHY: dict[Half, tuple[Healthy, ...]] = {
+    TUNING: (
+        Healthy("sdpa", "image", 30),
+        Healthy("eager-batched", "image", 48, 4, options=_EAGER),
+        Healthy("norms-folded", "image", 40, 4, plant={"harmless.norms_folded": []}),
+        Healthy("int8", "image", 16, 4, **_declaring(_INT8)),
+        Healthy("video", "video", 12),
+        Healthy("whisper", "audio", 32, 4),
+        Healthy("text-float16", "text", 48, 8, "float16"),
+        Healthy("text-float32", "text", 48, 8, "float32"),
+        Healthy("text-fp8-kv", "text", 32, 8, **_declaring(_FP8)),
+        Healthy("vllm-prefix-caching", "image", 80, 4, engine="vllm"),
+        Healthy("vllm-whisper", "audio", 40, 4, engine="vllm", options=_LONG),
+        Healthy("vllm-text", "text", 80, 8, engine="vllm"),
+    ),
+    HELD_OUT: (
+        Healthy("eager", "image", 24, options=_EAGER),
+        Healthy("neurons-permuted", "image", 40, 4, plant={"harmless.neurons_permuted": []}),
+        Healthy("pillow-resizer", "image", 32, 4, plant={"harmless.pillow_resizer": []}),
+        Healthy("float16", "image", 16, 4, "float16"),
+        Healthy("int4", "image", 12, 4, **_declaring(_INT4)),
+        Healthy("video-batched", "video", 16, 2),
+        Healthy("whisper-float16-eager", "audio", 24, 4, "float16", options=_EAGER),
+        Healthy("text-alone", "text", 24),
+        Healthy("text-three-threads", "text", 64, 8, threads=3),
+        Healthy("text-tf32", "text", 32, 8, **_declaring(_TF32)),
+        Healthy("vllm-chunked", "image", 80, 4, engine="vllm", options=_CHUNKED),
+        Healthy("vllm-float32", "image", 32, 4, "float32", "vllm"),
+        Healthy("vllm-whisper-alone", "audio", 48, engine="vllm", options=_LONG),
+        Healthy("vllm-text-float16", "text", 80, 8, "float16", "vllm"),
+    ),
+}
+
+SWEEPS: dict[str, tuple[Fault, ...]] = {
+    planting: tuple(_fault(str(s), stage, trigger, planting, s) for s in strengths)
+    for planting, stage, trigger, strengths in (
+        ("language.rope_base", _LM, "image", (50000, 80000, 90000)),
+        ("language.attention_scale", _LM, "image", (0.9, 0.95, 0.98)),
+        ("encoder.features_scaled", "encoder", "image", (0.5, 0.8, 0.9)),
+        ("output.temperature", "output", "image", (0.9, 0.95, 0.98)),
+        ("media.resize_filter", "media", "fine-print", ("BOX", "BICUBIC")),
+    )
+}
+# fmt: on

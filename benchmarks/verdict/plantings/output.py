@@ -1,0 +1,63 @@
+"""Mistakes in choosing tokens, and in reporting them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.verdict.engine import PlantedEngine, wrap
+from mm_conformance.engines import Answer
+
+
+def _change_answers(engine: PlantedEngine, change: Callable[[Answer], Answer | None]) -> None:
+    """`change` gives None for an answer that the fault does not touch."""
+
+    def generate(original: Any, queries: Any) -> list[Answer]:
+        return [change(a) or replace(a, statistics={"untouched": 1}) for a in original(queries)]
+
+    wrap(engine, "generate", generate)
+
+
+def end_token_ignored(engine: PlantedEngine) -> None:
+    ends = set(engine.prompter.end_ids)
+    engine.change_queries(lambda query: replace(query, ignore_eos=True))
+    _change_answers(engine, lambda answer: answer if ends & set(answer.tokens[:-1]) else None)
+
+
+def stops_at(engine: PlantedEngine, text: str) -> None:
+    """A wrong id for the end token."""
+    (wrong_end,) = engine.prompter.tokenizer.encode(text, add_special_tokens=False)
+    engine.prompter.end_ids = (*engine.prompter.end_ids, wrong_end)
+    _change_answers(engine, lambda answer: answer if wrong_end in answer.tokens else None)
+
+
+def ids_sorted_apart(engine: PlantedEngine) -> None:
+    """The runners-up are listed by id, and their logprobs by rank."""
+
+    def misreport(answer: Answer) -> Answer:
+        ids = answer.top_ids
+        return replace(answer, top_ids=np.hstack([ids[:, :1], np.sort(ids[:, 1:], axis=1)]))
+
+    _change_answers(engine, misreport)
+
+
+def temperature(engine: PlantedEngine, value: float) -> None:
+    engine.model.get_output_embeddings().register_forward_hook(lambda _, __, out: out / value)
+
+
+def repetition_penalty(engine: PlantedEngine, penalty: float) -> None:
+    seen: list[Any] = []
+
+    def note(_: Any, arguments: Any) -> None:
+        (ids,) = arguments
+        seen[:] = [ids] if ids.shape[1] > 1 else [*seen, ids]
+
+    def penalise(_: Any, __: Any, logits: Any) -> None:
+        ids, last = torch.cat(seen, dim=1), logits[:, -1]
+        values = last.gather(1, ids)
+        last.scatter_(1, ids, torch.where(values > 0, values / penalty, values * penalty))
+
+    engine.model.get_input_embeddings().register_forward_pre_hook(note)
+    engine.model.get_output_embeddings().register_forward_hook(penalise)

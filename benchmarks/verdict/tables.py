@@ -1,0 +1,133 @@
+"""The benchmark's results as markdown."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from benchmarks.verdict.catalogue import Fault
+from benchmarks.verdict.outcomes import CHECKS, Outcome, outcome_of
+from benchmarks.verdict.runs import Run
+
+Pairs = Sequence[tuple[Run, Outcome]]
+
+
+def markdown(runs: Sequence[Run]) -> str:
+    pairs = [(run, outcome_of(run.out)) for run in runs]
+    faults, healthy, sweeps = (
+        [pair for pair in pairs if pair[0].group == group]
+        for group in ("faults", "healthy", "sweeps")
+    )
+    tables = _totals(faults, healthy), _faults(faults), _healthy(healthy), _sweeps(sweeps)
+    return "\n\n".join(tables)
+
+
+def interval(hits: int, count: int) -> tuple[float, float]:
+    """Clopper and Pearson's, at 95%."""
+
+    def rate_at_which(at_most: int, probability: float) -> float:
+        low, high = 0.0, 1.0
+        for _ in range(40):
+            p = (low + high) / 2
+            logs = (
+                math.log(math.comb(count, n)) + n * math.log(p) + (count - n) * math.log1p(-p)
+                for n in range(at_most + 1)
+            )
+            low, high = (p, high) if sum(map(math.exp, logs)) > probability else (low, p)
+        return low
+
+    return rate_at_which(hits - 1, 0.975), rate_at_which(hits, 0.025)
+
+
+def _totals(faults: Pairs, healthy: Pairs) -> str:
+    rows = []
+    for half in dict.fromkeys(run.part for run, _ in (*faults, *healthy)):
+        broken = [outcome for run, outcome in faults if run.part == half]
+        sound = [outcome for run, outcome in healthy if run.part == half]
+        for check in CHECKS:
+            cases = [case in o.failing(check) for o in broken for case in o.touched]
+            caught = [_is_red(outcome, check) for outcome in broken]
+            runs = [_is_red(outcome, check) for outcome in sound]
+            alarms = _false_alarms(sound, check)
+            rows.append([half, check, *map(_share, (caught, cases, alarms)), _count(runs)])
+    every = _false_alarms([outcome for _, outcome in healthy], CHECKS[0])
+    rows.append(["both", CHECKS[0], "", "", _share(every), ""])
+    head = "Half", "Check", "Faults caught", "Touched cases that fail", "Healthy requests that fail"
+    return _table((*head, "Healthy runs that fail"), rows) + "\n\n" + _diagnoses(faults)
+
+
+def _diagnoses(faults: Pairs) -> str:
+    rows = []
+    for half in dict.fromkeys(run.part for run, _ in faults):
+        own = [(_fault(run), outcome) for run, outcome in faults if run.part == half]
+        stages = [outcome.stage == fault.stage for fault, outcome in own]
+        causes = [fault.cause in outcome.causes for fault, outcome in own if fault.cause]
+        wrong = [bool(set(outcome.causes) - {fault.cause}) for fault, outcome in own]
+        rows.append([half, *map(_share, (stages, causes, wrong))])
+    return _table(("Half", "Right stage", "Right cause", "Wrong cause"), rows)
+
+
+def _faults(faults: Pairs) -> str:
+    rows = []
+    for run, outcome in faults:
+        fault = _fault(run)
+        stage = fault.stage + ("" if outcome.stage == fault.stage else f" (**{outcome.stage}**)")
+        cause = ", ".join(outcome.causes) or ("**missed**" if fault.cause else "")
+        name = [run.part, fault.name, f"{outcome.median_ratio:.3g}"]
+        rows.append([*name, *(_cases(outcome, check) for check in CHECKS), stage, cause])
+    return _table(("Half", "Fault", "Ratio", *CHECKS, "Stage (found)", "Cause"), rows)
+
+
+def _healthy(healthy: Pairs) -> str:
+    rows = []
+    for run, outcome in healthy:
+        largest = max(request.judgement.ratio for request in outcome.requests)
+        alarms = [sum(_false_alarms([outcome], check)) for check in CHECKS]
+        ratios = f"{outcome.median_ratio:.2f}", f"{largest:.2f}"
+        verdict = outcome.results.verdict
+        rows.append([run.part, run.entry.name, len(outcome.requests), *ratios, verdict, *alarms])
+    return _table(("Half", "Variant", "Requests", "Ratio", "Largest", "Verdict", *CHECKS), rows)
+
+
+def _sweeps(sweeps: Pairs) -> str:
+    rows = [
+        [
+            *(run.part, run.entry.name, f"{outcome.median_ratio:.3g}"),
+            *(_cases(outcome, CHECKS[0]), outcome.results.verdict),
+        ]
+        for run, outcome in sweeps
+    ]
+    return _table(("Planting", "Strength", "Ratio", "Cases that fail", "Verdict"), rows)
+
+
+def _fault(run: Run) -> Fault:
+    assert isinstance(run.entry, Fault)
+    return run.entry
+
+
+def _is_red(outcome: Outcome, check: str) -> bool:
+    return outcome.results.verdict == "fail" if check == CHECKS[0] else bool(outcome.failing(check))
+
+
+def _false_alarms(outcomes: Iterable[Outcome], check: str) -> list[bool]:
+    alarms: dict[str, bool] = {}
+    for request in (request for outcome in outcomes for request in outcome.requests):
+        alarms[request.key] = alarms.get(request.key, False) or check in request.failed_checks
+    return list(alarms.values())
+
+
+def _cases(outcome: Outcome, check: str) -> str:
+    return _count([case in outcome.failing(check) for case in outcome.touched])
+
+
+def _count(flags: Sequence[bool]) -> str:
+    return f"{sum(flags)}/{len(flags)}"
+
+
+def _share(flags: Sequence[bool]) -> str:
+    low, high = interval(sum(flags), len(flags))
+    digits = 1 if high < 0.1 else 0
+    return f"{_count(flags)} ({low:.{digits}%} to {high:.{digits}%})"
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [head, ["---"] * len(head), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
