@@ -85,25 +85,42 @@ def load_config(path: str | os.PathLike[str]) -> Config:
     from mm_conformance.jsonfile import read_checked
 
     data = read_checked(Path(path), "config")
-    known = tuple(KnownFailure(**entry) for entry in data.pop("known_failures", []))
+    known = [KnownFailure(**entry) for entry in data.pop("known_failures", [])]
     config = from_data(Config, {k: v for k, v in data.items() if k not in ("$schema", "format")})
 
     def beside(name: str) -> str:
         return os.path.normpath(Path(path).parent / name)
 
     def local(name: str) -> str:
-        return beside(name) if (Path(path).parent / name).exists() else name
+        return beside(name) if os.path.exists(beside(name)) else name  # noqa: PTH110 (never raises)
+
+    def program(name: str | None) -> str | None:
+        """A bare name is looked up on PATH, as in a shell."""
+        if not name or "/" not in name or name.startswith("~"):
+            return name
+        return beside(name) if "/" in beside(name) else f"./{beside(name)}"
+
+    def adapter(name: str) -> str:
+        file, _, kind = name.rpartition(":")
+        return f"{beside(file)}:{kind}" if file.endswith(".py") else name
+
+    def located(target: Target) -> Target:
+        model, engine = target.model and local(target.model), target.engine
+        return replace(
+            target, model=model, python=program(target.python), engine=engine and adapter(engine)
+        )
 
     return replace(
         config,
         file=str(path),
         cases=tuple(name if name.startswith("@") else beside(name) for name in config.cases),
         model=local(config.model),
-        targets=tuple(
-            replace(t, model=t.model and local(t.model), python=t.python and local(t.python))
-            for t in config.targets
-        ),
-        reference_python=config.reference_python and local(config.reference_python),
+        targets=tuple(map(located, config.targets)),
+        reference=adapter(config.reference),
+        reference_python=program(config.reference_python),
         allow_paths=tuple(map(beside, config.allow_paths)),
-        policy=replace(config.policy, known_failures=known),
+        policy=replace(
+            config.policy,
+            known_failures=tuple(replace(k, engine=k.engine and adapter(k.engine)) for k in known),
+        ),
     )

@@ -10,7 +10,7 @@ MASK = "***"
 _SHORTEST_SECRET = 8
 _SECRET_NAME = re.compile(
     r"(^|[_-])(token|secret|password|passwd|credentials?|(api|access|private|secret)[_-]?key)$"
-    r"|^authorization$",
+    r"|(^|[_-])(passphrase|authorization)$|(?-i:_(KEY|PAT|AUTH))$",
     re.IGNORECASE,
 )
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
@@ -28,12 +28,28 @@ def find_secrets(*sources: Mapping[str, Any]) -> tuple[str, ...]:
         for name, value in pending.pop().items():
             if isinstance(value, Mapping):
                 pending.append(value)
+            elif isinstance(value, list | tuple):
+                pending.extend({name: item} for item in value)
             elif is_secret_name(name):
-                found.add(str(value))
+                # An error message may quote a header's credential without its scheme.
+                found.update((str(value), re.sub(r"^(Bearer|Basic) +", "", str(value)).strip()))
             elif isinstance(value, str):
                 found.update(_URL_PASSWORD.findall(value))
     usable = (secret for secret in found if len(secret) >= _SHORTEST_SECRET)
     return tuple(sorted(usable, key=len, reverse=True))
+
+
+def masked(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the secrets among these variables or options, however short."""
+
+    def mask(name: str, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return masked(value)
+        if isinstance(value, list | tuple):
+            return [mask(name, item) for item in value]
+        return MASK if is_secret_name(name) and not isinstance(value, bool | None) else value
+
+    return {name: mask(name, value) for name, value in settings.items()}
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:

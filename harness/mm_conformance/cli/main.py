@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from mm_conformance.cli.container import container
+from mm_conformance.cli.first_day import completion, doctor, init, validate
 from mm_conformance.cli.github import action_step, publish
 from mm_conformance.cli.run import judge, merge, record, run, score
 from mm_conformance.errors import ConformanceError
@@ -15,6 +16,10 @@ from mm_conformance.version import VERSION
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """In the order in which they are first needed."""
+        return list(self.commands)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -40,6 +45,11 @@ def main() -> None:
     """Check that an inference engine still computes a vision, video or audio language model.
 
     \b
+    Examples:
+      mm-conformance init --engine vllm --device cuda
+      mm-conformance run
+
+    \b
     Exit codes:
       0  at least one case was judged, and all conform
       1  a case, or the run as a whole, does not conform
@@ -48,5 +58,10 @@ def main() -> None:
     """
 
 
-for _command in (run, record, score, judge, merge, container, publish, action_step):
+for _command in (
+    *(init, doctor, validate, run, record, score, judge, merge),
+    *(container, publish, completion, action_step),
+):
+    # click would cut the first sentence short, where it could wrap it.
+    _command.short_help = (_command.help or "").partition("\n")[0].partition(". ")[0].rstrip(".")
     main.add_command(_command)

@@ -1,14 +1,18 @@
 """The flags that several commands share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
+from mm_conformance.cli.container import PRESET_NAMES
 from mm_conformance.config import CONFIG_FILE, DEFAULT_ENGINE, DEFAULT_MODEL, DEFAULT_OUT, Config
 from mm_conformance.policy import WEAKNESSES, Check
 from mm_conformance.precision import DTYPES
+
+if TYPE_CHECKING:
+    from mm_conformance.engines.registry import Role
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -29,6 +33,16 @@ def _flag(name: str, metavar: str | None, text: str, **more: Any) -> Decorator:
     return click.option(name, metavar=metavar, help=text, **more)
 
 
+def _completions(names: Callable[[], Iterable[str]]) -> Callable[..., list[str]]:
+    return lambda _context, _flag, typed: sorted(n for n in names() if n.startswith(typed))
+
+
+def _adapters(role: "Role") -> Iterable[str]:
+    from mm_conformance.engines.registry import installed
+
+    return installed(role)
+
+
 def _switch(name: str, text: str) -> Decorator:
     return click.option(name, is_flag=True, default=None, help=text)
 
@@ -45,7 +59,7 @@ output = _group(
 config_file = _flag(
     "--config",
     "FILE",
-    f"Flags override it. Default: {CONFIG_FILE}, if there is one.",
+    f"The config file, which flags override. Default: {CONFIG_FILE}, if there is one.",
     type=click.Path(),
 )
 assets = _group(
@@ -58,6 +72,25 @@ assets = _group(
         type=click.Path(),
     ),
 )
+engine = _flag(
+    "--engine",
+    "NAME",
+    f"A name, module:Class or file.py:Class. Default: {DEFAULT_ENGINE}.",
+    shell_complete=_completions(lambda: _adapters("engine")),
+)
+engine_python = _flag(
+    "--engine-python", "PATH", "The interpreter that has the engine.", type=click.Path()
+)
+reference_python = _flag(
+    "--reference-python", "PATH", "The interpreter that has the reference.", type=click.Path()
+)
+
+
+def device(text: str) -> Decorator:
+    names = _completions(lambda: set(PRESET_NAMES) - {"none"})
+    return _flag("--device", "NAME", text, shell_complete=names)
+
+
 selection = _group(
     click.argument("cases", nargs=-1, type=click.Path()),
     config_file,
@@ -67,7 +100,12 @@ selection = _group(
     assets,
 )
 model = _group(
-    _flag("--model", "ID_OR_DIR", f"Default: {DEFAULT_MODEL}.", type=click.Path()),
+    _flag(
+        "--model",
+        "ID_OR_DIR",
+        f"What the reference runs. Default: {DEFAULT_MODEL}.",
+        type=click.Path(),
+    ),
     _flag("--revision", "NAME", "The model's branch, tag or commit on the hub."),
     _switch("--trust-remote-code", "Let the model run its own code."),
 )
@@ -79,9 +117,9 @@ target = _group(
         "A converted or quantised copy. Default: --model.",
         type=click.Path(),
     ),
-    _flag("--engine", "NAME", f"A name, module:Class or file.py:Class. Default: {DEFAULT_ENGINE}."),
-    _flag("--device", "NAME", "An error unless it is the device in use."),
-    _flag("--dtype", None, "Default: bfloat16.", type=click.Choice(DTYPES)),
+    engine,
+    device("An error unless it is the device in use."),
+    _flag("--dtype", None, "The target's precision. Default: bfloat16.", type=click.Choice(DTYPES)),
     _flag(
         "--declare",
         "WORD",
@@ -98,7 +136,7 @@ target = _group(
     ),
     _flag("--engine-option", "KEY=VALUE", "VALUE is read as JSON where it parses.", multiple=True),
     _flag("--engine-env", "KEY=VALUE", "A variable for the engine's process.", multiple=True),
-    _flag("--engine-python", "PATH", "The interpreter that has the engine.", type=click.Path()),
+    engine_python,
     _flag("--layers", "N", "Cut every side to N language-model layers.", type=click.IntRange(1)),
     _flag(
         "--repeat", "N", "Run each case N times; the worst counts.", type=click.IntRange(1, 1000)
@@ -107,11 +145,12 @@ target = _group(
 )
 reference = _group(
     _flag(
-        "--reference", "NAME", "Default: transformers. `self` compares embeddings with raw media."
+        "--reference",
+        "NAME",
+        "Default: transformers. `self` compares embeddings with raw media.",
+        shell_complete=_completions(lambda: [*_adapters("reference"), "self"]),
     ),
-    _flag(
-        "--reference-python", "PATH", "The interpreter that has the reference.", type=click.Path()
-    ),
+    reference_python,
     _flag(
         "--cache-megabytes",
         "N",
@@ -130,12 +169,27 @@ scoring = _group(
     _switch("--no-media", "Keep media out of the recording and the report."),
 )
 workers = _group(
-    _flag("--load-timeout", "SECONDS", f"Default: {_DEFAULTS.load_timeout:g}.", type=_POSITIVE),
-    _flag("--case-timeout", "SECONDS", f"Default: {_DEFAULTS.case_timeout:g}.", type=_POSITIVE),
+    _flag(
+        "--load-timeout",
+        "SECONDS",
+        f"The deadline for loading a model. Default: {_DEFAULTS.load_timeout:g}.",
+        type=_POSITIVE,
+    ),
+    _flag(
+        "--case-timeout",
+        "SECONDS",
+        f"The deadline for each case. Default: {_DEFAULTS.case_timeout:g}.",
+        type=_POSITIVE,
+    ),
     _switch("--verbose", "Show the engines' own output, which is always in logs/."),
 )
 policy = _group(
-    _flag("--check", None, "Default: noise.", type=click.Choice(get_args(Check))),
+    _flag(
+        "--check",
+        None,
+        "How answers are compared. Default: noise.",
+        type=click.Choice(get_args(Check)),
+    ),
     _flag("--top-k", "K", "For --check top-k. Default: 5.", type=click.IntRange(1, 20)),
     _flag(
         "--tolerance", "FACTOR", "Scales the noise check's limits.", type=click.FloatRange(0.1, 4)

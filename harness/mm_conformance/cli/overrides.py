@@ -81,7 +81,9 @@ def _chosen(config: Config, names: Sequence[str]) -> list[Target]:
     for name in names:
         if name not in labels:
             raise InputError(f"--target: the config has no {name!r}. {suggest(name, labels)}")
-    return [target for target in config.targets if not names or target.label in names]
+    chosen = [target for target in config.targets if not names or target.label in names]
+    # Named, so that the command to repeat a case picks the same one.
+    return [replace(target, name=target.label) if names else target for target in chosen]
 
 
 def _target(target: Target, flags: Flags) -> Target:
@@ -108,6 +110,6 @@ def _as_json(text: str) -> Any:
     # As a string, "False" would be true.
     spelt = {"True": "true", "False": "false", "None": "null"}.get(text, text)
     try:
-        return json.loads(spelt)
+        return json.loads(spelt, parse_constant=str)
     except (ValueError, RecursionError):
         return text

@@ -1,5 +1,9 @@
-"""The commands that end in reports. Imports wait until one runs, so that --help is quick."""
+"""The commands that end in reports.
 
+Imports wait, so that --help is quick and an earlier run's reports are gone at once.
+"""
+
+import contextlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +12,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mm_conformance.cli import options
+from mm_conformance.config import DEFAULT_OUT
+from mm_conformance.errors import ConformanceError, InputError
+from mm_conformance.reports.names import REPORTS
 
 if TYPE_CHECKING:
     from mm_conformance.reports.progress import Progress
@@ -16,7 +23,30 @@ if TYPE_CHECKING:
 _RECORDING = click.Path(path_type=Path)
 
 
-@click.command()
+class _Reporting(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A mistyped flag must not leave an earlier run's green reports to be published."""
+        words = list(args)
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            if not ctx.resilient_parsing:
+                self._report_mistake(words, error.format_message())
+            raise
+
+    def _report_mistake(self, words: list[str], message: str) -> None:
+        from mm_conformance.run.out_folder import claimed
+
+        lenient = self.make_context(
+            self.name, words, resilient_parsing=True, ignore_unknown_options=True
+        )
+        out = lenient.params.get("out") or Path(DEFAULT_OUT)
+        if any((out / name).exists() for name in REPORTS):
+            with contextlib.suppress(ConformanceError), claimed(out):
+                raise InputError(message)
+
+
+@click.command(cls=_Reporting)
 @options.selection
 @options.model
 @options.target
@@ -44,7 +74,7 @@ def run(out: Path, **flags: Any) -> None:
     sys.exit(_run(out, flags, score=True).results.exit_code)
 
 
-@click.command()
+@click.command(cls=_Reporting)
 @options.selection
 @options.model
 @options.target
@@ -65,7 +95,7 @@ def record(out: Path, **flags: Any) -> None:
     sys.exit(reported.results.exit_code if reported.results.problems else 0)
 
 
-@click.command()
+@click.command(cls=_Reporting)
 @click.argument("recording", type=_RECORDING)
 @click.option("--cases", multiple=True, type=click.Path(), help="Where its cases are now.")
 @options.config_file
@@ -83,12 +113,13 @@ def score(recording: Path, out: Path, **flags: Any) -> None:
     Example:
       mm-conformance score recorded/recording.jsonl
     """
-    from mm_conformance.cli.overrides import scoring_config
-    from mm_conformance.recording.file import Recording
-    from mm_conformance.run import commands
-    from mm_conformance.run.session import open_session
 
     def work(progress: "Progress") -> "Reported":
+        from mm_conformance.cli.overrides import scoring_config
+        from mm_conformance.recording.file import Recording
+        from mm_conformance.run import commands
+        from mm_conformance.run.session import open_session
+
         source = Recording.open(recording)
         config = scoring_config(source.header.config, flags)
         return commands.score(open_session(config, out, progress), source)
@@ -96,7 +127,7 @@ def score(recording: Path, out: Path, **flags: Any) -> None:
     sys.exit(_in_folder(out, flags, work).results.exit_code)
 
 
-@click.command()
+@click.command(cls=_Reporting)
 @click.argument("recording", type=_RECORDING)
 @options.config_file
 @options.policy
@@ -108,11 +139,12 @@ def judge(recording: Path, out: Path, **flags: Any) -> None:
     Example:
       mm-conformance judge mm-conformance-out/recording.jsonl --check top-k --out again
     """
-    from mm_conformance.cli.overrides import judging_policy
-    from mm_conformance.recording.file import Recording
-    from mm_conformance.run import commands
 
     def work(_: "Progress") -> "Reported":
+        from mm_conformance.cli.overrides import judging_policy
+        from mm_conformance.recording.file import Recording
+        from mm_conformance.run import commands
+
         source = Recording.open(recording)
         policy = judging_policy(source.header.config.policy, flags)
         return commands.report(commands.copied(source, out), policy, out)
@@ -120,7 +152,7 @@ def judge(recording: Path, out: Path, **flags: Any) -> None:
     sys.exit(_in_folder(out, flags, work).results.exit_code)
 
 
-@click.command()
+@click.command(cls=_Reporting)
 @click.argument("recordings", nargs=-1, required=True, type=_RECORDING)
 @options.config_file
 @options.policy
@@ -132,11 +164,12 @@ def merge(recordings: tuple[Path, ...], out: Path, **flags: Any) -> None:
     Example:
       mm-conformance merge shard-*/recording.jsonl
     """
-    from mm_conformance.cli.overrides import judging_policy
-    from mm_conformance.recording.file import Recording
-    from mm_conformance.run import commands
 
     def work(_: "Progress") -> "Reported":
+        from mm_conformance.cli.overrides import judging_policy
+        from mm_conformance.recording.file import Recording
+        from mm_conformance.run import commands
+
         whole = commands.merged([Recording.open(path) for path in recordings], out)
         return commands.report(whole, judging_policy(whole.header.config.policy, flags), out)
 
@@ -144,15 +177,15 @@ def merge(recordings: tuple[Path, ...], out: Path, **flags: Any) -> None:
 
 
 def _run(out: Path, flags: dict[str, Any], *, score: bool) -> "Reported":
-    from mm_conformance.cli.overrides import config_from
-    from mm_conformance.run import commands
-    from mm_conformance.run.session import open_session
-
     def work(progress: "Progress") -> "Reported":
+        from mm_conformance.cli.overrides import config_from
+        from mm_conformance.run import commands
+        from mm_conformance.run.session import open_session
+
         session = open_session(config_from(flags), out, progress)
         return commands.run(session, resume=bool(flags["resume"]), score=score)
 
-    return _in_folder(out, flags, work, is_verdict=score)
+    return _in_folder(out, flags, work, is_verdict=score, records_afresh=not flags["resume"])
 
 
 def _in_folder(
@@ -161,14 +194,16 @@ def _in_folder(
     work: Callable[["Progress"], "Reported"],
     *,
     is_verdict: bool = True,
+    records_afresh: bool = False,
 ) -> "Reported":
-    from mm_conformance.reports.progress import Progress
-    from mm_conformance.reports.terminal import closing_lines
     from mm_conformance.run.interruption import interruptible
     from mm_conformance.run.out_folder import claimed
 
-    progress = Progress(sys.stdout, verbose=bool(flags.get("verbose")))
-    with interruptible(), claimed(out):
+    with interruptible(), claimed(out, records_afresh=records_afresh):
+        from mm_conformance.reports.progress import Progress
+        from mm_conformance.reports.terminal import closing_lines
+
+        progress = Progress(sys.stdout, verbose=bool(flags.get("verbose")))
         try:
             reported = work(progress)
         finally:

@@ -1,1 +1,3 @@
 """What was observed, with no opinion, and its file."""
+
+FILE_NAME = "recording.jsonl"

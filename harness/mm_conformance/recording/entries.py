@@ -66,6 +66,8 @@ class Header:
     cases_digest: str
     model_identity: str | None = None
     """The hub's commit, or a hash of the folder."""
+    adapters_digest: str | None = None
+    """Of the targets' adapters, which have no version of their own."""
 
     def __post_init__(self) -> None:
         if not self.config.targets:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from mm_conformance.cases.model import Case
 from mm_conformance.codec import MalformedError, from_data, json_leaf, to_data
 from mm_conformance.errors import ConformanceError, InputError
+from mm_conformance.recording import FILE_NAME as FILE_NAME
 from mm_conformance.recording.entries import (
     ENTRY_TYPES,
     FORMAT,
@@ -27,7 +28,6 @@ from mm_conformance.redaction import redact
 
 T = TypeVar("T")
 
-FILE_NAME = "recording.jsonl"
 _NAMES = {kind: name for name, kind in ENTRY_TYPES.items()}
 # Lets the index skip over a line's numbers.
 _START = re.compile(rb'\{"entry":"(\w+)","(case|key)":"([ !#-\[\]-~]*)",')
@@ -84,11 +84,11 @@ class Recording:
         return [entry for entry in self._run_entries if isinstance(entry, kind)]
 
     def entries_of(self, case_id: str) -> list[CaseEntry]:
-        entries = self._read(self._cases.get(case_id, ()))
+        entries = self._read(self._places_of(case_id))
         return [entry for entry in entries if isinstance(entry, CaseEntry)]
 
     def case(self, case_id: str) -> Case | None:
-        first = next(self._read(self._cases.get(case_id, [])[:1]), None)
+        first = next(self._read(self._places_of(case_id)[:1]), None)
         return first.content if isinstance(first, Planned) else None
 
     def has_preview(self, key: str) -> bool:
@@ -119,18 +119,23 @@ class Recording:
             for line in lines:
                 self._index(line)
 
+    def _places_of(self, case_id: str) -> list[_Place]:
+        """An id can hold a word that happens to be someone's password, and is then masked."""
+        return self._cases.get(case_id) or self._cases.get(redact(case_id, self._secrets), [])
+
     def _write_at_end(self, lines: bytes) -> None:
         """Over whatever a kill or a full disk has left after the last whole line."""
         with os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
             file.truncate(self._end)
             file.seek(max(0, self._end - 1))
-            if self._end and file.read(1) != b"\n":
-                file.write(b"\n")
-                self._end += 1
-            file.write(lines)
+            missing = b"\n" if self._end and file.read(1) != b"\n" else b""
+            file.write(missing + lines)
+        self._end += len(missing)
 
     def _index(self, line: bytes) -> None:
         place = _Place(self._lines + 1, self._end, len(line))
+        # First, so that an interruption leaves no place that the next line would overwrite.
+        self._lines, self._end = place.line, place.offset + place.size
         if match := _START.match(line):
             self._file(match[1] == b"preview", match[3].decode(), place)
         elif line.strip():
@@ -141,7 +146,6 @@ class Recording:
                 self._file(False, entry.case, place)
             else:
                 self._run_entries.append(entry)
-        self._lines, self._end = place.line, place.offset + place.size
 
     def _file(self, is_preview: bool, key: str, place: _Place) -> None:
         if is_preview:

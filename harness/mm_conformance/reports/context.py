@@ -1,8 +1,9 @@
 """What every report says about the run: who ran what, and how to repeat a case."""
 
 import json
+import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from mm_conformance.config import DEFAULT_ENGINE, DEFAULT_MODEL, Config, Target
@@ -11,6 +12,7 @@ from mm_conformance.judge.verdicts import CaseResult
 from mm_conformance.policy import Policy
 from mm_conformance.recording.entries import ReferenceLoaded, TargetLoaded
 from mm_conformance.recording.file import Recording
+from mm_conformance.redaction import MASK
 
 
 @dataclass(frozen=True)
@@ -100,14 +102,15 @@ def _command(config: Config, target: Target, policy: Policy) -> Iterator[str]:
         "dtype": [target.dtype],
         "declare": target.declare,
         "engine-python": [target.python],
-        "engine-option": [f"{name}={json.dumps(value)}" for name, value in target.options.items()],
-        "engine-env": [f"{name}={value}" for name, value in target.env.items()],
+        "engine-option": _settings({name: _as_typed(v) for name, v in target.options.items()}),
+        "engine-env": _settings(target.env),
         "layers": [config.layers],
         "reference": [config.reference] * (config.reference != default.reference),
         "reference-python": [config.reference_python],
         "allow-path": config.allow_paths,
         "allow-host": config.allow_hosts,
         "repeat": [config.repeat] * (config.repeat > 1),
+        "case-timeout": [config.case_timeout] * (config.case_timeout != default.case_timeout),
         "accept": policy.accept,
         **{
             name.replace("_", "-"): [getattr(policy, name)]
@@ -122,6 +125,16 @@ def _command(config: Config, target: Target, policy: Policy) -> Iterator[str]:
         yield from (_flag(name, str(value)) for value in values if value is not None)
     if config.trust_remote_code:
         yield "--trust-remote-code"
+
+
+def _as_typed(value: object) -> str:
+    is_word = isinstance(value, str) and re.fullmatch(r"[a-z][\w./-]*", value)
+    return str(value) if is_word and value not in ("true", "false", "null") else json.dumps(value)
+
+
+def _settings(settings: Mapping[str, str]) -> list[str]:
+    """A masked secret would take the place of the real one, in the config file or the shell."""
+    return [f"{name}={value}" for name, value in settings.items() if MASK not in value]
 
 
 def _flag(name: str, value: str) -> str:

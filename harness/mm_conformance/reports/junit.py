@@ -25,7 +25,8 @@ def junit(results: Results, context: Context) -> str:
         for target in results.targets
     ]
     # A reader that sees only this file must not find green where the run is not.
-    if problems := [problem for problem in results.problems if _is_news(problem, results)]:
+    stated = results.problems or [Problem("error", results.headline)] * (results.verdict == "error")
+    if problems := [problem for problem in stated if _is_news(problem, results)]:
         cases = [_problem_case(number, problem) for number, problem in enumerate(problems, 1)]
         suites.append(junit_xml.TestSuite("the whole run", cases))
     return _tidied([suite.build_xml_doc() for suite in suites])

@@ -10,6 +10,7 @@ from typing import TextIO
 
 import click
 
+from mm_conformance.engines.worker.logs import log_size
 from mm_conformance.judge.verdicts import CaseResult
 from mm_conformance.reports.escape import log_safe, one_line, shorten
 
@@ -33,6 +34,7 @@ class Progress:
         self._total = self._done = 0
         self._began = self._loading_since = self._last_line = time.monotonic()
         self._echoed: dict[Path, int] = {}
+        self.names_targets = False
 
     def loading(self, what: str) -> None:
         self._loading, self._loading_since = what, time.monotonic()
@@ -44,28 +46,38 @@ class Progress:
 
     def advance(self, case_id: str) -> None:
         self._done, self._loading = self._done + 1, ""
-        self._status(f"{self._count()} {case_id}", always=True)
+        self._status(f"{self._count()} (after {case_id})", always=True)
 
     def result(self, result: CaseResult) -> None:
         if self._phase == "the reference":
             self._done, self._loading = self._done + 1, ""
         noise = result.worst_noise
         detail = result.reason or (f"{noise.ratio:.1f} times the floor" if noise else "")
-        line = f"{result.id}  {detail}".rstrip()
+        where = f" on {result.target}" if self.names_targets else ""
+        line = f"{result.id}{where}  {detail}".rstrip()
         self.say(shorten(one_line(line), 400), label=result.status)
 
     def waiting(self, log: Path) -> None:
-        if self._verbose:
-            self._echo(log)
         if not self._loading:
             self._status(self._count())
             return
-        text = f"{self._loading}: {_clock(time.monotonic() - self._loading_since)}"
+        text = f"Waiting for {self._loading}: {_clock(time.monotonic() - self._loading_since)}"
         downloads = _DOWNLOAD.findall(_read_from(log, -400))
         if downloads and downloads[-1][0] != b"100%":
             share, have, size, left = (part.decode() for part in downloads[-1])
             text += f", downloading {have} of {size} ({share}), {left} left"
         self._status(text)
+
+    def echo(self, log: Path) -> None:
+        """With --verbose, shows the log's new lines."""
+        if not self._verbose:
+            return
+        start = min(self._echoed.get(log, 0), log_size(log))  # A long log gets cut.
+        fresh = _read_from(log, start)
+        whole_lines = fresh[: fresh.rfind(b"\n") + 1]
+        self._echoed[log] = start + len(whole_lines)
+        for line in whole_lines.decode(errors="replace").splitlines():
+            self.say(f"{log.stem} | {line}")
 
     def say(self, text: str, label: str = "") -> None:
         prefix = f"{label.upper():<6}" if label else ""
@@ -75,9 +87,7 @@ class Progress:
         self._write(f"{prefix}{log_safe(text)}\n")
 
     def finish(self) -> None:
-        """Clears the status, and shows the last of the engines' output."""
-        for log in list(self._echoed):
-            self._echo(log)
+        """Clears the status."""
         self._write("")
 
     def _count(self) -> str:
@@ -93,13 +103,6 @@ class Progress:
             self._write(shorten(log_safe(one_line(text)), width))
         elif always or time.monotonic() - self._last_line > _PLAIN_INTERVAL:
             self.say(one_line(text))
-
-    def _echo(self, log: Path) -> None:
-        fresh = _read_from(log, self._echoed.setdefault(log, 0))
-        whole_lines = fresh[: fresh.rfind(b"\n") + 1]
-        self._echoed[log] += len(whole_lines)
-        for line in whole_lines.decode(errors="replace").splitlines():
-            self.say(f"{log.stem} | {line}")
 
     def _write(self, text: str) -> None:
         if self._stream is None:

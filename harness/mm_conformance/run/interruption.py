@@ -1,28 +1,58 @@
-"""SIGTERM and SIGINT alike stop the work once, and leave the tidying alone."""
+"""SIGINT, SIGTERM and SIGHUP alike stop the work once, and leave the tidying alone."""
 
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from mm_conformance.errors import ConformanceError
+
+_RETRY_SECONDS = 0.05
 
 
 @contextmanager
-def interruptible() -> Iterator[None]:
+def interruptible() -> Iterator[threading.Event]:
+    """Yields an event that is set once a signal has come."""
+    signalled = threading.Event()
     if threading.current_thread() is not threading.main_thread():
-        yield
+        yield signalled
         return
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        numbers.append(signal.SIGHUP)
+    retry = threading.Timer(_RETRY_SECONDS, lambda: None)
 
     def stop(*_: object) -> None:
         # A runner follows SIGINT with SIGTERM, which must not cut the reports short.
-        for number in _SIGNALS:
-            signal.signal(number, lambda *_: None)
-        raise KeyboardInterrupt
+        if not signalled.is_set():
+            signalled.set()
+            raise KeyboardInterrupt
 
-    before = [signal.signal(number, stop) for number in _SIGNALS]
+    def signal_again() -> None:
+        signalled.clear()
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def on_swallowed(event: "sys.UnraisableHookArgs") -> None:
+        """Python drops what is raised within a finaliser, and the run would go on to its end."""
+        nonlocal retry
+        if isinstance(event.exc_value, KeyboardInterrupt):
+            retry = threading.Timer(_RETRY_SECONDS, signal_again)
+            retry.start()
+        else:
+            hook(event)
+
+    hook, sys.unraisablehook = sys.unraisablehook, on_swallowed
+    before = [signal.signal(number, stop) for number in numbers]
     try:
-        yield
+        yield signalled
+    except Exception as error:
+        # An extension module that is interrupted as it loads raises ImportError.
+        if signalled.is_set() and not isinstance(error, ConformanceError):
+            raise KeyboardInterrupt from error
+        raise
     finally:
-        for number, handler in zip(_SIGNALS, before, strict=True):
+        retry.cancel()
+        sys.unraisablehook = hook
+        for number, handler in zip(numbers, before, strict=True):
             signal.signal(number, handler)

@@ -7,46 +7,51 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from mm_conformance.errors import ConformanceError, InputError
-from mm_conformance.judge.verdicts import Problem, Results
-from mm_conformance.recording.file import FILE_NAME
+from mm_conformance.recording import FILE_NAME
 from mm_conformance.redaction import find_secrets, redact
-from mm_conformance.reports.files import write_reports
 from mm_conformance.reports.names import remove_reports
 
 _PREVIOUS = "recording.previous.jsonl"
 
 
 @contextlib.contextmanager
-def claimed(out: Path) -> Iterator[None]:
+def claimed(out: Path, *, records_afresh: bool = False) -> Iterator[None]:
     """From here on, the reports in `out` are this run's, however it ends."""
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(out / ".lock", timeout=0)
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"--out: another run is writing to {out}. Give each its own.") from None
-    except OSError as error:
-        raise InputError(f"--out: {out}: {error.strerror}. Give a folder to write to.") from None
-    try:
-        remove_reports(out)
-        _leave(out, Problem("error", "the run has not finished: it is under way, or was killed"))
-        yield
-    except ConformanceError as error:
-        text = redact(str(error), find_secrets())
-        with contextlib.suppress(ConformanceError):
-            _leave(out, Problem("error", text, bad_input=isinstance(error, InputError)))
-        raise
-    finally:
-        lock.release()
+    with contextlib.ExitStack() as stack:
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(out / ".lock", timeout=0))
+            remove_reports(out)
+            if records_afresh:
+                set_aside_last_run(out)
+        except Timeout:
+            problem = f"another run is writing to {out}. Give each its own."
+            raise InputError(f"--out: {problem}") from None
+        except OSError as error:
+            problem = f"{error.filename or out}: {error.strerror}. Give a folder to write to."
+            raise InputError(f"--out: {problem}") from None
+        try:
+            _leave(out, "the run has not finished: it is under way, or was killed")
+            yield
+        except BaseException as error:
+            text = str(error) or "the run was interrupted"
+            with contextlib.suppress(ConformanceError):
+                _leave(out, redact(text, find_secrets()), bad_input=isinstance(error, InputError))
+            raise
 
 
 def set_aside_last_run(out: Path) -> None:
     """A forgotten --resume must not cost the hours in a recording."""
     if (out / FILE_NAME).exists():
         (out / FILE_NAME).replace(out / _PREVIOUS)
-    for log in (out / "logs").glob("*.log"):
-        log.unlink()
+    for log in list((out / "logs").glob("*.log")):
+        (out / "logs" / "previous").mkdir(exist_ok=True)
+        log.replace(out / "logs" / "previous" / log.name)
 
 
-def _leave(out: Path, problem: Problem) -> None:
-    write_reports(out, Results(problems=(problem,), complete=False))
+def _leave(out: Path, text: str, *, bad_input: bool = False) -> None:
+    # These imports take a while, and an earlier run's reports must be gone before that.
+    from mm_conformance.judge.verdicts import Problem, Results
+    from mm_conformance.reports.files import write_reports
+
+    write_reports(out, Results(problems=(Problem("error", text, None, bad_input),), complete=False))

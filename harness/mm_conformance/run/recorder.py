@@ -9,7 +9,7 @@ from mm_conformance.cases.queries import build_query
 from mm_conformance.config import SELF_REFERENCE, Config, Target
 from mm_conformance.engines.protocol import TOP_K, EngineInfo
 from mm_conformance.engines.worker.client import WorkerError
-from mm_conformance.errors import InputError
+from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.judge.case import latest, skip_reason
 from mm_conformance.media.blank import blanked
 from mm_conformance.precision import parse_precision
@@ -60,10 +60,11 @@ def record_target(
     for case in cases:
         if not pending[case.id]:
             on_case(case)
-    if not todo:
-        return
     top_k = max(TOP_K, config.policy.top_k, *(case.top_k or 0 for case in cases))
     running = RunningTarget(session, target, recording.header.model_identity, top_k)
+    if not todo:
+        _check_still_the_same(recording, running)
+        return
     with timed(recording, "target"):
         try:
             _announce(session, recording, running, todo)
@@ -76,7 +77,7 @@ def record_target(
                     entry = _attempt(running, case, attempt, reference, config)
                     recording.append(entry)
                     failures = 0 if running.is_loaded else failures + 1
-                    if failures == MOST_FAILURES_IN_A_ROW and case is not todo[-1]:
+                    if failures >= MOST_FAILURES_IN_A_ROW and case is not todo[-1]:
                         raise WorkerError("crash", f"it failed {failures} times in a row")
                 session.progress.advance(case.id)
                 on_case(case)
@@ -110,17 +111,35 @@ def _announce(
     target, info = running.target, running.load()
     quantised = parse_precision(target.dtype, target.declare).weight_bits
     weights = running.save_weights() if quantised else None
-    loaded = TargetLoaded(target.label, running.identity, info, weights)
-    for earlier in recording.of_type(TargetLoaded):
-        if earlier.target == target.label and target_traits(earlier) != target_traits(loaded):
-            raise InputError(
-                f"--resume: {target.label}'s model, device or versions have changed since "
-                f"{recording.path} was begun. Run again without --resume."
-            )
-    recording.append(loaded)
+    _refuse_another_target(recording, running)
+    recording.append(TargetLoaded(target.label, running.identity, info, weights))
     for text in dict.fromkeys(text for case in cases for text in _inabilities(info, case)):
         session.progress.say(f"{target.label}: {text}")
     _warm_up(running, cases[0], session.config)
+
+
+def _check_still_the_same(recording: Recording, running: RunningTarget) -> None:
+    """With no case left to run, resuming would give an old verdict for a new engine."""
+    try:
+        _refuse_another_target(recording, running)
+        running.close()
+    except WorkerError as error:
+        raise ConformanceError(f"{running.target.label} no longer starts: {error}") from None
+    finally:
+        running.close(at_once=True)
+
+
+def _refuse_another_target(recording: Recording, running: RunningTarget) -> None:
+    label = running.target.label
+    for earlier in recording.of_type(TargetLoaded):
+        if earlier.target != label:
+            continue
+        info = running.load()
+        if target_traits(earlier) != target_traits(TargetLoaded(label, running.identity, info)):
+            raise InputError(
+                f"--resume: {label}'s model, device or versions have changed since "
+                f"{recording.path} was begun. Run again without --resume."
+            )
 
 
 def _inabilities(info: EngineInfo, case: Case) -> Iterator[str]:

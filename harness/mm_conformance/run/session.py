@@ -32,14 +32,16 @@ class Session:
         self, role: str, name: str, python: str | None, env: Mapping[str, str] | None = None
     ) -> Worker:
         log = self.out / "logs" / f"{re.sub(r'[^A-Za-z0-9._-]+', '-', name)[:100]}.log"
+        progress = self.progress
         return self.start_worker(
-            Launch(role, python, log, env or {}, self.secrets, self.progress.waiting)
+            Launch(role, python, log, env or {}, self.secrets, progress.waiting, progress.echo)
         )
 
 
 def open_session(config: Config, out: Path, progress: Progress) -> Session:
     holders = [holder for target in config.targets for holder in (target.env, target.options)]
     cache = Cache(config.cache_path, config.cache_megabytes)
+    progress.names_targets = len(config.targets) > 1
     return Session(config, out, progress, cache, secrets=find_secrets(*holders))
 
 

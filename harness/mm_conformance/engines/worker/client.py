@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 from mm_conformance.codec import MalformedError, from_data
 from mm_conformance.engines.worker import wire
+from mm_conformance.engines.worker.logs import log_size, log_tail
 from mm_conformance.errors import InputError
 from mm_conformance.redaction import redact
 
@@ -25,7 +26,7 @@ T = TypeVar("T")
 _FOLDER = Path(__file__).parent
 _POLL_SECONDS = 0.2
 _CLOSE_SECONDS = 10
-_TAIL_BYTES, _TAIL_LINES = 8000, 30
+_EXIT_SECONDS = 10
 _DEFAULT_ENV = {
     "PYTHONUNBUFFERED": "1",
     "TOKENIZERS_PARALLELISM": "false",
@@ -57,6 +58,8 @@ class Launch:
     secrets: tuple[str, ...] = ()
     on_wait: Callable[[Path], None] = lambda _: None
     """Called with the log, a few times a second, while a call takes its time."""
+    on_output: Callable[[Path], None] = lambda _: None
+    """Called with the log whenever that may have grown."""
 
 
 def find_python(python: str | None, role: str) -> str:
@@ -75,6 +78,7 @@ class Worker:
         self._ending = threading.Lock()
         self._status: str | None = None
         launch.log.parent.mkdir(parents=True, exist_ok=True)
+        self._log_start = log_size(launch.log)
         theirs_in, ours_out = os.pipe()
         ours_in, theirs_out = os.pipe()
         self._in, self._out = os.fdopen(ours_in, "rb", 0), os.fdopen(ours_out, "wb", 0)
@@ -104,6 +108,7 @@ class Worker:
     def call(self, name: str, kind: type[T], seconds: float, **arguments: Any) -> T:
         self._calls += 1
         deadline = time.monotonic() + seconds
+        self._launch.on_output(self._launch.log)
         try:
             for part in wire.pack({"id": self._calls, "name": name, "with": arguments}):
                 self._write(part, deadline)
@@ -112,36 +117,44 @@ class Worker:
                 raise MalformedError("it answers no call")
             if "error" not in reply:
                 return from_data(kind, reply.get("value"))
+        except KeyboardInterrupt:
+            self.kill()
+            raise
         except TimeoutError:
+            self.kill(show_stack=True)
             raise self._fatal("timeout", f"no reply within {seconds:g} s") from None
         except (EOFError, BrokenPipeError):
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._guardian.wait(2)
+                self._guardian.wait(_EXIT_SECONDS)
             raise self._fatal("crash", f"its process {_describe_status(self.kill())}") from None
         except MalformedError as error:
             raise self._fatal("crash", f"its reply makes no sense ({error})") from None
-        raise self._reported(str(reply["error"]), str(reply.get("message"))[:2000])
+        raise self._reported(str(reply["error"]), str(reply.get("message")))
 
     def close(self) -> None:
-        """Lets the engine tidy up, and then ends whatever is left."""
+        """Lets the engine tidy up, unless the run is being cancelled. Then ends what is left."""
         try:
-            if self._status is None:
+            if self._status is None and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
                 with contextlib.suppress(WorkerError):
                     self.call("close", type(None), _CLOSE_SECONDS)
         finally:
             self.kill()
             self._in.close()
             self._out.close()
+            self._launch.on_output(self._launch.log)
 
-    def kill(self) -> str:
+    def kill(self, *, show_stack: bool = False) -> str:
         """Safe from any thread. Returns the worker's exit status."""
         with self._ending:
             if self._status is None:
-                self._status = self._guardian.communicate()[0].decode(errors="replace")
+                # An interrupted first try has closed the lifeline, which then takes nothing.
+                lifeline = self._guardian.stdin
+                last_word = b"stack" if show_stack and lifeline and not lifeline.closed else None
+                self._status = self._guardian.communicate(last_word)[0].decode(errors="replace")
         return self._status
 
     def _reported(self, kind: str, message: str) -> WorkerError:
-        message = redact(message, self._launch.secrets)
+        message = redact(message, self._launch.secrets)[:2000]
         if kind == "missing":
             package, role = _DISTRIBUTIONS.get(message, message), self._launch.role
             return WorkerError(
@@ -155,44 +168,39 @@ class Worker:
 
     def _fatal(self, kind: str, message: str) -> WorkerError:
         self.kill()
-        return WorkerError(kind, message, log_tail(self._launch.log))
+        return WorkerError(kind, message, log_tail(self._launch.log, self._log_start))
 
     def _write(self, data: bytes, deadline: float) -> None:
         rest = memoryview(data)
         while rest:
-            self._wait([], [self._out], deadline)
+            self._wait(self._out.fileno(), select.POLLOUT, deadline)
             rest = rest[self._out.write(rest) or 0 :]
 
     def _read(self, size: int, deadline: float) -> bytearray:
         data = bytearray()
         while len(data) < size:
-            self._wait([self._in], [], deadline)
+            self._wait(self._in.fileno(), select.POLLIN, deadline)
             if not (chunk := self._in.read(min(size - len(data), 1 << 20))):
                 raise EOFError
             data += chunk
         return data
 
-    def _wait(self, readers: list[Any], writers: list[Any], deadline: float) -> None:
+    def _wait(self, descriptor: int, event: int, deadline: float) -> None:
+        poller = select.poll()  # `select` fails in a process that has over 1,024 open files.
+        poller.register(descriptor, event)
         while (left := deadline - time.monotonic()) > 0:
-            if any(select.select(readers, writers, [], min(left, _POLL_SECONDS))):
+            if poller.poll(1000 * min(left, _POLL_SECONDS)):
                 return
             if self._guardian.poll() is not None:
                 raise EOFError
+            self._launch.on_output(self._launch.log)
             self._launch.on_wait(self._launch.log)
         raise TimeoutError
 
 
-def log_tail(path: Path) -> str:
-    try:
-        with path.open("rb") as log:
-            log.seek(max(0, path.stat().st_size - _TAIL_BYTES))
-            lines = log.read().decode(errors="replace").splitlines()
-    except OSError:
-        return ""
-    return "\n".join([line for line in lines if line.strip()][-_TAIL_LINES:])
-
-
 def _describe_status(status: str) -> str:
+    if status == "None":
+        return "stopped answering"
     try:
         code = int(status)
         name = signal.Signals(-code).name if code < 0 else None

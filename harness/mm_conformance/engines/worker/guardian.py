@@ -1,7 +1,8 @@
 """Stands between the harness and a worker, so that nothing of the worker outlives either.
 
 Run as a script. Its standard input is a lifeline: one line of JSON, and then nothing until the
-harness closes it or dies. It keeps the worker's log, and prints the worker's exit status.
+harness closes it or dies; anything more asks for the worker's stack first. It keeps the worker's
+log, and prints the worker's exit status, or None if the worker was still running.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ import psutil
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LARGEST_LOG = 16 << 20
-_KILL_SECONDS = 3
+_KILL_SECONDS, _STACK_SECONDS = 3, 0.3
 
 
 def _prctl(option: int, value: int) -> None:
@@ -97,11 +98,15 @@ def _guard(order: dict[str, Any], is_stopped: Callable[[], bool]) -> int | None:
         logger.start()
         while worker.poll() is None and not is_stopped():
             if select.select([sys.stdin], [], [], 0.02)[0]:
+                if os.read(sys.stdin.fileno(), 16):
+                    worker.send_signal(signal.SIGUSR2)
+                    time.sleep(_STACK_SECONDS)
                 break
+        status = worker.poll()
     finally:
         _kill_descendants(worker)
     logger.join(1)
-    return worker.poll()
+    return status
 
 
 if __name__ == "__main__":

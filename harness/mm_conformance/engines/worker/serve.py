@@ -4,6 +4,7 @@ import faulthandler
 import importlib
 import importlib.util
 import os
+import signal
 import sys
 import time
 import traceback
@@ -89,7 +90,8 @@ class _Host:
 
 
 def serve(read_fd: int, write_fd: int) -> None:
-    faulthandler.enable()
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(signal.SIGUSR2, all_threads=False)  # Shows where a hang is.
     for descriptor in (read_fd, write_fd):
         os.set_inheritable(descriptor, False)
     host, own_pid = _Host(), os.getpid()

@@ -1,0 +1,66 @@
+"""The functions that `mm_conformance` exports."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mm_conformance.cases.model import Case
+from mm_conformance.cases.suite import load_suite, select, shard
+from mm_conformance.codec import MalformedError, from_data, to_data
+from mm_conformance.config import Config
+from mm_conformance.errors import InputError
+from mm_conformance.judge.verdicts import Results
+from mm_conformance.policy import Policy
+from mm_conformance.recording.file import Recording
+from mm_conformance.reports.progress import Progress
+from mm_conformance.run import commands
+from mm_conformance.run.interruption import interruptible
+from mm_conformance.run.out_folder import claimed
+from mm_conformance.run.session import open_session
+
+T = TypeVar("T", Config, Policy)
+
+
+def load_cases(config: Config) -> list[Case]:
+    """The cases that a run would take, with their media checked. Loads no model."""
+    config = _checked(Config, config)
+    return shard(select(load_suite(config), config.only, config.tags), config.shard)
+
+
+def run_cases(
+    config: Config, out: str | os.PathLike[str], *, resume: bool = False, quiet: bool = False
+) -> Results:
+    """As `mm-conformance run`: writes the recording and the reports to `out`.
+
+    Raises `InputError` for bad input that is found before a model loads. Whatever goes wrong
+    later is in the results. An interruption is raised once the partial reports are written.
+    """
+    progress = Progress(None if quiet else sys.stdout)
+    with interruptible() as signalled, claimed(Path(out), records_afresh=not resume):
+        try:
+            session = open_session(_checked(Config, config), Path(out), progress)
+            results = commands.run(session, resume=resume).results
+        finally:
+            progress.finish()
+    if signalled.is_set():
+        raise KeyboardInterrupt
+    return results
+
+
+def judge_recording(recording: str | os.PathLike[str], policy: Policy | None = None) -> Results:
+    """Of a recording or its folder, by default under its own policy. Writes nothing."""
+    source = Recording.open(Path(recording))
+    return commands.assess(source, _checked(Policy, policy or source.header.config.policy))
+
+
+def _checked(kind: type[T], value: T) -> T:
+    """Lists and paths are welcome where the annotations say tuples and strings."""
+
+    def leaf(item: Any) -> Any:
+        return os.fspath(item) if isinstance(item, os.PathLike) else item
+
+    try:
+        return from_data(kind, to_data(value, leaf))
+    except MalformedError as error:
+        raise InputError(f"{kind.__name__}: {error}. Correct that field.") from None

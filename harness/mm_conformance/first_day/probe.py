@@ -1,0 +1,14 @@
+"""Run as a script in any interpreter: prints the version of each named module that it has."""
+
+import importlib.metadata
+import importlib.util
+import json
+import sys
+
+if __name__ == "__main__":
+    _owners: "dict[str, list[str]]" = getattr(importlib.metadata, "packages_distributions", dict)()
+    _found = {}
+    for _module in filter(importlib.util.find_spec, sys.argv[1:]):
+        _names = _owners.get(_module)
+        _found[_module] = importlib.metadata.version(_names[0]) if _names else "?"
+    print(json.dumps(_found))
