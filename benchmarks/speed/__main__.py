@@ -134,7 +134,7 @@ def main(work: Path, vllm_python: Path) -> None:
     click.echo(
         f"\nThe reference reaches {figures['reached'] / 1e9:.0f} of this CPU's "
         f"{figures['peak'] / 1e9:.0f} GFLOPS in float32. Its weights take "
-        f"{figures['weights'] / 1e6:.0f} MB, and the baseline's peak is {baseline.megabytes:.0f} MB."
+        f"{figures['weights'] / 1e6:.0f} MB, and the baseline peaks at {baseline.megabytes:.0f} MB."
     )
 
 

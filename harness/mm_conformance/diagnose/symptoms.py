@@ -46,7 +46,9 @@ def stage_from_answer(failing: Failing) -> Located | None:
     return None
 
 
-def _prompt_stage(failing: Failing) -> Located:
+def _prompt_stage(failing: Failing) -> Located | None:
+    if failing.judgement.answer.prompt_ids is None:  # Media could account for another length.
+        return Located("prompt", "its length differs") if failing.kind == "text" else None
     scores, placeholders = failing.judgement.scores, failing.standard.facts.placeholder_ids
     ours, theirs = Counter(failing.judgement.answer.prompt_ids), Counter(scores.prompt_ids)
     counts = [sum(side[token] for token in placeholders) for side in (ours, theirs)]

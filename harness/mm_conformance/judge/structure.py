@@ -26,6 +26,9 @@ def first_prompt_difference(
 
 def prompt_flaws(answer: Answer, scores: Scores, facts: ModelFacts) -> Iterator[Flaw]:
     ours, theirs = answer.prompt_ids, scores.prompt_ids
+    if ours is None and answer.prompt_length not in (None, len(theirs)):
+        text = f"the prompt has {answer.prompt_length} tokens and the reference's {len(theirs)}"
+        yield Flaw("prompt", text, 0)
     if ours is None or (at := first_prompt_difference(ours, theirs, facts.placeholder_ids)) is None:
         return
 

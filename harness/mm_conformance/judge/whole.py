@@ -24,7 +24,7 @@ def subjects(recording: Recording, policy: Policy) -> list[Subject]:
 
 def mismatch(target: Target, info: EngineInfo, layers: int | None) -> str | None:
     """How an engine differs from the one that was asked for."""
-    if target.device and not same_device(target.device, info.device):
+    if target.device and info.device != "unknown" and not same_device(target.device, info.device):
         return f"--device: {target.label} runs on {info.device}, not on {target.device}."
     if info.dtype not in (target.dtype, "unknown"):
         return (
@@ -82,6 +82,9 @@ def _target_problems(
     judged = [result for result in results if result.status not in ("skip", "error")]
     if subject.info and (text := mismatch(subject.target, subject.info, config.layers)):
         yield Problem("error", text, label, bad_input=True)
+    unchecked = subject.target.device and subject.info and subject.info.device == "unknown"
+    if unchecked and "unknown-device" not in policy.accept:
+        yield Problem("error", weak_evidence("unknown-device"), label)
     if judged and not subject.info:
         yield Problem("error", f"the recording does not say what {label} ran on", label)
     for known in filter(subject.applies, policy.known_failures):

@@ -1,0 +1,171 @@
+"""One answer, right or wrong in one way."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from mm_conformance.policy import Policy
+from tests.judge.making import END, PROMPT, SIZE, exchange
+
+
+def flaw_of(results):
+    assert (results.verdict, results.exit_code) == ("fail", 1)
+    return results.cases[0].flaw
+
+
+def suppress_best_at(step):
+    def fault(logits):
+        logits[step, logits[step].argmax()] = -50
+
+    return fault
+
+
+def with_cell(table, row, column, value):
+    changed = table.copy()
+    changed[row, column] = value
+    return changed
+
+
+def test_rounding_passes_even_after_the_tokens_part(judge):
+    near_ties = exchange(steps=200)
+    assert judge(near_ties).exit_code == 0
+    assert judge(near_ties, policy=Policy(check="tokens")).exit_code == 1
+
+
+def test_four_times_the_noise_fails_where_top_5_passes(judge):
+    noisy = exchange(noise=0.2)
+    assert flaw_of(judge(noisy)).kind == "error"
+    assert judge(noisy, policy=Policy(check="top-k")).verdict == "pass"
+
+
+def test_one_bad_step_does_not_drown_in_a_long_answer(judge):
+    def glitch(logits):
+        logits[150] += np.random.default_rng(1).normal(0, 0.6, SIZE)
+
+    results = judge(exchange(steps=200, fault=glitch))
+    assert (flaw_of(results).kind, results.cases[0].divergence.step) == ("step", 150)
+
+
+def test_a_suppressed_best_token_fails_at_its_step(judge):
+    made = exchange(fault=suppress_best_at(7))
+    results = judge(made)
+    place = results.cases[0].divergence
+    assert flaw_of(results).step == place.step == 7
+    assert place.reference[0].token not in [candidate.token for candidate in place.target]
+    assert place.text_before == "".join(f" w{token}" for token in made.answer.tokens[:7])
+
+
+def test_logprobs_that_are_all_off_alike_fail(judge):
+    made = exchange()
+    shifted = made.answering(top_logprobs=made.answer.top_logprobs - 1)
+    assert flaw_of(judge(shifted)).kind == "offset"
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("check", ["noise", "tokens", "top-k"])
+def test_a_logprob_that_is_not_finite_fails_under_every_check(judge, value, check):
+    made = exchange(noise=0)
+    broken = made.answering(top_logprobs=with_cell(made.answer.top_logprobs, 3, 4, value))
+    flaw = flaw_of(judge(broken, policy=Policy(check=check)))
+    assert (flaw.kind, flaw.step) == ("not-finite", 3)
+
+
+def test_a_report_that_contradicts_itself_fails(judge):
+    made = exchange()
+    ids, tokens = made.answer.top_ids, made.answer.tokens
+    repeated = made.answering(top_ids=with_cell(ids, 2, 5, ids[2, 4]))
+    not_its_best = made.answering(tokens=(int(ids[0, 1]), *tokens[1:]))
+    out_of_range = made.answering(top_ids=with_cell(ids, 2, 5, SIZE))
+    kinds = [flaw_of(judge(each)).kind for each in (repeated, not_its_best, out_of_range)]
+    assert kinds == ["top-k", "top-k", "token"]
+
+
+@pytest.mark.parametrize("stop", ["stop", "length", None, "abort"])
+@pytest.mark.parametrize("steps", [0, 5])
+def test_stopping_early_fails_whatever_reason_it_gives(judge, stop, steps):
+    early = replace(exchange(steps=steps), max_tokens=24).answering(stop=stop)
+    results = judge(early)
+    assert (flaw_of(results).kind, results.cases[0].stage) == ("stop", "output")
+
+
+def test_stopping_where_the_reference_would_passes_without_an_end_token(judge):
+    ended = replace(exchange(steps=5, ends=True), max_tokens=24).answering(stop="stop")
+    assert judge(ended).verdict == "pass"
+
+
+def test_going_on_after_the_end_token_or_the_limit_fails(judge):
+    def end_at_3(logits):
+        logits[3, END] = 50
+
+    assert "after the end token" in flaw_of(judge(exchange(fault=end_at_3))).text
+    assert "over its limit" in flaw_of(judge(replace(exchange(), max_tokens=20))).text
+
+
+def test_media_counts_by_place_and_length_and_text_by_id(judge):
+    assert judge(exchange().answering(prompt_ids=(5, 99, 99, 6, 7))).verdict == "pass"
+    for prompt in [(5, *PROMPT), PROMPT[:-1], (5, 1, 1, 1, 6, 7), (1, 1, 5, 6, 7)]:
+        assert flaw_of(judge(exchange().answering(prompt_ids=prompt))).kind == "prompt"
+
+
+def test_a_prompts_length_is_checked_where_its_ids_are_missing(judge):
+    assert flaw_of(judge(exchange().answering(prompt_ids=None, prompt_length=9))).kind == "prompt"
+    assert judge(exchange().answering(prompt_ids=None, prompt_length=5)).exit_code == 3
+
+
+def test_float32_has_a_small_fixed_floor(judge):
+    assert judge(exchange(noise=2e-5, twin=None), dtype="float32").verdict == "pass"
+    assert judge(exchange(noise=5e-3, twin=None), dtype="float32").verdict == "fail"
+
+
+@pytest.mark.parametrize("noise", [0.05, 3])
+@pytest.mark.parametrize("damage", [np.nan, np.inf, "huge"])
+def test_a_broken_twin_never_gives_a_pass(judge, noise, damage):
+    made = exchange(noise=noise, twin=5)
+    if damage != "huge":
+        made = made.scoring(twin=np.full_like(made.scores.twin, damage))
+    results = judge(made)
+    assert results.exit_code == (1 if noise == 3 else 3)
+    assert results.cases[0].weaknesses == ("floor-at-bound",)
+
+
+def test_a_broken_reference_blames_no_target(judge):
+    made = exchange()
+    results = judge(made.scoring(reference=with_cell(made.scores.reference, 4, 0, np.nan)))
+    assert (results.exit_code, results.cases[0].status) == (3, "error")
+
+
+def test_tokens_alone_can_fail_but_pass_only_by_consent(judge):
+    accepted = Policy(accept=("tokens-only",))
+    assert judge(exchange(top_k=0)).exit_code == 3
+    assert judge(exchange(top_k=0), policy=accepted).exit_code == 0
+    assert judge(exchange(top_k=0, noise=2), policy=accepted).exit_code == 1
+
+
+def test_own_weights_show_a_fault_that_an_int4_floor_hides(judge):
+    def quantised(made, own_noise):
+        random, top = np.random.default_rng(2), made.answer.top_logprobs
+        own = made.scores.reference.copy()
+        own[:-1, -10:] = top + random.normal(0, own_noise, top.shape)
+        own[:-1, 0], own[:-1, 2:7] = own[:-1, -10], own[:-1, -10:].min(axis=1, keepdims=True)
+        return made.scoring(own=own, own_twin=own + random.normal(0, 0.05, own.shape))
+
+    made, declare = exchange(noise=1, twin=1), ("int4",)
+    assert judge(made, declare=declare).cases[0].weaknesses == ("coarse-floor",)
+    assert judge(quantised(made, 0.05), declare=declare).verdict == "pass"
+    assert "own weights" in flaw_of(judge(quantised(made, 0.3), declare=declare)).text
+    mis_scaled = quantised(exchange(noise=5, twin=1), 0.05)
+    assert "own weights" not in flaw_of(judge(mis_scaled, declare=declare)).text
+
+
+def test_top_k_means_what_vllm_means(judge):
+    def lift(rank):
+        def fault(logits):
+            logits[2, np.argsort(-logits[2])[rank]] = logits[2].max() + 0.1
+            logits[9:] = logits[9:, ::-1]  # Nothing after the first difference is compared.
+            logits[:, END] = -20
+
+        return exchange(noise=0, fault=fault)
+
+    verdicts = [judge(lift(rank), policy=Policy(check="top-k")).verdict for rank in (4, 5)]
+    assert verdicts == ["pass", "fail"]

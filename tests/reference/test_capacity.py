@@ -1,0 +1,37 @@
+import pytest
+
+from mm_conformance.engines.capacity import check_memory, free_memory, usable_cores
+
+
+def machine(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"sys/fs/cgroup/cpu.max": "150000 100000"},
+        {"proc/self/cgroup": "0::/jobs/one", "sys/fs/cgroup/jobs/cpu.max": "200000 100000"},
+        {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "20", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "10"},
+    ],
+)
+def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, files):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
+    assert usable_cores(machine(tmp_path / "free", {"sys/fs/cgroup/cpu.max": "max 100000"})) == 64
+    assert usable_cores(machine(tmp_path / "limited", files)) == 2
+
+
+def test_a_reference_that_cannot_fit_is_refused_with_the_remedy(tmp_path):
+    files = {
+        "proc/meminfo": "MemAvailable: 64000000 kB",
+        "sys/fs/cgroup/memory.max": "9000000000",
+        "sys/fs/cgroup/memory.stat": "anon 1000000000\nfile 7000000000",
+    }
+    assert free_memory(machine(tmp_path, files)) == 8e9
+    check_memory("small", 10**9, tmp_path)
+    with pytest.raises(MemoryError, match=r"8\.8 GB.*8\.0 GB are free.*`record`"):
+        check_memory("large", 2 * 10**9, tmp_path)
