@@ -11,6 +11,7 @@ WEAKNESSES = {
     "floor-at-bound": "the twin is too far from the reference to give a useful noise floor",
     "coarse-floor": "the declared quantisation hides small faults, and the target's own weights "
     "were not available for a tighter check",
+    "unknown-device": "the target does not tell its device, so --device could not be checked",
     "no-media": "no passing case depends on its media",
 }
 

@@ -1,0 +1,38 @@
+import pytest
+
+from mm_conformance.cases.discovery import bundled_root
+from tests.fakes.project import TARGET, Project
+from tests.fakes.toy import WORDS
+
+HOSTILE = (
+    '</script><script>document.title="owned"</script><img src=x onerror="document.title=1">'
+    "<!-- $style ${script} &amp; \x1b[2J\u202e"
+)
+
+
+@pytest.fixture(scope="package")
+def hostile():
+    return HOSTILE
+
+
+@pytest.fixture(scope="package")
+def compared(tmp_path_factory):
+    """A sound target and one that swaps channels, on every kind of case."""
+    faulty = {"fault": "channels-swapped", "when": "Describe"}
+    targets = [
+        {"name": "sound", "engine": TARGET},
+        {"name": "<b>port</b>", "engine": TARGET, "options": faulty},
+    ]
+    project = Project(tmp_path_factory.mktemp("compared"), ["apple"], targets=targets)
+    project.model(words=[f"{word}<i>" for word in WORDS])
+    apple, assets = project.picture("apple"), bundled_root() / "assets"
+    project.case("apple-again", prompt="Name it.", asset=apple, tags=["fruit"])
+    project.case("batch", prompt="Name it.", asset=apple, max_tokens=[8, 12], resize_factor=[1] * 6)
+    project.case(
+        "clip", prompt="Name it.", asset={"path": str(assets / "ball.mp4"), "num_frames": 4}
+    )
+    project.case("sound", prompt="Name it.", asset=str(assets / "phone-8k.wav"))
+    project.case("<u>hostile", prompt=HOSTILE)
+    outcome = project.run("--diagnosis-seconds=60")
+    assert outcome.code == 1, outcome.output
+    return outcome

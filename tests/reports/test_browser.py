@@ -1,0 +1,197 @@
+"""report.html in real Chromium."""
+
+import pytest
+from selenium.webdriver import Keys
+from selenium.webdriver.support.select import Select
+
+from mm_conformance.reports.escape import visible
+from tests.components import program
+from tests.fakes.project import TARGET, Project, wait_until
+from tests.reports.browser import chromium, requested
+
+pytestmark = pytest.mark.real
+
+
+class Page:
+    def __init__(self, browser):
+        self.browser = browser
+
+    def open(self, out, fragment=""):
+        self.browser.get("about:blank")
+        requested(self.browser)
+        self.url = (out / "report.html").as_uri()
+        self.browser.get(self.url + fragment)
+
+    def one(self, selector):
+        return self.browser.find_element("css selector", selector)
+
+    def all(self, selector):
+        return self.browser.find_elements("css selector", selector)
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map((e) => e.textContent)"
+        return self.browser.execute_script(script, selector)
+
+    @property
+    def rows(self):
+        return self.texts("#list tbody th")
+
+    def choose(self, name):
+        self.all("#list tbody th")[self.rows.index(name)].click()
+
+    def select(self, name, text):
+        Select(self.one(f"#{name}")).select_by_visible_text(text)
+
+    def press(self, *keys):
+        for key in keys:
+            self.browser.switch_to.active_element.send_keys(key)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium(program("chromium"), program("chromedriver")) as driver:
+        yield driver
+
+
+@pytest.fixture
+def page(browser, compared):
+    """Whatever a test does, the page asks for nothing but itself, and logs no error."""
+    page = Page(browser)
+    page.open(compared.out)
+    yield page
+    assert requested(browser) == [page.url]
+    assert browser.get_log("browser") == []
+
+
+def test_it_opens_on_the_verdict_the_finding_and_the_worst_case(page):
+    assert "<b>port</b> is the first that does not" in page.one("h1").text
+    assert "red and blue swapped" in page.one("#findings").text
+    assert page.rows[0] == "apple"
+    assert "cause channels-swapped" in page.one(".diagnosis").text
+
+
+def test_it_filters_by_status_tag_target_text_and_finding(page):
+    everything = page.rows
+    page.select("status", "fail")
+    assert page.rows == ["apple"]
+    page.select("target", "sound")
+    assert page.rows == []
+    page.select("status", "Any status")
+    assert (page.rows, page.texts("#list thead th")) == (everything, ["Case", "sound"])
+    page.select("tag", "fruit")
+    assert page.rows == ["apple-again"]
+    assert page.one("h2").text.startswith("apple-again")
+    page.select("tag", "Any tag")
+    page.one("#search").send_keys("APP")
+    assert page.rows == ["apple", "apple-again"]
+    page.one("#findings button").click()
+    assert page.rows == ["apple"]
+
+
+def test_targets_stand_side_by_side_and_differ_by_more_than_colour(page):
+    left, right = page.all(".answer")
+    assert left.rect["y"] == right.rect["y"] and left.rect["x"] < right.rect["x"]
+    assert page.texts(".outcome .badge") == ["✓ pass", "✗ fail"]
+    good, bad = (side.find_element("css selector", ".tokens button") for side in (left, right))
+    assert (
+        good.value_of_css_property("font-weight"),
+        bad.value_of_css_property("font-weight"),
+    ) == (
+        "400",
+        "700",
+    )
+
+
+def test_choosing_a_token_shows_both_sides_candidates(page, compared):
+    page.select("target", "<b>port</b>")
+    (place,) = (case["divergence"] for case in compared.results["cases"] if case["divergence"])
+
+    def shown(side):
+        first = {"target": 1, "reference": 4}[side]
+        columns = (page.texts(f".candidates td:nth-child({n})") for n in (first, first + 1))
+        return [(token.replace("·", " "), float(n)) for token, n in zip(*columns, strict=True)]
+
+    tokens = page.all(".tokens button")
+    tokens[7].click()
+    assert page.one("caption").text.startswith("Step 7: error")
+    assert shown("target")[0][0] == tokens[7].get_property("textContent")
+    tokens[place["step"]].click()
+    for side in ("target", "reference"):
+        assert shown(side) == [(c["token"], round(c["logprob"], 3)) for c in place[side]]
+
+
+def test_the_plot_puts_a_fault_above_the_floor_and_chooses_steps(page):
+    page.select("target", "<b>port</b>")
+    dots, floor = page.all("circle"), page.one(".floor").rect
+    assert len(dots) == 12
+    assert all(dot.rect["y"] + dot.rect["height"] < floor["y"] for dot in dots)
+    dots[9].click()
+    assert page.one("caption").text.startswith("Step 9:")
+
+
+def test_it_works_by_keyboard(page):
+    page.one("#target").send_keys(Keys.TAB)
+    page.press(Keys.ARROW_DOWN, Keys.ARROW_DOWN)
+    assert page.one("h2").text.startswith(page.rows[2])
+    page.press(Keys.TAB, Keys.HOME, Keys.ARROW_RIGHT, Keys.ARROW_RIGHT)
+    assert page.one("caption").text.startswith("Step 2:")
+
+
+def test_pictures_frames_and_sound_can_be_decoded(page):
+    def widths():
+        return [image.get_property("naturalWidth") for image in page.all("img")]
+
+    wait_until(lambda: widths() == [48], 30)
+    page.choose("clip")
+    wait_until(lambda: len(widths()) == 4 and all(widths()), 30)
+    page.choose("sound")
+    wait_until(lambda: (page.one("audio").get_property("duration") or 0) > 1, 30)
+
+
+def test_a_request_of_a_large_batch_is_drawn_when_it_is_opened(page):
+    page.choose("batch")
+    assert len(page.all(".request")) == 1
+    page.all(".part > summary")[5].click()
+    wait_until(lambda: len(page.all(".request")) == 2, 30)
+
+
+def test_hostile_text_stays_text(page, hostile):
+    page.choose("<u>hostile")
+    assert page.texts(".prompt p") == [f"user{visible(hostile)}"]
+    assert all(text.endswith("<i>") for text in page.texts(".tokens button"))
+    assert page.all("img, i, u, header b") == []
+    assert len(page.all("script")) == 4
+    assert page.browser.title.endswith("mm-conformance")
+
+
+def test_it_follows_the_system_into_the_dark_and_can_be_switched(page):
+    def brightness():
+        colour = page.one("body").value_of_css_property("background-color")
+        return int(colour.partition("(")[2].partition(",")[0])
+
+    def prefer(scheme):
+        features = [{"name": "prefers-color-scheme", "value": scheme}]
+        page.browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
+
+    prefer("light")
+    assert brightness() > 200
+    prefer("dark")
+    assert brightness() < 50
+    page.one("#theme").click()
+    assert brightness() > 200
+
+
+def test_an_address_leads_to_a_case(page, compared):
+    page.open(compared.out, "#clip")
+    assert page.one("h2").text.startswith("clip")
+
+
+def test_it_shows_broken_answers_without_media(page, tmp_path):
+    faults = {"nan": "not finite", "tokens-only": "gap", "no-stop": "(end)", "crash": "last words"}
+    faults["huge-token"] = "does not have"
+    targets = [{"name": name, "engine": TARGET, "options": {"fault": name}} for name in faults]
+    page.open(Project(tmp_path, ["apple"], targets=targets).run("--no-media").out)
+    for name, text in faults.items():
+        page.select("target", name)
+        assert text in page.one("#case").text
+        assert "apple.png (not embedded)" in page.one("#case").text

@@ -1,0 +1,138 @@
+"""Whatever a case or a model says, each report keeps its structure."""
+
+import io
+import json
+import re
+import shlex
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from mm_conformance.cases.suite import matches
+from mm_conformance.config import Config
+from mm_conformance.judge.verdicts import (
+    Candidate,
+    CaseResult,
+    Divergence,
+    Finding,
+    Problem,
+    Results,
+)
+from mm_conformance.policy import Policy
+from mm_conformance.reports.context import Context, Side
+from mm_conformance.reports.escape import one_line, visible
+from mm_conformance.reports.html.page import html_report
+from mm_conformance.reports.junit import junit
+from mm_conformance.reports.progress import Progress
+from mm_conformance.reports.results_json import results_json
+from mm_conformance.reports.summary import summary
+from mm_conformance.reports.terminal import closing_lines
+
+PIECES = [
+    *("`", "```", "~~~", "\n", "\r", "|", "\\", "@octocat", "[a](b)", "\n# ", " ", "\t", "*", "'"),
+    *("</script>", "<!--", "-->", "]]>", "<img src=x>", "&amp;", "&#0;", '"', "$style", "$(id)"),
+    *("::error::", "##[group]", "\x00", "\x1b[2J", "\x85", "\ud800", "\u2028", "\u202e", "\uffff"),
+]
+hostile = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=8).map(
+    lambda pieces: "".join(pieces) + "x"
+)
+seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
+
+
+def saying(text):
+    """Results and a context with the text in every field that takes any."""
+    candidates = (Candidate(text, -1.0),)
+    case = CaseResult(
+        *(text, text, "fail", text, text, text, text, (text,)),
+        divergence=Divergence(0, 1, text, candidates, candidates, 1.0, 0.1),
+        text=text,
+        reference_text=text,
+        ruled_out=(text,),
+        evidence=text,
+        log_tail=text,
+    )
+    finding, problem = (
+        Finding(text, text, text, text, (text,)),
+        Problem("fail", text, text, False, text),
+    )
+    side = Side(text, text, text, text, text, text, (text,), {text: text})
+    context = Context(Config(model=text), text, (side,), side, {text: "mm-conformance run"})
+    return Results((case,), (problem,), (text,), (finding,), (text,)), context
+
+
+@seeded
+@given(hostile)
+def test_junit(text):
+    def tree(text):
+        return ElementTree.fromstring(junit(*saying(text)).encode())
+
+    assert [node.tag for node in tree(text).iter()] == [node.tag for node in tree("x").iter()]
+    assert tree(text).find(".//testcase").get("name") == one_line(text)
+
+
+@seeded
+@given(hostile)
+def test_markdown(text):
+    def outside_code(text):
+        blocks = MarkdownIt("commonmark").enable("table").parse(summary(*saying(text)))
+        tokens = [token for block in blocks for token in block.children or [block]]
+        return [(token.type, token.content if token.type == "text" else "") for token in tokens]
+
+    assert outside_code(text) == outside_code("x")
+
+
+class Markup(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(html_report(*saying(text), None, Policy()).encode().decode())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, attributes))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+@seeded
+@given(hostile)
+def test_html(text):
+    page = Markup(text)
+    assert page.tags == Markup("x").tags
+    assert visible(text) in page.texts
+    (cases,) = (part for part in page.texts if part.startswith('{"targets"'))
+    assert "<" not in cases
+    assert json.loads(cases)["rows"][0]["id"] == visible(text)
+
+
+@seeded
+@given(hostile)
+def test_results_json(text):
+    (case,) = json.loads(results_json(*saying(text)).encode())["cases"]
+    assert case["id"] == case["reason"] == case["text"] == text
+
+
+@seeded
+@given(hostile)
+def test_terminal(text):
+    results, context = saying(text)
+    progress = Progress(stream := io.StringIO())
+    progress.advance(text)
+    progress.result(results.cases[0])
+    for line in closing_lines(results, context, Path("out")):
+        progress.say(line)
+    assert not re.search(r"(?m)^\s*::|##\[|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202e]", stream.getvalue())
+
+
+@seeded
+@given(hostile)
+def test_the_command_to_repeat_a_case_selects_it(text):
+    results, context = saying(text)
+    words = shlex.split(context.repeat_command(results.cases[0]))
+    pattern = words[3] if words[2] == "--only" else words[2].removeprefix("--only=")
+    assert len(words) <= 4
+    assert matches(text, pattern) and not matches(f"other{text}", pattern)

@@ -1,0 +1,65 @@
+"""Secrets appear in no recording, log or report."""
+
+import io
+import os
+
+import pytest
+
+from mm_conformance.engines.worker import guardian
+from mm_conformance.redaction import find_secrets, masked, redact
+
+SECRETS = {
+    "inherited": "hf_inherited0123",
+    "variable": 'flagged"value<&0123',
+    "option": "sk-option-0123",
+    "header": "nested-bearer-0123",
+    "proxy": "proxy-pass-0123",
+    "short": "zq7x",
+}
+
+
+def test_an_engine_that_prints_and_raises_secrets_leaks_none(project):
+    project.env |= {
+        "HF_TOKEN": SECRETS["inherited"],
+        "TOY_MIRROR": f"https://user:{SECRETS['proxy']}@mirror.invalid",
+    }
+    outcome = project.run(
+        "--verbose",
+        f"--engine-env=TOY_TOKEN={SECRETS['variable']}",
+        f"--engine-env=TOY_PASSWORD={SECRETS['short']}",
+        api_key=SECRETS["option"],
+        headers=[{"Authorization": f"Bearer {SECRETS['header']}"}],
+        say=f"keys: $HF_TOKEN $TOY_TOKEN $TOY_MIRROR {SECRETS['option']} {SECRETS['header']}",
+        fault="raise",
+        when="birch",
+    )
+    assert "keys: *** *** https://user:***@mirror.invalid *** ***" in outcome.output
+    assert outcome.cases["birch"]["reason"].endswith("a kernel failed ***")
+    assert "***" not in outcome.cases["birch"]["repeat"]
+    files = [*project.out.rglob("*"), *(project.folder / "cache").rglob("*")]
+    written = b"".join(path.read_bytes() for path in files if path.is_file())
+    everything = written.decode(errors="replace") + outcome.output
+    # By their first letters, which no escaping changes.
+    assert [text for text in SECRETS.values() if text[:7] in everything] == []
+
+
+def test_a_password_that_is_also_a_word_in_a_case_costs_nothing(project):
+    project.env["POSTGRES_PASSWORD"] = "password"
+    project.case("password-field", prompt="Read the password.", asset=project.picture("form"))
+    assert list(project.run().statuses.values()) == ["pass"] * 4
+
+
+@pytest.mark.parametrize("cut", range(1, 16))
+def test_a_secret_that_arrives_in_two_pieces_is_masked(tmp_path, monkeypatch, cut):
+    text = b"a s3cr3t-s3cr3t b"
+    pieces = iter([text[:cut], text[cut:], b""])
+    with monkeypatch.context() as patch, io.FileIO(os.devnull) as source:
+        patch.setattr(os, "read", lambda *_: next(pieces))
+        guardian._keep_log(source, tmp_path / "log", [b"s3cr3t-s3cr3t"])
+    assert (tmp_path / "log").read_bytes() == b"a *** b"
+
+
+def test_ordinary_settings_are_not_secrets():
+    settings = {"max_tokens": 123456789, "tokenizer": "org/tokenizer", "use_auth_token": True}
+    assert masked(settings) == settings
+    assert redact(str(settings), find_secrets(settings)) == str(settings)
