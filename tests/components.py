@@ -1,10 +1,13 @@
 """Finds the real components that tests run against. In CI, a missing one is a failure."""
 
+import functools
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 ROOT = Path(__file__).parent.parent
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -38,11 +41,29 @@ def program(name):
 
 def interpreter(stack):
     """The Python of a stack's environment: named in a variable, or built by scripts/make-env."""
-    variable = f"MMC_TEST_{stack.upper()}_PYTHON"
+    variable = f"MMC_TEST_{stack.upper().replace('-', '_')}_PYTHON"
     python = Path(os.environ.get(variable, ROOT / ".venvs" / stack / "bin" / "python"))
+    if variable not in os.environ and os.environ.get("MMC_TEST_BUILD"):
+        _build(stack)
     if not python.exists():
-        missing(f"no {stack} environment: run `scripts/make-env {stack}` or set {variable}")
+        missing(f"no {stack} environment: use scripts/test, or set {variable}")
     return str(python)
+
+
+@functools.cache
+def _build(stack):
+    # .ci/run may be building it already.
+    with FileLock(ROOT / ".venvs" / f"{stack}.lock"):
+        done = subprocess.run([ROOT / "scripts/make-env", stack], capture_output=True, text=True)
+    if done.returncode:
+        missing(f"the {stack} environment cannot be built:\n{done.stderr[-2000:]}")
+
+
+def downloaded(model):
+    """The model's folder in the Hugging Face cache."""
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
 
 
 def vllm_flags(*, one_process=True):
@@ -54,3 +75,9 @@ def vllm_flags(*, one_process=True):
         *(f"--engine-env={name}={value}" for name, value in variables.items()),
         *(f"--engine-option={option}" for option in options),
     ]
+
+
+if __name__ == "__main__":
+    # .ci/run fetches the models while it lints.
+    for name in (SMOLVLM, SMOLVLM2, SMOLLM2, WHISPER):
+        downloaded(name)

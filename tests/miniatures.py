@@ -125,6 +125,14 @@ def qwen2_audio(folder, audio_token="<|AUDIO|>"):
     return _save(folder, t.Qwen2AudioForConditionalGeneration(config), processor)
 
 
+def llama(folder):
+    """Text only."""
+    import transformers as t
+
+    tokenizer = _tokenizer()
+    return _save(folder, t.LlamaForCausalLM(t.LlamaConfig(**_language_model(tokenizer))), tokenizer)
+
+
 def with_fault(source, folder, *, scale=None, config=None, processor=None):
     """A copy of a checkpoint folder with a planted fault.
 
@@ -242,7 +250,8 @@ def _save(folder, model, processor):
         for name, weight in model.named_parameters():
             weight.copy_(_random_weight(name, weight.shape))
         # A trained model does not answer with a placeholder, or with an id that has no token.
-        model.get_output_embeddings().weight[processor.tokenizer.vocab_size :] = 0
+        tokenizer = getattr(processor, "tokenizer", processor)
+        model.get_output_embeddings().weight[tokenizer.vocab_size :] = 0
     # As in published checkpoints, so that loading in bfloat16 rounds no weight.
     model.to(torch.bfloat16).save_pretrained(folder)
     processor.save_pretrained(folder)

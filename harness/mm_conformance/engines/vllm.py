@@ -62,8 +62,12 @@ class VllmEngine:
 
     def defaults(self) -> dict[str, Any]:
         setup = self.setup
-        return {"model": setup.model, "dtype": setup.dtype, "disable_log_stats": False} | {
-            name: value for name, value in setup.hub_options.items() if value
+        return {
+            "model": setup.model,
+            "dtype": setup.dtype,
+            "disable_log_stats": False,
+            "enable_mm_embeds": True,
+            **{name: value for name, value in setup.hub_options.items() if value},
         }
 
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
