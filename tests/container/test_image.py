@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import constants
 
-from tests.components import SMOLVLM, interpreter, missing, program
+from tests.components import SMOLVLM, downloaded, interpreter, missing, program
 from tests.container.podman import BUILD_ARGS, build, output_of
 
 pytestmark = pytest.mark.real
@@ -19,27 +19,27 @@ VLLM_IMAGE = "localhost/mm-conformance-test:vllm"
 # PYTHONPATH is set, and holds something that the harness must not import.
 VLLM_DOCKERFILE = """
 FROM {base}
-RUN apt-get update -qq && apt-get install -qq --no-install-recommends libnuma1 g++
+RUN apt-get update -qq && apt-get install -qq --no-install-recommends libnuma1
 RUN python3 -m venv --without-pip /opt/venv && cp -a /packages/. /opt/venv/lib/*/site-packages
 RUN mkdir /opt/vendor && echo 'raise SystemExit(99)' > /opt/vendor/junit_xml.py
 ENV PATH=/opt/venv/bin:$PATH PYTHONPATH=/opt/vendor VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 \
     VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_OMP_THREADS_BIND=nobind VLLM_HOST_IP=127.0.0.1 \
-    VLLM_ENABLE_V1_MULTIPROCESSING=0
+    VLLM_ENABLE_V1_MULTIPROCESSING=0 GLOO_SOCKET_IFNAME=lo TORCH_COMPILE_DISABLE=1
 USER 2000
 ENTRYPOINT ["vllm", "serve"]
 """
 LIST_PACKAGES = """
 dpkg-query --show
-python3 -c 'import importlib.metadata as m; print(sorted((d.name, d.version) for d in m.distributions()))'
+python3 -c 'from importlib.metadata import distributions
+print(sorted((each.name, each.version) for each in distributions()))'
 find /opt/venv /usr -type f -printf '%p %s %T@\n' | sort | sha256sum
 """
 
 
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
-    snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    downloaded(SMOLVLM)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("MM_CONFORMANCE_CACHE_DIR", str(tmp_path / "cache"))
     (tmp_path / "checkout").mkdir()
     monkeypatch.chdir(tmp_path / "checkout")
     return tmp_path / "checkout"

@@ -1,4 +1,4 @@
-"""GitHub's OpenAPI description and example events, as .ci/install-container-tools fetches them."""
+"""GitHub's OpenAPI description and example events, as .ci/install-programs fetches them."""
 
 import copy
 import functools
@@ -14,7 +14,7 @@ from tests.components import ROOT, missing
 def _load(name):
     path = ROOT / ".venvs" / "tools" / "share" / "github" / name
     if not path.exists():
-        missing(f"no {name}: run .ci/install-container-tools")
+        missing(f"no {name}: run .ci/install-programs")
     return json.loads(path.read_bytes(), object_hook=_allow_null)
 
 

@@ -5,7 +5,9 @@ import re
 import pytest
 import yaml
 
+from mm_conformance.cli.main import main
 from mm_conformance.container.presets import PRESETS
+from mm_conformance.github.inputs import container_arguments, harness_arguments, read_inputs
 from mm_conformance.github.workflow import starter_workflow
 from tests.components import ROOT, program
 from tests.container.podman import output_of
@@ -45,7 +47,9 @@ def test_zizmor(workflows):
 @pytest.mark.real
 def test_shellcheck():
     shellcheck = program("shellcheck")
-    scripts = [*ROOT.glob("scripts/install-*"), ROOT / ".ci/install-container-tools"]
+    files = [path for folder in ("scripts", ".ci") for path in (ROOT / folder).iterdir()]
+    scripts = [f for f in files if f.is_file() and re.match(rb"#!.*sh\n", f.read_bytes())]
+    assert ROOT / ".ci/run" in scripts
     assert output_of(shellcheck, *scripts) == ""
     for step in (step for action in ACTIONS.values() for step in load(action)["runs"]["steps"]):
         assert output_of(shellcheck, "--shell=bash", "-", input=step["run"]) == ""
@@ -57,6 +61,37 @@ def test_the_examples_use_only_inputs_that_exist(workflows):
     assert {step["uses"] for step in ours} == set(ACTIONS)
     for step in ours:
         assert set(step["with"]) <= set(load(ACTIONS[step["uses"]])["inputs"])
+
+
+def test_the_examples_make_commands_that_the_harness_takes(workflows, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "shards/1").mkdir(parents=True)
+    (tmp_path / "shards/1/recording.jsonl").touch()
+    (tmp_path / "init.json").write_text('{"targets": [{"engine": "vllm"}]}')
+    commands = set()
+    for path in workflows:
+        # A starter workflow comes with a config file.
+        config = {"config": "init.json"} if path.parent == tmp_path else {}
+        steps = [step for job in load(path)["jobs"].values() for step in job["steps"]]
+        for given in (
+            s["with"] | config for s in steps if ACTIONS.get(s.get("uses")) == "action.yml"
+        ):
+            inputs = read_inputs(
+                {f"INPUT_{name}": re.sub(r"\$\{\{.*?\}\}", "1", v) for name, v in given.items()}
+            )
+            harness, launcher = harness_arguments(inputs), container_arguments(inputs, "name")
+            for name, *arguments in filter(None, (harness, launcher)):
+                main.get_command(None, name).make_context(name, arguments)
+                commands.add(name)
+    assert commands == {"container", "run", "record", "score", "merge"}
+
+
+def test_every_input_that_is_passed_on_is_a_flag():
+    names = set(load("action.yml")["inputs"]) - {"args", "recordings", "command", "base-image"}
+    inputs = {**dict.fromkeys(names, "1"), "command": "run"}
+    for name, *arguments in (harness_arguments(inputs), container_arguments(inputs, "name")):
+        flags = {flag for option in main.get_command(None, name).params for flag in option.opts}
+        assert {word.partition("=")[0] for word in arguments if word[0] == "-"} <= flags
 
 
 def test_the_run_step_gets_every_input_but_the_token():

@@ -1,6 +1,5 @@
 """The two steps of action.yml. Only the second is given the GitHub token."""
 
-import json
 import secrets
 import shutil
 import signal
@@ -9,12 +8,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import junit_xml
-
 from mm_conformance.container.arguments import target_settings, value_of
 from mm_conformance.container.launch import handling_signals, remove_container
 from mm_conformance.errors import EXIT_CODES, ConformanceError, InputError
-from mm_conformance.files import write_atomically
 from mm_conformance.github import runner
 from mm_conformance.github.check import annotations
 from mm_conformance.github.context import read_context
@@ -27,10 +23,11 @@ from mm_conformance.github.inputs import (
     what_to_publish,
 )
 from mm_conformance.github.publish import Report, changes_since, connect, publish
-from mm_conformance.github.results import STATUSES, Results, load_results, results_or_error
+from mm_conformance.github.results import Results, load_results, results_or_error
 from mm_conformance.github.rows import Job
+from mm_conformance.judge import verdicts
 from mm_conformance.redaction import find_secrets, redact
-from mm_conformance.reports.escape import code_block, one_line
+from mm_conformance.reports.files import write_reports
 from mm_conformance.reports.names import remove_reports
 
 _FILES = {
@@ -40,6 +37,7 @@ _FILES = {
     "report": "report.html",
     "recording": "recording.jsonl",
 }
+_RECORDED = "## mm-conformance: recorded\n\nNothing is judged until a job runs `command: score`.\n"
 
 
 def run_step(environ: Mapping[str, str]) -> int:
@@ -59,6 +57,11 @@ def run_step(environ: Mapping[str, str]) -> int:
     except OSError as error:
         code, problem = ConformanceError.exit_code, str(error)
 
+    if inputs["command"] == "record" and code == 0 and Path(paths["recording"]).is_file():
+        # The step has done its part, but a recording is not a pass.
+        runner.set_outputs(environ, {"verdict": "error", "exit-code": "0"})
+        runner.add_to_summary(environ, _RECORDED)
+        return 0
     results = _agreeing_results(out, code)
     if results is None:
         code = code if code == InputError.exit_code else ConformanceError.exit_code
@@ -173,25 +176,9 @@ def _agreeing_results(out: Path, code: int) -> Results | None:
 
 def _write_error_reports(out: Path, problem: str) -> None:
     """The files that the outputs name, for a harness that never got to write them."""
-    results = {
-        "format": 1,
-        "verdict": "error",
-        "complete": False,
-        "headline": problem,
-        "counts": dict.fromkeys(STATUSES, 0),
-        "problems": [problem],
-        "cases": [],
-        "seconds": {"target": 0.0, "reference": 0.0, "diagnosis": 0.0},
-    }
-    case = junit_xml.TestCase("run", classname="mm-conformance", elapsed_sec=0.001)
-    case.add_error_info(one_line(problem))
-    suite = junit_xml.TestSuite("mm-conformance", [case])
-    summary = f"## mm-conformance: could not be judged\n\n{code_block(problem)}\n"
+    problems = (verdicts.Problem("error", problem),)
     try:
         out.mkdir(parents=True, exist_ok=True)
-        remove_reports(out)
-        write_atomically(out / _FILES["results"], json.dumps(results, indent=2) + "\n")
-        write_atomically(out / _FILES["junit"], junit_xml.to_xml_report_string([suite]))
-        write_atomically(out / _FILES["summary"], summary)
-    except OSError as error:
+        write_reports(out, verdicts.Results(problems=problems, complete=False))
+    except (ConformanceError, OSError) as error:
         runner.warn(f"could not write the reports: {error}")

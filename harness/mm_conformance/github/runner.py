@@ -65,7 +65,11 @@ def write_summary(
         lead.append(code_span(shorten(results.headline, 1000)))
         lead += ["`summary.md` was cut to fit; the job's results have it."] if body else []
         text = "\n\n".join(lead) + "\n"
-    _append(environ.get("GITHUB_STEP_SUMMARY"), text)
+    add_to_summary(environ, text)
+
+
+def add_to_summary(environ: Mapping[str, str], markdown: str) -> None:
+    _append(environ.get("GITHUB_STEP_SUMMARY"), markdown)
 
 
 def _command(name: str, message: str, **properties: str) -> None:
