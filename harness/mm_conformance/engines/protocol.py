@@ -2,16 +2,19 @@
 
 import importlib.metadata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass, field, fields
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from mm_conformance.codec import IdTable, LogprobTable
+from mm_conformance.codec import IdTable, LogprobTable, MalformedError, from_data
 from mm_conformance.precision import Precision
 from mm_conformance.query import Modality, Query
 
 TOP_K = 10
+UNKNOWN = "unknown"
+
+T = TypeVar("T")
 
 
 class SetupError(Exception):
@@ -50,6 +53,7 @@ class EngineInfo:
 
     device: str
     dtype: str
+    """Either is `unknown` where the engine does not tell."""
     versions: dict[str, str] = field(default_factory=dict)
     lacks: dict[str, str] = field(default_factory=dict)
     """Why it cannot take `image`, `video` or `audio`, for each that the model has and it lacks."""
@@ -82,6 +86,8 @@ class Answer:
     first_token_seconds: float | None = None
     statistics: dict[str, float] = field(default_factory=dict)
     """What the engine says about scheduling. Recorded, and never judged."""
+    prompt_length: int | None = None
+    """For an engine that counts its prompt's tokens, and does not give them."""
 
     def __post_init__(self) -> None:
         shape = self.top_ids.shape
@@ -122,3 +128,12 @@ def reject_unknown_options(setup: Setup, *known: str) -> None:
         if name not in known:
             remedy = f"Use one of: {', '.join(known)}." if known else "This engine has none."
             raise SetupError(f"--engine-option: {name!r} is unknown. {remedy}")
+
+
+def read_options(setup: Setup, kind: type[T]) -> T:
+    """The options as a dataclass, whose fields give their names, types and defaults."""
+    reject_unknown_options(setup, *(each.name for each in fields(kind)))  # type: ignore[arg-type]
+    try:
+        return from_data(kind, setup.options)
+    except MalformedError as error:
+        raise SetupError(f"--engine-option: {error}. Correct the value.") from None

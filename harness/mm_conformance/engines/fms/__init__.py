@@ -1,0 +1,1 @@
+"""IBM's Foundation Model Stack, as a target and as the reference."""

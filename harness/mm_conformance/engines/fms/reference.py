@@ -1,0 +1,84 @@
+"""FMS as the reference and its twin."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from mm_conformance.codec import Array
+from mm_conformance.engines.capacity import usable_cores
+from mm_conformance.engines.fms.generation import generate
+from mm_conformance.engines.fms.loading import (
+    decoder_input,
+    embedding_of,
+    language_model,
+    load_model,
+)
+from mm_conformance.engines.fms.target import describe
+from mm_conformance.engines.prompting import Prompter
+from mm_conformance.engines.protocol import TOP_K, Answer, Refusal, Setup
+from mm_conformance.engines.scoring import Job
+from mm_conformance.engines.transformers.loading import moved
+from mm_conformance.engines.transformers.reference import TransformersReference, model_facts
+from mm_conformance.engines.transformers.twin import Arithmetic, build_twin
+from mm_conformance.precision import Precision
+from mm_conformance.query import Query
+
+
+class FmsReference(TransformersReference):
+    """Prompts and scores as the transformers reference does, with FMS's logits."""
+
+    def __init__(self, setup: Setup) -> None:
+        torch.set_num_threads(usable_cores())
+        torch.set_grad_enabled(False)
+        self.prompter = Prompter(setup)
+        self.model = load_model(setup, self.prompter)
+        self.info = describe(self.model, self.prompter, setup)
+        self.facts = model_facts(self.prompter, language_model(self.model).head.out_features)
+        self._latest_twin = Precision(), self.model
+
+    def generate(self, queries: Sequence[Query]) -> list[Answer]:
+        return [generate(self.model, self.prompter, [query], TOP_K)[0] for query in queries]
+
+    def logits(self, job: Job, inputs: dict[str, Any]) -> Any:
+        if job.weights:
+            raise Refusal("FMS cannot take the target's weights. Use --reference transformers")
+        model, arithmetic = self._at(job.precision), Arithmetic(job.precision)
+        inputs = moved(inputs, "cpu", getattr(torch, job.precision.dtype))
+        answer = torch.tensor([job.tokens], dtype=torch.int64)
+        with arithmetic:
+            # Apart, since a placeholder in the answer is no place for an image.
+            parts = (
+                decoder_input(model, inputs["input_ids"], inputs),
+                decoder_input(model, answer, {}),
+            )
+            arithmetic.in_language_model = True
+            return model(torch.cat(parts, dim=1), last_n_tokens=len(job.tokens) + 1)[0]
+
+    def embed(self, query: Query) -> dict[str, Array]:
+        inputs = self.prompter.encode([query])
+        embeddings = decoder_input(self.model, inputs["input_ids"], inputs)[0].numpy()
+        slots = np.isin(inputs["input_ids"][0].numpy(), self.facts.placeholder_ids)
+        return {"embeds": embeddings[slots]}
+
+    def _at(self, precision: Precision) -> Any:
+        if precision == Precision():
+            return self.model
+        if self._latest_twin[0] != precision:
+            self._latest_twin = precision, build_twin(_AsTransformers(self.model), precision).model
+        return self._latest_twin[1]
+
+
+class _AsTransformers(torch.nn.Module):  # type: ignore[misc]
+    """What `build_twin` asks of a model."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self.config = model, model.config
+
+    def get_input_embeddings(self) -> Any:
+        return embedding_of(self.model)
+
+    def get_output_embeddings(self) -> Any:
+        return language_model(self.model).head

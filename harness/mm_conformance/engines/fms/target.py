@@ -1,0 +1,47 @@
+"""FMS as the engine under test."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mm_conformance.engines.fms.generation import generate
+from mm_conformance.engines.fms.loading import embedding_of, language_model, load_model
+from mm_conformance.engines.prompting import Prompter
+from mm_conformance.engines.protocol import Answer, EngineInfo, Setup, read_options, versions_of
+from mm_conformance.engines.transformers.devices import allow_tf32, devices_of, find_device
+from mm_conformance.query import Query
+
+
+@dataclass(frozen=True)
+class Options:
+    head_dim: int | None = None
+    """Pad Granite's attention heads with zeros to this size, as Spyre needs."""
+
+
+class FmsEngine:
+    def __init__(self, setup: Setup) -> None:
+        options, device = read_options(setup, Options), find_device(setup.device)
+        allow_tf32(setup.precision.tf32)
+        self._top_k, self._prompter = setup.top_k, Prompter(setup)
+        self._model = load_model(setup, self._prompter, options.head_dim).to(device)
+        notes: tuple[str, ...] = ()
+        if options.head_dim:
+            size = language_model(self._model).config.head_dim
+            notes = (f"FMS's attention heads were expanded to {size}.",)
+        self.info = describe(self._model, self._prompter, setup, notes)
+
+    def generate(self, queries: Sequence[Query]) -> list[Answer]:
+        return generate(self._model, self._prompter, queries, self._top_k)
+
+
+def describe(
+    model: Any, prompter: Prompter, setup: Setup, notes: tuple[str, ...] = ()
+) -> EngineInfo:
+    return EngineInfo(
+        device=devices_of(model),
+        dtype=str(embedding_of(model).weight.dtype).removeprefix("torch."),
+        versions=versions_of("ibm-fms", "transformers", "torch"),
+        resizer=prompter.resizer,
+        layers=setup.layers,
+        notes=notes,
+    )

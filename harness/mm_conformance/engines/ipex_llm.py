@@ -1,0 +1,86 @@
+"""Intel's IPEX-LLM: a transformers model with low-bit weights, on `xpu` or the CPU."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ipex_llm
+import torch
+from ipex_llm.ggml.quantize import ggml_tensor_qtype
+from ipex_llm.transformers.low_bit_linear import LowBitLinear, ggml_convert_fp32
+
+from mm_conformance.codec import Array
+from mm_conformance.engines.low_bit import kept_modules
+from mm_conformance.engines.protocol import Setup, SetupError, read_options, versions_of
+from mm_conformance.engines.transformers.loading import load_model
+from mm_conformance.engines.transformers.target import TransformersEngine
+from mm_conformance.precision import Precision
+
+
+@dataclass(frozen=True)
+class Options:
+    low_bit: str | None = None
+    """Such as `sym_int4`. By default, what was declared."""
+    modules_to_not_convert: tuple[str, ...] | None = None
+    optimize_model: bool = True
+
+
+class IpexLlmEngine(TransformersEngine):
+    def __init__(self, setup: Setup) -> None:
+        self._options = read_options(setup, Options)
+        self._low_bit = self._options.low_bit or _declared_low_bit(setup.precision)
+        if self._low_bit not in ggml_tensor_qtype:
+            raise SetupError(
+                f"--engine-option: low_bit {self._low_bit!r} is unknown. "
+                f"Use one of {', '.join(ggml_tensor_qtype)}."
+            )
+        super().__init__(replace(setup, options={}))
+        self.info = replace(self.info, versions=versions_of("ipex-llm") | self.info.versions)
+
+    def load(self, device: Any) -> Any:
+        model = load_model(self.setup, self.prompter)
+        kept = kept_modules(model, self.setup.precision, self._options.modules_to_not_convert)
+        self._shapes = {name: m.weight.shape for name, m in _layers(model, torch.nn.Linear)}
+        model = ipex_llm.optimize_model(
+            model,
+            low_bit=self._low_bit,
+            optimize_llm=self._options.optimize_model,
+            modules_to_not_convert=kept,
+            torch_dtype=getattr(torch, self.setup.dtype),
+        )
+        # Moving to `xpu` repacks them, and only the CPU's packing can be read back.
+        self._packed = {
+            name: (layer.weight.data, layer.weight_shape, layer.weight.qtype)
+            for name, layer in _layers(model, LowBitLinear)
+        }
+        if not self._packed:
+            raise SetupError("IPEX-LLM quantised no layer. Keep fewer modules, or check `low_bit`.")
+        return model.to(device)
+
+    def weights(self) -> Iterator[tuple[str, Array]]:
+        for name, (packed, shape, qtype) in self._packed.items():
+            weight = ggml_convert_fp32(packed, shape, shape[0] * shape[1], qtype).numpy()
+            parts = self._parts_of(name)
+            start = 0
+            for part in parts:
+                rows = self._shapes[part][0]
+                yield part, weight[start : start + rows]
+                start += rows
+
+    def _parts_of(self, name: str) -> list[str]:
+        """`optimize_model` joins the query, key and value layers into one."""
+        if name in self._shapes:
+            return [name]
+        return [name.replace("qkv_proj", f"{letter}_proj") for letter in "qkv"]
+
+
+def _layers(model: Any, kind: Any) -> Iterator[tuple[str, Any]]:
+    return ((name, module) for name, module in model.named_modules() if isinstance(module, kind))
+
+
+def _declared_low_bit(precision: Precision) -> str:
+    if not precision.weight_bits:
+        raise SetupError(
+            "IPEX-LLM needs to know how to quantise. Pass --declare int4 or --declare int8."
+        )
+    return f"{'asym' if precision.asymmetric else 'sym'}_int{precision.weight_bits}"

@@ -1,0 +1,125 @@
+"""One ONNX graph, on the execution provider that was asked for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from mm_conformance.codec import Array
+from mm_conformance.engines.protocol import Refusal, SetupError
+
+_SUFFIX = "ExecutionProvider"
+_CPU = f"CPU{_SUFFIX}"
+# Any other provider's device goes by the provider's own name: `openvino`, `qnn`, `dml`...
+_DEVICES = {"tensorrt": "cuda", "nvtensorrtrtx": "cuda", "migraphx": "rocm", "cann": "npu"}
+# Every provider leaves shape arithmetic to the CPU. These operators are the model itself.
+_HEAVY = ("MatMul", "Gemm", "Conv", "Attention")
+_NUMPY_NAMES = {"float": "float32", "double": "float64"}
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str = _CPU
+    options: dict[str, Any] = field(default_factory=dict)
+    shares_with_cpu: bool = False
+
+
+def device_of(provider: str) -> str:
+    short = provider.removesuffix(_SUFFIX).lower()
+    return _DEVICES.get(short, short)
+
+
+def find_provider(name: str | None, device_kind: str) -> str:
+    available: list[str] = onnxruntime.get_available_providers()
+    if name:
+        found = [each for each in available if each in (name, name + _SUFFIX)]
+    else:
+        found = [each for each in available if device_of(each) == device_kind]
+    if not found:
+        flag = f"--engine-option: provider {name}" if name else f"--device: {device_kind}"
+        raise SetupError(
+            f"{flag} is not in this ONNX Runtime, which has {', '.join(available)}. Name an "
+            "interpreter whose build has it with --engine-python."
+        )
+    # They are listed with the specialised ones first, such as TensorRT before CUDA.
+    return found[-1]
+
+
+class Graph:
+    def __init__(self, path: Path, provider: Provider, options: Any = None) -> None:
+        self.name = path.name
+        self._session = _open(path, provider, options or onnxruntime.SessionOptions())
+        self.inputs = {each.name: each for each in self._session.get_inputs()}
+        self.outputs = [each.name for each in self._session.get_outputs()]
+        self.left_to_cpu = [] if provider.name == _CPU else _left_to_cpu(self, provider)
+
+    @property
+    def device(self) -> str:
+        provider = self._session.get_providers()[0]
+        index = self._session.get_provider_options()[provider].get("device_id")
+        return device_of(provider) + (f":{index}" if index else "")
+
+    def dtype(self, name: str) -> str:
+        kind = str(self.inputs[name].type).removeprefix("tensor(").removesuffix(")")
+        return _NUMPY_NAMES.get(kind, kind)
+
+    def run(self, values: Mapping[str, Any]) -> dict[str, Array]:
+        """Takes those of `values` that the graph has an input for."""
+        if absent := [name for name in self.inputs if name not in values]:
+            raise Refusal(f"{self.name} needs the input {absent[0]}, and this request has none")
+        feed = {name: np.asarray(values[name], self.dtype(name)) for name in self.inputs}
+        return dict(zip(self.outputs, self._session.run(None, feed), strict=True))
+
+    def operators(self) -> dict[str, set[str]] | None:
+        """By provider, where this ONNX Runtime tells."""
+        if not _tells_assignment():
+            return None
+        found: dict[str, set[str]] = {}
+        for part in self._session.get_provider_graph_assignment_info():
+            found.setdefault(part.ep_name, set()).update(node.op_type for node in part.get_nodes())
+        return found
+
+
+def _tells_assignment() -> bool:
+    return hasattr(onnxruntime.InferenceSession, "get_provider_graph_assignment_info")
+
+
+def _open(path: Path, provider: Provider, options: Any) -> Any:
+    if provider.name != _CPU and _tells_assignment():
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    elif provider.name != _CPU and not provider.shares_with_cpu:
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    providers = [(provider.name, provider.options)]
+    try:
+        session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=0)
+    except Exception as error:  # Its errors share no base class.
+        problem = " ".join(str(error).split())[:400]
+        raise SetupError(
+            f"{path.name} does not load on {provider.name}: {problem} Check the file and driver."
+        ) from error
+    if session.get_providers()[0] != provider.name:
+        raise SetupError(
+            f"{provider.name} did not start, and {path.name} fell back to the CPU. Check the "
+            "driver and the provider's libraries."
+        )
+    session.disable_fallback()
+    return session
+
+
+def _left_to_cpu(graph: Graph, provider: Provider) -> list[str]:
+    operators = graph.operators() or {}
+    heavy = sorted(op for op in operators.get(_CPU, ()) if any(part in op for part in _HEAVY))
+    if heavy and provider.name not in operators:
+        raise SetupError(
+            f"{provider.name} took no part of {graph.name}, which fell back to the CPU. Use an "
+            "export that this provider can run."
+        )
+    if heavy and not provider.shares_with_cpu:
+        raise SetupError(
+            f"{', '.join(heavy)} in {graph.name} fell back to the CPU. If that is meant, pass "
+            "--engine-option allow_cpu_fallback=true."
+        )
+    return heavy

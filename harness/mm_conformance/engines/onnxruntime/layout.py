@@ -1,0 +1,41 @@
+"""Finds the graphs of an export, by the names that the Hugging Face hub's exports use."""
+
+from pathlib import Path
+
+import huggingface_hub
+
+from mm_conformance.engines.protocol import Setup, SetupError
+
+DECODER, EMBEDDING, ENCODER = "decoder_model_merged", "embed_tokens", "encoder_model"
+VISION_ENCODER, WHOLE_MODEL = "vision_encoder", "model"
+_PARTS = (DECODER, WHOLE_MODEL, EMBEDDING, VISION_ENCODER, ENCODER)
+
+
+def find_graphs(setup: Setup, variant: str | dict[str, str]) -> dict[str, Path]:
+    """By part. A model in one graph is listed as the decoder."""
+    variants = dict.fromkeys(_PARTS, variant) if isinstance(variant, str) else variant
+    for part in variants.keys() - _PARTS:
+        raise SetupError(f"--engine-option: variant: {part!r} is unknown. Use {', '.join(_PARTS)}.")
+    names = {
+        part: f"{part}_{variants[part]}.onnx" if variants.get(part) else f"{part}.onnx"
+        for part in _PARTS
+    }
+    root = Path(setup.model)
+    if not root.is_dir():
+        # The star takes in external weights, such as model.onnx_data.
+        patterns = [f"{folder}{name}*" for name in names.values() for folder in ("onnx/", "")]
+        root = Path(
+            huggingface_hub.snapshot_download(
+                setup.model, revision=setup.revision, allow_patterns=patterns
+            )
+        )
+    for folder in (root / "onnx", root):
+        found = {part: folder / name for part, name in names.items() if (folder / name).is_file()}
+        if DECODER in found:
+            return {part: path for part, path in found.items() if part != WHOLE_MODEL}
+        if WHOLE_MODEL in found:
+            return {DECODER: found[WHOLE_MODEL]}
+    raise SetupError(
+        f"{setup.model} has neither onnx/{names[DECODER]} nor onnx/{names[WHOLE_MODEL]}. Name "
+        "an export with --target-model, or one of its files' suffixes with the option `variant`."
+    )

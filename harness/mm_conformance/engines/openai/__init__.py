@@ -1,0 +1,1 @@
+"""Any server with an OpenAI-style chat or transcription endpoint."""

@@ -1,0 +1,118 @@
+"""A query as the body of a request. Media is encoded without loss."""
+
+import base64
+import io
+import struct
+import uuid
+from typing import Any
+
+from PIL import Image
+
+from mm_conformance.codec import Array
+from mm_conformance.engines.prompting import Prompter, timing
+from mm_conformance.engines.protocol import Refusal
+from mm_conformance.query import Media, Message, Query
+
+_WAV_FLOAT = 3
+_PLAIN_GREEDY = {
+    "temperature": 0,
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    # vLLM and SGLang would take this from the model's generation config.
+    "repetition_penalty": 1,
+}
+
+
+def chat_body(query: Query, prompter: Prompter, top_k: int) -> dict[str, Any]:
+    if query.template is not None or query.answer_start:
+        raise Refusal("a chat endpoint applies its own template, and takes no `prompt_template`")
+    body = {
+        "messages": [_message(message, query) for message in query.messages],
+        "max_tokens": query.max_tokens,
+        "logprobs": True,
+        "top_logprobs": top_k,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        **_PLAIN_GREEDY,
+        # Extensions, which servers that lack them ignore.
+        "ignore_eos": query.ignore_eos,
+        "add_special_tokens": prompter.adds_special_tokens(prompter.text(query)),
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+        "mm_processor_kwargs": prompter.options(query) or None,
+    }
+    if clips := query.media_of("video"):
+        if any(timing(clip) != timing(clips[0]) for clip in clips):
+            raise Refusal("a server takes one frame rate and length for all videos of a request")
+        body["media_io_kwargs"] = {"video": {**timing(clips[0]), "num_frames": -1}}
+    return body
+
+
+def transcription_fields(query: Query, token_limit: int) -> dict[str, Any]:
+    if query.template is not None or query.answer_start or query.ignore_eos:
+        raise Refusal("a transcription endpoint takes no `prompt_template` and no `ignore_eos`")
+    if len(query.media) != 1:
+        raise Refusal("a transcription endpoint takes exactly one sound a request")
+    # English, as in the reference's prompt.
+    return {"language": "en", "max_completion_tokens": token_limit, **_PLAIN_GREEDY}
+
+
+def form(fields: dict[str, Any], sound: Media) -> tuple[bytes, str]:
+    """The body, and its content type."""
+    boundary = uuid.uuid4().hex
+    content, kind = _sound(sound)
+    parts = {f'name="{name}"': str(value).encode() for name, value in fields.items()}
+    parts[f'name="file"; filename="sound.{kind}"'] = content
+    body = b"".join(
+        f"--{boundary}\r\nContent-Disposition: form-data; {head}\r\n\r\n".encode() + data + b"\r\n"
+        for head, data in parts.items()
+    )
+    return body + f"--{boundary}--\r\n".encode(), f"multipart/form-data; boundary={boundary}"
+
+
+def _message(message: Message, query: Query) -> dict[str, Any]:
+    if all(isinstance(part, str) for part in message.parts):
+        return {"role": message.role, "content": "".join(map(str, message.parts))}
+    content = [
+        {"type": "text", "text": part} if isinstance(part, str) else _part(query.media[part])
+        for part in message.parts
+    ]
+    return {"role": message.role, "content": content}
+
+
+def _part(item: Media) -> dict[str, Any]:
+    if item.modality == "audio":
+        content, kind = _sound(item)
+        return {"type": "input_audio", "input_audio": {"data": _base64(content), "format": kind}}
+    if item.modality == "video":
+        # vLLM's list of frames. From a file, a server would pick other frames than the reference.
+        frames = ",".join(_base64(_png(frame)) for frame in item.data)
+        return {"type": "video_url", "video_url": {"url": f"data:video/jpeg;base64,{frames}"}}
+    content, kind = (item.file, item.mime_type) if item.file else (_png(item.data), "image/png")
+    return {"type": "image_url", "image_url": {"url": f"data:{kind};base64,{_base64(content)}"}}
+
+
+def _sound(item: Media) -> tuple[bytes, str]:
+    if item.file:
+        kind = item.mime_type.rpartition("/")[2].removeprefix("x-")
+        return item.file, "mp3" if kind == "mpeg" else kind
+    channels, rate = len(item.data), int(item.rate)
+    samples = item.data.T.astype("<f4").tobytes()
+    layout = struct.pack(
+        "<HHIIHH", _WAV_FLOAT, channels, rate, rate * channels * 4, channels * 4, 32
+    )
+    return _chunk(b"RIFF", b"WAVE" + _chunk(b"fmt ", layout) + _chunk(b"data", samples)), "wav"
+
+
+def _chunk(name: bytes, content: bytes) -> bytes:
+    return name + struct.pack("<I", len(content)) + content
+
+
+def _png(pixels: Array) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()

@@ -1,0 +1,102 @@
+"""HTTP calls to the server, with nothing but the standard library."""
+
+import http.client
+import json
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from mm_conformance.engines.ports import LOOPBACK
+from mm_conformance.engines.protocol import Refusal, SetupError
+
+_PROBE_SECONDS = 10
+
+
+class ServerError(Exception):
+    """`status` is None where no HTTP answer came."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """A redirect would carry the key to another host."""
+
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class Client:
+    base_url: str
+    key: str = field(default="", repr=False)
+
+    def __post_init__(self) -> None:
+        url = urllib.parse.urlsplit(self.base_url)
+        if url.scheme not in ("http", "https") or not url.hostname or url.username:
+            raise SetupError(
+                "--engine-option: base_url must be an http or https address without a user name, "
+                f"such as http://{LOOPBACK}:8000/v1."
+            )
+        if not (self.key.isascii() and self.key.isprintable()):
+            raise SetupError("the API key has characters that no header can hold. Check it.")
+
+    def models(self) -> list[str]:
+        (listing,) = self._call("models", None, {}, _PROBE_SECONDS)
+        return [str(entry["id"]) for entry in listing.get("data") or ()]
+
+    def post(self, path: str, body: bytes, content_type: str) -> Iterator[dict[str, Any]]:
+        """The answer's events as they come, or the whole answer as one."""
+        try:
+            yield from self._call(path, body, {"Content-Type": content_type}, None)
+        except ServerError as error:
+            if error.status in (400, 404, 413, 415, 422, 501):
+                raise Refusal(str(error)) from None
+            raise
+
+    def _call(
+        self, path: str, body: bytes | None, headers: dict[str, str], seconds: float | None
+    ) -> Iterator[dict[str, Any]]:
+        url = f"{self.base_url.rstrip('/')}/{path}"
+        if self.key:
+            headers = headers | {"Authorization": f"Bearer {self.key}"}
+        is_local = urllib.parse.urlsplit(url).hostname in (LOOPBACK, "localhost", "::1")
+        proxies = urllib.request.ProxyHandler({} if is_local else None)
+        opener = urllib.request.build_opener(proxies, _NoRedirects)
+        try:
+            with opener.open(urllib.request.Request(url, body, headers), timeout=seconds) as reply:
+                for text in _documents(reply):
+                    yield self._parse(url, text)
+        except urllib.error.HTTPError as error:
+            said = self._quote(error.read())
+            raise ServerError(f"{url} answered {error.code}: {said}", error.code) from None
+        except (OSError, http.client.HTTPException) as error:
+            reason = self._quote(str(getattr(error, "reason", error)).encode())
+            raise ServerError(f"{url} gave no answer ({reason})") from None
+
+    def _parse(self, url: str, text: bytes) -> dict[str, Any]:
+        try:
+            document = json.loads(text)
+        except ValueError:
+            document = None
+        if not isinstance(document, dict) or document.get("error"):
+            raise ServerError(f"{url} answered {self._quote(text)}", 200)
+        return document
+
+    def _quote(self, content: bytes) -> str:
+        """Servers repeat a key that they reject."""
+        text = content.decode(errors="replace")
+        return " ".join((text.replace(self.key, "***") if self.key else text).split())[:400]
+
+
+def _documents(reply: http.client.HTTPResponse) -> Iterator[bytes]:
+    if reply.headers.get_content_type() != "text/event-stream":
+        yield reply.read()
+        return
+    for line in reply:
+        if line.startswith(b"data:") and (text := line[5:].strip()) != b"[DONE]":
+            yield text

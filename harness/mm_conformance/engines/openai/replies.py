@@ -1,0 +1,124 @@
+"""A server's reply as an `Answer`, with no more in it than the server gave."""
+
+import functools
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mm_conformance.engines.protocol import Answer, Refusal
+from mm_conformance.query import Query
+
+
+@dataclass
+class Reply:
+    """The events of one chat completion, put together."""
+
+    text: str = ""
+    stop: str | None = None
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    prompt_ids: tuple[int, ...] | None = None
+    usage: dict[str, Any] = field(default_factory=dict)
+    first_token_seconds: float | None = None
+
+
+class Vocabulary:
+    """For servers that give text in place of ids."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def id_of(self, entry: dict[str, Any]) -> int | None:
+        """None unless exactly one token reads like this."""
+        if isinstance(entry.get("id"), int):
+            return int(entry["id"])
+        if match := re.fullmatch(r"token_id:(\d+)", text := str(entry.get("token"))):
+            return int(match[1])
+        return self._ids.get(text)
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    @functools.cached_property
+    def _ids(self) -> dict[str, int | None]:
+        tokens, anchor = range(len(self._tokenizer)), self.encode("a")[-1]
+        decode = functools.partial(self._tokenizer.batch_decode, clean_up_tokenization_spaces=False)
+        # Some tokenizers drop a token's leading space when it stands alone. Servers do either.
+        alone, skip = decode([[token] for token in tokens]), len(decode([[anchor]])[0])
+        following = decode([[anchor, token] for token in tokens])
+        ids: dict[str, int | None] = {}
+        for token, first, second in zip(tokens, alone, following, strict=True):
+            for text in {first, second[skip:]}:
+                ids[text] = None if text in ids else token
+        return ids
+
+
+def collect(events: Iterable[dict[str, Any]]) -> Reply:
+    reply, started = Reply(), time.perf_counter()
+    for event in events:
+        reply.usage = event.get("usage") or reply.usage
+        for choice in event.get("choices") or ():
+            if ids := event.get("prompt_token_ids") or choice.get("prompt_token_ids"):
+                reply.prompt_ids = tuple(ids)
+            reply.text += (choice.get("delta") or choice.get("message") or {}).get("content") or ""
+            reply.steps += (choice.get("logprobs") or {}).get("content") or ()
+            reply.token_ids += choice.get("token_ids") or ()
+            reply.stop = choice.get("finish_reason") or reply.stop
+            has_begun = reply.text or reply.steps or reply.token_ids
+            if "delta" in choice and has_begun and reply.first_token_seconds is None:
+                reply.first_token_seconds = time.perf_counter() - started
+    return reply
+
+
+def chat_answer(reply: Reply, vocabulary: Vocabulary, top_k: int) -> Answer:
+    chosen = [vocabulary.id_of(step) for step in reply.steps]
+    known = [token for token in chosen if token is not None]
+    tokens = reply.token_ids or (known if known == chosen else [])
+    has_steps = len(tokens) == len(reply.steps)
+    if not tokens or not (reply.token_ids or _adds_up(tokens, reply)):
+        tokens, has_steps = vocabulary.encode(reply.text), False
+        if not _adds_up(tokens, reply):
+            raise Refusal(
+                f"the server gave no usable token ids, and its text has {len(tokens)} tokens where "
+                f"it counts {reply.usage['completion_tokens']}, so its answer cannot be scored"
+            )
+    rows = [_candidates(step, vocabulary)[:top_k] for step in reply.steps] if has_steps else []
+    width = min(map(len, rows), default=0)
+    table = np.array([row[:width] for row in rows if width], float).reshape(-1, width or 1, 2)
+    return Answer(
+        tuple(tokens),
+        reply.stop,
+        reply.prompt_ids,
+        table[:, :width, 0].astype(np.int64),
+        table[:, :width, 1],
+        reply.first_token_seconds,
+        prompt_length=reply.usage.get("prompt_tokens"),
+    )
+
+
+def transcription_answer(text: str, query: Query, vocabulary: Vocabulary) -> Answer:
+    # Servers strip the space that Whisper's first token has.
+    tokens = vocabulary.encode(" " + text.strip()) if text.strip() else []
+    stop = "length" if len(tokens) >= query.max_tokens else "stop"
+    return Answer(tuple(tokens[: query.max_tokens]), stop)
+
+
+def _adds_up(tokens: list[int], reply: Reply) -> bool:
+    """A server may count an end token that it does not show."""
+    unseen = reply.usage.get("completion_tokens", len(tokens)) - len(tokens)
+    return bool(unseen == 0 or (unseen == 1 and reply.stop == "stop"))
+
+
+def _candidates(step: dict[str, Any], vocabulary: Vocabulary) -> list[tuple[int, float]]:
+    """The best tokens, down to the first that cannot be told from another."""
+    found = []
+    for entry in step.get("top_logprobs") or ():
+        if (token := vocabulary.id_of(entry)) is None:
+            break
+        # JSON has no NaN, so servers write null.
+        found.append((token, np.nan if entry["logprob"] is None else entry["logprob"]))
+    return found

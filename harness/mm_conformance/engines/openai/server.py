@@ -1,0 +1,48 @@
+"""Starts a server, waits until it serves, and stops it."""
+
+import contextlib
+import shlex
+import subprocess
+import time
+
+from mm_conformance.engines.openai.client import Client, ServerError
+from mm_conformance.engines.protocol import SetupError
+
+_POLL_SECONDS = 0.25
+_STOP_SECONDS = 8
+_LOADING = 503
+
+
+def start(command: str | list[str], port: int, client: Client) -> "subprocess.Popen[bytes]":
+    """Its output goes to the engine's log. The harness's load time-out limits the wait."""
+    if _answers(client):
+        raise SetupError(
+            f"a server already answers at {client.base_url}, and would be checked in place of "
+            "`command`. Stop it, or use another port."
+        )
+    try:
+        words = shlex.split(command) if isinstance(command, str) else command
+        filled = [str(word).replace("{port}", str(port)) for word in words]
+        process = subprocess.Popen(filled, stdin=subprocess.DEVNULL)
+    except (OSError, ValueError, IndexError) as error:
+        raise SetupError(f"--engine-option: command does not start ({error}). Check it.") from None
+    while not _answers(client):
+        if process.poll() is not None:
+            raise RuntimeError(f"the server exited with code {process.returncode} while starting")
+        time.sleep(_POLL_SECONDS)
+    return process
+
+
+def stop(process: "subprocess.Popen[bytes]") -> None:
+    """Whatever is still there afterwards ends with the worker."""
+    process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(_STOP_SECONDS)
+
+
+def _answers(client: Client) -> bool:
+    try:
+        client.models()
+    except ServerError as error:
+        return error.status not in (None, _LOADING)
+    return True

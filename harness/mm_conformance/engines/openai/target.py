@@ -1,0 +1,106 @@
+"""Puts requests to a server that is running, or that this engine starts."""
+
+import json
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from mm_conformance.engines.openai import bodies, replies, server
+from mm_conformance.engines.openai.client import Client, ServerError
+from mm_conformance.engines.ports import LOOPBACK, free_port
+from mm_conformance.engines.prompting import Prompter
+from mm_conformance.engines.protocol import (
+    UNKNOWN,
+    Answer,
+    EngineInfo,
+    Setup,
+    SetupError,
+    read_options,
+)
+from mm_conformance.query import Query
+
+_MOST_LOGPROBS = 20
+# A transcript is cut here, since the server does not say whether it met the limit.
+_SPARE_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Options:
+    base_url: str | None = None
+    command: str | list | None = None  # type: ignore[type-arg]
+    """Starts the server. `{port}` is a free one, here and in `base_url`."""
+    served_model: str | None = None
+    extra_body: dict[str, Any] = field(default_factory=dict)
+    """Replaces fields of each request. A null removes one."""
+
+
+class OpenAiEngine:
+    def __init__(self, setup: Setup) -> None:
+        self._options = options = read_options(setup, Options)
+        if not options.base_url and "{port}" not in str(options.command):
+            raise SetupError(
+                "--engine-option: give the base_url of a server, or a command with {port} in it "
+                "that starts one."
+            )
+        port = free_port()
+        url = (options.base_url or f"http://{LOOPBACK}:{{port}}/v1").replace("{port}", str(port))
+        self._client = Client(url, os.environ.get("OPENAI_API_KEY", "").strip())
+        self._top_k, self._prompter = min(setup.top_k, _MOST_LOGPROBS), Prompter(setup)
+        self._vocabulary = replies.Vocabulary(self._prompter.tokenizer)
+        self._server = options.command and server.start(options.command, port, self._client)
+        self._model = self._served_model(setup)
+        self.info = EngineInfo(
+            device=UNKNOWN,
+            dtype=UNKNOWN,
+            decodes=("image", "audio"),
+            notes=(f"A server does not tell its dtype. It was held to {setup.dtype}.",),
+        )
+
+    def generate(self, queries: Sequence[Query]) -> list[Answer]:
+        answer = self._transcribe if self._prompter.is_encoder_decoder else self._chat
+        with ThreadPoolExecutor(len(queries)) as pool:
+            return list(pool.map(answer, queries))
+
+    def close(self) -> None:
+        if self._server:
+            server.stop(self._server)
+
+    def _chat(self, query: Query) -> Answer:
+        body = self._completed(bodies.chat_body(query, self._prompter, self._top_k))
+        if not body.get("stream"):
+            body.pop("stream_options", None)
+        events = self._client.post(
+            "chat/completions", json.dumps(body).encode(), "application/json"
+        )
+        return replies.chat_answer(replies.collect(events), self._vocabulary, self._top_k)
+
+    def _transcribe(self, query: Query) -> Answer:
+        fields = bodies.transcription_fields(query, query.max_tokens + _SPARE_TOKENS)
+        body, content_type = bodies.form(self._completed(fields), query.media[0])
+        (reply,) = self._client.post("audio/transcriptions", body, content_type)
+        return replies.transcription_answer(reply["text"], query, self._vocabulary)
+
+    def _completed(self, body: dict[str, Any]) -> dict[str, Any]:
+        fields = {"model": self._model, **body, **self._options.extra_body}
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def _served_model(self, setup: Setup) -> str:
+        asked = self._options.served_model
+        try:
+            served = self._client.models()
+        except ServerError as error:
+            if error.status in (401, 403):
+                raise SetupError(f"{error} Set OPENAI_API_KEY to the server's key.") from None
+            if error.status == 404 and asked:
+                return asked
+            raise SetupError(f"{error}. Check base_url, and that the server is running.") from None
+        if (asked or setup.model) in served:
+            return asked or setup.model
+        if len(served) == 1 and not asked:
+            return served[0]
+        raise SetupError(
+            f"the server has no model {asked or setup.model}. Give the option served_model one "
+            f"of: {', '.join(served[:10])}."
+        )

@@ -1,0 +1,97 @@
+"""Chunked prefill and continuous batching, the same at every stage.
+
+QEfficient's own runners return tokens only, so they cannot serve here.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mm_conformance.codec import Array
+from mm_conformance.engines.greedy import Transcript
+from mm_conformance.engines.qefficient.program import Program
+
+_PADDING = -1
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    transcript: Transcript
+    images: dict[str, Array]
+    cross_attention_mask: Array | None = None
+
+
+def decode(program: Program, requests: Sequence[Request]) -> None:
+    """Fills each request's transcript. One that ends gives its slot to the next."""
+    waiting = list(requests)
+    slots: list[Request | None] = [None] * (program.shapes.slots or 1)
+    while waiting or any(slots):
+        for slot in range(len(slots)):
+            while waiting and slots[slot] is None:
+                request = waiting.pop(0)
+                request.transcript.add(_prefill(program, request, slot))
+                slots[slot] = None if request.transcript.stop else request
+        if any(slots):
+            _step(program, slots)
+            slots = [each if each and not each.transcript.stop else None for each in slots]
+
+
+def _prefill(program: Program, request: Request, slot: int) -> Array:
+    shapes, length = program.shapes, len(request.prompt)
+    padding = -length % shapes.prompt_len
+    # With slots, padding is written to an index that only the card knows to skip.
+    if shapes.slots and program.device == "cpu":
+        padding = 0
+    ids = np.pad([request.prompt], ((0, 0), (0, padding)))
+    positions = np.pad([np.arange(length)], ((0, 0), (0, padding)), constant_values=_PADDING)
+    along_prompt = {"input_ids": ids, "position_ids": positions}
+    if (mask := request.cross_attention_mask) is not None:
+        along_prompt["cross_attention_mask"] = np.pad(mask, ((0, 0), (0, padding), (0, 0), (0, 0)))
+    values = {
+        **_encoded(program, request.images),
+        "batch_index": np.array([[slot]]),
+        "image_idx": np.array([[0]]),
+        "num_logits_to_keep": np.zeros((1, 1), np.int64),
+    }
+    for start in range(0, length, shapes.prompt_len):
+        chunk = {name: v[:, start : start + shapes.prompt_len] for name, v in along_prompt.items()}
+        outputs = program.decoder.run(values | chunk)
+        values["image_idx"] = outputs.get("image_idx_output", values["image_idx"])
+    return np.asarray(outputs["logits"][0, -1])
+
+
+def _encoded(program: Program, images: dict[str, Array]) -> dict[str, Array]:
+    if program.encoder is None:
+        return images
+    outputs = program.encoder.run(images)
+    if (embeds := outputs.get("vision_embeds")) is not None:
+        outputs["vision_embeds"] = embeds.reshape(1, -1, embeds.shape[-1])
+    return outputs
+
+
+def _step(program: Program, slots: Sequence[Request | None]) -> None:
+    width = program.shapes.drafts + 1
+    ids = np.zeros((len(slots), width), np.int64)
+    positions = np.tile(np.arange(width), (len(slots), 1))
+    values = {
+        "batch_index": np.arange(len(slots))[:, None],
+        "num_logits_to_keep": np.zeros((width, 1), np.int64),
+    }
+    rows = {}
+    for slot, request in enumerate(slots):
+        if request is None:
+            continue
+        known = request.prompt + request.transcript.tokens
+        # A speculative target gets tokens that it has accepted, the latest, and then wrong drafts.
+        # The latest moves along from step to step, so that every row of its logits is judged.
+        rows[slot] = row = len(request.transcript.tokens) % width
+        ids[slot, : row + 1] = known[-row - 1 :]
+        positions[slot] += len(known) - 1 - row
+        if request.cross_attention_mask is not None:
+            values["cross_attention_mask"] = request.cross_attention_mask[:, -1:]
+    logits = program.decoder.run(values | {"input_ids": ids, "position_ids": positions})["logits"]
+    for slot, request in enumerate(slots):
+        if request:
+            request.transcript.add(logits[slot, rows[slot]])

@@ -1,0 +1,65 @@
+"""The model, transformed by QEfficient, and its export."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import QEfficient
+import torch
+import transformers
+
+from mm_conformance.engines.protocol import Setup, SetupError
+from mm_conformance.engines.qefficient.options import Options, paths
+
+
+def text_config(config: Any) -> Any:
+    return getattr(config, "llm_config", None) or getattr(config, "text_config", None) or config
+
+
+def load_model(setup: Setup, options: Options, dtype: str, *, sees: bool) -> Any:
+    config = transformers.AutoConfig.from_pretrained(setup.model, **setup.hub_options)
+    if setup.layers:
+        _cut(text_config(config), setup.layers)
+    arguments = {"config": config, "torch_dtype": getattr(torch, dtype), **setup.hub_options}
+    if options.full_batch_size:
+        arguments["continuous_batching"] = True
+    if options.num_speculative_tokens:
+        arguments["qaic_config"] = {"speculative_model_type": "target"}
+    if sees:
+        arguments["kv_offload"] = options.kv_offload
+    # InternVL's own code registers it as a causal language model.
+    is_causal = not sees or hasattr(config, "llm_config")
+    kind = "QEFFAutoModelForCausalLM" if is_causal else "QEFFAutoModelForImageTextToText"
+    try:
+        model = getattr(QEfficient, kind).from_pretrained(setup.model, **arguments)
+    except AttributeError as error:
+        if "get_qeff" not in str(error):
+            raise
+        model = None
+    if model is None or (sees and not hasattr(model.model, "get_dummy_inputs")):
+        raise SetupError(
+            f"QEfficient has no port of {config.model_type}. Name a checkpoint of a family that "
+            "it has with --target-model."
+        )
+    if sees and type(model.model).__name__.startswith("QEffQwen"):
+        raise SetupError(
+            f"{config.model_type} takes positions in three dimensions, and this engine gives only "
+            "one. Check the model with another engine."
+        )
+    return model
+
+
+def export(model: Any, options: Options, scratch: str) -> list[str]:
+    """Always afresh: QEfficient's cache is not keyed by the weights or by its own code."""
+    parent = Path(options.export_dir or scratch)
+    parent.mkdir(parents=True, exist_ok=True)
+    exported = model.export(export_dir=str(Path(tempfile.mkdtemp(dir=parent)) / "export"))
+    return paths(exported if isinstance(exported, list) else str(exported))
+
+
+def _cut(config: Any, layers: int) -> None:
+    config.num_hidden_layers = layers
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[:layers]
+    if getattr(config, "cross_attention_layers", None):
+        config.cross_attention_layers = [n for n in config.cross_attention_layers if n < layers]

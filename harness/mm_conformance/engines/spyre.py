@@ -1,0 +1,97 @@
+"""IBM Spyre: vLLM with the `sendnn_inference` plugin."""
+
+import importlib.util
+import os
+from dataclasses import replace
+from typing import Any
+
+import sendnn_inference
+from vllm.platforms import current_platform
+
+from mm_conformance.engines.ports import LOOPBACK, free_port
+from mm_conformance.engines.protocol import Setup, SetupError, versions_of
+from mm_conformance.engines.vllm import VllmEngine
+
+_BACKEND = "SENDNN_INFERENCE_DYNAMO_BACKEND"
+_DEVICES = {"sendnn": "spyre", "eager": "cpu"}
+_MOST_LOGPROBS = 20
+# With the plugin's defaults, a vision model hangs while it loads on a CPU.
+_EAGER_VARIABLES = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "SENDNN_INFERENCE_ASYNC_MM_ENCODER": "0",
+    "SENDNN_INFERENCE_CPU_MM_DTYPE": "float32",
+}
+# The plugin sets aside a whole context for each sequence, and has limits of its own only on a card.
+_EAGER_LIMITS = {"max_num_seqs": 4, "max_num_batched_tokens": 512}
+_EAGER_CONTEXT = 8192
+
+
+class SpyreEngine(VllmEngine):
+    """`backend` is `sendnn` or `eager`. The other options go to `vllm.LLM`."""
+
+    def __init__(self, setup: Setup) -> None:
+        options = dict(setup.options)
+        usual = "eager" if setup.device == "cpu" else "sendnn"
+        self._backend = str(options.pop("backend", os.environ.get(_BACKEND, usual)))
+        _check_platform(self._backend)
+        os.environ[_BACKEND] = self._backend
+        variables = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(free_port())}
+        for name, value in (variables | (_EAGER_VARIABLES if self._is_eager else {})).items():
+            os.environ.setdefault(name, value)
+        super().__init__(replace(setup, options=options))
+        self.top_k = min(self.top_k, _MOST_LOGPROBS)
+        on_card, dtype = self.llm.collective_rpc("placement_of_weights")[0]
+        self.info = replace(
+            self.info,
+            device="spyre" if on_card else "cpu",
+            dtype=dtype,
+            versions={
+                "sendnn-inference": sendnn_inference.__version__,
+                **self.info.versions,
+                **versions_of("ibm-fms", "torch-sendnn"),
+            },
+            takes_embeddings=False,
+        )
+
+    @property
+    def _is_eager(self) -> bool:
+        return self._backend == "eager"
+
+    def device(self) -> str:
+        # The platform calls itself `cpu` on either back end.
+        return _DEVICES[self._backend]
+
+    def defaults(self) -> dict[str, Any]:
+        defaults = super().defaults() | {"worker_extension_cls": f"{__name__}.WorkerQuestions"}
+        if not self._is_eager:
+            return defaults
+        context = min(self.prompter.context_length or _EAGER_CONTEXT, _EAGER_CONTEXT)
+        return defaults | _EAGER_LIMITS | {"max_model_len": context}
+
+
+class WorkerQuestions:
+    """Mixed into vLLM's worker. The plugin ignores vLLM's dtype, so only its tensors tell."""
+
+    model_runner: Any
+
+    def placement_of_weights(self) -> tuple[bool, str]:
+        model = self.model_runner.model
+        language_model = getattr(model.fms_model, "language_model", model.fms_model)
+        dtype = language_model.base_model.embedding.weight.dtype
+        return bool(model.on_spyre), str(dtype).removeprefix("torch.")
+
+
+def _check_platform(backend: str) -> None:
+    if backend not in _DEVICES:
+        raise SetupError(f"--engine-option: backend {backend!r} is unknown. Use sendnn or eager.")
+    platform = type(current_platform)
+    if not platform.__module__.startswith("sendnn_inference."):
+        raise SetupError(
+            f"vLLM runs on {platform.__name__}, and not on the Spyre plugin. Pass "
+            "--engine-env VLLM_PLUGINS=sendnn_inference."
+        )
+    if backend == "sendnn" and not importlib.util.find_spec("torch_sendnn"):
+        raise SetupError(
+            "the sendnn back end needs torch_sendnn, which comes with the card's software. Name an "
+            "interpreter that has it with --engine-python, or pass --device cpu."
+        )
