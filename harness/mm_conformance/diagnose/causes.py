@@ -10,6 +10,8 @@ from mm_conformance.recording.entries import Scores, Trial
 
 _PROMISING = 0.85
 _EXPLAINED = 0.7
+# After such a fall, passing is enough: one draw of the floor can be low.
+_COLLAPSED = 0.2
 
 
 def floor_ratio(steps: int) -> float:
@@ -31,11 +33,8 @@ def fits(failing: Failing, scores: Scores) -> bool:
         return False
     if _mends_prompt(failing, tried):
         return True
-    return (
-        tried.answer.top_k >= FEWEST_LOGPROBS
-        and tried.ratio <= floor_ratio(len(tried.steps))
-        and tried.error <= _EXPLAINED * failing.judgement.error
-    )
+    left = _EXPLAINED if tried.ratio <= floor_ratio(len(tried.steps)) else _COLLAPSED
+    return tried.answer.top_k >= FEWEST_LOGPROBS and tried.error <= left * failing.judgement.error
 
 
 def sole_cause(failing: Failing, trials: Sequence[Trial]) -> Trial | None:

@@ -57,6 +57,8 @@ def fine_stage(failing: Failing, observe: Observe) -> Located | None:
         return None
     embedded = observe("embeddings")
     if _fails(embedded):
+        if len(failing.request.assets) > 1 and _conforms(observe("neutral")):
+            return Located("prompt", "it conforms when all its pictures are alike")
         return Located("language-model", "it fails on the reference's embeddings too")
     if failing.judgement.has("not-finite"):
         return Located("encoder", "text and embeddings give finite numbers") if embedded else None

@@ -146,6 +146,8 @@ class Results:
         tally = ", ".join(f"{count} {status}" for status, count in self.counts.items() if count)
         if len(self.targets) > 1 and self.verdict == "fail":
             lead = self._ladder()
+        elif len(self.targets) > 1 and "pass" in map(self.verdict_of, self.targets):
+            lead = "; ".join(self._rungs(self.targets)) + ("" if self.complete else "; incomplete")
         else:
             lead = _LEADS[self.verdict] + ("" if self.complete else ", incomplete")
         return f"{lead} ({tally})" if tally else lead
@@ -157,18 +159,17 @@ class Results:
         if statuses & {"fail", "xpass"} or "fail" in found:
             return "fail"
         judged = statuses & {"pass", "xfail"}
-        return (
-            "error" if found or "error" in statuses or not judged or not self.complete else "pass"
-        )
+        # A target's unfinished cases are errors, and another target's are not its concern.
+        unfinished = target is None and not self.complete
+        return "error" if found or "error" in statuses or not judged or unfinished else "pass"
 
     def _ladder(self) -> str:
-        verdicts = {target: self.verdict_of(target) for target in self.targets}
-        first = next(target for target in self.targets if verdicts[target] == "fail")
-        earlier = self.targets[: self.targets.index(first)]
-        steps = [f"{target} {_LEADS[verdicts[target]].lower()}" for target in earlier]
-        return "; ".join(
-            [*steps, f"{first} is the first that does not{'' if steps else ' conform'}"]
-        )
+        first = [self.verdict_of(target) for target in self.targets].index("fail")
+        last = f"{self.targets[first]} is the first that does not{'' if first else ' conform'}"
+        return "; ".join([*self._rungs(self.targets[:first]), last])
+
+    def _rungs(self, targets: tuple[str, ...]) -> list[str]:
+        return [f"{target} {_LEADS[self.verdict_of(target)].lower()}" for target in targets]
 
 
 _LEADS = {"pass": "Conforms", "fail": "Does not conform", "error": "Could not be judged"}

@@ -1,0 +1,57 @@
+"""The search for a cause, end to end, on a model that costs nothing."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.fakes.project import Project
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path, diagnosis_seconds=600)
+
+
+def diagnoses(outcome):
+    return {(case["stage"], case["cause"]) for case in outcome.cases.values()}
+
+
+def test_failures_with_one_cause_are_one_finding_in_every_report(project):
+    outcome = project.run(fault="channels-swapped")
+    assert diagnoses(outcome) == {("media", "channels-swapped")}
+    finding = "3 cases fail: the target sees red and blue swapped"
+    assert finding in outcome.output
+    for report in ("results.json", "junit.xml", "summary.md", "report.html"):
+        assert finding in (outcome.out / report).read_text()
+    assert diagnoses(project.command("judge", outcome.out, "--out", "again")) == diagnoses(outcome)
+
+
+def test_no_cause_is_named_when_a_rival_fits_as_well(project):
+    halves = np.zeros((32, 48, 3), np.uint8)
+    halves[:, :24, 0] = halves[:, 24:, 2] = 255
+    Image.fromarray(halves).save(project.picture("apple"))
+    case = project.run("--only", "apple", fault="mirrored").cases["apple"]
+    assert (case["status"], case["cause"]) == ("fail", None)
+    assert not {"mirrored", "channels-swapped"} & set(case["ruled_out"])
+
+
+def test_a_fault_without_a_hypothesis_gets_no_cause_but_what_was_ruled_out(project):
+    outcome = project.run(fault="blind")
+    assert diagnoses(outcome) == {("media", None)}
+    assert {"channels-swapped", "mirrored"} <= set(outcome.cases["apple"]["ruled_out"])
+
+
+def test_a_fault_after_the_prefill_is_in_decoding(project):
+    assert diagnoses(project.run(fault="drift")) == {("decode", None)}
+
+
+def test_a_spent_budget_leaves_the_verdict_and_names_nothing(project):
+    outcome = project.run("--diagnosis-seconds", "0.001", fault="channels-swapped")
+    assert (outcome.code, diagnoses(outcome)) == (1, {(None, None)})
+
+
+def test_nothing_is_diagnosed_after_a_pass(project):
+    assert project.run().code == 0
+    recording = (project.out / "recording.jsonl").read_text()
+    assert '"entry":"probe"' not in recording
+    assert '"entry":"trial"' not in recording
