@@ -120,7 +120,7 @@ class QEfficientEngine:
         if len(query.media) > 1 and not self._options.kv_offload:
             raise Refusal("QEfficient takes more than one image only with kv_offload")
         if not query.media and hasattr(self._prompter.text_config, "cross_attention_layers"):
-            raise Refusal("QEfficient's cross-attention needs an image. Pass --lacks text")
+            raise Refusal("QEfficient's cross-attention needs an image. Choose cases with --only")
         mask = inputs.get("cross_attention_mask")
         return Request(
             prompt,

@@ -1,0 +1,54 @@
+from pathlib import Path
+
+import pytest
+
+from mm_conformance.engines.registry import installed
+from mm_conformance.testing import check_engine
+from tests.components import VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, interpreter
+
+CARELESS = f"{Path(__file__).with_name('careless.py')}:Engine"
+
+
+def test_a_sound_adapter_passes():
+    assert check_engine(CARELESS, "none").device == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("mistake", "breach"),
+    [
+        ("any-option", "accepts an unknown option"),
+        ("echo", "repeats the device"),
+        ("dtype", "info.dtype is 'float16'"),
+        ("reversed", "out of order"),
+        ("first-only", "1 answers to 2 requests"),
+        ("takes-all", "answers a request with audio"),
+        ("leak", "affect each other"),
+        ("blind", "do not depend on the request's image"),
+        ("one-more", "over its limit"),
+        ("logits", "add up to more than 1"),
+        ("no-stop", "with no reason"),
+        ("clock", "first_token_seconds"),
+    ],
+)
+def test_each_mistake_is_named(mistake, breach):
+    with pytest.raises(AssertionError, match=breach):
+        check_engine(CARELESS, "none", env={"MISTAKE": mistake})
+
+
+@pytest.mark.parametrize("engine", sorted(installed("engine")))
+def test_every_built_in_engine_is_put_to_the_contract(engine):
+    sources = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
+    assert f'check_engine("{engine}"' in sources
+
+
+@pytest.mark.real
+def test_transformers(qwen2_vl):
+    check_engine("transformers", qwen2_vl, modalities=("text", "image", "video"))
+
+
+@pytest.mark.real
+@pytest.mark.slow
+def test_vllm(llava):
+    options = {"enforce_eager": True, "distributed_executor_backend": "uni"}
+    env = VLLM_VARIABLES | VLLM_IN_ONE_PROCESS
+    check_engine("vllm", llava, options=options, env=env, python=interpreter("vllm"))

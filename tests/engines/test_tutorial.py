@@ -1,0 +1,58 @@
+"""Builds the plugin of docs/plugins.md from that page's own text, and runs its commands."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from tests.components import ROOT, SMOLVLM
+from tests.engines.running import WRONG_PROJECTOR
+from tests.miniatures import with_fault
+from tests.real.running import assert_conforms, start
+
+PAGE = (ROOT / "docs" / "plugins.md").read_text()
+FILES = dict(re.findall(r"^`([\w.]+)`:\n\n```\w+\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
+
+
+def test_the_whole_plugin_is_under_80_lines():
+    assert set(FILES) == {"mini_engine.py", "pyproject.toml", "test_mini_engine.py"}
+    assert sum(len(text.splitlines()) for text in FILES.values()) < 80
+
+
+@pytest.fixture(scope="module")
+def plugin(llava, tmp_path_factory):
+    """Where and how to run commands. It is installed beside the environment, and not into it."""
+    folder = tmp_path_factory.mktemp("plugin")
+    for name, text in FILES.items():
+        (folder / name).write_text(text.replace(SMOLVLM, str(llava)))
+    site = tmp_path_factory.mktemp("site")
+    install = [ROOT / ".venvs/uv/bin/uv", "pip", "install", "--python", sys.executable, "--no-deps"]
+    subprocess.run([*install, "--target", site, folder], check=True)
+    return {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(site)}}
+
+
+@pytest.mark.real
+def test_it_passes_the_contract(plugin):
+    subprocess.run([sys.executable, "-m", "pytest", "test_mini_engine.py"], check=True, **plugin)
+
+
+def _run(plugin, out, *flags):
+    (line,) = re.findall(r"^mm-conformance (run --engine mini .*)", PAGE, re.MULTILINE)
+    command = [sys.executable, "-m", "mm_conformance", *shlex.split(line), f"--out={out}", *flags]
+    return start([*command, f"--cache-dir={out.parent / 'cache'}"], out, **plugin)
+
+
+@pytest.mark.real
+def test_it_conforms(plugin, llava, tmp_path):
+    assert_conforms(_run(plugin, tmp_path / "out", f"--model={llava}"), engine="mini")
+
+
+@pytest.mark.real
+@pytest.mark.slow
+def test_it_fails_a_fault(plugin, llava, tmp_path):
+    faulty = with_fault(llava, tmp_path / "faulty", scale=WRONG_PROJECTOR)
+    flags = f"--model={llava}", f"--target-model={faulty}", "--diagnosis-seconds=0"
+    assert _run(plugin, tmp_path / "out", *flags).code == 1
