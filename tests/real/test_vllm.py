@@ -47,10 +47,10 @@ def test_requests_share_a_batch_and_join_it_as_others_leave(crowded):
 
 def test_a_prefill_is_split(crowded):
     short, long = answers(crowded, "batch/long-and-short")
-    # The long prompt was begun, and a later step ended, before it gave a token.
-    begun, first_token = long.statistics["scheduled_ts"], long.statistics["first_token_ts"]
-    assert begun < short.statistics["first_token_ts"] < first_token
-    assert long.statistics["engine_steps"] >= len(long.tokens) + len(long.prompt_ids) // CHUNK
+    # Between the long prompt's first step and its first token, the other gave a whole answer.
+    assert len(short.tokens) > 2
+    assert long.statistics["scheduled_ts"] < short.statistics["first_token_ts"]
+    assert short.statistics["last_token_ts"] < long.statistics["first_token_ts"]
 
 
 def test_whisper_passes(tmp_path):
