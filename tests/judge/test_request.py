@@ -129,6 +129,11 @@ def test_a_broken_twin_never_gives_a_pass(judge, noise, damage):
     assert results.cases[0].weaknesses == ("floor-at-bound",)
 
 
+def test_one_noisy_step_is_no_broken_twin(judge):
+    assert judge(exchange(steps=1, twin=0.6)).verdict == "pass"
+    assert judge(exchange(steps=24, twin=0.6)).verdict == "error"
+
+
 def test_a_broken_reference_blames_no_target(judge):
     made = exchange()
     results = judge(made.scoring(reference=with_cell(made.scores.reference, 4, 0, np.nan)))

@@ -33,8 +33,13 @@ def fits(failing: Failing, scores: Scores) -> bool:
         return False
     if _mends_prompt(failing, tried):
         return True
-    left = _EXPLAINED if tried.ratio <= floor_ratio(len(tried.steps)) else _COLLAPSED
-    return tried.answer.top_k >= FEWEST_LOGPROBS and tried.error <= left * failing.judgement.error
+    return tried.answer.top_k >= FEWEST_LOGPROBS and has_fallen(failing.judgement, tried)
+
+
+def has_fallen(before: Judgement, after: Judgement) -> bool:
+    """Whether a change has brought the error down to the floor, and not just lowered it."""
+    left = _EXPLAINED if after.ratio <= floor_ratio(len(after.steps)) else _COLLAPSED
+    return not after.error > left * before.error
 
 
 def sole_cause(failing: Failing, trials: Sequence[Trial]) -> Trial | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mm_conformance.diagnose.causes import floor_ratio
+from mm_conformance.diagnose.causes import floor_ratio, has_fallen
 from mm_conformance.diagnose.failing import Failing
 from mm_conformance.diagnose.symptoms import Located
 from mm_conformance.judge import noise
@@ -33,7 +33,7 @@ def coarse_stage(failing: Failing, observe: Observe) -> Located | None:
     alone = observe("alone")
     if not alone:
         return None
-    if _conforms(alone) and not alone[0].error > 0.7 * failing.judgement.error:
+    if not alone[0].has(*_NUMERIC) and has_fallen(failing.judgement, alone[0]):
         if failing.case.is_batch and _fails(observe("together")):
             return Located("batch", "the request conforms alone, and fails beside the others")
         if _fails(observe("after")):

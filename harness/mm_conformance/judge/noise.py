@@ -18,10 +18,10 @@ FEWEST_LOGPROBS = 5
 FIXED_FLOOR = 2e-4
 
 # Multiples of the floor. docs/verdict.md says how they were set.
-_WHOLE_ANSWER, _SHORT_ANSWER = 1.6, 2.4
-_ONE_STEP = 5.0
+_WHOLE_ANSWER, _SHORT_ANSWER = 1.7, 10.0
+_ONE_STEP = 6.5
 _UNCENTRED = 2.0
-_CHOICE = 8.0
+_CHOICE = 10.0
 
 Vector = NDArray[np.float64]
 
@@ -95,7 +95,8 @@ def bounded_floor(values: Vector, bound: float) -> float:
 
 
 def is_at_bound(steps: Steps, bound: float) -> bool:
-    return not rms(steps.floor) <= bound
+    """A sound twin can pass the bound for a step or two. The floor that counts never does."""
+    return not rms(steps.floor) <= bound * (1 + 2 / max(len(steps), 1))
 
 
 def step_floors(steps: Steps, bound: float) -> Vector:
@@ -105,7 +106,7 @@ def step_floors(steps: Steps, bound: float) -> Vector:
 
 
 def ratio_limit(steps: int) -> float:
-    return _WHOLE_ANSWER + _SHORT_ANSWER / math.sqrt(steps)
+    return _WHOLE_ANSWER + _SHORT_ANSWER / (steps + 1)
 
 
 def noise_flaws(steps: Steps, bound: float, tolerance: float = 1.0) -> Iterator[Flaw]:
