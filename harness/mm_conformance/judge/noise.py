@@ -54,7 +54,7 @@ def floor_bound(precision: Precision, *, second_input: bool = False) -> float:
         return 3.0
     if precision.fp8_kv:
         return 1.0
-    if precision.weight_bits:
+    if precision.weight_bits or precision.int8_activations:
         return 0.6
     return 0.4 if precision.dtype == "bfloat16" or second_input else 0.1
 

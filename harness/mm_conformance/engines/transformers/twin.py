@@ -99,6 +99,7 @@ class _RoundedLinear(torch.nn.Module):  # type: ignore[misc]
         self._precision, self._dtype = precision, getattr(torch, precision.dtype)
         self._load = load or (lambda: layer.weight.data)
         self._is_exact = False
+        self._rounds_inputs = precision.int8_activations and bool(precision.weight_bits or load)
         self.bias = None if layer.bias is None else layer.bias.data.to(self._dtype)
 
     @property
@@ -106,6 +107,9 @@ class _RoundedLinear(torch.nn.Module):  # type: ignore[misc]
         return self._rounded_weight().to(self._dtype)
 
     def forward(self, inputs: Any) -> Any:
+        if self._rounds_inputs:
+            int8 = Precision(weight_bits=8, group=self._precision.group)
+            inputs = quantised(inputs.float().contiguous(), int8).to(inputs.dtype)
         return functional.linear(inputs, self._rounded_weight(), self.bias)
 
     def _rounded_weight(self) -> Any:
