@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from mm_conformance import limits
 from mm_conformance.policy import KnownFailure, Policy
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -72,6 +73,10 @@ class Config:
     cache_megabytes: int = 2048
     file: str | None = None
     """The config file that this was read from."""
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.repeat <= limits.REPEATS:
+            raise ValueError(f"repeat must be from 1 to {limits.REPEATS}")
 
     @property
     def cache_path(self) -> Path:

@@ -131,7 +131,7 @@ def test_doctor_asks_the_docker_daemon(command, monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("DOCKER_HOST", f"tcp://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        output = command("doctor").output
+        output = command("doctor").stdout
         server.shutdown()
     assert output.splitlines()[-1].split() == ["ok", "Docker", "25.0.1"]
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import click
 import pytest
 
 from mm_conformance.cli.main import main
@@ -69,8 +70,9 @@ def test_a_closed_pipe_does_not_cost_the_run(tmp_path):
 
 
 def test_time_left_follows_the_pace_so_far(monkeypatch):
+    now = 0
     monkeypatch.setattr(progress_module.time, "monotonic", lambda: now)
-    now, progress = 0, Progress(stream := io.StringIO())
+    progress = Progress(stream := io.StringIO())
     progress.begin("vllm", 4)
     now = 25
     progress.advance("a")
@@ -98,8 +100,9 @@ def test_help_has_examples_that_the_command_takes(command, name):
         rf'mm-conformance {name}\b([^)\n]*)(?:\)")?$', text.split("Example")[1], re.M
     )
     assert examples
+    each = main.commands[name]
     for words in examples:
-        main.commands[name].make_parser(main.context_class(main.commands[name])).parse_args(
+        each.make_parser(click.Context(each, **each.context_settings)).parse_args(
             shlex.split(words)
         )
 

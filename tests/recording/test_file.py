@@ -43,7 +43,7 @@ entries = st.one_of(
 
 
 def contents(entries):
-    return sorted(json.dumps(to_data(entry, json_leaf)) for entry in entries)
+    return sorted(json.dumps(to_data(entry, json_leaf), sort_keys=True) for entry in entries)
 
 
 @pytest.fixture(scope="module")
@@ -109,8 +109,10 @@ def test_it_survives_a_trip_through_windows_or_a_json_tool(path):
         (as_lines(ENTRIES * 2), "join several with `merge`"),
         (as_lines([{**ENTRIES[0], "format": 2}]), "Upgrade mm-conformance"),
         (as_lines(ENTRIES[:2]) + b"<html>\n" + as_lines(ENTRIES[2:]), "line 3"),
+        (as_lines([{**ENTRIES[0], "config": {"repeat": 10**30}}]), "repeat must be"),
+        (as_lines([ENTRIES[0], {"entry": "time", "phase": "target", "seconds": "inf"}]), "seconds"),
     ],
-    ids=["empty", "joined", "newer", "damaged"],
+    ids=["empty", "joined", "newer", "damaged", "endless", "infinite"],
 )
 def test_what_is_no_recording_is_named(path, content, message):
     path.write_bytes(content)

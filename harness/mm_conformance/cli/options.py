@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
+from mm_conformance import limits
 from mm_conformance.cli.container import PRESET_NAMES
 from mm_conformance.config import CONFIG_FILE, DEFAULT_ENGINE, DEFAULT_MODEL, DEFAULT_OUT, Config
 from mm_conformance.policy import WEAKNESSES, Check
@@ -139,7 +140,10 @@ target = _group(
     engine_python,
     _flag("--layers", "N", "Cut every side to N language-model layers.", type=click.IntRange(1)),
     _flag(
-        "--repeat", "N", "Run each case N times; the worst counts.", type=click.IntRange(1, 1000)
+        "--repeat",
+        "N",
+        "Run each case N times; the worst counts.",
+        type=click.IntRange(1, limits.REPEATS),
     ),
     _switch("--resume", "Go on with the recording in --out."),
 )

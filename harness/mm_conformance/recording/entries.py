@@ -10,6 +10,7 @@ from mm_conformance.engines.protocol import Answer, EngineInfo
 from mm_conformance.engines.scoring import ModelFacts
 
 FORMAT = 1
+_LONGEST_SECONDS = 1e9
 
 # The columns of a `Scores` table.
 CHOSEN, END, BEST, TOP = 0, 1, slice(2, 7), slice(7, None)
@@ -105,6 +106,10 @@ class Halt:
 class Time:
     phase: Literal["target", "reference", "diagnosis"]
     seconds: float
+
+    def __post_init__(self) -> None:
+        if not abs(self.seconds) < _LONGEST_SECONDS:
+            raise ValueError(f"{self.seconds} is no number of seconds")
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,8 @@ def _test_case(case: CaseResult, context: Context) -> junit_xml.TestCase:
     test = junit_xml.TestCase(one_line(case.id), one_line(case.target), seconds)
     message = one_line(case.reason)
     if case.status in ("fail", "xpass"):
-        test.add_failure_info(message, visible(details(case, context)), case.cause or case.stage)
+        kind = one_line(case.cause or case.stage or "")
+        test.add_failure_info(message, visible(details(case, context)), kind)
     elif case.status == "error":
         test.add_error_info(message, visible(details(case, context)))
     elif case.status != "pass":
