@@ -16,6 +16,7 @@ from mm_conformance.policy import WEAKNESSES
 from tests.fakes.project import TARGET, Project
 
 SETTINGS = {
+    "format": "1",
     "cases": ["mine"],
     "model": "org/model",
     "repeat": 2,

@@ -91,6 +91,8 @@ def test_it_filters_by_status_tag_target_text_and_finding(page):
 def test_targets_stand_side_by_side_and_differ_by_more_than_colour(page):
     left, right = page.all(".answer")
     assert left.rect["y"] == right.rect["y"] and left.rect["x"] < right.rect["x"]
+    labels = page.texts("svg text")
+    assert labels[: len(labels) // 2] == labels[len(labels) // 2 :]
     assert page.texts(".outcome .badge") == ["✓ pass", "✗ fail"]
     good, bad = (side.find_element("css selector", ".tokens button") for side in (left, right))
     assert (

@@ -125,7 +125,7 @@ target = _group(
         "--declare",
         "WORD",
         "How else the target computes: int8, int4, group=N, asymmetric, keep=MODULE, lm-head, "
-        "fp8-kv or tf32.",
+        "int8-activations, fp8-kv or tf32.",
         multiple=True,
     ),
     _flag(

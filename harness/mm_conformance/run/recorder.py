@@ -1,6 +1,5 @@
 """Puts every case to a target, and records what comes back."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -73,7 +72,7 @@ def record_target(
             for case in todo:
                 for attempt in pending[case.id]:
                     if not running.is_loaded:
-                        _warm_up(running, case, config)
+                        _warm_up(session, running, case)
                     entry = _attempt(running, case, attempt, reference, config)
                     recording.append(entry)
                     failures = 0 if running.is_loaded else failures + 1
@@ -115,7 +114,7 @@ def _announce(
     recording.append(TargetLoaded(target.label, running.identity, info, weights))
     for text in dict.fromkeys(text for case in cases for text in _inabilities(info, case)):
         session.progress.say(f"{target.label}: {text}")
-    _warm_up(running, cases[0], session.config)
+    _warm_up(session, running, cases[0])
 
 
 def _check_still_the_same(recording: Recording, running: RunningTarget) -> None:
@@ -149,17 +148,20 @@ def _inabilities(info: EngineInfo, case: Case) -> Iterator[str]:
         yield "this engine takes no embeddings. Leave such cases out with --only or --tag."
 
 
-def _warm_up(running: RunningTarget, case: Case, config: Config) -> None:
+def _warm_up(session: Session, running: RunningTarget, case: Case) -> None:
     """So that no case's time holds the engine's first-call work."""
-    info, policy = running.load(), config.policy
+    info, policy = running.load(), session.config.policy
     query = Query((Message("user", ("Hello.",)),), max_tokens=2)
     # On a CPU an encoder takes seconds, which is worth it only where time is judged.
     budgeted = policy.max_latency or policy.max_first_token or policy.min_tokens_per_second
     if budgeted or info.device != "cpu":
         first = build_query(case, case.requests[0], running.target.engine_name)
         query = replace(first, media=tuple(map(blanked, first.media)), max_tokens=2)
-    with contextlib.suppress(WorkerError):  # Whatever is wrong will show on a case.
+    try:
         running.generate([query])
+    except WorkerError as error:  # No case asked for this request, so none is charged for it.
+        if error.is_fatal:
+            session.progress.say(f"{running.target.label} failed while warming up: {error}")
     running.load()
 
 

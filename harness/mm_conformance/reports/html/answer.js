@@ -60,13 +60,13 @@ function candidates(answer, step) {
   );
 }
 
-function answerView(answer) {
+function answerView(answer, peers) {
   const flawed = answer.flaws.map(([step]) => step).filter((step) => step !== null);
   const pieces = answer.tokens.map((id) => spelt(answer.pieces[id]));
   if (flawed.includes(pieces.length) || !pieces.length) pieces.push("(end)");
   const first = flawed.length ? Math.min(...flawed) : null;
   const panel = element("div", { class: "candidates", "aria-live": "polite" });
-  const chart = answer.tokens.length ? plot(answer, choose) : null;
+  const chart = answer.tokens.length ? plot(answer, peers, choose) : null;
   const buttons = pieces.map((piece, step) =>
     element(
       "button",

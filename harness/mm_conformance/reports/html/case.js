@@ -25,12 +25,12 @@ function promptView(request) {
 
 function outcomeView(target, [status, ratio, reason, stage, cause], outcome) {
   const line = (text) => text && element("p", {}, text);
-  const fine = status === "pass" && ratio !== null && `The error is ${times(ratio)} the noise floor.`;
+  const fine = status === "pass" && ratio !== null && `the error is ${times(ratio)} the noise floor`;
   const why = outcome?.reason ?? reason;
   return element(
     "section",
     { class: `outcome ${status}` },
-    element("p", {}, badge(status), " ", element("b", {}, target), ": ", why || fine || "it conforms."),
+    element("p", {}, badge(status), " ", element("b", {}, target), ": ", why || fine || "it conforms"),
     stage &&
       element(
         "p",
@@ -48,7 +48,12 @@ function outcomeView(target, [status, ratio, reason, stage, cause], outcome) {
 function requestView(request, index, detail, columns, names) {
   const answers = columns.map((column) => detail.outcomes[column].answers[index]);
   const cell = (answer, n) =>
-    element("div", {}, columns.length > 1 && element("h4", {}, names[columns[n]]), answer && answerView(answer));
+    element(
+      "div",
+      {},
+      columns.length > 1 && element("h4", {}, names[columns[n]]),
+      answer && answerView(answer, answers.filter(Boolean)),
+    );
   const body = () =>
     element(
       "div",

@@ -2,10 +2,12 @@
 
 const PLOT = { width: 460, height: 170, left: 46, right: 8, top: 8, bottom: 22, mostDots: 128 };
 
-function plot(answer, choose) {
+// All of `peers` get the same scale, so that they can be compared.
+function plot(answer, peers, choose) {
   const { errors, floors } = answer;
-  const finite = [...errors, ...floors].filter((value) => value !== null);
-  const low = Math.floor(Math.log10(floors.reduce((a, b) => Math.min(a, b)) / 3));
+  const allFloors = peers.flatMap((peer) => peer.floors);
+  const finite = [...peers.flatMap((peer) => peer.errors), ...allFloors].filter((v) => v !== null);
+  const low = Math.floor(Math.log10(allFloors.reduce((a, b) => Math.min(a, b)) / 3));
   const high = Math.ceil(Math.log10(finite.reduce((a, b) => Math.max(a, b)) * 1.2));
   const base = PLOT.height - PLOT.bottom;
   const slot = (PLOT.width - PLOT.left - PLOT.right) / errors.length;
