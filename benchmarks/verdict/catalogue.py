@@ -171,6 +171,7 @@ HEALTHY: dict[Half, tuple[Healthy, ...]] = {
         Healthy("vllm-float32", "image", 32, 4, "float32", "vllm"),
         Healthy("vllm-whisper-alone", "audio", 48, engine="vllm", options=_LONG),
         Healthy("vllm-text-float16", "text", 80, 8, "float16", "vllm"),
+        Healthy("int4-redrawn", "image", 12, 4, **_declaring(_INT4)),
     ),
 }
 

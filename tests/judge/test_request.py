@@ -158,6 +158,9 @@ def test_own_weights_show_a_fault_that_an_int4_floor_hides(judge):
     made, declare = exchange(noise=1, twin=1), ("int4",)
     assert judge(made, declare=declare).cases[0].weaknesses == ("coarse-floor",)
     assert judge(quantised(made, 0.05), declare=declare).verdict == "pass"
+    faint = made.scores.reference + np.random.default_rng(3).normal(0, 0.5, (25, 17))
+    assert not judge(made.scoring(blank=faint), declare=declare).cases[0].depends_on_media
+    assert judge(quantised(made.scoring(blank=faint), 0.05), declare=declare).verdict == "pass"
     assert "own weights" in flaw_of(judge(quantised(made, 0.3), declare=declare)).text
     mis_scaled = quantised(exchange(noise=5, twin=1), 0.05)
     assert "own weights" not in flaw_of(judge(mis_scaled, declare=declare)).text

@@ -67,10 +67,14 @@ def depends_on_media(judgement: Judgement, standard: Standard) -> bool | None:
     answer, scores = judgement.answer, judgement.scores
     if scores.blank is None:
         return None
-    bound = noise.floor_bound(standard.precision, second_input=scores.second_input)
-    twin = None if scores.twin is None else scores.blank + (scores.twin - scores.reference)
-    steps = noise.measure(answer, scores.ids, scores.blank, twin)
-    return any(noise.noise_flaws(steps, bound, standard.policy.tolerance))
+    # What blanking does to the reference is added to the tightest comparison that there is.
+    effect, own = scores.blank - scores.reference, scores.own is not None
+    reference = scores.reference if scores.own is None else scores.own
+    twin = scores.own_twin if own else scores.twin
+    steps = noise.measure(
+        answer, scores.ids, reference + effect, None if twin is None else twin + effect
+    )
+    return any(noise.noise_flaws(steps, judgement.bound, standard.policy.tolerance))
 
 
 def divergence(judgement: Judgement, request: int) -> Divergence | None:
