@@ -1,7 +1,6 @@
 """Measures the reference and the harness beside hand-written scripts. Needs an idle machine."""
 
 import contextlib
-import gzip
 import json
 import os
 import re
@@ -9,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +16,13 @@ import click
 import psutil
 from PIL import Image, ImageOps
 
-from benchmarks.speed import recordings
 from benchmarks.vllm_on_cpu import VLLM_ENV, VLLM_OPTIONS, VLLM_PYTHON
 from mm_conformance.config import DEFAULT_MODEL
+from mm_conformance.recording.entries import TargetLoaded
+from mm_conformance.recording.file import Recording
 
 _HERE = Path(__file__).resolve().parent
 _ROOT = _HERE.parents[1]
-_SAMPLE = _ROOT / "tests/judge/recordings/healthy-sdpa.jsonl.gz"
 _PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket", "camera", "coins", "horse", "hubble")
 _PROMPTS = ("Describe this picture in detail.", "Write a story about this picture.")
 _HARNESS = (sys.executable, "-m", "mm_conformance")
@@ -83,6 +82,15 @@ def write_cases() -> None:
     Path("plan.json").write_text(json.dumps({**plan, "vllm_options": VLLM_OPTIONS}), "utf-8")
 
 
+def first_cases(source: Path, count: int, path: Path) -> None:
+    recording = Recording.open(source)
+    ids = recording.header.planned[:count]
+    made = Recording.create(path, replace(recording.header, planned=ids, selected=ids))
+    made.append(*recording.of_type(TargetLoaded))
+    for case_id in ids:
+        made.append(*recording.entries_of(case_id))
+
+
 def scored(requests: int, state: str) -> tuple[Measured, dict[str, float]]:
     name, cache = f"{state}-{requests}", Path(f"cache-{requests}")
     if state == "cold" and not Path(f"{name}.measured.json").exists():
@@ -109,7 +117,7 @@ def main(work: Path, vllm_python: Path) -> None:
 
     click.echo("| Work | Measured | Beside | Ratio | Peak memory |\n" + "| --- " * 5 + "|")
     for requests in (8, 32):
-        recordings.first_cases(Path("record"), requests // 2, Path(f"{requests}.jsonl"))
+        first_cases(Path("record"), requests // 2, Path(f"{requests}.jsonl"))
         theirs = json.loads(baseline.last_line)[requests // 2 - 1]
         for state in ("cold", "warm"):
             measured, seconds = scored(requests, state)
@@ -120,21 +128,14 @@ def main(work: Path, vllm_python: Path) -> None:
     share = f"{(whole - bare.seconds) / whole:.1%} is the harness's"
     _row("`record` on vLLM and a warm `score`", whole, bare.seconds, share, record.megabytes)
 
-    sample = Path("sample.jsonl")
-    sample.write_bytes(gzip.decompress(_SAMPLE.read_bytes()))
-    for count in (1000, 10_000):
-        path = Path(f"{count}-cases.jsonl")
-        if not Path(f"judge-{count}.measured.json").exists():
-            recordings.repeated(sample, count, path)
-        judged = measure(f"judge-{count}", *_HARNESS, "judge", path, f"--out=judge-{count}")
-        cells = f"{judged.seconds:.1f} s | | | {judged.megabytes:.0f} MB"
-        click.echo(f"| judging and reporting {count:,} cases | {cells} |")
-
     figures = json.loads(measure("peak", sys.executable, _HERE / "peak.py").last_line)
     click.echo(
         f"\nThe reference reaches {figures['reached'] / 1e9:.0f} of this CPU's "
         f"{figures['peak'] / 1e9:.0f} GFLOPS in float32. Its weights take "
         f"{figures['weights'] / 1e6:.0f} MB, and the baseline peaks at {baseline.megabytes:.0f} MB."
+    )
+    subprocess.run(
+        [sys.executable, "-m", "benchmarks.report", "1000", "10000"], cwd=_ROOT, check=True
     )
 
 
