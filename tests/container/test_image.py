@@ -9,11 +9,15 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from tests.components import SMOLVLM, downloaded, interpreter, missing, program
+from mm_conformance.container.image import Build
+from tests.components import ROOT, SMOLVLM, downloaded, interpreter, missing, program
 from tests.container.podman import BUILD_ARGS, build, output_of
 
 pytestmark = pytest.mark.real
 
+# Other tests share the cores.
+NO_SPINNING = "--env=OMP_WAIT_POLICY=PASSIVE"
+DOCKER_ARGS = f"--docker-args=--network host {NO_SPINNING}"
 VLLM_IMAGE = "localhost/mm-conformance-test:vllm"
 # As in vLLM's own images, the engine is in a virtual environment on PATH. As in some vendors',
 # PYTHONPATH is set, and holds something that the harness must not import.
@@ -53,12 +57,17 @@ def launcher(*arguments):
     return output_of(sys.executable, "-m", "mm_conformance", "container", *arguments)
 
 
-def test_a_plain_docker_run_passes_the_smoke_suite_as_any_user(bare_image, checkout):
+def test_a_plain_docker_run_passes_the_smoke_suite_as_any_user(daemon, bare_image, checkout):
     checkout.chmod(0o777)
-    flags = ["--rm", "--user=54321", f"--volume={checkout}:/checkout"]
+    # Podman's service spins on a whole core for as long as `docker run` waits.
+    flags = ["--detach", "--user=54321", NO_SPINNING, f"--volume={checkout}:/checkout"]
     # Only to spare the download.
     flags += [f"--volume={constants.HF_HUB_CACHE}:/models:ro", "--env=HF_HUB_CACHE=/models"]
-    output_of(program("docker"), "run", *flags, "--env=HF_HUB_OFFLINE", bare_image)
+    name = output_of(program("docker"), "run", *flags, "--env=HF_HUB_OFFLINE", bare_image)
+    try:
+        assert output_of("podman", "wait", name) == "0", daemon.containers.get(name).logs()
+    finally:
+        daemon.containers.get(name).remove(force=True)
     results = results_in(checkout)
     assert (results["verdict"], results["targets"][0]["device"]) == ("pass", "cpu")
     assert results["counts"]["pass"] > 1
@@ -68,7 +77,7 @@ def test_the_launcher_builds_and_runs_the_image(base_image, bare_image, checkout
     arguments = {**BUILD_ARGS, "PYTHON_IMAGE": base_image}
     flags = [f"--build-arg={name}={value}" for name, value in arguments.items()]
     (checkout / "case.json").write_text('{"prompt": "Count to three.", "max_tokens": 4}')
-    launcher(*flags, "--docker-args=--network host", "record", "case.json")
+    launcher(*flags, DOCKER_ARGS, "record", "case.json")
     assert "Count to three." in (checkout / "mm-conformance-out/recording.jsonl").read_text()
     assert {path.stat().st_uid for path in checkout.rglob("*")} == {os.getuid()}
 
@@ -100,12 +109,8 @@ def test_on_a_base_with_vllm_it_judges_that_vllm_and_changes_nothing(vllm_base, 
     def inventory(image):
         return output_of("podman", "run", "--rm", "--entrypoint=sh", image, "-c", LIST_PACKAGES)
 
-    image = build("localhost/mm-conformance-test:on-vllm", BASE_IMAGE=vllm_base)
-    before = inventory(vllm_base)
-    assert inventory(image) == before
-
     flags = [f"--build-arg={name}={value}" for name, value in BUILD_ARGS.items()]
-    flags += ["--base-image", vllm_base, "--docker-args=--network host"]
+    flags += ["--base-image", vllm_base, DOCKER_ARGS]
     options = ["enforce_eager=true", "distributed_executor_backend=uni"]
     launcher(
         *flags, "run", "--engine=vllm", "--device=cpu", *(f"--engine-option={o}" for o in options)
@@ -113,4 +118,7 @@ def test_on_a_base_with_vllm_it_judges_that_vllm_and_changes_nothing(vllm_base, 
     results = results_in(checkout)
     (target,) = results["targets"]
     assert (results["verdict"], target["engine"]) == ("pass", "vllm")
+
+    before = inventory(vllm_base)
+    assert inventory(Build(ROOT, {**BUILD_ARGS, "BASE_IMAGE": vllm_base}, "host").tag) == before
     assert target["versions"]["vllm"].partition("+")[0] in before
