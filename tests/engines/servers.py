@@ -3,7 +3,6 @@
 import contextlib
 import os
 import subprocess
-from pathlib import Path
 
 import psutil
 
@@ -19,9 +18,10 @@ VLLM_ENV = VLLM_VARIABLES | VLLM_IN_ONE_PROCESS | {"VLLM_API_KEY": KEY}
 
 def vllm_command(model, *flags):
     return [
-        *(str(Path(interpreter("vllm")).with_name("vllm")), "serve", str(model)),
+        # The CPU build has another distribution name, which `vllm serve` trips over.
+        *(interpreter("vllm"), "-m", "vllm.entrypoints.openai.api_server", "--model", str(model)),
         *("--host", LOOPBACK, "--port", "{port}", "--enforce-eager"),
-        *("--distributed-executor-backend", "uni", *flags),
+        *("--distributed-executor-backend", "uni", "--trust-request-mm-kwargs", *flags),
     ]
 
 

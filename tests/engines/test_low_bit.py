@@ -91,7 +91,7 @@ assert torch.equal(_dequantised(weight), weight)
 
 @pytest.mark.slow
 def test_ipex_llm(tmp_path):
-    declare = ["int4", "group=64", "keep=vision", "keep=connector"]
+    declare = ["int4", "group=64", "int8-activations", "keep=vision", "keep=connector"]
     faulty = with_fault(downloaded(SMOLVLM), tmp_path / "faulty", scale={"post_layernorm": 0.5})
     targets = {"sym_int4": {}, "faulty": {"model": faulty}}
     outcome = ladder(

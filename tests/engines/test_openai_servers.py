@@ -111,7 +111,7 @@ def test_llama_cpp_is_found_to_build_another_prompt(tmp_path):
     files = os.environ.get(variable) or missing(f"{variable} names no folder")
     command = [
         *(program("llama-server"), "--host", "127.0.0.1", "--port", "{port}", "--ctx-size", "2048"),
-        *("--model", f"{files}/model.gguf", "--mmproj", f"{files}/mmproj.gguf"),
+        *("--model", f"{files}/model.gguf", "--mmproj", f"{files}/mmproj.gguf", "--threads", "1"),
     ]
     cases = {"text": TEXT, "image": IMAGE}
     outcome = _started(tmp_path, SMOLVLM, command, cases=cases, dtype="float16")

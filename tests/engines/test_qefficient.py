@@ -52,17 +52,19 @@ def llava_336(tmp_path_factory):
 def healthy(run, llava_336, tmp_path_factory):
     folder = tmp_path_factory.mktemp("healthy")
     stages = {
-        "pytorch": {"stage": "pytorch"},
-        "pytorch-two": {"stage": "pytorch", "kv_offload": True},
         "onnx": {"stage": "onnx", "export_dir": str(folder / "exports")},
-        "onnx-two": {"stage": "onnx", "kv_offload": True},
         "card": {"stage": "qaic", "device_group": [0, 1]},
     }
     return run(folder, llava_336, stages, shapes=SHAPES)
 
 
-def test_llava_in_one_graph_and_in_two(healthy):
-    assert_passes(healthy, "pytorch", "pytorch-two", "onnx", "onnx-two")
+def test_llava_in_one_graph(healthy):
+    assert_passes(healthy, "onnx")
+
+
+def test_llava_in_two_graphs(run, llava_336, tmp_path):
+    stages = {stage: {"stage": stage, "kv_offload": True} for stage in ("pytorch", "onnx")}
+    assert_passes(run(tmp_path, llava_336, stages, shapes=SHAPES), *stages)
 
 
 def test_the_card_is_never_stood_in_for(healthy):

@@ -16,7 +16,9 @@ from tests.miniatures import with_fault
 from tests.real.running import answers
 
 pytestmark = [pytest.mark.real, pytest.mark.slow]
-ENV = VLLM_VARIABLES | {"HF_HUB_OFFLINE": "1"}
+# The plugin pads an image's chunk with uninitialised memory, and now and then answers with NaN.
+# MALLOC_PERTURB_ makes that memory zero.
+ENV = VLLM_VARIABLES | {"HF_HUB_OFFLINE": "1", "MALLOC_PERTURB_": "255"}
 # Chunks are shorter than a prompt with an image, and there are fewer slots than requests.
 OPTIONS = {"backend": "eager", "max_num_batched_tokens": 128, "max_num_seqs": 2}
 

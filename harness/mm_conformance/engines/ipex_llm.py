@@ -58,20 +58,23 @@ class IpexLlmEngine(TransformersEngine):
         return model.to(device)
 
     def weights(self) -> Iterator[tuple[str, Array]]:
+        """None at all if a layer was reshaped in a way that cannot be undone here."""
+        rows = {name: self._rows_of(name, shape) for name, (_, shape, _) in self._packed.items()}
+        if not all(rows.values()):
+            return
         for name, (packed, shape, qtype) in self._packed.items():
             weight = ggml_convert_fp32(packed, shape, shape[0] * shape[1], qtype).numpy()
-            parts = self._parts_of(name)
-            start = 0
-            for part in parts:
-                rows = self._shapes[part][0]
-                yield part, weight[start : start + rows]
-                start += rows
+            for part, count in rows[name].items():
+                yield part, weight[:count]
+                weight = weight[count:]
 
-    def _parts_of(self, name: str) -> list[str]:
-        """`optimize_model` joins the query, key and value layers into one."""
-        if name in self._shapes:
-            return [name]
-        return [name.replace("qkv_proj", f"{letter}_proj") for letter in "qkv"]
+    def _rows_of(self, name: str, shape: tuple[int, int]) -> dict[str, int]:
+        """By the model's own layers, since `optimize_model` joins query, key and value into one."""
+        joined = [name.replace("qkv_proj", f"{letter}_proj") for letter in "qkv"]
+        parts = [name] if name in self._shapes else joined
+        own = {part: self._shapes.get(part, (0, 0)) for part in parts}
+        rows = {part: height for part, (height, width) in own.items() if width == shape[1]}
+        return rows if sum(rows.values()) == shape[0] else {}
 
 
 def _layers(model: Any, kind: Any) -> Iterator[tuple[str, Any]]:

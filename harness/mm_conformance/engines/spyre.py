@@ -51,6 +51,7 @@ class SpyreEngine(VllmEngine):
                 **versions_of("ibm-fms", "torch-sendnn"),
             },
             takes_embeddings=False,
+            layers=None,
         )
 
     @property

@@ -38,7 +38,7 @@ class TorchaoEngine(TransformersEngine):
             config = _named_config(options) if options.config else _declared_config(precision)
             model = load_model(self.setup, self.prompter).to(device)
             kept = kept_modules(model, precision, options.modules_to_not_convert)
-            # Like the twin, torchao's portable kernel needs rows of whole groups.
+            # torchao's portable kernel needs rows of whole groups.
             group = 1 if options.config else precision.group or 1
 
             def converts(module: Any, name: str) -> bool:

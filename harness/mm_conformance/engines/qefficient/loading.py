@@ -49,11 +49,14 @@ def load_model(setup: Setup, options: Options, dtype: str, *, sees: bool) -> Any
     return model
 
 
-def export(model: Any, options: Options, scratch: str) -> list[str]:
-    """Always afresh: QEfficient's cache is not keyed by the weights or by its own code."""
-    parent = Path(options.export_dir or scratch)
-    parent.mkdir(parents=True, exist_ok=True)
-    exported = model.export(export_dir=str(Path(tempfile.mkdtemp(dir=parent)) / "export"))
+def fresh_folder(parent: str) -> Path:
+    """For an export or a program. QEfficient's cache is keyed by neither weights nor code."""
+    Path(parent).mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(dir=parent))
+
+
+def export(model: Any, folder: Path) -> list[str]:
+    exported = model.export(export_dir=str(folder / "export"))
     return paths(exported if isinstance(exported, list) else str(exported))
 
 

@@ -24,10 +24,11 @@ def check_sdk() -> None:
         )
 
 
-def compile_graphs(model: Any, exported: Sequence[str], options: Options) -> list[str]:
+def compile_graphs(model: Any, exported: Sequence[str], folder: Path, options: Options) -> list[str]:
     names = ("vision_onnx_path", "lang_onnx_path") if options.kv_offload else ("onnx_path",)
     arguments = {
         **dict(zip(names, exported, strict=True)),
+        "compile_dir": str(folder),
         "prefill_seq_len": options.prompt_len,
         "ctx_len": options.ctx_len,
         "num_devices": len(options.device_group or [0]),

@@ -23,7 +23,7 @@ from mm_conformance.engines.protocol import (
 )
 from mm_conformance.engines.qefficient import qaic_stage
 from mm_conformance.engines.qefficient.decoding import Request, decode
-from mm_conformance.engines.qefficient.loading import export, load_model
+from mm_conformance.engines.qefficient.loading import export, fresh_folder, load_model
 from mm_conformance.engines.qefficient.onnx_stage import onnx_program
 from mm_conformance.engines.qefficient.options import Options, paths
 from mm_conformance.engines.qefficient.program import Program, Shapes
@@ -56,7 +56,11 @@ class QEfficientEngine:
                 "QEfficient": QEfficient.__version__,
                 **versions_of("transformers", "torch", "onnxruntime"),
             },
-            lacks={name: f"this engine gives QEfficient no {name}" for name in ("video", "audio")},
+            lacks={
+                name: f"this engine gives QEfficient no {name}"
+                for name in ("video", "audio")
+                if name in self._prompter.modalities
+            },
             resizer=self._prompter.resizer,
             layers=setup.layers,
         )
@@ -86,10 +90,11 @@ class QEfficientEngine:
         model = load_model(setup, options, dtype, sees=self._sees)
         if options.stage == "pytorch":
             return pytorch_program(model, shapes, kv_offload=options.kv_offload)
-        files = paths(options.onnx) if options.onnx else export(model, options, self._scratch.name)
+        folder = fresh_folder(options.export_dir or self._scratch.name)
+        files = paths(options.onnx) if options.onnx else export(model, folder)
         if options.stage == "onnx":
             return onnx_program(files, shapes, self._prompter.text_config)
-        compiled = qaic_stage.compile_graphs(model, files, options)
+        compiled = qaic_stage.compile_graphs(model, files, folder, options)
         return qaic_stage.qaic_program(compiled, options.device_group)
 
     def _check_model(self) -> None:
