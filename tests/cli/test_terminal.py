@@ -79,18 +79,25 @@ def test_time_left_follows_the_pace_so_far(monkeypatch):
     assert stream.getvalue() == "vllm: 1/4, 1:15 left (after a)\n"
 
 
-@pytest.mark.real
-def test_a_download_shows_its_time_left(tmp_path, monkeypatch):
-    from tqdm import tqdm
-
-    log = tmp_path / "engine.log"
-    bar = tqdm.format_meter(200e6, 500e6, 20, prefix="model.safetensors", unit="B", unit_scale=True)
-    log.write_text(f"loading\n\r{bar}\x1b[A")
-    monkeypatch.setattr(progress_module, "_PLAIN_INTERVAL", -1)
+@pytest.mark.parametrize(
+    "bar",
+    [
+        "(…)main/model.safetensors:  {}%|██▊       | {}M/500M [00:00<00:01, 60.1MB/s]\x1b[A",
+        "Reconstructing (incomplete total...):  {}%|██▊       |  {}MB /  500MB            \x1b[A"
+        "\rDownloading bytes: ██▊       | 41.9MB            \x1b[A",
+    ],
+    ids=["hf_hub_download", "snapshot_download"],
+)
+def test_a_download_shows_its_time_left(tmp_path, monkeypatch, bar):
+    now, log = 0, tmp_path / "engine.log"
+    monkeypatch.setattr(progress_module.time, "monotonic", lambda: now)
     progress = Progress(stream := io.StringIO())
     progress.loading("vllm")
-    progress.waiting(log)
-    assert stream.getvalue().endswith("downloading 200M of 500M (40%), 00:30 left\n")
+    for percent in (20, 40):
+        now += 30
+        log.write_text(f"loading\n\r{bar.format(percent, 5 * percent)}", "utf-8")
+        progress.waiting(log)
+    assert stream.getvalue().endswith("vllm: 1:00, downloading 200MB of 500MB, 1:30 left\n")
 
 
 @pytest.mark.parametrize("name", COMMANDS)

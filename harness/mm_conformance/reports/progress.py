@@ -17,9 +17,8 @@ from mm_conformance.reports.escape import log_safe, one_line, shorten
 _COLOURS = {"pass": "green", "fail": "red", "xpass": "red", "error": "yellow"}
 _PLAIN_INTERVAL = 20
 # A progress bar of tqdm's that counts bytes, as the hub's client draws for a download.
-_DOWNLOAD = re.compile(
-    rb"(\d+%)\|[^|\r\n]*\| *([\d.]+[kMG]B?) */ *([\d.]+[kMG]B?)[^<\r\n]*<([\d:]+)"
-)
+# Only some of its formats give the time left, so that is worked out here.
+_DOWNLOAD = re.compile(rb"(\d{1,3})%\|[^|\r\n]*\| *([\d.]+[kMG])B? */ *([\d.]+[kMG])B?")
 
 
 class Progress:
@@ -34,6 +33,7 @@ class Progress:
         self._total = self._done = 0
         self._began = self._loading_since = self._last_line = time.monotonic()
         self._echoed: dict[Path, int] = {}
+        self._downloads: dict[str, tuple[float, int]] = {}  # By size: when first seen, and how far.
         self.names_targets = False
 
     def loading(self, what: str) -> None:
@@ -62,11 +62,7 @@ class Progress:
             self._status(self._count())
             return
         text = f"Waiting for {self._loading}: {_clock(time.monotonic() - self._loading_since)}"
-        downloads = _DOWNLOAD.findall(_read_from(log, -400))
-        if downloads and downloads[-1][0] != b"100%":
-            share, have, size, left = (part.decode() for part in downloads[-1])
-            text += f", downloading {have} of {size} ({share}), {left} left"
-        self._status(text)
+        self._status(text + self._download(log))
 
     def echo(self, log: Path) -> None:
         """With --verbose, shows the log's new lines."""
@@ -95,6 +91,17 @@ class Progress:
         if 0 < self._done < self._total:
             each = (time.monotonic() - self._began) / self._done
             text += f", {_clock(each * (self._total - self._done))} left"
+        return text
+
+    def _download(self, log: Path) -> str:
+        bars = _DOWNLOAD.findall(_read_from(log, -2000))
+        if not bars or (percent := int(bars[-1][0])) >= 100:
+            return ""
+        have, size, now = bars[-1][1].decode(), bars[-1][2].decode(), time.monotonic()
+        since, first = self._downloads.setdefault(size, (now, percent))
+        text = f", downloading {have}B of {size}B"
+        if percent > first:
+            text += f", {_clock((now - since) * (100 - percent) / (percent - first))} left"
         return text
 
     def _status(self, text: str, *, always: bool = False) -> None:
