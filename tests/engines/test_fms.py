@@ -63,6 +63,7 @@ def _as_reference():
     return "--reference=fms", f"--reference-python={interpreter('fms')}"
 
 
+@pytest.mark.slow
 def test_as_the_reference_with_a_twin(granite_vision, faulty, tmp_path):
     targets = {"healthy": {}, "faulty": {"model": faulty}}
     outcome = ladder(tmp_path, granite_vision, targets, *_as_reference(), dtype="bfloat16")

@@ -18,11 +18,10 @@ from tests.engines.running import (
     cases_of,
     described,
     ladder,
-    statuses_of,
 )
 from tests.engines.servers import KEY, VLLM_ENV, serving, vllm_command
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.slow]
 ENV = {"OPENAI_API_KEY": KEY}
 VIDEO = IMAGE | {"asset": {"path": str(ASSETS / "ball.mp4"), "num_frames": 4}}
 NO_IDS = {"return_token_ids": None, "return_tokens_as_token_ids": None}
@@ -37,7 +36,7 @@ def url(qwen2_vl, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def outcome(url, qwen2_vl, tmp_path_factory):
-    wrong = {"mm_processor_kwargs": {"image_mean": [0, 0, 0]}}
+    wrong = {"add_generation_prompt": False}
     targets = {
         "healthy": {},
         "faulty": {"options": {"extra_body": wrong}},
@@ -56,9 +55,10 @@ def test_vllm_passes_on_text_images_and_video(outcome):
     assert 0 < timing["first_token_seconds"] < timing["seconds"]
 
 
-def test_wrong_preprocessing_fails(outcome):
-    statuses = statuses_of(outcome, "faulty")
-    assert (statuses["text"], statuses["image"]) == ("pass", "fail")
+def test_a_wrong_prompt_fails(outcome):
+    image = cases_of(outcome, "faulty")["image"]
+    assert image["status"] == "fail"
+    assert "the prompt has" in image["reason"]
 
 
 def test_without_ids_the_evidence_is_weak(outcome):
@@ -88,13 +88,11 @@ def _started(folder, model, command, *flags, env=None, **more):
     return outcome
 
 
-@pytest.mark.slow
 def test_vllm_is_started_and_stopped_for_smolvlm(tmp_path):
     command = vllm_command(SMOLVLM, "--dtype", "bfloat16", "--skip-mm-profiling")
     assert_passes(_started(tmp_path, SMOLVLM, command, env=VLLM_ENV, dtype="bfloat16"), "server")
 
 
-@pytest.mark.slow
 def test_a_transcript_is_weak_evidence_until_that_is_accepted(tmp_path):
     command = vllm_command(WHISPER, "--dtype", "float32", "--max-num-batched-tokens", "2048")
     cases = {"whole": SPEECH | {"max_tokens": 48}, "cut": SPEECH | {"max_tokens": 5}}
@@ -105,7 +103,6 @@ def test_a_transcript_is_weak_evidence_until_that_is_accepted(tmp_path):
         assert case["weaknesses"] == ["no-prompt-ids", "tokens-only"]
 
 
-@pytest.mark.slow
 def test_llama_cpp_is_found_to_build_another_prompt(tmp_path):
     variable = "MMC_TEST_GGUF_DIR"
     files = os.environ.get(variable) or missing(f"{variable} names no folder")

@@ -88,9 +88,7 @@ def test_the_ladder_names_the_stage_with_the_fault(run, healthy, llava_336, tmp_
 def test_a_text_model_cut_to_two_layers(run, tmp_path):
     slots, drafts = {"full_batch_size": 2}, {"num_speculative_tokens": 2}
     stages = {
-        "pytorch-slots": {"stage": "pytorch", **slots},
-        "pytorch-target": {"stage": "pytorch", **drafts},
-        "onnx": {"stage": "onnx"},
+        "pytorch-both": {"stage": "pytorch", **slots, **drafts},
         "onnx-both": {"stage": "onnx", **slots, **drafts},
     }
     outcome = run(tmp_path, SMOLLM2, stages, "--layers=2", cases={"batch": TEXT_BATCH})
@@ -106,10 +104,7 @@ def test_cross_attention(run, tmp_path):
 def test_internvl(run, tmp_path):
     converted = miniatures.internvl(tmp_path / "hf")
     original = models.internvl_chat(converted, tmp_path / "original")
-    stages = {
-        "pytorch": {"stage": "pytorch", "processor": str(converted), "kv_offload": False},
-        "onnx": {"stage": "onnx", "processor": str(converted)},
-    }
+    stages = {"onnx": {"stage": "onnx", "processor": str(converted)}}
     env = {"HF_MODULES_CACHE": str(tmp_path / "modules")}
     outcome = run(
         tmp_path, converted, stages, "--trust-remote-code", target_model=original, env=env

@@ -24,7 +24,9 @@ def check_sdk() -> None:
         )
 
 
-def compile_graphs(model: Any, exported: Sequence[str], folder: Path, options: Options) -> list[str]:
+def compile_graphs(
+    model: Any, exported: Sequence[str], folder: Path, options: Options
+) -> list[str]:
     names = ("vision_onnx_path", "lang_onnx_path") if options.kv_offload else ("onnx_path",)
     arguments = {
         **dict(zip(names, exported, strict=True)),
