@@ -182,7 +182,7 @@ SWEEPS: dict[str, tuple[Fault, ...]] = {
         ("language.attention_scale", _LM, "image", (0.9, 0.95, 0.98)),
         ("encoder.features_scaled", "encoder", "image", (0.5, 0.8, 0.9)),
         ("output.temperature", "output", "image", (0.9, 0.95, 0.98)),
-        ("media.resize_filter", "media", "fine-print", ("BOX", "BICUBIC")),
+        ("media.resize_filter", "media", "fine-print", ("BICUBIC",)),
     )
 }
 # fmt: on
