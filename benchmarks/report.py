@@ -58,10 +58,12 @@ def _multiply(source: Recording, count: int, pictures: list[tuple[str, ...]], pa
         (request,) = planned.content.requests
         asset = replace(request.assets[0], sha256=f"{n:024}")
         case = replace(planned.content, id=case_id, requests=(replace(request, assets=(asset,)),))
+        # The failing cases are the ones that the page shows, so they must not share pictures.
+        picture = pictures[(n + n // len(pictures)) % len(pictures)]
         recording.append(
             Planned(case_id, case),
             *(replace(entry, case=case_id) for entry in entries),
-            Preview(preview_key(asset, request.resize_factor), pictures[n % len(pictures)]),
+            Preview(preview_key(asset, request.resize_factor), picture),
         )
 
 
