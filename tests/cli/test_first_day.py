@@ -99,7 +99,7 @@ def test_doctor_says_what_an_interpreter_lacks_and_how_to_get_it(command, bare_p
     outcome = command("doctor", "--engine=transformers", "--engine-python", bare_python)
     assert outcome.exit_code == 3
     assert f"no transformers, torch, torchvision, numpy, PIL in {bare_python}" in outcome.output
-    assert "pip install 'mm-conformance[transformers]'" in outcome.output
+    assert "its [transformers] extra" in outcome.output
 
 
 @pytest.mark.parametrize(("python", "text"), [("nowhere", "no program"), ("true", "as Python")])

@@ -22,7 +22,7 @@ from mm_conformance.errors import InputError
 _NEEDS = {
     "transformers": (
         ("transformers", "torch", "torchvision"),
-        "pip install 'mm-conformance[transformers]'",
+        "install mm-conformance with its [transformers] extra",
     ),
     "vllm": (("vllm",), "install the vLLM build for your device"),
     "onnxruntime": (("onnxruntime", "transformers"), "pip install onnxruntime transformers"),

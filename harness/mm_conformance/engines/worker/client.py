@@ -33,6 +33,8 @@ _DEFAULT_ENV = {
     # Makes the hub's client show a download's progress although it has no terminal.
     "TQDM_POSITION": "-1",
 }
+# By default OpenMP's idle threads spin 100 times as long, which stalls a runner that is shared.
+_BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000"}
 _DISTRIBUTIONS = {"PIL": "pillow", "fms": "ibm-fms"}
 
 
@@ -70,6 +72,11 @@ def find_python(python: str | None, role: str) -> str:
     return found
 
 
+def _environment(launch: Launch) -> dict[str, str]:
+    given = {**os.environ, **launch.env}
+    return {**_DEFAULT_ENV, **({} if "OMP_WAIT_POLICY" in given else _BRIEF_SPIN), **given}
+
+
 class Worker:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
@@ -96,7 +103,7 @@ class Worker:
             os.close(descriptor)
         order = {
             "command": [self._python, str(_FOLDER / "boot.py"), *map(str, descriptors)],
-            "env": {**_DEFAULT_ENV, **os.environ, **launch.env},
+            "env": _environment(launch),
             "fds": descriptors,
             "log": str(launch.log),
             "secrets": launch.secrets,
