@@ -39,6 +39,8 @@ class Healthy:
     options: dict[str, Any] = field(default_factory=dict)
     declare: tuple[str, ...] = ()
     threads: int | None = None
+    fields: dict[str, Any] = field(default_factory=dict)
+    """Set in every request."""
 
 
 def _fault(
@@ -172,6 +174,8 @@ HEALTHY: dict[Half, tuple[Healthy, ...]] = {
         Healthy("vllm-whisper-alone", "audio", 48, engine="vllm", options=_LONG),
         Healthy("vllm-text-float16", "text", 80, 8, "float16", "vllm"),
         Healthy("int4-redrawn", "image", 12, 4, **_declaring(_INT4)),
+        Healthy("vllm-past-the-end", "image", 32, 8, engine="vllm",
+                fields={"max_tokens": 128, "ignore_eos": True}),
     ),
 }
 

@@ -86,7 +86,7 @@ def _cases(run: Run) -> dict[str, CaseData]:
     earlier = HEALTHY[run.half][: HEALTHY[run.half].index(entry)]
     start = sum(variant.requests for variant in earlier if variant.kind == entry.kind)
     stream = requests_of(entry.kind, run.half)
-    requests = list(itertools.islice(stream, start, start + entry.requests))
+    requests = [r | entry.fields for r in itertools.islice(stream, start, start + entry.requests)]
     return {
         f"{first:03}": {"requests": requests[first : first + entry.batch]}
         for first in range(0, len(requests), entry.batch)

@@ -44,6 +44,11 @@ def test_a_fault_is_one_finding(again, name, failing, stage, cause):
     ]
 
 
+def test_a_spike_past_the_end_token_is_no_fault(again):
+    """Real vLLM, 8 times its floor at one step, a hundred tokens after the answer had ended."""
+    assert again("healthy-vllm-spike").verdict == "pass"
+
+
 def test_int8_would_fail_as_a_bias_if_no_case_did(again):
     results = again("faults-int8-undeclared", tolerance=1.2)
     assert (results.verdict, results.counts["fail"]) == ("fail", 0)

@@ -39,6 +39,8 @@ class Steps:
     """How far the chosen token lies below the reference's best."""
     omitted: Vector
     """How far a token that the target leaves out should lie above the last that it lists."""
+    past_end: NDArray[np.bool_]
+    """Whether an end token came before, as under `ignore_eos`."""
 
     @staticmethod
     def joined(parts: Sequence["Steps"]) -> "Steps":
@@ -59,18 +61,26 @@ def floor_bound(precision: Precision, *, second_input: bool = False) -> float:
     return 0.4 if precision.dtype == "bfloat16" or second_input else 0.1
 
 
-def measure(answer: Answer, ids: NDArray[Any], reference: Vector, twin: Vector | None) -> Steps:
+def measure(
+    answer: Answer,
+    end_ids: Sequence[int],
+    ids: NDArray[Any],
+    reference: Vector,
+    twin: Vector | None,
+) -> Steps:
     """`ids`, `reference` and `twin` are tables of a `Scores`."""
     count = len(answer.tokens)
     ids, reference = ids[:count], reference[:count]
     has_logprobs = answer.top_k >= FEWEST_LOGPROBS
     columns = TOP if has_logprobs else BEST
     zeros = np.zeros(count)
+    end = next((step for step, token in enumerate(answer.tokens) if token in end_ids), count)
+    past_end = np.arange(count) > end
     with np.errstate(all="ignore"):
         noise = np.zeros((count, 1)) if twin is None else (twin[:count] - reference)[:, columns]
         gap = reference.max(axis=1) - reference[:, CHOSEN]
         if not has_logprobs:
-            return Steps(zeros, noise.std(axis=1), zeros, _rms_by_row(noise), gap, zeros)
+            return Steps(zeros, noise.std(axis=1), zeros, _rms_by_row(noise), gap, zeros, past_end)
         difference = answer.top_logprobs - reference[:, TOP]
         listed = (ids[:, BEST, None] == ids[:, None, TOP]).any(axis=2)
         likeliest_absent = np.where(listed, -np.inf, reference[:, BEST]).max(axis=1)
@@ -81,6 +91,7 @@ def measure(answer: Answer, ids: NDArray[Any], reference: Vector, twin: Vector |
             uncentred_floor=_rms_by_row(noise),
             gap=gap,
             omitted=np.maximum(0, likeliest_absent - reference[:, TOP].min(axis=1)),
+            past_end=past_end,
         )
 
 
@@ -100,9 +111,14 @@ def is_at_bound(steps: Steps, bound: float) -> bool:
 
 
 def step_floors(steps: Steps, bound: float) -> Vector:
-    """One step's floor is a single draw of the noise, so the answer's own is its least."""
+    """One step's floor is a single draw of the noise, so the answer's own is its least.
+
+    Past its end token a model is unstable, and rounding makes spikes at steps that differ from
+    engine to engine. There, the twin's worst spike is the floor of every step.
+    """
     whole = bounded_floor(steps.floor, bound)
-    return np.clip(np.nan_to_num(steps.floor, nan=whole), whole, 3 * bound)
+    floors = np.clip(np.nan_to_num(steps.floor, nan=whole), whole, 3 * bound)
+    return np.where(steps.past_end, floors[steps.past_end].max(initial=whole), floors)
 
 
 def ratio_limit(steps: int) -> float:

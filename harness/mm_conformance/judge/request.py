@@ -71,9 +71,8 @@ def depends_on_media(judgement: Judgement, standard: Standard) -> bool | None:
     effect, own = scores.blank - scores.reference, scores.own is not None
     reference = scores.reference if scores.own is None else scores.own
     twin = scores.own_twin if own else scores.twin
-    steps = noise.measure(
-        answer, scores.ids, reference + effect, None if twin is None else twin + effect
-    )
+    tables = reference + effect, None if twin is None else twin + effect
+    steps = noise.measure(answer, standard.facts.end_ids, scores.ids, *tables)
     return any(noise.noise_flaws(steps, judgement.bound, standard.policy.tolerance))
 
 
@@ -118,7 +117,7 @@ def _judge(
 ) -> Judgement:
     facts, policy, precision = standard.facts, standard.policy, standard.precision
     bound = noise.floor_bound(precision, second_input=scores.second_input)
-    steps = noise.measure(answer, scores.ids, scores.reference, scores.twin)
+    steps = noise.measure(answer, facts.end_ids, scores.ids, scores.reference, scores.twin)
     flaws = [
         *structure.prompt_flaws(answer, scores, facts),
         *structure.logprob_flaws(answer, facts.vocabulary_size),
@@ -137,7 +136,7 @@ def _judge(
         if scores.own is not None:
             unquantised = precision.without_quantised_weights()
             tight_bound = noise.floor_bound(unquantised, second_input=scores.second_input)
-            tight = noise.measure(answer, scores.ids, scores.own, scores.own_twin)
+            tight = noise.measure(answer, facts.end_ids, scores.ids, scores.own, scores.own_twin)
             if not flaws:
                 steps, bound = tight, tight_bound
             for flaw in noise.noise_flaws(tight, tight_bound, policy.tolerance):

@@ -1,4 +1,4 @@
-"""The products of linear layers and attention, summed in float32 by the quickest kernel that this CPU has.
+"""Linear layers and attention, summed in float32 by the quickest kernel that this CPU has.
 
 The choice follows from the CPU and the shape, never from a timing, so that scores repeat.
 """
