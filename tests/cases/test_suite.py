@@ -127,6 +127,7 @@ def test_paths_in_a_config_are_relative_to_it(folder):
         "known_failures": [{"case": "video/*", "reason": "Not ported."}],
     }
     assert load_config(folder.write(settings, "mm-conformance.json")) == Config(
+        file=str(folder.path / "mm-conformance.json"),
         cases=(str(folder.path / "sub"), "@smoke"),
         model=str(folder.path / "weights"),
         allow_paths=(str(folder.path.parent / "media"),),
