@@ -64,7 +64,8 @@ def mllama(folder):
             "num_hidden_layers": 2,
             "num_global_layers": 1,
             "attention_heads": 2,
-            "intermediate_layers_indices": [0],
+            # QEfficient 1.23 takes the last layer, whichever is named here.
+            "intermediate_layers_indices": [1],
             "vision_output_dim": 128,
             "image_size": tile,
         },

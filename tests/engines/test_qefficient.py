@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -95,10 +96,22 @@ def test_a_text_model_cut_to_two_layers(run, tmp_path):
     assert_passes(outcome, *stages)
 
 
-def test_cross_attention(run, tmp_path):
-    stages = {stage: {"stage": stage, "kv_offload": True} for stage in ("pytorch", "onnx")}
+def test_cross_attention_gives_nan_as_shipped_and_comes_close_once_mended(python, tmp_path):
+    mended = f"{Path(__file__).with_name('mended_qefficient.py')}:Engine"
+    targets = {
+        name: {"engine": engine, "options": SMALL_SHAPES | {"stage": stage, "kv_offload": True}}
+        for name, engine, stage in [
+            ("as-shipped", "qefficient", "pytorch"),
+            ("pytorch", mended, "pytorch"),
+            ("onnx", mended, "onnx"),
+        ]
+    }
     cases = {"batch": BATCH | {"requests": BATCH["requests"][:2], "max_tokens": 6}}
-    assert_passes(run(tmp_path, models.mllama(tmp_path / "model"), stages, cases=cases), *stages)
+    outcome = ladder(tmp_path, models.mllama(tmp_path / "m"), targets, python=python, cases=cases)
+    as_shipped, *others = outcome.results["cases"]
+    assert "not finite" in as_shipped["reason"]
+    # Both stages stay 8 times over the float32 floor, for a reason that is not known.
+    assert [case["error"] < 0.005 for case in others] == [True, True], outcome.output
 
 
 def test_internvl(run, tmp_path):

@@ -67,7 +67,7 @@ def _flattened(value: Any) -> list[Any]:
     if hasattr(value, "layers"):
         return [tensor for layer in value.layers for tensor in (layer.keys, layer.values)]
     parts = value.values() if isinstance(value, Mapping) else value
-    return [tensor for part in parts for tensor in _flattened(part)]
+    return [tensor for part in parts if part is not None for tensor in _flattened(part)]
 
 
 def _cache_shapes(model: Any, shapes: Shapes) -> list[Any]:
