@@ -110,7 +110,7 @@ def test_cross_attention_gives_nan_as_shipped_and_comes_close_once_mended(python
     outcome = ladder(tmp_path, models.mllama(tmp_path / "m"), targets, python=python, cases=cases)
     as_shipped, *others = outcome.results["cases"]
     assert "not finite" in as_shipped["reason"]
-    # Both stages stay 8 times over the float32 floor, for a reason that is not known.
+    # Both stages stay ten times over the float32 floor, for a reason that is not known.
     assert [case["error"] < 0.005 for case in others] == [True, True], outcome.output
 
 

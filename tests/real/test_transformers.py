@@ -12,7 +12,12 @@ pytestmark = pytest.mark.real
 @pytest.mark.parametrize(
     ("model", "dtype", "cases"),
     [
-        (SMOLVLM, "float32", ["multi/unequal-sizes", "batch/long-and-short"]),
+        pytest.param(
+            SMOLVLM,
+            "float32",
+            ["multi/unequal-sizes", "batch/long-and-short"],
+            marks=pytest.mark.slow,
+        ),
         (SMOLVLM2, "float32", ["video/first-and-last"]),
         (WHISPER, "bfloat16", ["audio/mixed-lengths", "audio/rate-22k", "audio/stereo-48k"]),
         pytest.param(SMOLVLM2, "bfloat16", ["video/mixed-sizes"], marks=pytest.mark.slow),
