@@ -139,6 +139,9 @@ class Prompter:
         self.tokenizer.padding_side = "left"
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
         processor = self._pillow_processor if pillow_resizer else self.processor
+        if transformers.__version__.startswith("4.") and not any(q.media for q in queries):
+            processor = self.tokenizer  # Some of its processors raise when there is no image.
+            options = {}
         return dict(
             processor(
                 text=texts,
