@@ -166,9 +166,20 @@ def _start(arguments: dict[str, Any]) -> Any:
                 f"--engine-option: vLLM {vllm.__version__} does not know {unknown[0]!r}. "
                 "Give an argument of vllm.LLM."
             ) from error
+        if isinstance(error, TypeError) and (wrong := _not_numbers(arguments)):
+            raise SetupError(
+                f"--engine-option: vLLM takes a number for {wrong[0]!r}. Give one."
+            ) from error
         if not type(error).__name__.endswith("ValidationError"):
             raise
         raise SetupError(f"--engine-option: vLLM rejects its options. {error}") from error
+
+
+def _not_numbers(arguments: dict[str, Any]) -> list[str]:
+    """vLLM computes with some options before it validates them."""
+    fields = dataclasses.fields(vllm.EngineArgs)
+    numeric = [f.name for f in fields if f.type in (int, float, int | None, float | None)]
+    return [name for name in numeric if not isinstance(arguments.get(name), int | float | None)]
 
 
 def _media_input(modality: str, items: list[Media]) -> Any:

@@ -37,8 +37,11 @@ class Progress:
         self.names_targets = False
 
     def loading(self, what: str) -> None:
-        self._loading, self._loading_since = what, time.monotonic()
+        self.waiting_for(what)
         self.say(f"Starting {what}")
+
+    def waiting_for(self, what: str) -> None:
+        self._loading, self._loading_since = what, time.monotonic()
 
     def begin(self, phase: str, total: int) -> None:
         self._phase, self._total, self._done, self._loading = phase, total, 0, ""

@@ -40,7 +40,7 @@ class Prober:
     ) -> None:
         self._recording, self._scorer, self._cases = recording, scorer, cases
         self._deadline, self._available = deadline, available
-        self._target = target
+        self._target, self._progress = target, session.progress
         self._running = RunningTarget(session, target, recording.header.model_identity)
         self._kinds_seen: set[str] = set()
         self._control: Query | None = None
@@ -76,7 +76,9 @@ class Prober:
             queries = self._queries(failing, name)
             if not queries or self._seconds_left() <= 0:
                 return
-            self._running.load(_SHARE_FOR_LOADING * self._seconds_left())
+            if not self._running.is_loaded:
+                self._running.load(_SHARE_FOR_LOADING * self._seconds_left())
+                self._progress.waiting_for(f"the diagnosis of {self._target.label}")
             self._kinds_seen.add("text" if name in SHARED_PROBES else failing.kind)
             batches = [queries] if name == "together" else [[query] for query in queries]
             answers = [
