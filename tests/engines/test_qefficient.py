@@ -96,7 +96,7 @@ def test_a_text_model_cut_to_two_layers(run, tmp_path):
     assert_passes(outcome, *stages)
 
 
-def test_cross_attention_gives_nan_as_shipped_and_comes_close_once_mended(python, tmp_path):
+def test_cross_attention_gives_nan_as_shipped_and_passes_once_mended(python, tmp_path):
     mended = f"{Path(__file__).with_name('mended_qefficient.py')}:Engine"
     targets = {
         name: {"engine": engine, "options": SMALL_SHAPES | {"stage": stage, "kv_offload": True}}
@@ -107,11 +107,11 @@ def test_cross_attention_gives_nan_as_shipped_and_comes_close_once_mended(python
         ]
     }
     cases = {"batch": BATCH | {"requests": BATCH["requests"][:2], "max_tokens": 6}}
-    outcome = ladder(tmp_path, models.mllama(tmp_path / "m"), targets, python=python, cases=cases)
-    as_shipped, *others = outcome.results["cases"]
-    assert "not finite" in as_shipped["reason"]
-    # Both stages stay ten times over the float32 floor, for a reason that is not known.
-    assert [case["error"] < 0.005 for case in others] == [True, True], outcome.output
+    # torchvision 0.22 and 0.28 round a few scaled pixels differently, which float32 shows.
+    flag, model = f"--reference-python={python}", models.mllama(tmp_path / "model")
+    outcome = ladder(tmp_path, model, targets, flag, python=python, cases=cases)
+    assert_passes(outcome, "pytorch", "onnx")
+    assert "not finite" in outcome.results["cases"][0]["reason"]
 
 
 def test_internvl(run, tmp_path):
