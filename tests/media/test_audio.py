@@ -92,3 +92,13 @@ def test_resampled_lengths_round_up(second, samples, expected):
 def test_a_preview_can_be_played():
     (uri,) = preview(Media("audio", tones(48000, [440, 440]), 48000))
     assert pitches(decode(base64.b64decode(uri.removeprefix("data:audio/mpeg;base64,")))) == [440]
+
+
+def test_a_title_that_is_not_utf8_is_no_obstacle():
+    def chunk(name, content):
+        return name + len(content).to_bytes(4, "little") + content
+
+    layout = chunk(b"fmt ", bytes.fromhex("01000100803e0000007d000002001000"))
+    title = chunk(b"LIST", b"INFO" + chunk(b"INAM", b"caf\xe9\0\0"))
+    content = chunk(b"RIFF", b"WAVE" + layout + title + chunk(b"data", bytes(3200)))
+    assert decode(content).data.shape == (1, 1600)

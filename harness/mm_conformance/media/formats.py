@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from av.container import InputContainer
@@ -37,10 +37,11 @@ def open_container(content: bytes) -> Iterator["InputContainer"]:
     import av  # Slow to import, and a suite of images never needs it.
 
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+    # Before 19, which dropped the argument, PyAV raised on a title that is not UTF-8.
+    is_strict = int(av.__version__.partition(".")[0]) < 19
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if is_strict else {}
     try:
-        container = av.open(
-            io.BytesIO(content), "r", container_options=options, metadata_errors="ignore"
-        )
+        container = av.open(io.BytesIO(content), "r", container_options=options, **lenient)
     except (av.FFmpegError, OSError) as error:
         if content[4:8] == b"ftyp" or content[:4] in (b"RIFF", b"OggS", b"fLaC", b"\x1aE\xdf\xa3"):
             raise cut_off("its index or header is missing") from error
