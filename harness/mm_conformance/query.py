@@ -27,6 +27,8 @@ class Media:
     mime_type: str = ""
     embeddings: dict[str, Array] | None = None
     """Sent in place of `data`: `embeds` (tokens, hidden), and `grid_thw` where a model has it."""
+    notes: tuple[str, ...] = ()
+    """What decoding it showed. They are for the reports, and no engine gets them."""
 
 
 @dataclass(frozen=True)

@@ -62,10 +62,11 @@ def test_samples_that_are_not_numbers_are_refused():
         decode(sound(np.full((1, 100), np.nan, np.float32), 16000, codec="pcm_f32le"))
 
 
-def test_clips_of_two_rates_joined_end_to_end_are_refused():
+def test_clips_of_two_rates_joined_end_to_end_are_read_at_the_first():
     parts = (sound(tones(rate, [440]), rate, "adts", "aac") for rate in (48000, 16000))
-    with pytest.raises(MediaError, match="rate or channels change"):
-        decode(b"".join(parts))
+    media = decode(b"".join(parts))
+    assert pitches(media) == [440]
+    assert media.data.shape[1] / media.rate == pytest.approx(2, abs=0.2)
 
 
 def test_mono_is_the_mean_of_the_channels():

@@ -36,22 +36,28 @@ def whole_files():
     }
 
 
+def test_a_whole_file_gets_no_note():
+    assert [name for name, content in whole_files().items() if decode(content).notes] == []
+
+
 @pytest.mark.parametrize("kept", [0.05, 0.3, 0.5, 0.8])
-def test_a_cut_off_file_is_named(kept):
+def test_a_cut_off_file_is_refused_or_noted(kept):
     outcomes = {}
     for name, content in whole_files().items():
         try:
-            outcomes[name] = str(decode(content[: int(len(content) * kept)]).data.shape)
+            outcomes[name] = str(decode(content[: int(len(content) * kept)]).notes)
         except MediaError as error:
             outcomes[name] = str(error)
+    del outcomes["Ogg"]  # It states no length.
     assert {name: text for name, text in outcomes.items() if "cut off" not in text} == {}
 
 
-def test_an_animation_cut_between_two_frames_is_named():
-    content = whole_files()["animated GIF"]
-    last_frame = content.rindex(b"\x21\xf9\x04")
-    with pytest.raises(MediaError, match="cut off"):
-        decode(content[:last_frame])
+@pytest.mark.parametrize("name", ["WAV", "FLAC", "MP3", "Ogg"])
+def test_the_first_half_of_a_sound_is_read(name):
+    whole = decode(whole_files()[name]).data
+    half = decode(whole_files()[name][: len(whole_files()[name]) // 2]).data
+    assert 0.3 < half.shape[1] / whole.shape[1] < 0.55
+    assert np.array_equal(half[:, :40000], whole[:, :40000])
 
 
 @pytest.mark.parametrize(

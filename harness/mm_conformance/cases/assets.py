@@ -11,7 +11,7 @@ from mm_conformance import limits
 from mm_conformance.cases.discovery import is_inside, real_path
 from mm_conformance.cases.download import download
 from mm_conformance.cases.model import Asset
-from mm_conformance.media.decode import decode
+from mm_conformance.media.decode import decode, has_sound
 from mm_conformance.media.formats import MediaError
 from mm_conformance.query import Modality
 
@@ -26,6 +26,8 @@ class _Inspection:
     sha256: str
     modality: Modality
     shape: tuple[int, ...]
+    has_sound: bool
+    notes: tuple[str, ...]
 
 
 @dataclass
@@ -35,7 +37,7 @@ class AssetFinder:
     downloads: Path
     allowed_hosts: tuple[str, ...]
     _fetched: dict[tuple[str, str | None], Path] = field(default_factory=dict)
-    _inspected: dict[tuple[str, int | None], _Inspection] = field(default_factory=dict)
+    _inspected: dict[tuple[str, int | None, bool], _Inspection] = field(default_factory=dict)
 
     def find(self, entry: str | dict[str, Any], folder: Path, allowed: list[Path]) -> Asset:
         settings: dict[str, Any] = {"path": entry} if isinstance(entry, str) else entry
@@ -49,7 +51,8 @@ class AssetFinder:
         try:
             path = self._fetch(name, pinned) if is_url else _locate(name, folder, allowed)
             num_frames, send = settings.get("num_frames"), settings.get("send", "decoded")
-            found = self._inspect(path, num_frames)
+            track = settings.get("track")
+            found = self._inspect(path, num_frames, track == "audio")
             if pinned not in (None, found.sha256):
                 raise MediaError(
                     f"its sha256 is {found.sha256}, not {pinned}. Restore the file, or the pin."
@@ -58,25 +61,37 @@ class AssetFinder:
                 raise MediaError(f"this {found.modality} has no frames. Remove `num_frames`.")
             if (found.modality, send) in (("video", "file"), ("audio", "embeddings")):
                 raise MediaError(f"{found.modality} cannot be sent as {send}. Remove `send`.")
+            if track not in (None, found.modality):
+                raise MediaError(f"this {found.modality} has no {track} track. Remove `track`.")
         except MediaError as error:
             raise MediaError(f"{shown:.200}: {error}") from None
-        return Asset(shown, str(path), found.sha256, found.modality, num_frames, send)
+        return Asset(
+            *(shown, str(path), found.sha256, found.modality, num_frames, send),
+            track="audio" if track == "audio" else None,
+            unheard_sound=found.has_sound and track is None,
+            notes=found.notes,
+        )
 
     def shape(self, asset: Asset) -> tuple[int, ...]:
-        return self._inspected[asset.path, asset.num_frames].shape
+        return self._inspected[asset.path, asset.num_frames, bool(asset.track)].shape
 
     def _fetch(self, url: str, pinned: str | None) -> Path:
         if (url, pinned) not in self._fetched:
             self._fetched[url, pinned] = download(url, pinned, self.downloads, self.allowed_hosts)
         return self._fetched[url, pinned]
 
-    def _inspect(self, path: Path, num_frames: int | None) -> _Inspection:
-        key = str(path), num_frames
+    def _inspect(self, path: Path, num_frames: int | None, sound_track: bool) -> _Inspection:
+        key = str(path), num_frames, sound_track
         if key not in self._inspected:
             content = read_asset(path)
-            media = decode(content, num_frames)
-            sha256 = hashlib.sha256(content).hexdigest()
-            self._inspected[key] = _Inspection(sha256, media.modality, media.data.shape)
+            media = decode(content, num_frames, sound_track=sound_track)
+            self._inspected[key] = _Inspection(
+                hashlib.sha256(content).hexdigest(),
+                media.modality,
+                media.data.shape,
+                media.modality == "video" and has_sound(content),
+                media.notes,
+            )
         return self._inspected[key]
 
 

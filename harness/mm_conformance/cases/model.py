@@ -17,6 +17,11 @@ class Asset:
     modality: Modality
     num_frames: int | None = None
     send: Literal["decoded", "file", "embeddings"] = "decoded"
+    track: Literal["audio"] | None = None
+    """`audio` takes a video's sound, and not its frames."""
+    unheard_sound: bool = False
+    """A video with a sound track, where the case does not say which of the two it means."""
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -35,8 +40,9 @@ class Request:
             raise ValueError("a message names an asset that the request lacks")
 
     def content(self) -> "Request":
-        """This request without what differs between two checkouts."""
-        return replace(self, assets=tuple(replace(a, name="", path="") for a in self.assets))
+        """This request without what differs between two checkouts or two decoders."""
+        assets = (replace(a, name="", path="", unheard_sound=False, notes=()) for a in self.assets)
+        return replace(self, assets=tuple(assets))
 
 
 @dataclass(frozen=True)
@@ -60,8 +66,12 @@ class Case:
             raise ValueError("a case needs a request")
 
     @property
+    def assets(self) -> list[Asset]:
+        return [asset for request in self.requests for asset in request.assets]
+
+    @property
     def modalities(self) -> set[str]:
-        return {asset.modality for request in self.requests for asset in request.assets}
+        return {asset.modality for asset in self.assets}
 
     @property
     def is_batch(self) -> bool:

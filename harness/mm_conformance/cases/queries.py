@@ -31,7 +31,8 @@ def load_media(asset: Asset, factor: float) -> Media:
         content = read_asset(Path(asset.path))
         if hashlib.sha256(content).hexdigest() != asset.sha256:
             raise MediaError("it has changed since the cases were read. Run again.")
-        media = resized(decode(content, asset.num_frames), factor)
+        decoded = decode(content, asset.num_frames, sound_track=asset.track == "audio")
+        media = replace(resized(decoded, factor), notes=())
     except MediaError as error:
         raise InputError(f"{asset.path}: {error}") from None
     return replace(media, file=content) if asset.send == "file" else media

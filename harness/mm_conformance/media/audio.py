@@ -1,53 +1,69 @@
 """Sound: decoding at its own rate and channels, and two independent resamplers."""
 
-import re
-import struct
+import itertools
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mm_conformance import limits
 from mm_conformance.media.formats import MediaError, cut_off, open_container
+from mm_conformance.media.playback import Playback, damage_notes
 from mm_conformance.query import Media
 
 _MIME_TYPES = {"mp3": "audio/mpeg", "mov": "audio/mp4", "matroska": "audio/webm"}
+_RIFF_BYTE_ORDERS: dict[bytes, Literal["little", "big"]] = {
+    b"RIFFWAVE": "little",
+    b"RIFXWAVE": "big",
+}
+# A program that writes to a pipe leaves at least this in place of the size.
+_RIFF_UNKNOWN_SIZE = 0x7FFF0000
 
 
 def decode_audio(content: bytes) -> Media:
-    import av
-
+    """The first sound track, at the rate and in the channels that it starts with."""
     with open_container(content) as container:
         stream = container.streams.audio[0]
         name = container.format.name.split(",")[0]
-        rate, channels, chunks, samples = stream.rate, stream.channels, [], 0
+        rate, playback, chunks, samples = (
+            stream.codec_context.rate,
+            Playback(container, stream),
+            [],
+            0,
+        )
         if not rate:
             raise cut_off("it states no sample rate")
         if rate not in (rates := limits.SAMPLE_RATES):
             raise MediaError(
                 f"{rate} Hz is outside the limits of {rates[0]} to {rates[-1]}. Resample it."
             )
-        # Packed, because PyAV cannot hold eight planes or more.
-        to_float = av.AudioResampler(format="flt")
-        for frame in container.decode(stream):
-            if frame.sample_rate != rate or frame.layout.nb_channels != channels:
-                raise MediaError("its rate or channels change midway. Export the sound again.")
-            for converted in to_float.resample(frame):
-                chunks.append(converted.to_ndarray().reshape(converted.samples, -1))
-                samples += converted.samples
-            if samples > limits.MEDIA_SECONDS * rate or samples * channels > limits.AUDIO_SAMPLES:
+        if content.startswith(b"RIFX"):
+            playback.decoder = _big_endian(stream.codec_context)
+        for chunk in _as_floats(playback.frames(), rate):
+            chunks.append(chunk)
+            samples += len(chunk)
+            too_many = samples * chunk.shape[1] > limits.AUDIO_SAMPLES
+            if samples > limits.MEDIA_SECONDS * rate or too_many:
                 raise MediaError(
                     f"the sound is over the limit of {limits.MEDIA_SECONDS} seconds or "
                     f"{limits.AUDIO_SAMPLES} samples. Cut it shorter."
                 )
-        promised = (container.duration or 0) / 1e6
-    if not samples or _ends_early(name, content, promised - samples / rate):
-        raise cut_off(f"it ends after {samples / rate:.2f} s")
+        notes = damage_notes(playback.is_damaged, samples / rate, _stated_seconds(playback))
+    if order := _RIFF_BYTE_ORDERS.get(content[:4] + content[8:12]):
+        # FFmpeg passes over a WAV's size, and calls the end of one that states none corrupt.
+        size = int.from_bytes(content[4:8], order)
+        share = size / len(content) if size < _RIFF_UNKNOWN_SIZE else 0
+        notes = damage_notes(False, samples / rate, share * samples / rate)
+    if not samples:
+        raise cut_off("no sound decodes")
     data = np.ascontiguousarray(np.concatenate(chunks).T)
     if not np.isfinite(data).all():
         raise MediaError("some samples are not finite numbers. Export the sound again.")
-    return Media("audio", data, float(rate), mime_type=_MIME_TYPES.get(name, f"audio/{name}"))
+    mime_type = _MIME_TYPES.get(name, f"audio/{name}")
+    return Media("audio", data, float(rate), mime_type=mime_type, notes=notes)
 
 
 def to_mono(media: Media, rate: int, *, second_resampler: bool = False) -> Media:
@@ -61,24 +77,43 @@ def to_mono(media: Media, rate: int, *, second_resampler: bool = False) -> Media
     return replace(media, data=samples[None], rate=float(rate))
 
 
-def _ends_early(container: str, content: bytes, missing_seconds: float) -> bool:
-    if container == "wav":
-        (size,) = struct.unpack("<I", content[4:8])
-        # A program that writes to a pipe leaves a huge placeholder for the size.
-        return bool(len(content) + 8 < size < 0x7FFF0000)
-    if container == "ogg":
-        return not _has_last_ogg_page(content)
-    if container == "aac" or (container == "mp3" and not re.search(b"Xing|Info", content[:65536])):
-        return False  # These state no length, and FFmpeg's is a guess.
-    return missing_seconds > 0.25
+def _big_endian(decoder: Any) -> Any:
+    """FFmpeg reads a big-endian WAV's header, and then takes its samples for little-endian."""
+    import av
+
+    if not decoder.name.endswith("le"):
+        return decoder
+    other: Any = av.CodecContext.create(decoder.name.removesuffix("le") + "be", "r")
+    other.sample_rate, other.layout = decoder.sample_rate, decoder.layout
+    return other
 
 
-def _has_last_ogg_page(content: bytes) -> bool:
-    page = content[content.rfind(b"OggS\0") :]
-    if len(page) < 27:
-        return False
-    body = 27 + page[26]
-    return bool(page[5] & 4) and len(page) >= body + sum(page[27:body])
+def _as_floats(frames: Iterable[Any], rate: int) -> Iterator[NDArray[Any]]:
+    """(samples, channels) arrays. Joined files may change their rate or channels midway."""
+    import av
+
+    layout = None
+    for _, alike in itertools.groupby(frames, lambda f: (f.sample_rate, f.layout, f.format.name)):
+        first = next(alike)
+        layout = layout or first.layout
+        # Packed, because PyAV cannot hold eight planes or more.
+        to_float = av.AudioResampler("flt", layout, rate)
+        for frame in itertools.chain([first], alike, [None]):
+            for converted in to_float.resample(frame):
+                yield converted.to_ndarray().reshape(converted.samples, -1)
+
+
+def _stated_seconds(playback: Playback) -> float:
+    """The length in the file's header, or 0 where it has none for this track."""
+    container, stream = playback.container, playback.stream
+    if stream.duration:
+        seconds = float(stream.duration * stream.time_base)
+    else:
+        whole = (container.duration or 0) - (container.start_time or 0)
+        seconds = whole / 1e6 if len(container.streams) == 1 else 0
+    # Without a header, FFmpeg works a length out from the size and the first frames' bit rate.
+    estimate = 8 * playback.bytes_read / (stream.codec_context.bit_rate or math.inf)
+    return 0 if math.isclose(seconds, estimate, rel_tol=0.05) else seconds
 
 
 def _resample_with_soxr(samples: NDArray[Any], source: int, rate: int) -> NDArray[Any]:

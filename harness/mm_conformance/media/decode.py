@@ -7,25 +7,32 @@ import numpy as np
 from mm_conformance.media import images
 from mm_conformance.media.audio import decode_audio
 from mm_conformance.media.formats import MediaError, open_container, reject_impostors
-from mm_conformance.media.video import decode_animation, decode_video
+from mm_conformance.media.video import decode_animation, decode_video, moving_stream
 from mm_conformance.query import Media
 
-_COVER_ART = 0x400
 
-
-def decode(content: bytes, num_frames: int | None = None) -> Media:
+def decode(content: bytes, num_frames: int | None = None, *, sound_track: bool = False) -> Media:
+    """With `sound_track`, a video gives its sound and not its frames."""
     reject_impostors(content)
+    if sound_track and not has_sound(content):
+        raise MediaError("it has no sound track. Remove `track`, or give a file with sound.")
     if (image := images.open_image(content)) is not None:
         if images.is_animation(image):
             return decode_animation(image, num_frames)
         return images.decode_image(image)
     with open_container(content) as container:
-        streams = container.streams
-        moving = any(not int(stream.disposition) & _COVER_ART for stream in streams.video)
-        usable = streams.video if moving else streams.audio
-        if not usable or usable[0].codec_context is None:
+        moving = None if sound_track else moving_stream(container)
+        stream = moving or next(iter(container.streams.audio), None)
+        if stream is None or stream.codec_context is None:
             raise MediaError("it holds no picture or sound that can be decoded. Convert it.")
     return decode_video(content, num_frames) if moving else decode_audio(content)
+
+
+def has_sound(content: bytes) -> bool:
+    if images.open_image(content) is not None:
+        return False
+    with open_container(content) as container:
+        return bool(container.streams.audio)
 
 
 def resized(media: Media, factor: float) -> Media:

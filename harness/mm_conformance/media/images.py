@@ -15,6 +15,7 @@ from mm_conformance.query import Media
 
 _FORMATS = ["PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF"]
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"GIF8")
+_BITS_PER_SAMPLE = 258  # A TIFF's tag.
 _BRANDS = (b"ftypavif", b"ftypavis", b"ftypheic", b"ftypheix", b"ftypmif1")
 
 
@@ -39,9 +40,6 @@ def open_image(content: bytes) -> Image.Image | None:
     except Exception as error:  # Each of Pillow's decoders has exceptions of its own.
         raise cut_off(error) from error
     check_pixels(*image.size)
-    # Pillow takes the end of the file for the end of the animation.
-    if image.format == "GIF" and is_animation(image) and b"\0;" not in content[-512:]:
-        raise cut_off("its end mark is missing")
     return image
 
 
@@ -61,12 +59,13 @@ def check_pixels(width: int, height: int) -> None:
 def decode_image(image: Image.Image, *, upright: bool = True) -> Media:
     kind = "JPEG" if image.format == "MPO" else image.format
     mime_type = Image.MIME.get(kind or "", "application/octet-stream")
+    bits = getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, (16,))
     try:
         image.load()
         if upright:
             with suppress(Exception):  # Viewers show a picture whose EXIF data is damaged.
                 ImageOps.exif_transpose(image, in_place=True)
-        pixels = np.asarray(_to_eight_bit_colour(image))
+        pixels = np.asarray(_to_eight_bit_colour(image, min(bits[0], 16)))
     except Exception as error:
         raise cut_off(error) from error
     if pixels.shape[-1] == 4 and pixels[..., 3].min() == 255:
@@ -99,11 +98,11 @@ def on_white(pixels: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(Image.alpha_composite(white, image).convert("RGB"))
 
 
-def _to_eight_bit_colour(image: Image.Image) -> Image.Image:
+def _to_eight_bit_colour(image: Image.Image, bits: int) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion clips at 255, which turns a 16-bit image white.
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        white = 2**bits - 1 if image.mode != "F" else 1 if values.max() <= 1 else 255
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         try:

@@ -40,7 +40,7 @@ def _sound(samples: NDArray[Any]) -> str:
     buffer = io.BytesIO()
     with av.open(buffer, "w", format="mp3") as container:
         stream: Any = container.add_stream("mp3", rate=_AUDIO_RATE, layout="mono")
-        stream.bit_rate = 24000
+        stream.codec_context.bit_rate = 24000
         frame = av.AudioFrame.from_ndarray(np.clip(samples, -1, 1), "fltp", "mono")
         frame.sample_rate = _AUDIO_RATE
         container.mux([*stream.encode(frame), *stream.encode(None)])

@@ -1,6 +1,7 @@
 """Video and animations, sampled evenly in time."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,102 +11,196 @@ from PIL import Image, ImageSequence
 from mm_conformance import limits
 from mm_conformance.media.formats import MediaError, cut_off, open_container
 from mm_conformance.media.images import check_pixels, on_white
+from mm_conformance.media.playback import Playback, damage_notes
 from mm_conformance.query import Media
 
 DEFAULT_FRAMES = 8
+_COVER_ART = 0x400
+# By their transfer characteristics in ITU-T H.273.
+_HDR = {16: "PQ", 18: "HLG"}
+
+
+@dataclass(frozen=True)
+class _Timeline:
+    """When each frame comes on the screen, in order, and how long the last one stays."""
+
+    starts: tuple[float, ...]
+    last_seconds: float
+    size: tuple[int, int]
+
+    @property
+    def seconds(self) -> float:
+        return self.starts[-1] + self.last_seconds - self.starts[0]
+
+
+@dataclass(frozen=True)
+class _Sampling:
+    rate: float
+    indices: tuple[int, ...]
+    """Of the frames as a clip of constant rate would have them."""
+    shown: tuple[int, ...]
+    """The frames that are on the screen at those moments."""
+
+
+@dataclass(frozen=True)
+class _Played:
+    starts: tuple[float, ...]
+    pictures: dict[int, NDArray[Any]]
+    is_damaged: bool
+    hdr: str | None
+
+
+def moving_stream(container: Any) -> Any:
+    """The first video stream that is no cover art, or None."""
+    return next((s for s in container.streams.video if not int(s.disposition) & _COVER_ART), None)
 
 
 def decode_video(content: bytes, num_frames: int | None) -> Media:
-    with open_container(content) as container:
-        stream = container.streams.video[0]
-        if not stream.width or not stream.height:
-            raise cut_off("it states no picture size")
-        size = max(1, round(stream.width * (stream.sample_aspect_ratio or 1))), stream.height
-        check_pixels(max(stream.width, size[0]), size[1])
-        rate = float(stream.average_rate or stream.guessed_rate or 25)
-        tick = float(stream.time_base or 0)
-        starts: list[float] = []
-        packets, last_duration, end_of_all = 0, 0.0, 0.0
-        for packet in container.demux():
-            if packet.pts is not None and packet.time_base:
-                last_tick = packet.pts + (packet.duration or 0)
-                end_of_all = max(end_of_all, last_tick * float(packet.time_base))
-            if packet.stream.index != stream.index:
-                continue
-            if packet.is_corrupt:
-                raise cut_off("a frame is incomplete")
-            packets += packet.size > 0
-            if packet.size and not packet.is_discard:
-                starts.append(len(starts) / rate if packet.pts is None else packet.pts * tick)
-                # MP4 gives durations in decoding order, so only the last one ends the clip.
-                last_duration = (packet.duration or 0) * tick or 1 / rate
-                _check_length(len(starts), starts[-1] - starts[0], size, limits.VIDEO_PIXELS)
-        end = max(starts, default=0) + last_duration
-        missing = (container.duration or 0) / 1e6 - max(end, end_of_all)
-        if not starts or packets < stream.frames or missing > max(0.25, 2 / rate):
-            raise cut_off(f"it ends after {len(starts)} frames")
-
-    def frames(wanted: set[int]) -> Iterator[NDArray[Any]]:
-        with open_container(content) as container:
-            # A later frame can be larger than the header says.
-            decoder = container.streams.video[0].codec_context
-            decoder.options = {"max_pixels": str(limits.IMAGE_PIXELS)}
-            for index, frame in enumerate(container.decode(video=0)):
-                if index in wanted:
-                    pixels = frame.to_ndarray(format="rgb24", width=size[0], height=size[1])
-                    yield np.rot90(pixels, round(frame.rotation / 90))
-                if index == max(wanted):
-                    return
-
-    return _sample(np.sort(starts), end, size, num_frames, frames)
+    timeline, missing_seconds = _read_packets(content)
+    sampling = _sampling(timeline, num_frames)
+    played = _play(content, timeline, sampling)
+    # Most packets hold one frame, but some show none, and a damaged one may not decode.
+    if len(played.starts) != len(timeline.starts):
+        timeline = replace(timeline, starts=played.starts)
+        sampling = _sampling(timeline, num_frames)
+        played = _play(content, timeline, sampling)
+    notes = damage_notes(played.is_damaged, timeline.seconds, timeline.seconds + missing_seconds)
+    if played.hdr:
+        notes += (
+            f"it is HDR ({played.hdr}), and is not tone-mapped, so every side gets paler frames "
+            "than a player shows. Convert it to SDR for true colours",
+        )
+    return _clip(timeline, sampling, played.pictures, notes)
 
 
 def decode_animation(image: Image.Image, num_frames: int | None) -> Media:
-    def frames(wanted: set[int]) -> Iterator[NDArray[Any]]:
-        for index in sorted(wanted):
-            image.seek(index)
-            yield on_white(np.asarray(image.convert("RGBA")))
-
+    starts, now, is_damaged = list[float](), 0.0, False
     try:
-        times = [0.0]
         for frame in ImageSequence.Iterator(image):
             check_pixels(*frame.size)
             frame.load()
+            starts.append(now)
             # Browsers show a frame that states no duration for a tenth of a second.
-            times.append(times[-1] + (frame.info.get("duration") or 100) / 1000)
-            _check_length(len(times) - 1, times[-1], frame.size, limits.ANIMATION_PIXELS)
-        return _sample(np.array(times[:-1]), times[-1], image.size, num_frames, frames)
+            now += (frame.info.get("duration") or 100) / 1000
+            _check_length(len(starts), now, frame.size, limits.ANIMATION_PIXELS)
     except MediaError:
         raise
-    except Exception as error:  # Each of Pillow's decoders has exceptions of its own.
+    except Exception:  # Each of Pillow's decoders has exceptions of its own.
+        is_damaged = True
+    timeline = _Timeline(tuple(starts), now - max(starts, default=0), image.size)
+    sampling, pictures = _sampling(timeline, num_frames), {}
+    try:
+        for index in sorted(set(sampling.shown)):
+            image.seek(index)
+            pictures[index] = on_white(np.asarray(image.convert("RGBA")))
+    except Exception as error:
         raise cut_off(error) from error
+    return _clip(timeline, sampling, pictures, damage_notes(is_damaged, now))
 
 
-def _sample(
-    starts: NDArray[Any],
-    end: float,
-    size: tuple[int, int],
-    num_frames: int | None,
-    read: Callable[[set[int]], Iterator[NDArray[Any]]],
-) -> Media:
-    total = len(starts)
+def _read_packets(content: bytes) -> tuple[_Timeline, float]:
+    """The timeline, with nothing decoded, and the seconds by which the file states more."""
+    with open_container(content) as container:
+        stream = moving_stream(container)
+        if not stream.codec_context.width or not stream.codec_context.height:
+            raise cut_off("it states no picture size")
+        size = (
+            max(1, round(stream.codec_context.width * (stream.sample_aspect_ratio or 1))),
+            stream.codec_context.height,
+        )
+        check_pixels(max(stream.codec_context.width, size[0]), size[1])
+        tick, starts, last_seconds, end_of_all = (
+            float(stream.time_base or 0),
+            list[float](),
+            0.0,
+            0.0,
+        )
+        for packet in Playback(container, stream).packets():
+            if packet.pts is not None and packet.time_base:
+                last_tick = packet.pts + (packet.duration or 0)
+                end_of_all = max(end_of_all, last_tick * float(packet.time_base))
+            if packet.stream.index == stream.index and packet.size and not packet.is_discard:
+                starts.append(_start(stream, packet, len(starts)))
+                # MP4 gives durations in decoding order, so only the last one ends the clip.
+                last_seconds = (packet.duration or 0) * tick or 1 / _rate(stream)
+                _check_length(len(starts), starts[-1] - starts[0], size, limits.VIDEO_PIXELS)
+        # FFmpeg scales an AVI's duration to the bytes that are there, but not its count of ticks.
+        is_avi = container.format.name == "avi"
+        stated = stream.frames * tick if is_avi else (container.duration or 0) / 1e6
+    end = max(max(starts, default=0) + last_seconds, end_of_all)
+    return _Timeline(tuple(sorted(starts)), last_seconds, size), stated - end
+
+
+def _play(content: bytes, timeline: _Timeline, sampling: _Sampling) -> _Played:
+    (width, height), starts, pictures = timeline.size, list[float](), {}
+    with open_container(content) as container:
+        stream = moving_stream(container)
+        # A later frame can be larger than the header says.
+        stream.codec_context.options = {"max_pixels": str(limits.IMAGE_PIXELS)}
+        playback = Playback(container, stream)
+        for index, frame in enumerate(playback.frames()):
+            starts.append(_start(stream, frame, index))
+            _check_length(len(starts), 0, timeline.size, limits.VIDEO_PIXELS)
+            if index in sampling.shown:
+                pixels = frame.to_ndarray(format="rgb24", width=width, height=height)
+                pictures[index] = _as_displayed(pixels, frame)
+        hdr = _HDR.get(stream.codec_context.color_trc)
+    return _Played(tuple(sorted(starts)), pictures, playback.is_damaged, hdr)
+
+
+def _as_displayed(pixels: NDArray[Any], frame: Any) -> NDArray[Any]:
+    """Turned and mirrored by the display matrix, which takes (x, y) to (ax + cy, bx + dy)."""
+    with contextlib.suppress(KeyError):
+        a, b, _, c, d = np.frombuffer(bytes(frame.side_data["DISPLAYMATRIX"]), np.int32)[
+            :5
+        ].tolist()
+        if abs(b) > abs(a):
+            pixels, a, d = pixels.swapaxes(0, 1), c, b
+        return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+    return pixels
+
+
+def _rate(stream: Any) -> float:
+    return float(stream.average_rate or stream.guessed_rate or 25)
+
+
+def _start(stream: Any, timed: Any, index: int) -> float:
+    """Of a packet or a frame, in seconds."""
+    if timed.pts is None:
+        return index / _rate(stream)
+    return float(timed.pts * float(stream.time_base or 0))
+
+
+def _sampling(timeline: _Timeline, num_frames: int | None) -> _Sampling:
+    total, (width, height) = len(timeline.starts), timeline.size
+    if not total:
+        raise cut_off("no frame decodes")
     count = num_frames or min(DEFAULT_FRAMES, total)
     if count > total:
         raise MediaError(f"num_frames is {count}, but the clip has only {total}. Ask for fewer.")
-    if count * size[0] * size[1] > limits.PIXELS_PER_CASE:
+    if count * width * height > limits.PIXELS_PER_CASE:
         raise MediaError(
-            f"{count} frames of {size[0]}x{size[1]} are over the limit of "
+            f"{count} frames of {width}x{height} are over the limit of "
             f"{limits.PIXELS_PER_CASE} pixels. Ask for fewer, or scale the clip down."
         )
     # Engines know only a constant rate, so a variable one is read off a steady clock.
-    rate = round(total / max(end - float(starts[0]), 1e-3), 3)
+    rate = round(total / max(timeline.seconds, 1e-3), 3)
     indices = np.linspace(0, total - 1, count).round().astype(int)
-    shown = (np.searchsorted(starts - starts[0], (indices + 0.25) / rate, "right") - 1).tolist()
-    decoded = dict(zip(sorted(set(shown)), read(set(shown)), strict=False))
-    if len(decoded) < len(set(shown)):
-        raise cut_off("its last frames do not decode")
-    data = np.stack([decoded[index] for index in shown])
-    return Media("video", data, rate, tuple(indices.tolist()), total)
+    since_first = np.array(timeline.starts) - timeline.starts[0]
+    shown = np.searchsorted(since_first, (indices + 0.25) / rate, "right") - 1
+    return _Sampling(rate, tuple(indices.tolist()), tuple(shown.tolist()))
+
+
+def _clip(
+    timeline: _Timeline,
+    sampling: _Sampling,
+    pictures: dict[int, NDArray[Any]],
+    notes: tuple[str, ...],
+) -> Media:
+    if len({picture.shape for picture in pictures.values()}) > 1:
+        raise MediaError("its frames differ in shape. Export the clip again.")
+    data = np.stack([pictures[index] for index in sampling.shown])
+    return Media("video", data, sampling.rate, sampling.indices, len(timeline.starts), notes=notes)
 
 
 def _check_length(frames: int, seconds: float, size: tuple[int, int], most_pixels: int) -> None:

@@ -178,7 +178,7 @@ class Preview:
 
 
 def preview_key(asset: Asset, resize_factor: float) -> str:
-    return f"{asset.sha256[:24]} {asset.num_frames} {resize_factor}"
+    return f"{asset.sha256[:24]} {asset.track or asset.num_frames} {resize_factor}"
 
 
 RunEntry = Header | TargetLoaded | ReferenceLoaded | Halt | Time | Probe

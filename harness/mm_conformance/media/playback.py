@@ -1,0 +1,62 @@
+"""Plays a stream as ffmpeg does: past damage, and for as long as there is something to read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+_LEAST_SHORTFALL_SECONDS, _LEAST_SHORTFALL = 0.25, 0.1
+
+
+@dataclass
+class Playback:
+    """One pass over a stream, and what the demuxer and the decoder said on the way."""
+
+    container: Any
+    stream: Any
+    decoder: Any = None
+    """By default the stream's own."""
+    is_damaged: bool = False
+    bytes_read: int = 0
+
+    def packets(self, *streams: Any) -> Iterator[Any]:
+        """Of these streams, or of all."""
+        import av
+
+        try:
+            yield from self.container.demux(*streams)
+        except av.FFmpegError:
+            self.is_damaged = True
+
+    def frames(self) -> Iterator[Any]:
+        for packet in self.packets(self.stream):
+            self.is_damaged |= packet.is_corrupt
+            self.bytes_read += packet.size
+            if packet.size:
+                yield from self._decoded(packet)
+        yield from self._decoded(None)
+
+    def _decoded(self, packet: Any) -> Iterator[Any]:
+        import av
+
+        try:
+            frames = (self.decoder or self.stream.codec_context).decode(packet)
+        except av.FFmpegError:
+            frames, self.is_damaged = [], True
+        for frame in frames:
+            self.is_damaged |= frame.is_corrupt
+            yield frame
+
+
+def damage_notes(is_damaged: bool, seconds: float, stated_seconds: float = 0) -> tuple[str, ...]:
+    missing = stated_seconds - seconds
+    if missing > max(_LEAST_SHORTFALL_SECONDS, _LEAST_SHORTFALL * stated_seconds):
+        return (
+            f"it may be cut off: it is shorter than the {stated_seconds:.2f} s that it states. "
+            f"Every side gets the {seconds:.2f} s that play",
+        )
+    if is_damaged:
+        return (
+            "the decoder reports damage, as in a file that was cut off or joined. "
+            f"Every side gets the {seconds:.2f} s that play",
+        )
+    return ()
