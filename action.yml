@@ -21,6 +21,8 @@ inputs:
     description: KEY=VALUE options for the engine, one a line.
   engine-env:
     description: KEY=VALUE variables for the engine, one a line.
+  exclude:
+    description: Patterns of cases to leave out, one a line.
   engine-python:
     description: "The interpreter that has the engine. Default: python3 of the runner or base image."
   reference:
@@ -121,6 +123,7 @@ runs:
         INPUT_DTYPE: ${{ inputs.dtype }}
         INPUT_ENGINE_OPTION: ${{ inputs.engine-option }}
         INPUT_ENGINE_ENV: ${{ inputs.engine-env }}
+        INPUT_EXCLUDE: ${{ inputs.exclude }}
         INPUT_ENGINE_PYTHON: ${{ inputs.engine-python }}
         INPUT_REFERENCE: ${{ inputs.reference }}
         INPUT_REFERENCE_PYTHON: ${{ inputs.reference-python }}

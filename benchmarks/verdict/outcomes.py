@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from mm_conformance.codec import digest
+from mm_conformance.diagnose.findings import assess
 from mm_conformance.judge import agreement
 from mm_conformance.judge.case import judgements
 from mm_conformance.judge.request import Judgement
+from mm_conformance.judge.subject import subjects
 from mm_conformance.judge.verdicts import Results
-from mm_conformance.judge.whole import subjects
 from mm_conformance.policy import Policy
 from mm_conformance.recording.entries import BEST, CHOSEN
 from mm_conformance.recording.file import Recording
-from mm_conformance.run.commands import assess
 
 CHECKS = ("This product", "Same text", "Top 5", "Bound of 0.08")
 

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mm_conformance.cases.model import Case
-from mm_conformance.cases.suite import load_suite, select, shard
+from mm_conformance.cases.suite import load_selection, shard
 from mm_conformance.codec import MalformedError, from_data, to_data
 from mm_conformance.config import Config
+from mm_conformance.diagnose.findings import assess
 from mm_conformance.errors import InputError
 from mm_conformance.judge.verdicts import Results
 from mm_conformance.policy import Policy
@@ -25,7 +26,7 @@ T = TypeVar("T", Config, Policy)
 def load_cases(config: Config) -> list[Case]:
     """The cases that a run would take, with their media checked. Loads no model."""
     config = _checked(Config, config)
-    return shard(select(load_suite(config), config.only, config.tags), config.shard)
+    return shard(load_selection(config).cases, config.shard)
 
 
 def run_cases(
@@ -51,7 +52,7 @@ def run_cases(
 def judge_recording(recording: str | os.PathLike[str], policy: Policy | None = None) -> Results:
     """Of a recording or its folder, by default under its own policy. Writes nothing."""
     source = Recording.open(Path(recording))
-    return commands.assess(source, _checked(Policy, policy or source.header.config.policy))
+    return assess(source, _checked(Policy, policy or source.header.config.policy))
 
 
 def _checked(kind: type[T], value: T) -> T:

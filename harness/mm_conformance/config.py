@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mm_conformance import limits
+from mm_conformance.errors import InputError
 from mm_conformance.policy import KnownFailure, Policy
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -73,6 +74,7 @@ class Config:
     cache_megabytes: int = 2048
     file: str | None = None
     """The config file that this was read from."""
+    exclude: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not 1 <= self.repeat <= limits.REPEATS:
@@ -91,6 +93,12 @@ def load_config(path: str | os.PathLike[str]) -> Config:
 
     data = read_checked(Path(path), "config")
     known = [KnownFailure(**entry) for entry in data.pop("known_failures", [])]
+    for number, entry in enumerate(known):
+        if entry.status == "error" and entry.diagnosis:
+            raise InputError(
+                f"{path}: known_failures[{number}]: an error has no stage and no cause. "
+                "Remove those, or `status`."
+            )
     config = from_data(Config, {k: v for k, v in data.items() if k not in ("$schema", "format")})
 
     def beside(name: str) -> str:
@@ -115,6 +123,10 @@ def load_config(path: str | os.PathLike[str]) -> Config:
             target, model=model, python=program(target.python), engine=engine and adapter(engine)
         )
 
+    def narrowed(entry: KnownFailure) -> KnownFailure:
+        engine, model = entry.engine and adapter(entry.engine), entry.model and local(entry.model)
+        return replace(entry, engine=engine, model=model)
+
     return replace(
         config,
         file=str(path),
@@ -124,8 +136,5 @@ def load_config(path: str | os.PathLike[str]) -> Config:
         reference=adapter(config.reference),
         reference_python=program(config.reference_python),
         allow_paths=tuple(map(beside, config.allow_paths)),
-        policy=replace(
-            config.policy,
-            known_failures=tuple(replace(k, engine=k.engine and adapter(k.engine)) for k in known),
-        ),
+        policy=replace(config.policy, known_failures=tuple(map(narrowed, known))),
     )

@@ -18,10 +18,24 @@ WEAKNESSES = {
 
 @dataclass(frozen=True)
 class KnownFailure:
+    """Excuses the cases that match `case`. Every further field that is given narrows it."""
+
     case: str
     reason: str
     engine: str | None = None
     device: str | None = None
+    status: Literal["fail", "error"] = "fail"
+    """`error` excuses the target's crash, hang or refusal, and not a wrong answer."""
+    stage: str | None = None
+    cause: str | None = None
+    model: str | None = None
+    dtype: str | None = None
+
+    @property
+    def diagnosis(self) -> str:
+        """What the diagnosis must show for it to apply, in words. Empty if nothing."""
+        named = (("stage", self.stage), ("cause", self.cause))
+        return " and ".join(f"{field} {name}" for field, name in named if name)
 
 
 @dataclass(frozen=True)

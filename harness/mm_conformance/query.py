@@ -51,6 +51,8 @@ class Query:
     """Tiles along an image's longest edge, for the families whose profile limits them."""
     answer_start: str = ""
     """Text that the answer already begins with."""
+    date: str | None = None
+    """The run's date in ISO form, for a chat template that prints one."""
 
     def media_of(self, modality: Modality) -> list[Media]:
         return [item for item in self.media if item.modality == modality]

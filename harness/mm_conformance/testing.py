@@ -122,10 +122,7 @@ def _answer_breaches(hosted: _Hosted, info: EngineInfo, modalities: Sequence[str
 
 
 def _shape_breaches(query: Query, answer: Answer, seconds: float) -> Iterator[str]:
-    for flaw in (
-        *structure.logprob_flaws(answer, None),
-        *structure.ending_flaws(answer, query.max_tokens, query.ignore_eos, ()),
-    ):
+    for flaw in structure.answer_flaws(answer, query.max_tokens, query.ignore_eos, None):
         yield flaw.text
     if answer.first_token_seconds is not None and not 0 <= answer.first_token_seconds <= seconds:
         yield "first_token_seconds lies outside the call to generate"

@@ -170,7 +170,7 @@ def test_a_dry_run_shows_no_secret_and_makes_nothing(tmp_path):
 
 
 def test_no_daemon_is_one_line_and_leaves_no_old_results(checkout):
-    (checkout / "results.json").write_text('{"verdict": "pass"}')
+    (checkout / "results.json").write_text('{"format": 1, "verdict": "pass"}')
     result = launcher("run", "--out", ".")
     assert (result.exit_code, len(result.output.splitlines())) == (3, 1)
     assert "cannot reach a Docker daemon" in result.output

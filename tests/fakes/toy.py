@@ -6,15 +6,18 @@ options below, for the reference).
 
 The target's options:
   fault    a key of FAULTS, MEDIA_FAULTS, LOGIT_FAULTS or ANSWER_FAULTS
-  when     only on prompts that hold this text, or `load`; default: on every case
+  when     only on prompts that hold this text, or `load` or `close`; default: on every case
   once     a file's path: misbehave only while it does not exist, and then create it
   noise    its rounding noise, as a multiple of the twin's; default 1
   delay    seconds for each call
   calls    a file that gets a line for each prompt
   say      text to print when loading; `$NAME` is read from the environment
+  weights  true: its head is really quantised, and it hands that over
+  moves    a file's path: once that exists, it comes up on another device
   device, dtype, lacks, embeddings, version    what it says about itself
 """
 
+import copy
 import ctypes
 import json
 import os
@@ -28,7 +31,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mm_conformance.engines import EngineInfo, Refusal, SetupError, greedy_decode
+from mm_conformance.engines import Answer, EngineInfo, Refusal, SetupError, greedy_decode
 from mm_conformance.engines.scoring import KEPT_IDS, ModelFacts, Scored, TooLongError
 
 START, END, MEDIA = 0, 1, 2
@@ -103,6 +106,10 @@ def prompt_of(query):
     return " ".join(part for part in parts if isinstance(part, str))
 
 
+def rank_of(logits):
+    return np.argsort(np.argsort(-logits))
+
+
 def hang():
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -158,6 +165,8 @@ MEDIA_FAULTS = {
 LOGIT_FAULTS = {
     "drift": lambda logits, step: logits * (1 + 0.05 * step),
     "one-step": lambda logits, step: logits + (step == 5) * np.sin(np.arange(len(logits))),
+    "101st": lambda logits, step: np.where(rank_of(logits) == 100, logits.max() + 1, logits),
+    "8th": lambda logits, step: np.where(rank_of(logits) == 7, logits.max() + 1, logits),
     "nan": lambda logits, step: logits * (np.nan if step == 2 else 1),
     "nondeterminism": lambda logits, step: logits + np.random.normal(0, 0.002, len(logits)),
 }
@@ -168,6 +177,10 @@ ANSWER_FAULTS = {
     "lie": lambda answers: [replace(a, tokens=tuple(a.top_ids[:, 3].tolist())) for a in answers],
     "huge-token": lambda answers: [replace(a, tokens=(10**30, *a.tokens[1:])) for a in answers],
     "wrong-prompt": lambda answers: [replace(a, prompt_ids=(0, *a.prompt_ids)) for a in answers],
+    "empty": lambda answers: [Answer((), "stop", a.prompt_ids) for a in answers],
+    "false-stop": lambda answers: [replace(a, stop="stop") for a in answers],
+    "nan-time": lambda answers: [replace(a, first_token_seconds=np.nan) for a in answers],
+    "negative-time": lambda answers: [replace(a, first_token_seconds=-1.0) for a in answers],
     "no-stop": lambda answers: [replace(a, stop=None) for a in answers],
     "tokens-only": lambda answers: [
         replace(a, top_ids=a.top_ids[:0, :0], top_logprobs=a.top_logprobs[:0, :0]) for a in answers
@@ -182,7 +195,7 @@ def misbehave(options, prompt):
             print(json.dumps(prompt), file=calls)
     fault, when = options.get("fault"), options.get("when")
     assert fault in (None, *FAULTS, *MEDIA_FAULTS, *LOGIT_FAULTS, *ANSWER_FAULTS), fault
-    if prompt in ("load", WARM_UP) and when != prompt:
+    if prompt in ("load", "close", WARM_UP) and when != prompt:
         return None
     time.sleep(options.get("delay", 0))
     if when is not None and when not in prompt:
@@ -212,10 +225,12 @@ class Reference:
         prompt = [START] * job.double_start + self.toy.prompt_ids(job.query)
         if len(prompt) + len(job.tokens) > self.toy.settings.get("context", 4096):
             raise TooLongError("the request does not fit the model's context. Shorten it.")
-        rounding = rounding_of(job.precision)
+        rounding, toy = rounding_of(job.precision), copy.copy(self.toy)
+        if job.weights:
+            toy.head = np.load(job.weights)["head"]
         logits = np.array(
             [
-                self.toy.logits(job.query, [*prompt, *job.tokens[:step]], rounding, "twin")
+                toy.logits(job.query, [*prompt, *job.tokens[:step]], rounding, "twin")
                 for step in range(len(job.tokens) + 1)
             ]
         )
@@ -236,8 +251,13 @@ class Target:
         self.toy, self.setup, options = Toy(setup.model), setup, setup.options
         print(os.path.expandvars(options.get("say", "the toy is loading")))
         misbehave(options, "load")
+        has_moved = "moves" in options and Path(options["moves"]).exists()
+        self.rounding = rounding_of(setup.precision)
+        if options.get("weights"):
+            self.toy.head += 0.012 * np.random.default_rng(0).normal(size=self.toy.head.shape)
+            self.rounding = ROUNDING[setup.dtype]
         self.info = EngineInfo(
-            options.get("device", "cpu"),
+            "cpu" if has_moved else options.get("device", "cpu"),
             options.get("dtype", setup.dtype),
             {"toy": str(options.get("version", os.environ.get("TOY_VERSION", "1")))},
             lacks={name: f"the toy lacks {name}" for name in options.get("lacks", [])},
@@ -251,6 +271,13 @@ class Target:
         answers = [self.answer(*pair) for pair in zip(queries, faults, strict=True)]
         return ANSWER_FAULTS.get(faults[0], list)(answers)
 
+    def weights(self):
+        if self.setup.options.get("weights"):
+            yield from {"head": self.toy.head, "ballast": np.zeros(1 << 18)}.items()
+
+    def close(self):
+        misbehave(self.setup.options, "close")
+
     def answer(self, query, fault):
         if fault in MEDIA_FAULTS:
             media = [
@@ -258,7 +285,7 @@ class Target:
                 for m in query.media
             ]
             query = replace(query, media=tuple(media))
-        rounding = rounding_of(self.setup.precision) * self.setup.options.get("noise", 1)
+        rounding = self.rounding * self.setup.options.get("noise", 1)
         spoil = LOGIT_FAULTS.get(fault, lambda logits, _: logits)
 
         def next_logits(ids, step):

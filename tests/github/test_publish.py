@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from mm_conformance.cli.main import main
 from mm_conformance.github.api import Api, ApiError
-from mm_conformance.github.results import Case, Results
+from mm_conformance.github.results import Case, Results, compare
 from tests.github.description import example_event
 from tests.github.samples import (
     FAILING,
@@ -178,3 +178,72 @@ def test_an_unreachable_server_is_one_error():
 def test_only_files_of_the_repository_are_annotated(github, file):
     post(github, Results("fail", "", cases=(Case("cat", "fail", file=file),)))
     assert github.checks[0]["annotations"] == []
+
+
+def shown(github):
+    """Whether the comment and the last check or status are green."""
+    last = (github.checks or github.statuses)[-1]
+    is_green = last.get("conclusion", last.get("state")) == "success"
+    return "## ✅" in github.comments[0]["body"], is_green
+
+
+@pytest.mark.parametrize("scope", ["checks", "statuses"])
+@pytest.mark.parametrize("name", [["--name=gpu"], []])
+def test_a_result_by_hand_comes_after_one_run_and_before_the_next(github, tmp_path, scope, name):
+    github.writable = {scope, "issues"}
+    red = write_results(tmp_path / "red", "fail", {"cat": "fail"})
+    green = write_results(tmp_path / "green", "pass", {"cat": "pass"})
+    steps = [(green, "20000000000"), (red, None), (green, "20000000001")]
+    for results, run in steps:
+        command(github, tmp_path, pull_request_event(), results, *name, GITHUB_RUN_ID=run)
+        assert shown(github) == (results is green,) * 2
+
+
+@pytest.mark.parametrize("scope", ["checks", "statuses"])
+@pytest.mark.parametrize("second", ["first", "second"])
+def test_one_job_that_publishes_red_and_then_green_stays_red(github, tmp_path, scope, second):
+    github.writable = {scope, "issues"}
+    targets = [{"engine": "vllm"}]
+    for folder, verdict in (("first", "fail"), (second, "pass")):
+        results = write_results(tmp_path / folder, verdict, {"cat": verdict}, targets=targets)
+        command(github, tmp_path, pull_request_event(), results)
+    assert shown(github) == (False, False)
+    results = write_results(tmp_path / "first", "pass", {"cat": "pass"}, targets=targets)
+    command(github, tmp_path, pull_request_event(), results, GITHUB_RUN_ATTEMPT="2")
+    assert shown(github) == (True, True)
+
+
+def test_two_jobs_of_one_name_share_the_worse_check(github):
+    post(github, FAILING, origin="a")
+    post(github, PASSING, origin="b")
+    assert shown(github) == (False, False)
+    post(github, PASSING, origin="a", attempt=2)
+    assert shown(github) == (True, True)
+
+
+@pytest.mark.parametrize("says", [{"shard": "1/2"}, {"notes": ["This is shard 1/2. Only"]}])
+def test_a_passing_shard_is_not_posted(github, tmp_path, says):
+    results = write_results(tmp_path, "pass", {"cat": "pass"}, **says)
+    result = command(github, tmp_path, pull_request_event(), results)
+    assert (result.exit_code, github.checks, github.comments) == (2, [], [])
+    assert "`merge`" in result.output
+
+
+def test_a_baseline_that_judged_nothing_is_not_compared(github, tmp_path):
+    base = write_results(tmp_path / "base", "error", {"cat": "error"})
+    results = write_results(tmp_path / "now", "fail", {"cat": "fail"})
+    result = command(github, tmp_path, pull_request_event(), results, "--baseline", base)
+    assert "not compared" in result.output
+    assert "still failing" not in github.comments[0]["body"]
+
+
+def test_a_case_that_the_baseline_never_ran_is_newly_failing():
+    before = Results("error", "", cases=(Case("a", "pass"), Case("b", "error", reason="not run")))
+    assert compare(Results("fail", "", cases=(Case("b", "fail"),)), before).counts == (1, 0, 0)
+
+
+def test_the_comment_lists_what_was_excluded(github, tmp_path):
+    results = write_results(tmp_path, "pass", {"cat": "pass"}, excluded=["dog"])
+    command(github, tmp_path, pull_request_event(), results)
+    assert "1 pass; 1 excluded" in github.comments[0]["body"]
+    assert "excluded: dog" in github.comments[0]["body"]

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from mm_conformance.diagnose.findings import assess
 from mm_conformance.policy import Policy
 from mm_conformance.recording.file import Recording
-from mm_conformance.run.commands import assess
 
 
 @pytest.fixture

@@ -50,6 +50,6 @@ def judge_or_refuse(content, out):
     (out / "recording.jsonl").write_bytes(content)
     with contextlib.suppress(InputError):
         recording = Recording.open(out)
-        report(recording, recording.header.config.policy, out)
+        report(recording, out)
         return json.loads((out / "results.json").read_text(), parse_constant=not_json)
     return None

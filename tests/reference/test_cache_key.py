@@ -12,7 +12,6 @@ from mm_conformance.engines.worker.client import Worker
 from mm_conformance.precision import Precision
 from mm_conformance.query import Media, Message, Query
 from mm_conformance.reports.progress import Progress
-from mm_conformance.run.identity import code_identity
 from mm_conformance.run.reference import CachedReference
 from mm_conformance.run.session import open_session
 from tests.fakes.project import TOY
@@ -120,5 +119,4 @@ def test_another_library_version_misses(bench, monkeypatch, library):
 
 def test_other_code_in_the_adapter_misses(bench):
     (bench.folder / TOY.name).write_text(TOY.read_text() + "\n# changed\n")
-    code_identity.cache_clear()
     assert bench.misses(JOB) == [True]

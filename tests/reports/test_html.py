@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 
-from mm_conformance.policy import Policy
 from mm_conformance.recording.entries import Preview
 from mm_conformance.recording.file import Recording
 from mm_conformance.reports.html import data
@@ -17,7 +16,7 @@ def embedded(page, name):
 
 
 def page_for(recording, out):
-    report(recording, Policy(), out)
+    report(recording, out)
     return (out / "report.html").read_text()
 
 

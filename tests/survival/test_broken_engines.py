@@ -60,12 +60,6 @@ def test_a_hang_ends_at_its_deadline_and_shows_where(project):
     assert "in hang" in outcome.output
 
 
-def test_a_crash_while_warming_up_is_told_and_costs_no_case(project):
-    outcome = project.run(fault="crash", when="Hello.")
-    assert outcome.code == 0
-    assert "toy failed while warming up: its process was killed by SIGSEGV" in outcome.output
-
-
 def test_loading_has_a_deadline(project):
     outcome = project.command("record", "--load-timeout=0.5", fault="hang", when="load")
     assert outcome.code == 3

@@ -2,11 +2,13 @@
 
 import io
 import os
+import re
 
 import pytest
 
 from mm_conformance.engines.worker import guardian
 from mm_conformance.redaction import find_secrets, masked, redact
+from tests.fakes.project import TOY
 
 SECRETS = {
     "inherited": "hf_inherited0123",
@@ -63,3 +65,36 @@ def test_ordinary_settings_are_not_secrets():
     settings = {"max_tokens": 123456789, "tokenizer": "org/tokenizer", "use_auth_token": True}
     assert masked(settings) == settings
     assert redact(str(settings), find_secrets(settings)) == str(settings)
+
+
+@pytest.mark.parametrize("word", ["bfloat16", "Describe the", "channels-swapped", "reference"])
+def test_a_secret_that_is_also_one_of_our_words_changes_no_verdict(project, word):
+    project.env["CACHE_KEY"] = word
+    assert project.command("record", "--out", "recorded").code == 0
+    assert project.command("score", "recorded").results["targets"][0]["dtype"] == "bfloat16"
+    assert [project.run(*flags).code for flags in ([], ["--resume"])] == [0, 0]
+
+
+def test_no_spelling_of_a_secret_reaches_a_report(project):
+    options = {
+        "url": "http://u:hunter2@h/v1",
+        "hfToken": "secret-camel",
+        "mirror": "https://h/v1?api_key=secret-query&x=1",
+        "remote": "https://secret-user@host/repository",
+        "command": ["serve", "--api-key", "secret-list", "--hf-token=secret-joined"],
+        "line": "PGPASSWORD=secret-prefix serve --api-key 'secret-quoted words' --port 80",
+        "headers": ["Authorization: Bearer secret-header", '{"apiKey": "secret-json"}'],
+        "password": "secret-first\nsecret-second\\secret-third",
+    }
+    (project.folder / "port.py").write_text(
+        TOY.read_text() + "\nTarget.generate = lambda self, _: throw(KeyError(self.setup.options))"
+    )
+    outcome = project.run("--engine=port.py:Target", "--verbose", **options)
+    written = b"".join(path.read_bytes() for path in project.out.rglob("*") if path.is_file())
+    assert "KeyError: {" in outcome.cases["apple"]["reason"]
+    assert re.findall(r"hunter2|secret-\w+", written.decode() + outcome.output) == []
+
+
+def test_a_models_own_tokens_are_no_secrets():
+    settings = {"image_token": "<|image_pad|>", "eosToken": "<|im_end|>"}
+    assert masked(settings) == settings

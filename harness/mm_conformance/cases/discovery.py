@@ -9,10 +9,16 @@ from pathlib import Path
 
 from mm_conformance.config import CONFIG_FILE
 from mm_conformance.errors import InputError
+from mm_conformance.own_files import is_own
 
 DEFAULT_SUITE = "@smoke"
 _NOT_CASES = (CONFIG_FILE, ".schema.json")
-_REPORTS = ("summary.md", "results.json")
+_LIKE_CASES = (
+    *(".json", ".jsonl", ".ndjson", ".json5", ".jsonc", ".yaml", ".yml", ".toml"),
+    *(".json.txt", ".json.gz", ".jsonl.gz"),
+)
+# What tools and systems leave in any folder.
+_CLUTTER = ("._", "__MACOSX", ".git", ".ipynb_checkpoints", ".vscode", ".idea")
 
 
 @dataclass(frozen=True)
@@ -30,17 +36,23 @@ def bundled_root() -> Path:
     return installed if installed.is_dir() else package.parents[1] / "cases"
 
 
-def discover(sources: Sequence[str], allow_paths: Sequence[str] = ()) -> list[CaseFile]:
+def discover(
+    sources: Sequence[str], allow_paths: Sequence[str] = ()
+) -> tuple[list[CaseFile], list[Path]]:
+    """The case files, and what lies among them that could be taken for cases and is not read."""
     found: dict[str, CaseFile] = {}
+    unread: list[Path] = []
+    allowed = [Path(name).resolve() for name in allow_paths]
     for source in sources or [DEFAULT_SUITE]:
-        for file in _discover_one(source, [Path(name).resolve() for name in allow_paths]):
+        for file in _discover_one(source, allowed, unread):
             earlier = found.setdefault(file.id, file)
             if os.path.realpath(earlier.path) != os.path.realpath(file.path):
                 raise InputError(
                     f"{earlier.path} and {file.path} both have the id {file.id!r}. "
                     "Rename one, or pass a folder that holds both."
                 )
-    return list(found.values())
+    named = {os.path.realpath(source) for source in sources}
+    return list(found.values()), [path for path in unread if os.path.realpath(path) not in named]
 
 
 def real_path(path: Path) -> Path:
@@ -68,7 +80,7 @@ def check_link(path: Path, allowed: list[Path]) -> None:
         )
 
 
-def _discover_one(source: str, allowed: list[Path]) -> list[CaseFile]:
+def _discover_one(source: str, allowed: list[Path], unread: list[Path]) -> list[CaseFile]:
     bundled = source.startswith("@")
     path = bundled_root() / source[1:] if bundled else Path(source)
     if not path.exists():
@@ -79,7 +91,7 @@ def _discover_one(source: str, allowed: list[Path]) -> list[CaseFile]:
     root = path if path.is_dir() else path.parent
     allowed = [*allowed, bundled_root(), *_project_folders(root.resolve())]
     try:
-        files = list(_json_files(path, allowed, set())) if path.is_dir() else [path]
+        files = list(_json_files(path, allowed, set(), unread)) if path.is_dir() else [path]
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}. Make it readable.") from None
     if not files:
@@ -101,16 +113,36 @@ def _project_folders(folder: Path) -> Iterator[Path]:
     yield from [parent for parent in [folder, *parents] if (parent / ".git").exists()][:1]
 
 
-def _json_files(folder: Path, allowed: list[Path], seen: set[Path]) -> Iterator[Path]:
+def _json_files(
+    folder: Path, allowed: list[Path], seen: set[Path], unread: list[Path]
+) -> Iterator[Path]:
     check_link(folder, allowed)
     if folder.resolve() in seen:
         return
     seen.add(folder.resolve())
     for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "__MACOSX")):
+        if path.name.startswith(_CLUTTER) or path.name == CONFIG_FILE or _is_a_runs(path):
             continue
-        if path.is_dir():
-            if not all((path / name).exists() for name in _REPORTS):
-                yield from _json_files(path, allowed, seen)
-        elif path.suffix.lower() == ".json" and not path.name.endswith(_NOT_CASES):
+        is_hidden = path.name.startswith(".")
+        if path.is_dir() and not is_hidden:
+            yield from _json_files(path, allowed, seen, unread)
+        elif path.suffix.lower() == ".json" and not is_hidden and not _has_another_use(path):
             yield path
+        elif _could_hold_cases(path):
+            unread.append(path)
+
+
+def _is_a_runs(path: Path) -> bool:
+    return not path.is_symlink() and is_own(path)
+
+
+def _has_another_use(path: Path) -> bool:
+    is_report = path.name == "results.json" and path.with_name("summary.md").exists()
+    return is_report or path.name.endswith(_NOT_CASES)
+
+
+def _could_hold_cases(path: Path) -> bool:
+    if path.is_dir():
+        return path.is_symlink() or any(path.rglob("*.json"))
+    leads_nowhere = path.is_symlink() and not path.exists()
+    return leads_nowhere or path.name.lower().endswith(_LIKE_CASES)

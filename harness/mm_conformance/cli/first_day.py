@@ -80,20 +80,24 @@ def validate(**flags: Any) -> None:
       mm-conformance validate
       mm-conformance validate @standard --tag video
     """
-    from mm_conformance.cases.suite import all_tags, load_suite, matches, select, shard
+    from mm_conformance.cases.suite import all_tags, load_selection, matches, shard
     from mm_conformance.cli.overrides import config_from
+    from mm_conformance.judge.notes import asset_notes, excluded_note
     from mm_conformance.run.plan import check_targets
 
     config = config_from(flags)
     check_targets(config)
-    suite = load_suite(config)
-    cases = shard(select(suite, config.only, config.tags), config.shard)
+    selection = load_selection(config)
+    cases = shard(selection.cases, config.shard)
     width = max(len(case.id) for case in cases)
     for case in cases:
         requests = _counted(len(case.requests), "request")
         _say(f"{case.id:<{width}}  {requests:<12}  {', '.join(all_tags(case))}")
+    of_assets = (note for case in cases for note in asset_notes(case))
+    for note in dict.fromkeys((*selection.notes, *excluded_note(selection.excluded), *of_assets)):
+        _say(f"Note: {note}")
     for known in () if flags["cases"] else config.policy.known_failures:
-        if not any(matches(case.id, known.case) for case in suite):
+        if not any(matches(case_id, known.case) for case_id in selection.found):
             raise InputError(
                 f"{config.file}: known_failures: {known.case!r} matches no case. "
                 "Remove or correct it."

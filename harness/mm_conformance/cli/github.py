@@ -37,7 +37,7 @@ def publish(
     """Post RESULTS (results.json or its folder) to GitHub, as a comment and a check.
 
     It needs GITHUB_TOKEN, GITHUB_REPOSITORY and GITHUB_SHA. The exit code is the verdict's,
-    whether or not it could be posted.
+    whether or not it could be posted. A shard that passes is no verdict, and exits 2.
 
     \b
     Example:
@@ -45,16 +45,22 @@ def publish(
     """
     from dataclasses import replace
 
+    from mm_conformance.codec import digest
     from mm_conformance.errors import InputError
     from mm_conformance.github import publish as posting
     from mm_conformance.github import runner
     from mm_conformance.github.context import read_context
     from mm_conformance.github.inputs import job_of
-    from mm_conformance.github.results import load_results
+    from mm_conformance.github.results import current_results
 
-    loaded = load_results(results)
+    loaded = current_results(results)
+    if loaded.is_no_verdict:
+        raise InputError(f"{results}: {posting.no_verdict(loaded)}.")
     runner.say(f"Verdict: {loaded.verdict} ({loaded.tally})")
     job = job_of({"out": DEFAULT_OUT, **({"name": name} if name else {})}, os.environ)
+    if not name:
+        folder = os.path.relpath(results if results.is_dir() else results.parent)
+        job = replace(job, origin=job.origin + digest(folder)[:8])
     report = posting.Report(job, loaded, posting.changes_since(baseline, loaded, runner.warn))
     context = read_context(os.environ)
     context = replace(context, pull=pull_request or context.pull)

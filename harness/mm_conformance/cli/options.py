@@ -96,6 +96,12 @@ selection = _group(
     click.argument("cases", nargs=-1, type=click.Path()),
     config_file,
     _flag("--only", "PATTERN", "Only cases whose id matches, such as 'video/*'.", multiple=True),
+    _flag(
+        "--exclude",
+        "PATTERN",
+        "Leave out cases whose id matches. Every report lists them.",
+        multiple=True,
+    ),
     _flag("--tag", "TAG", "Only cases with this tag or modality.", multiple=True),
     _flag("--shard", "I/N", "Only the I-th of N even parts; see `merge`."),
     assets,

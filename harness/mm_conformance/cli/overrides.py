@@ -20,7 +20,8 @@ _FIELD_OF_FLAG = {"tag": "tags", "allow_path": "allow_paths", "allow_host": "all
 
 
 def config_from(flags: Flags) -> Config:
-    config = _with(_config_file(flags), flags)
+    config = _with(_config_file(flags), flags, skip=("exclude",))
+    config = replace(config, exclude=(*config.exclude, *flags.get("exclude", ())))
     if flags.get("no_media"):
         config = replace(config, embed_media=False)
     targets = tuple(_target(target, flags) for target in _chosen(config, flags.get("target", ())))

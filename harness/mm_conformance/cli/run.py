@@ -3,9 +3,9 @@
 Imports wait, so that --help is quick and an earlier run's reports are gone at once.
 """
 
-import contextlib
 import sys
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,37 +13,49 @@ import click
 
 from mm_conformance.cli import options
 from mm_conformance.config import DEFAULT_OUT
-from mm_conformance.errors import ConformanceError, InputError
-from mm_conformance.reports.names import REPORTS
 
 if TYPE_CHECKING:
     from mm_conformance.reports.progress import Progress
     from mm_conformance.run.commands import Reported
 
+_NOTES = "mm_conformance.notes"
 _RECORDING = click.Path(path_type=Path)
 
 
 class _Reporting(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """A mistyped flag must not leave an earlier run's green reports to be published."""
         words = list(args)
         try:
-            return super().parse_args(ctx, args)
+            rest = super().parse_args(ctx, args)
         except click.UsageError as error:
             if not ctx.resilient_parsing:
-                self._report_mistake(words, error.format_message())
+                self._mark_mistake(words, error.format_message())
             raise
+        ctx.meta[_NOTES] = tuple(self._overridden(ctx, words))
+        return rest
 
-    def _report_mistake(self, words: list[str], message: str) -> None:
-        from mm_conformance.run.out_folder import claimed
+    def _mark_mistake(self, words: list[str], message: str) -> None:
+        """A mistyped flag costs no report, and lets no earlier green one be published."""
+        from mm_conformance.run.out_folder import mark_outdated
 
         lenient = self.make_context(
             self.name, words, resilient_parsing=True, ignore_unknown_options=True
         )
-        out = lenient.params.get("out") or Path(DEFAULT_OUT)
-        if any((out / name).exists() for name in REPORTS):
-            with contextlib.suppress(ConformanceError), claimed(out):
-                raise InputError(message)
+        mark_outdated(lenient.params.get("out") or Path(DEFAULT_OUT), message)
+
+    def _overridden(self, ctx: click.Context, words: list[str]) -> Iterator[str]:
+        """Notes on the values that a later one has taken the place of."""
+        given = Counter(self.make_parser(ctx).parse_args(words)[2])
+        for flag, count in given.items():
+            if not isinstance(flag, click.Option) or flag.is_flag:
+                continue
+            name, value = flag.opts[0], ctx.params.get(str(flag.name))
+            if flag.metavar == "KEY=VALUE":
+                keys = Counter(pair.partition("=")[0] for pair in value or ())
+                for key in (key for key in keys if keys[key] > 1):
+                    yield f"{name} {key} was given {keys[key]} times, and only the last counts."
+            elif count > 1 and not flag.multiple:
+                yield f"{name} was given {count} times, and only the last counts: {value}."
 
 
 @click.command(cls=_Reporting)
@@ -122,7 +134,7 @@ def score(recording: Path, out: Path, **flags: Any) -> None:
 
         source = Recording.open(recording)
         config = scoring_config(source.header.config, flags)
-        return commands.score(open_session(config, out, progress), source)
+        return commands.score(open_session(config, out, progress, _notes()), source)
 
     sys.exit(_in_folder(out, flags, work).results.exit_code)
 
@@ -143,11 +155,11 @@ def judge(recording: Path, out: Path, **flags: Any) -> None:
     def work(_: "Progress") -> "Reported":
         from mm_conformance.cli.overrides import judging_policy
         from mm_conformance.recording.file import Recording
-        from mm_conformance.run import commands
+        from mm_conformance.run import beginning, commands
 
         source = Recording.open(recording)
         policy = judging_policy(source.header.config.policy, flags)
-        return commands.report(commands.copied(source, out), policy, out)
+        return commands.report(beginning.for_judging(source, policy, out), out, notes=_notes())
 
     sys.exit(_in_folder(out, flags, work).results.exit_code)
 
@@ -168,12 +180,17 @@ def merge(recordings: tuple[Path, ...], out: Path, **flags: Any) -> None:
     def work(_: "Progress") -> "Reported":
         from mm_conformance.cli.overrides import judging_policy
         from mm_conformance.recording.file import Recording
-        from mm_conformance.run import commands
+        from mm_conformance.run import beginning, commands
 
-        whole = commands.merged([Recording.open(path) for path in recordings], out)
-        return commands.report(whole, judging_policy(whole.header.config.policy, flags), out)
+        shards = [Recording.open(path) for path in recordings]
+        policies = [judging_policy(shard.header.config.policy, flags) for shard in shards]
+        return commands.report(beginning.merged(shards, policies, out), out, notes=_notes())
 
     sys.exit(_in_folder(out, flags, work).results.exit_code)
+
+
+def _notes() -> tuple[str, ...]:
+    return tuple(click.get_current_context().meta[_NOTES])
 
 
 def _run(out: Path, flags: dict[str, Any], *, score: bool) -> "Reported":
@@ -182,7 +199,7 @@ def _run(out: Path, flags: dict[str, Any], *, score: bool) -> "Reported":
         from mm_conformance.run import commands
         from mm_conformance.run.session import open_session
 
-        session = open_session(config_from(flags), out, progress)
+        session = open_session(config_from(flags), out, progress, _notes())
         return commands.run(session, resume=bool(flags["resume"]), score=score)
 
     return _in_folder(out, flags, work, is_verdict=score, records_afresh=not flags["resume"])

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mm_conformance.cases.model import Case, Request
-from mm_conformance.judge.case import Subject, judgements
-from mm_conformance.judge.request import Judgement, Standard, judge_request
+from mm_conformance.judge.case import judgements
+from mm_conformance.judge.excuses import awaited_diagnosis
+from mm_conformance.judge.request import Judgement, Standard, judge_numbers, judge_request
+from mm_conformance.judge.subject import Subject
 from mm_conformance.judge.verdicts import CaseResult
-from mm_conformance.recording.entries import CaseEntry, Probe, Scores
+from mm_conformance.recording.entries import CaseEntry, Probe, Scores, Trial
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,9 @@ class Failing:
     index: int
     judgement: Judgement
     standard: Standard
+    attempt: int = 0
+    awaited: str = ""
+    """What its known failure says that the diagnosis will show."""
 
     @property
     def request(self) -> Request:
@@ -28,7 +33,24 @@ class Failing:
     @property
     def group(self) -> str:
         """Cases of one group share the probes of the target."""
-        return f"{self.kind} batch" if self.case.is_batch else self.kind
+        return self.groups[-1]
+
+    @property
+    def groups(self) -> list[str]:
+        """That of the single requests of its kind, and then its own."""
+        kinds = [self.kind, f"{self.kind} batch"][: 1 + self.case.is_batch]
+        return [kind + self.cohort for kind in kinds]
+
+    @property
+    def cohort(self) -> str:
+        """Sets known failures apart: they are no evidence for other cases, nor those for them."""
+        flaws = ", not finite" * self.judgement.has("not-finite")
+        return self.awaited and f", known for {self.awaited}{flaws}"
+
+    def own_trials(self, entries: Sequence[CaseEntry], target: str) -> list[Trial]:
+        answers = (None, None), (self.attempt, self.index)
+        trials = (entry for entry in entries if isinstance(entry, Trial))
+        return [t for t in trials if t.target == target and (t.attempt, t.request) in answers]
 
     def against(self, scores: Scores) -> Judgement:
         answer, request = self.judgement.answer, self.request
@@ -38,7 +60,7 @@ class Failing:
 
     def judge_probe(self, probe: Probe) -> list[Judgement]:
         return [
-            judge_request(answer, [scores], len(answer.tokens), True, self.standard)
+            judge_numbers(answer, [scores], self.standard)
             for answer, scores in zip(probe.answers, probe.scores, strict=False)
             if scores.fits(answer)
         ]
@@ -53,4 +75,6 @@ def failing_request(
     judged = judgements(case, entries, subject, result.attempt)
     if not judged or not judged[result.request].flaws:
         return None
-    return Failing(case, result.request, judged[result.request], subject.standard(case))
+    awaited = awaited_diagnosis(case.id, subject) or ""
+    standard = subject.standard(case)
+    return Failing(case, result.request, judged[result.request], standard, result.attempt, awaited)

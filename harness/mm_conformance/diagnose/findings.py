@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from mm_conformance.cases.model import Case
 from mm_conformance.diagnose.causes import fits, sole_cause
 from mm_conformance.diagnose.failing import Failing, failing_request
 from mm_conformance.diagnose.hypotheses import HYPOTHESES
@@ -16,10 +17,11 @@ from mm_conformance.diagnose.stages import (
 )
 from mm_conformance.diagnose.symptoms import Located, stage_from_answer
 from mm_conformance.judge.request import Judgement
+from mm_conformance.judge.subject import Subject, subjects
 from mm_conformance.judge.verdicts import CaseResult, Finding, Results
-from mm_conformance.judge.whole import subjects
+from mm_conformance.judge.whole import judge_whole
 from mm_conformance.policy import Policy
-from mm_conformance.recording.entries import Planned, Probe, Trial
+from mm_conformance.recording.entries import CaseEntry, Probe, Trial
 from mm_conformance.recording.file import Recording
 
 _STAGE_SENTENCES = {
@@ -34,27 +36,35 @@ _STAGE_SENTENCES = {
 }
 
 
-def explain(results: Results, recording: Recording, policy: Policy) -> Results:
+def assess(recording: Recording, policy: Policy) -> Results:
+    """Judges a recording, and says where each failure lies."""
     everyone = {subject.target.label: subject for subject in subjects(recording, policy)}
     probes = recording.of_type(Probe)
     located: dict[tuple[str, str], Located | None] = {}
-    cases = []
-    for result in results.cases:
-        entries = recording.entries_of(result.id) if result.status == "fail" else []
-        case = next((entry.content for entry in entries if isinstance(entry, Planned)), None)
-        failing = case and failing_request(result, case, entries, everyone[result.target])
-        if not failing:
-            cases.append(result)
-            continue
-        trials = [e for e in entries if isinstance(e, Trial) and e.target == result.target]
+
+    def diagnosis(
+        case: Case, entries: Sequence[CaseEntry], subject: Subject, result: CaseResult
+    ) -> CaseResult:
+        if not (failing := failing_request(result, case, entries, subject)):
+            return result
         place = stage_from_answer(failing)
         if place is None:
             key = result.target, failing.group
             if key not in located:
                 own = [probe for probe in probes if probe.target == result.target]
-                located[key] = stage_from_probes(failing, own)
+                # A known failure may be newer than the run.
+                is_probed = any(probe.group in failing.groups for probe in own)
+                probed = failing if is_probed else replace(failing, awaited="")
+                located[key] = stage_from_probes(probed, own)
             place = located[key]
-        cases.append(_explained(result, failing, place, trials))
+        return _explained(result, failing, place, failing.own_trials(entries, result.target))
+
+    results, cases = judge_whole(recording, policy, diagnosis), []
+    for result in results.cases:
+        if result.status == "fail" and (case := recording.case(result.id)):
+            entries = recording.entries_of(result.id)
+            result = diagnosis(case, entries, everyone[result.target], result)
+        cases.append(result)
     return replace(results, cases=tuple(cases), findings=tuple(_findings(cases)))
 
 
@@ -69,7 +79,7 @@ def recorded(failing: Failing, probes: Sequence[Probe], group: str) -> Observe:
 
 def stage_from_probes(failing: Failing, probes: Sequence[Probe]) -> Located | None:
     """A fault that shows in single requests accounts for the batches of their kind too."""
-    for group in dict.fromkeys((failing.kind, failing.group)):
+    for group in failing.groups:
         observe = recorded(failing, probes, group)
         place = coarse_stage(failing, observe)
         if place := fine_stage(failing, observe) if place is WITH_MEDIA else place:

@@ -5,6 +5,7 @@ import copy
 import functools
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 import transformers
@@ -14,6 +15,7 @@ from mm_conformance.engines.profiles import profile_of
 from mm_conformance.engines.protocol import Refusal, Setup, SetupError
 from mm_conformance.query import Media, Message, Query
 
+_CLOCK = "strftime_now"
 _PROCESSOR_PARTS = {
     "image": "image_processor",
     "video": "video_processor",
@@ -79,6 +81,13 @@ class Prompter:
         names = ("max_target_positions", "max_position_embeddings")
         return next(filter(None, (getattr(self.text_config, name, None) for name in names)), None)
 
+    @functools.cached_property
+    def dated_template(self) -> str:
+        """The chat template if it reads the clock, or else nothing."""
+        template = getattr(self._template_owner, "chat_template", "")
+        source = template.get("default", "") if isinstance(template, dict) else str(template)
+        return source if _CLOCK in source else ""
+
     def text(self, query: Query) -> str:
         """The prompt, with one placeholder for each piece of media."""
         for modality in [str(item.modality) for item in query.media] or ["text"]:
@@ -88,7 +97,7 @@ class Prompter:
             return self.profile.decoder_prompt + query.answer_start
         if query.template is not None:
             return self._fill(query.template, query) + query.answer_start
-        return self._chat(query.messages, query.media) + query.answer_start
+        return self._chat(query.messages, query.media, query.date) + query.answer_start
 
     def adds_special_tokens(self, text: str) -> bool:
         """A template that writes the start token must not get a second one."""
@@ -164,10 +173,15 @@ class Prompter:
     def _part(self, name: str) -> Any:
         return getattr(self.processor, name, None)
 
-    def _chat(self, messages: Sequence[Message], media: Sequence[Media]) -> str:
+    @property
+    def _template_owner(self) -> Any:
         owners = (self.processor, self.tokenizer)
-        owner = next((each for each in owners if getattr(each, "chat_template", None)), None)
-        if owner is None:
+        return next((each for each in owners if getattr(each, "chat_template", None)), None)
+
+    def _chat(
+        self, messages: Sequence[Message], media: Sequence[Media], date: str | None = None
+    ) -> str:
+        if (owner := self._template_owner) is None:
             raise Refusal("the model has no chat template. Give the case a `prompt_template`")
 
         def content(message: Message) -> Any:
@@ -179,7 +193,21 @@ class Prompter:
             ]
 
         turns = [{"role": message.role, "content": content(message)} for message in messages]
-        return str(owner.apply_chat_template(turns, tokenize=False, add_generation_prompt=True))
+        import jinja2  # A model without a template does not need it.
+
+        is_dated = date and self.dated_template
+        clock = {"chat_template": _with_clock(self.dated_template, str(date))} if is_dated else {}
+        try:
+            return str(
+                owner.apply_chat_template(
+                    turns, tokenize=False, add_generation_prompt=True, **clock
+                )
+            )
+        except jinja2.TemplateError as error:
+            raise Refusal(
+                f"the model's chat template refuses these messages ({error}). "
+                "Change them, or give the case a `prompt_template`"
+            ) from error
 
     def _fill(self, template: str, query: Query) -> str:
         values = {
@@ -211,6 +239,14 @@ def timing(clip: Media) -> dict[str, Any]:
         "duration": clip.total_frames / clip.rate,
         "frames_indices": list(clip.frame_indices),
     }
+
+
+def _with_clock(template: str, date: str) -> str:
+    """The template with a clock of its own, since transformers passes no function into one."""
+    moment = datetime.fromisoformat(date)
+    directives = sorted(set(re.findall(r"%-?[A-Za-z]", template)))
+    filled = "".join(f"|replace({d!r}, {moment.strftime(d)!r})" for d in directives)
+    return f"{{% macro {_CLOCK}(format) %}}{{{{ format{filled} }}}}{{% endmacro %}}\n{template}"
 
 
 def _slot(item: Media) -> dict[str, str]:

@@ -14,7 +14,7 @@ KEPT_IDS = 64
 
 
 class TooLongError(Exception):
-    """A request does not fit the model's context."""
+    """A request does not fit the model's context, or its processor would cut the media."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class ModelFacts:
     audio_rate: int | None = None
     image_edge: int = 448
     """A square of this size needs no scaling, as far as the processor tells."""
+    dated_template: str = ""
+    """The chat template, if it reads the clock. Only then does a score depend on the date."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,10 @@ class Scored:
 
 
 class Reference(Protocol):
-    """Built from a `Setup`, in a process of its own, always on the CPU in float32."""
+    """Built from a `Setup`, in a process of its own, always on the CPU in float32.
+
+    It may also have `check(query)`, which raises if the model would not get all of the media.
+    """
 
     info: EngineInfo
     facts: ModelFacts

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from mm_conformance.github.api import Api
@@ -10,8 +10,14 @@ from mm_conformance.github.context import Context
 from mm_conformance.github.markdown import check_output, title
 from mm_conformance.github.results import Changes, Results
 from mm_conformance.github.rows import Row, from_marker, listed_cases
+from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.escape import one_line, shorten, visible
 
+_STATES = {"pass": "success", "fail": "failure", "error": "error"}
+# What a status's link tells of the row that it was posted for. Earlier ones end at the attempt.
+_STATUS_URL = re.compile(
+    r"/runs/(\d+)/attempts/(\d+)$|#mm-conformance=(\d+),(\d+),(\d+),([\w~-]*),(\w+)$"
+)
 _MOST_ANNOTATIONS = 200
 _ANNOTATIONS_A_REQUEST = 50
 
@@ -25,6 +31,7 @@ class Annotation:
 
 
 def annotations(results: Results, changes: Changes | None) -> Iterator[Annotation]:
+    secrets = find_secrets()
     for what, case in listed_cases(results, changes):
         if case.is_bad:
             path = PurePosixPath(case.file)
@@ -33,7 +40,7 @@ def annotations(results: Results, changes: Changes | None) -> Iterator[Annotatio
             message = case.explanation + (f"\nRepeat it: {case.repeat}" if case.repeat else "")
             yield Annotation(
                 path=str(path) if inside else "",
-                title=shorten(one_line(f"{what}: {case.id}"), 200),
+                title=shorten(one_line(redact(f"{what}: {case.id}", secrets)), 200),
                 message=shorten(visible(message), 4000),
             )
 
@@ -51,9 +58,12 @@ def recorded_rows(api: Api, context: Context, sha: str) -> list[Row]:
     return [row for run in runs for row in from_marker((run.get("output") or {}).get("text") or "")]
 
 
-def post_check_run(api: Api, context: Context, row: Row, notes: Sequence[Annotation]) -> None:
+def post_check_run(
+    api: Api, context: Context, row: Row, worst: Row, notes: Sequence[Annotation]
+) -> None:
+    """GitHub shows only the last check of a name, so it has the `worst` verdict of that name."""
     in_files = [note for note in notes if note.path]
-    output = check_output(row, context)
+    output = check_output(worst, context) | {"text": check_output(row, context)["text"]}
     if (cut := len(in_files) - _MOST_ANNOTATIONS) > 0:
         output["summary"] += f"\n{cut} more annotations were cut.\n"
     entries = [
@@ -73,8 +83,8 @@ def post_check_run(api: Api, context: Context, row: Row, notes: Sequence[Annotat
         "head_sha": context.sha,
         "status": "completed",
         # Branch protection lets "neutral" through.
-        "conclusion": "success" if row.verdict == "pass" else "failure",
-        "details_url": context.run_url(row.run, row.attempt),
+        "conclusion": "success" if worst.verdict == "pass" else "failure",
+        "details_url": row.url(context),
         "output": {**output, "annotations": entries[:step]},
     }
     created = api.call("POST", path, check)
@@ -83,20 +93,36 @@ def post_check_run(api: Api, context: Context, row: Row, notes: Sequence[Annotat
         api.call("PATCH", f"{path}/{created['id']}", more)
 
 
-def status_is_outdated(api: Api, context: Context, row: Row) -> bool:
-    for status in api.pages(f"/repos/{context.repository}/commits/{context.sha}/statuses"):
-        run = re.search(r"/runs/(\d+)/attempts/(\d+)$", status.get("target_url") or "")
-        same_job = status["context"] == check_name(row)
-        if same_job and run and (int(run[1]), int(run[2])) > (row.run, row.attempt):
-            return True
-    return False
+def rows_of_statuses(api: Api, context: Context, like: Row) -> list[Row]:
+    """The earlier rows of that name, as far as a commit's statuses can hold them."""
+    statuses = list(api.pages(f"/repos/{context.repository}/commits/{context.sha}/statuses"))
+    rows = []
+    for age, status in enumerate(statuses):  # The newest comes first.
+        link = _STATUS_URL.search(status.get("target_url") or "")
+        if status["context"] != check_name(like) or not link:
+            continue
+        verdict = link[7] or next((v for v, s in _STATES.items() if s == status["state"]), "error")
+        rows.append(
+            replace(
+                like,
+                run=int(link[1] or link[3]),
+                attempt=int(link[2] or link[4]),
+                by_hand=int(link[5] or 0),
+                origin=like.origin if link[6] is None else link[6],
+                verdict=verdict if verdict in _STATES else "error",
+                time=-age,
+                tally="see another job of this name",
+            )
+        )
+    return rows
 
 
-def post_status(api: Api, context: Context, row: Row) -> None:
+def post_status(api: Api, context: Context, row: Row, worst: Row) -> None:
+    state = f"{row.run},{row.attempt},{row.by_hand},{row.origin},{row.verdict}"
     status = {
-        "state": {"pass": "success", "fail": "failure", "error": "error"}[row.verdict],
+        "state": _STATES[worst.verdict],
         "context": check_name(row),
-        "description": shorten(title(row), 140),
-        "target_url": context.run_url(row.run, row.attempt),
+        "description": shorten(title(worst), 140),
+        "target_url": f"{row.url(context)}#mm-conformance={state}",
     }
     api.call("POST", f"/repos/{context.repository}/statuses/{context.sha}", status)

@@ -50,6 +50,12 @@ def update_comment(api: Api, context: Context, own_rows: Iterable[Row]) -> None:
     raise ApiError("the comment kept changing, or this token cannot edit it")
 
 
+def posted_rows(api: Api, context: Context) -> list[Row]:
+    thread, login = f"/repos/{context.repository}/issues/{context.pull}/comments", _own_login(api)
+    bodies = (comment["body"] for comment in api.pages(thread) if _is_ours(comment, login))
+    return [row for body in bodies for row in from_marker(body)]
+
+
 def _identities(rows: Iterable[Row]) -> set[object]:
     return {row.identity for row in rows}
 

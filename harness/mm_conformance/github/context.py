@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +21,10 @@ class Context:
     run: int
     attempt: int
     from_fork: bool = False
+
+    @property
+    def by_hand(self) -> bool:
+        return not self.run
 
     def run_url(self, run: int, attempt: int) -> str:
         return f"{self.server_url}/{self.repository}/actions/runs/{run}/attempts/{attempt}"
@@ -51,7 +54,7 @@ def read_context(environ: Mapping[str, str]) -> Context:
         repository=repository,
         sha=_matching(sha, r"[0-9a-f]{7,64}", "SHA"),
         pull=pull,
-        run=int(_matching(environ.get("GITHUB_RUN_ID", f"{time.time():.0f}"), r"\d+", "RUN_ID")),
+        run=int(_matching(environ.get("GITHUB_RUN_ID") or "0", r"\d+", "RUN_ID")),
         attempt=int(_matching(environ.get("GITHUB_RUN_ATTEMPT", "1"), r"\d+", "RUN_ATTEMPT")),
         from_fork=from_fork,
     )

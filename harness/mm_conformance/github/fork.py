@@ -67,9 +67,12 @@ def _read_artifacts(run: dict[str, Any], downloads: Path, baseline: str | None) 
         changes = changes_since(Path(baseline, below) if baseline else None, results, runner.warn)
         job = Job(f"{workflow} / {below}") if below.parts else Job(workflow, WHOLE_RUN)
         reports.append(Report(job, results, changes))
+    reports = [report for report in reports if not report.results.is_no_verdict]
+    problem = "" if reports else "the run uploaded only shards, and no result of `merge`"
     if run["conclusion"] != "success" and all(r.results.verdict == "pass" for r in reports):
         # The job that went wrong may have uploaded nothing.
         problem = f"the run ended as {run['conclusion']} although every uploaded result passes"
+    if problem:
         reports = [report for report in reports if report.job.name != workflow]
         reports.append(Report(Job(workflow, WHOLE_RUN), Results("error", problem)))
     return reports

@@ -11,7 +11,7 @@ from mm_conformance.container.arguments import REPORTING_COMMANDS, target_settin
 from mm_conformance.container.flags import split_words
 from mm_conformance.errors import InputError
 from mm_conformance.github.publish import WHAT
-from mm_conformance.github.rows import Job
+from mm_conformance.github.rows import UNNAMED, Job
 
 Inputs = Mapping[str, str]
 
@@ -30,7 +30,7 @@ _FLAGS = (
     "known-failures",
     "shard",
 )
-_FLAGS_A_LINE = ("engine-option", "engine-env")
+_FLAGS_A_LINE = ("engine-option", "engine-env", "exclude")
 _CONTAINER_FLAGS = ("image", "base-image", "preset", "pull", "docker-args")
 
 
@@ -105,7 +105,7 @@ def job_of(inputs: Inputs, environ: Mapping[str, str]) -> Job:
     if listed := ", ".join(dict.fromkeys(filter(None, traits))):
         name += f" ({listed})"
     origin = hashlib.sha256(json.dumps([job, matrix, inputs["out"]], sort_keys=True).encode())
-    return Job(inputs.get("name", name), origin.hexdigest()[:8])
+    return Job(inputs.get("name", name), UNNAMED * ("name" not in inputs) + origin.hexdigest()[:8])
 
 
 def _leaves(value: object) -> list[str]:

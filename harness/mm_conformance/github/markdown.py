@@ -67,7 +67,7 @@ def _page(rows: Sequence[Row], shown: int, context: Context) -> str:
     if len(rows) > shown:
         parts.append(f"{len(rows) - shown} more jobs were cut to fit; each has its own check.")
     for row in current[:shown]:
-        if row.verdict != "pass" or row.listable:
+        if row.verdict != "pass" or row.listable or "excluded" in row.tally:
             parts.extend(_details(row))
     parts.append(f"For commit {sha}.")
     return "\n\n".join(parts) + "\n"
@@ -88,7 +88,7 @@ def _table(rows: Sequence[Row], sha: str, context: Context) -> Iterator[str]:
     yield "| Job | Verdict | Cases |" + " Against the base branch |" * compared
     yield "| --- | --- | --- |" + " --- |" * compared
     for row in rows:
-        link = f"[{VERDICTS[row.verdict]}]({context.run_url(row.run, row.attempt)})"
+        link = f"[{VERDICTS[row.verdict]}]({row.url(context)})"
         cells = [code_span(row.name, in_table=True)]
         if row.sha == sha:
             cells += [f"{_SIGNS[row.verdict]} {link}", row.tally, _changes(row.changes)]

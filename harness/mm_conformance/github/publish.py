@@ -1,16 +1,17 @@
 """Posts jobs' results. What cannot be posted is returned as a warning, and changes no verdict."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mm_conformance.errors import InputError
 from mm_conformance.github import check
 from mm_conformance.github.api import Api, ApiError
-from mm_conformance.github.comment import update_comment
+from mm_conformance.github.comment import posted_rows, update_comment
 from mm_conformance.github.context import Context
 from mm_conformance.github.results import Changes, Results, compare, load_results
-from mm_conformance.github.rows import Job, Row, make_row
+from mm_conformance.github.rows import Job, Row, make_row, merge
 
 WHAT = ("all", "comment", "check")
 _FORK_HINT = (
@@ -44,15 +45,27 @@ def changes_since(
     except InputError as error:
         warn(f"not compared with the base branch: {error}")
         return None
-    if not before.cases:
-        warn(f"not compared with the base branch: {baseline} has no cases")
+    if all(case.status in ("error", "skip") for case in before.cases):
+        warn(f"not compared with the base branch: {baseline} has no cases that were judged")
         return None
     return compare(results, before)
 
 
+def no_verdict(results: Results) -> str:
+    return (
+        f"nothing was posted for shard {results.shard}, which is no verdict. "
+        "Join all shards with `merge`, and publish that"
+    )
+
+
 def publish(api: Api, context: Context, reports: Sequence[Report], what: str = "all") -> list[str]:
+    warnings = [no_verdict(r.results) for r in reports if r.results.is_no_verdict]
+    if not (reports := [report for report in reports if not report.results.is_no_verdict]):
+        return warnings
     rows = [make_row(r.job, context, r.results, r.changes) for r in reports]
-    warnings = []
+    if context.by_hand:
+        with contextlib.suppress(ApiError):  # It is met again, and explained, when posting.
+            rows = _after_all_others(api, context, rows)
     if what != "comment":
         try:
             for report, row in zip(reports, rows, strict=True):
@@ -68,30 +81,45 @@ def publish(api: Api, context: Context, reports: Sequence[Report], what: str = "
     return warnings
 
 
-def _post_on_commit(api: Api, context: Context, row: Row, report: Report) -> None:
-    def has_newer_check() -> bool:
-        return any(
-            other.name == row.name and (other.run, other.attempt) > (row.run, row.attempt)
-            for other in check.recorded_rows(api, context, context.sha)
-        )
+def _after_all_others(api: Api, context: Context, rows: list[Row]) -> list[Row]:
+    """Outside Actions there is no run id, so a row counts as a later part of the newest run."""
+    others = _unless_refused(lambda: check.recorded_rows(api, context, context.sha))
+    others += _unless_refused(lambda: check.rows_of_statuses(api, context, rows[0]))
+    others += _unless_refused(lambda: posted_rows(api, context)) if context.pull else []
+    run, attempt = max(((other.run, other.attempt) for other in others), default=(0, 1))
+    after = 1 + max((other.by_hand for other in others), default=0)
+    return [replace(row, run=run, attempt=attempt, by_hand=after) for row in rows]
 
+
+def _post_on_commit(api: Api, context: Context, row: Row, report: Report) -> None:
     try:
-        if not _unless_refused(has_newer_check):
+        others = _unless_refused(lambda: check.recorded_rows(api, context, context.sha))
+        if worst := _worst_standing(row, others):
             notes = list(check.annotations(report.results, report.changes))
-            check.post_check_run(api, context, row, notes)
+            check.post_check_run(api, context, row, worst, notes)
     except ApiError as error:
         if not error.is_refusal:
             raise
-        if not _unless_refused(lambda: check.status_is_outdated(api, context, row)):
-            check.post_status(api, context, row)
+        others = _unless_refused(lambda: check.rows_of_statuses(api, context, row))
+        if worst := _worst_standing(row, others):
+            check.post_status(api, context, row, worst)
 
 
-def _unless_refused(question: Callable[[], bool]) -> bool:
+def _worst_standing(row: Row, others: Sequence[Row]) -> Row | None:
+    """What the check of this row's name must say, or None if a newer run has said it."""
+    namesakes = [other for other in others if check.check_name(other) == check.check_name(row)]
+    if any((other.run, other.attempt) > (row.run, row.attempt) for other in namesakes):
+        return None
+    standing = merge([*namesakes, row])
+    return next((each for each in (row, *standing) if each.verdict != "pass"), row)
+
+
+def _unless_refused(question: Callable[[], list[Row]]) -> list[Row]:
     try:
         return question()
     except ApiError as error:
         if error.is_refusal:
-            return False
+            return []
         raise
 
 

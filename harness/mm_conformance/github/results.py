@@ -1,6 +1,7 @@
 """Reads results.json, which may come from a stranger's pull request."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,12 +13,17 @@ from jsonschema import Draft202012Validator
 from mm_conformance.errors import EXIT_CODES, InputError
 from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.escape import shorten
+from mm_conformance.reports.names import OUTDATED
 
 STATUSES = ("fail", "error", "xpass", "pass", "xfail", "skip")
 _BAD_STATUSES = STATUSES[:3]
 _LARGEST_FILE = 128 * 2**20
 
 _TEXT = {"type": ["string", "null"]}
+_STRINGS = {"type": "array", "items": {"type": "string"}}
+# How the first release said it, which had no field for it.
+_SHARD_NOTE = re.compile(r"This is shard (\d+/(?!1\.)\d+)\.")
+_UNFINISHED = ("not run", "not scored")
 
 
 def _objects(*required: str, **fields: object) -> dict[str, object]:
@@ -27,7 +33,7 @@ def _objects(*required: str, **fields: object) -> dict[str, object]:
     }
 
 
-_CASE_TEXTS = ("target", "file", "reason", "stage", "cause", "repeat")
+_CASE_TEXTS = ("file", "reason", "stage", "cause", "repeat")
 _TARGET_TEXTS = ("engine", "model", "device", "dtype")
 _VALIDATOR = Draft202012Validator(
     {
@@ -38,7 +44,10 @@ _VALIDATOR = Draft202012Validator(
             "verdict": {"enum": list(EXIT_CODES)},
             "complete": {"type": "boolean"},
             "headline": _TEXT,
-            "problems": {"type": "array", "items": {"type": "string"}},
+            "shard": _TEXT,
+            "excluded": _STRINGS,
+            "notes": _STRINGS,
+            "problems": _STRINGS,
             "findings": _objects("text", text=_TEXT),
             "targets": _objects(**dict.fromkeys(_TARGET_TEXTS, _TEXT)),
             "cases": _objects(
@@ -46,7 +55,7 @@ _VALIDATOR = Draft202012Validator(
                 "status",
                 id={"type": "string"},
                 status={"enum": list(STATUSES)},
-                **dict.fromkeys(_CASE_TEXTS, _TEXT),
+                **dict.fromkeys(("target", *_CASE_TEXTS), _TEXT),
             ),
         },
     }
@@ -82,11 +91,19 @@ class Results:
     remarks: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()
     cases: tuple[Case, ...] = ()
+    excluded: tuple[str, ...] = ()
+    shard: str | None = None
+
+    @property
+    def is_no_verdict(self) -> bool:
+        """A shard's failure is the run's, but its pass says nothing of the other shards."""
+        return self.shard is not None and self.verdict == "pass"
 
     @property
     def tally(self) -> str:
         counts = Counter(case.status for case in self.cases)
-        return ", ".join(f"{counts[s]} {s}" for s in STATUSES if counts[s]) or "no cases"
+        tally = ", ".join(f"{counts[s]} {s}" for s in STATUSES if counts[s]) or "no cases"
+        return f"{tally}; {len(self.excluded)} excluded" if self.excluded else tally
 
 
 @dataclass(frozen=True)
@@ -110,7 +127,12 @@ def load_results(path: Path) -> Results:
         return redact(holder.get(key) or "", secrets)
 
     cases = tuple(
-        Case(text(case, "id"), case["status"], **{key: text(case, key) for key in _CASE_TEXTS})
+        Case(
+            case["id"],
+            case["status"],
+            case.get("target") or "",
+            *(text(case, key) for key in _CASE_TEXTS),
+        )
         for case in data["cases"]
     )
     if data["verdict"] == "pass" and (flaw := next(_flaws_of_a_pass(data, cases), None)):
@@ -127,19 +149,35 @@ def load_results(path: Path) -> Results:
             for target in data.get("targets", [])
         ),
         cases=cases,
+        excluded=tuple(data.get("excluded", ())),
+        shard=data.get("shard")
+        or next((m[1] for m in map(_SHARD_NOTE.match, data.get("notes", ())) if m), None),
     )
+
+
+def current_results(path: Path) -> Results:
+    """As `load_results`, but no pass that a later command for the same folder has outdated."""
+    results, mark = load_results(path), (path if path.is_dir() else path.parent) / OUTDATED
+    if results.verdict == "pass" and mark.is_file():
+        why = mark.read_text("utf-8", "replace")
+        return Results("error", f"these results are older than a command that did not start: {why}")
+    return results
 
 
 def results_or_error(path: Path) -> Results:
     """A job with no readable results is reported as such, so that no earlier pass stands."""
     try:
-        return load_results(path)
+        return current_results(path)
     except InputError as error:
         return Results("error", str(error))
 
 
 def compare(results: Results, baseline: Results) -> Changes:
-    failed_before = {(case.target, case.id) for case in baseline.cases if case.is_bad}
+    failed_before = {
+        (case.target, case.id)
+        for case in baseline.cases
+        if case.is_bad and case.reason not in _UNFINISHED
+    }
     known = [case for case in results.cases if (case.target, case.id) in failed_before]
     return Changes(
         newly_failing=tuple(

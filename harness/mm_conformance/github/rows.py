@@ -8,13 +8,18 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 
+from mm_conformance.codec import digest
 from mm_conformance.github.context import Context
 from mm_conformance.github.results import Case, Changes, Results
+from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.escape import one_line, shorten
 
 MARKER = "<!-- mm-conformance:1 "
 MOST_CASES = 50
 WHOLE_RUN = "run"
+UNNAMED = "~"
+"""Starts the origin of a job that was given no name, and so may stand for several results."""
+_NO_TARGET = "-"
 _MOST_REMARKS = 5
 _LARGEST_STATE = 16 * 2**20
 
@@ -45,6 +50,13 @@ class Row:
     # What happened, to which case, and why.
     cases: tuple[tuple[str, ...], ...]
     repeat: str
+    # Counts the rows that were published from outside Actions, each after all before it.
+    by_hand: int = 0
+
+    def url(self, context: Context) -> str:
+        if self.by_hand or not self.run:
+            return f"{context.server_url}/{context.repository}/commit/{self.sha}"
+        return context.run_url(self.run, self.attempt)
 
     @property
     def identity(self) -> tuple[str, str, int, int, float]:
@@ -63,11 +75,14 @@ def make_row(job: Job, context: Context, results: Results, changes: Changes | No
     remarks = [results.headline, *results.remarks[:_MOST_REMARKS]]
     if (more := len(results.remarks) - _MOST_REMARKS) > 0:
         remarks.append(f"{more} more findings were cut")
+    if results.excluded:
+        remarks.append(redact(f"excluded: {', '.join(results.excluded)}", find_secrets()))
     remarks += [f"target: {target}" for target in results.targets[:_MOST_REMARKS]]
+    secrets = find_secrets()
     several_targets = len({case.target for case in results.cases}) > 1
     return Row(
         name=_short(job.name, 100),
-        origin=job.origin,
+        origin=_origin(job, results),
         sha=context.sha,
         pull=context.pull,
         run=context.run,
@@ -81,7 +96,7 @@ def make_row(job: Job, context: Context, results: Results, changes: Changes | No
         cases=tuple(
             (
                 what,
-                _short(f"{case.id} ({case.target})" if several_targets else case.id, 120),
+                _short(redact(case.id + f" ({case.target})" * several_targets, secrets), 120),
                 _short(case.explanation, 300) if case.is_bad else "",
             )
             for what, case in listed[:MOST_CASES]
@@ -107,9 +122,9 @@ def merge(rows: Iterable[Row]) -> list[Row]:
 
     The order of `rows` does not matter, so jobs that have seen the same rows agree.
     """
-    ordered = sorted(rows, key=lambda r: (r.run, r.attempt, r.time, len(r.cases), len(r.remarks)))
-    last_run = {row.name: row.run for row in ordered}
-    newest = {(row.name, row.origin): row for row in ordered if row.run == last_run[row.name]}
+    ordered = sorted(rows, key=_age)
+    last = {row.name: row for row in ordered}
+    newest = {(row.name, row.origin): row for row in ordered if _stands(row, last[row.name])}
     # A job that is missing from two commits in a row has left the workflow.
     commits = list(dict.fromkeys(row.sha for row in reversed(ordered)))[:2]
     # A row for a whole workflow stands in for its jobs, until a later run or attempt names them.
@@ -123,8 +138,33 @@ def merge(rows: Iterable[Row]) -> list[Row]:
     return sorted(kept, key=lambda row: (commits.index(row.sha), row.name, row.origin))
 
 
+def _age(row: Row) -> tuple[float, ...]:
+    """Within one attempt, only a name says that a pass is meant to take a failure's place."""
+    sticks = row.origin.startswith(UNNAMED) and row.verdict != "pass"
+    return row.run, row.attempt, row.by_hand, sticks, row.time, len(row.cases), len(row.remarks)
+
+
+def _stands(row: Row, last: Row) -> bool:
+    """Beside the last row of its name."""
+    if (row.run, row.sha) != (last.run, last.sha):
+        return False
+    is_superseded = (row.attempt, row.by_hand) < (last.attempt, last.by_hand)
+    if last.by_hand and not last.origin.startswith(UNNAMED):
+        return not is_superseded  # It was named to take the place of the job's own.
+    return not (is_superseded and row.origin.endswith(_NO_TARGET))
+
+
+def _origin(job: Job, results: Results) -> str:
+    """Results of other targets get a row of their own, unless one name was given to both."""
+    if not job.origin.startswith(UNNAMED):
+        return job.origin
+    return job.origin + (digest(results.targets)[:8] if results.targets else _NO_TARGET)
+
+
 def to_marker(rows: Iterable[Row]) -> str:
-    state = zlib.compress(json.dumps([asdict(row) for row in rows]).encode(), 9)
+    # Without `by_hand` where it can be, so that a job on the first release still reads the rows.
+    fields = [{k: v for k, v in asdict(row).items() if v or k != "by_hand"} for row in rows]
+    state = zlib.compress(json.dumps(fields).encode(), 9)
     return f"{MARKER}{base64.b64encode(state).decode()} -->"
 
 

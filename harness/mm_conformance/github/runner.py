@@ -48,7 +48,8 @@ def write_summary(
     environ: Mapping[str, str], report: Path, results: Results, changes: Changes | None
 ) -> None:
     """The run's own summary, after what changed against the base branch."""
-    lead = [f"## mm-conformance: {VERDICTS[results.verdict]} ({results.tally})"]
+    verdict = "one shard, and no verdict" if results.is_no_verdict else VERDICTS[results.verdict]
+    lead = [f"## mm-conformance: {verdict} ({results.tally})"]
     lead += [changes_line(changes.counts)] if changes else []
     listed = list(listed_cases(results, changes))
     lines = [

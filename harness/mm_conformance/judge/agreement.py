@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from mm_conformance.engines.protocol import Answer
+from mm_conformance.engines.scoring import KEPT_IDS
 from mm_conformance.judge.verdicts import Flaw
-from mm_conformance.recording.entries import BEST, CHOSEN, Scores
+from mm_conformance.recording.entries import BEST, CHOSEN, END, Scores
 
 
 def first_other_token(answer: Answer, scores: Scores) -> int | None:
@@ -16,24 +17,30 @@ def first_other_token(answer: Answer, scores: Scores) -> int | None:
     return int(np.argmax(differs)) if differs.any() else None
 
 
-def token_flaws(answer: Answer, scores: Scores) -> Iterator[Flaw]:
-    if (step := first_other_token(answer, scores)) is not None:
-        yield Flaw("choice", f"at step {step} the reference chooses another token", step)
+def token_flaws(answer: Answer, scores: Scores, stopped_unseen: bool) -> Iterator[Flaw]:
+    if (step := _parting_step(answer, scores, stopped_unseen)) is not None:
+        if step == len(answer.tokens):
+            yield Flaw("stop", f"it stops after {step} tokens, where the reference goes on", step)
+        else:
+            yield Flaw("choice", f"at step {step} the reference chooses another token", step)
 
 
-def text_flaws(answer: Answer, scores: Scores) -> Iterator[Flaw]:
+def text_flaws(answer: Answer, scores: Scores, stopped_unseen: bool) -> Iterator[Flaw]:
     if scores.reference_text != scores.text:
-        yield from token_flaws(answer, scores)
+        yield from token_flaws(answer, scores, stopped_unseen)
 
 
-def top_k_flaws(answer: Answer, scores: Scores, k: int) -> Iterator[Flaw]:
+def top_k_flaws(answer: Answer, scores: Scores, stopped_unseen: bool, k: int) -> Iterator[Flaw]:
     """As vLLM's `check_logprobs_close`: where they first differ, each is in the other's top k."""
-    if (step := first_other_token(answer, scores)) is None:
+    if (step := _parting_step(answer, scores, stopped_unseen)) is None:
         return
-    likelier = scores.reference[step] > scores.reference[step, CHOSEN]
-    if len(set(scores.ids[step][likelier])) >= k:
-        yield Flaw("choice", f"at step {step} its token is not in the reference's top {k}", step)
-    elif answer.top_k and scores.ids[step, BEST.start] not in _top(answer, step, k):
+    has_ended = step == len(answer.tokens)
+    if _worst_rank(scores, step, END if has_ended else CHOSEN) >= min(k, KEPT_IDS):
+        kind, what = ("stop", "the end token") if has_ended else ("choice", "its token")
+        yield Flaw(kind, f"at step {step} {what} is not in the reference's top {k}", step)
+    elif (
+        answer.top_k and not has_ended and scores.ids[step, BEST.start] not in _top(answer, step, k)
+    ):
         yield Flaw("choice", f"at step {step} the reference's token is not in its top {k}", step)
 
 
@@ -60,6 +67,28 @@ def self_flaws(answer: Answer, raw: Answer, k: int, bound: float) -> Iterator[Fl
             return
     if len(answer.tokens) != len(raw.tokens):
         yield Flaw("stop", "the answer ends elsewhere than that for the raw media")
+
+
+def _parting_step(answer: Answer, scores: Scores, stopped_unseen: bool) -> int | None:
+    """Stopping without an end token is one more choice."""
+    step, after = first_other_token(answer, scores), scores.reference[-1]
+    goes_on = stopped_unseen and not after[END] >= after[BEST.start]
+    return len(answer.tokens) if step is None and goes_on else step
+
+
+def _worst_rank(scores: Scores, step: int, column: int) -> float:
+    """The most tokens that the reference can put above this one."""
+    if scores.ranks:
+        return scores.ranks[step]
+    # The first release stored no ranks. Each token above it needs that much of the probability.
+    logprobs = dict(zip(scores.ids[step].tolist(), scores.reference[step], strict=True))
+    own = scores.reference[step, column]
+    above = sum(logprob > own for logprob in logprobs.values())
+    if own >= scores.reference[step, BEST].min():
+        return float(above)
+    with np.errstate(all="ignore"):
+        unlisted = max(0.0, 1 - np.exp(list(logprobs.values())).sum())
+        return float(above + np.floor(unlisted / np.exp(own)))
 
 
 def _top(answer: Answer, step: int, k: int) -> list[int]:

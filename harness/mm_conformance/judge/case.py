@@ -1,62 +1,28 @@
 """One case on one target."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 
 from mm_conformance.cases.model import Case, Request
-from mm_conformance.cases.suite import all_tags, matches
-from mm_conformance.config import SELF_REFERENCE, Config, Target
-from mm_conformance.engines.device_names import same_device
-from mm_conformance.engines.protocol import EngineInfo
+from mm_conformance.cases.suite import all_tags
+from mm_conformance.config import SELF_REFERENCE, Target
 from mm_conformance.engines.scoring import ModelFacts
 from mm_conformance.judge import agreement, noise, structure
-from mm_conformance.judge.request import (
-    Judgement,
-    Standard,
-    depends_on_media,
-    divergence,
-    judge_request,
-)
-from mm_conformance.judge.verdicts import CaseResult, Flaw, Noise, Timing
-from mm_conformance.policy import WEAKNESSES, KnownFailure, Policy
-from mm_conformance.precision import Precision, parse_precision
+from mm_conformance.judge.budgets import over_budget, timing_of
+from mm_conformance.judge.excuses import Diagnose, excused, unless_expected_to_fail
+from mm_conformance.judge.request import Judgement, depends_on_media, divergence, judge_request
+from mm_conformance.judge.subject import Subject
+from mm_conformance.judge.verdicts import CaseResult, Flaw, Noise
+from mm_conformance.policy import WEAKNESSES, Policy
 from mm_conformance.recording.entries import Answered, CaseEntry, Failure, Rescored
 
 E = TypeVar("E", Answered, Rescored, Failure)
 
-
-@dataclass(frozen=True)
-class Subject:
-    """A target, and what the run has learnt about it and about the model."""
-
-    config: Config
-    policy: Policy
-    target: Target
-    info: EngineInfo | None
-    facts: ModelFacts | None
-
-    @property
-    def precision(self) -> Precision:
-        return parse_precision(self.target.dtype, self.target.declare)
-
-    def standard(self, case: Case) -> Standard:
-        assert self.facts is not None
-        policy = replace(
-            self.policy,
-            check=case.check or self.policy.check,
-            top_k=case.top_k or self.policy.top_k,
-            tolerance=self.policy.tolerance * (case.tolerance or 1),
-        )
-        return Standard(self.facts, self.precision, policy)
-
-    def applies(self, known: KnownFailure) -> bool:
-        device = self.info.device if self.info else self.target.device or ""
-        return known.engine in (None, self.target.engine_name, self.target.label) and (
-            known.device is None or same_device(known.device, device)
-        )
+_WORST_FIRST = ("fail", "error", "xfail", "pass", "skip")
+_VERBS = {"refusal": "refused it", "input": "cannot take it", "timeout": "hung"}
 
 
 def skip_reason(case: Case, target: Target, facts: ModelFacts | None) -> str | None:
@@ -95,46 +61,82 @@ def judgements(
     ]
 
 
-def judge_case(case: Case, entries: Sequence[CaseEntry], subject: Subject) -> CaseResult:
+def judge_case(
+    case: Case,
+    entries: Sequence[CaseEntry],
+    subject: Subject,
+    diagnose: Diagnose = lambda result: result,
+) -> CaseResult:
     """The worst attempt counts, so that no retry turns red into green."""
+    attempts = [excused(each, subject, diagnose) for each in judge_attempts(case, entries, subject)]
+    result = min(attempts, key=lambda each: _WORST_FIRST.index(each.status))
+    result = replace(result, finished=all(each.finished for each in attempts))
+    for other in attempts:
+        if other.target_failed and not result.target_failed:
+            reason = f"{result.reason.rstrip('.')}. In attempt {other.attempt + 1}, {other.reason}"
+            result = replace(result, reason=reason, log_tail=other.log_tail)
+            break
+    answered = [e for e in entries if isinstance(e, Answered) and e.target == result.target]
+    if len(answered) > 1 and result.status != "skip":
+        same = all(_same_answers(answered[0], other) for other in answered[1:])
+        result = replace(result, deterministic=same)
+    return unless_expected_to_fail(result, subject)
+
+
+def judge_attempts(case: Case, entries: Sequence[CaseEntry], subject: Subject) -> list[CaseResult]:
+    """With nothing excused."""
     label = subject.target.label
     blank = CaseResult(case.id, label, "error", file=case.file, tags=tuple(all_tags(case)))
-    if reason := skip_reason(case, subject.target, subject.facts):
-        return replace(blank, status="skip", reason=reason)
-    attempts = [
+    return [
         _judge_attempt(replace(blank, attempt=attempt), case, entries, subject)
         for attempt in range(max(1, subject.config.repeat))
     ]
-    result = min(attempts, key=lambda each: ("fail", "error", "pass").index(each.status))
-    result = replace(result, finished=all(each.finished for each in attempts))
-    answered = [e for e in entries if isinstance(e, Answered) and e.target == label]
-    if len(answered) > 1:
-        same = all(_same_answers(answered[0], other) for other in answered[1:])
-        result = replace(result, deterministic=same)
-    known = (k for k in subject.policy.known_failures if matches(case.id, k.case))
-    if (excuse := next(filter(subject.applies, known), None)) and result.status != "error":
-        if result.status == "fail":
-            return replace(result, status="xfail", reason=f"{excuse.reason}: {result.reason}")
-        reason = f"it passes, but is a known failure ({excuse.reason}). Remove that entry."
-        return replace(result, status="xpass", reason=reason)
-    return result
 
 
 def _judge_attempt(
     blank: CaseResult, case: Case, entries: Sequence[CaseEntry], subject: Subject
 ) -> CaseResult:
+    failure = latest(entries, Failure, blank.target, blank.attempt)
+    if reason := skip_reason(case, subject.target, subject.facts):
+        return _skipped(blank, reason, case, failure, subject)
     answered = latest(entries, Answered, blank.target, blank.attempt)
+    timed = replace(blank, timing=timing_of(answered)) if answered else blank
     if answered and subject.config.reference == SELF_REFERENCE:
-        return _against_itself(replace(blank, timing=_timing(answered)), case, answered, subject)
-    judged = judgements(case, entries, subject, blank.attempt)
-    if answered and judged:
-        return _against_reference(replace(blank, timing=_timing(answered)), case, judged, subject)
-    if failure := latest(entries, Failure, blank.target, blank.attempt):
-        verb = {"refusal": "refused it", "input": "cannot take it", "timeout": "hung"}
-        reason = f"the {failure.side} {verb.get(failure.kind, 'crashed')}: {failure.message}"
-        bad_input = failure.kind == "input"
-        return replace(blank, reason=reason, log_tail=failure.log_tail, bad_input=bad_input)
+        return _against_itself(timed, case, answered, subject)
+    if judged := judgements(case, entries, subject, blank.attempt):
+        return _against_reference(timed, case, judged, subject)
+    if failure:
+        return _after_failure(blank, failure)
     return replace(blank, reason="not scored" if answered else "not run", finished=False)
+
+
+def _after_failure(blank: CaseResult, failure: Failure) -> CaseResult:
+    return replace(
+        blank,
+        reason=f"the {failure.side} {_VERBS.get(failure.kind, 'crashed')}: {failure.message}",
+        log_tail=failure.log_tail,
+        bad_input=failure.kind == "input",
+        target_failed=failure.side == "target",
+    )
+
+
+def _skipped(
+    blank: CaseResult, reason: str, case: Case, failure: Failure | None, subject: Subject
+) -> CaseResult:
+    """A skip hides no crash, and no speech that was taken for a video."""
+    if failure and failure.side == "target" and failure.kind in ("crash", "timeout"):
+        crashed = _after_failure(blank, failure)
+        hint = f"Since {reason}, it should refuse; --lacks keeps such cases from it."
+        return replace(crashed, reason=f"{crashed.reason.rstrip('.')}. {hint}")
+    heard = subject.facts.modalities if subject.facts else ()
+    if "audio" in heard and "video" not in (*heard, *subject.target.lacks):
+        for asset in (asset for asset in case.assets if asset.unheard_sound):
+            reason = (
+                f"the model takes sound but no video, and {asset.name} has both. Give the asset "
+                '"track": "audio" to test its sound, or "track": "video" to skip it here.'
+            )
+            return replace(blank, reason=reason, bad_input=True)
+    return replace(blank, status="skip", reason=reason)
 
 
 def _against_reference(
@@ -146,6 +148,7 @@ def _against_reference(
     result = replace(
         result,
         request=index,
+        failing_requests=tuple(n for n, judgement in enumerate(judged) if judgement.flaws),
         text=judged[index].scores.text,
         reference_text=judged[index].scores.reference_text,
         depends_on_media=any(dependence) if dependence else None,
@@ -177,12 +180,14 @@ def _against_itself(
     rows = zip(case.requests, answered.answers, answered.on_raw_media, strict=True)
     for index, (request, answer, raw) in enumerate(rows):
         for flaw in (
-            *structure.logprob_flaws(answer, None),
-            *structure.ending_flaws(answer, request.max_tokens, request.ignore_eos, ()),
+            *structure.answer_flaws(answer, request.max_tokens, request.ignore_eos, None),
+            *structure.answer_flaws(raw, request.max_tokens, request.ignore_eos, None),
             *agreement.self_flaws(answer, raw, k, bound),
         ):
             return _failed(replace(result, request=index), case, flaw)
-    if any(answer.top_k < noise.FEWEST_LOGPROBS for answer in answered.answers):
+    if any(
+        answer.top_k < noise.FEWEST_LOGPROBS for answer in answered.answers + answered.on_raw_media
+    ):
         result = replace(result, weaknesses=("tokens-only",))
     return _unless_slow_or_weak(result, subject.policy)
 
@@ -194,10 +199,12 @@ def _failed(result: CaseResult, case: Case, flaw: Flaw) -> CaseResult:
 
 def _unless_slow_or_weak(result: CaseResult, policy: Policy) -> CaseResult:
     assert result.timing is not None
-    for text in _over_budget(result.timing, policy):
+    for text in over_budget(result.timing, policy):
         return replace(result, status="fail", flaw=Flaw("budget", text), reason=text)
     if policy.max_first_token and result.timing.first_token_seconds is None:
-        return replace(result, reason="the engine does not time its first token. Drop that budget.")
+        return replace(
+            result, reason="the engine gives no true time for its first token. Drop that budget."
+        )
     for name in result.weaknesses:
         if name not in policy.accept:
             return replace(result, reason=weak_evidence(name))
@@ -206,23 +213,6 @@ def _unless_slow_or_weak(result: CaseResult, policy: Policy) -> CaseResult:
 
 def weak_evidence(name: str) -> str:
     return f"weak evidence: {WEAKNESSES[name]}. If that is enough for you, pass --accept {name}."
-
-
-def _over_budget(timing: Timing, policy: Policy) -> Iterator[str]:
-    if policy.max_latency and timing.seconds > policy.max_latency:
-        yield f"it took {timing.seconds:.3g} s, over the budget of {policy.max_latency:g} s"
-    first, speed = timing.first_token_seconds, timing.tokens_per_second
-    if policy.max_first_token and first and first > policy.max_first_token:
-        yield f"its first token took {first:.3g} s, over the budget of {policy.max_first_token:g} s"
-    if policy.min_tokens_per_second and speed and speed < policy.min_tokens_per_second:
-        yield f"it gave {speed:.3g} tokens a second, under {policy.min_tokens_per_second:g}"
-
-
-def _timing(answered: Answered) -> Timing:
-    firsts = [a.first_token_seconds for a in answered.answers if a.first_token_seconds]
-    tokens = sum(len(answer.tokens) for answer in answered.answers)
-    speed = tokens / answered.seconds if answered.seconds > 0 else None
-    return Timing(answered.seconds, max(firsts, default=None), speed)
 
 
 def _source(request: Request) -> str:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from mm_conformance.engines.protocol import Answer
 from mm_conformance.judge.verdicts import Flaw
 from mm_conformance.precision import Precision
-from mm_conformance.recording.entries import BEST, CHOSEN, END, TOP, Scores
+from mm_conformance.recording.entries import BEST, CHOSEN, END, TOP
 
 FEWEST_LOGPROBS = 5
 # Float32 has no twin. Decoding and one-pass scoring differ by about a twentieth of this.
@@ -166,11 +166,13 @@ def noise_flaws(steps: Steps, bound: float, tolerance: float = 1.0) -> Iterator[
         yield Flaw("omission", text, step)
 
 
-def stop_flaws(scores: Scores, steps: Steps, bound: float, tolerance: float) -> Iterator[Flaw]:
+def stop_flaws(
+    reference: Vector, twin: Vector | None, steps: Steps, bound: float, tolerance: float
+) -> Iterator[Flaw]:
     """For an answer that stopped without showing its end token: that is one more choice."""
-    after = scores.reference[-1]
+    after = reference[-1]
     gap = float(after.max() - after[END])
-    table = scores.reference if scores.twin is None else scores.twin
+    table = reference if twin is None else twin
     here = bounded_floor(np.array([np.std((table[-1] - after)[BEST])]), bound)
     if not gap <= _CHOICE * tolerance * max(here, bounded_floor(steps.floor, bound)):
         yield Flaw(

@@ -62,6 +62,13 @@ def judge_request(
     return min(each, key=lambda judgement: (bool(judgement.flaws), judgement.error))
 
 
+def judge_numbers(answer: Answer, readings: Sequence[Scores], standard: Standard) -> Judgement:
+    """A probe's answer, of which it does not matter how it ends."""
+    return judge_request(
+        replace(answer, stop="length"), readings, len(answer.tokens), True, standard
+    )
+
+
 def depends_on_media(judgement: Judgement, standard: Standard) -> bool | None:
     """Whether the answer would have failed, had the media been blank."""
     answer, scores = judgement.answer, judgement.scores
@@ -120,16 +127,16 @@ def _judge(
     steps = noise.measure(answer, facts.end_ids, scores.ids, scores.reference, scores.twin)
     flaws = [
         *structure.prompt_flaws(answer, scores, facts),
-        *structure.logprob_flaws(answer, facts.vocabulary_size),
-        *structure.ending_flaws(answer, max_tokens, ignore_eos, facts.end_ids),
+        *structure.answer_flaws(answer, max_tokens, ignore_eos, facts),
     ]
     broken_reference = not np.isfinite(scores.reference[:, : TOP.start]).all()
     weaknesses = ["no-prompt-ids"] if answer.prompt_ids is None else []
     if broken_reference:
         return Judgement(answer, scores, steps, bound, tuple(flaws), (), True)
 
-    if structure.stopped_unseen(answer, max_tokens, facts):
-        flaws += noise.stop_flaws(scores, steps, bound, policy.tolerance)
+    unseen = structure.stopped_unseen(answer, facts) and len(answer.tokens) < max_tokens
+    if unseen:
+        flaws += noise.stop_flaws(scores.reference, scores.twin, steps, bound, policy.tolerance)
     if policy.check == "noise":
         flaws += noise.noise_flaws(steps, bound, policy.tolerance)
         at_bound = noise.is_at_bound(steps, bound)
@@ -139,7 +146,9 @@ def _judge(
             tight = noise.measure(answer, facts.end_ids, scores.ids, scores.own, scores.own_twin)
             if not flaws:
                 steps, bound = tight, tight_bound
-            for flaw in noise.noise_flaws(tight, tight_bound, policy.tolerance):
+            measured = tight, tight_bound, policy.tolerance
+            ending = noise.stop_flaws(scores.own, scores.own_twin, *measured) if unseen else ()
+            for flaw in (*ending, *noise.noise_flaws(*measured)):
                 flaws.append(replace(flaw, text=f"against its own weights, {flaw.text}"))
             at_bound = at_bound or noise.is_at_bound(tight, tight_bound)
         elif precision.weight_bits == 4:
@@ -147,12 +156,14 @@ def _judge(
         weaknesses += ["floor-at-bound"] * at_bound
         fewest = noise.FEWEST_LOGPROBS
     elif policy.check == "top-k":
-        flaws += agreement.top_k_flaws(answer, scores, policy.top_k)
+        flaws += agreement.top_k_flaws(answer, scores, unseen, policy.top_k)
         fewest = policy.top_k
     else:
         check = agreement.text_flaws if policy.check == "text" else agreement.token_flaws
-        flaws += check(answer, scores)
+        flaws += check(answer, scores, unseen)
         fewest = 0
-    if answer.top_k < fewest and answer.tokens:
+    # An empty answer has no logprobs to give, which costs nothing where the reference ends too.
+    is_plainly_right = not answer.tokens and not any(agreement.token_flaws(answer, scores, unseen))
+    if answer.top_k < fewest and not is_plainly_right:
         weaknesses.append("tokens-only")
     return Judgement(answer, scores, steps, bound, tuple(flaws), tuple(weaknesses), False)

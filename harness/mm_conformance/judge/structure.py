@@ -1,5 +1,6 @@
 """What must hold exactly, whatever the precision."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,26 @@ def first_prompt_difference(
     return None if len(target) == len(reference) else min(len(target), len(reference))
 
 
+def answer_flaws(
+    answer: Answer, max_tokens: int, ignore_eos: bool, facts: ModelFacts | None
+) -> Iterator[Flaw]:
+    """What an answer must be by itself. Every check stands on this, also with no reference."""
+    if answer.prompt_ids is not None and answer.prompt_length not in (None, len(answer.prompt_ids)):
+        text = f"it counts {answer.prompt_length} prompt tokens, and gives {len(answer.prompt_ids)}"
+        yield Flaw("token", text, 0)
+    yield from _logprob_flaws(answer, facts.vocabulary_size if facts else None)
+    yield from _ending_flaws(answer, max_tokens, ignore_eos, facts.end_ids if facts else ())
+    if facts and stopped_unseen(answer, facts) and len(answer.tokens) == max_tokens:
+        text = f"the answer claims to stop at its limit of {max_tokens} tokens, with no end token"
+        yield Flaw("stop", text, max_tokens)
+
+
+def first_token_seconds(answer: Answer) -> float | None:
+    """None unless the engine gave a time that a token can have taken."""
+    seconds = answer.first_token_seconds
+    return seconds if seconds is not None and 0 < seconds < math.inf else None
+
+
 def prompt_flaws(answer: Answer, scores: Scores, facts: ModelFacts) -> Iterator[Flaw]:
     ours, theirs = answer.prompt_ids, scores.prompt_ids
     if ours is None and answer.prompt_length not in (None, len(theirs)):
@@ -43,7 +64,7 @@ def prompt_flaws(answer: Answer, scores: Scores, facts: ModelFacts) -> Iterator[
     )
 
 
-def logprob_flaws(answer: Answer, vocabulary_size: int | None) -> Iterator[Flaw]:
+def _logprob_flaws(answer: Answer, vocabulary_size: int | None) -> Iterator[Flaw]:
     tokens = np.array(answer.tokens, dtype=object)
     size = vocabulary_size or 1 << 62
     checks: list[tuple[str, str, Any]] = [
@@ -71,7 +92,7 @@ def logprob_flaws(answer: Answer, vocabulary_size: int | None) -> Iterator[Flaw]
             yield Flaw(kind, f"at step {step} the target gives {what}", step)
 
 
-def ending_flaws(
+def _ending_flaws(
     answer: Answer, max_tokens: int, ignore_eos: bool, end_ids: Sequence[int]
 ) -> Iterator[Flaw]:
     count = len(answer.tokens)
@@ -87,8 +108,8 @@ def ending_flaws(
         yield Flaw("stop", f"the answer is cut off after {count} of {max_tokens} tokens", count)
 
 
-def stopped_unseen(answer: Answer, max_tokens: int, facts: ModelFacts) -> bool:
+def stopped_unseen(answer: Answer, facts: ModelFacts) -> bool:
     """Whether it claims to have ended, without an end token to judge."""
     ends = (*facts.end_ids, *facts.optional_end_ids)
     shown = bool(answer.tokens) and answer.tokens[-1] in ends
-    return answer.stop == "stop" and not shown and len(answer.tokens) < max_tokens
+    return answer.stop == "stop" and not shown

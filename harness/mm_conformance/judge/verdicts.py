@@ -89,6 +89,9 @@ class CaseResult:
     log_tail: str = ""
     bad_input: bool = False
     finished: bool = True
+    failing_requests: tuple[int, ...] = ()
+    target_failed: bool = False
+    """The target crashed, hung or refused."""
 
     @property
     def worst_noise(self) -> Noise | None:
@@ -126,6 +129,9 @@ class Results:
     notes: tuple[str, ...] = ()
     complete: bool = True
     seconds: dict[str, float] = field(default_factory=dict)
+    excluded: tuple[str, ...] = ()
+    shard: str | None = None
+    """Set if these are a part of a run, whose `verdict` is not the run's."""
 
     @property
     def verdict(self) -> str:
@@ -150,6 +156,9 @@ class Results:
             lead = "; ".join(self._rungs(self.targets)) + ("" if self.complete else "; incomplete")
         else:
             lead = _LEADS[self.verdict] + ("" if self.complete else ", incomplete")
+        if self.shard and self.verdict == "pass":
+            lead = f"Nothing fails in shard {self.shard}, which is no verdict"
+        tally += f"; {len(self.excluded)} excluded" if self.excluded else ""
         return f"{lead} ({tally})" if tally else lead
 
     def verdict_of(self, target: str | None) -> str:

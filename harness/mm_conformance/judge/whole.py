@@ -1,25 +1,24 @@
 """A whole recording."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
-from mm_conformance.cases.suite import matches
-from mm_conformance.config import SELF_REFERENCE, Target
+from mm_conformance.cases.model import Case
+from mm_conformance.cases.suite import matches, parse_shard
+from mm_conformance.config import Target
 from mm_conformance.engines.device_names import same_device
 from mm_conformance.engines.protocol import EngineInfo
 from mm_conformance.judge.bias import common_bias
-from mm_conformance.judge.case import Subject, judge_case, weak_evidence
+from mm_conformance.judge.case import judge_case, weak_evidence
+from mm_conformance.judge.excuses import applies, excuses_a_crash
+from mm_conformance.judge.notes import case_notes, run_notes, target_notes
+from mm_conformance.judge.subject import Subject, subjects
 from mm_conformance.judge.verdicts import CaseResult, Problem, Results
-from mm_conformance.policy import WEAKNESSES, Policy
-from mm_conformance.recording.entries import Halt, Planned, ReferenceLoaded, TargetLoaded, Time
+from mm_conformance.policy import Policy
+from mm_conformance.recording.entries import CaseEntry, Crash, Halt, Planned, Time
 from mm_conformance.recording.file import Recording
 
-
-def subjects(recording: Recording, policy: Policy) -> list[Subject]:
-    config = recording.header.config
-    infos = {loaded.target: loaded.info for loaded in recording.of_type(TargetLoaded)}
-    facts = next((loaded.facts for loaded in recording.of_type(ReferenceLoaded)), None)
-    return [Subject(config, policy, t, infos.get(t.label), facts) for t in config.targets]
+Diagnosis = Callable[[Case, Sequence[CaseEntry], Subject, CaseResult], CaseResult]
 
 
 def mismatch(target: Target, info: EngineInfo, layers: int | None) -> str | None:
@@ -36,25 +35,34 @@ def mismatch(target: Target, info: EngineInfo, layers: int | None) -> str | None
     return None
 
 
-def judge_whole(recording: Recording, policy: Policy) -> Results:
+def judge_whole(
+    recording: Recording, policy: Policy, diagnosis: Diagnosis = lambda *given: given[-1]
+) -> Results:
+    """Without a `diagnosis`, no known failure that names a stage or a cause applies."""
     header, everyone = recording.header, subjects(recording, policy)
     by_target: dict[str, list[CaseResult]] = {subject.target.label: [] for subject in everyone}
+    notes = dict.fromkeys(run_notes(recording))
     for case_id in header.planned:
         entries = recording.entries_of(case_id)
         case = next((entry.content for entry in entries if isinstance(entry, Planned)), None)
         for subject in everyone:
             label = subject.target.label
-            by_target[label].append(
-                judge_case(case, entries, subject)
-                if case
-                else CaseResult(case_id, label, "error", "not run", finished=False)
-            )
+            result = CaseResult(case_id, label, "error", "not run", finished=False)
+            if case:
+                diagnose = functools.partial(diagnosis, case, entries, subject)
+                result = judge_case(case, entries, subject, diagnose)
+            if case and result.status != "skip":
+                notes |= dict.fromkeys(case_notes(case, entries, subject))
+            by_target[label].append(result)
     cases = tuple(result for results in by_target.values() for result in results)
-    problems, notes = list(_halts(recording, cases)), list(_reference_notes(recording))
+    problems = list(_halts(recording, cases))
+    shard = header.config.shard if parse_shard(header.config.shard or "1/1")[1] > 1 else None
     for subject in everyone:
         results = by_target[subject.target.label]
+        problems += _crashes(recording, subject, results)
         problems += _target_problems(subject, results, header.suite)
-        notes += _target_notes(subject, results)
+        problems += () if shard else _problems_of_all_cases(subject, results)
+        notes |= dict.fromkeys(target_notes(subject, results))
     seconds = dict.fromkeys(("target", "reference", "diagnosis"), 0.0)
     for time in recording.of_type(Time):
         seconds[time.phase] += time.seconds
@@ -62,9 +70,11 @@ def judge_whole(recording: Recording, policy: Policy) -> Results:
         cases,
         tuple(dict.fromkeys(problems)),
         tuple(by_target),
-        notes=tuple(dict.fromkeys(notes)),
+        notes=tuple(notes),
         complete=all(case.finished for case in cases),
         seconds=seconds,
+        excluded=header.excluded,
+        shard=shard,
     )
 
 
@@ -73,6 +83,19 @@ def _halts(recording: Recording, cases: Sequence[CaseResult]) -> Iterator[Proble
     for halt in {halt.target: halt for halt in recording.of_type(Halt)}.values():
         if any(not case.finished and halt.target in (None, case.target) for case in cases):
             yield Problem("error", halt.message, halt.target, halt.bad_input, halt.log_tail)
+
+
+def _crashes(
+    recording: Recording, subject: Subject, results: Sequence[CaseResult]
+) -> Iterator[Problem]:
+    """Those outside any case. Warming up on a request that is known to crash is the same crash."""
+    label = subject.target.label
+    known = {r.id for r in results if r.status == "xfail" and excuses_a_crash(r.id, subject)}
+    for crash in recording.of_type(Crash):
+        if crash.target == label and crash.during != "shutting down" and crash.case not in known:
+            when = "during" if crash.during == "the diagnosis" else "while"
+            text = f"{label} failed {when} {crash.during}: {crash.message}"
+            yield Problem("error", text, label, log_tail=crash.log_tail)
 
 
 def _target_problems(
@@ -87,14 +110,20 @@ def _target_problems(
         yield Problem("error", weak_evidence("unknown-device"), label)
     if judged and not subject.info:
         yield Problem("error", f"the recording does not say what {label} ran on", label)
-    for known in filter(subject.applies, policy.known_failures):
-        if not any(matches(case_id, known.case) for case_id in suite):
+    for known in policy.known_failures:
+        if applies(known, subject) and not any(matches(case_id, known.case) for case_id in suite):
             text = f"the known failure {known.case!r} matches no case. Remove or correct it."
             yield Problem("fail", text, label)
-    if config.shard:
-        return  # The rest can only be said of all shards together.
-    if all(result.status == "skip" for result in results):
+
+
+def _problems_of_all_cases(subject: Subject, results: Sequence[CaseResult]) -> Iterator[Problem]:
+    """What no shard can tell. Only passing cases are evidence here, and never excused ones."""
+    label, policy = subject.target.label, subject.policy
+    statuses = {result.status for result in results}
+    if statuses <= {"skip"}:
         yield Problem("error", f"no case was judged on {label}: every one was skipped", label)
+    elif statuses <= {"skip", "xfail"}:
+        yield Problem("error", f"no case passed on {label}: every one is a known failure", label)
     passing = (noise for result in results if result.status == "pass" for noise in result.noise)
     if not any(r.status == "fail" for r in results) and (
         bias := common_bias(passing, policy.tolerance)
@@ -108,40 +137,7 @@ def _target_problems(
             label,
         )
     multimodal = subject.facts and set(subject.facts.modalities) != {"text"}
-    proven = any(result.depends_on_media for result in results)
-    all_green = judged and all(result.status in ("pass", "xfail", "skip") for result in results)
+    proven = any(result.depends_on_media for result in results if result.status == "pass")
+    all_green = "pass" in statuses and statuses <= {"pass", "xfail", "skip"}
     if multimodal and all_green and not proven and "no-media" not in policy.accept:
         yield Problem("error", weak_evidence("no-media"), label)
-
-
-def _reference_notes(recording: Recording) -> Iterator[str]:
-    config = recording.header.config
-    for loaded in recording.of_type(ReferenceLoaded):
-        yield from loaded.info.notes
-    if config.reference == SELF_REFERENCE:
-        yield "Embeddings were compared with the same engine on raw media, and with no reference."
-    if config.shard:
-        yield f"This is shard {config.shard}. Only `merge` gives the run's verdict."
-    if config.layers:
-        yield f"Both sides were cut to {config.layers} layers."
-
-
-def _target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[str]:
-    label, precision = subject.target.label, subject.precision
-    yield from subject.info.notes if subject.info else ()
-    if precision.fp8_kv or precision.tf32:
-        yield "The twins for fp8-kv and tf32 are unproven: they have only met an emulation."
-    if idle := [r.id for r in results if r.depends_on_media is False and r.status == "pass"]:
-        yield (
-            f"On {label}, these would pass with blank media too, so they prove nothing about "
-            f"it: {_some(idle)}."
-        )
-    if unsteady := [result.id for result in results if result.deterministic is False]:
-        yield f"{label} is not deterministic. Its attempts differ on {_some(unsteady)}."
-    accepted = Counter(name for r in results if r.status == "pass" for name in r.weaknesses)
-    for name, count in accepted.items():
-        yield f"Accepted for {count} of {label}'s cases: {WEAKNESSES[name]}."
-
-
-def _some(ids: Sequence[str]) -> str:
-    return ", ".join(ids[:5]) + (f" and {len(ids) - 5} more" if len(ids) > 5 else "")

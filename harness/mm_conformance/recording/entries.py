@@ -8,6 +8,7 @@ from mm_conformance.codec import IdTable, LogprobTable
 from mm_conformance.config import Config
 from mm_conformance.engines.protocol import Answer, EngineInfo
 from mm_conformance.engines.scoring import ModelFacts
+from mm_conformance.recording.manifest import Manifest
 
 FORMAT = 1
 _LONGEST_SECONDS = 1e9
@@ -15,6 +16,9 @@ _LONGEST_SECONDS = 1e9
 # The columns of a `Scores` table.
 CHOSEN, END, BEST, TOP = 0, 1, slice(2, 7), slice(7, None)
 BEST_COUNT = BEST.stop - BEST.start
+
+
+During = Literal["loading", "warming up", "the diagnosis", "shutting down"]
 
 
 @dataclass(frozen=True)
@@ -40,11 +44,17 @@ class Scores:
     pieces: dict[str, str] = field(default_factory=dict)
     text: str = ""
     reference_text: str | None = None
+    ranks: tuple[int, ...] = ()
+    """How many tokens the reference puts above the target's, and last above the end token."""
+    date: str | None = None
+    """The date in the prompt, if it has one."""
 
     def __post_init__(self) -> None:
         tables = (self.reference, self.twin, self.own, self.own_twin, self.blank)
         if any(table is not None and table.shape != self.ids.shape for table in tables):
             raise ValueError("the tables of a score differ in shape")
+        if len(self.ranks) not in (0, len(self.ids)):
+            raise ValueError("a score needs a rank for each row")
 
     def piece(self, token: int) -> str:
         return self.pieces.get(str(token), f"<{token}>")
@@ -69,6 +79,12 @@ class Header:
     """The hub's commit, or a hash of the folder."""
     adapters_digest: str | None = None
     """Of the targets' adapters, which have no version of their own."""
+    manifest: Manifest | None = None
+    """Of all that is known before anything loads. The first release wrote none."""
+    date: str | None = None
+    """What every chat template is told that today is."""
+    excluded: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.config.targets:
@@ -81,7 +97,8 @@ class TargetLoaded:
     identity: str | None
     info: EngineInfo
     weights: str | None = None
-    """The hash of its dequantised weights, which lie in the cache folder."""
+    """The hash of its dequantised weights, which lie beside the recording until it is scored."""
+    manifest: Manifest | None = None
 
 
 @dataclass(frozen=True)
@@ -90,6 +107,7 @@ class ReferenceLoaded:
     identity: str | None
     info: EngineInfo
     facts: ModelFacts
+    manifest: Manifest | None = None
 
 
 @dataclass(frozen=True)
@@ -100,6 +118,18 @@ class Halt:
     message: str
     bad_input: bool = False
     log_tail: str = ""
+
+
+@dataclass(frozen=True)
+class Crash:
+    """A target died or hung while it was answering no case. Resuming does not make up for it."""
+
+    target: str
+    during: During
+    message: str
+    log_tail: str = ""
+    case: str | None = None
+    """The case whose request it was warming up on."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +157,10 @@ class Answered:
     seconds: float
     on_raw_media: tuple[Answer, ...] = ()
     """With `--reference self`, the same engine's answers to the media behind the embeddings."""
+    date: str | None = None
+    """The date that the target was given. Shards that begin around midnight differ in it."""
+    asked_on: str | None = None
+    """The day in UTC, which a server that reads its own clock was near."""
 
 
 @dataclass(frozen=True)
@@ -158,6 +192,9 @@ class Trial:
     cause: str
     variant: str
     scores: Scores
+    attempt: int | None = None
+    request: int | None = None
+    """Which answer it was. The first release tried only a case's first failing one."""
 
 
 @dataclass(frozen=True)
@@ -181,7 +218,7 @@ def preview_key(asset: Asset, resize_factor: float) -> str:
     return f"{asset.sha256[:24]} {asset.track or asset.num_frames} {resize_factor}"
 
 
-RunEntry = Header | TargetLoaded | ReferenceLoaded | Halt | Time | Probe
+RunEntry = Header | TargetLoaded | ReferenceLoaded | Halt | Crash | Time | Probe
 CaseEntry = Planned | Answered | Rescored | Failure | Trial
 Entry = RunEntry | CaseEntry | Preview
 
@@ -190,6 +227,7 @@ ENTRY_TYPES: dict[str, type[Entry]] = {
     "target": TargetLoaded,
     "reference": ReferenceLoaded,
     "halt": Halt,
+    "crash": Crash,
     "time": Time,
     "probe": Probe,
     "case": Planned,
@@ -199,3 +237,12 @@ ENTRY_TYPES: dict[str, type[Entry]] = {
     "trial": Trial,
     "preview": Preview,
 }
+
+
+def is_the_references(entry: Entry) -> bool:
+    """Whether another reference could have given another entry."""
+    if isinstance(entry, Failure):
+        return entry.side == "reference"
+    if isinstance(entry, Halt):
+        return entry.target is None
+    return isinstance(entry, ReferenceLoaded | Rescored | Trial | Probe)

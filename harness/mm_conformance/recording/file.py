@@ -1,5 +1,6 @@
 """recording.jsonl: appended a line at a time, and read back a case at a time."""
 
+import itertools
 import json
 import os
 import re
@@ -8,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from mm_conformance.cases.model import Case
 from mm_conformance.codec import MalformedError, from_data, json_leaf, to_data
@@ -23,8 +24,9 @@ from mm_conformance.recording.entries import (
     Planned,
     Preview,
     RunEntry,
+    is_the_references,
 )
-from mm_conformance.redaction import redact
+from mm_conformance.recording.masking import without_secrets
 
 T = TypeVar("T")
 
@@ -104,11 +106,7 @@ class Recording:
             yield from self._read(places)
 
     def append(self, *entries: Entry) -> None:
-        def leaf(value: Any) -> Any:
-            return redact(value, self._secrets) if isinstance(value, str) else json_leaf(value)
-
-        objects = ({"entry": _NAMES[type(entry)], **to_data(entry, leaf)} for entry in entries)
-        lines = [json.dumps(data, separators=(",", ":")).encode() + b"\n" for data in objects]
+        lines = [_line(entry, self._secrets) for entry in entries]
         with self._appending:
             try:
                 self._write_at_end(b"".join(lines))
@@ -119,9 +117,22 @@ class Recording:
             for line in lines:
                 self._index(line)
 
+    def write_copy(self, path: Path, header: Header, *, with_scores: bool = True) -> None:
+        """Under another header, and perhaps without all that the reference had a part in."""
+        with self.path.open("rb") as source, path.open("wb") as copy:
+            copy.write(_line(header, self._secrets))
+            for number, line in enumerate(itertools.islice(source, self._lines), 1):
+                if not line.strip():
+                    continue
+                if with_scores and _START.match(line):
+                    copy.write(line.rstrip(b"\n") + b"\n")
+                    continue
+                entry = self._parse(line, _Place(number, 0, 0))
+                if not isinstance(entry, Header) and (with_scores or not is_the_references(entry)):
+                    copy.write(line.rstrip(b"\n") + b"\n")
+
     def _places_of(self, case_id: str) -> list[_Place]:
-        """An id can hold a word that happens to be someone's password, and is then masked."""
-        return self._cases.get(case_id) or self._cases.get(redact(case_id, self._secrets), [])
+        return self._cases.get(case_id, [])
 
     def _write_at_end(self, lines: bytes) -> None:
         """Over whatever a kill or a full disk has left after the last whole line."""
@@ -174,6 +185,11 @@ class Recording:
             raise InputError(
                 f"{self.path}: line {place.line}: {error!s:.200}. Copy it again, or record again."
             ) from None
+
+
+def _line(entry: Entry, secrets: Sequence[str]) -> bytes:
+    data = {"entry": _NAMES[type(entry)], **without_secrets(to_data(entry, json_leaf), secrets)}
+    return json.dumps(data, separators=(",", ":")).encode() + b"\n"
 
 
 def _is_json(line: bytes) -> bool:

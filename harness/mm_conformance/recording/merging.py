@@ -1,41 +1,37 @@
 """Joins the shards of one run into the recording that an unsharded run would have written."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from mm_conformance.cases.suite import parse_shard
-from mm_conformance.config import Config
 from mm_conformance.errors import InputError
-from mm_conformance.recording.entries import Header, ReferenceLoaded, TargetLoaded
+from mm_conformance.policy import Policy
+from mm_conformance.recording import manifest
+from mm_conformance.recording.entries import Header
 from mm_conformance.recording.file import Recording
+from mm_conformance.recording.provenance import manifest_of
 
 
-def essentials(header: Header) -> dict[str, Any]:
-    """What must be equal for two recordings to be parts of one run."""
-    config: Config = header.config
-    return {
-        "the cases": (header.cases_digest, header.selected),
-        "the model": (config.model, header.model_identity, config.layers),
-        # Variables and interpreters say where a target runs, which differs between runners.
-        "the target": [replace(target, python=None, env={}) for target in config.targets],
-        "the reference": config.reference,
-        "--repeat": config.repeat,
-    }
-
-
-def check_shards(shards: Sequence[Recording]) -> None:
-    first = shards[0]
+def check_shards(shards: Sequence[Recording], policies: Sequence[Policy]) -> None:
+    """`policies` are those that each would be judged by."""
     numbers = [parse_shard(shard.header.config.shard or "1/1") for shard in shards]
-    for shard, (_, count) in zip(shards, numbers, strict=True):
-        ours = {**_traits(first), "the number of shards": numbers[0][1]}
-        theirs = {**_traits(shard), "the number of shards": count}
-        for name in ours:
-            if ours[name] != theirs.get(name, ours[name]):
+    manifests = list(map(manifest_of, shards))
+    # Every pair, since a shard whose engine never started agrees with any other about it.
+    for one, other in itertools.combinations(range(len(shards)), 2):
+        is_old = [shards[n].header.manifest is None for n in (one, other)]
+        for what, differs in (
+            ("the release that wrote them", is_old[0] != is_old[1]),
+            (found := _difference(manifests[one], manifests[other]), found),
+            ("the policy", policies[one] != policies[other]),
+            ("the number of shards", numbers[one][1] != numbers[other][1]),
+        ):
+            if differs:
                 raise InputError(
-                    f"{first.path} and {shard.path} differ in {name}. Merge the shards of one run."
+                    f"{shards[one].path} and {shards[other].path} differ in {what}. "
+                    "Merge the shards of one run."
                 )
     count, seen = numbers[0][1], Counter(index for index, _ in numbers)
     for index in range(1, count + 1):
@@ -44,26 +40,28 @@ def check_shards(shards: Sequence[Recording]) -> None:
             raise InputError(f"shard {index}/{count} {problem}. Give each shard's recording once.")
 
 
-def merge(shards: Sequence[Recording], path: Path) -> Recording:
+def merge(shards: Sequence[Recording], policy: Policy, path: Path) -> None:
     header = shards[0].header
-    whole = replace(header, config=replace(header.config, shard=None), planned=header.selected)
+    config = replace(header.config, shard=None, policy=policy)
+    whole = replace(
+        header,
+        config=config,
+        planned=header.selected,
+        model_identity=next(filter(None, (s.header.model_identity for s in shards)), None),
+        notes=tuple(dict.fromkeys(note for shard in shards for note in shard.header.notes)),
+    )
+    if header.manifest:
+        cases = manifest.joined_cases(map(manifest_of, shards))
+        unsharded = manifest.Manifest(
+            share={"--shard": manifest.of_settings(config).share["--shard"]}
+        )
+        whole = replace(whole, manifest=header.manifest | unsharded | cases)
     merged = Recording.create(path, whole)
     for shard in shards:
         for entry in shard.all_entries():
             if not isinstance(entry, Header):
                 merged.append(entry)
-    return merged
 
 
-def target_traits(loaded: TargetLoaded) -> object:
-    info = loaded.info
-    return loaded.identity, info.device.partition(":")[0], info.dtype, info.versions
-
-
-def _traits(shard: Recording) -> dict[str, Any]:
-    return {
-        **essentials(shard.header),
-        "the policy": shard.header.config.policy,
-        **{f"the engine of {t.target}": target_traits(t) for t in shard.of_type(TargetLoaded)},
-        **{f"the versions of {r.engine}": r.info.versions for r in shard.of_type(ReferenceLoaded)},
-    }
+def _difference(one: manifest.Manifest, other: manifest.Manifest) -> manifest.Difference | None:
+    return manifest.difference(one, other, "cases", "target", "reference")

@@ -5,6 +5,7 @@ from pathlib import Path
 from mm_conformance.errors import ConformanceError
 from mm_conformance.files import write_atomically
 from mm_conformance.judge.verdicts import Results
+from mm_conformance.own_files import refuse_to_overwrite
 from mm_conformance.policy import Policy
 from mm_conformance.recording.file import Recording
 from mm_conformance.reports.context import describe
@@ -21,6 +22,7 @@ def write_reports(
     policy = policy or Policy()
     context = describe(recording, policy)
     try:
+        refuse_to_overwrite(out)
         write_atomically(out / "junit.xml", junit(results, context))
         write_atomically(out / "summary.md", summary(results, context))
         write_atomically(out / "report.html", html_report(results, context, recording, policy))

@@ -20,7 +20,11 @@ def junit(results: Results, context: Context) -> str:
             one_line(target),
             [_test_case(case, context) for case in results.cases if case.target == target],
             properties=properties,
-            stdout=visible("\n".join(f.text for f in results.findings if f.target == target)),
+            stdout=visible(
+                "\n".join(
+                    [*(f.text for f in results.findings if f.target == target), *results.notes]
+                )
+            ),
         )
         for target in results.targets
     ]

@@ -23,6 +23,8 @@ def results_json(results: Results, context: Context) -> str:
             {**to_data(side), "verdict": results.verdict_of(side.name)} for side in context.targets
         ],
         "counts": results.counts,
+        "shard": results.shard,
+        "excluded": results.excluded,
         "findings": to_data(results.findings),
         "problems": [problem.text for problem in results.problems],
         "notes": results.notes,

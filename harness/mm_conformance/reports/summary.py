@@ -16,7 +16,9 @@ _LONGEST = 8000
 
 def summary(results: Results, context: Context) -> str:
     bad = [case for case in results.cases if case.status in BAD_STATUSES and case.finished]
-    blocks = [f"## mm-conformance: {_TITLES[results.verdict]}", _span(results.headline)]
+    is_partial = results.shard and results.verdict == "pass"
+    title = "⏳ one shard, and no verdict yet" if is_partial else _TITLES[results.verdict]
+    blocks = [f"## mm-conformance: {title}", _span(results.headline)]
     remarks = [*(p.text for p in results.problems), *(f.text for f in results.findings)]
     blocks.append(_bullets(remarks, "findings"))
     blocks += [code_block(p.log_tail) for p in results.problems[:5] if p.log_tail]
@@ -26,6 +28,8 @@ def summary(results: Results, context: Context) -> str:
         blocks += ["### What went wrong", "\n\n".join(_within(shown, len(bad), _DETAIL_BYTES))]
     if results.notes:
         blocks += ["### Notes", _bullets(results.notes, "notes")]
+    if results.excluded:
+        blocks += ["### Excluded", _bullets(results.excluded, "cases")]
     if results.cases:
         blocks += ["### Cases", _table(results)]
         spent = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in results.seconds.items())

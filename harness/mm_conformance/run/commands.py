@@ -1,6 +1,5 @@
-"""The five ways from cases or recordings to reports."""
+"""The ways from cases or recordings to reports."""
 
-import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,22 +9,22 @@ from pathlib import Path
 
 from mm_conformance.cases.model import Case
 from mm_conformance.config import SELF_REFERENCE, Config, Target
-from mm_conformance.diagnose.findings import explain
+from mm_conformance.diagnose.findings import assess
 from mm_conformance.engines.capacity import usable_cores
 from mm_conformance.engines.worker.client import WorkerError
 from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.judge.verdicts import Problem, Results
-from mm_conformance.judge.whole import judge_whole
-from mm_conformance.policy import Policy
 from mm_conformance.recording.entries import TargetLoaded
-from mm_conformance.recording.file import FILE_NAME, Recording
-from mm_conformance.recording.merging import check_shards, merge
+from mm_conformance.recording.file import Recording
+from mm_conformance.recording.manifest import Manifest, difference, of_embeddings, of_model
+from mm_conformance.redaction import redact
 from mm_conformance.reports.context import Context, describe
 from mm_conformance.reports.files import write_reports
-from mm_conformance.run.identity import folder_identity, hub_commit
+from mm_conformance.run import beginning
+from mm_conformance.run.identity import hub_commit, model_files
 from mm_conformance.run.investigation import investigate
-from mm_conformance.run.out_folder import set_aside_last_run
-from mm_conformance.run.plan import begin_recording, make_plan
+from mm_conformance.run.own_weights import discard_weights
+from mm_conformance.run.plan import Plan, make_plan
 from mm_conformance.run.recorder import record_target, sends_embeddings, target_queries
 from mm_conformance.run.reference import CachedReference
 from mm_conformance.run.relocation import cases_on_this_machine
@@ -47,13 +46,15 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Report
     plan, reference = make_plan(config), CachedReference(session)
     problems: list[Problem] = []
     with _using(session, reference):
-        needed = score and config.reference != SELF_REFERENCE
+        is_needed = score and config.reference != SELF_REFERENCE
         started = time.monotonic()
-        identity = _identity(reference) if needed else folder_identity(config.model, session.cache)
-        recording = begin_recording(session, plan, identity, resume)
+        plan = _with_the_model(session, plan, reference, is_needed)
+        recording = beginning.begin(
+            session, plan, _manifest(reference) if is_needed else None, resume
+        )
         rescorer = Rescorer(session, recording, reference)
         rescorer.seconds["reference"] += time.monotonic() - started
-        with _partial_results(problems, rescorer, reference):
+        with _partial_results(session, problems, rescorer, reference):
             with rescorer.timing("reference"):
                 _prepare_embeddings(config, plan.cases, reference)
             if score:
@@ -62,7 +63,10 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Report
             else:
                 for target in config.targets:
                     record_target(session, recording, target, plan.cases, reference, lambda _: None)
-    return report(recording, config.policy, session.out, problems)
+    reported = report(recording, session.out, problems)
+    if score and reported.results.verdict != "error" and reported.results.complete:
+        discard_weights(recording)
+    return reported
 
 
 def score(session: Session, source: Recording) -> Reported:
@@ -71,48 +75,30 @@ def score(session: Session, source: Recording) -> Reported:
     recorded = _recorded_identity(source)
     reference = CachedReference(session, hub_commit(recorded))
     with _using(session, reference):
-        if config.reference != SELF_REFERENCE and recorded not in (None, _identity(reference)):
+        now = None if config.reference == SELF_REFERENCE else _manifest(reference)
+        if now and difference(of_model(recorded), of_model(reference.identity), "target"):
             raise InputError(
                 f"--model: {config.model} is not the model that {source.path} was recorded for. "
                 "Give the same files."
             )
-        recording = copied(source, session.out, session.secrets)
-        rescorer = Rescorer(session, recording, reference)
-        with _partial_results(problems, rescorer, reference):
+        recording = beginning.for_scoring(session, source, now)
+        rescorer = Rescorer(session, recording, reference, source.path.parent)
+        with _partial_results(session, problems, rescorer, reference):
             session.progress.begin("the reference", len(cases) * len(config.targets))
             for target in config.targets:
                 for case in cases:
                     rescorer.score_case(case, target)
             investigate(session, recording, cases, rescorer, probe_targets=False)
-    return report(recording, config.policy, session.out, problems)
-
-
-def merged(shards: Sequence[Recording], out: Path) -> Recording:
-    check_shards(shards)
-    if any(shard.path.resolve() == (out / FILE_NAME).resolve() for shard in shards):
-        raise InputError(f"--out: {out} holds one of the shards. Give another folder.")
-    set_aside_last_run(out)
-    return merge(shards, out / FILE_NAME)
-
-
-def copied(source: Recording, out: Path, secrets: Sequence[str] = ()) -> Recording:
-    """So that `out` holds the recording that its reports are about."""
-    if source.path.resolve() != (out / FILE_NAME).resolve():
-        draft = out / f".{FILE_NAME}.tmp"
-        shutil.copyfile(source.path, draft)
-        set_aside_last_run(out)
-        draft.replace(out / FILE_NAME)
-    return Recording.open(out / FILE_NAME, secrets)
-
-
-def assess(recording: Recording, policy: Policy) -> Results:
-    return explain(judge_whole(recording, policy), recording, policy)
+    return report(recording, session.out, problems, session.notes)
 
 
 def report(
-    recording: Recording, policy: Policy, out: Path, problems: Sequence[Problem] = ()
+    recording: Recording, out: Path, problems: Sequence[Problem] = (), notes: Sequence[str] = ()
 ) -> Reported:
+    """By the recording's own policy."""
+    policy = recording.header.config.policy
     results = assess(recording, policy)
+    results = replace(results, notes=(*results.notes, *notes))
     if problems:
         results = replace(results, problems=(*problems, *results.problems), complete=False)
     write_reports(out, results, recording, policy)
@@ -133,7 +119,7 @@ def _using(session: Session, reference: CachedReference) -> Iterator[None]:
 
 @contextmanager
 def _partial_results(
-    problems: list[Problem], rescorer: Rescorer, reference: CachedReference
+    session: Session, problems: list[Problem], rescorer: Rescorer, reference: CachedReference
 ) -> Iterator[None]:
     """Whatever stops the work, the results so far are reported."""
     try:
@@ -146,16 +132,48 @@ def _partial_results(
     except KeyboardInterrupt:
         problems.append(Problem("error", "the run was interrupted. Go on with --resume."))
     except ConformanceError as error:
-        problems.append(Problem("error", str(error), bad_input=isinstance(error, InputError)))
+        problems.append(
+            Problem(
+                "error",
+                redact(str(error), session.secrets),
+                bad_input=isinstance(error, InputError),
+            )
+        )
 
 
-def _identity(reference: CachedReference) -> str:
+def _manifest(reference: CachedReference) -> Manifest:
     try:
-        return reference.identity
+        return reference.manifest
     except WorkerError as error:
         if error.kind == "usage":
             raise InputError(f"--model: {error}") from None
         raise ConformanceError(f"the reference cannot start: {error}\n{error.log_tail}") from None
+
+
+def _with_the_model(
+    session: Session, plan: Plan, reference: CachedReference, is_needed: bool
+) -> Plan:
+    """Without a reference, a model on the hub has no identity until a target loads it."""
+    header = plan.header
+    assert header.manifest is not None
+    identity: str | None
+    embeds = any(map(sends_embeddings, plan.cases))
+    if is_needed or embeds:
+        known = _manifest(reference)
+        identity, whole = (
+            reference.identity,
+            header.manifest | (of_embeddings(known) if embeds else Manifest()),
+        )
+    else:
+        files = model_files(session.config.model, session.cache)
+        whole, identity = header.manifest, files.identity if files else None
+    header = replace(
+        header,
+        model_identity=identity,
+        manifest=whole | of_model(identity),
+        notes=(*session.notes, *header.notes),
+    )
+    return replace(plan, header=header)
 
 
 def _recorded_identity(recording: Recording) -> str | None:

@@ -1,50 +1,52 @@
-"""Says exactly which weights and which code a result came from."""
+"""Says exactly which model files a result came from."""
 
-import functools
 import hashlib
+import os
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-import mm_conformance.engines
 from mm_conformance.codec import digest
-from mm_conformance.engines.registry import Adapter
+from mm_conformance.own_files import is_own
 from mm_conformance.run.cache import Cache
 
 _FOLDER_PREFIX = "sha256:"
 _SETTLED_SECONDS = 2
-_SHARED_CODE = ("greedy.py", "profiles.*", "prompting.py", "scoring.py", "transformers/*.py")
+_LOGS = (".log", ".out")
 
 
-def folder_identity(model: str, cache: Cache) -> str | None:
-    """A hash of every file in a model's folder, or None if the model is no folder."""
-    folder = Path(model)
-    if not folder.is_dir():
+@dataclass(frozen=True)
+class ModelFiles:
+    """The hash of each file of a model on this machine, at one moment."""
+
+    model: str
+    hashes: dict[str, str]
+
+    @property
+    def identity(self) -> str:
+        return _FOLDER_PREFIX + digest(self.hashes)
+
+    def changed_file(self, cache: Cache) -> str | None:
+        """One that is no longer as it was. A log that grows beside the weights does not count."""
+        now = model_files(self.model, cache)
+        changed = set(self.hashes.items()) ^ set(now.hashes.items() if now else ())
+        names = sorted(name for name, _ in changed if not name.endswith(_LOGS))
+        return str(Path(self.model, names[0])) if names else None
+
+
+def model_files(model: str, cache: Cache) -> ModelFiles | None:
+    """None if the model is neither a folder nor a file."""
+    if not os.path.exists(model):  # noqa: PTH110 (never raises)
         return None
-    files = {
-        path.relative_to(folder).as_posix(): path
-        for path in folder.rglob("*")
-        if path.is_file()
-        and not any(p.startswith((".", "__pycache__")) for p in path.relative_to(folder).parts)
-    }
-    return _FOLDER_PREFIX + digest({name: _remembered_hash(files[name], cache) for name in files})
+    files = _files(Path(model), {cache.folder.parent.resolve()})
+    return ModelFiles(
+        model, {path.relative_to(model).as_posix(): _remembered_hash(path, cache) for path in files}
+    )
 
 
 def hub_commit(identity: str | None) -> str | None:
     return None if identity is None or identity.startswith(_FOLDER_PREFIX) else identity
-
-
-@functools.cache
-def code_identity(adapter: Adapter) -> str:
-    """The source of the adapter and of what it builds on, which a version number could miss."""
-    engines = Path(mm_conformance.engines.__file__).parent
-    files = {path for pattern in _SHARED_CODE for path in engines.glob(pattern)}
-    if adapter.module.startswith(f"{mm_conformance.engines.__name__}."):
-        stack = adapter.module.split(".")[2]
-        files.update(engines.glob(f"{stack}.py"), engines.glob(f"{stack}/*.py"))
-    elif adapter.location:
-        location = Path(adapter.location)
-        files.update(location.parent.rglob("*.py") if location.stem == "__init__" else [location])
-    return digest([adapter.module, adapter.attribute, sorted(map(file_hash, files))])
 
 
 def file_hash(path: Path) -> str:
@@ -53,6 +55,20 @@ def file_hash(path: Path) -> str:
         while block := file.read(1 << 22):
             hasher.update(block)
     return hasher.hexdigest()
+
+
+def _files(path: Path, seen: set[Path]) -> Iterator[Path]:
+    """Through links too. A run's own files may lie in a model's folder, and are no part of it."""
+    if path.is_file() and not is_own(path) and not path.match("weights-" + "?" * 64 + ".npz"):
+        yield path
+    elif path.is_dir() and path.resolve() not in seen:
+        seen.add(path.resolve())
+        is_out = is_own(path / "results.json")
+        for child in sorted(path.iterdir()):
+            if not child.name.startswith((".", "__pycache__")) and not (
+                is_out and child.name == "logs"
+            ):
+                yield from _files(child, seen)
 
 
 def _remembered_hash(path: Path, cache: Cache) -> str:

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from mm_conformance.cases.model import Case
 from mm_conformance.config import SELF_REFERENCE
@@ -12,8 +13,9 @@ from mm_conformance.diagnose.findings import stage_from_probes
 from mm_conformance.diagnose.stages import WITH_MEDIA, coarse_stage, fine_stage
 from mm_conformance.diagnose.symptoms import stage_from_answer
 from mm_conformance.engines.worker.client import WorkerError
-from mm_conformance.judge.case import Subject, judge_case
-from mm_conformance.judge.whole import subjects
+from mm_conformance.judge.case import judge_attempts
+from mm_conformance.judge.excuses import awaited_diagnosis
+from mm_conformance.judge.subject import Subject, subjects
 from mm_conformance.recording.entries import Probe
 from mm_conformance.recording.file import Recording
 from mm_conformance.run.prober import Prober
@@ -51,22 +53,32 @@ def investigate(
         if not failures or scorer is None:
             continue
         session.progress.loading(f"the diagnosis of {subject.target.label}")
-        trials = TrialRunner(recording, subject.target, scorer, cases, deadline)
-        prober = Prober(session, recording, subject.target, scorer, cases, deadline, probe_targets)
-        with rescorer.timing("diagnosis"), suppress(OutOfTime, WorkerError):
-            try:
-                _investigate_target(failures, prober, trials, recording, subject.target.label)
-            finally:
-                prober.close()
+        cohorts = defaultdict(list)
+        for failing in failures:
+            cohorts[failing.cohort].append(failing)
+        target = subject.target
+        # The known failures first, since the verdict hangs on their diagnosis.
+        for _, cohort in sorted(cohorts.items(), reverse=True):
+            trials = TrialRunner(recording, target, scorer, cases, deadline)
+            prober = Prober(session, recording, target, scorer, cases, deadline, probe_targets)
+            with rescorer.timing("diagnosis"), suppress(OutOfTime, WorkerError):
+                try:
+                    _investigate_target(cohort, prober, trials, recording, target.label)
+                finally:
+                    prober.close()
 
 
 def _failures(recording: Recording, cases: Sequence[Case], subject: Subject) -> list[Failing]:
     """Single requests first, then the cheapest to repeat, then the starkest."""
-    failures = []
+    failures: list[Failing] = []
     for case in cases:
         entries = recording.entries_of(case.id)
-        if failing := failing_request(judge_case(case, entries, subject), case, entries, subject):
-            failures.append(failing)
+        attempts = [a for a in judge_attempts(case, entries, subject) if a.status == "fail"]
+        if awaited_diagnosis(case.id, subject):  # It must hold of every wrong answer.
+            attempts = [replace(a, request=n) for a in attempts for n in a.failing_requests]
+        else:
+            attempts = attempts[:1]
+        failures += filter(None, (failing_request(a, case, entries, subject) for a in attempts))
 
     def order(failing: Failing) -> tuple[bool, int, bool, float]:
         cost = sum(a.num_frames or 1 for a in failing.request.assets) * failing.case.tiles**2
@@ -92,8 +104,9 @@ def _investigate_target(
     open_stages: dict[str, Sequence[str]] = {}
     for first, *others in groups.values():
         probes = [probe for probe in recording.of_type(Probe) if probe.target == label]
-        if first.kind in open_stages and (trials.has_found or stage_from_probes(first, probes)):
-            later += [(failing, open_stages[first.kind]) for failing in (first, *others)]
+        single = first.groups[0]
+        if single in open_stages and (trials.has_found or stage_from_probes(first, probes)):
+            later += [(failing, open_stages[single]) for failing in (first, *others)]
             continue
         observe = prober.observer(first)
         place = coarse_stage(first, observe)

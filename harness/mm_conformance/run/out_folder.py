@@ -1,17 +1,23 @@
 """The folder that a run writes to, which holds one run's files and no other's."""
 
 import contextlib
+import itertools
+import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from mm_conformance.config import DEFAULT_ENGINE
 from mm_conformance.errors import ConformanceError, InputError
+from mm_conformance.own_files import is_own, refuse_to_overwrite
 from mm_conformance.recording import FILE_NAME
 from mm_conformance.redaction import find_secrets, redact
-from mm_conformance.reports.names import remove_reports
+from mm_conformance.reports.names import OUTDATED, remove_reports
 
 _PREVIOUS = "recording.previous.jsonl"
+_LOCK = ".mm-conformance.lock"
 
 
 @contextlib.contextmanager
@@ -20,7 +26,8 @@ def claimed(out: Path, *, records_afresh: bool = False) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
             out.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(out / ".lock", timeout=0))
+            refuse_to_overwrite(out)
+            stack.enter_context(FileLock(out / _LOCK, timeout=0))
             remove_reports(out)
             if records_afresh:
                 set_aside_last_run(out)
@@ -40,13 +47,57 @@ def claimed(out: Path, *, records_afresh: bool = False) -> Iterator[None]:
             raise
 
 
+def mark_outdated(out: Path, why: str) -> None:
+    """Leaves the reports as they are, but keeps them from being published as a later command's."""
+    with contextlib.suppress(OSError):
+        if is_own(out / "results.json"):
+            (out / OUTDATED).write_text(redact(why, find_secrets()), "utf-8", "backslashreplace")
+
+
+def log_path(out: Path, name: str) -> Path:
+    return out / "logs" / f"{re.sub(r'[^A-Za-z0-9._-]+', '-', name)[:100]}.log"
+
+
+@contextlib.contextmanager
+def replacing_recording(out: Path) -> Iterator[Path]:
+    """Yields a draft to write, which then becomes the folder's recording."""
+    draft, path = out / f".{FILE_NAME}.tmp", out / FILE_NAME
+    try:
+        yield draft
+        if path.exists() and not _holds_all_of(draft, path):
+            set_aside_last_run(out)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def set_aside_last_run(out: Path) -> None:
-    """A forgotten --resume must not cost the hours in a recording."""
-    if (out / FILE_NAME).exists():
-        (out / FILE_NAME).replace(out / _PREVIOUS)
-    for log in list((out / "logs").glob("*.log")):
-        (out / "logs" / "previous").mkdir(exist_ok=True)
-        log.replace(out / "logs" / "previous" / log.name)
+    """No recording is ever deleted, since one can hold hours on an accelerator."""
+    if not (out / FILE_NAME).exists():
+        return
+    for log in filter(Path.exists, _logs_of(out / FILE_NAME)):
+        (log.parent / "previous").mkdir(exist_ok=True)
+        log.replace(log.parent / "previous" / log.name)
+    if (out / _PREVIOUS).exists():
+        numbered = (out / f"recording.previous.{n}.jsonl" for n in itertools.count(1))
+        (out / _PREVIOUS).replace(next(path for path in numbered if not path.exists()))
+    (out / FILE_NAME).replace(out / _PREVIOUS)
+
+
+def _logs_of(recording: Path) -> list[Path]:
+    """Those of its engines. Any other file among the logs is the user's."""
+    names = ["reference"]
+    with recording.open("rb") as file, contextlib.suppress(ValueError, LookupError, TypeError):
+        targets = json.loads(file.readline())["config"]["targets"]
+        names += [str(target["name"] or target["engine"] or DEFAULT_ENGINE) for target in targets]
+    return [log_path(recording.parent, name) for name in names]
+
+
+def _holds_all_of(new: Path, old: Path) -> bool:
+    """Whether every line after the header is still there."""
+    with new.open("rb") as ours, old.open("rb") as theirs:
+        pairs = itertools.islice(zip(theirs, itertools.chain(ours, itertools.repeat(b""))), 1, None)  # noqa: B905
+        return all(one == other or not one.endswith(b"\n") for one, other in pairs)
 
 
 def _leave(out: Path, text: str, *, bad_input: bool = False) -> None:

@@ -13,10 +13,11 @@ from mm_conformance.diagnose.findings import recorded
 from mm_conformance.diagnose.stages import SHARED_PROBES, Observe
 from mm_conformance.engines.protocol import Answer
 from mm_conformance.engines.worker.client import WorkerError
-from mm_conformance.judge.request import Judgement, judge_request
+from mm_conformance.judge.request import Judgement, judge_numbers
 from mm_conformance.query import Query
 from mm_conformance.recording.entries import Probe, Scores
 from mm_conformance.recording.file import Recording
+from mm_conformance.run.dates import today_in_utc
 from mm_conformance.run.history import likely_sources
 from mm_conformance.run.recorder import target_queries
 from mm_conformance.run.scoring import Scorer
@@ -41,7 +42,7 @@ class Prober:
         self._recording, self._scorer, self._cases = recording, scorer, cases
         self._deadline, self._available = deadline, available
         self._target, self._progress = target, session.progress
-        self._running = RunningTarget(session, target, recording.header.model_identity)
+        self._running = RunningTarget(session, recording, target)
         self._kinds_seen: set[str] = set()
         self._control: Query | None = None
 
@@ -81,11 +82,7 @@ class Prober:
                 self._progress.waiting_for(f"the diagnosis of {self._target.label}")
             self._kinds_seen.add("text" if name in SHARED_PROBES else failing.kind)
             batches = [queries] if name == "together" else [[query] for query in queries]
-            answers = [
-                answer
-                for batch in batches
-                for answer in self._running.generate(batch, self._seconds_left()).answers
-            ]
+            answers = [answer for batch in batches for answer in self._ask(batch)]
             scores = [self._score(failing, *pair) for pair in zip(queries, answers, strict=True)]
         except WorkerError as error:
             self._available = not error.is_fatal and self._running.is_loaded
@@ -94,6 +91,14 @@ class Prober:
         self._recording.append(
             Probe(self._target.label, group, name, tuple(answers), tuple(scores))
         )
+
+    def _ask(self, queries: Sequence[Query]) -> Sequence[Answer]:
+        try:
+            return self._running.generate(queries, self._seconds_left()).answers
+        except WorkerError as error:
+            if error.kind == "crash":  # A time-out here is only the end of the budget.
+                self._running.record_crash("the diagnosis", error)
+            raise
 
     def _queries(self, failing: Failing, name: str) -> list[Query]:
         engine, reference = self._target.engine_name, self._scorer.reference
@@ -121,8 +126,13 @@ class Prober:
         return {"alone": [query], "together": together, "flat": [probes.flat(query)]}[name]
 
     def _score(self, failing: Failing, query: Query, answer: Answer) -> Scores:
-        readings = self._scorer.readings(query, answer)
-        return judge_request(answer, readings, len(answer.tokens), True, failing.standard).scores
+        query = replace(query, date=self._recording.header.date)
+        readings = [
+            scores
+            for dated in self._scorer.on_its_dates(query, answer, today_in_utc())
+            for scores in self._scorer.readings(dated, answer)
+        ]
+        return judge_numbers(answer, readings, failing.standard).scores
 
     def _seconds_left(self) -> float:
         return self._deadline - time.monotonic()

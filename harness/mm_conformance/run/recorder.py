@@ -10,19 +10,23 @@ from mm_conformance.engines.protocol import TOP_K, EngineInfo
 from mm_conformance.engines.worker.client import WorkerError
 from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.judge.case import latest, skip_reason
+from mm_conformance.judge.excuses import excuses_a_crash
+from mm_conformance.judge.subject import subject_of
 from mm_conformance.media.blank import blanked
 from mm_conformance.precision import parse_precision
 from mm_conformance.query import Message, Query
 from mm_conformance.recording.entries import Answered, Failure, Halt, TargetLoaded
 from mm_conformance.recording.file import Recording
-from mm_conformance.recording.merging import target_traits
+from mm_conformance.recording.manifest import Manifest, difference, of_weights
+from mm_conformance.recording.provenance import manifest_of
+from mm_conformance.run.dates import today_in_utc
 from mm_conformance.run.reference import CachedReference
 from mm_conformance.run.session import MOST_FAILURES_IN_A_ROW, Session, timed
-from mm_conformance.run.target import RunningTarget
+from mm_conformance.run.target import AnotherEngine, RunningTarget
 
 
 def sends_embeddings(case: Case) -> bool:
-    return any(a.send == "embeddings" for request in case.requests for a in request.assets)
+    return any(asset.send == "embeddings" for asset in case.assets)
 
 
 def raw_queries(case: Case, engine: str) -> list[Query]:
@@ -52,39 +56,49 @@ def record_target(
     reference: CachedReference,
     on_case: Callable[[Case], None],
 ) -> None:
-    """`on_case` is told of each case that the target is done with. The target ends before this."""
+    """`on_case` is told of each case that the target is done with. The target ends before this.
+
+    It is started even with no case left, or resuming would give an old verdict for a new engine.
+    """
     config = session.config
     pending = {case.id: _attempts_left(recording, case, target, config.repeat) for case in cases}
     todo = [case for case in cases if pending[case.id]]
-    for case in cases:
-        if not pending[case.id]:
-            on_case(case)
+    is_resumed = any(each.target == target.label for each in recording.of_type(TargetLoaded))
     top_k = max(TOP_K, config.policy.top_k, *(case.top_k or 0 for case in cases))
-    running = RunningTarget(session, target, recording.header.model_identity, top_k)
-    if not todo:
-        _check_still_the_same(recording, running)
-        return
+    running = RunningTarget(session, recording, target, top_k)
     with timed(recording, "target"):
         try:
-            _announce(session, recording, running, todo)
-            session.progress.begin(target.label, len(todo))
-            failures = 0
+            if todo or is_resumed:
+                _announce(session, recording, running, todo)
+            for case in cases:
+                if not pending[case.id]:
+                    on_case(case)
+            if todo:
+                _warm_up(session, running, todo[0])
+                session.progress.begin(target.label, len(todo))
+            subject, failures = subject_of(recording, config.policy, target), 0
             for case in todo:
                 for attempt in pending[case.id]:
                     if not running.is_loaded:
                         _warm_up(session, running, case)
                     entry = _attempt(running, case, attempt, reference, config)
+                    if isinstance(entry, Answered):
+                        entry = replace(entry, date=recording.header.date, asked_on=today_in_utc())
                     recording.append(entry)
-                    failures = 0 if running.is_loaded else failures + 1
+                    is_news = not excuses_a_crash(case.id, subject)
+                    failures = 0 if running.is_loaded else failures + is_news
                     if failures >= MOST_FAILURES_IN_A_ROW and case is not todo[-1]:
-                        raise WorkerError("crash", f"it failed {failures} times in a row")
+                        raise WorkerError("other", f"it failed {failures} times in a row")
                 session.progress.advance(case.id)
                 on_case(case)
             running.close()
         except WorkerError as error:
             usage = error.kind == "usage"
             text = str(error) if usage else f"{target.label} could not go on: {error}"
-            recording.append(Halt(target.label, text, usage, error.log_tail))
+            if error.kind != "crash":  # That is in the recording already.
+                recording.append(Halt(target.label, text, usage, error.log_tail))
+            if not todo:
+                raise (InputError if usage else ConformanceError)(text) from None
         finally:
             running.close(at_once=True)
 
@@ -107,38 +121,31 @@ def _attempts_left(recording: Recording, case: Case, target: Target, repeat: int
 def _announce(
     session: Session, recording: Recording, running: RunningTarget, cases: Sequence[Case]
 ) -> None:
-    target, info = running.target, running.load()
-    quantised = parse_precision(target.dtype, target.declare).weight_bits
-    weights = running.save_weights() if quantised else None
-    _refuse_another_target(recording, running)
-    recording.append(TargetLoaded(target.label, running.identity, info, weights))
+    target = running.target
+    try:
+        info = running.load()
+    except AnotherEngine as other:
+        raise _changed_since(recording, target, other.field) from None
+    try:
+        quantised = parse_precision(target.dtype, target.declare).weight_bits
+        weights = running.save_weights() if quantised else None
+    except WorkerError as error:
+        if error.kind == "crash":
+            running.record_crash("loading", error)
+        raise
+    manifest = (running.loaded.manifest or Manifest()) | of_weights(target.label, weights)
+    if found := difference(manifest_of(recording), manifest, "target"):
+        raise _changed_since(recording, target, found.field)
+    recording.append(replace(running.loaded, weights=weights, manifest=manifest))
     for text in dict.fromkeys(text for case in cases for text in _inabilities(info, case)):
         session.progress.say(f"{target.label}: {text}")
-    _warm_up(session, running, cases[0])
 
 
-def _check_still_the_same(recording: Recording, running: RunningTarget) -> None:
-    """With no case left to run, resuming would give an old verdict for a new engine."""
-    try:
-        _refuse_another_target(recording, running)
-        running.close()
-    except WorkerError as error:
-        raise ConformanceError(f"{running.target.label} no longer starts: {error}") from None
-    finally:
-        running.close(at_once=True)
-
-
-def _refuse_another_target(recording: Recording, running: RunningTarget) -> None:
-    label = running.target.label
-    for earlier in recording.of_type(TargetLoaded):
-        if earlier.target != label:
-            continue
-        info = running.load()
-        if target_traits(earlier) != target_traits(TargetLoaded(label, running.identity, info)):
-            raise InputError(
-                f"--resume: {label}'s model, device or versions have changed since "
-                f"{recording.path} was begun. Run again without --resume."
-            )
+def _changed_since(recording: Recording, target: Target, field: str) -> InputError:
+    return InputError(
+        f"--resume: {target.label}'s model, device or versions have changed since {recording.path} "
+        f"was begun. What differs is {field}. Undo that change, or run again without --resume."
+    )
 
 
 def _inabilities(info: EngineInfo, case: Case) -> Iterator[str]:
@@ -151,17 +158,18 @@ def _inabilities(info: EngineInfo, case: Case) -> Iterator[str]:
 def _warm_up(session: Session, running: RunningTarget, case: Case) -> None:
     """So that no case's time holds the engine's first-call work."""
     info, policy = running.load(), session.config.policy
-    query = Query((Message("user", ("Hello.",)),), max_tokens=2)
+    query, borrowed_from = Query((Message("user", ("Hello.",)),), max_tokens=2), None
     # On a CPU an encoder takes seconds, which is worth it only where time is judged.
     budgeted = policy.max_latency or policy.max_first_token or policy.min_tokens_per_second
     if budgeted or info.device != "cpu":
         first = build_query(case, case.requests[0], running.target.engine_name)
         query = replace(first, media=tuple(map(blanked, first.media)), max_tokens=2)
+        borrowed_from = case.id
     try:
         running.generate([query])
-    except WorkerError as error:  # No case asked for this request, so none is charged for it.
+    except WorkerError as error:  # No case asked for this request, so the run is charged for it.
         if error.is_fatal:
-            session.progress.say(f"{running.target.label} failed while warming up: {error}")
+            running.record_crash("warming up", error, borrowed_from)
     running.load()
 
 

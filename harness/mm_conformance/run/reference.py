@@ -16,7 +16,8 @@ from mm_conformance.engines.scoring import Job, ModelFacts, Scored
 from mm_conformance.engines.worker.client import Worker, WorkerError
 from mm_conformance.query import Media, Message, Query
 from mm_conformance.recording.entries import ReferenceLoaded
-from mm_conformance.run.identity import code_identity, folder_identity, hub_commit
+from mm_conformance.recording.manifest import Manifest, difference, of_reference
+from mm_conformance.run.identity import ModelFiles, hub_commit, model_files
 from mm_conformance.run.session import Session
 from mm_conformance.run.target import Generated
 
@@ -37,18 +38,23 @@ class CachedReference:
 
     @functools.cached_property
     def identity(self) -> str:
-        model = self._config.model
-        return folder_identity(model, self._session.cache) or self._call(
-            "commit", str, model=model, revision=self._revision
-        )
+        if self._files:
+            return self._files.identity
+        return self._call("commit", str, model=self._config.model, revision=self._revision)
+
+    @functools.cached_property
+    def manifest(self) -> Manifest:
+        return self._manifest_now()
 
     @functools.cached_property
     def loaded(self) -> ReferenceLoaded:
         key = digest([self._key, "facts"])
         with contextlib.suppress(MalformedError):
-            return from_data(ReferenceLoaded, self._session.cache.get(key))
-        info = self._load()
-        loaded = ReferenceLoaded(self._name, self.identity, info, self._call("facts", ModelFacts))
+            return replace(
+                from_data(ReferenceLoaded, self._session.cache.get(key)), engine=self._name
+            )
+        info, facts = self._load(), self._ask("facts", ModelFacts)
+        loaded = ReferenceLoaded(self._name, self.identity, info, facts, self.manifest)
         self._session.cache.put(key, to_data(loaded))
         return loaded
 
@@ -63,7 +69,7 @@ class CachedReference:
 
     def score(self, job: Job, needed: NDArray[Any], spare: NDArray[Any] | None = None) -> Scored:
         """Holds at least the `needed` ids. On a miss, `spare` ones are kept for later runs."""
-        job = replace(job, query=_content(job.query))
+        job = replace(job, query=self._content(job.query))
         # The weights' file is named by its hash, and lies elsewhere on another machine.
         weights = job.weights and job.weights.rpartition("/")[2]
         key = digest([self._key, "score", replace(job, weights=weights)])
@@ -78,6 +84,13 @@ class CachedReference:
         self._session.cache.put(key, {**to_data(scored), "ids": scored.ids.astype(np.int32)})
         return scored
 
+    def check(self, query: Query) -> None:
+        """Raises if the model would not get all of the query's media."""
+        key = digest([self._key, "check", self._content(query)])
+        if self._session.cache.get(key) is None:
+            self._ask("check", type(None), query=self._content(query))
+            self._session.cache.put(key, {})
+
     def embed(self, item: Media, query: Query) -> dict[str, Array]:
         alone = Query(
             (Message("user", (0, "")),),
@@ -85,7 +98,7 @@ class CachedReference:
             processor_options=query.processor_options,
             tiles=query.tiles,
         )
-        key = digest([self._key, "embed", _content(alone)])
+        key = digest([self._key, "embed", self._content(alone)])
         if (embeddings := self._session.cache.get(key)) is None:
             embeddings = self._ask("embed", dict[str, Array], query=alone)
             self._session.cache.put(key, embeddings)
@@ -93,7 +106,9 @@ class CachedReference:
 
     def answer(self, query: Query) -> Answer:
         """The reference's own greedy answer, which costs a pass for each token."""
-        query = replace(_content(query), max_tokens=query.max_tokens, ignore_eos=query.ignore_eos)
+        query = replace(
+            self._content(query), max_tokens=query.max_tokens, ignore_eos=query.ignore_eos
+        )
         key = digest([self._key, "answer", query])
         with contextlib.suppress(MalformedError):
             return from_data(Answer, self._session.cache.get(key))
@@ -114,9 +129,22 @@ class CachedReference:
             worker.kill()
 
     @functools.cached_property
+    def _files(self) -> ModelFiles | None:
+        return model_files(self._config.model, self._session.cache)
+
+    @functools.cached_property
     def _key(self) -> str:
-        versions = self._call("versions", dict[str, str])
-        return digest([self.identity, self._config.layers, versions, code_identity(self._adapter)])
+        return digest(self.manifest)
+
+    def _manifest_now(self) -> Manifest:
+        code = self._call("reference_code", dict[str, str], adapter=self._adapter)
+        return of_reference(self._config, self.identity, code)
+
+    def _content(self, query: Query) -> Query:
+        """Only what a score depends on."""
+        media = tuple(replace(m, file=None, mime_type="", embeddings=None) for m in query.media)
+        date = query.date if query.date and self.loaded.facts.dated_template else None
+        return replace(query, media=media, max_tokens=0, ignore_eos=False, date=date)
 
     def _load(self) -> EngineInfo:
         if self._info is None:
@@ -136,12 +164,18 @@ class CachedReference:
                     f"--reference: {self._name} runs on {info.device} in {info.dtype} with "
                     f"{info.layers or 'all'} layers, as no reference may. Use another.",
                 )
+            if found := difference(self.manifest, self._manifest_now(), "reference"):
+                raise _changed(found.field)
             self._info = info
         return self._info
 
     def _ask(self, name: str, kind: type[T], **arguments: Any) -> T:
         self._load()
-        return self._call(name, kind, **arguments)
+        reply = self._call(name, kind, **arguments)
+        # Weights may be mapped, and so be read long after the model has loaded.
+        if file := self._files and self._files.changed_file(self._session.cache):
+            raise _changed(file)
+        return reply
 
     def _call(self, name: str, kind: type[T], **arguments: Any) -> T:
         config = self._config
@@ -161,6 +195,10 @@ class CachedReference:
             raise
 
 
+def _changed(what: str) -> WorkerError:
+    return WorkerError("usage", f"{what} changed while the run was under way. Run again.")
+
+
 def logprobs_at(scored: Scored, ids: NDArray[Any]) -> NDArray[np.float64]:
     return np.take_along_axis(scored.logprobs, _positions(scored, ids), 1).astype(np.float64)
 
@@ -171,9 +209,3 @@ def _positions(scored: Scored, ids: NDArray[Any]) -> NDArray[Any]:
         return np.full(ids.shape, -1)
     equal = ids[:, :, None] == scored.ids[:, None, :]
     return np.where(equal.any(axis=2), equal.argmax(axis=2), -1)
-
-
-def _content(query: Query) -> Query:
-    """Only what a score depends on."""
-    media = tuple(replace(item, file=None, mime_type="", embeddings=None) for item in query.media)
-    return replace(query, media=media, max_tokens=0, ignore_eos=False)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.queries import load_media
@@ -12,7 +13,7 @@ from mm_conformance.engines.protocol import Answer
 from mm_conformance.engines.worker.client import WorkerError
 from mm_conformance.judge.agreement import first_other_token
 from mm_conformance.judge.case import judge_case, latest, skip_reason
-from mm_conformance.judge.whole import subjects
+from mm_conformance.judge.subject import subject_of
 from mm_conformance.media.previews import preview
 from mm_conformance.precision import parse_precision
 from mm_conformance.query import Query
@@ -29,15 +30,24 @@ from mm_conformance.recording.entries import (
     preview_key,
 )
 from mm_conformance.recording.file import Recording
+from mm_conformance.run.dates import today, today_in_utc
+from mm_conformance.run.own_weights import find_weights
 from mm_conformance.run.recorder import raw_queries
 from mm_conformance.run.reference import CachedReference
 from mm_conformance.run.scoring import Scorer
 from mm_conformance.run.session import MOST_FAILURES_IN_A_ROW, Session
-from mm_conformance.run.target import weights_path
 
 
 class Rescorer:
-    def __init__(self, session: Session, recording: Recording, reference: CachedReference) -> None:
+    def __init__(
+        self,
+        session: Session,
+        recording: Recording,
+        reference: CachedReference,
+        source: Path | None = None,
+    ) -> None:
+        """`source` is the folder that the recording was copied from."""
+        self._folders = [recording.path.parent, source or recording.path.parent]
         self._session, self._recording, self._reference = session, recording, reference
         self._failures = 0
         self._halted = False
@@ -50,10 +60,10 @@ class Rescorer:
         found = [t for t in self._recording.of_type(TargetLoaded) if t.target == target.label]
         if not found:
             return None
-        path = weights_path(self._session, found[-1].weights) if found[-1].weights else None
+        name = found[-1].weights
+        path = find_weights(name, self._folders, self._session.cache) if name else None
         precision = parse_precision(target.dtype, target.declare)
-        weights = str(path) if path and path.is_file() else None
-        return Scorer(self._reference, found[-1].info, precision, weights)
+        return Scorer(self._reference, found[-1].info, precision, str(path) if path else None, name)
 
     def score_case(self, case: Case, target: Target) -> None:
         scorer = self.scorer(target)
@@ -68,8 +78,7 @@ class Rescorer:
                 text = str(error) if usage else f"the reference could not go on: {error}"
                 self._recording.append(Halt(None, text, usage, error.log_tail))
                 return
-        everyone = subjects(self._recording, self._session.config.policy)
-        subject = next(each for each in everyone if each.target.label == target.label)
+        subject = subject_of(self._recording, self._session.config.policy, target)
         result = judge_case(case, self._recording.entries_of(case.id), subject)
         if result.status == "fail":
             self.failed.add((target.label, case.id))
@@ -93,7 +102,7 @@ class Rescorer:
 
     def _score_attempts(self, case: Case, target: Target, scorer: Scorer) -> None:
         loaded, label = self._reference.loaded, target.label
-        if loaded not in self._recording.of_type(ReferenceLoaded):
+        if not self._recording.of_type(ReferenceLoaded):
             self._recording.append(loaded)
         if skip_reason(case, target, loaded.facts):
             return
@@ -102,11 +111,10 @@ class Rescorer:
             answered = latest(entries, Answered, label, attempt)
             failure = latest(entries, Failure, label, attempt)
             try:
-                if answered and not latest(entries, Rescored, label, attempt):
-                    pairs = zip(
-                        raw_queries(case, target.engine_name), answered.answers, strict=True
-                    )
-                    readings = tuple(self._readings(scorer, case, *pair) for pair in pairs)
+                if answered and not self._is_scored(
+                    case, latest(entries, Rescored, label, attempt)
+                ):
+                    readings = tuple(self._readings(scorer, case, target, answered))
                     self._recording.append(Rescored(case.id, label, attempt, readings))
                     self._failures = 0
                 elif failure and failure.side == "target":
@@ -124,19 +132,41 @@ class Rescorer:
         self._failures += 1
         return self._failures >= MOST_FAILURES_IN_A_ROW
 
-    def _readings(
-        self, scorer: Scorer, case: Case, query: Query, answer: Answer
-    ) -> tuple[Scores, ...]:
+    def _wants_text(self, case: Case) -> bool:
         config = self._session.config
+        return config.reference_answer or (case.check or config.policy.check) == "text"
+
+    def _is_scored(self, case: Case, rescored: Rescored | None) -> bool:
+        if rescored is None:
+            return False
+        texts = [scores.reference_text for readings in rescored.readings for scores in readings]
+        return None not in texts or not self._wants_text(case)
+
+    def _readings(
+        self, scorer: Scorer, case: Case, target: Target, answered: Answered
+    ) -> Iterator[tuple[Scores, ...]]:
+        queries = raw_queries(case, target.engine_name)
+        for undated, answer in zip(queries, answered.answers, strict=True):
+            query = replace(undated, date=answered.date or today())
+            scorer.check_media(query)
+            yield tuple(
+                scores
+                for dated in scorer.on_its_dates(query, answer, answered.asked_on or today_in_utc())
+                for scores in self._readings_of(scorer, case, dated, answer)
+            )
+
+    def _readings_of(
+        self, scorer: Scorer, case: Case, query: Query, answer: Answer
+    ) -> list[Scores]:
         readings = scorer.readings(query, answer)
         with self.timing("diagnosis"):
             readings = scorer.with_blank(query, answer, readings)
-        if config.reference_answer or (case.check or config.policy.check) == "text":
+        if self._wants_text(case):
             same = first_other_token(answer, readings[0]) is None and answer.stop == "length"
             same = same and len(answer.tokens) == query.max_tokens
             text = readings[0].text if same else scorer.reference_text(query)
             readings = [replace(scores, reference_text=text) for scores in readings]
-        return tuple(readings)
+        return readings
 
     def _add_previews(self, case: Case) -> None:
         if not self._session.config.embed_media:

@@ -1,5 +1,6 @@
 """One answer through the reference and its twin."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,14 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mm_conformance.engines.protocol import Answer, EngineInfo
-from mm_conformance.engines.scoring import Job, Scored
+from mm_conformance.engines.scoring import KEPT_IDS, Job, Scored
+from mm_conformance.engines.worker.client import WorkerError
 from mm_conformance.judge.structure import first_prompt_difference
 from mm_conformance.media.audio import to_mono
 from mm_conformance.media.blank import blanked
 from mm_conformance.media.images import on_white
 from mm_conformance.precision import Precision
 from mm_conformance.query import Query
-from mm_conformance.recording.entries import BEST, BEST_COUNT, Scores
+from mm_conformance.recording.entries import BEST, BEST_COUNT, CHOSEN, END, Scores
+from mm_conformance.run.dates import dates_in, days_around
+from mm_conformance.run.own_weights import missing_weights
 from mm_conformance.run.reference import CachedReference, logprobs_at
 
 
@@ -26,6 +30,31 @@ class Scorer:
     info: EngineInfo
     precision: Precision
     weights: str | None = None
+    """The file of the target's own weights."""
+    weights_hash: str | None = None
+    """Set if it gave them, whether or not the file is still there."""
+
+    def on_its_dates(self, query: Query, answer: Answer, asked_on: str) -> list[Query]:
+        """With the date that the target used, or without its prompt with each that it may have."""
+        facts, theirs = self.reference.loaded.facts, answer.prompt_ids
+        if not facts.dated_template or query.template is not None:
+            return [query]
+        nearby = [query.date, *days_around(asked_on)]
+        if theirs is None:
+            return [replace(query, date=day) for day in dict.fromkeys(nearby)]
+
+        def candidates() -> Iterator[str | None]:
+            yield query.date
+            pieces = self.reference.vocabulary
+            prompt = "".join(pieces[token] for token in self._in_vocabulary(theirs))
+            yield from dates_in(prompt, facts.dated_template, asked_on)
+            yield from nearby  # For a template that does more to a date than print it.
+
+        for dated in (replace(query, date=day) for day in candidates()):
+            ours = self.scores(self.job(dated, answer), answer, with_twin=False).prompt_ids
+            if first_prompt_difference(theirs, ours, facts.placeholder_ids) is None:
+                return [dated]
+        return [query]
 
     def readings(self, query: Query, answer: Answer) -> list[Scores]:
         """The processor's own reading of the media, and for transparency also a viewer's."""
@@ -59,12 +88,15 @@ class Scorer:
                 self.reference.score(self._at_model_rate(other), ids, scored.ids), ids
             )
 
+        reference = logprobs_at(scored, ids)
         scores = Scores(
             scored.prompt_ids,
             ids,
-            logprobs_at(scored, ids),
+            reference,
             pieces=self._pieces(answer, scored, ids),
             text=scored.text,
+            ranks=_ranks(scored, np.append(reference[:-1, CHOSEN], reference[-1, END])),
+            date=job.query.date if facts.dated_template else None,
         )
         if not with_twin:
             return scores
@@ -75,6 +107,8 @@ class Scorer:
             precision = replace(job.precision, dtype=precision.dtype)
         if twin is not job or precision != job.precision:
             scores = replace(scores, twin=table(replace(twin, precision=precision)))
+        if self.weights_hash and not self.weights:
+            raise WorkerError("usage", missing_weights(self.weights_hash))
         if self.weights:
             plain = precision.without_quantised_weights()
             scores = replace(
@@ -98,8 +132,14 @@ class Scorer:
         answer = self.reference.answer(job.query)
         return self.scores(replace(job, tokens=answer.tokens), answer, with_twin=False).text
 
+    def check_media(self, query: Query) -> None:
+        """Raises if the model's processor would cut a sound or a clip."""
+        if query.media_of("audio") or query.media_of("video"):
+            self.reference.check(self._at_model_rate(Job(query, ())).query)
+
     def check_request(self, query: Query) -> None:
         """Raises if the reference does not take the request either."""
+        self.check_media(query)
         job = self._at_model_rate(Job(query, (0,) * query.max_tokens))
         self.reference.score(job, np.zeros((query.max_tokens + 1, 1), np.int64))
 
@@ -136,6 +176,12 @@ class Scorer:
             shown.update(ours[at : at + 4], theirs[at : at + 4])
         vocabulary = self.reference.vocabulary
         return {str(n): vocabulary[n] for n in sorted(shown) if 0 <= n < len(vocabulary)}
+
+
+def _ranks(scored: Scored, logprobs: NDArray[Any]) -> tuple[int, ...]:
+    """How many tokens are likelier, as far as the best ids that a reference gives can tell."""
+    rows = zip(scored.ids, scored.logprobs, logprobs, strict=True)
+    return tuple(min(len(set(ids[row > own].tolist())), KEPT_IDS) for ids, row, own in rows)
 
 
 def _best_ids(scored: Scored) -> NDArray[Any]:

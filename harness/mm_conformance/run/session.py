@@ -1,8 +1,7 @@
 """What every step of one run shares."""
 
-import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +14,7 @@ from mm_conformance.recording.file import Recording
 from mm_conformance.redaction import find_secrets
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run.cache import Cache
+from mm_conformance.run.out_folder import log_path
 
 MOST_FAILURES_IN_A_ROW = 3
 
@@ -27,22 +27,25 @@ class Session:
     cache: Cache
     start_worker: Callable[[Launch], Worker] = Worker
     secrets: tuple[str, ...] = field(default=(), repr=False)
+    notes: tuple[str, ...] = ()
+    """About the command line."""
 
     def worker(
         self, role: str, name: str, python: str | None, env: Mapping[str, str] | None = None
     ) -> Worker:
-        log = self.out / "logs" / f"{re.sub(r'[^A-Za-z0-9._-]+', '-', name)[:100]}.log"
-        progress = self.progress
+        log, progress = log_path(self.out, name), self.progress
         return self.start_worker(
             Launch(role, python, log, env or {}, self.secrets, progress.waiting, progress.echo)
         )
 
 
-def open_session(config: Config, out: Path, progress: Progress) -> Session:
+def open_session(
+    config: Config, out: Path, progress: Progress, notes: Sequence[str] = ()
+) -> Session:
     holders = [holder for target in config.targets for holder in (target.env, target.options)]
     cache = Cache(config.cache_path, config.cache_megabytes)
     progress.names_targets = len(config.targets) > 1
-    return Session(config, out, progress, cache, secrets=find_secrets(*holders))
+    return Session(config, out, progress, cache, secrets=find_secrets(*holders), notes=tuple(notes))
 
 
 @contextmanager

@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from mm_conformance.config import Target
 from mm_conformance.engines.protocol import TOP_K, Answer, EngineInfo, Setup
@@ -14,7 +13,12 @@ from mm_conformance.judge.whole import mismatch
 from mm_conformance.media.audio import to_mono
 from mm_conformance.precision import parse_precision
 from mm_conformance.query import Media, Query
-from mm_conformance.run.identity import file_hash, folder_identity, hub_commit
+from mm_conformance.recording.entries import Crash, During, TargetLoaded
+from mm_conformance.recording.file import Recording
+from mm_conformance.recording.manifest import difference, of_engine, of_engine_process
+from mm_conformance.recording.provenance import manifest_of
+from mm_conformance.run.identity import file_hash, hub_commit, model_files
+from mm_conformance.run.own_weights import weights_path
 from mm_conformance.run.session import Session
 
 
@@ -24,37 +28,60 @@ class Generated:
     seconds: float
 
 
+class AnotherEngine(WorkerError):
+    """What has started is not what gave the answers so far."""
+
+    def __init__(self, field: str) -> None:
+        super().__init__("other", f"it came back as another engine. What differs is {field}")
+        self.field = field
+
+
 class RunningTarget:
+    """Every start is held to the first that the recording has."""
+
     def __init__(
-        self, session: Session, target: Target, model_identity: str | None, top_k: int = TOP_K
+        self, session: Session, recording: Recording, target: Target, top_k: int = TOP_K
     ) -> None:
         self._session, self._config, self.target = session, session.config, target
-        self._top_k = top_k
+        self._recording, self._top_k = recording, top_k
         self._model = target.model or self._config.model
-        self.identity = model_identity if self._model == self._config.model else None
         self._worker: Worker | None = None
-        self._info: EngineInfo | None = None
+        self._loaded: TargetLoaded | None = None
 
     @property
     def is_loaded(self) -> bool:
-        return self._info is not None
+        return self._loaded is not None
+
+    @property
+    def loaded(self) -> TargetLoaded:
+        assert self._loaded is not None
+        return self._loaded
 
     def load(self, seconds: float | None = None) -> EngineInfo:
-        if self._info is None:
+        if self._loaded is None:
             target = self.target
             self._session.progress.loading(target.label)
             self._worker = self._session.worker("engine", target.label, target.python, target.env)
             try:
-                self._info = self._load(self._worker, seconds or self._config.load_timeout)
-            except WorkerError:
-                self.close()
+                self._loaded = self._load(self._worker, seconds or self._config.load_timeout)
+            except WorkerError as error:
+                self.close(at_once=error.is_fatal)
+                if error.kind == "crash":
+                    self.record_crash("loading", error)
                 raise
-        return self._info
+        return self._loaded.info
+
+    def record_crash(self, during: During, error: WorkerError, case: str | None = None) -> None:
+        self._recording.append(Crash(self.target.label, during, str(error), error.log_tail, case))
 
     def generate(self, queries: Sequence[Query], seconds: float | None = None) -> Generated:
         info = self.load()
         assert self._worker is not None
-        sent = [replace(q, media=tuple(_as_sent(item, info) for item in q.media)) for q in queries]
+        date = self._recording.header.date
+        sent = [
+            replace(query, media=tuple(_as_sent(item, info) for item in query.media), date=date)
+            for query in queries
+        ]
         try:
             limit = self._config.case_timeout if seconds is None else seconds
             generated = self._worker.call("generate", Generated, limit, queries=sent)
@@ -63,46 +90,42 @@ class RunningTarget:
                 raise WorkerError("crash", f"it gave {count} answers to {len(queries)} requests")
         except WorkerError as error:
             if error.is_fatal:
-                self.close()
+                self.close(at_once=True)
             raise
         return generated
 
     def save_weights(self) -> str | None:
-        """The hash of its dequantised weights, once they are in the cache folder."""
+        """The hash of its dequantised weights, once they lie beside the recording."""
         assert self._worker is not None
-        draft = weights_path(self._session, f"{os.getpid()}").with_suffix(".tmp")
+        folder = self._recording.path.parent
+        draft = (folder / ".weights.tmp").absolute()
         try:
-            draft.parent.mkdir(parents=True, exist_ok=True)
             if not self._worker.call(
                 "save_weights", int, self._config.load_timeout, path=str(draft)
             ):
                 return None
             name = file_hash(draft)
-            draft.replace(weights_path(self._session, name))
+            draft.replace(weights_path(folder, name))
         finally:
             draft.unlink(missing_ok=True)
         return name
 
     def close(self, *, at_once: bool = False) -> None:
-        worker, self._worker, self._info = self._worker, None, None
+        worker, self._worker, self._loaded = self._worker, None, None
         if worker:
             if at_once:
                 worker.kill()
-            worker.close()
+            if (error := worker.close()) and error.kind == "crash":
+                self.record_crash("shutting down", error)
 
-    def _load(self, worker: Worker, seconds: float) -> EngineInfo:
-        target, config = self.target, self._config
-        revision = config.revision if self._model == config.model else None
-        self.identity = self.identity or folder_identity(self._model, self._session.cache)
-        if self.identity is None:
-            # A server's name for its model need not be on the hub, so the engine has the last word.
-            with contextlib.suppress(WorkerError):
-                self.identity = worker.call(
-                    "commit", str, seconds, model=self._model, revision=revision
-                )
+    def _load(self, worker: Worker, seconds: float) -> TargetLoaded:
+        target, config, cache = self.target, self._config, self._session.cache
+        is_own = self._model != config.model
+        files, revision = model_files(self._model, cache), None if is_own else config.revision
+        identity = files.identity if files else self._hub_commit(worker, seconds, revision)
         setup = Setup(
             self._model,
-            hub_commit(self.identity) or revision,
+            hub_commit(identity) or revision,
             target.device,
             parse_precision(target.dtype, target.declare),
             target.options,
@@ -114,11 +137,27 @@ class RunningTarget:
         info = worker.call("load", EngineInfo, seconds, adapter=adapter, setup=setup)
         if problem := mismatch(target, info, config.layers):
             raise WorkerError("usage", problem)
-        return info
+        expected = None if is_own else self._recording.header.model_identity
+        file = files and files.changed_file(cache)
+        if file or expected not in (None, identity):
+            what = file or self._model
+            raise WorkerError("usage", f"{what} changed while the run was under way. Run again.")
+        code = worker.call("engine_code", dict[str, str], seconds, adapter=adapter)
+        variables = {name: value for name, value in os.environ.items() if name not in target.env}
+        now = of_engine(target.label, identity, info)
+        now |= of_engine_process(target.label, info, code, variables)
+        if found := difference(manifest_of(self._recording), now, "target", "share"):
+            raise AnotherEngine(found.field)
+        return TargetLoaded(target.label, identity, info, manifest=now)
 
-
-def weights_path(session: Session, name: str) -> Path:
-    return (session.cache.folder / "weights" / f"{Path(name).name}.npz").absolute()
+    def _hub_commit(self, worker: Worker, seconds: float, revision: str | None) -> str | None:
+        """The run's own, so that a push to the hub in mid-run changes nothing."""
+        if self._model == self._config.model and self._recording.header.model_identity:
+            return self._recording.header.model_identity
+        # A server's name for its model need not be on the hub, so the engine has the last word.
+        with contextlib.suppress(WorkerError):
+            return worker.call("commit", str, seconds, model=self._model, revision=revision)
+        return None
 
 
 def _as_sent(item: Media, info: EngineInfo) -> Media:

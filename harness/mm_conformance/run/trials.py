@@ -39,7 +39,7 @@ class TrialRunner:
         deadline: float,
     ) -> None:
         self._recording, self._target, self._cases = recording, target, cases
-        self._scorer, self._deadline = replace(scorer, weights=None), deadline
+        self._scorer, self._deadline = replace(scorer, weights=None, weights_hash=None), deadline
         self._dropped: set[tuple[str, str]] = set()
         self._best: dict[str, str] = {}
 
@@ -89,7 +89,8 @@ class TrialRunner:
                 continue
             if not is_promising(failing, scores) and hypothesis.stage != "cache":
                 self._dropped.add((cause, name))
-            yield Trial(failing.case.id, self._target.label, cause, name, scores)
+            answer = failing.attempt, failing.index
+            yield Trial(failing.case.id, self._target.label, cause, name, scores, *answer)
             if fits(failing, scores) and self._best.get(cause) == name:
                 return
 
@@ -115,7 +116,9 @@ class TrialRunner:
     def _scene(self, failing: Failing, query: Query) -> Scene:
         sources = likely_sources(self._cases, failing) if query.media else []
         return Scene(
-            self._scorer.job(query, failing.judgement.answer),
+            self._scorer.job(
+                replace(query, date=failing.judgement.scores.date), failing.judgement.answer
+            ),
             as_stored=tuple(map(_as_stored, query.media)),
             earlier=tuple(build_query(*source, self._engine).media for source in sources),
             model_rate=failing.standard.facts.audio_rate,

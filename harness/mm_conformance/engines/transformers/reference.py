@@ -11,6 +11,7 @@ import transformers
 
 from mm_conformance.codec import Array, IdTable, digest
 from mm_conformance.engines.capacity import check_memory, usable_cores
+from mm_conformance.engines.cuts import refuse_cut_media
 from mm_conformance.engines.prompting import Prompter
 from mm_conformance.engines.protocol import TOP_K, Answer, EngineInfo, Setup, versions_of
 from mm_conformance.engines.scoring import KEPT_IDS, Job, ModelFacts, Scored, TooLongError
@@ -74,6 +75,9 @@ class TransformersReference:
 
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
         return [generate(self.model, self.prompter, [query], TOP_K)[0] for query in queries]
+
+    def check(self, query: Query) -> None:
+        refuse_cut_media(self.prompter, query)
 
     def score(self, job: Job, ids: IdTable) -> Scored:
         inputs = self.prompter.encode([job.query], pillow_resizer=job.pillow_resizer)
@@ -170,6 +174,7 @@ def model_facts(prompter: Prompter, vocabulary_size: int) -> ModelFacts:
         audio_rate=prompter.audio_rate,
         # Qwen's `shortest_edge` is an area.
         image_edge=edge if edge and edge <= 1024 else ModelFacts.image_edge,
+        dated_template=prompter.dated_template,
     )
 
 

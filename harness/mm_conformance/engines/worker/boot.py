@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 
-def lend(name: str, location: str) -> None:
+def _lend(name: str, location: str) -> None:
     spec = importlib.util.spec_from_file_location(name, location)
     assert spec is not None and spec.loader is not None
     sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -19,7 +19,7 @@ def lend(name: str, location: str) -> None:
 if __name__ in ("__main__", "__mp_main__"):
     _here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != _here]
-    lend("mm_conformance", str(_here.parents[1] / "__init__.py"))
+    _lend("mm_conformance", str(_here.parents[1] / "__init__.py"))
 
 if __name__ == "__main__":
     from mm_conformance.engines.worker.serve import serve

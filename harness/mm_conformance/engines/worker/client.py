@@ -39,7 +39,10 @@ _DISTRIBUTIONS = {"PIL": "pillow", "fms": "ibm-fms"}
 
 
 class WorkerError(Exception):
-    """`kind` is `usage`, `input` or `refusal` while the worker lives, else `crash` or `timeout`."""
+    """`kind` is `crash` or `timeout` for a worker that is gone.
+
+    Otherwise it is `usage`, `input`, `refusal`, or `other` where the harness has given it up.
+    """
 
     def __init__(self, kind: str, message: str, log_tail: str = "") -> None:
         super().__init__(message)
@@ -138,17 +141,22 @@ class Worker:
             raise self._fatal("crash", f"its reply makes no sense ({error})") from None
         raise self._reported(str(reply["error"]), str(reply.get("message")))
 
-    def close(self) -> None:
-        """Lets the engine tidy up, unless the run is being cancelled. Then ends what is left."""
+    def close(self) -> WorkerError | None:
+        """Lets the engine tidy up, unless the run is being cancelled. Then ends what is left.
+
+        Returns what went wrong in the tidying.
+        """
         try:
             if self._status is None and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
-                with contextlib.suppress(WorkerError):
-                    self.call("close", type(None), _CLOSE_SECONDS)
+                self.call("close", type(None), _CLOSE_SECONDS)
+        except WorkerError as error:
+            return error
         finally:
             self.kill()
             self._in.close()
             self._out.close()
             self._launch.on_output(self._launch.log)
+        return None
 
     def kill(self, *, show_stack: bool = False) -> str:
         """Safe from any thread. Returns the worker's exit status."""

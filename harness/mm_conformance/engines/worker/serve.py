@@ -1,8 +1,8 @@
 """A worker's loop: one call in, one reply out."""
 
+import errno
 import faulthandler
 import importlib
-import importlib.util
 import os
 import signal
 import sys
@@ -15,14 +15,15 @@ from typing import Any
 import numpy as np
 
 from mm_conformance.codec import from_data
-from mm_conformance.engines.protocol import Refusal, Setup, SetupError, versions_of
+from mm_conformance.engines.protocol import Refusal, Setup, SetupError
 from mm_conformance.engines.scoring import Job, TooLongError
 from mm_conformance.engines.worker import wire
-from mm_conformance.engines.worker.boot import lend
+from mm_conformance.engines.worker.adapters import make_importable
+from mm_conformance.engines.worker.code import code_of, loaded_code
 from mm_conformance.query import Query
 
 _REFERENCE_LIBRARIES = (
-    *("torch", "torchvision", "transformers", "tokenizers", "ibm-fms"),
+    *("torch", "torchvision", "transformers", "tokenizers", "ibm-fms", "fms"),
     *("numpy", "pillow", "jinja2", "num2words"),
 )
 
@@ -33,8 +34,15 @@ class _Host:
     def __init__(self) -> None:
         self._adapter: Any = None
 
-    def versions(self) -> dict[str, str]:
-        return versions_of(*_REFERENCE_LIBRARIES)
+    def reference_code(self, adapter: dict[str, Any]) -> dict[str, str]:
+        """Without loading it."""
+        make_importable(adapter["module"], adapter["location"])
+        found = code_of(adapter["module"], _REFERENCE_LIBRARIES)
+        return {**found, "the class": adapter["attribute"]}
+
+    def engine_code(self, adapter: dict[str, Any]) -> dict[str, str]:
+        """Once it has loaded."""
+        return loaded_code(adapter["module"], self._adapter.info.versions)
 
     def commit(self, model: str, revision: str | None) -> str:
         from huggingface_hub import hf_hub_download
@@ -49,14 +57,21 @@ class _Host:
             ) from error
 
     def load(self, adapter: dict[str, Any], setup: Any) -> Any:
-        top = adapter["module"].partition(".")[0]
-        if adapter["location"] and top not in sys.modules and not importlib.util.find_spec(top):
-            lend(top, adapter["location"])
+        make_importable(adapter["module"], adapter["location"])
         kind = getattr(importlib.import_module(adapter["module"]), adapter["attribute"], None)
         if kind is None:
             raise SetupError(f"{adapter['module']} has no {adapter['attribute']}. Check the name.")
         self._adapter = None
-        self._adapter = kind(from_data(Setup, setup))
+        try:
+            self._adapter = kind(from_data(Setup, setup))
+        except OSError as error:
+            model = setup["model"]
+            if error.errno not in (None, errno.ENOENT) or model not in str(error):
+                raise
+            problem = str(error).strip().splitlines()[0]
+            raise SetupError(
+                f"{model} cannot be loaded: {problem} Check the model's name or folder."
+            ) from error
         return self._adapter.info
 
     def generate(self, queries: list[Any]) -> Any:
@@ -67,11 +82,19 @@ class _Host:
 
     def save_weights(self, path: str) -> int:
         """One layer at a time, since all of them in float32 may not fit in memory."""
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, weight in getattr(self._adapter, "weights", tuple)():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, weight, allow_pickle=False)
-            return len(archive.namelist())
+        try:
+            with zipfile.ZipFile(path, "w") as archive:
+                for name, weight in getattr(self._adapter, "weights", tuple)():
+                    # With no time in it, so that the same weights give the same file.
+                    entry = zipfile.ZipInfo(f"{name}.npy")
+                    with archive.open(entry, "w", force_zip64=True) as member:
+                        np.save(member, weight, allow_pickle=False)
+                return len(archive.namelist())
+        except OSError as error:
+            raise SetupError(
+                f"--out: the target's dequantised weights cannot be written ({error.strerror}). "
+                "Make room there, and go on with --resume."
+            ) from error
 
     def facts(self) -> Any:
         return self._adapter.facts
@@ -81,6 +104,9 @@ class _Host:
 
     def score(self, job: Any, ids: Any) -> Any:
         return self._adapter.score(from_data(Job, job), ids)
+
+    def check(self, query: Any) -> None:
+        getattr(self._adapter, "check", lambda _: None)(from_data(Query, query))
 
     def embed(self, query: Any) -> Any:
         return self._adapter.embed(from_data(Query, query))

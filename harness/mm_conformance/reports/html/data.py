@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from mm_conformance.cases.model import Request
-from mm_conformance.judge.case import Subject, judgements
+from mm_conformance.judge.case import judgements
+from mm_conformance.judge.subject import Subject, subjects
 from mm_conformance.judge.verdicts import CaseResult, Results
-from mm_conformance.judge.whole import subjects
 from mm_conformance.policy import Policy
 from mm_conformance.recording.entries import Planned, preview_key
 from mm_conformance.recording.file import Recording

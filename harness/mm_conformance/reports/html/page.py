@@ -38,7 +38,9 @@ def html_report(
         headline=_text(results.headline),
         findings="".join(_findings(results)),
         facts="".join(_facts(results, context)),
-        notes="".join(f"<li>{_text(note)}</li>" for note in _notes(results, data.left_out)),
+        notes="".join(
+            f"<li>{html.escape(visible(note))}</li>" for note in _notes(results, data.left_out)
+        ),
         cases=data.cases,
         details=data.details,
         media=data.media,

@@ -1,0 +1,101 @@
+"""Known failures: which of them apply, and what each excuses."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from mm_conformance.cases.suite import matches
+from mm_conformance.engines.device_names import same_device
+from mm_conformance.judge.subject import Subject
+from mm_conformance.judge.verdicts import CaseResult
+from mm_conformance.policy import KnownFailure
+
+Diagnose = Callable[[CaseResult], CaseResult]
+"""Gives a failing attempt the stage and cause of its `request`, as far as they were shown."""
+
+
+def applies(known: KnownFailure, subject: Subject) -> bool:
+    target = subject.target
+    device = subject.info.device if subject.info else target.device or ""
+    engines = target.engine_name, target.label
+    models = subject.config.model, target.model or subject.config.model
+    return (
+        (known.engine is None or any(_same_name(name, known.engine) for name in engines))
+        and (known.model is None or any(_same_name(name, known.model) for name in models))
+        and (known.device is None or same_device(known.device, device))
+        and known.dtype in (None, target.dtype)
+    )
+
+
+def entries_for(case_id: str, subject: Subject) -> list[KnownFailure]:
+    known = subject.policy.known_failures
+    return [entry for entry in known if matches(case_id, entry.case) and applies(entry, subject)]
+
+
+def excuses_a_crash(case_id: str, subject: Subject) -> bool:
+    return any(entry.status == "error" for entry in entries_for(case_id, subject))
+
+
+def awaited_diagnosis(case_id: str, subject: Subject) -> str | None:
+    """What the diagnosis must show to excuse a wrong answer: None if nothing can excuse it."""
+    wanted = [e.diagnosis for e in entries_for(case_id, subject) if e.status == "fail"]
+    return None if not wanted else "" if "" in wanted else " or ".join(sorted(set(wanted)))
+
+
+def excused(attempt: CaseResult, subject: Subject, diagnose: Diagnose) -> CaseResult:
+    """The attempt as `xfail`, if an entry covers all that is wrong with it."""
+    entries = [e for e in entries_for(attempt.id, subject) if e.status == attempt.status]
+    if attempt.status == "error":
+        return _as_known(attempt, entries[0]) if entries and attempt.target_failed else attempt
+    if broad := next((entry for entry in entries if not entry.diagnosis), None):
+        return _as_known(attempt, broad)
+    if not entries:
+        return _with_near_miss(attempt, subject)
+    shown = [diagnose(replace(attempt, request=n)) for n in attempt.failing_requests] or [attempt]
+    covering = [_covering(entries, request) for request in shown]
+    if covering[0] and all(covering):
+        return _as_known(shown[0], covering[0])
+    other = shown[covering.index(None)]
+    found = KnownFailure("", "", stage=other.stage, cause=other.cause).diagnosis
+    which = f" for request {other.request + 1}" * (other.request != attempt.request)
+    remedy = "" if found else " Give it time with --diagnosis-seconds, or widen the entry."
+    reason = (
+        f"{attempt.reason}. Its known failure has {awaited_diagnosis(attempt.id, subject)}, and "
+        f"the diagnosis shows {found or 'none'}{which}.{remedy}"
+    )
+    return replace(attempt, reason=reason)
+
+
+def unless_expected_to_fail(result: CaseResult, subject: Subject) -> CaseResult:
+    if result.status != "pass" or not (entries := entries_for(result.id, subject)):
+        return result
+    reason = f"it passes, but is a known failure ({entries[0].reason}). Remove that entry."
+    return replace(result, status="xpass", reason=reason)
+
+
+def _covering(entries: Sequence[KnownFailure], result: CaseResult) -> KnownFailure | None:
+    return next(
+        (e for e in entries if e.stage in (None, result.stage) and e.cause in (None, result.cause)),
+        None,
+    )
+
+
+def _as_known(attempt: CaseResult, entry: KnownFailure) -> CaseResult:
+    return replace(attempt, status="xfail", reason=f"{entry.reason}: {attempt.reason}")
+
+
+def _with_near_miss(attempt: CaseResult, subject: Subject) -> CaseResult:
+    """Says so where an entry names a failing case, and is for something else."""
+    near = [e for e in subject.policy.known_failures if matches(attempt.id, e.case)]
+    if attempt.status != "fail" or not near:
+        return attempt
+    scope = {name: getattr(near[0], name) for name in ("engine", "device", "model", "dtype")}
+    scope["status"] = "error" if near[0].status == "error" else None
+    words = ", ".join(f"{name} {value}" for name, value in scope.items() if value)
+    return replace(attempt, reason=f"{attempt.reason}. Its known failure is only for {words}.")
+
+
+def _same_name(name: str, pattern: str) -> bool:
+    """An engine or a model, which may also be a path."""
+    spellings = ((name, pattern), (os.path.abspath(name), os.path.abspath(pattern)))  # noqa: PTH100
+    return any(matches(one.casefold(), other.casefold()) for one, other in spellings)

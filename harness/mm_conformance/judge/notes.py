@@ -1,0 +1,79 @@
+"""What is worth knowing about a run, and changes no verdict."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from mm_conformance.cases.model import Case
+from mm_conformance.config import SELF_REFERENCE
+from mm_conformance.judge.structure import first_token_seconds
+from mm_conformance.judge.subject import Subject
+from mm_conformance.judge.verdicts import CaseResult
+from mm_conformance.policy import WEAKNESSES
+from mm_conformance.recording.entries import Answered, CaseEntry, Crash, ReferenceLoaded, Rescored
+from mm_conformance.recording.file import Recording
+
+
+def excluded_note(ids: Sequence[str]) -> Iterator[str]:
+    if ids:
+        count = "1 case was" if len(ids) == 1 else f"{len(ids)} cases were"
+        yield f"{count} excluded, and not run: {', '.join(ids)}."
+
+
+def asset_notes(case: Case) -> Iterator[str]:
+    return (f"{asset.name}: {note}." for asset in case.assets for note in asset.notes)
+
+
+def run_notes(recording: Recording) -> Iterator[str]:
+    header, config = recording.header, recording.header.config
+    yield from (*excluded_note(header.excluded), *header.notes)
+    for loaded in recording.of_type(ReferenceLoaded):
+        yield from loaded.info.notes
+        if loaded.facts.dated_template and header.date:
+            yield f"The chat template prints the date. This run's is {header.date}."
+    if config.reference == SELF_REFERENCE:
+        yield "Embeddings were compared with the same engine on raw media, and with no reference."
+    if config.shard:
+        yield f"This is shard {config.shard}. Only `merge` gives the run's verdict."
+    if config.layers:
+        yield f"Both sides were cut to {config.layers} layers."
+    for crash in recording.of_type(Crash):
+        if crash.during == "shutting down":
+            yield f"{crash.target} crashed after its last answer: {crash.message}."
+
+
+def case_notes(case: Case, entries: Sequence[CaseEntry], subject: Subject) -> Iterator[str]:
+    yield from asset_notes(case)
+    if subject.facts and {"audio", "video"} <= set(subject.facts.modalities):
+        for asset in (asset for asset in case.assets if asset.unheard_sound):
+            yield f'{asset.name}: its sound is left out. Add it as an asset with "track": "audio".'
+    label, given = subject.target.label, None
+    for entry in (e for e in entries if isinstance(e, Answered | Rescored) and e.target == label):
+        if isinstance(entry, Answered):
+            given = entry.date
+            if any(a.first_token_seconds and not first_token_seconds(a) for a in entry.answers):
+                yield f"{label} gives impossible times for its first token, which are left out."
+            continue
+        for dates in ({scores.date for scores in readings} for readings in entry.readings):
+            if given not in dates and None not in dates and dates:
+                yield f"{label} read its own clock, and was judged with its date, {dates.pop()}."
+
+
+def target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[str]:
+    label, precision = subject.target.label, subject.precision
+    yield from subject.info.notes if subject.info else ()
+    if precision.fp8_kv or precision.tf32:
+        yield "The twins for fp8-kv and tf32 are unproven: they have only met an emulation."
+    if idle := [r.id for r in results if r.depends_on_media is False and r.status == "pass"]:
+        yield (
+            f"On {label}, these would pass with blank media too, so they prove nothing about "
+            f"it: {_some(idle)}."
+        )
+    if unsteady := [result.id for result in results if result.deterministic is False]:
+        yield f"{label} is not deterministic. Its attempts differ on {_some(unsteady)}."
+    accepted = Counter(name for r in results if r.status == "pass" for name in r.weaknesses)
+    for name, count in accepted.items():
+        yield f"Accepted for {count} of {label}'s cases: {WEAKNESSES[name]}."
+
+
+def _some(ids: Sequence[str]) -> str:
+    return ", ".join(ids[:5]) + (f" and {len(ids) - 5} more" if len(ids) > 5 else "")

@@ -1,0 +1,47 @@
+"""A target, and what a run has learnt about it."""
+
+from dataclasses import dataclass, replace
+
+from mm_conformance.cases.model import Case
+from mm_conformance.config import Config, Target
+from mm_conformance.engines.protocol import EngineInfo
+from mm_conformance.engines.scoring import ModelFacts
+from mm_conformance.judge.request import Standard
+from mm_conformance.policy import Policy
+from mm_conformance.precision import Precision, parse_precision
+from mm_conformance.recording.entries import ReferenceLoaded, TargetLoaded
+from mm_conformance.recording.file import Recording
+
+
+@dataclass(frozen=True)
+class Subject:
+    config: Config
+    policy: Policy
+    target: Target
+    info: EngineInfo | None
+    facts: ModelFacts | None
+
+    @property
+    def precision(self) -> Precision:
+        return parse_precision(self.target.dtype, self.target.declare)
+
+    def standard(self, case: Case) -> Standard:
+        assert self.facts is not None
+        policy = replace(
+            self.policy,
+            check=case.check or self.policy.check,
+            top_k=case.top_k or self.policy.top_k,
+            tolerance=self.policy.tolerance * (case.tolerance or 1),
+        )
+        return Standard(self.facts, self.precision, policy)
+
+
+def subjects(recording: Recording, policy: Policy) -> list[Subject]:
+    config = recording.header.config
+    infos = {loaded.target: loaded.info for loaded in recording.of_type(TargetLoaded)}
+    facts = next((loaded.facts for loaded in recording.of_type(ReferenceLoaded)), None)
+    return [Subject(config, policy, t, infos.get(t.label), facts) for t in config.targets]
+
+
+def subject_of(recording: Recording, policy: Policy, target: Target) -> Subject:
+    return next(s for s in subjects(recording, policy) if s.target.label == target.label)

@@ -1,0 +1,36 @@
+"""Tells the files that a run wrote from a user's files of the same name, by how they begin."""
+
+import re
+from pathlib import Path
+
+from mm_conformance.errors import InputError
+
+_HEAD_BYTES = 1024
+_RECORDING_START = b'{"entry":"header"'
+_SIGNATURES = {
+    "results.json": rb'\s*\{\s*"format":\s*\d+,\s*"verdict":',
+    "junit.xml": rb'<\?xml[^>]*>\s*<testsuites name="mm-conformance"',
+    "summary.md": rb"## mm-conformance: ",
+    "report.html": rb'(?s).*<meta name="generator" content="mm-conformance ',
+    "recording.jsonl": rb'\{\s*"entry":\s*"header"',
+}
+
+
+def is_own(path: Path) -> bool:
+    """Also true of what a kill or a full disk has left of one."""
+    name = "recording.jsonl" if path.match("recording*.jsonl") else path.name
+    if name not in _SIGNATURES or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    return _RECORDING_START.startswith(head) or re.match(_SIGNATURES[name], head) is not None
+
+
+def refuse_to_overwrite(out: Path) -> None:
+    """Raises unless every file in `out` that a run would write is an earlier run's."""
+    for path in (out / name for name in _SIGNATURES):
+        if path.exists() and not is_own(path):
+            raise InputError(
+                f"--out: {path} was not written by mm-conformance, and a run would overwrite it. "
+                "Give another folder, or move that file."
+            )

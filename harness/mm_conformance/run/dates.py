@@ -1,0 +1,55 @@
+"""Works out which date a target put in its prompt, when it read its own clock."""
+
+import re
+from collections.abc import Sequence
+from datetime import date, datetime, timedelta, timezone
+
+_FORMAT = re.compile(r"""strftime_now\s*\(\s*(["'])(.*?)\1""")
+_TIME_OF_DAY = re.compile(r"(%-?[HIMSpRTX](?:.*%-?[HIMSpRTX])?)")
+_FURTHEST_DAYS = 20 * 366
+_SECONDS_A_DAY = 86400
+_MOST_CANDIDATES = 3
+
+
+def today() -> str:
+    return date.today().isoformat()
+
+
+def today_in_utc() -> str:
+    return datetime.now(timezone.utc).date().isoformat()
+
+
+def days_around(day_in_utc: str) -> list[str]:
+    """The dates that clocks anywhere showed during that day."""
+    return [(date.fromisoformat(day_in_utc) + timedelta(n)).isoformat() for n in (0, 1, -1)]
+
+
+def dates_in(prompt: str, template: str, near: str) -> list[str]:
+    """The dates that best account for a prompt's text, the nearest first.
+
+    A date that stands in the template itself is none of them: that is what a template prints
+    for an engine that gives it no clock, which is a fault.
+    """
+    pieces = [_TIME_OF_DAY.split(match[2]) for match in _FORMAT.finditer(template)]
+    day_formats = [piece for split in pieces for piece in split[::2] if "%" in piece]
+    time_formats = [piece for split in pieces for piece in split[1::2]]
+    start = datetime.fromisoformat(near)
+    days = [start + timedelta(n) for n in sorted(range(-_FURTHEST_DAYS, _FURTHEST_DAYS), key=abs)]
+    moments = _best(days, day_formats, prompt, template) or [start]
+    if time_formats:
+        seconds = [moments[0] + timedelta(seconds=n) for n in range(_SECONDS_A_DAY)]
+        return [each.isoformat() for each in _best(seconds, time_formats, prompt, template)]
+    return [day.date().isoformat() for day in moments]
+
+
+def _best(
+    moments: Sequence[datetime], formats: Sequence[str], prompt: str, template: str
+) -> list[datetime]:
+    by_text = {tuple(map(moment.strftime, formats)): moment for moment in reversed(moments)}
+    order = {moment: n for n, moment in enumerate(moments)}
+    found = {
+        moment: sum(len(text) for text in texts if text in prompt and text not in template)
+        for texts, moment in by_text.items()
+    }
+    ranked = sorted(filter(found.get, found), key=lambda moment: (-found[moment], order[moment]))
+    return ranked[:_MOST_CANDIDATES]

@@ -1,0 +1,1 @@
+from tests.survival.conftest import project as project

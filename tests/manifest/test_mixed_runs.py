@@ -1,0 +1,141 @@
+"""Results of different runs are never mixed: a command refuses, or computes again."""
+
+import json
+import shutil
+from dataclasses import dataclass, replace
+
+import pytest
+
+from mm_conformance import Config
+from mm_conformance.recording import manifest
+from tests.fakes.checks import assert_not_green, wait_for_log
+from tests.fakes.project import TOY
+from tests.manifest.sequences import State, lay_out
+
+FIELDS = {
+    "adapter": "the target's adapter",
+    "kernels": "toy's code in port_kernels",
+    "option": "toy's option image_token",
+    "variable": "toy's variable TOY_BACKEND",
+    "inherited": "toy's inherited variable TOY_KERNEL",
+    "converted": "toy's loaded model files",
+    "model": "the model's files",
+    "media": "case",
+}
+
+
+@pytest.mark.parametrize("edit", FIELDS)
+def test_resume_and_merge_name_what_has_changed(tmp_path, edit):
+    project = lay_out(tmp_path, State())
+    assert project.run("--shard=1/2", "--out", "one").code == 0
+    project = lay_out(tmp_path, State(**{edit: True}))
+    project.run("--shard=2/2", "--out", "two")
+    merged = project.command("merge", "one", "two")
+    resumed = project.run("--shard=1/2", "--out", "one", "--resume")
+    for outcome in (merged, resumed):
+        assert (outcome.code, FIELDS[edit] in outcome.output) == (2, True), outcome.output
+        assert_not_green(outcome.out)
+
+
+def test_shards_may_run_on_other_cards_with_other_credentials(project):
+    for n in (1, 2):
+        variables = [f"--engine-env={name}={n}" for name in ("CUDA_VISIBLE_DEVICES", "HF_TOKEN")]
+        project.env["TOY_CACHE_DIR"] = f"cache-{n}"
+        project.run(f"--shard={n}/2", "--out", n, *variables)
+    assert project.command("merge", 1, 2).code == 0
+
+
+def test_a_new_setting_is_in_the_manifest_until_it_is_marked_as_harmless():
+    @dataclass(frozen=True)
+    class Later(Config):
+        lora: str = "one"
+
+    one, other = manifest.of_settings(Later()), manifest.of_settings(Later(lora="other"))
+    assert manifest.difference(one, other, "target").field == "--lora"
+    assert manifest.of_settings(replace(Later(), load_timeout=1)) == one
+
+
+@pytest.mark.parametrize("command", [["run", "--resume"], ["score", "mm-conformance-out"]])
+def test_an_edited_reference_scores_again(tmp_path, command):
+    assert lay_out(tmp_path, State()).run().code == 0
+    flags = ["--reference=reference.py:Reference"]
+    outcome = lay_out(tmp_path, State(reference=True)).command(*command, *flags)
+    assert (outcome.code, "the reference's code in the adapter" in outcome.output) == (1, True)
+    assert lay_out(tmp_path, State()).command(*command, *flags).code == 0
+
+
+def test_shards_of_two_references_are_not_merged(tmp_path):
+    for n in (1, 2):
+        project = lay_out(tmp_path, State(reference=n == 2))
+        project.run(f"--shard={n}/2", "--out", n)
+    assert "the reference's code" in project.command("merge", 1, 2).output
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["run", "--resume"], ["score", "mm-conformance-out"], ["judge", "mm-conformance-out"]],
+)
+def test_a_recording_keeps_the_policy_that_it_was_last_judged_by(tmp_path, command):
+    project = lay_out(tmp_path, State(noisy=True, loose=True))
+    assert project.run().code == 0
+    assert project.command(*command, "--check=noise").code == 1
+    assert project.command("judge", project.out, "--out", "again").code == 1
+
+
+@pytest.mark.parametrize("file", ["model/toy.json", "reference.py"])
+def test_an_edit_while_the_target_runs_poisons_no_cache(tmp_path, file):
+    project = lay_out(tmp_path, State())
+    process = project.start(delay=0.5)
+    wait_for_log(project, "the toy is loading")
+    lay_out(tmp_path, State(model=file != "reference.py", reference=file == "reference.py"))
+    outcome = project.finish(process)
+    assert (outcome.code, "changed while the run was under way" in outcome.output) == (2, True)
+    assert lay_out(tmp_path, State()).run().code == 0
+
+
+def test_a_targets_own_weights_outlive_the_cache(tmp_path):
+    project = lay_out(tmp_path, State(int8=True, noisy=True))
+    assert project.command("record", "--cache-megabytes=1", "--out", "recorded").code == 0
+    shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+    scored = project.command("score", "recorded")
+    assert (scored.code, "against its own weights" in scored.output) == (1, True)
+    shutil.copy(tmp_path / "recorded/recording.jsonl", tmp_path / "alone.jsonl")
+    without = project.command("score", "alone.jsonl")
+    assert (without.code, "dequantised weights" in without.output) == (2, True)
+    assert_not_green(without.out)
+
+
+def test_declared_weights_need_no_cache_and_leave_nothing_large(tmp_path):
+    project = lay_out(tmp_path, State(int8=True))
+    (tmp_path / "cache").write_text("a file, so that nothing can be written there")
+    assert project.run().code == 0
+    assert list(project.out.glob("*.npz")) == []
+
+
+def test_a_plugin_file_imports_what_lies_beside_it(project):
+    (project.folder / "port").mkdir()
+    shutil.copy(TOY, project.folder / "port/beside.py")
+    (project.folder / "port/engine.py").write_text("from beside import Target\n")
+    assert project.run("--engine=port/engine.py:Target").code == 0
+
+
+def as_the_first_release_wrote_it(recording):
+    added = {"manifest", "date", "excluded", "asked_on", "ranks", "dated_template", "unheard_sound"}
+
+    def older(data):
+        if isinstance(data, dict):
+            return {name: older(item) for name, item in data.items() if name not in added}
+        return list(map(older, data)) if isinstance(data, list) else data
+
+    lines = [older(json.loads(line)) for line in recording.read_text().splitlines()]
+    recording.write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def test_recordings_without_a_manifest_are_still_judged_scored_merged_and_resumed(project):
+    for name, flags in {"1": ["--shard=1/2"], "2": ["--shard=2/2"], "whole": []}.items():
+        project.run(*flags, "--out", name)
+        as_the_first_release_wrote_it(project.folder / name / "recording.jsonl")
+    for command in (["judge", "whole"], ["score", "whole"], ["merge", "1", "2"]):
+        assert project.command(*command).code == 0
+    assert project.run("--resume", "--out", "whole", fault="drift").code == 2
+    assert project.run("--resume", "--out", "whole").code == 0
