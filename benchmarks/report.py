@@ -19,7 +19,7 @@ from PIL import Image
 
 from mm_conformance.cases.discovery import bundled_root
 from mm_conformance.media.previews import preview
-from mm_conformance.query import Media
+from mm_conformance.protocol.query import Media
 from mm_conformance.recording.entries import (
     Planned,
     Preview,

@@ -11,9 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mm_conformance.config import DEFAULT_MODEL
 from mm_conformance.engines import Media, Message, Query, Setup
-from mm_conformance.engines.scoring import Job
-from mm_conformance.engines.transformers import forward, products
-from mm_conformance.engines.transformers.reference import TransformersReference
+from mm_conformance.protocol.reference import Job
+from mm_conformance.reference import forward, products
+from mm_conformance.reference.transformers import TransformersReference
 
 TOKENS = 128
 

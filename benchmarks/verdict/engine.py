@@ -11,8 +11,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from benchmarks.verdict.reference import kept
 from mm_conformance.engines import Media, Query, Setup
-from mm_conformance.engines.transformers import products
 from mm_conformance.engines.transformers.target import TransformersEngine
+from mm_conformance.reference import products
 
 
 class PlantedEngine(TransformersEngine):

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from mm_conformance.codec import digest
-from mm_conformance.engines.protocol import Setup
-from mm_conformance.engines.transformers.memo import EncoderMemo, _fingerprint
-from mm_conformance.engines.transformers.reference import TransformersReference
+from mm_conformance.protocol.engine import Setup
+from mm_conformance.reference.memo import EncoderMemo, _fingerprint
+from mm_conformance.reference.transformers import TransformersReference
 
 
 def kept(label: object, inputs: Any, compute: Callable[[], Any]) -> Any:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mm_conformance.engines.worker.client import Launch, Worker, WorkerError
+from mm_conformance.worker.client import Launch, Worker, WorkerError
 
 
 class _KeptWorker:

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from mm_conformance.engines.device_names import same_device
-from mm_conformance.engines.protocol import UNKNOWN, Answer, EngineInfo, Setup
-from mm_conformance.engines.registry import find_adapter
-from mm_conformance.engines.worker.client import Launch, Worker, WorkerError
 from mm_conformance.judge import structure
-from mm_conformance.precision import parse_precision
-from mm_conformance.query import Media, Message, Query
+from mm_conformance.protocol.device_names import same_device
+from mm_conformance.protocol.engine import UNKNOWN, Answer, EngineInfo, Setup
+from mm_conformance.protocol.precision import parse_precision
+from mm_conformance.protocol.query import Media, Message, Query
 from mm_conformance.redaction import find_secrets
 from mm_conformance.run.target import Generated
+from mm_conformance.worker.client import Launch, Worker, WorkerError
+from mm_conformance.worker.registry import find_adapter
 
 __all__ = ["check_engine"]
 

@@ -13,7 +13,7 @@ from mm_conformance.cases.suite import load_suite
 from mm_conformance.config import CONFIG_FILE, Config, load_config
 from mm_conformance.jsonfile import load_schema
 from mm_conformance.media.decode import decode
-from mm_conformance.precision import parse_precision
+from mm_conformance.protocol.precision import parse_precision
 from tests.components import ROOT
 
 CASES = ROOT / "cases"

@@ -6,7 +6,7 @@ import pytest
 
 from mm_conformance.cases.queries import build_query
 from mm_conformance.errors import InputError
-from mm_conformance.query import Message
+from mm_conformance.protocol.query import Message
 from tests.cases.folder import CaseFolder
 
 ASK = {"prompt": "What?", "asset": "a.png"}

@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from mm_conformance import Config, Target, load_config
-from mm_conformance.engines.registry import installed
 from mm_conformance.first_day import doctor
+from mm_conformance.worker.registry import installed
 from tests.fakes.project import REFERENCE, TARGET, Project
 
 

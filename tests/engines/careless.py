@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from mm_conformance.engines import EngineInfo, Refusal, greedy_decode
-from mm_conformance.engines.protocol import reject_unknown_options
+from mm_conformance.protocol.engine import reject_unknown_options
 
 MISTAKE = os.environ.get("MISTAKE")
 

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from mm_conformance.engines.registry import installed
 from mm_conformance.testing import check_engine
+from mm_conformance.worker.registry import installed
 from tests.components import VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, interpreter
 
 CARELESS = f"{Path(__file__).with_name('careless.py')}:Engine"

@@ -7,10 +7,10 @@ import numpy as np
 from mm_conformance.cases.model import Asset, Case, Request
 from mm_conformance.config import Config, Target
 from mm_conformance.diagnose.findings import assess
-from mm_conformance.engines.protocol import Answer, EngineInfo
-from mm_conformance.engines.scoring import ModelFacts
 from mm_conformance.policy import Policy
-from mm_conformance.query import Message
+from mm_conformance.protocol.engine import Answer, EngineInfo
+from mm_conformance.protocol.query import Message
+from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording import entries
 from mm_conformance.recording.file import Recording
 

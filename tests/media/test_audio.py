@@ -7,7 +7,7 @@ from mm_conformance.media.audio import to_mono
 from mm_conformance.media.decode import decode
 from mm_conformance.media.formats import MediaError
 from mm_conformance.media.previews import preview
-from mm_conformance.query import Media
+from mm_conformance.protocol.query import Media
 from tests.media.samples import picture, pitches, saved, sound, tones
 
 FORMATS = [

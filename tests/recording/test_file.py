@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from mm_conformance.codec import json_leaf, to_data
-from mm_conformance.engines.protocol import Answer
 from mm_conformance.errors import InputError
+from mm_conformance.protocol.engine import Answer
 from mm_conformance.recording.entries import Answered, Failure, Halt, Preview
 from mm_conformance.recording.file import Recording
 from tests.recording.damage import ENTRIES, SAMPLE, as_lines, damaged, judge_or_refuse

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from mm_conformance.config import Config
-from mm_conformance.engines.scoring import Job
-from mm_conformance.engines.worker.client import Worker
-from mm_conformance.precision import Precision
-from mm_conformance.query import Media, Message, Query
+from mm_conformance.protocol.precision import Precision
+from mm_conformance.protocol.query import Media, Message, Query
+from mm_conformance.protocol.reference import Job
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run.reference import CachedReference
 from mm_conformance.run.session import open_session
+from mm_conformance.worker.client import Worker
 from tests.fakes.project import TOY
 
 PIXELS = np.arange(192, dtype=np.uint8).reshape(8, 8, 3)

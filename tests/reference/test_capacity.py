@@ -1,6 +1,6 @@
 import pytest
 
-from mm_conformance.engines.capacity import check_memory, free_memory, usable_cores
+from mm_conformance.capacity import check_memory, free_memory, usable_cores
 
 
 def machine(root, files):

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from mm_conformance.engines import Message, Query, Setup
-from mm_conformance.engines.scoring import Job
-from mm_conformance.engines.transformers import forward, products
-from mm_conformance.engines.transformers.loading import forget_positions, load_model, moved
-from mm_conformance.engines.transformers.reference import TransformersReference
+from mm_conformance.families.loading import forget_positions, load_model, moved
 from mm_conformance.judge.noise import FIXED_FLOOR
 from mm_conformance.media.decode import decode
-from mm_conformance.precision import Precision
+from mm_conformance.protocol.precision import Precision
+from mm_conformance.protocol.reference import Job
+from mm_conformance.reference import forward, products
+from mm_conformance.reference.transformers import TransformersReference
 from tests import miniatures
 from tests.components import ROOT, SMOLVLM, WHISPER
 

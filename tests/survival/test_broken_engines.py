@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from mm_conformance.engines.worker.logs import log_tail
+from mm_conformance.worker.logs import log_tail
 from tests.fakes.checks import assert_not_green, wait_for_log
 from tests.fakes.project import wait_until
 

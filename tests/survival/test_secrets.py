@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from mm_conformance.engines.worker import guardian
 from mm_conformance.redaction import find_secrets, masked, redact
+from mm_conformance.worker import guardian
 from tests.fakes.project import TOY
 
 SECRETS = {

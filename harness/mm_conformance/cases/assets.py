@@ -13,7 +13,7 @@ from mm_conformance.cases.download import download
 from mm_conformance.cases.model import Asset
 from mm_conformance.media.decode import decode, has_sound
 from mm_conformance.media.formats import MediaError
-from mm_conformance.query import Modality
+from mm_conformance.protocol.query import Modality
 
 # In "assets\new.png", JSON has already taken the backslash and the letter for one character.
 _WINDOWS_SEPARATORS = str.maketrans(

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from mm_conformance.codec import digest
 from mm_conformance.policy import Check
-from mm_conformance.query import Message, Modality
+from mm_conformance.protocol.query import Message, Modality
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from mm_conformance.cases.model import Asset, Case, Request
 from mm_conformance.errors import InputError
 from mm_conformance.media.decode import decode, resized
 from mm_conformance.media.formats import MediaError
-from mm_conformance.query import Media, Query
+from mm_conformance.protocol.query import Media, Query
 
 
 def build_query(case: Case, request: Request, engine: str) -> Query:

@@ -16,7 +16,7 @@ from mm_conformance.errors import InputError
 from mm_conformance.jsonfile import read_checked
 from mm_conformance.media.formats import MediaError
 from mm_conformance.media.images import scaled_size
-from mm_conformance.query import Message
+from mm_conformance.protocol.query import Message
 
 _LARGEST_EDGE_OPTION = 16384
 

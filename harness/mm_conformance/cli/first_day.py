@@ -25,9 +25,9 @@ def init(folder: Path, engine: str | None, device: str | None, model: str | None
     Example:
       mm-conformance init --engine vllm --device cuda
     """
-    from mm_conformance.engines.registry import find_adapter
     from mm_conformance.first_day.doctor import accelerators
     from mm_conformance.first_day.starter import starter_files, write_new
+    from mm_conformance.worker.registry import find_adapter
 
     engine = engine or DEFAULT_ENGINE
     find_adapter(engine, "engine")

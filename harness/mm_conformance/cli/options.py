@@ -10,10 +10,10 @@ from mm_conformance import limits
 from mm_conformance.cli.container import PRESET_NAMES
 from mm_conformance.config import CONFIG_FILE, DEFAULT_ENGINE, DEFAULT_MODEL, DEFAULT_OUT, Config
 from mm_conformance.policy import WEAKNESSES, Check
-from mm_conformance.precision import DTYPES
+from mm_conformance.protocol.precision import DTYPES
 
 if TYPE_CHECKING:
-    from mm_conformance.engines.registry import Role
+    from mm_conformance.worker.registry import Role
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -39,7 +39,7 @@ def _completions(names: Callable[[], Iterable[str]]) -> Callable[..., list[str]]
 
 
 def _adapters(role: "Role") -> Iterable[str]:
-    from mm_conformance.engines.registry import installed
+    from mm_conformance.worker.registry import installed
 
     return installed(role)
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mm_conformance.config import CONFIG_FILE, SELF_REFERENCE, Config, Target, load_config
-from mm_conformance.engines.registry import installed
 from mm_conformance.errors import InputError
 from mm_conformance.jsonfile import suggest
 from mm_conformance.policy import Policy
+from mm_conformance.worker.registry import installed
 
 T = TypeVar("T", Config, Target, Policy)
 Flags = Mapping[str, Any]

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from mm_conformance.engines.scoring import Job
-from mm_conformance.precision import Precision
-from mm_conformance.query import Media, Modality
+from mm_conformance.protocol.precision import Precision
+from mm_conformance.protocol.query import Media, Modality
+from mm_conformance.protocol.reference import Job
 
 Variants = Iterator[tuple[str, Job]]
 

@@ -12,7 +12,7 @@ from mm_conformance.diagnose.stages import steps_to_prefill
 from mm_conformance.judge.request import Judgement
 from mm_conformance.media.audio import to_mono
 from mm_conformance.media.blank import blanked
-from mm_conformance.query import Media, Message, Query
+from mm_conformance.protocol.query import Media, Message, Query
 
 _FEWEST_TOKENS, _MOST_TOKENS = 24, 160
 _LONGEST_CONTROL = 1024

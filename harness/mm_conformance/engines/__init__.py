@@ -1,7 +1,9 @@
-"""What an engine adapter is written against. Only the names in `__all__` are public."""
+"""What an engine adapter is written against. Public: `Prompter` and the names in `__all__`."""
 
-from mm_conformance.engines.greedy import greedy_decode
-from mm_conformance.engines.protocol import (
+import importlib
+from typing import TYPE_CHECKING
+
+from mm_conformance.protocol.engine import (
     Answer,
     Engine,
     EngineInfo,
@@ -10,8 +12,21 @@ from mm_conformance.engines.protocol import (
     SetupError,
     read_options,
 )
-from mm_conformance.query import Media, Message, Query
+from mm_conformance.protocol.greedy import greedy_decode
+from mm_conformance.protocol.query import Media, Message, Query
 
+if TYPE_CHECKING:
+    from mm_conformance.families.prompting import Prompter as Prompter
+else:
+
+    def __getattr__(name):
+        """`Prompter` loads on first use, since it needs transformers and an engine may not."""
+        if name != "Prompter":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module("mm_conformance.families.prompting").Prompter
+
+
+# Without `Prompter`, which is public too, so that `import *` needs no transformers.
 __all__ = [
     "Answer",
     "Engine",

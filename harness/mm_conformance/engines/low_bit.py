@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mm_conformance.engines.protocol import SetupError
-from mm_conformance.precision import Precision
+from mm_conformance.protocol.engine import SetupError
+from mm_conformance.protocol.precision import Precision
 
 
 def kept_modules(model: Any, precision: Precision, asked: Sequence[str] | None) -> list[str]:

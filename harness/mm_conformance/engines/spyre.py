@@ -9,8 +9,8 @@ import sendnn_inference
 from vllm.platforms import current_platform
 
 from mm_conformance.engines.ports import LOOPBACK, free_port
-from mm_conformance.engines.protocol import Setup, SetupError, versions_of
 from mm_conformance.engines.vllm import VllmEngine
+from mm_conformance.protocol.engine import Setup, SetupError, versions_of
 
 _BACKEND = "SENDNN_INFERENCE_DYNAMO_BACKEND"
 _DEVICES = {"sendnn": "spyre", "eager": "cpu"}

@@ -14,9 +14,9 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal import utils as vllm_media
 from vllm.platforms import current_platform
 
-from mm_conformance.engines.device_names import same_device
-from mm_conformance.engines.prompting import Prompter, as_image, timing
-from mm_conformance.engines.protocol import (
+from mm_conformance.families.prompting import Prompter, as_image, timing
+from mm_conformance.protocol.device_names import same_device
+from mm_conformance.protocol.engine import (
     Answer,
     EngineInfo,
     Refusal,
@@ -24,7 +24,7 @@ from mm_conformance.engines.protocol import (
     SetupError,
     versions_of,
 )
-from mm_conformance.query import Media, Query
+from mm_conformance.protocol.query import Media, Query
 
 # Older releases reject a request with a ValueError.
 _REJECTION: type[Exception] = getattr(vllm_errors, "VLLMClientError", ValueError)

@@ -11,12 +11,12 @@ from pathlib import Path
 import docker
 from docker.errors import DockerException
 
+from mm_conformance.capacity import free_memory, usable_cores
 from mm_conformance.config import SELF_REFERENCE, Config, Target
 from mm_conformance.container.presets import PRESETS, missing_device, preset_for
-from mm_conformance.engines.capacity import free_memory, usable_cores
-from mm_conformance.engines.registry import Role, find_adapter, installed
-from mm_conformance.engines.worker.client import find_python
 from mm_conformance.errors import InputError
+from mm_conformance.worker.client import find_python
+from mm_conformance.worker.registry import Role, find_adapter, installed
 
 # The modules that each built-in adapter imports, and how to get them.
 _NEEDS = {

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mm_conformance.engines.protocol import Answer
-from mm_conformance.engines.scoring import KEPT_IDS
 from mm_conformance.judge.verdicts import Flaw
+from mm_conformance.protocol.engine import Answer
+from mm_conformance.protocol.reference import KEPT_IDS
 from mm_conformance.recording.entries import BEST, CHOSEN, END, Scores
 
 

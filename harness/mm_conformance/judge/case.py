@@ -9,7 +9,6 @@ import numpy as np
 from mm_conformance.cases.model import Case, Request
 from mm_conformance.cases.suite import all_tags
 from mm_conformance.config import SELF_REFERENCE, Target
-from mm_conformance.engines.scoring import ModelFacts
 from mm_conformance.judge import agreement, noise, structure
 from mm_conformance.judge.budgets import over_budget, timing_of
 from mm_conformance.judge.excuses import Diagnose, excused, unless_expected_to_fail
@@ -17,6 +16,7 @@ from mm_conformance.judge.request import Judgement, depends_on_media, divergence
 from mm_conformance.judge.subject import Subject
 from mm_conformance.judge.verdicts import CaseResult, Flaw, Noise
 from mm_conformance.policy import WEAKNESSES, Policy
+from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording.entries import Answered, CaseEntry, Failure, Rescored
 
 E = TypeVar("E", Answered, Rescored, Failure)

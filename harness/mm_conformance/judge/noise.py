@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_conformance.engines.protocol import Answer
 from mm_conformance.judge.verdicts import Flaw
-from mm_conformance.precision import Precision
+from mm_conformance.protocol.engine import Answer
+from mm_conformance.protocol.precision import Precision
 from mm_conformance.recording.entries import BEST, CHOSEN, END, TOP
 
 FEWEST_LOGPROBS = 5

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mm_conformance.engines.protocol import Answer
-from mm_conformance.engines.scoring import ModelFacts
 from mm_conformance.judge import agreement, noise, structure
 from mm_conformance.judge.verdicts import Candidate, Divergence, Flaw
 from mm_conformance.policy import Policy
-from mm_conformance.precision import Precision
+from mm_conformance.protocol.engine import Answer
+from mm_conformance.protocol.precision import Precision
+from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording.entries import BEST, BEST_COUNT, TOP, Scores
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from mm_conformance.engines.protocol import Answer
-from mm_conformance.engines.scoring import ModelFacts
 from mm_conformance.judge.verdicts import Flaw
+from mm_conformance.protocol.engine import Answer
+from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording.entries import Scores
 
 # Logprobs that an engine rounds to 16 bits can add up to a little more than 1.

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import matches, parse_shard
 from mm_conformance.config import Target
-from mm_conformance.engines.device_names import same_device
-from mm_conformance.engines.protocol import EngineInfo
 from mm_conformance.judge.bias import common_bias
 from mm_conformance.judge.case import judge_case, weak_evidence
 from mm_conformance.judge.excuses import applies, excuses_a_crash
@@ -15,6 +13,8 @@ from mm_conformance.judge.notes import case_notes, run_notes, target_notes
 from mm_conformance.judge.subject import Subject, subjects
 from mm_conformance.judge.verdicts import CaseResult, Problem, Results
 from mm_conformance.policy import Policy
+from mm_conformance.protocol.device_names import same_device
+from mm_conformance.protocol.engine import EngineInfo
 from mm_conformance.recording.entries import CaseEntry, Crash, Halt, Planned, Time
 from mm_conformance.recording.file import Recording
 

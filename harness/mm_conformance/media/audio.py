@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from mm_conformance import limits
 from mm_conformance.media.formats import MediaError, cut_off, open_container
 from mm_conformance.media.playback import Playback, damage_notes
-from mm_conformance.query import Media
+from mm_conformance.protocol.query import Media
 
 _MIME_TYPES = {"mp3": "audio/mpeg", "mov": "audio/mp4", "matroska": "audio/webm"}
 _RIFF_BYTE_ORDERS: dict[bytes, Literal["little", "big"]] = {

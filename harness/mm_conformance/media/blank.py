@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mm_conformance.query import Media
+from mm_conformance.protocol.query import Media
 
 
 def blanked(item: Media) -> Media:

@@ -8,7 +8,7 @@ from mm_conformance.media import images
 from mm_conformance.media.audio import decode_audio
 from mm_conformance.media.formats import MediaError, open_container, reject_impostors
 from mm_conformance.media.video import decode_animation, decode_video, moving_stream
-from mm_conformance.query import Media
+from mm_conformance.protocol.query import Media
 
 
 def decode(content: bytes, num_frames: int | None = None, *, sound_track: bool = False) -> Media:

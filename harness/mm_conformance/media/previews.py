@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from mm_conformance.media.audio import to_mono
-from mm_conformance.query import Media
+from mm_conformance.protocol.query import Media
 
 _PICTURE_EDGE = 384
 _FRAME_EDGE = 160

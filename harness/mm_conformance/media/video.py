@@ -12,7 +12,7 @@ from mm_conformance import limits
 from mm_conformance.media.formats import MediaError, cut_off, open_container
 from mm_conformance.media.images import check_pixels, on_white
 from mm_conformance.media.playback import Playback, damage_notes
-from mm_conformance.query import Media
+from mm_conformance.protocol.query import Media
 
 DEFAULT_FRAMES = 8
 _COVER_ART = 0x400

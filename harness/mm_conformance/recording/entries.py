@@ -6,8 +6,8 @@ from typing import Literal
 from mm_conformance.cases.model import Asset, Case
 from mm_conformance.codec import IdTable, LogprobTable
 from mm_conformance.config import Config
-from mm_conformance.engines.protocol import Answer, EngineInfo
-from mm_conformance.engines.scoring import ModelFacts
+from mm_conformance.protocol.engine import Answer, EngineInfo
+from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording.manifest import Manifest
 
 FORMAT = 1

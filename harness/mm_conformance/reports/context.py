@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from mm_conformance.config import DEFAULT_ENGINE, DEFAULT_MODEL, Config, Target
-from mm_conformance.engines.protocol import EngineInfo
 from mm_conformance.judge.verdicts import CaseResult
 from mm_conformance.policy import Policy
+from mm_conformance.protocol.engine import EngineInfo
 from mm_conformance.recording.entries import ReferenceLoaded, TargetLoaded
 from mm_conformance.recording.file import Recording
 from mm_conformance.redaction import MASK

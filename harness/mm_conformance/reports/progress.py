@@ -10,9 +10,9 @@ from typing import TextIO
 
 import click
 
-from mm_conformance.engines.worker.logs import log_size
 from mm_conformance.judge.verdicts import CaseResult
 from mm_conformance.reports.escape import log_safe, one_line, shorten
+from mm_conformance.worker.logs import log_size
 
 _COLOURS = {"pass": "green", "fail": "red", "xpass": "red", "error": "yellow"}
 _PLAIN_INTERVAL = 20

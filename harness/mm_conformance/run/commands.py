@@ -7,11 +7,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from mm_conformance.capacity import usable_cores
 from mm_conformance.cases.model import Case
 from mm_conformance.config import SELF_REFERENCE, Config, Target
 from mm_conformance.diagnose.findings import assess
-from mm_conformance.engines.capacity import usable_cores
-from mm_conformance.engines.worker.client import WorkerError
 from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.judge.verdicts import Problem, Results
 from mm_conformance.recording.entries import TargetLoaded
@@ -30,6 +29,7 @@ from mm_conformance.run.reference import CachedReference
 from mm_conformance.run.relocation import cases_on_this_machine
 from mm_conformance.run.rescorer import Rescorer
 from mm_conformance.run.session import Session
+from mm_conformance.worker.client import WorkerError
 
 _CORES_TO_SPARE = 4
 

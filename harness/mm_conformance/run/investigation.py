@@ -12,7 +12,6 @@ from mm_conformance.diagnose.failing import Failing, failing_request
 from mm_conformance.diagnose.findings import stage_from_probes
 from mm_conformance.diagnose.stages import WITH_MEDIA, coarse_stage, fine_stage
 from mm_conformance.diagnose.symptoms import stage_from_answer
-from mm_conformance.engines.worker.client import WorkerError
 from mm_conformance.judge.case import judge_attempts
 from mm_conformance.judge.excuses import awaited_diagnosis
 from mm_conformance.judge.subject import Subject, subjects
@@ -22,6 +21,7 @@ from mm_conformance.run.prober import Prober
 from mm_conformance.run.rescorer import Rescorer
 from mm_conformance.run.session import Session
 from mm_conformance.run.trials import OutOfTime, TrialRunner
+from mm_conformance.worker.client import WorkerError
 
 # The stages of the hypotheses that are still open once the probes have shown a stage.
 _OPEN_AFTER: dict[str, Sequence[str]] = {

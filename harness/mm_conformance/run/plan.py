@@ -8,10 +8,8 @@ from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import load_selection, shard
 from mm_conformance.codec import digest
 from mm_conformance.config import SELF_REFERENCE, Config, Target
-from mm_conformance.engines.registry import find_adapter
-from mm_conformance.engines.worker.client import find_python
 from mm_conformance.errors import InputError
-from mm_conformance.precision import parse_precision
+from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.recording import manifest
 from mm_conformance.recording.entries import FORMAT, Header
 from mm_conformance.redaction import masked
@@ -19,6 +17,8 @@ from mm_conformance.run.dates import today
 from mm_conformance.run.identity import file_hash
 from mm_conformance.run.recorder import sends_embeddings
 from mm_conformance.version import VERSION
+from mm_conformance.worker.client import find_python
+from mm_conformance.worker.registry import find_adapter
 
 
 @dataclass(frozen=True)

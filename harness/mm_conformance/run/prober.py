@@ -11,10 +11,9 @@ from mm_conformance.diagnose import probes
 from mm_conformance.diagnose.failing import Failing
 from mm_conformance.diagnose.findings import recorded
 from mm_conformance.diagnose.stages import SHARED_PROBES, Observe
-from mm_conformance.engines.protocol import Answer
-from mm_conformance.engines.worker.client import WorkerError
 from mm_conformance.judge.request import Judgement, judge_numbers
-from mm_conformance.query import Query
+from mm_conformance.protocol.engine import Answer
+from mm_conformance.protocol.query import Query
 from mm_conformance.recording.entries import Probe, Scores
 from mm_conformance.recording.file import Recording
 from mm_conformance.run.dates import today_in_utc
@@ -23,6 +22,7 @@ from mm_conformance.run.recorder import target_queries
 from mm_conformance.run.scoring import Scorer
 from mm_conformance.run.session import Session
 from mm_conformance.run.target import RunningTarget
+from mm_conformance.worker.client import WorkerError
 
 # A slow load must leave the hypotheses some of the budget.
 _SHARE_FOR_LOADING = 0.6

@@ -6,15 +6,14 @@ from dataclasses import replace
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.queries import build_query
 from mm_conformance.config import SELF_REFERENCE, Config, Target
-from mm_conformance.engines.protocol import TOP_K, EngineInfo
-from mm_conformance.engines.worker.client import WorkerError
 from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.judge.case import latest, skip_reason
 from mm_conformance.judge.excuses import excuses_a_crash
 from mm_conformance.judge.subject import subject_of
 from mm_conformance.media.blank import blanked
-from mm_conformance.precision import parse_precision
-from mm_conformance.query import Message, Query
+from mm_conformance.protocol.engine import TOP_K, EngineInfo
+from mm_conformance.protocol.precision import parse_precision
+from mm_conformance.protocol.query import Message, Query
 from mm_conformance.recording.entries import Answered, Failure, Halt, TargetLoaded
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.manifest import Manifest, difference, of_weights
@@ -23,6 +22,7 @@ from mm_conformance.run.dates import today_in_utc
 from mm_conformance.run.reference import CachedReference
 from mm_conformance.run.session import MOST_FAILURES_IN_A_ROW, Session, timed
 from mm_conformance.run.target import AnotherEngine, RunningTarget
+from mm_conformance.worker.client import WorkerError
 
 
 def sends_embeddings(case: Case) -> bool:

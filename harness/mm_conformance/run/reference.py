@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 
 from mm_conformance.codec import Array, MalformedError, digest, from_data, to_data
 from mm_conformance.config import SELF_REFERENCE
-from mm_conformance.engines.protocol import Answer, EngineInfo, Setup
-from mm_conformance.engines.registry import find_adapter
-from mm_conformance.engines.scoring import Job, ModelFacts, Scored
-from mm_conformance.engines.worker.client import Worker, WorkerError
-from mm_conformance.query import Media, Message, Query
+from mm_conformance.protocol.engine import Answer, EngineInfo, Setup
+from mm_conformance.protocol.query import Media, Message, Query
+from mm_conformance.protocol.reference import Job, ModelFacts, Scored
 from mm_conformance.recording.entries import ReferenceLoaded
 from mm_conformance.recording.manifest import Manifest, difference, of_reference
 from mm_conformance.run.identity import ModelFiles, hub_commit, model_files
 from mm_conformance.run.session import Session
 from mm_conformance.run.target import Generated
+from mm_conformance.worker.client import Worker, WorkerError
+from mm_conformance.worker.registry import find_adapter
 
 T = TypeVar("T")
 

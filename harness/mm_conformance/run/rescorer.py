@@ -9,14 +9,13 @@ from pathlib import Path
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.queries import load_media
 from mm_conformance.config import SELF_REFERENCE, Target
-from mm_conformance.engines.protocol import Answer
-from mm_conformance.engines.worker.client import WorkerError
 from mm_conformance.judge.agreement import first_other_token
 from mm_conformance.judge.case import judge_case, latest, skip_reason
 from mm_conformance.judge.subject import subject_of
 from mm_conformance.media.previews import preview
-from mm_conformance.precision import parse_precision
-from mm_conformance.query import Query
+from mm_conformance.protocol.engine import Answer
+from mm_conformance.protocol.precision import parse_precision
+from mm_conformance.protocol.query import Query
 from mm_conformance.recording.entries import (
     Answered,
     Failure,
@@ -36,6 +35,7 @@ from mm_conformance.run.recorder import raw_queries
 from mm_conformance.run.reference import CachedReference
 from mm_conformance.run.scoring import Scorer
 from mm_conformance.run.session import MOST_FAILURES_IN_A_ROW, Session
+from mm_conformance.worker.client import WorkerError
 
 
 class Rescorer:

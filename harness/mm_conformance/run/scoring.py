@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_conformance.engines.protocol import Answer, EngineInfo
-from mm_conformance.engines.scoring import KEPT_IDS, Job, Scored
-from mm_conformance.engines.worker.client import WorkerError
 from mm_conformance.judge.structure import first_prompt_difference
 from mm_conformance.media.audio import to_mono
 from mm_conformance.media.blank import blanked
 from mm_conformance.media.images import on_white
-from mm_conformance.precision import Precision
-from mm_conformance.query import Query
+from mm_conformance.protocol.engine import Answer, EngineInfo
+from mm_conformance.protocol.precision import Precision
+from mm_conformance.protocol.query import Query
+from mm_conformance.protocol.reference import KEPT_IDS, Job, Scored
 from mm_conformance.recording.entries import BEST, BEST_COUNT, CHOSEN, END, Scores
 from mm_conformance.run.dates import dates_in, days_around
 from mm_conformance.run.own_weights import missing_weights
 from mm_conformance.run.reference import CachedReference, logprobs_at
+from mm_conformance.worker.client import WorkerError
 
 
 @dataclass(frozen=True)

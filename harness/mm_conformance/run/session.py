@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Literal
 
 from mm_conformance.config import Config
-from mm_conformance.engines.worker.client import Launch, Worker
 from mm_conformance.recording.entries import Time
 from mm_conformance.recording.file import Recording
 from mm_conformance.redaction import find_secrets
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run.cache import Cache
 from mm_conformance.run.out_folder import log_path
+from mm_conformance.worker.client import Launch, Worker
 
 MOST_FAILURES_IN_A_ROW = 3
 

@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mm_conformance.config import Target
-from mm_conformance.engines.protocol import TOP_K, Answer, EngineInfo, Setup
-from mm_conformance.engines.registry import find_adapter
-from mm_conformance.engines.worker.client import Worker, WorkerError
 from mm_conformance.judge.whole import mismatch
 from mm_conformance.media.audio import to_mono
-from mm_conformance.precision import parse_precision
-from mm_conformance.query import Media, Query
+from mm_conformance.protocol.engine import TOP_K, Answer, EngineInfo, Setup
+from mm_conformance.protocol.precision import parse_precision
+from mm_conformance.protocol.query import Media, Query
 from mm_conformance.recording.entries import Crash, During, TargetLoaded
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.manifest import difference, of_engine, of_engine_process
@@ -20,6 +18,8 @@ from mm_conformance.recording.provenance import manifest_of
 from mm_conformance.run.identity import file_hash, hub_commit, model_files
 from mm_conformance.run.own_weights import weights_path
 from mm_conformance.run.session import Session
+from mm_conformance.worker.client import Worker, WorkerError
+from mm_conformance.worker.registry import find_adapter
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,14 @@ from mm_conformance.config import Target
 from mm_conformance.diagnose.causes import fits, is_promising, sole_cause
 from mm_conformance.diagnose.failing import Failing
 from mm_conformance.diagnose.hypotheses import HYPOTHESES, Hypothesis, Scene
-from mm_conformance.engines.scoring import Job
-from mm_conformance.engines.worker.client import WorkerError
 from mm_conformance.media.images import decode_image, open_image
-from mm_conformance.query import Media, Query
+from mm_conformance.protocol.query import Media, Query
+from mm_conformance.protocol.reference import Job
 from mm_conformance.recording.entries import TOP, Scores, Trial
 from mm_conformance.recording.file import Recording
 from mm_conformance.run.history import likely_sources
 from mm_conformance.run.scoring import Scorer
+from mm_conformance.worker.client import WorkerError
 
 
 class OutOfTime(Exception):

@@ -8,11 +8,11 @@ import torch
 from fms.utils import generation
 
 from mm_conformance.engines.fms.loading import decoder_input, embedding_of
-from mm_conformance.engines.greedy import Transcript
-from mm_conformance.engines.prompting import Prompter
-from mm_conformance.engines.protocol import Answer
-from mm_conformance.engines.transformers.loading import moved
-from mm_conformance.query import Query
+from mm_conformance.families.loading import moved
+from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.engine import Answer
+from mm_conformance.protocol.greedy import Transcript
+from mm_conformance.protocol.query import Query
 
 
 class _Finished(Exception):

@@ -12,8 +12,8 @@ import torch
 from fms.models import get_model
 from fms.models.hf.utils import infer_model_configuration
 
-from mm_conformance.engines.prompting import Prompter
-from mm_conformance.engines.protocol import Setup, SetupError
+from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.engine import Setup, SetupError
 
 # SigLIP's pooling head: FMS always builds one, and a language model never reads it.
 _UNREAD = "vision_tower.head."

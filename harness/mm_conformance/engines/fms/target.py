@@ -6,10 +6,10 @@ from typing import Any
 
 from mm_conformance.engines.fms.generation import generate
 from mm_conformance.engines.fms.loading import embedding_of, language_model, load_model
-from mm_conformance.engines.prompting import Prompter
-from mm_conformance.engines.protocol import Answer, EngineInfo, Setup, read_options, versions_of
-from mm_conformance.engines.transformers.devices import allow_tf32, devices_of, find_device
-from mm_conformance.query import Query
+from mm_conformance.families.devices import allow_tf32, devices_of, find_device
+from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.engine import Answer, EngineInfo, Setup, read_options, versions_of
+from mm_conformance.protocol.query import Query
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 
 from mm_conformance.codec import Array
-from mm_conformance.engines.protocol import Refusal, SetupError
+from mm_conformance.protocol.engine import Refusal, SetupError
 
 _SUFFIX = "ExecutionProvider"
 _CPU = f"CPU{_SUFFIX}"

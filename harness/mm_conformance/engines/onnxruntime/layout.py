@@ -4,7 +4,7 @@ from pathlib import Path
 
 import huggingface_hub
 
-from mm_conformance.engines.protocol import Setup, SetupError
+from mm_conformance.protocol.engine import Setup, SetupError
 
 DECODER, EMBEDDING, ENCODER = "decoder_model_merged", "embed_tokens", "encoder_model"
 VISION_ENCODER, WHOLE_MODEL = "vision_encoder", "model"

@@ -8,12 +8,11 @@ import numpy as np
 import onnxruntime
 
 from mm_conformance.codec import Array
-from mm_conformance.engines.device_names import DEVICE_NAMES
-from mm_conformance.engines.greedy import greedy_decode
 from mm_conformance.engines.onnxruntime import layout
 from mm_conformance.engines.onnxruntime.graph import Graph, Provider, find_provider
-from mm_conformance.engines.prompting import Prompter
-from mm_conformance.engines.protocol import (
+from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.device_names import DEVICE_NAMES
+from mm_conformance.protocol.engine import (
     UNKNOWN,
     Answer,
     EngineInfo,
@@ -23,7 +22,8 @@ from mm_conformance.engines.protocol import (
     read_options,
     versions_of,
 )
-from mm_conformance.query import Query
+from mm_conformance.protocol.greedy import greedy_decode
+from mm_conformance.protocol.query import Query
 
 _PAST, _PRESENT = "past_key_values.", "present."
 

@@ -9,9 +9,9 @@ from typing import Any
 from PIL import Image
 
 from mm_conformance.codec import Array
-from mm_conformance.engines.prompting import Prompter, timing
-from mm_conformance.engines.protocol import Refusal
-from mm_conformance.query import Media, Message, Query
+from mm_conformance.families.prompting import Prompter, timing
+from mm_conformance.protocol.engine import Refusal
+from mm_conformance.protocol.query import Media, Message, Query
 
 _WAV_FLOAT = 3
 _PLAIN_GREEDY = {

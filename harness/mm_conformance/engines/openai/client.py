@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mm_conformance.engines.ports import LOOPBACK
-from mm_conformance.engines.protocol import Refusal, SetupError
+from mm_conformance.protocol.engine import Refusal, SetupError
 
 _PROBE_SECONDS = 10
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from mm_conformance.engines.protocol import Answer, Refusal
-from mm_conformance.query import Query
+from mm_conformance.protocol.engine import Answer, Refusal
+from mm_conformance.protocol.query import Query
 
 
 @dataclass

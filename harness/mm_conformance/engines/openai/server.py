@@ -6,7 +6,7 @@ import subprocess
 import time
 
 from mm_conformance.engines.openai.client import Client, ServerError
-from mm_conformance.engines.protocol import SetupError
+from mm_conformance.protocol.engine import SetupError
 
 _POLL_SECONDS = 0.25
 _STOP_SECONDS = 8

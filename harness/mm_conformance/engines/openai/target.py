@@ -10,8 +10,8 @@ from typing import Any
 from mm_conformance.engines.openai import bodies, replies, server
 from mm_conformance.engines.openai.client import Client, ServerError
 from mm_conformance.engines.ports import LOOPBACK, free_port
-from mm_conformance.engines.prompting import Prompter
-from mm_conformance.engines.protocol import (
+from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.engine import (
     UNKNOWN,
     Answer,
     EngineInfo,
@@ -19,7 +19,7 @@ from mm_conformance.engines.protocol import (
     SetupError,
     read_options,
 )
-from mm_conformance.query import Query
+from mm_conformance.protocol.query import Query
 
 _MOST_LOGPROBS = 20
 # A transcript is cut here, since the server does not say whether it met the limit.

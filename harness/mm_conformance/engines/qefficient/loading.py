@@ -8,8 +8,8 @@ import QEfficient
 import torch
 import transformers
 
-from mm_conformance.engines.protocol import Setup, SetupError
 from mm_conformance.engines.qefficient.options import Options, paths
+from mm_conformance.protocol.engine import Setup, SetupError
 
 
 def text_config(config: Any) -> Any:

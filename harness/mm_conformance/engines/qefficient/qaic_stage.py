@@ -9,9 +9,9 @@ from QEfficient.generation import cloud_infer
 from QEfficient.generation.text_generation_inference import get_compilation_dims
 
 from mm_conformance.codec import Array
-from mm_conformance.engines.protocol import UNKNOWN, SetupError
 from mm_conformance.engines.qefficient.options import Options
 from mm_conformance.engines.qefficient.program import Program, Shapes
+from mm_conformance.protocol.engine import UNKNOWN, SetupError
 
 _RETAINED = "RetainedState"
 

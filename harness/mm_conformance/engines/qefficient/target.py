@@ -10,9 +10,15 @@ import numpy as np
 import QEfficient
 
 from mm_conformance.codec import Array
-from mm_conformance.engines.greedy import Transcript
-from mm_conformance.engines.prompting import Prompter
-from mm_conformance.engines.protocol import (
+from mm_conformance.engines.qefficient import qaic_stage
+from mm_conformance.engines.qefficient.decoding import Request, decode
+from mm_conformance.engines.qefficient.loading import export, fresh_folder, load_model
+from mm_conformance.engines.qefficient.onnx_stage import onnx_program
+from mm_conformance.engines.qefficient.options import Options, paths
+from mm_conformance.engines.qefficient.program import Program, Shapes
+from mm_conformance.engines.qefficient.pytorch_stage import pytorch_program
+from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.engine import (
     Answer,
     EngineInfo,
     Refusal,
@@ -21,14 +27,8 @@ from mm_conformance.engines.protocol import (
     read_options,
     versions_of,
 )
-from mm_conformance.engines.qefficient import qaic_stage
-from mm_conformance.engines.qefficient.decoding import Request, decode
-from mm_conformance.engines.qefficient.loading import export, fresh_folder, load_model
-from mm_conformance.engines.qefficient.onnx_stage import onnx_program
-from mm_conformance.engines.qefficient.options import Options, paths
-from mm_conformance.engines.qefficient.program import Program, Shapes
-from mm_conformance.engines.qefficient.pytorch_stage import pytorch_program
-from mm_conformance.query import Media, Message, Query
+from mm_conformance.protocol.greedy import Transcript
+from mm_conformance.protocol.query import Media, Message, Query
 
 _ALONG_THE_PROMPT = ("input_ids", "attention_mask", "cross_attention_mask", "token_type_ids")
 

@@ -1,1 +1,1 @@
-"""transformers, as a target on any torch device and as the reference on the CPU."""
+"""transformers as the engine under test."""

@@ -5,17 +5,17 @@ from typing import Any
 
 import transformers
 
-from mm_conformance.engines.prompting import Prompter
-from mm_conformance.engines.protocol import Answer, EngineInfo, Setup, SetupError, versions_of
-from mm_conformance.engines.transformers.devices import (
+from mm_conformance.families.devices import (
     allow_tf32,
     devices_of,
     dtype_of,
     find_device,
 )
-from mm_conformance.engines.transformers.generation import generate
-from mm_conformance.engines.transformers.loading import load_model, transformers_version
-from mm_conformance.query import Query
+from mm_conformance.families.generation import generate
+from mm_conformance.families.loading import load_model, transformers_version
+from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.engine import Answer, EngineInfo, Setup, SetupError, versions_of
+from mm_conformance.protocol.query import Query
 
 
 class TransformersEngine:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from mm_conformance.capacity import usable_cores
 from mm_conformance.codec import Array
-from mm_conformance.engines.capacity import usable_cores
 from mm_conformance.engines.fms.generation import generate
 from mm_conformance.engines.fms.loading import (
     decoder_input,
@@ -16,14 +16,14 @@ from mm_conformance.engines.fms.loading import (
     load_model,
 )
 from mm_conformance.engines.fms.target import describe
-from mm_conformance.engines.prompting import Prompter
-from mm_conformance.engines.protocol import TOP_K, Answer, Refusal, Setup
-from mm_conformance.engines.scoring import Job
-from mm_conformance.engines.transformers.loading import moved
-from mm_conformance.engines.transformers.reference import TransformersReference, model_facts
-from mm_conformance.engines.transformers.twin import Arithmetic, build_twin
-from mm_conformance.precision import Precision
-from mm_conformance.query import Query
+from mm_conformance.families.loading import moved
+from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.engine import TOP_K, Answer, Refusal, Setup
+from mm_conformance.protocol.precision import Precision
+from mm_conformance.protocol.query import Query
+from mm_conformance.protocol.reference import Job
+from mm_conformance.reference.transformers import TransformersReference, model_facts
+from mm_conformance.reference.twin import Arithmetic, build_twin
 
 
 class FmsReference(TransformersReference):

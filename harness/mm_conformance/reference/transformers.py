@@ -9,25 +9,25 @@ import numpy as np
 import torch
 import transformers
 
+from mm_conformance.capacity import check_memory, usable_cores
 from mm_conformance.codec import Array, IdTable, digest
-from mm_conformance.engines.capacity import check_memory, usable_cores
-from mm_conformance.engines.cuts import refuse_cut_media
-from mm_conformance.engines.prompting import Prompter
-from mm_conformance.engines.protocol import TOP_K, Answer, EngineInfo, Setup, versions_of
-from mm_conformance.engines.scoring import KEPT_IDS, Job, ModelFacts, Scored, TooLongError
-from mm_conformance.engines.transformers import forward
-from mm_conformance.engines.transformers.devices import devices_of, dtype_of
-from mm_conformance.engines.transformers.generation import generate
-from mm_conformance.engines.transformers.loading import (
+from mm_conformance.families.cuts import refuse_cut_media
+from mm_conformance.families.devices import devices_of, dtype_of
+from mm_conformance.families.generation import generate
+from mm_conformance.families.loading import (
     auto_class,
     load_model,
     moved,
     transformers_version,
 )
-from mm_conformance.engines.transformers.memo import EncoderMemo
-from mm_conformance.engines.transformers.twin import Arithmetic, build_twin
-from mm_conformance.precision import Precision
-from mm_conformance.query import Query
+from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.engine import TOP_K, Answer, EngineInfo, Setup, versions_of
+from mm_conformance.protocol.precision import Precision
+from mm_conformance.protocol.query import Query
+from mm_conformance.protocol.reference import KEPT_IDS, Job, ModelFacts, Scored, TooLongError
+from mm_conformance.reference import forward
+from mm_conformance.reference.memo import EncoderMemo
+from mm_conformance.reference.twin import Arithmetic, build_twin
 
 _MEMO_BYTES = 96 << 20
 _MOST_TWINS = 4

@@ -19,9 +19,9 @@ def _lend(name: str, location: str) -> None:
 if __name__ in ("__main__", "__mp_main__"):
     _here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != _here]
-    _lend("mm_conformance", str(_here.parents[1] / "__init__.py"))
+    _lend("mm_conformance", str(_here.parent / "__init__.py"))
 
 if __name__ == "__main__":
-    from mm_conformance.engines.worker.serve import serve
+    from mm_conformance.worker.serve import serve
 
     serve(int(sys.argv[1]), int(sys.argv[2]))

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from mm_conformance.codec import Array, IdTable
-from mm_conformance.engines.protocol import Answer, EngineInfo
-from mm_conformance.precision import Precision
-from mm_conformance.query import Query
+from mm_conformance.protocol.engine import Answer, EngineInfo
+from mm_conformance.protocol.precision import Precision
+from mm_conformance.protocol.query import Query
 
 # Enough that a target whose near-ties fall differently still finds its ids in the cache.
 KEPT_IDS = 64

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from mm_conformance.codec import from_data
-from mm_conformance.engines.protocol import Refusal, Setup, SetupError
-from mm_conformance.engines.scoring import Job, TooLongError
-from mm_conformance.engines.worker import wire
-from mm_conformance.engines.worker.adapters import make_importable
-from mm_conformance.engines.worker.code import code_of, loaded_code
-from mm_conformance.query import Query
+from mm_conformance.protocol import wire
+from mm_conformance.protocol.engine import Refusal, Setup, SetupError
+from mm_conformance.protocol.query import Query
+from mm_conformance.protocol.reference import Job, TooLongError
+from mm_conformance.worker.adapters import make_importable
+from mm_conformance.worker.code import code_of, loaded_code
 
 _REFERENCE_LIBRARIES = (
     *("torch", "torchvision", "transformers", "tokenizers", "ibm-fms", "fms"),

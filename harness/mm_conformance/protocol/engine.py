@@ -8,8 +8,8 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from mm_conformance.codec import IdTable, LogprobTable, MalformedError, from_data
-from mm_conformance.precision import Precision
-from mm_conformance.query import Modality, Query
+from mm_conformance.protocol.precision import Precision
+from mm_conformance.protocol.query import Modality, Query
 
 TOP_K = 10
 UNKNOWN = "unknown"

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from mm_conformance.engines.prompting import Prompter
-from mm_conformance.engines.scoring import TooLongError
-from mm_conformance.query import Media, Query
+from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.query import Media, Query
+from mm_conformance.protocol.reference import TooLongError
 
 # Framing drops a few milliseconds of any sound, and some models pool frames on top of that.
 _STEPS_A_SECOND = 10

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mm_conformance.codec import MalformedError, from_data
-from mm_conformance.engines.worker import wire
-from mm_conformance.engines.worker.logs import log_size, log_tail
 from mm_conformance.errors import InputError
+from mm_conformance.protocol import wire
 from mm_conformance.redaction import redact
+from mm_conformance.worker.logs import log_size, log_tail
 
 T = TypeVar("T")
 

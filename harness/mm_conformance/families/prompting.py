@@ -11,9 +11,9 @@ from typing import Any
 import transformers
 from PIL import Image
 
-from mm_conformance.engines.profiles import profile_of
-from mm_conformance.engines.protocol import Refusal, Setup, SetupError
-from mm_conformance.query import Media, Message, Query
+from mm_conformance.families.profiles import profile_of
+from mm_conformance.protocol.engine import Refusal, Setup, SetupError
+from mm_conformance.protocol.query import Media, Message, Query
 
 _CLOCK = "strftime_now"
 _PROCESSOR_PARTS = {

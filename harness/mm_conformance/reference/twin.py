@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from mm_conformance.engines.transformers import products
-from mm_conformance.precision import Precision
+from mm_conformance.protocol.precision import Precision
+from mm_conformance.reference import products
 
 _SUMS_OF_PRODUCTS = {
     functional.linear,

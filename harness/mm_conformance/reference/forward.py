@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mm_conformance.engines.transformers.loading import cache_keyword, forget_positions
+from mm_conformance.families.loading import cache_keyword, forget_positions
 
 # Below this, a second pass over the weights costs more than the shared tokens save.
 SHORTEST_SHARED_PREFIX = 192

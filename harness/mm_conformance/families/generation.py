@@ -8,11 +8,11 @@ import numpy as np
 import torch
 import transformers
 
-from mm_conformance.engines.greedy import Transcript
-from mm_conformance.engines.prompting import Prompter
-from mm_conformance.engines.protocol import Answer, Refusal
-from mm_conformance.engines.transformers.loading import forget_positions, moved
-from mm_conformance.query import Query
+from mm_conformance.families.loading import forget_positions, moved
+from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.engine import Answer, Refusal
+from mm_conformance.protocol.greedy import Transcript
+from mm_conformance.protocol.query import Query
 
 
 def generate(model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int) -> list[Answer]:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import transformers
 
-from mm_conformance.engines.prompting import Prompter
-from mm_conformance.engines.protocol import Setup, SetupError
+from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.engine import Setup, SetupError
 
 _AUTO_CLASSES = (
     "AutoModelForImageTextToText",

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_conformance.engines.protocol import TOP_K, Answer
-from mm_conformance.query import Query
+from mm_conformance.protocol.engine import TOP_K, Answer
+from mm_conformance.protocol.query import Query
 
 
 class Transcript:

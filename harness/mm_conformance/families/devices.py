@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from mm_conformance.engines.device_names import DEVICE_NAMES
-from mm_conformance.engines.protocol import SetupError
+from mm_conformance.protocol.device_names import DEVICE_NAMES
+from mm_conformance.protocol.engine import SetupError
 
 # Importing these is what tells torch about the device.
 _PLUGINS = {"npu": "torch_npu", "hpu": "habana_frameworks.torch"}

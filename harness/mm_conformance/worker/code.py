@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from mm_conformance.engines.protocol import versions_of
+from mm_conformance.protocol.engine import versions_of
 
 _OWN = "mm_conformance"
 _OWN_DATA = "profiles.json"

@@ -1,0 +1,1 @@
+"""The references: their weights, the plain pass and the twin."""
