@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mm_conformance.protocol.commands import Load
 from mm_conformance.worker.client import Launch, Worker, WorkerError
 
 
@@ -15,16 +16,16 @@ class _KeptWorker:
         self.is_alive, self._keeps_model = True, launch.role == "reference"
         self._loaded: tuple[Any, Any] = None, None
 
-    def call(self, name: str, kind: Any, seconds: float, **arguments: Any) -> Any:
-        if name == "load" and self._keeps_model and self._loaded[0] == arguments:
+    def call(self, command: Any, *more: Any) -> Any:
+        if isinstance(command, Load) and self._keeps_model and self._loaded[0] == command:
             return self._loaded[1]
         try:
-            reply = self.worker.call(name, kind, seconds, **arguments)
+            reply = self.worker.call(command, *more)
         except WorkerError as error:
             self.is_alive = not error.is_fatal
             raise
-        if name == "load":
-            self._loaded = arguments, reply
+        if isinstance(command, Load):
+            self._loaded = command, reply
         return reply
 
     def close(self) -> None:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from mm_conformance.judge import structure
+from mm_conformance.protocol.commands import Adapter, Close, Generate, Generated, Load
 from mm_conformance.protocol.device_names import same_device
 from mm_conformance.protocol.engine import UNKNOWN, Answer, EngineInfo, Setup
 from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.protocol.query import Media, Message, Query
 from mm_conformance.redaction import find_secrets
-from mm_conformance.run.target import Generated
 from mm_conformance.worker.client import Launch, Worker, WorkerError
 from mm_conformance.worker.registry import find_adapter
 
@@ -69,19 +69,19 @@ def check_engine(
 @dataclass(frozen=True)
 class _Hosted:
     worker: Worker
-    adapter: Any
+    adapter: Adapter
 
     def load(self, setup: Setup) -> EngineInfo:
-        return self.worker.call("load", EngineInfo, _SECONDS, adapter=self.adapter, setup=setup)
+        return self.worker.call(Load(self.adapter, setup), _SECONDS)
 
     def generate(self, *queries: Query) -> Generated:
-        generated = self.worker.call("generate", Generated, _SECONDS, queries=list(queries))
+        generated = self.worker.call(Generate(queries), _SECONDS)
         if (count := len(generated.answers)) != len(queries):
             raise WorkerError("crash", f"it gave {count} answers to {len(queries)} requests")
         return generated
 
     def close(self) -> None:
-        self.worker.call("close", type(None), _SECONDS)
+        self.worker.call(Close(), _SECONDS)
 
 
 def _bad_setup_breaches(hosted: _Hosted, setup: Setup) -> Iterator[str]:

@@ -7,14 +7,18 @@ import numpy as np
 import pytest
 
 from mm_conformance.config import Config
+from mm_conformance.protocol.commands import HubCommit, Load, Score
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Media, Message, Query
 from mm_conformance.protocol.reference import Job
 from mm_conformance.reports.progress import Progress
-from mm_conformance.run.reference import CachedReference
+from mm_conformance.run.score.compute import compute_one
+from mm_conformance.run.score.plan import Passes
+from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.session import open_session
 from mm_conformance.worker.client import Worker
 from tests.fakes.project import TOY
+from tests.fakes.toy import Toy
 
 PIXELS = np.arange(192, dtype=np.uint8).reshape(8, 8, 3)
 JOB = Job(Query((Message("user", (0, "What is it?")),), (Media("image", PIXELS),)), (5, 6, 7))
@@ -35,13 +39,13 @@ class Bench:
         calls, model = [], str(self.model)
 
         class Watched(Worker):
-            def call(self, name, kind, seconds, **arguments):
-                calls.append(name)
-                if name == "commit":
+            def call(self, command, *more):
+                calls.append(type(command))
+                if isinstance(command, HubCommit):
                     return commit
-                if name == "load" and commit:
-                    arguments["setup"] = replace(arguments["setup"], model=model)
-                return super().call(name, kind, seconds, **arguments)
+                if isinstance(command, Load) and commit:
+                    command = replace(command, setup=replace(command.setup, model=model))
+                return super().call(command, *more)
 
         settings = {"model": "some/name" if commit else model, **config}
         config = Config(
@@ -52,9 +56,9 @@ class Bench:
         try:
             for job in jobs:
                 calls.clear()
-                reference.score(job, np.full((len(job.tokens) + 1, 1), 9))
-                missed.append("score" in calls)
-                assert missed[-1] or "load" not in calls
+                compute_one(reference, Passes(None, job, np.full((len(job.tokens) + 1, 1), 9)))
+                missed.append(Score in calls)
+                assert missed[-1] or Load not in calls
         finally:
             reference.release()
         return missed
@@ -72,13 +76,14 @@ def asking(**changes):
 def test_each_part_of_a_job_misses_when_it_changes(bench):
     one_bit = PIXELS.copy()
     one_bit[3, 3, 1] ^= 1
+    np.savez(bench.folder / "1234.npz", head=Toy(bench.model).head)
     changed = [
         replace(JOB, tokens=(5, 6, 8)),
         replace(JOB, precision=Precision("bfloat16")),
         replace(JOB, precision=Precision("float16")),
         replace(JOB, precision=Precision("bfloat16", weight_bits=8)),
         replace(JOB, precision=Precision("bfloat16", fp8_kv=True)),
-        replace(JOB, weights="a/1234.npz"),
+        replace(JOB, weights=str(bench.folder / "1234.npz")),
         replace(JOB, pillow_resizer=True),
         asking(media=(Media("image", one_bit),)),
         asking(media=(Media("image", PIXELS.reshape(4, 16, 3)),)),

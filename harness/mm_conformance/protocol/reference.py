@@ -48,6 +48,16 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Pass:
+    """A job, and the ids whose logprobs are wanted."""
+
+    job: Job
+    ids: IdTable
+    like: tuple[int, ...] = ()
+    """Earlier passes of the same command, whose ids are wanted too."""
+
+
+@dataclass(frozen=True)
 class Scored:
     """A row for each token, and one for what would follow the last."""
 
@@ -61,7 +71,12 @@ class Scored:
 class Reference(Protocol):
     """Built from a `Setup`, in a process of its own, always on the CPU in float32.
 
-    It may also have `check(query)`, which raises if the model would not get all of the media.
+    It may also have:
+
+    - `check(query)`, which raises if the model would not get all of the media;
+    - `prompt_ids(query)`, which it needs if its facts have a `dated_template`;
+    - `score_all(jobs)`, to compute many together. For each job in order, it yields a function
+      from the wanted ids to the `Scored`, which raises what `score` would have.
     """
 
     info: EngineInfo

@@ -76,6 +76,10 @@ class TransformersReference:
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
         return [generate(self.model, self.prompter, [query], TOP_K)[0] for query in queries]
 
+    def prompt_ids(self, query: Query) -> list[int]:
+        inputs = self.prompter.encode([query])
+        return list(inputs[forward.prompt_key(inputs)][0].tolist())
+
     def check(self, query: Query) -> None:
         refuse_cut_media(self.prompter, query)
 

@@ -29,7 +29,7 @@ class Progress:
         self._is_terminal = bool(stream and stream.isatty() and os.environ.get("TERM") != "dumb")
         self._colour = self._is_terminal and not os.environ.get("NO_COLOR")
         self._writing = threading.Lock()
-        self._phase, self._loading = "", ""
+        self._phase = self._loading = self._detail = ""
         self._total = self._done = 0
         self._began = self._loading_since = self._last_line = time.monotonic()
         self._echoed: dict[Path, int] = {}
@@ -52,6 +52,7 @@ class Progress:
         self._status(f"{self._count()} (after {case_id})", always=True)
 
     def result(self, result: CaseResult) -> None:
+        self._detail = ""
         if self._phase == "the reference":
             self._done, self._loading = self._done + 1, ""
         noise = result.worst_noise
@@ -59,6 +60,11 @@ class Progress:
         where = f" on {result.target}" if self.names_targets else ""
         line = f"{result.id}{where}  {detail}".rstrip()
         self.say(shorten(one_line(line), 400), label=result.status)
+
+    def working(self, text: str) -> None:
+        """What a worker says of how far it is, shown beside the count."""
+        self._loading, self._detail = "", text
+        self._status(self._count())
 
     def waiting(self, log: Path) -> None:
         if not self._loading:
@@ -94,7 +100,7 @@ class Progress:
         if 0 < self._done < self._total:
             each = (time.monotonic() - self._began) / self._done
             text += f", {_clock(each * (self._total - self._done))} left"
-        return text
+        return f"{text} ({self._detail})" if self._detail else text
 
     def _download(self, log: Path) -> str:
         bars = _DOWNLOAD.findall(_read_from(log, -2000))

@@ -1,7 +1,9 @@
 """The ways from cases or recordings to reports."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -20,15 +22,18 @@ from mm_conformance.redaction import redact
 from mm_conformance.reports.context import Context, describe
 from mm_conformance.reports.files import write_reports
 from mm_conformance.run import beginning
+from mm_conformance.run.debug_log import debug_log
 from mm_conformance.run.identity import hub_commit, model_files
-from mm_conformance.run.investigation import investigate
+from mm_conformance.run.investigate.investigation import investigate
 from mm_conformance.run.own_weights import discard_weights
 from mm_conformance.run.plan import Plan, make_plan
-from mm_conformance.run.recorder import record_target, sends_embeddings, target_queries
-from mm_conformance.run.reference import CachedReference
-from mm_conformance.run.relocation import cases_on_this_machine
-from mm_conformance.run.rescorer import Rescorer
+from mm_conformance.run.record.recorder import record_target, sends_embeddings, target_queries
+from mm_conformance.run.score.cases import ScoringQueue
+from mm_conformance.run.score.reference import CachedReference
+from mm_conformance.run.score.relocation import cases_on_this_machine
+from mm_conformance.run.scoreboard import Scoreboard
 from mm_conformance.run.session import Session
+from mm_conformance.run.stopwatch import Stopwatch
 from mm_conformance.worker.client import WorkerError
 
 _CORES_TO_SPARE = 4
@@ -42,24 +47,23 @@ class Reported:
 
 def run(session: Session, *, resume: bool = False, score: bool = True) -> Reported:
     """With `score` off, only the targets run."""
-    config = session.config
+    config, stopwatch = session.config, Stopwatch()
     plan, reference = make_plan(config), CachedReference(session)
     problems: list[Problem] = []
     with _using(session, reference):
         is_needed = score and config.reference != SELF_REFERENCE
-        started = time.monotonic()
-        plan = _with_the_model(session, plan, reference, is_needed)
-        recording = beginning.begin(
-            session, plan, _manifest(reference) if is_needed else None, resume
-        )
-        rescorer = Rescorer(session, recording, reference)
-        rescorer.seconds["reference"] += time.monotonic() - started
-        with _partial_results(session, problems, rescorer, reference):
-            with rescorer.timing("reference"):
+        with stopwatch.timing("reference"):
+            plan = _with_the_model(session, plan, reference, is_needed)
+            manifest = _manifest(reference) if is_needed else None
+        recording = beginning.begin(session, plan, manifest, resume)
+        with _partial_results(session, recording, problems, stopwatch, reference):
+            with stopwatch.timing("reference"):
                 _prepare_embeddings(config, plan.cases, reference)
             if score:
-                _record_and_score(session, recording, plan.cases, reference, rescorer)
-                investigate(session, recording, plan.cases, rescorer, probe_targets=True)
+                board = Scoreboard(session, recording)
+                _record_and_score(board, plan.cases, reference, stopwatch)
+                with stopwatch.timing("diagnosis"):
+                    investigate(board, plan.cases, reference, probe_targets=True)
             else:
                 for target in config.targets:
                     record_target(session, recording, target, plan.cases, reference, lambda _: None)
@@ -70,25 +74,29 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Report
 
 
 def score(session: Session, source: Recording) -> Reported:
-    config, problems = session.config, list[Problem]()
+    config, problems, stopwatch = session.config, list[Problem](), Stopwatch()
     cases = cases_on_this_machine(source, config)
     recorded = _recorded_identity(source)
     reference = CachedReference(session, hub_commit(recorded))
     with _using(session, reference):
-        now = None if config.reference == SELF_REFERENCE else _manifest(reference)
+        with stopwatch.timing("reference"):
+            now = None if config.reference == SELF_REFERENCE else _manifest(reference)
         if now and difference(of_model(recorded), of_model(reference.identity), "target"):
             raise InputError(
                 f"--model: {config.model} is not the model that {source.path} was recorded for. "
                 "Give the same files."
             )
         recording = beginning.for_scoring(session, source, now)
-        rescorer = Rescorer(session, recording, reference, source.path.parent)
-        with _partial_results(session, problems, rescorer, reference):
-            session.progress.begin("the reference", len(cases) * len(config.targets))
-            for target in config.targets:
-                for case in cases:
-                    rescorer.score_case(case, target)
-            investigate(session, recording, cases, rescorer, probe_targets=False)
+        board = Scoreboard(session, recording)
+        queue = ScoringQueue(session, recording, reference, board.enter, source.path.parent)
+        with _partial_results(session, recording, problems, stopwatch, reference):
+            for target, case in itertools.product(config.targets, cases):
+                queue.add(case, target)
+            session.progress.begin("the reference", len(queue))
+            with stopwatch.timing("reference"):
+                queue.work()
+            with stopwatch.timing("diagnosis"):
+                investigate(board, cases, reference, probe_targets=False)
     return report(recording, session.out, problems, session.notes)
 
 
@@ -108,7 +116,8 @@ def report(
 @contextmanager
 def _using(session: Session, reference: CachedReference) -> Iterator[None]:
     try:
-        yield
+        with debug_log(session.out):
+            yield
     finally:
         reference.cancel()
         reference.release()
@@ -119,7 +128,11 @@ def _using(session: Session, reference: CachedReference) -> Iterator[None]:
 
 @contextmanager
 def _partial_results(
-    session: Session, problems: list[Problem], rescorer: Rescorer, reference: CachedReference
+    session: Session,
+    recording: Recording,
+    problems: list[Problem],
+    stopwatch: Stopwatch,
+    reference: CachedReference,
 ) -> Iterator[None]:
     """Whatever stops the work, the results so far are reported."""
     try:
@@ -128,7 +141,7 @@ def _partial_results(
         finally:
             reference.cancel()
             with suppress(ConformanceError):
-                rescorer.record_time()
+                recording.append(*stopwatch.entries())
     except KeyboardInterrupt:
         problems.append(Problem("error", "the run was interrupted. Go on with --resume."))
     except ConformanceError as error:
@@ -195,36 +208,34 @@ def _prepare_embeddings(config: Config, cases: Sequence[Case], reference: Cached
 
 
 def _record_and_score(
-    session: Session,
-    recording: Recording,
-    cases: Sequence[Case],
-    reference: CachedReference,
-    rescorer: Rescorer,
+    board: Scoreboard, cases: Sequence[Case], reference: CachedReference, stopwatch: Stopwatch
 ) -> None:
-    config = session.config
-    waiting: list[tuple[Case, Target]] = []
-    futures: list[Future[None]] = []
+    session, recording, config = board.session, board.recording, board.session.config
+    queue = ScoringQueue(session, recording, reference, board.enter)
+    is_overlapped, futures = overlaps(config, cases), list[Future[None]]()
 
-    def later(target: Target) -> Callable[[Case], None]:
-        if overlaps(config, cases):
-            return lambda case: futures.append(pool.submit(rescorer.score_case, case, target))
-        return lambda case: waiting.append((case, target))
+    def work() -> None:
+        with stopwatch.timing("reference"):
+            queue.work()
 
-    with ThreadPoolExecutor(1) as pool:
+    def on_case(target: Target, case: Case) -> None:
+        queue.add(case, target)
+        if is_overlapped:
+            futures.append(pool.submit(work))
+
+    with ThreadPoolExecutor(1, f"{threading.current_thread().name}/") as pool:
         try:
             for target in config.targets:
-                record_target(session, recording, target, cases, reference, later(target))
-            session.progress.begin(
-                "the reference", len(waiting) + sum(not f.done() for f in futures)
-            )
+                done = functools.partial(on_case, target)
+                record_target(session, recording, target, cases, reference, done)
+            session.progress.begin("the reference", len(config.targets) * len(cases) - board.count)
             for future in futures:
                 future.result()
         except BaseException:
             reference.cancel()
             pool.shutdown(cancel_futures=True)
             raise
-    for case, target in waiting:
-        rescorer.score_case(case, target)
+    work()
 
 
 def overlaps(config: Config, cases: Sequence[Case]) -> bool:

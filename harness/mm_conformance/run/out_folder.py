@@ -17,6 +17,7 @@ from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.names import OUTDATED, remove_reports
 
 _PREVIOUS = "recording.previous.jsonl"
+DEBUG_LOG = "debug"
 _LOCK = ".mm-conformance.lock"
 
 
@@ -86,7 +87,7 @@ def set_aside_last_run(out: Path) -> None:
 
 def _logs_of(recording: Path) -> list[Path]:
     """Those of its engines. Any other file among the logs is the user's."""
-    names = ["reference"]
+    names = ["reference", DEBUG_LOG]
     with recording.open("rb") as file, contextlib.suppress(ValueError, LookupError, TypeError):
         targets = json.loads(file.readline())["config"]["targets"]
         names += [str(target["name"] or target["engine"] or DEFAULT_ENGINE) for target in targets]

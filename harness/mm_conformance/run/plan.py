@@ -15,7 +15,7 @@ from mm_conformance.recording.entries import FORMAT, Header
 from mm_conformance.redaction import masked
 from mm_conformance.run.dates import today
 from mm_conformance.run.identity import file_hash
-from mm_conformance.run.recorder import sends_embeddings
+from mm_conformance.run.record.recorder import sends_embeddings
 from mm_conformance.version import VERSION
 from mm_conformance.worker.client import find_python
 from mm_conformance.worker.registry import find_adapter

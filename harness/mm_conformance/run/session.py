@@ -35,7 +35,16 @@ class Session:
     ) -> Worker:
         log, progress = log_path(self.out, name), self.progress
         return self.start_worker(
-            Launch(role, python, log, env or {}, self.secrets, progress.waiting, progress.echo)
+            Launch(
+                role,
+                python,
+                log,
+                env or {},
+                self.secrets,
+                progress.waiting,
+                progress.echo,
+                progress.working,
+            )
         )
 
 

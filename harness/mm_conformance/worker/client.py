@@ -10,14 +10,15 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from mm_conformance.codec import MalformedError, from_data
 from mm_conformance.errors import InputError
 from mm_conformance.protocol import wire
+from mm_conformance.protocol.commands import Close, Command, Computed
 from mm_conformance.redaction import redact
 from mm_conformance.worker.logs import log_size, log_tail
 
@@ -65,6 +66,8 @@ class Launch:
     """Called with the log, a few times a second, while a call takes its time."""
     on_output: Callable[[Path], None] = lambda _: None
     """Called with the log whenever that may have grown."""
+    on_progress: Callable[[str], None] = lambda _: None
+    """Called with what the worker says of how far it is."""
 
 
 def find_python(python: str | None, role: str) -> str:
@@ -115,21 +118,41 @@ class Worker:
         self._guardian.stdin.write(json.dumps(order).encode() + b"\n")
         self._guardian.stdin.flush()
 
-    def call(self, name: str, kind: type[T], seconds: float, **arguments: Any) -> T:
+    def call(
+        self,
+        command: Command[T],
+        seconds: float,
+        on_part: Callable[[Computed], None] = lambda _: None,
+    ) -> T:
+        """`seconds` may pass between one sign of progress and the next."""
         self._calls += 1
-        deadline = time.monotonic() + seconds
         self._launch.on_output(self._launch.log)
-        try:
-            for part in wire.pack({"id": self._calls, "name": name, "with": arguments}):
+        call = {"id": self._calls, "name": type(command).__name__, "with": command}
+        with self._ending_on_failure(seconds):
+            deadline = time.monotonic() + seconds
+            for part in wire.pack(call):
                 self._write(part, deadline)
-            reply = wire.unpack(lambda size: self._read(size, deadline))
-            if not isinstance(reply, dict) or reply.get("id") != self._calls:
-                raise MalformedError("it answers no call")
+            while (reply := self._next_message(deadline)).keys() & {"progress", "part"}:
+                if "part" in reply:
+                    on_part(from_data(Computed, reply["part"]))
+                else:
+                    self._launch.on_progress(str(reply["progress"]))
+                deadline = time.monotonic() + seconds
             if "error" not in reply:
-                return from_data(kind, reply.get("value"))
-        except KeyboardInterrupt:
-            self.kill()
-            raise
+                return cast(T, from_data(command.reply_type(), reply.get("value")))
+        raise self._reported(str(reply["error"]), str(reply.get("message")))
+
+    def _next_message(self, deadline: float) -> dict[str, Any]:
+        message = wire.unpack(lambda size: self._read(size, deadline))
+        if not isinstance(message, dict) or message.get("id") != self._calls:
+            raise MalformedError("it answers no call")
+        return message
+
+    @contextlib.contextmanager
+    def _ending_on_failure(self, seconds: float) -> Iterator[None]:
+        """A call that is left halfway leaves the pipe in no state for another."""
+        try:
+            yield
         except TimeoutError:
             self.kill(show_stack=True)
             raise self._fatal("timeout", f"no reply within {seconds:g} s") from None
@@ -139,7 +162,9 @@ class Worker:
             raise self._fatal("crash", f"its process {_describe_status(self.kill())}") from None
         except MalformedError as error:
             raise self._fatal("crash", f"its reply makes no sense ({error})") from None
-        raise self._reported(str(reply["error"]), str(reply.get("message")))
+        except BaseException:
+            self.kill()
+            raise
 
     def close(self) -> WorkerError | None:
         """Lets the engine tidy up, unless the run is being cancelled. Then ends what is left.
@@ -148,7 +173,7 @@ class Worker:
         """
         try:
             if self._status is None and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
-                self.call("close", type(None), _CLOSE_SECONDS)
+                self.call(Close(), _CLOSE_SECONDS)
         except WorkerError as error:
             return error
         finally:

@@ -2,22 +2,14 @@
 
 import importlib.metadata
 import importlib.util
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from mm_conformance.errors import InputError
 from mm_conformance.jsonfile import suggest
+from mm_conformance.protocol.commands import Adapter
 
 Role = Literal["engine", "reference"]
-
-
-@dataclass(frozen=True)
-class Adapter:
-    module: str
-    attribute: str
-    location: str | None
-    """The file of its top-level module, for an interpreter in which that is not installed."""
 
 
 def installed(role: Role) -> dict[str, str]:

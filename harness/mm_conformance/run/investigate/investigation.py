@@ -17,10 +17,10 @@ from mm_conformance.judge.excuses import awaited_diagnosis
 from mm_conformance.judge.subject import Subject, subjects
 from mm_conformance.recording.entries import Probe
 from mm_conformance.recording.file import Recording
-from mm_conformance.run.prober import Prober
-from mm_conformance.run.rescorer import Rescorer
-from mm_conformance.run.session import Session
-from mm_conformance.run.trials import OutOfTime, TrialRunner
+from mm_conformance.run.investigate.prober import Prober
+from mm_conformance.run.investigate.trials import OutOfTime, TrialRunner
+from mm_conformance.run.score.reference import CachedReference
+from mm_conformance.run.scoreboard import Scoreboard
 from mm_conformance.worker.client import WorkerError
 
 # The stages of the hypotheses that are still open once the probes have shown a stage.
@@ -35,22 +35,20 @@ _ANY = ("media", "prompt", "cache", "language-model")
 
 
 def investigate(
-    session: Session,
-    recording: Recording,
+    board: Scoreboard,
     cases: Sequence[Case],
-    rescorer: Rescorer,
+    reference: CachedReference,
     *,
     probe_targets: bool,
 ) -> None:
-    config = session.config
+    session, recording, config = board.session, board.recording, board.session.config
     if not config.diagnosis_seconds or config.reference == SELF_REFERENCE:
         return
     deadline = time.monotonic() + config.diagnosis_seconds
     for subject in subjects(recording, config.policy):
-        suspects = [case for case in cases if (subject.target.label, case.id) in rescorer.failed]
+        suspects = [case for case in cases if (subject.target.label, case.id) in board.failed]
         failures = _failures(recording, suspects, subject)
-        scorer = rescorer.scorer(subject.target)
-        if not failures or scorer is None:
+        if not failures:
             continue
         session.progress.loading(f"the diagnosis of {subject.target.label}")
         cohorts = defaultdict(list)
@@ -59,9 +57,9 @@ def investigate(
         target = subject.target
         # The known failures first, since the verdict hangs on their diagnosis.
         for _, cohort in sorted(cohorts.items(), reverse=True):
-            trials = TrialRunner(recording, target, scorer, cases, deadline)
-            prober = Prober(session, recording, target, scorer, cases, deadline, probe_targets)
-            with rescorer.timing("diagnosis"), suppress(OutOfTime, WorkerError):
+            trials = TrialRunner(recording, target, reference, cases, deadline)
+            prober = Prober(session, recording, target, reference, cases, deadline, probe_targets)
+            with suppress(OutOfTime, WorkerError):
                 try:
                     _investigate_target(cohort, prober, trials, recording, target.label)
                 finally:

@@ -18,8 +18,10 @@ from mm_conformance.protocol.query import Media, Query
 from mm_conformance.protocol.reference import Job
 from mm_conformance.recording.entries import TOP, Scores, Trial
 from mm_conformance.recording.file import Recording
-from mm_conformance.run.history import likely_sources
-from mm_conformance.run.scoring import Scorer
+from mm_conformance.run.investigate.history import likely_sources
+from mm_conformance.run.score.answers import scores_of
+from mm_conformance.run.score.cases import pairing_with
+from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.worker.client import WorkerError
 
 
@@ -34,12 +36,13 @@ class TrialRunner:
         self,
         recording: Recording,
         target: Target,
-        scorer: Scorer,
+        reference: CachedReference,
         cases: Sequence[Case],
         deadline: float,
     ) -> None:
         self._recording, self._target, self._cases = recording, target, cases
-        self._scorer, self._deadline = replace(scorer, weights=None, weights_hash=None), deadline
+        self._reference, self._deadline = reference, deadline
+        self._pairing = pairing_with(recording, reference, target)
         self._dropped: set[tuple[str, str]] = set()
         self._best: dict[str, str] = {}
 
@@ -100,11 +103,11 @@ class TrialRunner:
             raise OutOfTime
         original = failing.judgement
         try:
-            scores = self._scorer.scores(job, original.answer, with_twin=False)
+            scores = scores_of(self._reference, self._pairing.alone(job, original.answer))
             if np.allclose(scores.reference[:, TOP], original.scores.reference[:, TOP], 0, 1e-5):
                 return None
             return (
-                self._scorer.scores(job, original.answer)
+                scores_of(self._reference, self._pairing.with_twins(job, original.answer))
                 if is_promising(failing, scores)
                 else scores
             )
@@ -116,14 +119,14 @@ class TrialRunner:
     def _scene(self, failing: Failing, query: Query) -> Scene:
         sources = likely_sources(self._cases, failing) if query.media else []
         return Scene(
-            self._scorer.job(
+            self._pairing.job(
                 replace(query, date=failing.judgement.scores.date), failing.judgement.answer
             ),
             as_stored=tuple(map(_as_stored, query.media)),
             earlier=tuple(build_query(*source, self._engine).media for source in sources),
             model_rate=failing.standard.facts.audio_rate,
-            target_uses_pillow=self._scorer.info.resizer != "torchvision",
-            declares_weights=self._scorer.precision.weight_bits is not None,
+            target_uses_pillow=self._pairing.target.resizer != "torchvision",
+            declares_weights=self._pairing.precision.weight_bits is not None,
         )
 
 

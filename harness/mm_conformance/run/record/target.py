@@ -3,12 +3,20 @@
 import contextlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from mm_conformance.config import Target
 from mm_conformance.judge.whole import mismatch
 from mm_conformance.media.audio import to_mono
-from mm_conformance.protocol.engine import TOP_K, Answer, EngineInfo, Setup
+from mm_conformance.protocol.commands import (
+    EngineCode,
+    Generate,
+    Generated,
+    HubCommit,
+    Load,
+    SaveWeights,
+)
+from mm_conformance.protocol.engine import TOP_K, EngineInfo, Setup
 from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.protocol.query import Media, Query
 from mm_conformance.recording.entries import Crash, During, TargetLoaded
@@ -20,12 +28,6 @@ from mm_conformance.run.own_weights import weights_path
 from mm_conformance.run.session import Session
 from mm_conformance.worker.client import Worker, WorkerError
 from mm_conformance.worker.registry import find_adapter
-
-
-@dataclass(frozen=True)
-class Generated:
-    answers: tuple[Answer, ...]
-    seconds: float
 
 
 class AnotherEngine(WorkerError):
@@ -84,7 +86,7 @@ class RunningTarget:
         ]
         try:
             limit = self._config.case_timeout if seconds is None else seconds
-            generated = self._worker.call("generate", Generated, limit, queries=sent)
+            generated = self._worker.call(Generate(tuple(sent)), limit)
             if len(generated.answers) != len(queries):
                 count = len(generated.answers)
                 raise WorkerError("crash", f"it gave {count} answers to {len(queries)} requests")
@@ -100,9 +102,7 @@ class RunningTarget:
         folder = self._recording.path.parent
         draft = (folder / ".weights.tmp").absolute()
         try:
-            if not self._worker.call(
-                "save_weights", int, self._config.load_timeout, path=str(draft)
-            ):
+            if not self._worker.call(SaveWeights(str(draft)), self._config.load_timeout):
                 return None
             name = file_hash(draft)
             draft.replace(weights_path(folder, name))
@@ -134,7 +134,7 @@ class RunningTarget:
             self._top_k,
         )
         adapter = find_adapter(target.engine_name, "engine")
-        info = worker.call("load", EngineInfo, seconds, adapter=adapter, setup=setup)
+        info = worker.call(Load(adapter, setup), seconds)
         if problem := mismatch(target, info, config.layers):
             raise WorkerError("usage", problem)
         expected = None if is_own else self._recording.header.model_identity
@@ -142,7 +142,7 @@ class RunningTarget:
         if file or expected not in (None, identity):
             what = file or self._model
             raise WorkerError("usage", f"{what} changed while the run was under way. Run again.")
-        code = worker.call("engine_code", dict[str, str], seconds, adapter=adapter)
+        code = worker.call(EngineCode(adapter), seconds)
         variables = {name: value for name, value in os.environ.items() if name not in target.env}
         now = of_engine(target.label, identity, info)
         now |= of_engine_process(target.label, info, code, variables)
@@ -156,7 +156,7 @@ class RunningTarget:
             return self._recording.header.model_identity
         # A server's name for its model need not be on the hub, so the engine has the last word.
         with contextlib.suppress(WorkerError):
-            return worker.call("commit", str, seconds, model=self._model, revision=revision)
+            return worker.call(HubCommit(self._model, revision), seconds)
         return None
 
 

@@ -19,9 +19,9 @@ from mm_conformance.recording.file import Recording
 from mm_conformance.recording.manifest import Manifest, difference, of_weights
 from mm_conformance.recording.provenance import manifest_of
 from mm_conformance.run.dates import today_in_utc
-from mm_conformance.run.reference import CachedReference
+from mm_conformance.run.record.target import AnotherEngine, RunningTarget
+from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.session import MOST_FAILURES_IN_A_ROW, Session, timed
-from mm_conformance.run.target import AnotherEngine, RunningTarget
 from mm_conformance.worker.client import WorkerError
 
 

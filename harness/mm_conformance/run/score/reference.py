@@ -2,22 +2,35 @@
 
 import contextlib
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mm_conformance.codec import Array, MalformedError, digest, from_data, to_data
 from mm_conformance.config import SELF_REFERENCE
+from mm_conformance.protocol.commands import (
+    CheckMedia,
+    Command,
+    Computed,
+    Embed,
+    Facts,
+    Generate,
+    HubCommit,
+    Load,
+    PromptIds,
+    ReferenceCode,
+    Score,
+    Vocabulary,
+)
 from mm_conformance.protocol.engine import Answer, EngineInfo, Setup
 from mm_conformance.protocol.query import Media, Message, Query
-from mm_conformance.protocol.reference import Job, ModelFacts, Scored
+from mm_conformance.protocol.reference import Job, Pass, Scored
 from mm_conformance.recording.entries import ReferenceLoaded
 from mm_conformance.recording.manifest import Manifest, difference, of_reference
 from mm_conformance.run.identity import ModelFiles, hub_commit, model_files
 from mm_conformance.run.session import Session
-from mm_conformance.run.target import Generated
 from mm_conformance.worker.client import Worker, WorkerError
 from mm_conformance.worker.registry import find_adapter
 
@@ -40,7 +53,7 @@ class CachedReference:
     def identity(self) -> str:
         if self._files:
             return self._files.identity
-        return self._call("commit", str, model=self._config.model, revision=self._revision)
+        return self._call(HubCommit(self._config.model, self._revision))
 
     @functools.cached_property
     def manifest(self) -> Manifest:
@@ -53,7 +66,7 @@ class CachedReference:
             return replace(
                 from_data(ReferenceLoaded, self._session.cache.get(key)), engine=self._name
             )
-        info, facts = self._load(), self._ask("facts", ModelFacts)
+        info, facts = self._load(), self._ask(Facts())
         loaded = ReferenceLoaded(self._name, self.identity, info, facts, self.manifest)
         self._session.cache.put(key, to_data(loaded))
         return loaded
@@ -63,32 +76,42 @@ class CachedReference:
         key = digest([self._key, "vocabulary"])
         if known := self._session.cache.get(key):
             return list(known["pieces"])
-        pieces = list(self._ask("vocabulary", tuple[str, ...]))
+        pieces = list(self._ask(Vocabulary()))
         self._session.cache.put(key, {"pieces": pieces})
         return pieces
 
-    def score(self, job: Job, needed: NDArray[Any], spare: NDArray[Any] | None = None) -> Scored:
-        """Holds at least the `needed` ids. On a miss, `spare` ones are kept for later runs."""
-        job = replace(job, query=self._content(job.query))
+    def key(self, job: Job) -> str:
         # The weights' file is named by its hash, and lies elsewhere on another machine.
         weights = job.weights and job.weights.rpartition("/")[2]
-        key = digest([self._key, "score", replace(job, weights=weights)])
+        content = replace(job, query=self._content(job.query), weights=weights)
+        return digest([self._key, "score", content])
+
+    def remembered(self, key: str) -> Scored | None:
         with contextlib.suppress(MalformedError):
-            known = from_data(Scored, self._session.cache.get(key))
-            if _positions(known, needed).min(initial=0) >= 0:
-                return known
-        ids = needed if spare is None else np.hstack([needed, spare])
-        scored = self._ask("score", Scored, job=job, ids=ids)
-        if scored.logprobs.shape != scored.ids.shape or _positions(scored, ids).min() < 0:
-            raise WorkerError("refusal", "its scores are not those that were asked for")
+            return from_data(Scored, self._session.cache.get(key))
+        return None
+
+    def remember(self, key: str, scored: Scored) -> None:
+        self._refuse_changed_files()
         self._session.cache.put(key, {**to_data(scored), "ids": scored.ids.astype(np.int32)})
-        return scored
+
+    def score(self, passes: Sequence[Pass], on_part: Callable[[Computed], None]) -> None:
+        """Past the cache: `compute` says what is missing there."""
+        bare = (replace(p, job=replace(p.job, query=self._content(p.job.query))) for p in passes)
+        self._ask(Score(tuple(bare)), on_part)
+
+    def prompt_ids(self, query: Query) -> Sequence[int]:
+        key = digest([self._key, "prompt", self._content(query)])
+        if (known := self._session.cache.get(key)) is None:
+            known = {"ids": self._ask(PromptIds(self._content(query)))}
+            self._session.cache.put(key, known)
+        return list(known["ids"])
 
     def check(self, query: Query) -> None:
         """Raises if the model would not get all of the query's media."""
         key = digest([self._key, "check", self._content(query)])
         if self._session.cache.get(key) is None:
-            self._ask("check", type(None), query=self._content(query))
+            self._ask(CheckMedia(self._content(query)))
             self._session.cache.put(key, {})
 
     def embed(self, item: Media, query: Query) -> dict[str, Array]:
@@ -100,7 +123,7 @@ class CachedReference:
         )
         key = digest([self._key, "embed", self._content(alone)])
         if (embeddings := self._session.cache.get(key)) is None:
-            embeddings = self._ask("embed", dict[str, Array], query=alone)
+            embeddings = self._ask(Embed(alone))
             self._session.cache.put(key, embeddings)
         return embeddings
 
@@ -112,7 +135,7 @@ class CachedReference:
         key = digest([self._key, "answer", query])
         with contextlib.suppress(MalformedError):
             return from_data(Answer, self._session.cache.get(key))
-        (answer,) = self._ask("generate", Generated, queries=[query]).answers
+        (answer,) = self._ask(Generate((query,))).answers
         self._session.cache.put(key, to_data(answer))
         return answer
 
@@ -137,7 +160,7 @@ class CachedReference:
         return digest(self.manifest)
 
     def _manifest_now(self) -> Manifest:
-        code = self._call("reference_code", dict[str, str], adapter=self._adapter)
+        code = self._call(ReferenceCode(self._adapter))
         return of_reference(self._config, self.identity, code)
 
     def _content(self, query: Query) -> Query:
@@ -157,7 +180,7 @@ class CachedReference:
                 layers=config.layers,
             )
             self._session.progress.loading("the reference")
-            info = self._call("load", EngineInfo, adapter=self._adapter, setup=setup)
+            info = self._call(Load(self._adapter, setup))
             if (info.device, info.dtype, info.layers) != ("cpu", "float32", config.layers):
                 raise WorkerError(
                     "usage",
@@ -169,24 +192,27 @@ class CachedReference:
             self._info = info
         return self._info
 
-    def _ask(self, name: str, kind: type[T], **arguments: Any) -> T:
+    def _ask(self, command: Command[T], *on_part: Callable[[Computed], None]) -> T:
         self._load()
-        reply = self._call(name, kind, **arguments)
-        # Weights may be mapped, and so be read long after the model has loaded.
-        if file := self._files and self._files.changed_file(self._session.cache):
-            raise _changed(file)
+        reply = self._call(command, *on_part)
+        self._refuse_changed_files()
         return reply
 
-    def _call(self, name: str, kind: type[T], **arguments: Any) -> T:
+    def _refuse_changed_files(self) -> None:
+        """Weights are mapped, and so may be read long after the model has loaded."""
+        if file := self._files and self._files.changed_file(self._session.cache):
+            raise _changed(file)
+
+    def _call(self, command: Command[T], *on_part: Callable[[Computed], None]) -> T:
         config = self._config
         if self._worker is None and not self._cancelled:
             self._worker = self._session.worker("reference", "reference", config.reference_python)
         if self._cancelled or self._worker is None:
             self.release()
             raise KeyboardInterrupt
-        seconds = config.load_timeout if name in ("load", "commit") else config.case_timeout
+        seconds = config.load_timeout if command.is_loading else config.case_timeout
         try:
-            return self._worker.call(name, kind, seconds, **arguments)
+            return self._worker.call(command, seconds, *on_part)
         except WorkerError as error:
             if error.is_fatal:
                 self.release()
@@ -197,15 +223,3 @@ class CachedReference:
 
 def _changed(what: str) -> WorkerError:
     return WorkerError("usage", f"{what} changed while the run was under way. Run again.")
-
-
-def logprobs_at(scored: Scored, ids: NDArray[Any]) -> NDArray[np.float64]:
-    return np.take_along_axis(scored.logprobs, _positions(scored, ids), 1).astype(np.float64)
-
-
-def _positions(scored: Scored, ids: NDArray[Any]) -> NDArray[Any]:
-    """The column of each id in its row, or -1."""
-    if len(scored.ids) != len(ids) or not scored.ids.size:
-        return np.full(ids.shape, -1)
-    equal = ids[:, :, None] == scored.ids[:, None, :]
-    return np.where(equal.any(axis=2), equal.argmax(axis=2), -1)

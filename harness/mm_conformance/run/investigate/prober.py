@@ -17,11 +17,13 @@ from mm_conformance.protocol.query import Query
 from mm_conformance.recording.entries import Probe, Scores
 from mm_conformance.recording.file import Recording
 from mm_conformance.run.dates import today_in_utc
-from mm_conformance.run.history import likely_sources
-from mm_conformance.run.recorder import target_queries
-from mm_conformance.run.scoring import Scorer
+from mm_conformance.run.investigate.history import likely_sources
+from mm_conformance.run.record.recorder import target_queries
+from mm_conformance.run.record.target import RunningTarget
+from mm_conformance.run.score.answers import on_its_dates, scores_of
+from mm_conformance.run.score.cases import pairing_with
+from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.session import Session
-from mm_conformance.run.target import RunningTarget
 from mm_conformance.worker.client import WorkerError
 
 # A slow load must leave the hypotheses some of the budget.
@@ -34,12 +36,13 @@ class Prober:
         session: Session,
         recording: Recording,
         target: Target,
-        scorer: Scorer,
+        reference: CachedReference,
         cases: Sequence[Case],
         deadline: float,
         available: bool,
     ) -> None:
-        self._recording, self._scorer, self._cases = recording, scorer, cases
+        self._recording, self._reference, self._cases = recording, reference, cases
+        self._pairing = pairing_with(recording, reference, target)
         self._deadline, self._available = deadline, available
         self._target, self._progress = target, session.progress
         self._running = RunningTarget(session, recording, target)
@@ -101,7 +104,7 @@ class Prober:
             raise
 
     def _queries(self, failing: Failing, name: str) -> list[Query]:
-        engine, reference = self._target.engine_name, self._scorer.reference
+        engine, reference = self._target.engine_name, self._reference
         together = target_queries(failing.case, engine, reference)
         query, facts = together[failing.index], failing.standard.facts
         if name == "text":
@@ -115,7 +118,7 @@ class Prober:
             sources = likely_sources(self._cases, failing)[:2]
             return [*(build_query(*source, engine) for source in reversed(sources)), query]
         if name == "embeddings":
-            if not self._scorer.info.takes_embeddings:
+            if not self._pairing.target.takes_embeddings:
                 return []
             media = tuple(replace(m, embeddings=reference.embed(m, query)) for m in query.media)
             return [replace(query, media=media)]
@@ -128,9 +131,9 @@ class Prober:
     def _score(self, failing: Failing, query: Query, answer: Answer) -> Scores:
         query = replace(query, date=self._recording.header.date)
         readings = [
-            scores
-            for dated in self._scorer.on_its_dates(query, answer, today_in_utc())
-            for scores in self._scorer.readings(dated, answer)
+            scores_of(self._reference, passes)
+            for dated in on_its_dates(self._reference, self._pairing, query, answer, today_in_utc())
+            for passes in self._pairing.readings(dated, answer)
         ]
         return judge_numbers(answer, readings, failing.standard).scores
 

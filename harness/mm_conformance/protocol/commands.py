@@ -1,0 +1,127 @@
+"""What the harness can ask of a worker. Each command says what type its reply has."""
+
+import typing
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from mm_conformance.codec import Array
+from mm_conformance.protocol.engine import Answer, EngineInfo, Setup
+from mm_conformance.protocol.query import Query
+from mm_conformance.protocol.reference import ModelFacts, Pass, Scored
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    module: str
+    attribute: str
+    location: str | None
+    """The file of its top-level module, for an interpreter in which that is not installed."""
+
+
+@dataclass(frozen=True)
+class Generated:
+    answers: tuple[Answer, ...]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Computed:
+    """One pass of a `Score`: its scores, or why there are none."""
+
+    index: int
+    scored: Scored | None
+    error: str = ""
+    """The kind of error, as for a whole command."""
+    message: str = ""
+    peak_megabytes: int = 0
+
+
+class Command(Generic[R]):
+    is_loading: ClassVar[bool] = False
+    """It may download or read a model, and so has the longer deadline."""
+
+    @classmethod
+    def reply_type(cls) -> Any:
+        return typing.get_args(vars(cls)["__orig_bases__"][0])[0]
+
+
+@dataclass(frozen=True)
+class HubCommit(Command[str]):
+    is_loading = True
+    model: str
+    revision: str | None
+
+
+@dataclass(frozen=True)
+class Load(Command[EngineInfo]):
+    is_loading = True
+    adapter: Adapter
+    setup: Setup
+
+
+@dataclass(frozen=True)
+class ReferenceCode(Command[dict[str, str]]):
+    """The code that this reference would run. It need not have loaded."""
+
+    adapter: Adapter
+
+
+@dataclass(frozen=True)
+class EngineCode(Command[dict[str, str]]):
+    """The code that this engine has loaded."""
+
+    adapter: Adapter
+
+
+@dataclass(frozen=True)
+class Generate(Command[Generated]):
+    queries: tuple[Query, ...]
+
+
+@dataclass(frozen=True)
+class SaveWeights(Command[int]):
+    """Writes the dequantised weights as an .npz file. The reply counts them."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class Facts(Command[ModelFacts]):
+    pass
+
+
+@dataclass(frozen=True)
+class Vocabulary(Command[tuple[str, ...]]):
+    pass
+
+
+@dataclass(frozen=True)
+class PromptIds(Command[tuple[int, ...]]):
+    query: Query
+
+
+@dataclass(frozen=True)
+class CheckMedia(Command[None]):
+    query: Query
+
+
+@dataclass(frozen=True)
+class Embed(Command[dict[str, Array]]):
+    query: Query
+
+
+@dataclass(frozen=True)
+class Score(Command[None]):
+    """A `Computed` comes for each pass as it ends, before the reply."""
+
+    passes: tuple[Pass, ...]
+
+
+@dataclass(frozen=True)
+class Close(Command[None]):
+    pass
+
+
+COMMANDS: dict[str, type[Command[Any]]] = {c.__name__: c for c in Command.__subclasses__()}

@@ -1,0 +1,1 @@
+"""Puts cases to the targets."""

@@ -1,0 +1,55 @@
+"""Assemble: what the reference gave for an answer, as the recording holds it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mm_conformance.judge.structure import first_prompt_difference
+from mm_conformance.protocol.engine import Answer
+from mm_conformance.protocol.reference import KEPT_IDS, ModelFacts, Scored
+from mm_conformance.recording.entries import BEST, CHOSEN, END, Scores
+from mm_conformance.run.score.compute import Tables, best_ids, logprobs_at
+from mm_conformance.run.score.plan import Passes
+
+
+def assemble(
+    passes: Passes, tables: Tables, facts: ModelFacts, vocabulary: Sequence[str]
+) -> Scores:
+    scored, answer = tables.reference, passes.answer
+    chosen, ends, top = np.split(passes.ids, [1, passes.ids.shape[1] - answer.top_k], axis=1)
+    end = np.take_along_axis(ends, logprobs_at(scored, ends).argmax(axis=1)[:, None], 1)
+    ids = np.hstack([chosen, end, best_ids(scored), top])
+    reference = logprobs_at(scored, ids)
+    others = {role: logprobs_at(other, ids) for role, other in tables.others.items()}
+    shown = sorted(_shown_ids(answer, scored, ids, facts))
+    return Scores(
+        scored.prompt_ids,
+        ids,
+        reference,
+        twin=others.get("twin"),
+        second_input=passes.second_input,
+        own=others.get("own"),
+        own_twin=others.get("own_twin"),
+        blank=others.get("blank"),
+        pieces={str(n): vocabulary[n] for n in shown if 0 <= n < len(vocabulary)},
+        text=scored.text,
+        ranks=_ranks(scored, np.append(reference[:-1, CHOSEN], reference[-1, END])),
+        date=passes.reference.query.date if facts.dated_template else None,
+    )
+
+
+def _shown_ids(answer: Answer, scored: Scored, ids: NDArray[Any], facts: ModelFacts) -> set[int]:
+    """The tokens that a report may have to spell."""
+    shown = {*answer.tokens, *ids[:, BEST].ravel().tolist(), *answer.top_ids.ravel().tolist()}
+    ours, theirs = answer.prompt_ids or scored.prompt_ids, scored.prompt_ids
+    if (at := first_prompt_difference(ours, theirs, facts.placeholder_ids)) is not None:
+        shown.update(ours[at : at + 4], theirs[at : at + 4])
+    return shown
+
+
+def _ranks(scored: Scored, logprobs: NDArray[Any]) -> tuple[int, ...]:
+    """How many tokens are likelier, as far as the best ids that a reference gives can tell."""
+    rows = zip(scored.ids, scored.logprobs, logprobs, strict=True)
+    return tuple(min(len(set(ids[row > own].tolist())), KEPT_IDS) for ids, row, own in rows)

@@ -1,0 +1,247 @@
+"""Adds the reference's scores to a recording, many cases at a time."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from mm_conformance.cases.model import Case
+from mm_conformance.config import SELF_REFERENCE, Target
+from mm_conformance.judge.agreement import first_other_token
+from mm_conformance.judge.case import latest, skip_reason
+from mm_conformance.protocol.engine import Answer
+from mm_conformance.protocol.precision import parse_precision
+from mm_conformance.protocol.query import Query
+from mm_conformance.recording.entries import (
+    Answered,
+    Failure,
+    Halt,
+    ReferenceLoaded,
+    Rescored,
+    Scores,
+    TargetLoaded,
+)
+from mm_conformance.recording.file import Recording
+from mm_conformance.run.dates import today, today_in_utc
+from mm_conformance.run.own_weights import find_weights, missing_weights
+from mm_conformance.run.record.recorder import raw_queries
+from mm_conformance.run.score.answers import check_media, on_its_dates, reference_text
+from mm_conformance.run.score.assemble import assemble
+from mm_conformance.run.score.compute import Outcome, compute
+from mm_conformance.run.score.plan import Pairing, Passes
+from mm_conformance.run.score.reference import CachedReference
+from mm_conformance.run.session import MOST_FAILURES_IN_A_ROW, Session
+from mm_conformance.worker.client import WorkerError
+
+# What one command to the reference may hold. Both sides keep all its media meanwhile.
+_MOST_READINGS, _MOST_MEDIA_BYTES = 64, 96 << 20
+
+
+@dataclass
+class _Attempt:
+    """One attempt at a case, on its way through the reference."""
+
+    case: Case
+    target: Target
+    number: int
+    is_answered: bool = False
+    """If not, the passes only show whether the reference takes the request."""
+    planned: list[tuple[int, Passes]] = field(default_factory=list)
+    """With the index of its request."""
+    outcomes: list[Outcome] = field(default_factory=list)
+    error: WorkerError | None = None
+
+    @property
+    def is_computed(self) -> bool:
+        return self.error is not None or len(self.outcomes) == len(self.planned)
+
+
+class ScoringQueue:
+    """One thread may `add` while another is in `work`."""
+
+    def __init__(
+        self,
+        session: Session,
+        recording: Recording,
+        reference: CachedReference,
+        on_case: Callable[[Case, Target], None],
+        source: Path | None = None,
+    ) -> None:
+        """`source` is the folder that the recording was copied from."""
+        self._session, self._recording, self._reference = session, recording, reference
+        self._on_case, self._folders = on_case, [recording.path.parent, *filter(None, [source])]
+        self._waiting: deque[tuple[Case, Target]] = deque()
+        self._failures, self._is_halted = 0, False
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add(self, case: Case, target: Target) -> None:
+        if _loaded(self._recording, target):
+            self._waiting.append((case, target))
+
+    def work(self) -> None:
+        """Until nothing is waiting."""
+        try:
+            while self._waiting and not self._is_halted:
+                if self._session.config.reference == SELF_REFERENCE:
+                    self._on_case(*self._waiting.popleft())
+                else:
+                    self._compute(self._next_batch())
+        except WorkerError as error:
+            self._is_halted, usage = True, error.kind == "usage"
+            text = str(error) if usage else f"the reference could not go on: {error}"
+            self._recording.append(Halt(None, text, usage, error.log_tail))
+
+    def _next_batch(self) -> deque[_Attempt]:
+        if not self._recording.of_type(ReferenceLoaded):
+            self._recording.append(self._reference.loaded)
+        batch, readings, media_bytes = deque[_Attempt](), 0, 0
+        while (
+            self._waiting
+            and max(readings, len(batch)) < _MOST_READINGS
+            and media_bytes < _MOST_MEDIA_BYTES
+        ):
+            for attempt in self._plan_case(*self._waiting.popleft()):
+                batch.append(attempt)
+                readings += len(attempt.planned)
+                media_bytes += sum(passes.media_bytes for _, passes in attempt.planned)
+        return batch
+
+    def _plan_case(self, case: Case, target: Target) -> Iterator[_Attempt]:
+        entries, label = self._recording.entries_of(case.id), target.label
+        is_skipped = skip_reason(case, target, self._reference.loaded.facts)
+        for number in range(self._session.config.repeat):
+            attempt = _Attempt(case, target, number)
+            answered, failure = (
+                latest(entries, Answered, label, number),
+                latest(entries, Failure, label, number),
+            )
+            try:
+                if is_skipped or self._is_scored(case, latest(entries, Rescored, label, number)):
+                    pass
+                elif answered:
+                    attempt.is_answered = True
+                    attempt.planned = list(self._plan_answers(case, target, answered))
+                elif failure and failure.side == "target":
+                    attempt.planned = list(self._plan_requests(case, target))
+            except WorkerError as error:
+                attempt.error = self._unless_final(error)
+            yield attempt
+
+    def _plan_answers(
+        self, case: Case, target: Target, answered: Answered
+    ) -> Iterator[tuple[int, Passes]]:
+        pairing = replace(self._pairing(target), weights=self._own_weights(target))
+        pairs = zip(raw_queries(case, target.engine_name), answered.answers, strict=True)
+        for index, (undated, answer) in enumerate(pairs):
+            query, day = replace(undated, date=answered.date or today()), answered.asked_on
+            check_media(self._reference, pairing, query)
+            for dated in on_its_dates(
+                self._reference, pairing, query, answer, day or today_in_utc()
+            ):
+                yield from ((index, p) for p in pairing.readings(dated, answer, with_blank=True))
+
+    def _plan_requests(self, case: Case, target: Target) -> Iterator[tuple[int, Passes]]:
+        """If the reference refuses too, the fault is the case's, and it says why."""
+        pairing = self._pairing(target)
+        for index, query in enumerate(raw_queries(case, target.engine_name)):
+            check_media(self._reference, pairing, query)
+            longest = Answer((0,) * query.max_tokens, "length")
+            yield index, pairing.alone(pairing.job(query, longest), longest)
+
+    def _compute(self, batch: deque[_Attempt]) -> None:
+        vocabulary = self._reference.vocabulary  # Now, while the worker is free.
+
+        def finish_the_computed(*, is_worker_free: bool) -> None:
+            while batch and batch[0].is_computed:
+                if not is_worker_free and self._wants_text(batch[0].case):
+                    return
+                self._finish(batch.popleft(), vocabulary)
+
+        while batch:
+            left = [(a, p) for a in batch if not a.error for _, p in a.planned[len(a.outcomes) :]]
+            owners = deque(attempt for attempt, _ in left)
+
+            def on_outcome(_: int, outcome: Outcome, owners: deque[_Attempt] = owners) -> None:
+                owners.popleft().outcomes.append(outcome)
+                finish_the_computed(is_worker_free=False)
+
+            try:
+                compute(self._reference, [passes for _, passes in left], on_outcome)
+            except WorkerError as error:
+                if not owners:
+                    raise
+                owners[0].error = self._unless_final(error)
+            finish_the_computed(is_worker_free=True)
+
+    def _finish(self, attempt: _Attempt, vocabulary: list[str]) -> None:
+        case, label = attempt.case, attempt.target.label
+        errors = (outcome for outcome in attempt.outcomes if isinstance(outcome, WorkerError))
+        error = attempt.error or next(errors, None)
+        if attempt.is_answered and not error:
+            try:
+                readings = self._readings(attempt, vocabulary)
+                self._recording.append(Rescored(case.id, label, attempt.number, readings))
+                self._failures = 0
+            except WorkerError as late:
+                error = self._unless_final(late)
+        if error and (attempt.is_answered or not error.is_fatal):
+            details = error.kind, str(error), error.log_tail
+            self._recording.append(Failure(case.id, label, attempt.number, "reference", *details))
+        if attempt.number == self._session.config.repeat - 1:
+            self._on_case(case, attempt.target)
+
+    def _readings(self, attempt: _Attempt, vocabulary: list[str]) -> tuple[tuple[Scores, ...], ...]:
+        readings: list[list[Scores]] = [[] for _ in attempt.case.requests]
+        for (index, passes), tables in zip(attempt.planned, attempt.outcomes, strict=True):
+            assert not isinstance(tables, WorkerError)
+            scores = assemble(passes, tables, self._reference.loaded.facts, vocabulary)
+            if self._wants_text(attempt.case):
+                text = self._text(attempt.target, passes.reference.query, passes.answer, scores)
+                scores = replace(scores, reference_text=text)
+            readings[index].append(scores)
+        return tuple(map(tuple, readings))
+
+    def _text(self, target: Target, query: Query, answer: Answer, scores: Scores) -> str:
+        is_whole = answer.stop == "length" and len(answer.tokens) == query.max_tokens
+        if is_whole and first_other_token(answer, scores) is None:
+            return scores.text
+        return reference_text(self._reference, self._pairing(target), query)
+
+    def _wants_text(self, case: Case) -> bool:
+        config = self._session.config
+        return config.reference_answer or (case.check or config.policy.check) == "text"
+
+    def _is_scored(self, case: Case, rescored: Rescored | None) -> bool:
+        if rescored is None:
+            return False
+        texts = [scores.reference_text for readings in rescored.readings for scores in readings]
+        return None not in texts or not self._wants_text(case)
+
+    def _unless_final(self, error: WorkerError) -> WorkerError:
+        """Raises one after which no other case could be scored either."""
+        self._failures += error.is_fatal
+        if error.kind == "usage" or self._failures >= MOST_FAILURES_IN_A_ROW:
+            raise error
+        return error
+
+    def _pairing(self, target: Target) -> Pairing:
+        return pairing_with(self._recording, self._reference, target)
+
+    def _own_weights(self, target: Target) -> str | None:
+        if not (name := _loaded(self._recording, target)[-1].weights):
+            return None
+        if path := find_weights(name, self._folders, self._session.cache):
+            return str(path)
+        raise WorkerError("usage", missing_weights(name))
+
+
+def pairing_with(recording: Recording, reference: CachedReference, target: Target) -> Pairing:
+    """For a target that has started. It is without the target's own weights."""
+    precision = parse_precision(target.dtype, target.declare)
+    return Pairing(reference.loaded, _loaded(recording, target)[-1].info, precision)
+
+
+def _loaded(recording: Recording, target: Target) -> list[TargetLoaded]:
+    return [loaded for loaded in recording.of_type(TargetLoaded) if loaded.target == target.label]

@@ -1,0 +1,40 @@
+"""Judges each case as soon as it is scored, for the terminal and for the diagnosis."""
+
+from dataclasses import dataclass, field
+
+from mm_conformance.cases.model import Case
+from mm_conformance.cases.queries import load_media
+from mm_conformance.config import Target
+from mm_conformance.judge.case import judge_case
+from mm_conformance.judge.subject import subject_of
+from mm_conformance.media.previews import preview
+from mm_conformance.recording.entries import Preview, preview_key
+from mm_conformance.recording.file import Recording
+from mm_conformance.run.session import Session
+
+
+@dataclass
+class Scoreboard:
+    session: Session
+    recording: Recording
+    failed: set[tuple[str, str]] = field(default_factory=set)
+    """Targets and ids of the failing cases."""
+    count: int = 0
+
+    def enter(self, case: Case, target: Target) -> None:
+        subject = subject_of(self.recording, self.session.config.policy, target)
+        result = judge_case(case, self.recording.entries_of(case.id), subject)
+        if result.status == "fail":
+            self.failed.add((target.label, case.id))
+        if result.status != "skip" and self.session.config.embed_media:
+            self._add_previews(case)
+        self.count += 1
+        self.session.progress.result(result)
+
+    def _add_previews(self, case: Case) -> None:
+        for request in case.requests:
+            for asset in request.assets:
+                key = preview_key(asset, request.resize_factor)
+                if not self.recording.has_preview(key):
+                    media = load_media(asset, request.resize_factor)
+                    self.recording.append(Preview(key, preview(media)))

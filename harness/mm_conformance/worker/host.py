@@ -1,0 +1,149 @@
+"""Holds a worker's adapter, and carries out each command on it."""
+
+import errno
+import functools
+import importlib
+import resource
+import time
+import traceback
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mm_conformance.protocol import commands
+from mm_conformance.protocol.commands import Command, Computed
+from mm_conformance.protocol.engine import Refusal, SetupError
+from mm_conformance.protocol.reference import TooLongError
+from mm_conformance.worker.adapters import make_importable
+from mm_conformance.worker.code import code_of, loaded_code
+
+_REFERENCE_LIBRARIES = (
+    *("torch", "torchvision", "transformers", "tokenizers", "ibm-fms", "fms"),
+    *("numpy", "pillow", "jinja2", "num2words"),
+)
+
+
+class Host:
+    def __init__(self) -> None:
+        self._adapter: Any = None
+
+    def obey(self, command: Command[Any]) -> Any:
+        """The reply, or an iterator over its parts."""
+        adapter = self._adapter
+        match command:
+            case commands.HubCommit(model, revision):
+                return _hub_commit(model, revision)
+            case commands.Load():
+                self._adapter = adapter = None  # Frees its memory for the next.
+                self._adapter = _load(command)
+                return self._adapter.info
+            case commands.ReferenceCode(named):
+                make_importable(named.module, named.location)
+                return {**code_of(named.module, _REFERENCE_LIBRARIES), "the class": named.attribute}
+            case commands.EngineCode(named):
+                return loaded_code(named.module, adapter.info.versions)
+            case commands.Generate(queries):
+                started = time.perf_counter()
+                answers = adapter.generate(list(queries))
+                return {"answers": answers, "seconds": time.perf_counter() - started}
+            case commands.SaveWeights(path):
+                return _save_weights(adapter, path)
+            case commands.Facts():
+                return adapter.facts
+            case commands.Vocabulary():
+                return adapter.vocabulary()
+            case commands.PromptIds(query):
+                return adapter.prompt_ids(query)
+            case commands.CheckMedia(query):
+                getattr(adapter, "check", lambda _: None)(query)
+            case commands.Embed(query):
+                return adapter.embed(query)
+            case commands.Score():
+                return _score(adapter, command)
+            case commands.Close():
+                getattr(adapter, "close", lambda: None)()
+        return None
+
+
+def describe_error(error: Exception, *, loading: bool) -> tuple[str, str]:
+    if isinstance(error, SetupError):
+        return "usage", str(error)
+    if isinstance(error, TooLongError):
+        return "input", str(error)
+    if loading and isinstance(error, ModuleNotFoundError):
+        return "missing", (error.name or "").partition(".")[0] or str(error)
+    if isinstance(error, Refusal | MemoryError) and str(error):
+        return "refusal" if isinstance(error, Refusal) else "crash", str(error)
+    # This is how most libraries reject an input.
+    rejected = isinstance(error, ValueError | NotImplementedError) and not loading
+    return "refusal" if rejected else "crash", f"{type(error).__name__}: {error}"
+
+
+def _hub_commit(model: str, revision: str | None) -> str:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return str(Path(hf_hub_download(model, "config.json", revision=revision)).parent.name)
+    except Exception as error:
+        problem = " ".join(str(error).split())[:300]
+        raise SetupError(
+            f"{model} is no folder, and the Hugging Face hub does not give it ({problem}). "
+            "Check the name, the revision, the network and HF_TOKEN."
+        ) from error
+
+
+def _load(command: commands.Load) -> Any:
+    adapter, model = command.adapter, command.setup.model
+    make_importable(adapter.module, adapter.location)
+    kind = getattr(importlib.import_module(adapter.module), adapter.attribute, None)
+    if kind is None:
+        raise SetupError(f"{adapter.module} has no {adapter.attribute}. Check the name.")
+    try:
+        return kind(command.setup)
+    except OSError as error:
+        if error.errno not in (None, errno.ENOENT) or model not in str(error):
+            raise
+        problem = str(error).strip().splitlines()[0]
+        raise SetupError(
+            f"{model} cannot be loaded: {problem} Check the model's name or folder."
+        ) from error
+
+
+def _save_weights(adapter: Any, path: str) -> int:
+    """One layer at a time, since all of them in float32 may not fit in memory."""
+    try:
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, weight in getattr(adapter, "weights", tuple)():
+                # With no time in it, so that the same weights give the same file.
+                with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                    np.save(member, weight, allow_pickle=False)
+            return len(archive.namelist())
+    except OSError as error:
+        raise SetupError(
+            f"--out: the target's dequantised weights cannot be written ({error.strerror}). "
+            "Make room there, and go on with --resume."
+        ) from error
+
+
+def _score(adapter: Any, command: commands.Score) -> Iterator[Computed]:
+    def one_by_one(jobs: list[Any]) -> Iterator[Callable[[Any], Any]]:
+        return (functools.partial(adapter.score, job) for job in jobs)
+
+    results = getattr(adapter, "score_all", one_by_one)([each.job for each in command.passes])
+    kept: dict[int, Any] = {}
+    for index, (each, scored_at) in enumerate(zip(command.passes, results, strict=True)):
+        try:
+            scored = scored_at(np.hstack([each.ids, *(kept[n] for n in each.like if n in kept)]))
+        except Exception as error:
+            kind, message = describe_error(error, loading=False)
+            if kind not in ("input", "refusal"):
+                raise
+            traceback.print_exc()
+            yield Computed(index, None, kind, message)
+        else:
+            kept[index] = scored.ids
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000
+            yield Computed(index, scored, peak_megabytes=peak)
