@@ -13,19 +13,23 @@ MASK = "***"
 # Masking a shorter value would garble ordinary text. The environment is full of ordinary words.
 _SHORTEST_GIVEN, _SHORTEST_INHERITED = 6, 8
 _SHORTEST_TOKEN_AS_USER = 16
-_SECRET_NAME = re.compile(
-    r"(token|secret|password|passwd|passphrase|credentials?|authorization|cookie)$"
-    r"|(api|access|private|secret)[_-]?key$|(?-i:[_-](KEY|Key|PAT|AUTH|PASS))$",
-    re.IGNORECASE,
+_SECRET_WORD = (
+    r"(token|secret|password|passwd|passphrase|credential|authorization|cookie|bearer"
+    r"|(api|access|private|secret)key|(?<![a-z])(key|pat|auth|pass|pwd))s?"
 )
+# A count of tokens is none, and neither is the shell's PWD.
+_SECRET_NAME = re.compile(rf"{_SECRET_WORD}(?<!tokens)(?<!^pwd)$|(?-i:^pwd$)", re.IGNORECASE)
+# Within a name, as in HF_TOKEN_READ or token_budget, it takes the value to tell.
+_SECRET_WITHIN = re.compile(rf"{_SECRET_WORD}[_-]", re.IGNORECASE)
+_LIKE_A_CREDENTIAL = re.compile(r"(?=.*[A-Za-z])[\w+=-][\w+=./-]{11,}")
 _TOKEN_OF_A_MODEL = re.compile(
     r"(^|[_-])(image|video|audio|bos|eos|pad|unk|sep|mask|start|end|stop|first|per)[_-]token$",
     re.IGNORECASE,
 )
-_URL_USER = re.compile(r"://([^/\s:@]*)(?::([^/\s]*))?@")
+_URL_USER = re.compile(r"""://([^/\s:@]*)(?::(?!\d+/)([^\s"']*))?@""")
 _URL_PARAMETER = re.compile(r"[?&]([\w.-]+)=([^&#\s\"']+)")
 _SECRET_PARAMETERS = re.compile(r"(key|sig|signature|auth)$", re.IGNORECASE)
-_VALUE = r"""(?:"([^"]*)"|'([^']*)'|((?:Bearer +|Basic +)?[^\s&"']+))"""
+_VALUE = r"""(?:"([^"]*)"|'([^']*)'|((?:(?i:Bearer|Basic|Token) +)?[^\s&"']+))"""
 # `--name value`, `NAME=value` and `Name: value`. They may nest, so a match takes only the name.
 _SETTING = re.compile(
     rf"""(?<![\w.-])(--[\w.-]+(?= )|[\w.-]+(?=["']?[=:]))(?=["']?[ =:] *{_VALUE})"""
@@ -93,22 +97,32 @@ def _inner_name(outer: str, key: object) -> str:
 
 
 def _items(name: str, values: list[Any] | tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
-    """Each with its name, which in a command line is the flag before it."""
-    for before, value in zip([None, *values], values, strict=False):
-        is_flag = isinstance(before, str) and re.fullmatch(r"--?[\w.-]+", before)
-        yield _inner_name(name, before) if is_flag else name, value
+    """Each with its name, which in a command line or a pair is what stands before it."""
+    flag = ""
+    for place, value in enumerate(values):
+        is_flag = isinstance(value, str) and re.fullmatch(r"--?[A-Za-z][\w.-]*", value)
+        yield name if is_flag or not flag else _inner_name(name, flag), value
+        is_header = place == 0 and len(values) == 2 and re.fullmatch(r"[\w-]+", str(value))
+        # A flag may take several values, of which only the first is sure to be its own.
+        flag = str(value) if is_flag or is_header else flag and f"{flag}-more"
 
 
 def _secrets_in(name: str, value: Any) -> Iterator[str]:
     if isinstance(value, bool | None) or value == "":
         return
-    if is_secret_name(name):
+    is_within = _SECRET_WITHIN.search(name) and _LIKE_A_CREDENTIAL.fullmatch(str(value))
+    if is_secret_name(name) or is_within:
         yield str(value)
+    if name in ("-u", "--user") and ":" in str(value):
+        yield str(value).partition(":")[2]
     if isinstance(value, str):
+        if (header := re.fullmatch(r"([\w-]+): (.+)", value)) and is_secret_name(header[1]):
+            yield header[2]
         yield from (value[start:end] for start, end in _in_urls(value))
         for match in _SETTING.finditer(value):
-            if is_secret_name(match[1]):
-                yield from filter(None, match.groups()[1:])
+            if is_secret_name(match[1]) or _SECRET_WITHIN.search(match[1]):
+                for inner in filter(None, match.groups()[1:]):
+                    yield from _secrets_in(match[1], inner)
 
 
 def _in_urls(text: str) -> Iterator[tuple[int, int]]:
@@ -124,7 +138,7 @@ def _in_urls(text: str) -> Iterator[tuple[int, int]]:
 
 def _spellings(secret: str) -> set[str]:
     """As it is, and as exceptions, JSON, URLs and shells quote it, whole or a line at a time."""
-    bare = re.sub(r"^(Bearer|Basic) +", "", secret).strip()
+    bare = re.sub(r"(?i)^(Bearer|Basic|Token) +", "", secret).strip()
     plain = {secret, bare, urllib.parse.unquote(bare), " ".join(bare.split()), *bare.splitlines()}
 
     def quoted(texts: set[str]) -> set[str]:

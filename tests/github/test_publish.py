@@ -247,3 +247,30 @@ def test_the_comment_lists_what_was_excluded(github, tmp_path):
     command(github, tmp_path, pull_request_event(), results)
     assert "1 pass; 1 excluded" in github.comments[0]["body"]
     assert "excluded: dog" in github.comments[0]["body"]
+
+
+def by_hand(github, folder, verdict, *flags, **event):
+    results = write_results(folder, verdict, {"cat": verdict})
+    command(github, folder, pull_request_event(**event), results, *flags, GITHUB_RUN_ID=None)
+
+
+def test_a_pass_by_hand_does_not_hide_the_job_that_ends_later(github, tmp_path):
+    post(github, PASSING, "other")
+    by_hand(github, tmp_path, "pass", "--name=gpu")
+    time.sleep(0.01)
+    post(github, FAILING)
+    assert shown(github) == (False, False)
+
+
+def test_a_pass_by_hand_for_an_older_commit_does_not_hide_a_newer_failure(github, tmp_path):
+    post(github, PASSING, sha="b" * 40)
+    post(github, FAILING, run=2)
+    by_hand(github, tmp_path, "pass", "--name=gpu", sha="b" * 40)
+    assert not shown(github)[0]
+
+
+@pytest.mark.parametrize(("flags", "is_green"), [([], False), (["--name=gpu"], True)])
+def test_by_hand_too_only_a_name_replaces_a_failure(github, tmp_path, flags, is_green):
+    for verdict in ("fail", "pass"):
+        by_hand(github, tmp_path, verdict, *flags)
+    assert shown(github) == (is_green, is_green)

@@ -10,7 +10,7 @@ from mm_conformance import Config
 from mm_conformance.recording import manifest
 from tests.fakes.checks import assert_not_green, wait_for_log
 from tests.fakes.project import TOY
-from tests.manifest.sequences import State, lay_out
+from tests.manifest.sequences import BROKEN_REFERENCE, State, lay_out
 
 FIELDS = {
     "adapter": "the target's adapter",
@@ -139,3 +139,61 @@ def test_recordings_without_a_manifest_are_still_judged_scored_merged_and_resume
         assert project.command(*command).code == 0
     assert project.run("--resume", "--out", "whole", fault="drift").code == 2
     assert project.run("--resume", "--out", "whole").code == 0
+
+
+@pytest.mark.parametrize(
+    ("source", "edited"),
+    [
+        ("import sys; sys.path.insert(0, 'lib'); from mine import *", "lib/mine.py"),
+        ("Reference = __import__('beside').Reference", "beside.py"),
+        ("from beside import *; import beside; exec(open('x.txt').read(), vars(beside))", "x.txt"),
+    ],
+    ids=["through sys.path", "by a name in a string", "from a file beside it"],
+)
+def test_whatever_a_reference_plugin_loads_is_in_the_cache_key(project, source, edited):
+    (project.folder / "lib").mkdir()
+    for name in ("lib/mine.py", "beside.py"):
+        shutil.copy(TOY, project.folder / name)
+    (project.folder / "x.txt").touch()
+    (project.folder / "plugin.py").write_text(source)
+    assert project.run("--reference=plugin.py:Reference").code == 0
+    with (project.folder / edited).open("a") as file:
+        file.write(BROKEN_REFERENCE)
+    assert project.run("--reference=plugin.py:Reference").code == 1
+
+
+def test_a_file_that_an_option_names_is_in_the_manifest(project):
+    reading = "\n_load = Target.__init__\ndef load(self, setup):\n"
+    reading += "    open(setup.options['file']).close(); _load(self, setup)\nTarget.__init__ = load"
+    (project.folder / "port.py").write_text(TOY.read_text() + reading)
+    for number, flags, code in ((1, [], 0), (1, ["--resume"], 0), (2, ["--resume"], 2)):
+        project.write("settings/engine.json", number)
+        outcome = project.run("--engine=port.py:Target", *flags, file="settings/engine.json")
+        assert outcome.code == code
+    assert "file that file names" in outcome.output
+
+
+def test_an_engine_may_keep_what_it_compiles_in_the_models_folder(project):
+    writing = "\nos.makedirs('model/compiled', exist_ok=True); open('model/compiled/blob', 'a')"
+    (project.folder / "port.py").write_text(TOY.read_text() + writing)
+    assert project.run("--engine=port.py:Target").code == 0
+
+
+def test_a_run_leaves_the_weights_of_a_recording_that_waits_for_them(tmp_path):
+    project = lay_out(tmp_path, State(int8=True))
+    assert [project.command(*words).code for words in (["record"], ["run"])] == [0, 0]
+    assert (
+        project.command("score", project.out / "recording.previous.jsonl", "--out", "x").code == 0
+    )
+
+
+def test_scoring_that_halts_is_not_green_on_earlier_scores(tmp_path):
+    project = lay_out(tmp_path, State(int8=True))
+    assert project.run().code == 0
+    assert project.command("score", project.out, "--reference-answer").code == 2
+    assert project.command("score", project.out).code == 0
+
+
+def test_resuming_cannot_shorten_the_deadline_of_cases_that_have_run(project):
+    flags = ([], ["--resume", "--case-timeout=900"], ["--resume", "--case-timeout=60"])
+    assert [project.run(*each).code for each in flags] == [0, 0, 2]

@@ -11,7 +11,7 @@ from PIL import Image
 from mm_conformance.media.decode import decode
 from mm_conformance.media.formats import MediaError
 from tests.components import program
-from tests.media.samples import distance, grey_frames, picture, pitches, sound, tones, video
+from tests.media.samples import distance, grey_frames, picture, pitches, saved, sound, tones, video
 
 PATTERN = "-f lavfi -i testsrc=size=96x64:rate=30:duration=3"
 TONE = "-f lavfi -i sine=frequency=440:duration=3"
@@ -124,3 +124,20 @@ def test_a_video_gives_its_sound_track_on_request():
     assert np.isclose(media.data.shape[1] / media.rate, 2, atol=0.1)
     with pytest.raises(MediaError, match="no sound track"):
         decode(video(grey_frames(10)), sound_track=True)
+
+
+@pytest.mark.parametrize("kind", ["avi", "flv", "mpeg", "asf"])
+def test_a_video_that_was_written_to_a_pipe_is_read(ffmpeg, kind):
+    media = decode(ffmpeg(f"{PATTERN} -f {kind} -"))
+    assert (media.total_frames, media.notes) == (90, ())
+
+
+def test_two_transport_streams_joined_end_to_end_keep_their_rate(ffmpeg):
+    media = decode(2 * ffmpeg(f"{PATTERN} -pix_fmt yuv420p -c:v libx264 -f mpegts -"))
+    assert (media.total_frames, round(media.rate)) == (180, 30)
+
+
+def test_further_pages_and_sound_tracks_are_noted(ffmpeg):
+    pages = saved(picture(), "TIFF", save_all=True, append_images=[picture()])
+    tracks = ffmpeg(f"{TONE} {TONE} -map 0 -map 1 a.mka", file="a.mka")
+    assert ["only the first" in decode(each).notes[0] for each in (pages, tracks)] == [True, True]

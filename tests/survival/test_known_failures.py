@@ -188,3 +188,8 @@ def test_the_schema_knows_every_stage_and_cause():
     entry = schema["properties"]["known_failures"]["items"]["properties"]
     assert set(entry["cause"]["enum"]) == set(HYPOTHESES)
     assert set(entry["stage"]["enum"]) == set(_STAGE_SENTENCES)
+
+
+def test_a_configs_exclusion_does_not_bar_other_cases(project):
+    project.configure(exclude=["birch"])
+    assert list(project.run("cases/apple.json").statuses) == ["apple"]

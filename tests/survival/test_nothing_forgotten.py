@@ -44,3 +44,17 @@ def test_a_crash_after_the_last_answer_is_told(project):
 def test_a_folder_that_holds_no_model_is_bad_input(project):
     outcome = project.run("--model", "pictures")
     assert (outcome.code, "pictures cannot be loaded" in outcome.output) == (2, True)
+
+
+def test_a_hang_while_loading_stays_through_resuming(project):
+    options = {"fault": "hang", "when": "load", "once": str(project.folder / "hung")}
+    assert project.run("--load-timeout=5", **options).code == 3
+    assert project.run("--resume", **options).code == 3
+
+
+def test_neither_the_references_refusal_nor_a_mistyped_command_hides_a_crash(project):
+    project.model(reference={"fault": "refuse", "when": "birch", "once": str(project.folder / "r")})
+    options = {"fault": "crash", "when": "birch", "once": str(project.folder / "crashed")}
+    assert "SIGSEGV" in project.run(**options).cases["birch"]["reason"]
+    assert project.run("--only=absent", **options).code == 2
+    assert "SIGSEGV" in project.run("--resume", **options).cases["birch"]["reason"]

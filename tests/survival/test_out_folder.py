@@ -91,9 +91,9 @@ def test_a_users_own_file_is_not_overwritten(project, name):
 
 
 def test_a_users_own_logs_stay_where_they_are(project):
-    log = project.write("logs/training.log", "mine")
+    log = project.write("logs/toy.log", "mine")
     assert [project.run("--out", ".").code for _ in range(2)] == [0, 0]
-    assert log.exists()
+    assert log.read_text() == '"mine"'
 
 
 def test_no_recording_is_lost(project):

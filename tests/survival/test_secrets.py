@@ -98,3 +98,29 @@ def test_no_spelling_of_a_secret_reaches_a_report(project):
 def test_a_models_own_tokens_are_no_secrets():
     settings = {"image_token": "<|image_pad|>", "eosToken": "<|im_end|>"}
     assert masked(settings) == settings
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({name: "s3cret"} for name in ("openai_key", "key", "pwd", "db_pass", "x-functions-key")),
+        {"auth": "me:s3cret", "api_keys": ["s3cret"], "bearer": "s3cret"},
+        {"HF_TOKEN_READ": "hf_s3cret_0123", "OPENAI_API_KEY_2": "sk-s3cret-0123"},
+        {"headers": ["Authorization: token s3cret", "Cookie: a=b; session=s3cret"]},
+        {"headers": [["Authorization", "Bearer s3cret"]]},
+        {"command": ["curl", "-u", "me:s3cret", "--api-key", "first", "second-s3cret-key"]},
+        {"url": "http://u:s3cret/more@h"},
+    ],
+)
+def test_other_ways_to_give_a_secret(settings):
+    assert "s3cret" not in str(masked(settings)) + redact(str(settings), find_secrets(settings))
+
+
+def test_what_only_sounds_like_a_secret_stays():
+    settings = {
+        "PWD": "/home/someone",
+        "token_budget": 1234567890123,
+        "url": "http://host:8000/models/a@b",
+        "command": ["serve", "--api-key-header", "x", "--max-tokens", "123456", "org/model"],
+    }
+    assert masked(settings) == settings

@@ -7,6 +7,8 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from mm_conformance.cases.discovery import discover
+from mm_conformance.cases.suite import matches
 from mm_conformance.config import CONFIG_FILE, SELF_REFERENCE, Config, Target, load_config
 from mm_conformance.errors import InputError
 from mm_conformance.jsonfile import suggest
@@ -21,6 +23,10 @@ _FIELD_OF_FLAG = {"tag": "tags", "allow_path": "allow_paths", "allow_host": "all
 
 def config_from(flags: Flags) -> Config:
     config = _with(_config_file(flags), flags, skip=("exclude",))
+    if flags.get("cases") and config.exclude:  # The file's patterns are for the file's cases.
+        ids = [file.id for file in discover(config.cases, config.allow_paths)[0]]
+        fitting = (p for p in config.exclude if any(matches(case_id, p) for case_id in ids))
+        config = replace(config, exclude=tuple(fitting))
     config = replace(config, exclude=(*config.exclude, *flags.get("exclude", ())))
     if flags.get("no_media"):
         config = replace(config, embed_media=False)

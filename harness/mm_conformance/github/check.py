@@ -107,7 +107,7 @@ def rows_of_statuses(api: Api, context: Context, like: Row) -> list[Row]:
                 like,
                 run=int(link[1] or link[3]),
                 attempt=int(link[2] or link[4]),
-                by_hand=int(link[5] or 0),
+                by_hand=link[5] == "1",
                 origin=like.origin if link[6] is None else link[6],
                 verdict=verdict if verdict in _STATES else "error",
                 time=-age,
@@ -118,7 +118,7 @@ def rows_of_statuses(api: Api, context: Context, like: Row) -> list[Row]:
 
 
 def post_status(api: Api, context: Context, row: Row, worst: Row) -> None:
-    state = f"{row.run},{row.attempt},{row.by_hand},{row.origin},{row.verdict}"
+    state = f"{row.run},{row.attempt},{row.by_hand:d},{row.origin},{row.verdict}"
     status = {
         "state": _STATES[worst.verdict],
         "context": check_name(row),

@@ -56,6 +56,10 @@ def posted_rows(api: Api, context: Context) -> list[Row]:
     return [row for body in bodies for row in from_marker(body)]
 
 
+def head_of_pull(api: Api, context: Context) -> str:
+    return str(api.call("GET", f"/repos/{context.repository}/pulls/{context.pull}")["head"]["sha"])
+
+
 def _identities(rows: Iterable[Row]) -> set[object]:
     return {row.identity for row in rows}
 
@@ -79,7 +83,7 @@ def _is_ours(comment: dict[str, Any], login: str | None) -> bool:
 
 def _rows_of_checks(api: Api, context: Context) -> list[Row]:
     try:
-        head = api.call("GET", f"/repos/{context.repository}/pulls/{context.pull}")["head"]["sha"]
+        head = head_of_pull(api, context)
         return [row for row in recorded_rows(api, context, head) if row.pull == context.pull]
     except ApiError as error:
         if error.is_refusal:

@@ -8,7 +8,7 @@ from pathlib import Path
 from mm_conformance.errors import InputError
 from mm_conformance.github import check
 from mm_conformance.github.api import Api, ApiError
-from mm_conformance.github.comment import posted_rows, update_comment
+from mm_conformance.github.comment import head_of_pull, posted_rows, update_comment
 from mm_conformance.github.context import Context
 from mm_conformance.github.results import Changes, Results, compare, load_results
 from mm_conformance.github.rows import Job, Row, make_row, merge
@@ -48,6 +48,9 @@ def changes_since(
     if all(case.status in ("error", "skip") for case in before.cases):
         warn(f"not compared with the base branch: {baseline} has no cases that were judged")
         return None
+    if before.shard:
+        warn(f"not compared with the base branch: {baseline} is only one shard")
+        return None
     return compare(results, before)
 
 
@@ -82,13 +85,17 @@ def publish(api: Api, context: Context, reports: Sequence[Report], what: str = "
 
 
 def _after_all_others(api: Api, context: Context, rows: list[Row]) -> list[Row]:
-    """Outside Actions there is no run id, so a row counts as a later part of the newest run."""
+    """Outside Actions there is no run id, so a row joins its commit's last run."""
     others = _unless_refused(lambda: check.recorded_rows(api, context, context.sha))
     others += _unless_refused(lambda: check.rows_of_statuses(api, context, rows[0]))
     others += _unless_refused(lambda: posted_rows(api, context)) if context.pull else []
-    run, attempt = max(((other.run, other.attempt) for other in others), default=(0, 1))
-    after = 1 + max((other.by_hand for other in others), default=0)
-    return [replace(row, run=run, attempt=attempt, by_hand=after) for row in rows]
+    runs = [(other.run, other.attempt) for other in others if other.sha == context.sha]
+    if others and not runs and head_of_pull(api, context) == context.sha:
+        runs = [(other.run, other.attempt + 1) for other in others]
+    run, attempt = max(runs, default=(0, 1))
+    # This machine's clock may be behind the runners'.
+    time = max([rows[0].time, *(other.time + 0.001 for other in others)])
+    return [replace(row, run=run, attempt=attempt, time=time, by_hand=True) for row in rows]
 
 
 def _post_on_commit(api: Api, context: Context, row: Row, report: Report) -> None:

@@ -50,8 +50,8 @@ class Row:
     # What happened, to which case, and why.
     cases: tuple[tuple[str, ...], ...]
     repeat: str
-    # Counts the rows that were published from outside Actions, each after all before it.
-    by_hand: int = 0
+    # Published from outside Actions.
+    by_hand: bool = False
 
     def url(self, context: Context) -> str:
         if self.by_hand or not self.run:
@@ -141,17 +141,16 @@ def merge(rows: Iterable[Row]) -> list[Row]:
 def _age(row: Row) -> tuple[float, ...]:
     """Within one attempt, only a name says that a pass is meant to take a failure's place."""
     sticks = row.origin.startswith(UNNAMED) and row.verdict != "pass"
-    return row.run, row.attempt, row.by_hand, sticks, row.time, len(row.cases), len(row.remarks)
+    return row.run, row.attempt, sticks, row.time, len(row.cases), len(row.remarks)
 
 
 def _stands(row: Row, last: Row) -> bool:
     """Beside the last row of its name."""
     if (row.run, row.sha) != (last.run, last.sha):
         return False
-    is_superseded = (row.attempt, row.by_hand) < (last.attempt, last.by_hand)
     if last.by_hand and not last.origin.startswith(UNNAMED):
-        return not is_superseded  # It was named to take the place of the job's own.
-    return not (is_superseded and row.origin.endswith(_NO_TARGET))
+        return row is last  # It was named to take the place of the job's own.
+    return not (row.attempt < last.attempt and row.origin.endswith(_NO_TARGET))
 
 
 def _origin(job: Job, results: Results) -> str:

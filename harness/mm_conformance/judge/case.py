@@ -41,6 +41,13 @@ def latest(entries: Sequence[CaseEntry], kind: type[E], target: str, attempt: in
     return next((e for e in found if (e.target, e.attempt) == (target, attempt)), None)
 
 
+def failure_of(
+    side: str, entries: Sequence[CaseEntry], target: str, attempt: int
+) -> Failure | None:
+    of_side = [entry for entry in entries if isinstance(entry, Failure) and entry.side == side]
+    return latest(of_side, Failure, target, attempt)
+
+
 def judgements(
     case: Case, entries: Sequence[CaseEntry], subject: Subject, attempt: int
 ) -> list[Judgement] | None:
@@ -96,7 +103,7 @@ def judge_attempts(case: Case, entries: Sequence[CaseEntry], subject: Subject) -
 def _judge_attempt(
     blank: CaseResult, case: Case, entries: Sequence[CaseEntry], subject: Subject
 ) -> CaseResult:
-    failure = latest(entries, Failure, blank.target, blank.attempt)
+    failure = failure_of("target", entries, blank.target, blank.attempt)
     if reason := skip_reason(case, subject.target, subject.facts):
         return _skipped(blank, reason, case, failure, subject)
     answered = latest(entries, Answered, blank.target, blank.attempt)
@@ -105,6 +112,14 @@ def _judge_attempt(
         return _against_itself(timed, case, answered, subject)
     if judged := judgements(case, entries, subject, blank.attempt):
         return _against_reference(timed, case, judged, subject)
+    if references := failure_of("reference", entries, blank.target, blank.attempt):
+        result = _after_failure(blank, references)
+        if failure and failure.kind in ("crash", "timeout"):
+            reason = (
+                f"{result.reason.rstrip('.')}. Before that, {_after_failure(blank, failure).reason}"
+            )
+            return replace(result, reason=reason, log_tail=failure.log_tail)
+        return result
     if failure:
         return _after_failure(blank, failure)
     return replace(blank, reason="not scored" if answered else "not run", finished=False)
@@ -124,7 +139,7 @@ def _skipped(
     blank: CaseResult, reason: str, case: Case, failure: Failure | None, subject: Subject
 ) -> CaseResult:
     """A skip hides no crash, and no speech that was taken for a video."""
-    if failure and failure.side == "target" and failure.kind in ("crash", "timeout"):
+    if failure and failure.kind in ("crash", "timeout"):
         crashed = _after_failure(blank, failure)
         hint = f"Since {reason}, it should refuse; --lacks keeps such cases from it."
         return replace(crashed, reason=f"{crashed.reason.rstrip('.')}. {hint}")

@@ -79,9 +79,12 @@ def judge_whole(
 
 
 def _halts(recording: Recording, cases: Sequence[CaseResult]) -> Iterator[Problem]:
-    """Only those that a resumed run has not made up for."""
+    """Going on with a recording removes its halts. The first release left them in."""
+    is_old = recording.header.manifest is None
     for halt in {halt.target: halt for halt in recording.of_type(Halt)}.values():
-        if any(not case.finished and halt.target in (None, case.target) for case in cases):
+        if not is_old or any(
+            not case.finished and halt.target in (None, case.target) for case in cases
+        ):
             yield Problem("error", halt.message, halt.target, halt.bad_input, halt.log_tail)
 
 

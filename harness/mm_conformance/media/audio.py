@@ -52,6 +52,8 @@ def decode_audio(content: bytes) -> Media:
                     f"{limits.AUDIO_SAMPLES} samples. Cut it shorter."
                 )
         notes = damage_notes(playback.is_damaged, samples / rate, _stated_seconds(playback))
+        if (tracks := len(container.streams.audio)) > 1:
+            notes += (f"it has {tracks} sound tracks, and only the first is used",)
     if order := _RIFF_BYTE_ORDERS.get(content[:4] + content[8:12]):
         # FFmpeg passes over a WAV's size, and calls the end of one that states none corrupt.
         size = int.from_bytes(content[4:8], order)

@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from av.container import InputContainer
 
 # FFmpeg's playlist formats (hls, concat, dash...) open other files, so they are not listed.
-_CONTAINERS = "mov,matroska,avi,mpegts,gif,apng,wav,w64,aiff,flac,mp3,ogg,aac"
+_CONTAINERS = (
+    "mov,matroska,avi,mpegts,gif,apng,wav,w64,aiff,flac,mp3,ogg,aac,flv,mpeg,asf,caf,au,amr"
+)
 
 
 class MediaError(Exception):

@@ -70,7 +70,9 @@ def decode_image(image: Image.Image, *, upright: bool = True) -> Media:
         raise cut_off(error) from error
     if pixels.shape[-1] == 4 and pixels[..., 3].min() == 255:
         pixels = pixels[..., :3]
-    return Media("image", pixels, mime_type=mime_type)
+    has_pages = image.format == "TIFF" and getattr(image, "is_animated", False)
+    notes = ("it has several pages, and only the first is used",) * has_pages
+    return Media("image", pixels, mime_type=mime_type, notes=notes)
 
 
 def scaled_size(width: int, height: int, factor: float) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _LEAST_SHORTFALL_SECONDS, _LEAST_SHORTFALL = 0.25, 0.1
+_LONGEST_STATED_SECONDS = 86400
 
 
 @dataclass
@@ -49,7 +50,9 @@ class Playback:
 
 def damage_notes(is_damaged: bool, seconds: float, stated_seconds: float = 0) -> tuple[str, ...]:
     missing = stated_seconds - seconds
-    if missing > max(_LEAST_SHORTFALL_SECONDS, _LEAST_SHORTFALL * stated_seconds):
+    # A program that writes to a pipe states a huge length, as it cannot know the true one.
+    is_believable = stated_seconds < _LONGEST_STATED_SECONDS
+    if is_believable and missing > max(_LEAST_SHORTFALL_SECONDS, _LEAST_SHORTFALL * stated_seconds):
         return (
             f"it may be cut off: it is shorter than the {stated_seconds:.2f} s that it states. "
             f"Every side gets the {seconds:.2f} s that play",

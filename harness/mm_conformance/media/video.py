@@ -115,12 +115,17 @@ def _read_packets(content: bytes) -> tuple[_Timeline, float]:
             0.0,
             0.0,
         )
+        last_dts, offset = None, 0.0
         for packet in Playback(container, stream).packets():
             if packet.pts is not None and packet.time_base:
                 last_tick = packet.pts + (packet.duration or 0)
                 end_of_all = max(end_of_all, last_tick * float(packet.time_base))
             if packet.stream.index == stream.index and packet.size and not packet.is_discard:
-                starts.append(_start(stream, packet, len(starts)))
+                start = _start(stream, packet, len(starts))
+                if last_dts is not None and packet.dts is not None and packet.dts < last_dts:
+                    offset = max(starts) + last_seconds - start  # Another file was joined on.
+                last_dts = last_dts if packet.dts is None else packet.dts
+                starts.append(start + offset)
                 # MP4 gives durations in decoding order, so only the last one ends the clip.
                 last_seconds = (packet.duration or 0) * tick or 1 / _rate(stream)
                 _check_length(len(starts), starts[-1] - starts[0], size, limits.VIDEO_PIXELS)

@@ -76,6 +76,13 @@ class EngineCode(Command[dict[str, str]]):
 
 
 @dataclass(frozen=True)
+class FilesRead(Command[dict[str, str]]):
+    """By a name for each, the paths of the user's own files that loading has read."""
+
+    with_modules: bool
+
+
+@dataclass(frozen=True)
 class Generate(Command[Generated]):
     queries: tuple[Query, ...]
 

@@ -6,7 +6,7 @@ import os
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -24,7 +24,6 @@ from mm_conformance.recording.entries import (
     Planned,
     Preview,
     RunEntry,
-    is_the_references,
 )
 from mm_conformance.recording.masking import without_secrets
 
@@ -117,19 +116,18 @@ class Recording:
             for line in lines:
                 self._index(line)
 
-    def write_copy(self, path: Path, header: Header, *, with_scores: bool = True) -> None:
-        """Under another header, and perhaps without all that the reference had a part in."""
+    def write_copy(
+        self, path: Path, header: Header, keeps: Callable[[Entry], bool] | None = None
+    ) -> None:
+        """Under another header. The other lines stay as they are, if `keeps` keeps them."""
         with self.path.open("rb") as source, path.open("wb") as copy:
             copy.write(_line(header, self._secrets))
             for number, line in enumerate(itertools.islice(source, self._lines), 1):
-                if not line.strip():
-                    continue
-                if with_scores and _START.match(line):
-                    copy.write(line.rstrip(b"\n") + b"\n")
-                    continue
-                entry = self._parse(line, _Place(number, 0, 0))
-                if not isinstance(entry, Header) and (with_scores or not is_the_references(entry)):
-                    copy.write(line.rstrip(b"\n") + b"\n")
+                is_kept = bool(line.strip())
+                if is_kept and (keeps or not _START.match(line)):
+                    entry = self._parse(line, _Place(number, 0, 0))
+                    is_kept = not isinstance(entry, Header) and (not keeps or keeps(entry))
+                copy.write(line.rstrip(b"\n") + b"\n" if is_kept else b"")
 
     def _places_of(self, case_id: str) -> list[_Place]:
         return self._cases.get(case_id, [])

@@ -144,6 +144,10 @@ def of_engine_process(
     return Manifest(target={**sources, f"{label}'s inherited variable": _group(variables)})
 
 
+def of_files(label: str, hashes: Mapping[str, str]) -> Groups:
+    return _singles({f"{label}'s file {name}": value for name, value in hashes.items()})
+
+
 def of_weights(label: str, weights: str | None) -> Manifest:
     return Manifest(target=_singles({f"{label}'s dequantised weights": weights}))
 

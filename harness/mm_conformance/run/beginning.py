@@ -1,47 +1,52 @@
 """Puts in --out the recording that a command goes on with, holding only what is still true."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from mm_conformance.errors import InputError
+from mm_conformance.own_files import is_own
 from mm_conformance.policy import Policy
 from mm_conformance.recording import manifest
-from mm_conformance.recording.entries import Header, Planned, ReferenceLoaded, TargetLoaded
+from mm_conformance.recording.entries import (
+    Entry,
+    Halt,
+    Header,
+    Planned,
+    ReferenceLoaded,
+    TargetLoaded,
+    is_the_references,
+)
 from mm_conformance.recording.file import FILE_NAME, Recording
 from mm_conformance.recording.manifest import Manifest
 from mm_conformance.recording.merging import check_shards, merge
 from mm_conformance.recording.provenance import manifest_of
-from mm_conformance.run.out_folder import replacing_recording, set_aside_last_run
+from mm_conformance.run.out_folder import PREVIOUS, replacing_recording, set_aside_last_run
 from mm_conformance.run.own_weights import carry_weights, find_weights, missing_weights
 from mm_conformance.run.plan import Plan
+from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.session import Session
 
 
-def begin(session: Session, plan: Plan, reference: Manifest | None, resume: bool) -> Recording:
+def begin(
+    session: Session, plan: Plan, reference: CachedReference | None, resume: bool
+) -> Recording:
     """For `run` and `record`. `reference` is None where nothing will be scored."""
     header, path = plan.header, session.out / FILE_NAME
-    if resume and path.exists() and _has_a_header(path):
-        earlier = Recording.open(path, session.secrets)
-        assert header.manifest is not None
-        found = manifest.difference(
-            manifest_of(earlier), header.manifest, "share", "cases", "target"
-        )
-        if found:
-            raise InputError(
-                f"--resume: {path} was begun with a difference in {found}. "
-                "Undo that change, or run again without --resume."
-            )
+    if earlier := _to_resume(session, header) if resume else None:
         first = earlier.header
         header = replace(
             header,
             date=first.date or header.date,
             model_identity=header.model_identity or first.model_identity,
-            manifest=(first.manifest or Manifest()) | header.manifest,
+            manifest=(first.manifest or Manifest()) | (header.manifest or Manifest()),
         )
-        recording = _continued(
-            session, earlier, header, _has_other_scores(session, earlier, reference)
-        )
+        is_stale = _has_other_scores(session, earlier, reference)
+
+        def keeps(entry: Entry) -> bool:
+            return not isinstance(entry, Halt) and not (is_stale and is_the_references(entry))
+
+        recording = _continued(session, earlier, header, keeps)
     else:
         set_aside_last_run(session.out)
         recording = Recording.create(path, header, session.secrets)
@@ -51,7 +56,9 @@ def begin(session: Session, plan: Plan, reference: Manifest | None, resume: bool
     return recording
 
 
-def for_scoring(session: Session, source: Recording, reference: Manifest | None) -> Recording:
+def for_scoring(
+    session: Session, source: Recording, reference: CachedReference | None
+) -> Recording:
     config, header = session.config, source.header
     is_stale = _has_other_scores(session, source, reference)
     for name in (loaded.weights for loaded in source.of_type(TargetLoaded) if is_stale):
@@ -60,7 +67,11 @@ def for_scoring(session: Session, source: Recording, reference: Manifest | None)
     recorded = replace(header.config, policy=config.policy, reference=config.reference)
     named = Manifest(reference=manifest.of_settings(config).reference)
     header = replace(header, config=recorded, manifest=header.manifest and header.manifest | named)
-    return _continued(session, source, header, is_stale)
+
+    def keeps(entry: Entry) -> bool:
+        return not (is_the_references(entry) and (is_stale or isinstance(entry, Halt)))
+
+    return _continued(session, source, header, keeps)
 
 
 def for_judging(source: Recording, policy: Policy, out: Path) -> Recording:
@@ -83,22 +94,53 @@ def merged(shards: Sequence[Recording], policies: Sequence[Policy], out: Path) -
     return Recording.open(out)
 
 
-def _has_other_scores(session: Session, recording: Recording, reference: Manifest | None) -> bool:
+def _to_resume(session: Session, now: Header) -> Recording | None:
+    path = session.out / FILE_NAME
+    # A command that could not start has set the last recording aside, and put none in its place.
+    source = path if path.exists() else session.out / PREVIOUS
+    if source.exists() and is_own(source) and _has_a_header(source):
+        earlier = Recording.open(source, session.secrets)
+        if not (found := _difference(earlier, now)):
+            return earlier
+        if source == path:
+            raise InputError(
+                f"--resume: {path} was begun with a difference in {found}. "
+                "Undo that change, or run again without --resume."
+            )
+    session.progress.say(f"--resume: {session.out} has no recording of this run, so it begins.")
+    return None
+
+
+def _difference(earlier: Recording, now: Header) -> object:
+    if now.config.case_timeout < earlier.header.config.case_timeout:
+        return "--case-timeout, which was longer"
+    parts: tuple[manifest.Part, ...] = "share", "cases", "target"
+    return manifest.difference(manifest_of(earlier), now.manifest or Manifest(), *parts)
+
+
+def _has_other_scores(
+    session: Session, recording: Recording, reference: CachedReference | None
+) -> bool:
     """Whether it was scored by a reference that is not known to be this one."""
-    for loaded in recording.of_type(ReferenceLoaded):
-        if reference is None:
-            return True
-        found = loaded.manifest and manifest.difference(loaded.manifest, reference, "reference")
-        if found or not loaded.manifest:
-            what = found.field if found else "the release"
+    earlier = [loaded.manifest for loaded in recording.of_type(ReferenceLoaded)]
+    if not earlier or reference is None:
+        return bool(earlier)
+    now = reference.manifest
+    reference.release()  # It may have loaded, and the target comes first.
+    for then in earlier:
+        found = then and manifest.difference(then, now, "reference")
+        if then != now:
+            what = found.field if found else "the release, or the files that it reads"
             session.progress.say(f"Scoring again, with another reference. What differs is {what}.")
             return True
     return False
 
 
-def _continued(session: Session, source: Recording, header: Header, is_stale: bool) -> Recording:
+def _continued(
+    session: Session, source: Recording, header: Header, keeps: Callable[[Entry], bool]
+) -> Recording:
     with replacing_recording(session.out) as draft:
-        source.write_copy(draft, header, with_scores=not is_stale)
+        source.write_copy(draft, header, keeps)
     return Recording.open(session.out, session.secrets)
 
 

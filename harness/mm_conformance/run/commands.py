@@ -23,7 +23,7 @@ from mm_conformance.reports.context import Context, describe
 from mm_conformance.reports.files import write_reports
 from mm_conformance.run import beginning
 from mm_conformance.run.debug_log import debug_log
-from mm_conformance.run.identity import hub_commit, model_files
+from mm_conformance.run.identity import hub_commit
 from mm_conformance.run.investigate.investigation import investigate
 from mm_conformance.run.own_weights import discard_weights
 from mm_conformance.run.plan import Plan, make_plan
@@ -52,10 +52,10 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Report
     problems: list[Problem] = []
     with _using(session, reference):
         is_needed = score and config.reference != SELF_REFERENCE
-        with stopwatch.timing("reference"):
-            plan = _with_the_model(session, plan, reference, is_needed)
-            manifest = _manifest(reference) if is_needed else None
-        recording = beginning.begin(session, plan, manifest, resume)
+        with _starting_the_reference():
+            with stopwatch.timing("reference"):
+                plan = _with_the_model(session, plan, reference, is_needed)
+            recording = beginning.begin(session, plan, reference if is_needed else None, resume)
         with _partial_results(session, recording, problems, stopwatch, reference):
             with stopwatch.timing("reference"):
                 _prepare_embeddings(config, plan.cases, reference)
@@ -79,14 +79,16 @@ def score(session: Session, source: Recording) -> Reported:
     recorded = _recorded_identity(source)
     reference = CachedReference(session, hub_commit(recorded))
     with _using(session, reference):
-        with stopwatch.timing("reference"):
-            now = None if config.reference == SELF_REFERENCE else _manifest(reference)
-        if now and difference(of_model(recorded), of_model(reference.identity), "target"):
-            raise InputError(
-                f"--model: {config.model} is not the model that {source.path} was recorded for. "
-                "Give the same files."
-            )
-        recording = beginning.for_scoring(session, source, now)
+        is_needed = config.reference != SELF_REFERENCE
+        with _starting_the_reference():
+            with stopwatch.timing("reference"):
+                now = of_model(reference.identity if is_needed else None)
+            if difference(of_model(recorded), now, "target"):
+                raise InputError(
+                    f"--model: {config.model} is not the model that {source.path} was recorded "
+                    "for. Give the same files."
+                )
+            recording = beginning.for_scoring(session, source, reference if is_needed else None)
         board = Scoreboard(session, recording)
         queue = ScoringQueue(session, recording, reference, board.enter, source.path.parent)
         with _partial_results(session, recording, problems, stopwatch, reference):
@@ -154,9 +156,10 @@ def _partial_results(
         )
 
 
-def _manifest(reference: CachedReference) -> Manifest:
+@contextmanager
+def _starting_the_reference() -> Iterator[None]:
     try:
-        return reference.manifest
+        yield
     except WorkerError as error:
         if error.kind == "usage":
             raise InputError(f"--model: {error}") from None
@@ -172,13 +175,10 @@ def _with_the_model(
     identity: str | None
     embeds = any(map(sends_embeddings, plan.cases))
     if is_needed or embeds:
-        known = _manifest(reference)
-        identity, whole = (
-            reference.identity,
-            header.manifest | (of_embeddings(known) if embeds else Manifest()),
-        )
+        identity, _ = reference.identity, reference.code  # Before the target takes its time.
+        whole = header.manifest | (of_embeddings(reference.manifest) if embeds else Manifest())
     else:
-        files = model_files(session.config.model, session.cache)
+        files = session.model_files(session.config.model)
         whole, identity = header.manifest, files.identity if files else None
     header = replace(
         header,

@@ -2,8 +2,9 @@
 
 import hashlib
 import os
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from mm_conformance.run.cache import Cache
 
 _FOLDER_PREFIX = "sha256:"
 _SETTLED_SECONDS = 2
+# What would change the model, if it were added.
+_OF_A_MODEL = re.compile(r"[^/]*(config\.json|index\.json|\.jinja|\.safetensors)|tokenizer[^/]*")
 _LOGS = (".log", ".out")
 
 
@@ -28,10 +31,14 @@ class ModelFiles:
         return _FOLDER_PREFIX + digest(self.hashes)
 
     def changed_file(self, cache: Cache) -> str | None:
-        """One that is no longer as it was. A log that grows beside the weights does not count."""
+        """One that is no longer as it was. Logs, and what an engine adds there, do not count."""
         now = model_files(self.model, cache)
         changed = set(self.hashes.items()) ^ set(now.hashes.items() if now else ())
-        names = sorted(name for name, _ in changed if not name.endswith(_LOGS))
+        names = sorted(
+            name
+            for name, _ in changed
+            if (not name.endswith(_LOGS) if name in self.hashes else _OF_A_MODEL.fullmatch(name))
+        )
         return str(Path(self.model, names[0])) if names else None
 
 
@@ -57,6 +64,10 @@ def file_hash(path: Path) -> str:
     return hasher.hexdigest()
 
 
+def hashes_of(paths: Mapping[str, str]) -> dict[str, str]:
+    return {name: file_hash(Path(p)) if Path(p).is_file() else "" for name, p in paths.items()}
+
+
 def _files(path: Path, seen: set[Path]) -> Iterator[Path]:
     """Through links too. A run's own files may lie in a model's folder, and are no part of it."""
     if path.is_file() and not is_own(path) and not path.match("weights-" + "?" * 64 + ".npz"):
@@ -66,7 +77,7 @@ def _files(path: Path, seen: set[Path]) -> Iterator[Path]:
         is_out = is_own(path / "results.json")
         for child in sorted(path.iterdir()):
             if not child.name.startswith((".", "__pycache__")) and not (
-                is_out and child.name == "logs"
+                is_out and child.name.endswith("logs")
             ):
                 yield from _files(child, seen)
 

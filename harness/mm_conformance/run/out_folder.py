@@ -16,8 +16,9 @@ from mm_conformance.recording import FILE_NAME
 from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.names import OUTDATED, remove_reports
 
-_PREVIOUS = "recording.previous.jsonl"
+PREVIOUS = "recording.previous.jsonl"
 DEBUG_LOG = "debug"
+_LOGS_BESIDE_THE_USERS = "mm-conformance-logs"
 _LOCK = ".mm-conformance.lock"
 
 
@@ -29,6 +30,9 @@ def claimed(out: Path, *, records_afresh: bool = False) -> Iterator[None]:
             out.mkdir(parents=True, exist_ok=True)
             refuse_to_overwrite(out)
             stack.enter_context(FileLock(out / _LOCK, timeout=0))
+            is_new = not any(map(is_own, [out / "results.json", *out.glob("recording*.jsonl")]))
+            if is_new and any((out / "logs").glob("*")):
+                (out / _LOGS_BESIDE_THE_USERS).mkdir(exist_ok=True)
             remove_reports(out)
             if records_afresh:
                 set_aside_last_run(out)
@@ -56,7 +60,8 @@ def mark_outdated(out: Path, why: str) -> None:
 
 
 def log_path(out: Path, name: str) -> Path:
-    return out / "logs" / f"{re.sub(r'[^A-Za-z0-9._-]+', '-', name)[:100]}.log"
+    logs = _LOGS_BESIDE_THE_USERS if (out / _LOGS_BESIDE_THE_USERS).is_dir() else "logs"
+    return out / logs / f"{re.sub(r'[^A-Za-z0-9._-]+', '-', name)[:100]}.log"
 
 
 @contextlib.contextmanager
@@ -79,10 +84,10 @@ def set_aside_last_run(out: Path) -> None:
     for log in filter(Path.exists, _logs_of(out / FILE_NAME)):
         (log.parent / "previous").mkdir(exist_ok=True)
         log.replace(log.parent / "previous" / log.name)
-    if (out / _PREVIOUS).exists():
+    if (out / PREVIOUS).exists():
         numbered = (out / f"recording.previous.{n}.jsonl" for n in itertools.count(1))
-        (out / _PREVIOUS).replace(next(path for path in numbered if not path.exists()))
-    (out / FILE_NAME).replace(out / _PREVIOUS)
+        (out / PREVIOUS).replace(next(path for path in numbered if not path.exists()))
+    (out / FILE_NAME).replace(out / PREVIOUS)
 
 
 def _logs_of(recording: Path) -> list[Path]:

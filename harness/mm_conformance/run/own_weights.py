@@ -40,8 +40,12 @@ def carry_weights(source: Recording, out: Path) -> None:
 
 
 def discard_weights(recording: Recording) -> None:
+    """Unless an earlier recording in that folder still waits to be scored on them."""
     for path in _paths(recording):
-        path.unlink(missing_ok=True)
+        name = path.stem.partition("-")[2].encode()
+        earlier = (each.read_bytes() for each in path.parent.glob("recording.previous*.jsonl"))
+        if not any(name in lines and b'{"entry":"reference"' not in lines for lines in earlier):
+            path.unlink(missing_ok=True)
 
 
 def _paths(recording: Recording) -> Iterator[Path]:

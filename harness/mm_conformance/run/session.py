@@ -13,6 +13,7 @@ from mm_conformance.recording.file import Recording
 from mm_conformance.redaction import find_secrets
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run.cache import Cache
+from mm_conformance.run.identity import ModelFiles, model_files
 from mm_conformance.run.out_folder import log_path
 from mm_conformance.worker.client import Launch, Worker
 
@@ -29,6 +30,13 @@ class Session:
     secrets: tuple[str, ...] = field(default=(), repr=False)
     notes: tuple[str, ...] = ()
     """About the command line."""
+    _models: dict[str, ModelFiles | None] = field(default_factory=dict)
+
+    def model_files(self, model: str) -> ModelFiles | None:
+        """As they were when this run first looked."""
+        if model not in self._models:
+            self._models[model] = model_files(model, self.cache)
+        return self._models[model]
 
     def worker(
         self, role: str, name: str, python: str | None, env: Mapping[str, str] | None = None

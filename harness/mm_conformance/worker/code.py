@@ -50,6 +50,16 @@ def loaded_code(adapter_module: str, libraries: Iterable[str]) -> dict[str, str]
     return code_of(adapter_module, [n for n in names if n.startswith(kin) or not is_installed(n)])
 
 
+def loaded_files() -> dict[str, str]:
+    """By module, the source that has been imported from anywhere but the installed packages."""
+    ignored = {*sys.stdlib_module_names, *_BYSTANDERS, _OWN}
+    modules = {name: m for name, m in list(sys.modules.items()) if not name.startswith("_")}
+    tops = {name.partition(".")[0] for name in modules} - ignored
+    local = {top for top in tops if not is_installed(top)}
+    files = {n: vars(m).get("__file__") for n, m in modules.items() if n.partition(".")[0] in local}
+    return {name: file for name, file in files.items() if file and Path(file).is_file()}
+
+
 def is_installed(name: str) -> bool:
     return all({"site-packages", "dist-packages"} & set(root.parts) for root in _roots(name))
 

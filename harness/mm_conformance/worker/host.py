@@ -18,7 +18,8 @@ from mm_conformance.protocol.commands import Command, Computed
 from mm_conformance.protocol.engine import Refusal, SetupError
 from mm_conformance.protocol.reference import TooLongError
 from mm_conformance.worker.adapters import make_importable
-from mm_conformance.worker.code import code_of, loaded_code
+from mm_conformance.worker.code import code_of, loaded_code, loaded_files
+from mm_conformance.worker.reads import settings_files, watching
 
 _REFERENCE_LIBRARIES = (
     *("torch", "torchvision", "transformers", "tokenizers", "ibm-fms", "fms"),
@@ -29,6 +30,7 @@ _REFERENCE_LIBRARIES = (
 class Host:
     def __init__(self) -> None:
         self._adapter: Any = None
+        self._settings_files: dict[str, str] = {}
 
     def obey(self, command: Command[Any]) -> Any:
         """The reply, or an iterator over its parts."""
@@ -36,15 +38,21 @@ class Host:
         match command:
             case commands.HubCommit(model, revision):
                 return _hub_commit(model, revision)
-            case commands.Load():
+            case commands.Load(named, setup):
                 self._adapter = adapter = None  # Frees its memory for the next.
-                self._adapter = _load(command)
+                with watching() as opened:
+                    self._adapter = _load(command)
+                is_own = named.module.startswith("mm_conformance.")
+                beside = None if is_own else named.location
+                self._settings_files = settings_files(opened, beside, setup.options)
                 return self._adapter.info
             case commands.ReferenceCode(named):
                 make_importable(named.module, named.location)
                 return {**code_of(named.module, _REFERENCE_LIBRARIES), "the class": named.attribute}
             case commands.EngineCode(named):
                 return loaded_code(named.module, adapter.info.versions)
+            case commands.FilesRead(with_modules):
+                return self._settings_files | (loaded_files() if with_modules else {})
             case commands.Generate(queries):
                 started = time.perf_counter()
                 answers = adapter.generate(list(queries))

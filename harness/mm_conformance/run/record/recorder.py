@@ -7,7 +7,7 @@ from mm_conformance.cases.model import Case
 from mm_conformance.cases.queries import build_query
 from mm_conformance.config import SELF_REFERENCE, Config, Target
 from mm_conformance.errors import ConformanceError, InputError
-from mm_conformance.judge.case import latest, skip_reason
+from mm_conformance.judge.case import failure_of, latest, skip_reason
 from mm_conformance.judge.excuses import excuses_a_crash
 from mm_conformance.judge.subject import subject_of
 from mm_conformance.media.blank import blanked
@@ -95,7 +95,7 @@ def record_target(
         except WorkerError as error:
             usage = error.kind == "usage"
             text = str(error) if usage else f"{target.label} could not go on: {error}"
-            if error.kind != "crash":  # That is in the recording already.
+            if not error.is_fatal:  # That is in the recording already.
                 recording.append(Halt(target.label, text, usage, error.log_tail))
             if not todo:
                 raise (InputError if usage else ConformanceError)(text) from None
@@ -112,9 +112,7 @@ def _attempts_left(recording: Recording, case: Case, target: Target, repeat: int
         attempt
         for attempt in range(repeat)
         if not latest(entries, Answered, target.label, attempt)
-        and not (
-            (failed := latest(entries, Failure, target.label, attempt)) and failed.side == "target"
-        )
+        and not failure_of("target", entries, target.label, attempt)
     ]
 
 
@@ -130,7 +128,7 @@ def _announce(
         quantised = parse_precision(target.dtype, target.declare).weight_bits
         weights = running.save_weights() if quantised else None
     except WorkerError as error:
-        if error.kind == "crash":
+        if error.is_fatal:
             running.record_crash("loading", error)
         raise
     manifest = (running.loaded.manifest or Manifest()) | of_weights(target.label, weights)

@@ -10,6 +10,7 @@ from mm_conformance.judge.whole import mismatch
 from mm_conformance.media.audio import to_mono
 from mm_conformance.protocol.commands import (
     EngineCode,
+    FilesRead,
     Generate,
     Generated,
     HubCommit,
@@ -21,9 +22,15 @@ from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.protocol.query import Media, Query
 from mm_conformance.recording.entries import Crash, During, TargetLoaded
 from mm_conformance.recording.file import Recording
-from mm_conformance.recording.manifest import difference, of_engine, of_engine_process
+from mm_conformance.recording.manifest import (
+    Manifest,
+    difference,
+    of_engine,
+    of_engine_process,
+    of_files,
+)
 from mm_conformance.recording.provenance import manifest_of
-from mm_conformance.run.identity import file_hash, hub_commit, model_files
+from mm_conformance.run.identity import file_hash, hashes_of, hub_commit
 from mm_conformance.run.own_weights import weights_path
 from mm_conformance.run.session import Session
 from mm_conformance.worker.client import Worker, WorkerError
@@ -68,7 +75,8 @@ class RunningTarget:
                 self._loaded = self._load(self._worker, seconds or self._config.load_timeout)
             except WorkerError as error:
                 self.close(at_once=error.is_fatal)
-                if error.kind == "crash":
+                # A shorter deadline than the user's is only the end of the diagnosis's budget.
+                if error.kind == "crash" or (error.is_fatal and seconds is None):
                     self.record_crash("loading", error)
                 raise
         return self._loaded.info
@@ -121,7 +129,10 @@ class RunningTarget:
     def _load(self, worker: Worker, seconds: float) -> TargetLoaded:
         target, config, cache = self.target, self._config, self._session.cache
         is_own = self._model != config.model
-        files, revision = model_files(self._model, cache), None if is_own else config.revision
+        files, revision = (
+            self._session.model_files(self._model),
+            None if is_own else config.revision,
+        )
         identity = files.identity if files else self._hub_commit(worker, seconds, revision)
         setup = Setup(
             self._model,
@@ -146,6 +157,8 @@ class RunningTarget:
         variables = {name: value for name, value in os.environ.items() if name not in target.env}
         now = of_engine(target.label, identity, info)
         now |= of_engine_process(target.label, info, code, variables)
+        read = worker.call(FilesRead(with_modules=False), seconds)
+        now |= Manifest(target=of_files(target.label, hashes_of(read)))
         if found := difference(manifest_of(self._recording), now, "target", "share"):
             raise AnotherEngine(found.field)
         return TargetLoaded(target.label, identity, info, manifest=now)

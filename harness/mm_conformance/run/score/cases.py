@@ -8,7 +8,7 @@ from pathlib import Path
 from mm_conformance.cases.model import Case
 from mm_conformance.config import SELF_REFERENCE, Target
 from mm_conformance.judge.agreement import first_other_token
-from mm_conformance.judge.case import latest, skip_reason
+from mm_conformance.judge.case import failure_of, latest, skip_reason
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.protocol.query import Query
@@ -115,7 +115,7 @@ class ScoringQueue:
             attempt = _Attempt(case, target, number)
             answered, failure = (
                 latest(entries, Answered, label, number),
-                latest(entries, Failure, label, number),
+                failure_of("target", entries, label, number),
             )
             try:
                 if is_skipped or self._is_scored(case, latest(entries, Rescored, label, number)):
@@ -123,7 +123,7 @@ class ScoringQueue:
                 elif answered:
                     attempt.is_answered = True
                     attempt.planned = list(self._plan_answers(case, target, answered))
-                elif failure and failure.side == "target":
+                elif failure:
                     attempt.planned = list(self._plan_requests(case, target))
             except WorkerError as error:
                 attempt.error = self._unless_final(error)

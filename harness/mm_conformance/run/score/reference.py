@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from mm_conformance.protocol.commands import (
     Computed,
     Embed,
     Facts,
+    FilesRead,
     Generate,
     HubCommit,
     Load,
@@ -28,8 +30,8 @@ from mm_conformance.protocol.engine import Answer, EngineInfo, Setup
 from mm_conformance.protocol.query import Media, Message, Query
 from mm_conformance.protocol.reference import Job, Pass, Scored
 from mm_conformance.recording.entries import ReferenceLoaded
-from mm_conformance.recording.manifest import Manifest, difference, of_reference
-from mm_conformance.run.identity import ModelFiles, hub_commit, model_files
+from mm_conformance.recording.manifest import Manifest, of_files, of_reference
+from mm_conformance.run.identity import ModelFiles, hashes_of, hub_commit
 from mm_conformance.run.session import Session
 from mm_conformance.worker.client import Worker, WorkerError
 from mm_conformance.worker.registry import find_adapter
@@ -56,8 +58,23 @@ class CachedReference:
         return self._call(HubCommit(self._config.model, self._revision))
 
     @functools.cached_property
+    def code(self) -> dict[str, str]:
+        """As far as can be told without loading it."""
+        return self._call(ReferenceCode(self._adapter))
+
+    @functools.cached_property
     def manifest(self) -> Manifest:
-        return self._manifest_now()
+        known = of_reference(self._config, self.identity, self.code)
+        if self._adapter.module.startswith("mm_conformance."):
+            return known
+        # Only loading shows all that a plugin reads, so the cache remembers which files those were.
+        key = digest([known, self._adapter.location, str(Path.cwd()), "files"])
+        read = self._session.cache.get(key)
+        if read is None or hashes_of(read["paths"]) != read["hashes"]:
+            paths = self._ask(FilesRead(with_modules=True))
+            read = {"paths": paths, "hashes": hashes_of(paths)}
+            self._session.cache.put(key, read)
+        return known | Manifest(reference=of_files("the reference", read["hashes"]))
 
     @functools.cached_property
     def loaded(self) -> ReferenceLoaded:
@@ -151,17 +168,13 @@ class CachedReference:
         if worker := self._worker:
             worker.kill()
 
-    @functools.cached_property
+    @property
     def _files(self) -> ModelFiles | None:
-        return model_files(self._config.model, self._session.cache)
+        return self._session.model_files(self._config.model)
 
     @functools.cached_property
     def _key(self) -> str:
         return digest(self.manifest)
-
-    def _manifest_now(self) -> Manifest:
-        code = self._call(ReferenceCode(self._adapter))
-        return of_reference(self._config, self.identity, code)
 
     def _content(self, query: Query) -> Query:
         """Only what a score depends on."""
@@ -187,8 +200,9 @@ class CachedReference:
                     f"--reference: {self._name} runs on {info.device} in {info.dtype} with "
                     f"{info.layers or 'all'} layers, as no reference may. Use another.",
                 )
-            if found := difference(self.manifest, self._manifest_now(), "reference"):
-                raise _changed(found.field)
+            now = self._call(ReferenceCode(self._adapter))
+            for name in (name for name, code in self.code.items() if now.get(name) != code):
+                raise _changed(f"the reference's code in {name}")
             self._info = info
         return self._info
 

@@ -1,0 +1,56 @@
+"""Watches which of the user's files an adapter reads as it loads."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+_WRITING = os.O_WRONLY | os.O_RDWR
+_SYSTEM = re.compile(r"CERT|CA_BUNDLE|TOKEN|NETRC|^(GITHUB_|_$)")
+_watches: list[dict[str, bool] | None] = []
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[dict[str, bool]]:
+    """Yields the paths that Python opens meanwhile, and whether each was only read."""
+    opened: dict[str, bool] = {}
+    if not _watches:
+        sys.addaudithook(_on_event)  # It can never be removed.
+    _watches[:] = [opened]
+    try:
+        yield opened
+    finally:
+        _watches[:] = [None]
+
+
+def settings_files(
+    opened: Mapping[str, bool], adapter_location: str | None, options: Mapping[str, Any]
+) -> dict[str, str]:
+    """By a name for each, those that lie beside the adapter or that an option or variable names."""
+    read = {path for path, only_read in opened.items() if only_read and Path(path).is_file()}
+    folder = Path(adapter_location).parent if adapter_location else None
+    found = {Path(p).name: p for p in read if Path(p).parent == folder and not p.endswith(".py")}
+    # The system's own files, such as its certificates, differ from runner to runner.
+    variables = {name: value for name, value in os.environ.items() if not _SYSTEM.search(name)}
+    for name, value in _leaves("", {**variables, **options}):
+        if "\0" not in value and (path := os.path.realpath(value)) in read:
+            found[f"that {name} names"] = path
+    return found
+
+
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    opened = _watches[0] if event == "open" and _watches else None
+    if opened is not None and isinstance(arguments[0], str | os.PathLike):
+        path = os.path.realpath(arguments[0])
+        opened[path] = opened.get(path, True) and not arguments[2] & _WRITING
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, str):
+        yield name, value
+    elif isinstance(value, Mapping | list):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(f"{name}.{key}".lstrip("."), item)
