@@ -133,6 +133,24 @@ def llama(folder):
     return _save(folder, t.LlamaForCausalLM(t.LlamaConfig(**_language_model(tokenizer))), tokenizer)
 
 
+def llava_with_experts(folder, experts=16, active=2):
+    """LLaVA's tower before Qwen3-MoE, whose every layer sends a token to `active` experts."""
+    import transformers as t
+
+    tokenizer = _tokenizer(image_token="<image>")
+    settings = _llava_config(tokenizer, _TILE)
+    settings["text_config"] |= {
+        "model_type": "qwen3_moe",
+        "num_experts": experts,
+        "num_experts_per_tok": active,
+        "moe_intermediate_size": HIDDEN // 2,
+        "norm_topk_prob": True,
+    }
+    images = t.CLIPImageProcessor(**_clip_images(_TILE))
+    processor = t.LlavaProcessor(images, tokenizer, **_llava_processing())
+    return _save(folder, t.LlavaForConditionalGeneration(t.LlavaConfig(**settings)), processor)
+
+
 def with_fault(source, folder, *, scale=None, config=None, processor=None):
     """A copy of a checkpoint folder with a planted fault.
 
@@ -282,4 +300,5 @@ def _random_weight(name, shape):
         return 0.5 * noise
     # Logits spread about as widely as a trained model's.
     gain = 3 if "lm_head" in name else 1
-    return gain * noise / noise[0].numel() ** 0.5
+    inputs = shape[-1] if ".experts." in name else noise[0].numel()
+    return gain * noise / inputs**0.5

@@ -123,7 +123,6 @@ def main(work: Path, vllm_python: Path) -> None:
             measured, seconds = scored(requests, state)
             ours, work_name = seconds["reference"], f"{requests} requests, {state} cache"
             _row(work_name, ours, theirs, f"{theirs / ours:.1f} times", measured.megabytes)
-            click.echo(f"| its probes with blank media | {seconds['diagnosis']:.2f} s | | | |")
     whole = record.seconds + scored(32, "warm")[0].seconds
     share = f"{(whole - bare.seconds) / whole:.1%} is the harness's"
     _row("`record` on vLLM and a warm `score`", whole, bare.seconds, share, record.megabytes)

@@ -6,9 +6,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-_WEIGHT_BYTES = 4
-_HEADROOM = 1.1
-
 
 def usable_cores(root: Path = Path("/")) -> int:
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(asked):
@@ -38,16 +35,6 @@ def free_memory(root: Path = Path("/")) -> int | None:
             usage = _text(group / "memory.stat") + _text(group / "memory/memory.stat")
             free.append(limit - sum(map(int, re.findall(r"(?m)^(?:anon|total_rss) (\d+)", usage))))
     return min(free, default=None)
-
-
-def check_memory(model: str, parameters: int, root: Path = Path("/")) -> None:
-    needed, free = parameters * _WEIGHT_BYTES * _HEADROOM, free_memory(root)
-    if free is not None and needed > free:
-        raise MemoryError(
-            f"the reference for {model} needs {needed / 1e9:.1f} GB in float32, and "
-            f"{free / 1e9:.1f} GB are free. Use `record` here and `score` on a machine with more "
-            "memory, or cut both sides with --layers."
-        )
 
 
 def _control_groups(root: Path) -> Iterator[Path]:

@@ -75,6 +75,7 @@ class Config:
     file: str | None = None
     """The config file that this was read from."""
     exclude: tuple[str, ...] = ()
+    reference_gigabytes: float | None = None
 
     def __post_init__(self) -> None:
         if not 1 <= self.repeat <= limits.REPEATS:

@@ -1,6 +1,6 @@
 import pytest
 
-from mm_conformance.capacity import check_memory, free_memory, usable_cores
+from mm_conformance.capacity import free_memory, usable_cores
 
 
 def machine(root, files):
@@ -25,13 +25,10 @@ def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, files):
     assert usable_cores(machine(tmp_path / "limited", files)) == 2
 
 
-def test_a_reference_that_cannot_fit_is_refused_with_the_remedy(tmp_path):
+def test_a_containers_limit_bounds_the_free_memory(tmp_path):
     files = {
         "proc/meminfo": "MemAvailable: 64000000 kB",
         "sys/fs/cgroup/memory.max": "9000000000",
         "sys/fs/cgroup/memory.stat": "anon 1000000000\nfile 7000000000",
     }
     assert free_memory(machine(tmp_path, files)) == 8e9
-    check_memory("small", 10**9, tmp_path)
-    with pytest.raises(MemoryError, match=r"8\.8 GB.*8\.0 GB are free.*`record`"):
-        check_memory("large", 2 * 10**9, tmp_path)

@@ -162,6 +162,13 @@ reference = _group(
     ),
     reference_python,
     _flag(
+        "--reference-gigabytes",
+        "N",
+        "The most memory for the reference. It streams weights that do not fit. "
+        "Default: what is free.",
+        type=_POSITIVE,
+    ),
+    _flag(
         "--cache-megabytes",
         "N",
         f"The cache's size limit. Default: {_DEFAULTS.cache_megabytes}.",

@@ -37,12 +37,16 @@ def load_model(setup: Setup, prompter: Prompter, **options: Any) -> Any:
         raise SetupError(
             f"--engine-option: {unknown[0]!r} is unknown. Give an argument of `from_pretrained`."
         ) from error
+    refuse_missing_weights(setup, report)
+    return model.eval()
+
+
+def refuse_missing_weights(setup: Setup, report: dict[str, Any]) -> None:
     if missing := sorted(report["missing_keys"]):
         raise RuntimeError(
             f"{len(missing)} weights are not in {setup.model}, such as {missing[0]}, and would be "
             "random. Save the checkpoint with a transformers that this one can read."
         )
-    return model.eval()
 
 
 def auto_class(config: Any) -> Any:

@@ -36,6 +36,8 @@ class Setup:
     layers: int | None = None
     """Keep only this many of the language model's layers."""
     top_k: int = TOP_K
+    most_bytes: int | None = None
+    """The memory that a reference may hold. None is what is free."""
 
     @property
     def dtype(self) -> str:

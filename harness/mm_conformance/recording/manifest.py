@@ -28,7 +28,7 @@ _HARMLESS = {
     # These change how a recording is judged or shown, and not what was observed.
     *("policy", "reference_answer", "diagnosis_seconds"),
     *("allow_paths", "allow_hosts", "load_timeout", "case_timeout", "overlap"),
-    *("cache_dir", "cache_megabytes", "file"),
+    *("cache_dir", "cache_megabytes", "reference_gigabytes", "file"),
 }
 _OF_THE_SHARE = {"shard": "--shard", "embed_media": "--no-media"}
 # Variables that say where an engine runs, keeps its files or listens, and what it logs.

@@ -22,7 +22,8 @@ from mm_conformance.protocol.engine import TOP_K, Answer, Refusal, Setup
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import Job
-from mm_conformance.reference.transformers import TransformersReference, model_facts
+from mm_conformance.reference.facts import model_facts
+from mm_conformance.reference.transformers import TransformersReference
 from mm_conformance.reference.twin import Arithmetic, build_twin
 
 

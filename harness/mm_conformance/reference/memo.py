@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from mm_conformance.reference.sweep import wait_until
+
 _ENCODERS = ("get_image_features", "get_video_features", "get_audio_features")
 
 
@@ -17,6 +19,7 @@ class EncoderMemo:
     def __init__(self, most_bytes: int, *, separate_tiles: bool) -> None:
         self._most_bytes, self._separate_tiles = most_bytes, separate_tiles
         self._outputs: OrderedDict[str, tuple[Any, int]] = OrderedDict()
+        self._under_way: set[str] = set()
 
     @contextlib.contextmanager
     def serving(self, model: Any, variant: str) -> Iterator[None]:
@@ -37,8 +40,13 @@ class EncoderMemo:
     def _remembering(self, encode: Callable[..., Any], label: str) -> Callable[..., Any]:
         def remembered(*args: Any, **kwargs: Any) -> Any:
             key = label + _fingerprint([args, sorted(kwargs.items())])
+            wait_until(lambda: key not in self._under_way)
             if key not in self._outputs:
-                output = _essentials(encode(*args, **kwargs))
+                self._under_way.add(key)
+                try:
+                    output = _essentials(encode(*args, **kwargs))
+                finally:
+                    self._under_way.remove(key)
                 self._outputs[key] = output, sum(part.nbytes for part in _tensors(output))
             self._outputs.move_to_end(key)
             output = self._outputs[key][0]

@@ -18,13 +18,19 @@ _ATTENDING_ROWS = 512
 def linear(inputs: Any, weight: Any, bias: Any = None) -> Any:
     """In the dtype of `inputs`, which must hold `weight` and `bias` exactly."""
     dtype = inputs.dtype
-    if dtype == torch.bfloat16 and _features().get("avx512_bf16"):
+    if operand_dtype(dtype) == torch.bfloat16:
         return functional.linear(inputs, weight.to(dtype), None if bias is None else bias.to(dtype))
     operands = inputs.float(), weight.float(), None if bias is None else bias.float()
     if inputs.numel() >= _FEWEST_ROWS * inputs.shape[-1] and _has_onednn():
         # torch's default for float32 is MKL, which runs at half this speed on AMD's CPUs.
         return torch.ops.mkldnn._linear_pointwise(*operands, "none", [], "").to(dtype)
     return functional.linear(*operands).to(dtype)
+
+
+def operand_dtype(dtype: Any) -> Any:
+    """What `linear` multiplies in, for inputs of this dtype."""
+    is_native = dtype == torch.bfloat16 and _features().get("avx512_bf16")
+    return dtype if is_native else torch.float32
 
 
 def attention(query: Any, key: Any, value: Any, *more: Any, **named: Any) -> Any:

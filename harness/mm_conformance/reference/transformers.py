@@ -1,15 +1,19 @@
 """transformers as the reference and its twins."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import copy
+import functools
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
-import transformers
 
-from mm_conformance.capacity import check_memory, usable_cores
+from mm_conformance.capacity import free_memory, usable_cores
 from mm_conformance.codec import Array, IdTable, digest
 from mm_conformance.families.cuts import refuse_cut_media
 from mm_conformance.families.devices import devices_of, dtype_of
@@ -18,19 +22,29 @@ from mm_conformance.families.loading import (
     auto_class,
     load_model,
     moved,
-    transformers_version,
 )
 from mm_conformance.families.prompting import Prompter
-from mm_conformance.protocol.engine import TOP_K, Answer, EngineInfo, Setup, versions_of
+from mm_conformance.protocol.engine import TOP_K, Answer, EngineInfo, Refusal, Setup, versions_of
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Query
-from mm_conformance.protocol.reference import KEPT_IDS, Job, ModelFacts, Scored, TooLongError
+from mm_conformance.protocol.reference import KEPT_IDS, Job, Scored, TooLongError
 from mm_conformance.reference import forward
+from mm_conformance.reference.checkpoint import load_streamed
+from mm_conformance.reference.facts import model_facts, version_warnings, vocabulary
 from mm_conformance.reference.memo import EncoderMemo
+from mm_conformance.reference.sweep import Sweep
 from mm_conformance.reference.twin import Arithmetic, build_twin
 
 _MEMO_BYTES = 96 << 20
 _MOST_TWINS = 4
+_LIBRARY_BYTES = 800_000_000
+_RESIDENT_BYTES = 4.4
+"""For each parameter: float32, and a tenth for what a pass holds."""
+_STREAMING_BYTES = 1_200_000_000
+"""The blocks that a sweep keeps, the one that it is converting, and the running pass's products."""
+_LEAST_SWEEP_BYTES = 256_000_000
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -44,6 +58,9 @@ class _Embedded(Exception):
 
 
 class TransformersReference:
+    _sweep_bytes: float = 0
+    """What the passes of one sweep may hold together. 0 while the weights are in memory."""
+
     def __init__(self, setup: Setup) -> None:
         torch.set_num_threads(usable_cores())
         torch.set_grad_enabled(False)
@@ -58,7 +75,7 @@ class TransformersReference:
             versions=versions_of("transformers", "torch", "torchvision"),
             resizer=prompter.resizer,
             layers=setup.layers,
-            notes=tuple(_warnings()),
+            notes=tuple(version_warnings()),
         )
         self.facts = model_facts(prompter, self.model.get_output_embeddings().out_features)
 
@@ -67,14 +84,29 @@ class TransformersReference:
         with torch.device("meta"):
             code = {"trust_remote_code": setup.trust_remote_code}
             outline = auto_class(config).from_config(config, **code)
-        check_memory(setup.model, outline.num_parameters())
-        return load_model(setup, self.prompter)
+        # Experts one by one, since that is how the twin rounds and how a sweep reads them.
+        has_experts = any(p.dim() == 3 and "experts" in n for n, p in outline.named_parameters())
+        options = {"experts_implementation": "eager"} if has_experts else {}
+        free = setup.most_bytes - _LIBRARY_BYTES if setup.most_bytes else free_memory() or math.inf
+        if outline.num_parameters() * _RESIDENT_BYTES <= free:
+            return load_model(setup, self.prompter, **options)
+        self._sweep_bytes = max(_LEAST_SWEEP_BYTES, free - _STREAMING_BYTES)
+        print(f"Streaming the weights of {setup.model}, which do not fit in memory.")
+        return load_streamed(setup, type(outline), config, **options)
 
     def vocabulary(self) -> list[str]:
         return vocabulary(self.prompter.tokenizer, self.facts.vocabulary_size)
 
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
-        return [generate(self.model, self.prompter, [query], TOP_K)[0] for query in queries]
+        def answer(query: Query) -> Answer:
+            with (
+                self._arithmetic(self._plain, Precision())
+                if self._sweep_bytes
+                else contextlib.nullcontext()
+            ):
+                return generate(self.model, self.prompter, [query], TOP_K)[0]
+
+        return [self._alone(functools.partial(answer, query)) for query in queries]
 
     def prompt_ids(self, query: Query) -> list[int]:
         inputs = self.prompter.encode([query])
@@ -84,6 +116,37 @@ class TransformersReference:
         refuse_cut_media(self.prompter, query)
 
     def score(self, job: Job, ids: IdTable) -> Scored:
+        return next(self.score_all([job]))(ids)
+
+    def score_all(self, jobs: Sequence[Job]) -> Iterator[Callable[[IdTable], Scored]]:
+        """Streamed, as many passes as memory holds share one sweep of the weights."""
+        if not self._sweep_bytes:
+            yield from (functools.partial(self._score_now, job) for job in jobs)
+            return
+        waiting = deque(jobs)
+        while waiting:
+            together, room = list[Job](), self._sweep_bytes
+            while waiting and (
+                (room := room - self._bytes_of_a_pass(waiting[0])) > 0 or not together
+            ):
+                together.append(waiting.popleft())
+            outcomes = self._sweep([functools.partial(self._pass, job) for job in together])
+            for job, outcome in zip(together, outcomes, strict=True):
+                yield functools.partial(self._scored, job, outcome.result)
+
+    def _score_now(self, job: Job, ids: IdTable) -> Scored:
+        return self._scored(job, functools.partial(self._pass, job), ids)
+
+    def _scored(self, job: Job, outcome: Callable[[], tuple[Any, Any]], ids: IdTable) -> Scored:
+        prompt_ids, logits = outcome()
+        logprobs = logits.float().log_softmax(-1)
+        best = logprobs.topk(min(KEPT_IDS, logprobs.shape[-1])).indices
+        kept = torch.cat([torch.tensor(ids), best], dim=1)
+        text = self.prompter.tokenizer.decode(job.tokens, skip_special_tokens=True)
+        return Scored(prompt_ids, kept.numpy(), logprobs.gather(1, kept).numpy(), text)
+
+    def _pass(self, job: Job) -> tuple[tuple[int, ...], Any]:
+        """The prompt's ids, and the logits."""
         inputs = self.prompter.encode([job.query], pillow_resizer=job.pillow_resizer)
         if job.double_start:
             start = self.prompter.tokenizer.bos_token_id
@@ -96,15 +159,37 @@ class TransformersReference:
                 f"a prompt of {len(prompt_ids)} tokens and an answer of {len(job.tokens)} are over "
                 f"the model's limit of {limit}. Use less text, smaller media or fewer frames."
             )
-        logprobs = self.logits(job, inputs).float().log_softmax(-1)
-        best = logprobs.topk(min(KEPT_IDS, logprobs.shape[-1])).indices
-        kept = torch.cat([torch.tensor(ids), best], dim=1)
-        text = self.prompter.tokenizer.decode(job.tokens, skip_special_tokens=True)
-        return Scored(prompt_ids, kept.numpy(), logprobs.gather(1, kept).numpy(), text)
+        return prompt_ids, self.logits(job, inputs)
+
+    def _sweep(self, passes: Sequence[Callable[[], Any]]) -> list[Future[Any]]:
+        sweep = Sweep(self.prompter.text_config.num_hidden_layers)
+        outcomes = sweep.run(passes)
+        print(f"A sweep of {len(passes)} passes read {sweep.reads} blocks of weights.")
+        return outcomes
+
+    def _alone(self, work: Callable[[], T]) -> T:
+        """Streamed, in a sweep of its own, which reports its progress."""
+        return cast(T, self._sweep([work])[0].result()) if self._sweep_bytes else work()
+
+    def _bytes_of_a_pass(self, job: Job) -> int:
+        """What it holds while it waits: for each token, a few rows of the widest layer."""
+        try:
+            inputs = self.prompter.encode([job.query])
+        except (Refusal, ValueError):  # The pass itself raises that again.
+            return 0
+        config, rows = self.prompter.text_config, len(job.tokens) + 1
+        tokens = inputs[forward.prompt_key(inputs)].shape[1] + rows
+        widest = max(getattr(config, "intermediate_size", 0) or 0, 4 * config.hidden_size)
+        media = sum(value.nbytes for value in inputs.values() if torch.is_tensor(value))
+        return int(20 * tokens * widest + 20 * media + 8 * rows * self.facts.vocabulary_size)
 
     def logits(self, job: Job, inputs: dict[str, Any]) -> Any:
         label = digest([job.precision, job.weights])
         variant = self._variant(job, label)
+        if self._sweep_bytes:
+            # Passes put hooks and state on the model, so each of a sweep has its own outline.
+            model = variant.model
+            variant = _Variant(copy.deepcopy(model, {id(model.config): model.config}))
         inputs = moved(inputs, "cpu", getattr(torch, job.precision.dtype))
         with self._memo.serving(variant.model, label), self._arithmetic(variant, job.precision):
             if length := self._shared_length(inputs):
@@ -122,13 +207,16 @@ class TransformersReference:
             seen.append(kwargs["inputs_embeds"][0])
             raise _Embedded
 
-        with (
-            contextlib.suppress(_Embedded),
-            self._memo.serving(self.model, digest([Precision(), None])),
-            self._arithmetic(self._plain, Precision()),
-            self.model.get_decoder().register_forward_pre_hook(intercept, with_kwargs=True),
-        ):
-            self.model(**inputs)
+        def up_to_the_decoder() -> None:
+            with (
+                contextlib.suppress(_Embedded),
+                self._memo.serving(self.model, digest([Precision(), None])),
+                self._arithmetic(self._plain, Precision()),
+                self.model.get_decoder().register_forward_pre_hook(intercept, with_kwargs=True),
+            ):
+                self.model(**inputs)
+
+        self._alone(up_to_the_decoder)
         slots = np.isin(inputs["input_ids"][0].numpy(), self.facts.placeholder_ids)
         grid = next((v for name, v in inputs.items() if name.endswith("grid_thw")), None)
         embeddings = {"embeds": seen[0].numpy()[slots]}
@@ -164,48 +252,5 @@ class TransformersReference:
         return length if forward.SHORTEST_SHARED_PREFIX <= length < len(ids) else 0
 
 
-def model_facts(prompter: Prompter, vocabulary_size: int) -> ModelFacts:
-    tokenizer_end = prompter.tokenizer.eos_token_id
-    image_processor = getattr(prompter.processor, "image_processor", None)
-    size = dict(getattr(image_processor, "size", None) or {})
-    edge = prompter.profile.tile_edge or size.get("height") or size.get("shortest_edge")
-    return ModelFacts(
-        modalities=prompter.modalities,
-        vocabulary_size=vocabulary_size,
-        end_ids=prompter.end_ids,
-        optional_end_ids=() if tokenizer_end is None else (tokenizer_end,),
-        placeholder_ids=tuple(prompter.placeholder_ids.values()),
-        audio_rate=prompter.audio_rate,
-        # Qwen's `shortest_edge` is an area.
-        image_edge=edge if edge and edge <= 1024 else ModelFacts.image_edge,
-        dated_template=prompter.dated_template,
-    )
-
-
-def vocabulary(tokenizer: Any, size: int) -> list[str]:
-    # Decoded alone, a token would lose the space that it starts with.
-    anchor = tokenizer.encode("a", add_special_tokens=False)[-1]
-    pairs = [[anchor, token] for token in range(min(size, len(tokenizer)))]
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    decode = backend.decode_batch if backend else tokenizer.batch_decode
-    skip = len(tokenizer.decode([anchor]))
-    pieces = [text[skip:] for text in decode(pairs, skip_special_tokens=False)]
-    return pieces + [f"<{token}>" for token in range(len(pieces), size)]
-
-
 def _media_of(query: Query) -> Query:
     return Query((), query.media, processor_options=query.processor_options, tiles=query.tiles)
-
-
-def _warnings() -> Iterator[str]:
-    if transformers_version() < (5, 12):
-        yield (
-            f"The reference runs on transformers {transformers.__version__}, and versions before "
-            "5.12 have known multimodal bugs. Upgrade it, or pass --reference-python."
-        )
-    torchvision = versions_of("torchvision").get("torchvision")
-    if torchvision and tuple(map(int, torchvision.split(".")[:2])) < (0, 27):
-        yield (
-            f"The reference's torchvision {torchvision} has no Lanczos filter, so it may scale "
-            "images otherwise than the model asks. Upgrade it to 0.27, or pass --reference-python."
-        )

@@ -5,7 +5,8 @@ accelerators sum them, so the twin is as quick on a CPU that has no 16-bit arith
 """
 
 import copy
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch.nn import functional
 
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.reference import products
+from mm_conformance.reference.sweep import block_of
+from mm_conformance.reference.weights import Weight
 
 _SUMS_OF_PRODUCTS = {
     functional.linear,
@@ -26,6 +29,7 @@ _SUMS_OF_PRODUCTS = {
     torch.Tensor.__matmul__,
 }
 _FP8_LARGEST = 448.0
+_BLOCK_NUMBERS = 1 << 25
 
 
 def build_twin(model: Any, precision: Precision, weights: Mapping[str, Any] | None = None) -> Any:
@@ -84,12 +88,23 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if attends and self._precision.fp8_kv and self.in_language_model:
             args = (args[0], _as_fp8(args[1]), _as_fp8(args[2]), *args[3:])
         if self._precision.tf32 and dtype == torch.float32 and not attends:
-            args = (*map(_as_tf32, args[:2]), *args[2:])
-        if function is functional.linear and not kwargs:
-            return products.linear(*args)
+            args = (*(_by_rows(each, "tf32", _as_tf32) for each in args[:2]), *args[2:])
+        if function is functional.linear and not kwargs and args[1].dim() == 2:
+            return self._linear(*args)
         named = {name: _widened(value) for name, value in kwargs.items()}
         multiply = products.attention if attends else function
         return multiply(*map(_widened, args), **named).to(dtype)
+
+    def _linear(self, inputs: Any, weight: Any, bias: Any = None) -> Any:
+        """A block of rows at a time, streamed or not, so that both give the same sums."""
+        bias = bias.read() if isinstance(bias, Weight) else bias
+        step, parts = max(1, _BLOCK_NUMBERS // weight.shape[1]), []
+        for start in range(0, len(weight), step):
+            rows = slice(start, min(start + step, len(weight)))
+            block = block_of(weight, rows, in_language_model=self.in_language_model)
+            parts.append(products.linear(inputs, block, None if bias is None else bias[rows]))
+            del block  # Or this pass would hold it while it waits for the next.
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
 class _RoundedLinear(torch.nn.Module):  # type: ignore[misc]
@@ -115,7 +130,11 @@ class _RoundedLinear(torch.nn.Module):  # type: ignore[misc]
     def _rounded_weight(self) -> Any:
         weight = self._load()
         if self._precision.weight_bits:
-            return quantised(weight, self._precision).to(self._dtype)
+            rounding = functools.partial(quantised, precision=self._precision)
+            weight = _by_rows(weight, self._precision, rounding)
+        if self._precision.weight_bits or isinstance(weight, Weight):
+            # In the form that the product takes, so that a sweep converts it only once.
+            return weight.to(self._dtype).to(products.operand_dtype(self._dtype))
         if self._is_exact:
             return weight
         rounded = weight.to(self._dtype).float()
@@ -151,6 +170,12 @@ def _match_names(names: list[str], weights: Mapping[str, Any]) -> dict[str, Call
     if strays := [name for name in weights if essence(name) not in ours]:
         raise ValueError(f"the target's layer {strays[0]} has no counterpart in the reference")
     return {ours[essence(name)]: loader(name) for name in weights}
+
+
+def _by_rows(tensor: Any, step: Hashable, change: Callable[[Any], Any]) -> Any:
+    if isinstance(tensor, Weight):
+        return tensor.by_rows(step, change, tensor.dtype)
+    return change(tensor)
 
 
 def _widened(value: Any) -> Any:

@@ -68,7 +68,8 @@ class Progress:
 
     def waiting(self, log: Path) -> None:
         if not self._loading:
-            self._status(self._count())
+            if self._phase:
+                self._status(self._count())
             return
         text = f"Waiting for {self._loading}: {_clock(time.monotonic() - self._loading_since)}"
         self._status(text + self._download(log))

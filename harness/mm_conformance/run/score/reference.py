@@ -191,6 +191,7 @@ class CachedReference:
                 "cpu",
                 trust_remote_code=config.trust_remote_code,
                 layers=config.layers,
+                most_bytes=int(1e9 * (config.reference_gigabytes or 0)) or None,
             )
             self._session.progress.loading("the reference")
             info = self._call(Load(self._adapter, setup))

@@ -1,0 +1,137 @@
+"""Weights that stay on disk until they are used.
+
+A `Weight` is a tensor that holds no numbers, only the way to get them. transformers renames, joins,
+widens and ties these as it does any checkpoint's, so no architecture needs code here.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_OPS = torch.ops.aten
+_IDENTITIES = {_OPS.alias.default, _OPS.detach.default, _OPS.clone.default}
+# What loading does to a checkpoint's tensors. Any other operation reads them.
+_REARRANGING = {
+    *(_OPS._to_copy.default, _OPS.cat.default, _OPS.stack.default, _OPS.select.int),
+    *(_OPS.slice.Tensor, _OPS.split.Tensor, _OPS.split_with_sizes.default, _OPS.unbind.int),
+    *(_OPS.t.default, _OPS.transpose.int, _OPS.permute.default),
+    *(_OPS.view.default, _OPS._unsafe_view.default, _OPS.squeeze.dim, _OPS.unsqueeze.default),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to get a weight's numbers."""
+
+    name: str
+    """Of the first stored tensor that goes into it."""
+    key: Hashable
+    """Equal for recipes that give the same numbers."""
+    rows: Callable[[slice], Any]
+    """Those along the first dimension. It reads no more than it must."""
+    expert: int = -1
+    """Its place in a stack of weights, if it was taken from one."""
+
+
+class Weight(torch.Tensor):  # type: ignore[misc]
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    recipe: Recipe
+
+    @staticmethod
+    def __new__(cls: Any, shape: Sequence[int], dtype: Any, recipe: Recipe) -> "Weight":
+        weight: Weight = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        weight.recipe = recipe
+        return weight
+
+    def __repr__(self) -> str:
+        return f"Weight({self.recipe.name}, {tuple(self.shape)}, {self.dtype})"
+
+    def __deepcopy__(self, _: Any) -> "Weight":
+        return self
+
+    def read(self, rows: slice = slice(None)) -> Any:
+        return self.recipe.rows(rows)
+
+    def by_rows(self, step: Hashable, change: Callable[[Any], Any], dtype: Any) -> "Weight":
+        """With a change that treats each row by itself. `step` names it."""
+        recipe = self.recipe
+        changed = Recipe(
+            recipe.name, (recipe.key, step), lambda rows: change(recipe.rows(rows)), recipe.expert
+        )
+        return Weight(self.shape, dtype, changed)
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, operation: Any, _: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if operation in _IDENTITIES:
+            return Weight(args[0].shape, args[0].dtype, args[0].recipe)
+        if operation is _OPS.embedding.default:
+            return _looked_up(*args[:2])
+        tensors = [leaf for leaf in tree_leaves(args) if torch.is_tensor(leaf)]
+        if operation in _REARRANGING and all(isinstance(each, Weight) for each in tensors):
+            return _deferred(operation, args, kwargs)
+        if operation._schema.is_mutable and isinstance(args[0], Weight):
+            raise RuntimeError(f"{args[0].recipe.name} is changed in place, and cannot be streamed")
+        args, kwargs = tree_map_only(Weight, Weight.read, (args, kwargs))
+        return operation(*args, **kwargs)
+
+
+def _deferred(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if operation is _OPS._to_copy.default:
+        dtype = kwargs.get("dtype") or args[0].dtype
+        return args[0].by_rows(dtype, lambda rows: rows.to(dtype), dtype)
+
+    def outline(weight: Weight) -> Any:
+        return torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+
+    shapes = operation(*tree_map_only(Weight, outline, args), **kwargs)
+    first = next(leaf for leaf in tree_leaves(args) if isinstance(leaf, Weight)).recipe
+    key = (
+        operation,
+        *(leaf.recipe.key if isinstance(leaf, Weight) else leaf for leaf in tree_leaves(args)),
+    )
+
+    def result(part: int | None, shape: Any) -> Weight:
+        def rows(wanted: slice) -> Any:
+            if (few := _only_these_rows(operation, args, wanted)) is not None:
+                return few
+            whole = operation(*tree_map_only(Weight, Weight.read, args), **kwargs)
+            whole = whole if part is None else whole[part]
+            return (whole[wanted] if whole.dim() else whole).contiguous()
+
+        expert = args[2] if operation is _OPS.select.int else first.expert
+        return Weight(shape.shape, shape.dtype, Recipe(first.name, (key, part), rows, expert))
+
+    if torch.is_tensor(shapes):
+        return result(None, shapes)
+    return [result(part, shape) for part, shape in enumerate(shapes)]
+
+
+def _only_these_rows(operation: Any, args: Any, wanted: slice) -> Any:
+    """Without reading the others, or None. This is what keeps a stack of experts on disk."""
+    source, dimensions = args[0], [*args[1:3], 0][: 2 if operation is _OPS.transpose.int else 1]
+    if operation is _OPS.stack.default and dimensions == [0]:
+        return torch.stack([part.read() for part in source[wanted]])
+    if operation is _OPS.cat.default and dimensions[0] % source[0].dim():
+        return torch.cat([part.read(wanted) for part in source], dimensions[0])
+    if operation is _OPS.select.int and dimensions == [0] and source.dim() > 1:
+        index = args[2] % len(source)
+        return source.read(slice(index, index + 1))[0][wanted]
+    if operation is _OPS.transpose.int and all(each % source.dim() for each in dimensions):
+        return source.read(wanted).transpose(*dimensions).contiguous()
+    return None
+
+
+def _looked_up(table: Weight, ids: Any) -> Any:
+    distinct, places = ids.unique(return_inverse=True)
+    rows = [table.read(slice(row, row + 1)) for row in distinct.tolist()]
+    return (
+        torch.cat(rows)[places]
+        if rows
+        else torch.empty(*ids.shape, table.shape[1], dtype=table.dtype)
+    )
