@@ -159,6 +159,10 @@ def test_a_github_token_is_refused(docker_args):
         options("run", docker_args)
 
 
+def test_a_proxys_password_is_no_github_token():
+    assert "hunter2" in repr(options("run", "-e MIRROR=http://me:hunter2@proxy:3128"))
+
+
 def test_a_dry_run_shows_no_secret_and_makes_nothing(tmp_path):
     os.environ["HF_TOKEN"] = "hf_0123456789"
     flags = "-e HF_TOKEN=$HF_TOKEN -e AUTH=Bearer-$HF_TOKEN"

@@ -195,7 +195,7 @@ def misbehave(options, prompt):
             print(json.dumps(prompt), file=calls)
     fault, when = options.get("fault"), options.get("when")
     assert fault in (None, *FAULTS, *MEDIA_FAULTS, *LOGIT_FAULTS, *ANSWER_FAULTS), fault
-    if prompt in ("load", "close", WARM_UP) and when != prompt:
+    if prompt in ("load", WARM_UP) and when != prompt:
         return None
     time.sleep(options.get("delay", 0))
     if when is not None and when not in prompt:
@@ -276,7 +276,8 @@ class Target:
             yield from {"head": self.toy.head, "ballast": np.zeros(1 << 18)}.items()
 
     def close(self):
-        misbehave(self.setup.options, "close")
+        if self.setup.options.get("when") == "close":
+            misbehave(self.setup.options, "close")
 
     def answer(self, query, fault):
         if fault in MEDIA_FAULTS:

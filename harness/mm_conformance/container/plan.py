@@ -221,7 +221,8 @@ def _refuse_github_token(texts: Sequence[str], environ: Mapping[str, str]) -> No
     tokens = set(find_secrets()) & {environ.get(name, "") for name in _GITHUB_VARIABLES}
     for text in texts:
         name = text.partition("=")[0]
-        if name in _GITHUB_VARIABLES or _GITHUB_TOKEN.search(text) or redact(text, tokens) != text:
+        holds_one = _GITHUB_TOKEN.search(text) or any(token in text for token in tokens)
+        if name in _GITHUB_VARIABLES or holds_one:
             raise InputError(
                 "a GitHub token may not enter the container, where the code under test could "
                 "read it; remove it from docker-args and the command's arguments"
