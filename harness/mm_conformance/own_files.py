@@ -17,13 +17,14 @@ _SIGNATURES = {
 
 
 def is_own(path: Path) -> bool:
-    """Also true of what a kill or a full disk has left of one."""
+    """Also true of what a kill or a full disk has left of one, and of a file that says nothing."""
     name = "recording.jsonl" if path.match("recording*.jsonl") else path.name
     if name not in _SIGNATURES or not path.is_file():
         return False
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
-    return _RECORDING_START.startswith(head) or re.match(_SIGNATURES[name], head) is not None
+    is_empty = head.strip() == b"{}" or _RECORDING_START.startswith(head)
+    return is_empty or re.match(_SIGNATURES[name], head) is not None
 
 
 def refuse_to_overwrite(out: Path) -> None:
