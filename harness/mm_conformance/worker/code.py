@@ -5,7 +5,7 @@ import hashlib
 import importlib.util
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from mm_conformance.protocol.engine import versions_of
@@ -41,6 +41,12 @@ def code_of(adapter_module: str, also: Iterable[str] = ()) -> dict[str, str]:
         ).hexdigest()
         pending += [] if name == _OWN else [n for _, text in sources for n in _imports(text)]
     return found
+
+
+def reference_code(adapter_module: str, libraries: Sequence[str]) -> dict[str, str]:
+    """With these libraries' versions, and the source of those that run from a checkout."""
+    checkouts = [n for n in libraries if not is_installed(n) and len(_sources(_roots(n))) > 1]
+    return versions_of(*libraries) | code_of(adapter_module, checkouts)
 
 
 def loaded_code(adapter_module: str, libraries: Iterable[str]) -> dict[str, str]:

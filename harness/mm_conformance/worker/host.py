@@ -18,7 +18,7 @@ from mm_conformance.protocol.commands import Command, Computed
 from mm_conformance.protocol.engine import Refusal, SetupError
 from mm_conformance.protocol.reference import TooLongError
 from mm_conformance.worker.adapters import make_importable
-from mm_conformance.worker.code import code_of, loaded_code, loaded_files
+from mm_conformance.worker.code import loaded_code, loaded_files, reference_code
 from mm_conformance.worker.reads import settings_files, watching
 
 _REFERENCE_LIBRARIES = (
@@ -48,7 +48,8 @@ class Host:
                 return self._adapter.info
             case commands.ReferenceCode(named):
                 make_importable(named.module, named.location)
-                return {**code_of(named.module, _REFERENCE_LIBRARIES), "the class": named.attribute}
+                code = reference_code(named.module, _REFERENCE_LIBRARIES)
+                return {**code, "the class": named.attribute}
             case commands.EngineCode(named):
                 return loaded_code(named.module, adapter.info.versions)
             case commands.FilesRead(with_modules):
