@@ -137,8 +137,10 @@ class Machine:
         what = self.dice.choice([*SWITCHES, "int8", "loose", "noisy", "reference", "cache", None])
         if what == "cache":
             self.steps += 1
-            for entry in (self.project.folder / "cache").rglob("*.npz"):
-                self.dice.choice([entry.unlink, lambda: None, lambda e=entry: e.write_text("?")])()
+            # Dice of their own, so that the number of entries does not change the sequence.
+            dice = random.Random(self.dice.random())
+            for entry in sorted((self.project.folder / "cache").rglob("*.npz")):
+                dice.choice([entry.unlink, lambda: None, lambda e=entry: e.write_text("?")])()
         elif what:
             self.become(replace(self.state, **{what: not getattr(self.state, what)}))
 
@@ -156,7 +158,7 @@ class Machine:
             return out
         if self.dice.random() < 0.4:
             content = recording.read_bytes()
-            recording.write_bytes(content[: self.dice.randrange(len(content) // 2, len(content))])
+            recording.write_bytes(content[: int(len(content) * self.dice.uniform(0.5, 1))])
         return self.command(["run", "--resume"], out, self.state, self.claims[out]) or out
 
     def score(self, source):
