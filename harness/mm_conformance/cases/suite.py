@@ -50,17 +50,11 @@ def load_selection(config: Config) -> Selection:
     return Selection(select(cases, only or config.only, config.tags), found, excluded, notes)
 
 
-def load_suite(config: Config) -> list[Case]:
-    """Every case that `config.cases` names, selected or not."""
-    finder = AssetFinder(config.cache_path / "assets", config.allow_hosts)
-    return _read_all(discover(config.cases, config.allow_paths)[0], finder)
-
-
-def load_named(config: Config, ids: Collection[str]) -> list[Case]:
-    """Those of the cases with these ids that are there."""
+def load_suite(config: Config, ids: Collection[str] | None = None) -> list[Case]:
+    """Every case that `config.cases` names, selected or not; or those of them with these ids."""
     finder = AssetFinder(config.cache_path / "assets", config.allow_hosts)
     files, _ = discover(config.cases, config.allow_paths)
-    return _read_all([file for file in files if file.id in ids], finder)
+    return _read_all([file for file in files if ids is None or file.id in ids], finder)
 
 
 def matches(case_id: str, pattern: str) -> bool:

@@ -75,10 +75,10 @@ def make_row(job: Job, context: Context, results: Results, changes: Changes | No
     remarks = [results.headline, *results.remarks[:_MOST_REMARKS]]
     if (more := len(results.remarks) - _MOST_REMARKS) > 0:
         remarks.append(f"{more} more findings were cut")
-    if results.excluded:
-        remarks.append(redact(f"excluded: {', '.join(results.excluded)}", find_secrets()))
-    remarks += [f"target: {target}" for target in results.targets[:_MOST_REMARKS]]
     secrets = find_secrets()
+    if results.excluded:
+        remarks.append(redact(f"excluded: {', '.join(results.excluded)}", secrets))
+    remarks += [f"target: {target}" for target in results.targets[:_MOST_REMARKS]]
     several_targets = len({case.target for case in results.cases}) > 1
     return Row(
         name=_short(job.name, 100),

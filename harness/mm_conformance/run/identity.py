@@ -11,6 +11,7 @@ from pathlib import Path
 from mm_conformance.codec import digest
 from mm_conformance.own_files import is_own
 from mm_conformance.run.cache import Cache
+from mm_conformance.worker.client import WorkerError
 
 _FOLDER_PREFIX = "sha256:"
 _SETTLED_SECONDS = 2
@@ -50,6 +51,10 @@ def model_files(model: str, cache: Cache) -> ModelFiles | None:
     return ModelFiles(
         model, {path.relative_to(model).as_posix(): _remembered_hash(path, cache) for path in files}
     )
+
+
+def changed_under_way(what: str) -> WorkerError:
+    return WorkerError("usage", f"{what} changed while the run was under way. Run again.")
 
 
 def hub_commit(identity: str | None) -> str | None:

@@ -30,7 +30,7 @@ from mm_conformance.recording.manifest import (
     of_files,
 )
 from mm_conformance.recording.provenance import manifest_of
-from mm_conformance.run.identity import file_hash, hashes_of, hub_commit
+from mm_conformance.run.identity import changed_under_way, file_hash, hashes_of, hub_commit
 from mm_conformance.run.own_weights import weights_path
 from mm_conformance.run.session import Session
 from mm_conformance.worker.client import Worker, WorkerError
@@ -151,8 +151,7 @@ class RunningTarget:
         expected = None if is_own else self._recording.header.model_identity
         file = files and files.changed_file(cache)
         if file or expected not in (None, identity):
-            what = file or self._model
-            raise WorkerError("usage", f"{what} changed while the run was under way. Run again.")
+            raise changed_under_way(file or self._model)
         code = worker.call(EngineCode(adapter), seconds)
         variables = {name: value for name, value in os.environ.items() if name not in target.env}
         now = of_engine(target.label, identity, info)

@@ -31,7 +31,7 @@ from mm_conformance.protocol.query import Media, Message, Query
 from mm_conformance.protocol.reference import Job, Pass, Scored
 from mm_conformance.recording.entries import ReferenceLoaded
 from mm_conformance.recording.manifest import Manifest, of_files, of_reference
-from mm_conformance.run.identity import ModelFiles, hashes_of, hub_commit
+from mm_conformance.run.identity import ModelFiles, changed_under_way, hashes_of, hub_commit
 from mm_conformance.run.session import Session
 from mm_conformance.worker.client import Worker, WorkerError
 from mm_conformance.worker.registry import find_adapter
@@ -203,7 +203,7 @@ class CachedReference:
                 )
             now = self._call(ReferenceCode(self._adapter))
             for name in (name for name, code in self.code.items() if now.get(name) != code):
-                raise _changed(f"the reference's code in {name}")
+                raise changed_under_way(f"the reference's code in {name}")
             self._info = info
         return self._info
 
@@ -216,7 +216,7 @@ class CachedReference:
     def _refuse_changed_files(self) -> None:
         """Weights are mapped, and so may be read long after the model has loaded."""
         if file := self._files and self._files.changed_file(self._session.cache):
-            raise _changed(file)
+            raise changed_under_way(file)
 
     def _call(self, command: Command[T], *on_part: Callable[[Computed], None]) -> T:
         config = self._config
@@ -234,7 +234,3 @@ class CachedReference:
             if self._cancelled:
                 raise KeyboardInterrupt from None
             raise
-
-
-def _changed(what: str) -> WorkerError:
-    return WorkerError("usage", f"{what} changed while the run was under way. Run again.")

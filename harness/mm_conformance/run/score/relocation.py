@@ -1,7 +1,7 @@
 """Finds a recording's cases again, on the machine that scores it."""
 
 from mm_conformance.cases.model import Case
-from mm_conformance.cases.suite import load_named
+from mm_conformance.cases.suite import load_suite
 from mm_conformance.config import Config
 from mm_conformance.errors import InputError
 from mm_conformance.recording.file import Recording
@@ -12,7 +12,7 @@ from mm_conformance.recording.provenance import manifest_of
 def cases_on_this_machine(recording: Recording, config: Config) -> list[Case]:
     """Read from the case files, since a recording holds no media and its paths are not trusted."""
     planned = recording.header.planned
-    found = {case.id: case for case in load_named(config, set(planned))}
+    found = {case.id: case for case in load_suite(config, set(planned))}
     changed = difference(manifest_of(recording), of_cases(found.values()), "share")
     missing = [f"the case {case_id}" for case_id in planned if case_id not in found]
     if changed or missing:
