@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from benchmarks.verdict.reference import kept
+from benchmarks.verdict.kept import kept
 from mm_conformance.engines import Media, Query, Setup
 from mm_conformance.engines.transformers.target import TransformersEngine
 from mm_conformance.reference import products

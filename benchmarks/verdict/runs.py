@@ -18,7 +18,6 @@ from mm_conformance.run import commands
 from mm_conformance.run.session import open_session
 
 _ENGINE = "benchmarks.verdict.engine:PlantedEngine"
-_REFERENCE = f"{Path(__file__).with_name('reference.py')}:RememberingReference"
 # So that the outcome does not depend on the speed of the machine.
 _AMPLE_SECONDS = 3600
 
@@ -62,7 +61,6 @@ def perform(run: Run, start_worker: Callable[..., Any], vllm_python: str) -> str
         cases=(str(folder),),
         model=MODELS[run.entry.kind],
         targets=(_target(run.entry, vllm_python),),
-        reference=_REFERENCE,
         allow_paths=(str(ASSETS),),
         case_timeout=_AMPLE_SECONDS,
         diagnosis_seconds=_AMPLE_SECONDS if run.group == "faults" else 0,

@@ -76,6 +76,8 @@ class Config:
     """The config file that this was read from."""
     exclude: tuple[str, ...] = ()
     reference_gigabytes: float | None = None
+    reference_options: dict[str, Any] = field(default_factory=dict)
+    reference_device: str = "cpu"
 
     def __post_init__(self) -> None:
         if not 1 <= self.repeat <= limits.REPEATS:

@@ -9,8 +9,8 @@ WEAKNESSES = {
     "tokens-only": "the target gave fewer than 5 logprobs a step, so only its tokens were judged",
     "no-prompt-ids": "the target gave no prompt ids, so its prompt could not be compared",
     "floor-at-bound": "the twin is too far from the reference to give a useful noise floor",
-    "coarse-floor": "the declared quantisation hides small faults, and the target's own weights "
-    "were not available for a tighter check",
+    "coarse-floor": "4-bit rounding hides small faults: that of activations, or of declared "
+    "weights that the target did not hand over for a tighter check",
     "unknown-device": "the target does not tell its device, so --device could not be checked",
     "no-media": "no passing case depends on its media",
 }

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from mm_conformance.run.cache import Cache
+from mm_conformance.cache import Cache
 from tests.fakes.project import Project
 
 KEY = "ab" * 32

@@ -11,8 +11,7 @@ from mm_conformance.engines import Setup, SetupError
 from mm_conformance.judge.noise import FIXED_FLOOR
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.reference import Job, TooLongError
-from mm_conformance.reference import transformers as reference_module
-from mm_conformance.reference import twin
+from mm_conformance.reference import arithmetic, loading
 from mm_conformance.reference.transformers import TransformersReference
 from mm_conformance.reference.weights import Weight
 from tests import miniatures
@@ -27,7 +26,7 @@ PRECISIONS = [Precision(), Precision("bfloat16"), Precision("float16", weight_bi
 
 @pytest.fixture(autouse=True)
 def room_for_all_passes(monkeypatch):
-    monkeypatch.setattr(reference_module, "_LEAST_SWEEP_BYTES", 4e9)
+    monkeypatch.setattr(loading, "_LEAST_SWEEP_BYTES", 4e9)
 
 
 def streamed(model):
@@ -68,7 +67,7 @@ def experts(tmp_path_factory):
 
 
 def test_neighbours_share_the_reading_and_change_no_score(experts, capsys, monkeypatch):
-    monkeypatch.setattr(twin, "_BLOCK_NUMBERS", 1 << 20)
+    monkeypatch.setattr(arithmetic, "_BLOCK_NUMBERS", 1 << 20)
     reference = streamed(experts)
     jobs = [Job(query(f"Count to {n}. " * 9), TOKENS) for n in range(6)]
     jobs.insert(3, Job(query("Far too long. " * 2000), TOKENS))

@@ -93,7 +93,7 @@ def shard(cases: Sequence[Case], text: str | None) -> list[Case]:
     index, count = parse_shard(text)
     if count > len(cases):
         raise InputError(f"--shard: {count} shards for {len(cases)} cases. Use fewer.")
-    by_cost = sorted(cases, key=lambda case: (-_cost(case), case.id))
+    by_cost = sorted(cases, key=lambda case: (-cost(case), case.id))
     turns = [*range(1, count + 1), *range(count, 0, -1)]
     mine = {case.id for n, case in enumerate(by_cost) if turns[n % len(turns)] == index}
     return [case for case in cases if case.id in mine]
@@ -136,6 +136,6 @@ def _may_have_tag(file: CaseFile, finder: AssetFinder, tags: Sequence[str]) -> b
         return True
 
 
-def _cost(case: Case) -> int:
+def cost(case: Case) -> int:
     pictures = sum(a.num_frames or 1 for request in case.requests for a in request.assets)
     return sum(request.max_tokens for request in case.requests) + 32 * pictures * case.tiles**2

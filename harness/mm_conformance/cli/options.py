@@ -10,7 +10,7 @@ from mm_conformance import limits
 from mm_conformance.cli.container import PRESET_NAMES
 from mm_conformance.config import CONFIG_FILE, DEFAULT_ENGINE, DEFAULT_MODEL, DEFAULT_OUT, Config
 from mm_conformance.policy import WEAKNESSES, Check
-from mm_conformance.protocol.precision import DTYPES
+from mm_conformance.protocol.precision import DECLARATIONS, DTYPES
 
 if TYPE_CHECKING:
     from mm_conformance.worker.registry import Role
@@ -130,8 +130,7 @@ target = _group(
     _flag(
         "--declare",
         "WORD",
-        "How else the target computes: int8, int4, group=N, asymmetric, keep=MODULE, lm-head, "
-        "int8-activations, fp8-kv or tf32.",
+        f"How else the target computes: {DECLARATIONS}.",
         multiple=True,
     ),
     _flag(
@@ -161,6 +160,14 @@ reference = _group(
         shell_complete=_completions(lambda: [*_adapters("reference"), "self"]),
     ),
     reference_python,
+    _flag(
+        "--reference-option", "KEY=VALUE", "As --engine-option is for the target.", multiple=True
+    ),
+    _flag(
+        "--reference-device",
+        "NAME",
+        "An accelerator that you trust to compute float32. Default: cpu.",
+    ),
     _flag(
         "--reference-gigabytes",
         "N",

@@ -28,6 +28,8 @@ def config_from(flags: Flags) -> Config:
         fitting = (p for p in config.exclude if any(matches(case_id, p) for case_id in ids))
         config = replace(config, exclude=tuple(fitting))
     config = replace(config, exclude=(*config.exclude, *flags.get("exclude", ())))
+    options = {**config.reference_options, **_options(flags, "reference_option")}
+    config = replace(config, reference_options=options)
     if flags.get("no_media"):
         config = replace(config, embed_media=False)
     targets = tuple(_target(target, flags) for target in _chosen(config, flags.get("target", ())))
@@ -60,6 +62,7 @@ def scoring_config(recorded: Config, flags: Flags) -> Config:
         cases=tuple(flags.get("cases") or recorded.cases),
         model=flags.get("model") or recorded.model,
         revision=flags.get("revision") or recorded.revision,
+        shard=flags.get("shard"),
         layers=recorded.layers,
         targets=recorded.targets,
         repeat=recorded.repeat,
@@ -95,13 +98,16 @@ def _chosen(config: Config, names: Sequence[str]) -> list[Target]:
 
 def _target(target: Target, flags: Flags) -> Target:
     own = {**flags, "model": flags.get("target_model"), "python": flags.get("engine_python")}
-    options = {key: _as_json(text) for key, text in _pairs(flags, "engine_option").items()}
     declare = tuple(word.strip() for text in flags.get("declare", ()) for word in text.split(","))
     return replace(
         _with(target, {**own, "declare": declare}),
-        options={**target.options, **options},
+        options={**target.options, **_options(flags, "engine_option")},
         env={**target.env, **_pairs(flags, "engine_env")},
     )
+
+
+def _options(flags: Flags, name: str) -> dict[str, Any]:
+    return {key: _as_json(text) for key, text in _pairs(flags, name).items()}
 
 
 def _pairs(flags: Flags, name: str) -> dict[str, str]:

@@ -110,6 +110,7 @@ def record(out: Path, **flags: Any) -> None:
 @click.command(cls=_Reporting)
 @click.argument("recording", type=_RECORDING)
 @click.option("--cases", multiple=True, type=click.Path(), help="Where its cases are now.")
+@click.option("--shard", metavar="I/N", help="Only the I-th of N even parts; see `merge`.")
 @options.config_file
 @options.assets
 @options.model

@@ -86,4 +86,6 @@ def _declared_low_bit(precision: Precision) -> str:
         raise SetupError(
             "IPEX-LLM needs to know how to quantise. Pass --declare int4 or --declare int8."
         )
+    if precision.fp8_weights:
+        return "fp8_e4m3"
     return f"{'asym' if precision.asymmetric else 'sym'}_int{precision.weight_bits}"

@@ -74,6 +74,8 @@ def _declared_config(precision: Precision) -> Any:
         raise SetupError(
             "torchao needs to know how to quantise. Pass --declare int8 or --declare int4."
         )
+    if precision.fp8_weights:
+        return quantization.Float8WeightOnlyConfig()
     rows = quantization.PerGroup(precision.group) if precision.group else quantization.PerAxis(0)
     mapping = quantization.MappingType["ASYMMETRIC" if precision.asymmetric else "SYMMETRIC"]
     return quantization.IntxWeightOnlyConfig(

@@ -1,6 +1,8 @@
 """Loads a model with whichever class transformers has for it."""
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,12 +26,26 @@ def transformers_version() -> tuple[int, ...]:
 
 
 def load_model(setup: Setup, prompter: Prompter, **options: Any) -> Any:
+    model, report = load_reporting(setup, prompter, **options)
+    refuse_missing_weights(setup, report)
+    return model
+
+
+def load_reporting(setup: Setup, prompter: Prompter, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """With transformers' report of the weights that were missing or left over."""
     dtype_keyword = "dtype" if transformers_version() >= (4, 56) else "torch_dtype"
     arguments = {**setup.hub_options, dtype_keyword: getattr(torch, setup.dtype), **options}
-    try:
+    with naming_unknown_options(setup):
         model, report = auto_class(prompter.config).from_pretrained(
             setup.model, config=prompter.config, output_loading_info=True, **arguments
         )
+    return model.eval(), report
+
+
+@contextlib.contextmanager
+def naming_unknown_options(setup: Setup) -> Iterator[None]:
+    try:
+        yield
     except TypeError as error:
         unknown = [name for name in setup.options if f"'{name}'" in str(error)]
         if not unknown:
@@ -37,8 +53,6 @@ def load_model(setup: Setup, prompter: Prompter, **options: Any) -> Any:
         raise SetupError(
             f"--engine-option: {unknown[0]!r} is unknown. Give an argument of `from_pretrained`."
         ) from error
-    refuse_missing_weights(setup, report)
-    return model.eval()
 
 
 def refuse_missing_weights(setup: Setup, report: dict[str, Any]) -> None:

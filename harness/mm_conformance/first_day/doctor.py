@@ -134,7 +134,7 @@ def _memory(root: Path) -> Observation:
     free = free_memory(root)
     if free is None:
         return Observation("memory", True, "this system does not say how much is free")
-    text = f"{free / 1e9:.1f} GB free; the reference needs about 4.4 GB a billion parameters"
+    text = f"{free / 1e9:.1f} GB free; past 4.4 GB a billion parameters, the reference streams"
     if free < _SMALLEST_MEMORY:
         return Observation("memory", False, f"{text}. Use `record` here and `score` elsewhere.")
     return Observation("memory", True, text)

@@ -52,11 +52,11 @@ class Steps:
 
 def floor_bound(precision: Precision, *, second_input: bool = False) -> float:
     """A floor above this says that the twin is broken, and not that the target may be."""
-    if precision.weight_bits == 4:
+    if precision.is_coarse:
         return 3.0
     if precision.fp8_kv:
         return 1.0
-    if precision.weight_bits or precision.int8_activations:
+    if precision.weight_bits or precision.rounds_activations:
         return 0.6
     return 0.4 if precision.dtype == "bfloat16" or second_input else 0.1
 

@@ -9,6 +9,7 @@ from mm_conformance.judge.structure import first_token_seconds
 from mm_conformance.judge.subject import Subject
 from mm_conformance.judge.verdicts import CaseResult
 from mm_conformance.policy import WEAKNESSES
+from mm_conformance.protocol.precision import Storage
 from mm_conformance.recording.entries import Answered, CaseEntry, Crash, ReferenceLoaded, Rescored
 from mm_conformance.recording.file import Recording
 
@@ -28,6 +29,10 @@ def run_notes(recording: Recording) -> Iterator[str]:
     yield from (*excluded_note(header.excluded), *header.notes)
     for loaded in recording.of_type(ReferenceLoaded):
         yield from loaded.info.notes
+        if loaded.info.device != "cpu":
+            yield f"The reference ran on {loaded.info.device}, and not on the CPU."
+        if storage := loaded.facts.storage:
+            yield _storage_note(storage)
         if loaded.facts.dated_template and header.date:
             yield f"The chat template prints the date. This run's is {header.date}."
     if config.reference == SELF_REFERENCE:
@@ -73,6 +78,13 @@ def target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[st
     accepted = Counter(name for r in results if r.status == "pass" for name in r.weaknesses)
     for name, count in accepted.items():
         yield f"Accepted for {count} of {label}'s cases: {WEAKNESSES[name]}."
+
+
+def _storage_note(storage: Storage) -> str:
+    rounded = [f"activations to {storage.activation_bits} bits"] * bool(storage.activation_bits)
+    rounded += ["the KV cache to FP8"] * storage.fp8_kv
+    twin = f", and the twin rounds {' and '.join(rounded)}" if rounded else ""
+    return f"The model is stored as {storage.format}. The reference dequantises it{twin}."
 
 
 def _some(ids: Sequence[str]) -> str:

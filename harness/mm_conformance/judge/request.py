@@ -151,8 +151,8 @@ def _judge(
             for flaw in (*ending, *noise.noise_flaws(*measured)):
                 flaws.append(replace(flaw, text=f"against its own weights, {flaw.text}"))
             at_bound = at_bound or noise.is_at_bound(tight, tight_bound)
-        elif precision.weight_bits == 4:
-            weaknesses.append("coarse-floor")
+            precision = unquantised
+        weaknesses += ["coarse-floor"] * precision.is_coarse
         weaknesses += ["floor-at-bound"] * at_bound
         fewest = noise.FEWEST_LOGPROBS
     elif policy.check == "top-k":

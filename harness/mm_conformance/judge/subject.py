@@ -23,7 +23,8 @@ class Subject:
 
     @property
     def precision(self) -> Precision:
-        return parse_precision(self.target.dtype, self.target.declare)
+        declared = parse_precision(self.target.dtype, self.target.declare)
+        return declared.on(self.facts.storage if self.facts else None)
 
     def standard(self, case: Case) -> Standard:
         assert self.facts is not None

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from mm_conformance.codec import Array
 from mm_conformance.protocol.engine import Answer, EngineInfo, Setup
 from mm_conformance.protocol.query import Query
-from mm_conformance.protocol.reference import ModelFacts, Pass, Scored
+from mm_conformance.protocol.reference import Forecast, ModelFacts, Pass, Scored
 
 R = TypeVar("R")
 
@@ -59,6 +59,16 @@ class Load(Command[EngineInfo]):
     is_loading = True
     adapter: Adapter
     setup: Setup
+
+
+@dataclass(frozen=True)
+class Foresee(Command[Forecast]):
+    """Of a built-in reference that has not loaded. It raises if that could not."""
+
+    is_loading = True
+    adapter: Adapter
+    setup: Setup
+    queries: tuple[Query, ...]
 
 
 @dataclass(frozen=True)

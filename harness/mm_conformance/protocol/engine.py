@@ -38,6 +38,8 @@ class Setup:
     top_k: int = TOP_K
     most_bytes: int | None = None
     """The memory that a reference may hold. None is what is free."""
+    keeps_in: tuple[str, str] | None = None
+    """Where a reference may keep its work: the cache's folder, and a key for all that it is."""
 
     @property
     def dtype(self) -> str:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from mm_conformance.codec import Array, IdTable
 from mm_conformance.protocol.engine import Answer, EngineInfo
-from mm_conformance.protocol.precision import Precision
+from mm_conformance.protocol.precision import Precision, Storage
 from mm_conformance.protocol.query import Query
 
 # Enough that a target whose near-ties fall differently still finds its ids in the cache.
@@ -32,6 +32,18 @@ class ModelFacts:
     """A square of this size needs no scaling, as far as the processor tells."""
     dated_template: str = ""
     """The chat template, if it reads the clock. Only then does a score depend on the date."""
+    storage: Storage | None = None
+    """For a checkpoint that is stored quantised."""
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What a reference expects of itself, before it has loaded any weight."""
+
+    seconds: tuple[float, ...]
+    """For one pass over each of the queries that it was shown, with its longest answer. 0 for
+    one that it does not take."""
+    is_streamed: bool
 
 
 @dataclass(frozen=True)
@@ -69,7 +81,7 @@ class Scored:
 
 
 class Reference(Protocol):
-    """Built from a `Setup`, in a process of its own, always on the CPU in float32.
+    """Built from a `Setup`, in a process of its own, in float32 on the `Setup`'s device.
 
     It may also have:
 

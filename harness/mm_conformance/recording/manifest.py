@@ -30,6 +30,7 @@ _HARMLESS = {
     *("allow_paths", "allow_hosts", "load_timeout", "case_timeout", "overlap"),
     *("cache_dir", "cache_megabytes", "reference_gigabytes", "file"),
 }
+_OF_THE_REFERENCE = ("reference", "reference_options", "reference_device")
 _OF_THE_SHARE = {"shard": "--shard", "embed_media": "--no-media"}
 # Variables that say where an engine runs, keeps its files or listens, and what it logs.
 _PLACING = re.compile(
@@ -81,7 +82,7 @@ def of_settings(config: Config) -> Manifest:
         name, value = setting.name, getattr(config, setting.name)
         if name in _OF_THE_SHARE:
             manifest |= Manifest(share=_singles({_OF_THE_SHARE[name]: value}))
-        elif name not in (*_HARMLESS, "targets", "reference"):
+        elif name not in (*_HARMLESS, *_OF_THE_REFERENCE, "targets"):
             manifest |= Manifest(target=_singles({f"--{name.replace('_', '-')}": value}))
     labels = [target.label for target in config.targets]
     against_itself = config.reference == SELF_REFERENCE
@@ -89,6 +90,10 @@ def of_settings(config: Config) -> Manifest:
         target=_singles({"the list of targets": labels, "--reference self": against_itself})
     )
     return functools.reduce(Manifest.__or__, map(_of_target_settings, config.targets), manifest)
+
+
+def of_shard(config: Config) -> Manifest:
+    return Manifest(share=_singles({"--shard": config.shard}))
 
 
 def of_cases(planned: Iterable[Case]) -> Manifest:
@@ -155,8 +160,10 @@ def of_weights(label: str, weights: str | None) -> Manifest:
 def of_reference(config: Config, identity: str, code: Mapping[str, str]) -> Manifest:
     """All that a score depends on beside its request. The cache's keys are made from this."""
     settings = {"--layers": config.layers, "--trust-remote-code": config.trust_remote_code}
-    facts = {"the model's files": identity, **settings}
-    return Manifest(reference={**_singles(facts), "the reference's code in": _group(code)})
+    device = config.reference_device.partition(":")[0]
+    facts = {"the model's files": identity, **settings, "--reference-device": device}
+    groups = {"--reference-option": config.reference_options, "the reference's code in": code}
+    return Manifest(reference=_singles(facts) | {name: _group(g) for name, g in groups.items()})
 
 
 def of_reference_versions(info: EngineInfo) -> Manifest:

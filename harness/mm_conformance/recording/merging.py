@@ -1,18 +1,51 @@
-"""Joins the shards of one run into the recording that an unsharded run would have written."""
+"""Cuts a recording into shards, and joins shards into what an unsharded run would have written."""
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import parse_shard
 from mm_conformance.errors import InputError
 from mm_conformance.policy import Policy
 from mm_conformance.recording import manifest
-from mm_conformance.recording.entries import Header
+from mm_conformance.recording.entries import (
+    CaseEntry,
+    Crash,
+    Entry,
+    Halt,
+    Header,
+    Preview,
+    Probe,
+    Time,
+    preview_key,
+)
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.provenance import manifest_of
+
+
+def share(
+    header: Header, cases: Sequence[Case], text: str
+) -> tuple[Header, Callable[[Entry], bool]]:
+    """The header for these cases as shard `text` of a recording, and which entries go with it."""
+    (outer, outer_count), (index, count) = map(parse_shard, (header.config.shard or "1/1", text))
+    config = replace(header.config, shard=f"{(outer - 1) * count + index}/{outer_count * count}")
+    own = manifest.of_cases(cases) | manifest.of_shard(config)
+    ids = dict.fromkeys(case.id for case in cases)
+    requests = (request for case in cases for request in case.requests)
+    previews = {preview_key(a, each.resize_factor) for each in requests for a in each.assets}
+
+    def is_shared(entry: Entry) -> bool:
+        if isinstance(entry, Time | Probe):  # Once, or `merge` would count them many times.
+            return index == 1
+        if isinstance(entry, Preview):
+            return entry.key in previews
+        return not isinstance(entry, CaseEntry) or entry.case in ids
+
+    whole = header.manifest and header.manifest | own
+    return replace(header, config=config, planned=tuple(ids), manifest=whole), is_shared
 
 
 def check_shards(shards: Sequence[Recording], policies: Sequence[Policy]) -> None:
@@ -52,14 +85,13 @@ def merge(shards: Sequence[Recording], policy: Policy, path: Path) -> None:
     )
     if header.manifest:
         cases = manifest.joined_cases(map(manifest_of, shards))
-        unsharded = manifest.Manifest(
-            share={"--shard": manifest.of_settings(config).share["--shard"]}
-        )
-        whole = replace(whole, manifest=header.manifest | unsharded | cases)
+        whole = replace(whole, manifest=header.manifest | manifest.of_shard(config) | cases)
     merged = Recording.create(path, whole)
     for shard in shards:
         for entry in shard.all_entries():
-            if not isinstance(entry, Header):
+            # Each share of one recording tells of the same crash.
+            is_told = isinstance(entry, Crash | Halt) and entry in merged.of_type(type(entry))
+            if not isinstance(entry, Header) and not is_told:
                 merged.append(entry)
 
 

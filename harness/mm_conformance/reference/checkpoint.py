@@ -1,15 +1,16 @@
-"""A model whose weights stay in its safetensors files."""
+"""The tensors of a model's safetensors files, which stay on disk until they are used."""
 
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import numpy as np
 import torch
 from transformers.utils import cached_file
 
-from mm_conformance.families.loading import refuse_missing_weights
 from mm_conformance.protocol.engine import Setup, SetupError
 from mm_conformance.reference.weights import Recipe, Weight
 
@@ -21,6 +22,7 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
@@ -30,39 +32,41 @@ _DTYPES = {
 }
 
 
-def load_streamed(setup: Setup, kind: Any, config: Any, **options: Any) -> Any:
-    """`kind` is the model's own class."""
-    weights = {name: each for file in _files(setup) for name, each in _stored_in(file).items()}
-    model, report = kind.from_pretrained(
-        None,
-        config=config,
-        state_dict=weights,
-        dtype=torch.float32,
-        output_loading_info=True,
+def stored_tensors(setup: Setup, names: Sequence[str]) -> dict[str, Weight]:
+    """In the files of these names. It downloads them if it must."""
+    tensors: dict[str, Weight] = {}
+    for name in names:
+        if not (file := file_of(setup, name)):
+            raise SetupError(f"{setup.model} has no {name}. Download it again.")
+        tensors |= _stored_in(Path(file))
+    return tensors
+
+
+def weight_files(setup: Setup) -> list[str]:
+    """None if the model is not saved as safetensors. It downloads no weight."""
+    if not is_at_hand(setup, _SINGLE) and (index := file_of(setup, f"{_SINGLE}.index.json")):
+        return sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+    if is_at_hand(setup, _SINGLE):
+        return [_SINGLE]
+    is_there = not Path(setup.model).is_dir() and huggingface_hub.file_exists(
+        setup.model, _SINGLE, revision=setup.revision
+    )
+    return [_SINGLE] * is_there
+
+
+def is_at_hand(setup: Setup, name: str) -> bool:
+    return bool(file_of(setup, name, local_files_only=True))
+
+
+def file_of(setup: Setup, name: str, **options: Any) -> str | None:
+    return cached_file(  # type: ignore[no-any-return]
+        setup.model,
+        name,
+        revision=setup.revision,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
         **options,
     )
-    refuse_missing_weights(setup, report)
-    return model.eval()
-
-
-def _files(setup: Setup) -> list[Path]:
-    def fetched(name: str) -> str | None:
-        options = {"revision": setup.revision, "_raise_exceptions_for_missing_entries": False}
-        return cached_file(setup.model, name, **options)  # type: ignore[no-any-return]
-
-    if single := fetched(_SINGLE):
-        return [Path(single)]
-    index = fetched(f"{_SINGLE}.index.json")
-    names = (
-        sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values())) if index else []
-    )
-    files = {name: fetched(name) for name in names or [_SINGLE]}
-    for name in (name for name, file in files.items() if not file):
-        raise SetupError(
-            f"{setup.model} does not fit in the reference's memory, and has no {name} to stream. "
-            "Save it as safetensors, or raise --reference-gigabytes."
-        )
-    return [Path(str(file)) for file in files.values()]
 
 
 def _stored_in(file: Path) -> dict[str, Weight]:
@@ -78,6 +82,8 @@ def _stored_in(file: Path) -> dict[str, Weight]:
 
 
 def _stored(file: Path, name: str, data_start: int, entry: dict[str, Any]) -> Weight:
+    if entry["dtype"] not in _DTYPES:
+        raise SetupError(f"{file}: {name} is stored as {entry['dtype']}, which cannot be read.")
     shape, dtype = entry["shape"], _DTYPES[entry["dtype"]]
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
 

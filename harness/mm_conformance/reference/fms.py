@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from mm_conformance.capacity import usable_cores
 from mm_conformance.codec import Array
 from mm_conformance.engines.fms.generation import generate
 from mm_conformance.engines.fms.loading import (
@@ -15,29 +14,39 @@ from mm_conformance.engines.fms.loading import (
     language_model,
     load_model,
 )
-from mm_conformance.engines.fms.target import describe
+from mm_conformance.engines.fms.target import Options, describe
 from mm_conformance.families.loading import moved
 from mm_conformance.families.prompting import Prompter
-from mm_conformance.protocol.engine import TOP_K, Answer, Refusal, Setup
+from mm_conformance.protocol.engine import TOP_K, Answer, Refusal, Setup, SetupError, read_options
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Query
-from mm_conformance.protocol.reference import Job
+from mm_conformance.protocol.reference import Forecast, Job
+from mm_conformance.reference.arithmetic import Arithmetic
+from mm_conformance.reference.device import true_float32_device
 from mm_conformance.reference.facts import model_facts
-from mm_conformance.reference.transformers import TransformersReference
-from mm_conformance.reference.twin import Arithmetic, build_twin
+from mm_conformance.reference.forecast import seconds_of
+from mm_conformance.reference.loading import plan_loading
+from mm_conformance.reference.prompted import PromptedReference
+from mm_conformance.reference.twin import build_twin
 
 
-class FmsReference(TransformersReference):
-    """Prompts and scores as the transformers reference does, with FMS's logits."""
-
+class FmsReference(PromptedReference):
     def __init__(self, setup: Setup) -> None:
-        torch.set_num_threads(usable_cores())
-        torch.set_grad_enabled(False)
-        self.prompter = Prompter(setup)
-        self.model = load_model(setup, self.prompter)
+        super().__init__(setup)
+        options, self._device = read_options(setup, Options), true_float32_device(setup.device)
+        self.model = load_model(setup, self.prompter, options.head_dim).to(self._device)
         self.info = describe(self.model, self.prompter, setup)
         self.facts = model_facts(self.prompter, language_model(self.model).head.out_features)
         self._latest_twin = Precision(), self.model
+
+    @staticmethod
+    def forecast(setup: Setup, queries: Sequence[Query]) -> Forecast:
+        read_options(setup, Options)
+        loading = plan_loading(setup, Prompter(setup))
+        if loading.stored or loading.sweep_bytes:
+            problem = "is stored quantised" if loading.stored else "does not fit in memory"
+            raise SetupError(f"{setup.model} {problem}. Use --reference transformers for it.")
+        return Forecast(seconds_of(loading, queries), is_streamed=False)
 
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
         return [generate(self.model, self.prompter, [query], TOP_K)[0] for query in queries]
@@ -46,8 +55,8 @@ class FmsReference(TransformersReference):
         if job.weights:
             raise Refusal("FMS cannot take the target's weights. Use --reference transformers")
         model, arithmetic = self._at(job.precision), Arithmetic(job.precision)
-        inputs = moved(inputs, "cpu", getattr(torch, job.precision.dtype))
-        answer = torch.tensor([job.tokens], dtype=torch.int64)
+        inputs = moved(inputs, self._device, getattr(torch, job.precision.dtype))
+        answer = torch.tensor([job.tokens], dtype=torch.int64, device=self._device)
         with arithmetic:
             # Apart, since a placeholder in the answer is no place for an image.
             parts = (
@@ -59,7 +68,8 @@ class FmsReference(TransformersReference):
 
     def embed(self, query: Query) -> dict[str, Array]:
         inputs = self.prompter.encode([query])
-        embeddings = decoder_input(self.model, inputs["input_ids"], inputs)[0].numpy()
+        placed = moved(inputs, self._device, torch.float32)
+        embeddings = decoder_input(self.model, placed["input_ids"], placed)[0].cpu().numpy()
         slots = np.isin(inputs["input_ids"][0].numpy(), self.facts.placeholder_ids)
         return {"embeds": embeddings[slots]}
 

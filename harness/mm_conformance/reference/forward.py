@@ -91,7 +91,7 @@ def _true_embeddings(model: Any, tokens: Sequence[int], stand_ins: list[int]) ->
         yield
         return
     embedding = model.get_input_embeddings()
-    true = embedding(torch.tensor([list(tokens)]))
+    true = embedding(torch.tensor([list(tokens)], device=model.device))
 
     def restore(_: Any, __: Any, output: Any) -> None:
         if output.dim() == 3:

@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 
+from mm_conformance.reference.shelf import Shelf
 from mm_conformance.reference.sweep import wait_until
 
 _ENCODERS = ("get_image_features", "get_video_features", "get_audio_features")
 
 
 class EncoderMemo:
-    """The most recently used encoder outputs, up to a size."""
+    """The most recently used encoder outputs, up to a size, and behind them those on the shelf."""
 
-    def __init__(self, most_bytes: int, *, separate_tiles: bool) -> None:
-        self._most_bytes, self._separate_tiles = most_bytes, separate_tiles
+    def __init__(self, most_bytes: int, shelf: Shelf | None, *, separate_tiles: bool) -> None:
+        self._most_bytes, self._shelf, self._separate_tiles = most_bytes, shelf, separate_tiles
         self._outputs: OrderedDict[str, tuple[Any, int]] = OrderedDict()
         self._under_way: set[str] = set()
 
@@ -29,7 +30,7 @@ class EncoderMemo:
         else:
             places = [(model.base_model, n) for n in _ENCODERS if hasattr(model.base_model, n)]
         for owner, name in places:
-            encode = self._remembering(getattr(owner, name), f"{variant} {name}")
+            encode = self._remembering(getattr(owner, name), f"{variant} {name}", model.device)
             setattr(owner, name, _tile_by_tile(encode) if self._separate_tiles else encode)
         try:
             yield
@@ -37,14 +38,16 @@ class EncoderMemo:
             for owner, name in places:
                 delattr(owner, name)
 
-    def _remembering(self, encode: Callable[..., Any], label: str) -> Callable[..., Any]:
+    def _remembering(
+        self, encode: Callable[..., Any], label: str, device: Any
+    ) -> Callable[..., Any]:
         def remembered(*args: Any, **kwargs: Any) -> Any:
             key = label + _fingerprint([args, sorted(kwargs.items())])
             wait_until(lambda: key not in self._under_way)
             if key not in self._outputs:
                 self._under_way.add(key)
                 try:
-                    output = _essentials(encode(*args, **kwargs))
+                    output = self._fetched(key, lambda: encode(*args, **kwargs), device)
                 finally:
                     self._under_way.remove(key)
                 self._outputs[key] = output, sum(part.nbytes for part in _tensors(output))
@@ -55,6 +58,14 @@ class EncoderMemo:
             return type(output)(**output) if isinstance(output, dict) else output
 
         return remembered
+
+    def _fetched(self, key: str, encode: Callable[[], Any], device: Any) -> Any:
+        if self._shelf and (output := self._shelf.get(key, device)) is not None:
+            return output
+        output = _essentials(encode())
+        if self._shelf:
+            self._shelf.put(key, output)
+        return output
 
 
 def _tile_by_tile(encode: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,7 +102,7 @@ def _tensors(value: Any) -> Iterator[Any]:
 
 def _fingerprint(value: Any) -> str:
     if torch.is_tensor(value):
-        content = value.contiguous().reshape(-1).view(torch.uint8).numpy()
+        content = value.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
         return f"{value.dtype}{tuple(value.shape)}{hashlib.sha256(content).hexdigest()}"
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_fingerprint, value))}]"

@@ -18,10 +18,10 @@ _ATTENDING_ROWS = 512
 def linear(inputs: Any, weight: Any, bias: Any = None) -> Any:
     """In the dtype of `inputs`, which must hold `weight` and `bias` exactly."""
     dtype = inputs.dtype
-    if operand_dtype(dtype) == torch.bfloat16:
+    if inputs.is_cpu and operand_dtype(dtype) == torch.bfloat16:
         return functional.linear(inputs, weight.to(dtype), None if bias is None else bias.to(dtype))
     operands = inputs.float(), weight.float(), None if bias is None else bias.float()
-    if inputs.numel() >= _FEWEST_ROWS * inputs.shape[-1] and _has_onednn():
+    if inputs.numel() >= _FEWEST_ROWS * inputs.shape[-1] and inputs.is_cpu and _has_onednn():
         # torch's default for float32 is MKL, which runs at half this speed on AMD's CPUs.
         return torch.ops.mkldnn._linear_pointwise(*operands, "none", [], "").to(dtype)
     return functional.linear(*operands).to(dtype)
@@ -39,7 +39,7 @@ def attention(query: Any, key: Any, value: Any, *more: Any, **named: Any) -> Any
         torch.is_tensor(setting) or setting for name, setting in named.items() if name != "scale"
     )
     long = query.shape[-2] >= _ATTENDING_ROWS and query.shape == key.shape == value.shape
-    if not (plain and long and _has_onednn()):
+    if not (plain and long and query.is_cpu and _has_onednn()):
         return functional.scaled_dot_product_attention(query, key, value, *more, **named)
     scaled = query * (named.get("scale") or query.shape[-1] ** -0.5)
     heads = (each.contiguous().flatten(0, -3) for each in (scaled, key, value.mT))

@@ -4,12 +4,15 @@ A `Weight` is a tensor that holds no numbers, only the way to get them. transfor
 widens and ties these as it does any checkpoint's, so no architecture needs code here.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from mm_conformance.reference.rounding import Rounding
 
 _OPS = torch.ops.aten
 _IDENTITIES = {_OPS.alias.default, _OPS.detach.default, _OPS.clone.default}
@@ -20,6 +23,15 @@ _REARRANGING = {
     *(_OPS.t.default, _OPS.transpose.int, _OPS.permute.default),
     *(_OPS.view.default, _OPS._unsafe_view.default, _OPS.squeeze.dim, _OPS.unsqueeze.default),
 }
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """What a quantised checkpoint asks an engine to round at one layer."""
+
+    inputs: Rounding | None = None
+    kv_scales: tuple[float, float] | None = None
+    """For the keys and the values of the attention that this layer belongs to."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,7 @@ class Recipe:
     """Those along the first dimension. It reads no more than it must."""
     expert: int = -1
     """Its place in a stack of weights, if it was taken from one."""
+    scheme: Scheme | None = None
 
 
 class Weight(torch.Tensor):  # type: ignore[misc]
@@ -41,8 +54,10 @@ class Weight(torch.Tensor):  # type: ignore[misc]
     recipe: Recipe
 
     @staticmethod
-    def __new__(cls: Any, shape: Sequence[int], dtype: Any, recipe: Recipe) -> "Weight":
-        weight: Weight = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+    def __new__(
+        cls: Any, shape: Sequence[int], dtype: Any, recipe: Recipe, device: Any = "cpu"
+    ) -> "Weight":
+        weight: Weight = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         weight.recipe = recipe
         return weight
 
@@ -53,15 +68,16 @@ class Weight(torch.Tensor):  # type: ignore[misc]
         return self
 
     def read(self, rows: slice = slice(None)) -> Any:
-        return self.recipe.rows(rows)
+        return self.recipe.rows(rows).to(self.device)
+
+    def with_scheme(self, scheme: Scheme | None) -> "Weight":
+        return Weight(self.shape, self.dtype, replace(self.recipe, scheme=scheme), self.device)
 
     def by_rows(self, step: Hashable, change: Callable[[Any], Any], dtype: Any) -> "Weight":
         """With a change that treats each row by itself. `step` names it."""
-        recipe = self.recipe
-        changed = Recipe(
-            recipe.name, (recipe.key, step), lambda rows: change(recipe.rows(rows)), recipe.expert
-        )
-        return Weight(self.shape, dtype, changed)
+        key = self.recipe.key, step
+        changed = replace(self.recipe, key=key, rows=lambda rows: change(self.read(rows)))
+        return Weight(self.shape, dtype, changed, self.device)
 
     @classmethod
     def __torch_dispatch__(
@@ -69,7 +85,7 @@ class Weight(torch.Tensor):  # type: ignore[misc]
     ) -> Any:
         kwargs = kwargs or {}
         if operation in _IDENTITIES:
-            return Weight(args[0].shape, args[0].dtype, args[0].recipe)
+            return Weight(args[0].shape, args[0].dtype, args[0].recipe, args[0].device)
         if operation is _OPS.embedding.default:
             return _looked_up(*args[:2])
         tensors = [leaf for leaf in tree_leaves(args) if torch.is_tensor(leaf)]
@@ -81,16 +97,24 @@ class Weight(torch.Tensor):  # type: ignore[misc]
         return operation(*args, **kwargs)
 
 
+def held(tensor: Any, name: str, scheme: Scheme | None = None) -> Weight:
+    """A tensor that is in memory, so that it too can have a scheme and be changed as it is used."""
+    recipe = Recipe(name, name, tensor.__getitem__, scheme=scheme)
+    return Weight(tensor.shape, tensor.dtype, recipe, tensor.device)
+
+
 def _deferred(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if operation is _OPS._to_copy.default:
         dtype = kwargs.get("dtype") or args[0].dtype
-        return args[0].by_rows(dtype, lambda rows: rows.to(dtype), dtype)
+        cast = args[0].by_rows(dtype, lambda rows: rows.to(dtype), dtype)
+        return Weight(cast.shape, dtype, cast.recipe, kwargs.get("device") or cast.device)
 
     def outline(weight: Weight) -> Any:
         return torch.empty(weight.shape, dtype=weight.dtype, device="meta")
 
     shapes = operation(*tree_map_only(Weight, outline, args), **kwargs)
-    first = next(leaf for leaf in tree_leaves(args) if isinstance(leaf, Weight)).recipe
+    sources = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Weight)]
+    first, scheme = sources[0].recipe, _fused([each.recipe.scheme for each in sources])
     key = (
         operation,
         *(leaf.recipe.key if isinstance(leaf, Weight) else leaf for leaf in tree_leaves(args)),
@@ -105,11 +129,19 @@ def _deferred(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return (whole[wanted] if whole.dim() else whole).contiguous()
 
         expert = args[2] if operation is _OPS.select.int else first.expert
-        return Weight(shape.shape, shape.dtype, Recipe(first.name, (key, part), rows, expert))
+        recipe = Recipe(first.name, (key, part), rows, expert, scheme)
+        return Weight(shape.shape, shape.dtype, recipe, sources[0].device)
 
     if torch.is_tensor(shapes):
         return result(None, shapes)
     return [result(part, shape) for part, shape in enumerate(shapes)]
+
+
+def _fused(schemes: list[Scheme | None]) -> Scheme | None:
+    known = [scheme for scheme in schemes if scheme]
+    if inputs := [scheme.inputs for scheme in known if scheme.inputs]:
+        return replace(known[0], inputs=functools.reduce(Rounding.widened_for, inputs))
+    return known[0] if known else None
 
 
 def _only_these_rows(operation: Any, args: Any, wanted: slice) -> Any:
@@ -133,5 +165,5 @@ def _looked_up(table: Weight, ids: Any) -> Any:
     return (
         torch.cat(rows)[places]
         if rows
-        else torch.empty(*ids.shape, table.shape[1], dtype=table.dtype)
+        else torch.empty(*ids.shape, table.shape[1], dtype=table.dtype, device=table.device)
     )

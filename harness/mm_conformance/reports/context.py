@@ -102,11 +102,13 @@ def _command(config: Config, target: Target, policy: Policy) -> Iterator[str]:
         "dtype": [target.dtype],
         "declare": target.declare,
         "engine-python": [target.python],
-        "engine-option": _settings({name: _as_typed(v) for name, v in target.options.items()}),
+        "engine-option": _options(target.options),
         "engine-env": _settings(target.env),
         "layers": [config.layers],
         "reference": [config.reference] * (config.reference != default.reference),
         "reference-python": [config.reference_python],
+        "reference-option": _options(config.reference_options),
+        "reference-device": [config.reference_device] * (config.reference_device != "cpu"),
         "allow-path": config.allow_paths,
         "allow-host": config.allow_hosts,
         "repeat": [config.repeat] * (config.repeat > 1),
@@ -125,6 +127,10 @@ def _command(config: Config, target: Target, policy: Policy) -> Iterator[str]:
         yield from (_flag(name, str(value)) for value in values if value is not None)
     if config.trust_remote_code:
         yield "--trust-remote-code"
+
+
+def _options(options: Mapping[str, object]) -> list[str]:
+    return _settings({name: _as_typed(value) for name, value in options.items()})
 
 
 def _as_typed(value: object) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from mm_conformance.cases.model import Case
 from mm_conformance.errors import InputError
 from mm_conformance.own_files import is_own
 from mm_conformance.policy import Policy
@@ -19,8 +20,9 @@ from mm_conformance.recording.entries import (
 )
 from mm_conformance.recording.file import FILE_NAME, Recording
 from mm_conformance.recording.manifest import Manifest
-from mm_conformance.recording.merging import check_shards, merge
+from mm_conformance.recording.merging import check_shards, merge, share
 from mm_conformance.recording.provenance import manifest_of
+from mm_conformance.redaction import masked
 from mm_conformance.run.out_folder import PREVIOUS, replacing_recording, set_aside_last_run
 from mm_conformance.run.own_weights import carry_weights, find_weights, missing_weights
 from mm_conformance.run.plan import Plan
@@ -57,19 +59,30 @@ def begin(
 
 
 def for_scoring(
-    session: Session, source: Recording, reference: CachedReference | None
+    session: Session, source: Recording, cases: Sequence[Case], reference: CachedReference | None
 ) -> Recording:
+    """With --shard, `cases` are the share of the source that it keeps."""
     config, header = session.config, source.header
+    if config.shard and source.path.resolve() == (session.out / FILE_NAME).resolve():
+        raise InputError(f"--out: {session.out} holds the whole recording. Give another folder.")
     is_stale = _has_other_scores(session, source, reference)
     for name in (loaded.weights for loaded in source.of_type(TargetLoaded) if is_stale):
         if name and not find_weights(name, [source.path.parent], session.cache):
             raise InputError(f"{source.path}: {missing_weights(name)}")
-    recorded = replace(header.config, policy=config.policy, reference=config.reference)
+    recorded = replace(
+        header.config,
+        policy=config.policy,
+        reference=config.reference,
+        reference_options=masked(config.reference_options),
+        reference_device=config.reference_device,
+    )
     named = Manifest(reference=manifest.of_settings(config).reference)
     header = replace(header, config=recorded, manifest=header.manifest and header.manifest | named)
+    header, is_shared = share(header, cases, config.shard) if config.shard else (header, None)
 
     def keeps(entry: Entry) -> bool:
-        return not (is_the_references(entry) and (is_stale or isinstance(entry, Halt)))
+        is_outdated = is_the_references(entry) and (is_stale or isinstance(entry, Halt))
+        return not is_outdated and (is_shared is None or is_shared(entry))
 
     return _continued(session, source, header, keeps)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from mm_conformance.capacity import usable_cores
 from mm_conformance.cases.model import Case
+from mm_conformance.cases.suite import shard
 from mm_conformance.config import SELF_REFERENCE, Config, Target
 from mm_conformance.diagnose.findings import assess
 from mm_conformance.errors import ConformanceError, InputError
@@ -29,6 +30,7 @@ from mm_conformance.run.own_weights import discard_weights
 from mm_conformance.run.plan import Plan, make_plan
 from mm_conformance.run.record.recorder import record_target, sends_embeddings, target_queries
 from mm_conformance.run.score.cases import ScoringQueue
+from mm_conformance.run.score.forecast import foresee
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.score.relocation import cases_on_this_machine
 from mm_conformance.run.scoreboard import Scoreboard
@@ -55,6 +57,8 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Report
         with _starting_the_reference():
             with stopwatch.timing("reference"):
                 plan = _with_the_model(session, plan, reference, is_needed)
+                if is_needed:
+                    foresee(session, reference, plan.cases)
             recording = beginning.begin(session, plan, reference if is_needed else None, resume)
         with _partial_results(session, recording, problems, stopwatch, reference):
             with stopwatch.timing("reference"):
@@ -75,7 +79,7 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Report
 
 def score(session: Session, source: Recording) -> Reported:
     config, problems, stopwatch = session.config, list[Problem](), Stopwatch()
-    cases = cases_on_this_machine(source, config)
+    cases = shard(cases_on_this_machine(source, config), config.shard)
     recorded = _recorded_identity(source)
     reference = CachedReference(session, hub_commit(recorded))
     with _using(session, reference):
@@ -88,7 +92,11 @@ def score(session: Session, source: Recording) -> Reported:
                     f"--model: {config.model} is not the model that {source.path} was recorded "
                     "for. Give the same files."
                 )
-            recording = beginning.for_scoring(session, source, reference if is_needed else None)
+            if is_needed:
+                with stopwatch.timing("reference"):
+                    foresee(session, reference, cases)
+            scorer = reference if is_needed else None
+            recording = beginning.for_scoring(session, source, cases, scorer)
         board = Scoreboard(session, recording)
         queue = ScoringQueue(session, recording, reference, board.enter, source.path.parent)
         with _partial_results(session, recording, problems, stopwatch, reference):
@@ -99,7 +107,7 @@ def score(session: Session, source: Recording) -> Reported:
                 queue.work()
             with stopwatch.timing("diagnosis"):
                 investigate(board, cases, reference, probe_targets=False)
-    return report(recording, session.out, problems, session.notes)
+    return report(recording, session.out, problems, (*session.notes, *_left_behind(source, config)))
 
 
 def report(
@@ -162,7 +170,8 @@ def _starting_the_reference() -> Iterator[None]:
         yield
     except WorkerError as error:
         if error.kind == "usage":
-            raise InputError(f"--model: {error}") from None
+            flag = "" if str(error).startswith("--") else "--model: "
+            raise InputError(f"{flag}{error}") from None
         raise ConformanceError(f"the reference cannot start: {error}\n{error.log_tail}") from None
 
 
@@ -187,6 +196,15 @@ def _with_the_model(
         notes=(*session.notes, *header.notes),
     )
     return replace(plan, header=header)
+
+
+def _left_behind(source: Recording, config: Config) -> Iterator[str]:
+    """An option can name code to run, so none is taken from a recording."""
+    if names := sorted({*source.header.config.reference_options} - {*config.reference_options}):
+        yield (
+            f"Recorded with --reference-option {', '.join(names)}, and scored without. "
+            "`score` takes options only from its own flags and config file."
+        )
 
 
 def _recorded_identity(recording: Recording) -> str | None:
@@ -245,4 +263,4 @@ def overlaps(config: Config, cases: Sequence[Case]) -> bool:
     if config.overlap is not None:
         return config.overlap
     elsewhere = all(target.device not in (None, "cpu") for target in config.targets)
-    return elsewhere and usable_cores() >= _CORES_TO_SPARE
+    return elsewhere and config.reference_device == "cpu" and usable_cores() >= _CORES_TO_SPARE

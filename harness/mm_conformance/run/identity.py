@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from mm_conformance.cache import Cache
 from mm_conformance.codec import digest
 from mm_conformance.own_files import is_own
-from mm_conformance.run.cache import Cache
 from mm_conformance.worker.client import WorkerError
 
 _FOLDER_PREFIX = "sha256:"

@@ -46,7 +46,11 @@ def make_plan(config: Config) -> Plan:
     header = Header(
         FORMAT,
         VERSION,
-        replace(config, targets=tuple(map(_without_secrets, config.targets))),
+        replace(
+            config,
+            targets=tuple(map(_without_secrets, config.targets)),
+            reference_options=masked(config.reference_options),
+        ),
         planned=tuple(case.id for case in cases),
         selected=selected,
         suite=selection.found,

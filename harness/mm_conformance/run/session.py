@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from mm_conformance.cache import Cache
 from mm_conformance.config import Config
 from mm_conformance.recording.entries import Time
 from mm_conformance.recording.file import Recording
 from mm_conformance.redaction import find_secrets
 from mm_conformance.reports.progress import Progress
-from mm_conformance.run.cache import Cache
 from mm_conformance.run.identity import ModelFiles, model_files
 from mm_conformance.run.out_folder import log_path
 from mm_conformance.worker.client import Launch, Worker
@@ -62,7 +62,14 @@ def open_session(
     holders = [holder for target in config.targets for holder in (target.env, target.options)]
     cache = Cache(config.cache_path, config.cache_megabytes)
     progress.names_targets = len(config.targets) > 1
-    return Session(config, out, progress, cache, secrets=find_secrets(*holders), notes=tuple(notes))
+    return Session(
+        config,
+        out,
+        progress,
+        cache,
+        secrets=find_secrets(*holders, config.reference_options),
+        notes=tuple(notes),
+    )
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Holds a worker's adapter, and carries out each command on it."""
 
+import contextlib
 import errno
 import functools
 import importlib
@@ -23,7 +24,7 @@ from mm_conformance.worker.reads import settings_files, watching
 
 _REFERENCE_LIBRARIES = (
     *("torch", "torchvision", "transformers", "tokenizers", "ibm-fms", "fms"),
-    *("numpy", "pillow", "jinja2", "num2words"),
+    *("numpy", "pillow", "jinja2", "num2words", "compressed-tensors", "bitsandbytes"),
 )
 
 
@@ -41,11 +42,17 @@ class Host:
             case commands.Load(named, setup):
                 self._adapter = adapter = None  # Frees its memory for the next.
                 with watching() as opened:
-                    self._adapter = _load(command)
+                    kind = _class_of(named)
+                    with _naming(setup.model):
+                        self._adapter = kind(setup)
                 is_own = named.module.startswith("mm_conformance.")
                 beside = None if is_own else named.location
                 self._settings_files = settings_files(opened, beside, setup.options)
                 return self._adapter.info
+            case commands.Foresee(named, setup, queries):
+                kind = _class_of(named)
+                with _naming(setup.model):
+                    return kind.forecast(setup, queries)
             case commands.ReferenceCode(named):
                 make_importable(named.module, named.location)
                 code = reference_code(named.module, _REFERENCE_LIBRARIES)
@@ -104,14 +111,18 @@ def _hub_commit(model: str, revision: str | None) -> str:
         ) from error
 
 
-def _load(command: commands.Load) -> Any:
-    adapter, model = command.adapter, command.setup.model
+def _class_of(adapter: commands.Adapter) -> Any:
     make_importable(adapter.module, adapter.location)
     kind = getattr(importlib.import_module(adapter.module), adapter.attribute, None)
     if kind is None:
         raise SetupError(f"{adapter.module} has no {adapter.attribute}. Check the name.")
+    return kind
+
+
+@contextlib.contextmanager
+def _naming(model: str) -> Iterator[None]:
     try:
-        return kind(command.setup)
+        yield
     except OSError as error:
         if error.errno not in (None, errno.ENOENT) or model not in str(error):
             raise

@@ -24,19 +24,17 @@ class FmsEngine:
         allow_tf32(setup.precision.tf32)
         self._top_k, self._prompter = setup.top_k, Prompter(setup)
         self._model = load_model(setup, self._prompter, options.head_dim).to(device)
-        notes: tuple[str, ...] = ()
-        if options.head_dim:
-            size = language_model(self._model).config.head_dim
-            notes = (f"FMS's attention heads were expanded to {size}.",)
-        self.info = describe(self._model, self._prompter, setup, notes)
+        self.info = describe(self._model, self._prompter, setup)
 
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
         return generate(self._model, self._prompter, queries, self._top_k)
 
 
-def describe(
-    model: Any, prompter: Prompter, setup: Setup, notes: tuple[str, ...] = ()
-) -> EngineInfo:
+def describe(model: Any, prompter: Prompter, setup: Setup) -> EngineInfo:
+    notes: tuple[str, ...] = ()
+    if setup.options.get("head_dim"):
+        size = language_model(model).config.head_dim
+        notes = (f"FMS's attention heads were expanded to {size}.",)
     return EngineInfo(
         device=devices_of(model),
         dtype=str(embedding_of(model).weight.dtype).removeprefix("torch."),

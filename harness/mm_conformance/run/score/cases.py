@@ -239,7 +239,7 @@ class ScoringQueue:
 
 def pairing_with(recording: Recording, reference: CachedReference, target: Target) -> Pairing:
     """For a target that has started. It is without the target's own weights."""
-    precision = parse_precision(target.dtype, target.declare)
+    precision = parse_precision(target.dtype, target.declare).on(reference.loaded.facts.storage)
     return Pairing(reference.loaded, _loaded(recording, target)[-1].info, precision)
 
 

@@ -80,6 +80,7 @@ class Pairing:
         twin, precision, others = self._with_second_input(job), self.precision, dict[Role, Job]()
         if job.precision.weight_bits:
             precision = replace(job.precision, dtype=precision.dtype)
+            precision = precision.on(self.reference.facts.storage)
         if twin is not job or precision != job.precision:
             others["twin"] = replace(twin, precision=precision)
         if self.weights:

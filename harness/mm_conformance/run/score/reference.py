@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from mm_conformance.protocol.commands import (
     Embed,
     Facts,
     FilesRead,
+    Foresee,
     Generate,
     HubCommit,
     Load,
@@ -26,9 +28,10 @@ from mm_conformance.protocol.commands import (
     Score,
     Vocabulary,
 )
+from mm_conformance.protocol.device_names import same_device
 from mm_conformance.protocol.engine import Answer, EngineInfo, Setup
 from mm_conformance.protocol.query import Media, Message, Query
-from mm_conformance.protocol.reference import Job, Pass, Scored
+from mm_conformance.protocol.reference import Forecast, Job, Pass, Scored
 from mm_conformance.recording.entries import ReferenceLoaded
 from mm_conformance.recording.manifest import Manifest, of_files, of_reference
 from mm_conformance.run.identity import ModelFiles, changed_under_way, hashes_of, hub_commit
@@ -65,7 +68,7 @@ class CachedReference:
     @functools.cached_property
     def manifest(self) -> Manifest:
         known = of_reference(self._config, self.identity, self.code)
-        if self._adapter.module.startswith("mm_conformance."):
+        if self.is_built_in:
             return known
         # Only loading shows all that a plugin reads, so the cache remembers which files those were.
         key = digest([known, self._adapter.location, str(Path.cwd()), "files"])
@@ -96,6 +99,13 @@ class CachedReference:
         pieces = list(self._ask(Vocabulary()))
         self._session.cache.put(key, {"pieces": pieces})
         return pieces
+
+    def forecast(self, queries: Sequence[Query]) -> Forecast:
+        """Raises if it could not load."""
+        found = self._call(Foresee(self._adapter, self._setup, tuple(queries)))
+        if self._config.reference_device != "cpu":
+            self.release()  # The target may need all of that card.
+        return found
 
     def key(self, job: Job) -> str:
         # The weights' file is named by its hash, and lies elsewhere on another machine.
@@ -182,25 +192,38 @@ class CachedReference:
         date = query.date if query.date and self.loaded.facts.dated_template else None
         return replace(query, media=media, max_tokens=0, ignore_eos=False, date=date)
 
+    @property
+    def _setup(self) -> Setup:
+        config = self._config
+        return Setup(
+            config.model,
+            hub_commit(self.identity),
+            config.reference_device,
+            options=config.reference_options,
+            trust_remote_code=config.trust_remote_code,
+            layers=config.layers,
+            most_bytes=int(1e9 * (config.reference_gigabytes or 0)) or None,
+            # A plugin's key is known only once it has loaded.
+            keeps_in=(str(config.cache_path), self._key) if self.is_built_in else None,
+        )
+
+    @property
+    def is_built_in(self) -> bool:
+        return self._adapter.module.startswith("mm_conformance.")
+
     def _load(self) -> EngineInfo:
         if self._info is None:
             config = self._config
-            setup = Setup(
-                config.model,
-                hub_commit(self.identity),
-                "cpu",
-                trust_remote_code=config.trust_remote_code,
-                layers=config.layers,
-                most_bytes=int(1e9 * (config.reference_gigabytes or 0)) or None,
-            )
             self._session.progress.loading("the reference")
-            info = self._call(Load(self._adapter, setup))
-            if (info.device, info.dtype, info.layers) != ("cpu", "float32", config.layers):
+            info = self._call(Load(self._adapter, self._setup))
+            is_placed = same_device(config.reference_device, info.device)
+            if not is_placed or (info.dtype, info.layers) != ("float32", config.layers):
                 raise WorkerError(
                     "usage",
                     f"--reference: {self._name} runs on {info.device} in {info.dtype} with "
                     f"{info.layers or 'all'} layers, as no reference may. Use another.",
                 )
+            self._refuse_changed_files()
             now = self._call(ReferenceCode(self._adapter))
             for name in (name for name, code in self.code.items() if now.get(name) != code):
                 raise changed_under_way(f"the reference's code in {name}")
@@ -233,4 +256,8 @@ class CachedReference:
                 self.release()
             if self._cancelled:
                 raise KeyboardInterrupt from None
+            # Adapters word these for a target.
+            error.args = (
+                re.sub(r"^--(?:engine-)?(option|device):", r"--reference-\1:", str(error)),
+            )
             raise

@@ -15,6 +15,7 @@ from mm_conformance.files import write_atomically
 
 FORMAT = 1
 _ABANDONED_SECONDS = 3600
+_BULKY = "bulky"
 
 
 class Cache:
@@ -25,8 +26,8 @@ class Cache:
         self._most_bytes = megabytes << 20
         self.write_error: str | None = None
 
-    def get(self, key: str) -> dict[str, Any] | None:
-        path = self._path(key)
+    def get(self, key: str, *, is_bulky: bool = False) -> dict[str, Any] | None:
+        path = self._path(key, is_bulky)
         try:
             # The archive's checksums catch a damaged entry, and the key a misplaced one.
             with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as archive:
@@ -41,31 +42,36 @@ class Cache:
             os.utime(path)
         return values
 
-    def put(self, key: str, values: Mapping[str, Any]) -> None:
+    def put(self, key: str, values: Mapping[str, Any], *, is_bulky: bool = False) -> None:
+        """Bulky entries get half of the room at most, so that they do not crowd out the scores."""
         arrays: dict[str, Any] = {n: v for n, v in values.items() if isinstance(v, np.ndarray)}
         plain = {name: value for name, value in values.items() if name not in arrays}
         text = json.dumps({"key": key, "values": plain}).encode()
         buffer = io.BytesIO()
         np.savez(buffer, json=np.frombuffer(text, np.uint8), **arrays)
         try:
-            self._path(key).parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._path(key), buffer.getvalue())
+            (path := self._path(key, is_bulky)).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, buffer.getvalue())
         except OSError as error:
             self.write_error = f"{self.folder}: {error.strerror}"
 
     def prune(self) -> None:
         """Drops the least recently used entries over the limit, and what killed jobs left."""
+        self._prune(f"{_BULKY}/*", self._most_bytes // 2)
+        self._prune("*/*", self._most_bytes)
+
+    def _prune(self, pattern: str, most_bytes: int) -> None:
         files = []
-        for path in self.folder.glob("*/*"):
+        for path in self.folder.glob(pattern):
             with contextlib.suppress(OSError):
                 files.append((path.stat().st_mtime, path.stat().st_size, path))
         kept = 0
         for used, size, path in sorted(files, reverse=True):
             kept += size
             draft = path.suffix == ".tmp"
-            if used < time.time() - _ABANDONED_SECONDS if draft else kept > self._most_bytes:
+            if used < time.time() - _ABANDONED_SECONDS if draft else kept > most_bytes:
                 with contextlib.suppress(OSError):
                     path.unlink()
 
-    def _path(self, key: str) -> Path:
-        return self.folder / key[:2] / f"{key}.npz"
+    def _path(self, key: str, is_bulky: bool) -> Path:
+        return self.folder / (_BULKY if is_bulky else key[:2]) / f"{key}.npz"

@@ -1,0 +1,90 @@
+"""How the reference and its twins multiply.
+
+Every operation rounds its result as the target's dtype does. Products are summed in float32, as
+accelerators sum them, so the twin is as quick on a CPU that has no 16-bit arithmetic.
+"""
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from mm_conformance.protocol.precision import Precision
+from mm_conformance.reference import products
+from mm_conformance.reference.rounding import as_fp8, as_tf32
+from mm_conformance.reference.sweep import block_of
+from mm_conformance.reference.weights import Weight
+
+_MATRIX_PRODUCTS = {torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__}
+_SUMS_OF_PRODUCTS = {
+    functional.linear,
+    functional.conv1d,
+    functional.conv2d,
+    functional.conv3d,
+    functional.scaled_dot_product_attention,
+    torch.bmm,
+    *_MATRIX_PRODUCTS,
+}
+_BLOCK_NUMBERS = 1 << 25
+
+
+class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Active while the reference or a twin runs."""
+
+    def __init__(self, precision: Precision) -> None:
+        super().__init__()
+        self._precision, self._kv_scales = precision, (1.0, 1.0)
+        self.in_language_model = False
+
+    def __torch_function__(
+        self, function: Any, _: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function not in _SUMS_OF_PRODUCTS:
+            return function(*args, **kwargs)
+        dtype = args[0].dtype
+        attends = function is functional.scaled_dot_product_attention
+        if attends and self._precision.fp8_kv and self.in_language_model:
+            cached = (as_fp8(t / s) * s for t, s in zip(args[1:3], self._kv_scales, strict=True))
+            args = (args[0], *cached, *args[3:])
+        if len(args) > 1 and isinstance(args[1], Weight):
+            args = (self._by_its_scheme(*args[:2]), *args[1:])
+        if self._precision.tf32 and dtype == torch.float32 and not attends:
+            args = (*map(_as_tf32, args[:2]), *args[2:])
+        if len(args) > 1 and args[1].dim() == 2 and dtype.is_floating_point and not kwargs:
+            if function is functional.linear:
+                return self._linear(*args)
+            if function in _MATRIX_PRODUCTS:
+                return self._linear(args[0], args[1].t())
+        named = {name: _widened(value) for name, value in kwargs.items()}
+        multiply = products.attention if attends else function
+        return multiply(*map(_widened, args), **named).to(dtype)
+
+    def _by_its_scheme(self, inputs: Any, weight: Weight) -> Any:
+        if not (scheme := weight.recipe.scheme):
+            return inputs
+        self._kv_scales = scheme.kv_scales or self._kv_scales
+        if scheme.inputs and self._precision.rounds_activations and inputs.numel():
+            return scheme.inputs(inputs.float()).to(inputs.dtype)
+        return inputs
+
+    def _linear(self, inputs: Any, weight: Any, bias: Any = None) -> Any:
+        """A block of rows at a time, streamed or not, so that both give the same sums."""
+        bias = bias.read() if isinstance(bias, Weight) else bias
+        step, parts = max(1, _BLOCK_NUMBERS // weight.shape[1]), []
+        for start in range(0, len(weight), step):
+            rows = slice(start, min(start + step, len(weight)))
+            block = block_of(weight, rows, in_language_model=self.in_language_model).contiguous()
+            parts.append(products.linear(inputs, block, None if bias is None else bias[rows]))
+            del block  # Or this pass would hold it while it waits for the next.
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def _as_tf32(tensor: Any) -> Any:
+    if isinstance(tensor, Weight):
+        return tensor.by_rows("tf32", as_tf32, tensor.dtype)
+    return as_tf32(tensor)
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if torch.is_tensor(value) and value.is_floating_point() else value

@@ -1,0 +1,74 @@
+"""Whether the reference can run and how long it will take, told without loading a weight."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from mm_conformance.capacity import usable_cores
+from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.engine import Setup
+from mm_conformance.protocol.query import Query
+from mm_conformance.protocol.reference import Forecast
+from mm_conformance.reference import forward, products
+from mm_conformance.reference.loading import Loading, check_files, plan_loading
+from mm_conformance.reference.twin import is_experts
+
+# The share of one large product's rate that a whole pass reaches.
+_EFFICIENCY = 0.65
+_PATCH_NUMBERS = 3 * 14 * 14
+_ACTIVE_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k")
+
+
+def forecast(setup: Setup, queries: Sequence[Query]) -> Forecast:
+    loading = plan_loading(setup, Prompter(setup))
+    check_files(loading)
+    return Forecast(seconds_of(loading, queries), bool(loading.sweep_bytes))
+
+
+def seconds_of(loading: Loading, queries: Sequence[Query]) -> tuple[float, ...]:
+    """Each weight costs a multiplication and an addition for each token or patch that meets it."""
+    model, prompter = loading.outline, loading.prompter
+    decoder, config = model.get_decoder(), prompter.text_config
+    active = next(filter(None, (getattr(config, name, None) for name in _ACTIVE_EXPERTS)), None)
+    head = model.get_output_embeddings().weight
+    tables = {id(head), id(model.get_input_embeddings().weight)}
+    of_decoder = sum(
+        weight.numel() * (active / len(weight) if active and is_experts(name, weight) else 1)
+        for name, weight in decoder.named_parameters()
+        if id(weight) not in tables
+    )
+    not_encoding = tables | set(map(id, decoder.parameters()))
+    of_encoder = sum(each.numel() for each in model.parameters() if id(each) not in not_encoding)
+    rate = _EFFICIENCY * _rate(loading.device)
+
+    def seconds(query: Query) -> float:
+        try:
+            inputs = prompter.encode([query])
+        except Exception:  # It is reported with its case, and must not stop the others.
+            return 0
+        tokens = inputs[forward.prompt_key(inputs)].shape[1] + query.max_tokens
+        uses = of_decoder * tokens + head.numel() * query.max_tokens
+        return float(2 * (uses + of_encoder * _patches(inputs)) / rate)
+
+    return tuple(map(seconds, queries))
+
+
+def _patches(inputs: dict[str, Any]) -> float:
+    """Roughly: a square of 14 pixels, or two frames of a spectrogram."""
+    pixels = sum(v.numel() for n, v in inputs.items() if n.startswith("pixel_values"))
+    sounds = inputs.get("input_features")
+    frames = 0 if sounds is None else len(sounds) * max(sounds.shape[1:])
+    return float(pixels / _PATCH_NUMBERS + frames / 2)
+
+
+def _rate(device: Any) -> float:
+    """Operations a second."""
+    torch.set_num_threads(usable_cores())
+    square, seconds = torch.ones(1024, 1024, device=device), []
+    for _ in range(3):
+        started = time.perf_counter()
+        products.linear(square, square)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return 2 * len(square) ** 3 / min(seconds)

@@ -1,0 +1,1 @@
+"""The formats in which quantised checkpoints are stored, each read as plain float32 weights."""

@@ -1,0 +1,52 @@
+"""GPTQ. Its library needs a compiler and a newer torch than engines have, so this stands in."""
+
+from typing import Any
+
+import torch
+
+from mm_conformance.protocol.precision import Storage
+from mm_conformance.reference.formats.layers import Checkpoint, Format, FormatError
+from mm_conformance.reference.formats.packing import unpacked
+
+# The first version stores each zero point less one.
+_ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
+_BITS = (2, 4, 8)
+
+
+def format_of(settings: dict[str, Any]) -> Format:
+    layout = settings.get("checkpoint_format") or settings.get("format") or "gptq"
+    if settings.get("is_marlin_format") or layout not in _ZERO_OFFSETS:
+        raise FormatError(f"its GPTQ layout, {layout!r}, is none of {', '.join(_ZERO_OFFSETS)}")
+    _check_bits(settings["bits"])
+
+    def dequantise(checkpoint: Checkpoint) -> None:
+        for layer in checkpoint.layers_with(".qweight"):
+            _put(checkpoint, layer, _ZERO_OFFSETS[layout])
+
+    return Format(Storage(f"GPTQ int{settings['bits']}"), dequantise)
+
+
+def _put(checkpoint: Checkpoint, layer: str, zero_offset: int) -> None:
+    words, zeros, scales = (
+        checkpoint.take(f"{layer}.{n}") for n in ("qweight", "qzeros", "scales")
+    )
+    order = checkpoint.take_if_there(f"{layer}.g_idx")
+    # From the shapes, since the config can give any layer its own width.
+    height = words.shape[1]
+    bits = _check_bits(8 * zeros.itemsize * zeros.shape[1] // height)
+    width = 8 * words.itemsize * len(words) // bits
+
+    def band(rows: slice) -> Any:
+        even = torch.arange(width) // -(-width // len(scales))
+        groups = even if order is None else order.read().long()
+        points = (unpacked(zeros.read(), bits)[:, rows] + zero_offset) & 2**bits - 1
+        levels = unpacked(words.read()[:, rows].T, bits).float()
+        return levels.sub_(points.T[:, groups]).mul_(scales.read()[:, rows].T[:, groups])
+
+    checkpoint.put(f"{layer}.weight", (height, width), band, [zeros, scales])
+
+
+def _check_bits(bits: int) -> int:
+    if bits not in _BITS:
+        raise FormatError(f"it has {bits} bits a weight, and GPTQ is read with 2, 4 or 8")
+    return bits

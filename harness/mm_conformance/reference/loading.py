@@ -1,0 +1,142 @@
+"""Loads the reference's model in float32: into memory if it fits, and else to be streamed."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mm_conformance.capacity import free_memory
+from mm_conformance.families.loading import (
+    auto_class,
+    load_reporting,
+    naming_unknown_options,
+    refuse_missing_weights,
+)
+from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.engine import Setup, SetupError
+from mm_conformance.reference.checkpoint import is_at_hand, stored_tensors, weight_files
+from mm_conformance.reference.device import free_on, true_float32_device
+from mm_conformance.reference.formats.layers import Format, plain_weights
+from mm_conformance.reference.formats.registry import naming_the_model, take_format
+from mm_conformance.reference.leftovers import IGNORED, refuse_leftovers
+from mm_conformance.reference.twin import is_experts
+from mm_conformance.reference.weights import Weight, held
+
+_LIBRARY_BYTES = 800_000_000
+_RESIDENT_BYTES = 4.4
+"""For each parameter: float32, and a tenth for what a pass holds."""
+_STREAMING_BYTES = 1_200_000_000
+"""The blocks that a sweep keeps, the one that it is converting, and the running pass's products."""
+_LEAST_SWEEP_BYTES = 256_000_000
+
+
+@dataclass(frozen=True)
+class Loading:
+    """How a model will be loaded. It follows from the config, and needs no weight."""
+
+    setup: Setup
+    prompter: Prompter
+    outline: Any
+    """The model, on the meta device."""
+    device: Any
+    stored: Format | None
+    sweep_bytes: float
+    """What the passes of one sweep may hold together. 0 if the weights fit in memory."""
+    files: list[str]
+    """Those that are read a tensor at a time. None where transformers loads the model itself."""
+
+
+def plan_loading(setup: Setup, prompter: Prompter) -> Loading:
+    config, device = prompter.config, true_float32_device(setup.device)
+    stored = take_format(setup, config)
+    with torch.device("meta"):
+        outline = auto_class(config).from_config(config, trust_remote_code=setup.trust_remote_code)
+    free = setup.most_bytes - _LIBRARY_BYTES if setup.most_bytes else free_memory() or math.inf
+    free = min(free, free_on(device))
+    is_streamed = outline.num_parameters() * _RESIDENT_BYTES > free
+    files = weight_files(setup) if stored or is_streamed else []
+    if stored and not files:
+        raise SetupError(f"{setup.model} is quantised, and has no model.safetensors. Save it so.")
+    if is_streamed and not files:
+        raise SetupError(
+            f"{setup.model} does not fit in the reference's memory, and has no model.safetensors "
+            "to stream. Save it as safetensors, or raise --reference-gigabytes."
+        )
+    sweep_bytes = max(_LEAST_SWEEP_BYTES, free - _STREAMING_BYTES) if is_streamed else 0
+    return Loading(setup, prompter, outline, device, stored, sweep_bytes, files)
+
+
+def check_files(loading: Loading) -> None:
+    """Raises what loading would, as far as the headers of files that are at hand can tell."""
+    if loading.files and all(is_at_hand(loading.setup, name) for name in loading.files):
+        _checked(loading, *_on_disk(loading))
+
+
+def load(loading: Loading) -> tuple[Any, list[str]]:
+    """The model, and notes on it."""
+    setup, device = loading.setup, loading.device
+    if not loading.files:
+        model, notes = _checked(
+            loading, *load_reporting(setup, loading.prompter, **_options(loading))
+        )
+        return model.to(device), notes
+    model, notes = _checked(loading, *_on_disk(loading))
+    if loading.sweep_bytes:
+        print(f"Streaming the weights of {setup.model}, which do not fit in memory.")
+        _change_tensors(model, lambda _, tensor: tensor.to(device))
+    else:
+        _change_tensors(model, lambda name, tensor: _in_memory(name, tensor.to(device)))
+    return model, notes
+
+
+def _options(loading: Loading) -> dict[str, Any]:
+    options = {name: value for name, value in loading.setup.options.items() if name != IGNORED}
+    # Experts one by one, since that is how the twin rounds and how a sweep reads them.
+    has_experts = any(is_experts(*each) for each in loading.outline.named_parameters())
+    return {"experts_implementation": "eager", **options} if has_experts else options
+
+
+def _on_disk(loading: Loading) -> tuple[Any, dict[str, Any]]:
+    tensors = stored_tensors(loading.setup, loading.files)
+    if loading.stored:
+        with naming_the_model(loading.setup):
+            tensors = plain_weights(tensors, loading.stored)
+    with naming_unknown_options(loading.setup):
+        model, report = type(loading.outline).from_pretrained(
+            None,
+            config=loading.prompter.config,
+            state_dict=tensors,
+            output_loading_info=True,
+            **{"dtype": torch.float32, **_options(loading)},
+        )
+    return model.eval(), report
+
+
+def _checked(loading: Loading, model: Any, report: dict[str, Any]) -> tuple[Any, list[str]]:
+    names = report["unexpected_keys"]
+    notes = refuse_leftovers(loading.setup, model, names, is_quantised=bool(loading.stored))
+    refuse_missing_weights(loading.setup, report)
+    return model, notes
+
+
+def _in_memory(name: str, tensor: Any) -> Any:
+    if not isinstance(tensor, Weight):
+        return tensor
+    scheme = tensor.recipe.scheme
+    return held(tensor.read(), name, scheme) if scheme else tensor.read()
+
+
+def _change_tensors(model: Any, change: Callable[[str, Any], Any]) -> None:
+    """Tied weights stay tied. `Module.to` would keep each `Weight`'s old recipe."""
+    parameters = list(model.named_parameters(remove_duplicate=False))
+    changed: dict[int, Any] = {}
+    for name, tensor in parameters:
+        if id(tensor) not in changed:
+            changed[id(tensor)] = torch.nn.Parameter(change(name, tensor.detach()), False)
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, changed[id(tensor)])
+    for name, tensor in list(model.named_buffers(remove_duplicate=False)):
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, change(name, tensor))

@@ -1,0 +1,102 @@
+"""Rounds numbers as 8-bit and 4-bit arithmetic does."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch.nn import functional
+
+from mm_conformance.protocol.precision import Precision
+
+_LARGEST_FLOAT = {8: 448.0, 4: 6.0}
+_TINY = 1e-12
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """To nearest, with scales that follow the numbers unless `scale` fixes one."""
+
+    bits: int
+    is_float: bool = False
+    group: int | Literal["all"] | None = None
+    """Numbers along the last dimension that share a scale. None is a whole row."""
+    asymmetric: bool = False
+    scale: float | None = None
+    zero_point: float = 0
+    scale_format: Literal["exact", "fp8", "power-of-two"] = "exact"
+    scale_unit: float = 1
+    """An `fp8` scale is stored as a multiple of this."""
+    outliers: float | None = None
+    """A column with a number of this size is left as it is."""
+
+    def widened_for(self, other: "Rounding") -> "Rounding":
+        """Engines give layers that they fuse the largest of their fixed scales."""
+        widest = max(self, other, key=lambda each: each.scale or 0)
+        return replace(widest, scale_unit=max(self.scale_unit, other.scale_unit))
+
+    def __call__(self, values: Any) -> Any:
+        if self.outliers:
+            large = (values.abs() >= self.outliers).reshape(-1, values.shape[-1]).any(0)
+            return values.where(large, replace(self, outliers=None)(values.where(~large, 0)))
+        width = values.shape[-1]
+        size = values.numel() if self.group == "all" else self.group or width
+        if self.group != "all" and width % size:  # The last group is a short one.
+            return self(functional.pad(values, (0, -width % size)))[..., :width]
+        return self._of_rows(values.reshape(-1, size)).view(values.shape)
+
+    def _of_rows(self, rows: Any) -> Any:
+        half = 2 ** (self.bits - 1)
+        if self.scale is None and self.asymmetric:
+            low = rows.amin(-1, keepdim=True)
+            step = ((rows.amax(-1, keepdim=True) - low) / (2 * half - 1)).clamp_min(_TINY)
+            return (rows - low).div_(step).round_().mul_(step).add_(low)
+        scale = self.scale or self._scales(rows)
+        if self.is_float:
+            return (as_fp8 if self.bits == 8 else _as_fp4)(rows / scale).mul_(scale)
+        least = -half - self.zero_point
+        return (rows / scale).round_().clamp_(least, least + 2 * half - 1).mul_(scale)
+
+    def _scales(self, rows: Any) -> Any:
+        largest = _LARGEST_FLOAT[self.bits] if self.is_float else 2 ** (self.bits - 1) - 1
+        scales = rows.abs().amax(-1, keepdim=True) / largest
+        if self.scale_format == "fp8":
+            scales = as_fp8(scales / self.scale_unit) * self.scale_unit
+        elif self.scale_format == "power-of-two":
+            scales = scales.log2().ceil().exp2()
+        return scales.clamp_min(_TINY)
+
+
+FP8 = Rounding(8, is_float=True)
+
+
+def of_declared_weights(precision: Precision, width: int) -> Rounding | None:
+    if not precision.weight_bits:
+        return None
+    group = _whole_groups(precision, width)
+    return Rounding(precision.weight_bits, precision.fp8_weights, group, precision.asymmetric)
+
+
+def of_declared_inputs(precision: Precision, width: int) -> Rounding | None:
+    if not (precision.int8_activations or precision.fp8_activations):
+        return None
+    return Rounding(8, precision.fp8_activations, _whole_groups(precision, width))
+
+
+def as_fp8(values: Any) -> Any:
+    return values.clamp(-_LARGEST_FLOAT[8], _LARGEST_FLOAT[8]).to(torch.float8_e4m3fn).float()
+
+
+def as_tf32(values: Any) -> Any:
+    """Keeps 10 of the 23 bits of the mantissa."""
+    return ((values.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+
+
+def _as_fp4(values: Any) -> Any:
+    """E2M1 has steps of a half up to 2, of 1 up to 4, and of 2 up to 6."""
+    values = values.clamp(-_LARGEST_FLOAT[4], _LARGEST_FLOAT[4])
+    step = values.abs().clamp_min(1).log2().floor().exp2() / 2
+    return (values / step).round_().mul_(step)
+
+
+def _whole_groups(precision: Precision, width: int) -> int | None:
+    return precision.group if precision.group and width % precision.group == 0 else None

@@ -1,0 +1,48 @@
+"""Asks the reference, before a target starts, whether it can run and how long it will take."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from mm_conformance.capacity import usable_cores
+from mm_conformance.cases.model import Case
+from mm_conformance.cases.suite import cost
+from mm_conformance.codec import digest
+from mm_conformance.run.record.recorder import raw_queries
+from mm_conformance.run.score.reference import CachedReference
+from mm_conformance.run.session import Session
+
+_SAMPLES = 5
+_WORTH_SAYING_SECONDS = 600
+# The reference's own, a twin's, and one on blank media, whose encoding is mostly shared.
+_PASSES = 2.5
+
+
+def foresee(session: Session, reference: CachedReference, cases: Sequence[Case]) -> None:
+    """Only once for each model, so that a run whose scores are all cached starts no library."""
+    if not reference.is_built_in or not cases:
+        return
+    config = session.config
+    key = digest([reference.manifest, "forecast", config.reference_gigabytes])
+    if (pace := session.cache.get(key)) is None:
+        session.cache.put(key, pace := _pace(reference, cases))
+    work = sum(map(cost, cases)) * len(config.targets) * _PASSES
+    seconds = pace["core_seconds"] * work / usable_cores()
+    if seconds > _WORTH_SAYING_SECONDS:
+        streaming = ", streaming its weights" * pace["is_streamed"]
+        time = f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.0f} hours"
+        session.progress.say(
+            f"The reference will take roughly {time}{streaming}, less what its cache holds. "
+            "`record` and `score --shard` can share that among runners."
+        )
+
+
+def _pace(reference: CachedReference, cases: Sequence[Case]) -> dict[str, Any]:
+    """For one pass over each unit of a case's cost, by a few requests from cheap to costly."""
+    by_cost = sorted(cases, key=lambda case: (cost(case), case.id))
+    spread = by_cost[len(cases) // (2 * _SAMPLES) :: -(-len(cases) // _SAMPLES)]
+    sample = [replace(case, requests=case.requests[:1]) for case in spread]
+    forecast = reference.forecast([raw_queries(case, "")[0] for case in sample])
+    costs = (cost(case) for case, s in zip(sample, forecast.seconds, strict=True) if s)
+    seconds = sum(forecast.seconds) / (sum(costs) or 1)
+    return {"core_seconds": seconds * usable_cores(), "is_streamed": forecast.is_streamed}
