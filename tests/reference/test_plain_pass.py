@@ -50,7 +50,7 @@ def assert_plain(reference, *queries):
 def test_remembered_media_and_shared_prefixes(tmp_path, monkeypatch, build):
     build(tmp_path)
     reference = TransformersReference(Setup(str(tmp_path)))
-    monkeypatch.setattr(forward, "SHORTEST_SHARED_PREFIX", 4)
+    monkeypatch.setattr(reference, "_shortest_prefix", 4)
     first = query("What is it?", "pair-cat.jpg")
     other_prompt = query("Say more about it.", "pair-cat.jpg")
     other_picture = query("What is it?", "pair-rocket.jpg")
@@ -90,7 +90,9 @@ def test_the_twin_is_as_far_off_as_a_model_really_loaded_in_its_dtype(tmp_path, 
     assert np.array_equal(reference.score(Job(asked, TOKENS), IDS).logprobs, exact.logprobs)
 
 
-@pytest.mark.parametrize("features", [{}, {"avx2": True}, {"avx2": True, "avx512_bf16": True}])
+@pytest.mark.parametrize(
+    "features", [{}, {"avx2": True}, {"avx2": True, "avx512_f": True, "avx512_bf16": True}]
+)
 def test_every_kernel_computes_the_same(monkeypatch, features):
     monkeypatch.setattr(products, "_features", lambda: features)
     monkeypatch.setattr(products, "_has_onednn", products._has_onednn.__wrapped__)

@@ -70,6 +70,8 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def _linear(self, inputs: Any, weight: Any, bias: Any = None) -> Any:
         """A block of rows at a time, streamed or not, so that both give the same sums."""
+        if not inputs.numel():
+            return inputs.new_empty(*inputs.shape[:-1], len(weight))
         bias = bias.read() if isinstance(bias, Weight) else bias
         step, parts = max(1, _BLOCK_NUMBERS // weight.shape[1]), []
         for start in range(0, len(weight), step):

@@ -3,23 +3,11 @@
 import contextlib
 import copy
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from mm_conformance.families.loading import cache_keyword, forget_positions
-
-# Below this, a second pass over the weights costs more than the shared tokens save.
-SHORTEST_SHARED_PREFIX = 192
-
-
-@dataclass
-class SharedPrefix:
-    """The keys and values of the latest prompt, up to the end of its media."""
-
-    key: str = ""
-    cache: Any = None
 
 
 def prompt_key(inputs: dict[str, Any]) -> str:
@@ -42,16 +30,19 @@ def answer_logits(
         return model(**{"use_cache": False, **_extended(inputs, stand_ins)}).logits[0]
 
 
-def after_prefix(
-    model: Any, inputs: dict[str, Any], length: int, key: str, shared: SharedPrefix
-) -> dict[str, Any]:
-    """The inputs for the rest of the prompt, with the first `length` tokens in a cache."""
-    ids, keyword = inputs["input_ids"], cache_keyword(model)
-    if shared.key != key:
-        shared.key, shared.cache = "", None
-        start = {n: v[:, :length] if _follows_ids(v, ids) else v for n, v in inputs.items()}
-        shared.cache, shared.key = model(**start, use_cache=True, logits_to_keep=1)[keyword], key
-    return {"input_ids": ids[:, length:], keyword: copy.deepcopy(shared.cache), "use_cache": True}
+def prefix_cache(model: Any, inputs: dict[str, Any], length: int) -> Any:
+    """The keys and values of the prompt's first `length` tokens."""
+    ids = inputs["input_ids"]
+    start = {n: v[:, :length] if _follows_ids(v, ids) else v for n, v in inputs.items()}
+    # The model insists on some logits, and a streamed head need not be read for them.
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, a: (a[0][:, :0],)):
+        return model(**start, use_cache=True)[cache_keyword(model)]
+
+
+def after_prefix(model: Any, inputs: dict[str, Any], length: int, cache: Any) -> dict[str, Any]:
+    """The inputs for the rest of the prompt."""
+    rest = inputs["input_ids"][:, length:]
+    return {"input_ids": rest, cache_keyword(model): copy.deepcopy(cache), "use_cache": True}
 
 
 def with_start_doubled(inputs: dict[str, Any], start: int | None) -> dict[str, Any]:

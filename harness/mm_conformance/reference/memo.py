@@ -2,14 +2,13 @@
 
 import contextlib
 import hashlib
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from mm_conformance.reference.recent import Recent, tensors_in
 from mm_conformance.reference.shelf import Shelf
-from mm_conformance.reference.sweep import wait_until
 
 _ENCODERS = ("get_image_features", "get_video_features", "get_audio_features")
 
@@ -18,9 +17,7 @@ class EncoderMemo:
     """The most recently used encoder outputs, up to a size, and behind them those on the shelf."""
 
     def __init__(self, most_bytes: int, shelf: Shelf | None, *, separate_tiles: bool) -> None:
-        self._most_bytes, self._shelf, self._separate_tiles = most_bytes, shelf, separate_tiles
-        self._outputs: OrderedDict[str, tuple[Any, int]] = OrderedDict()
-        self._under_way: set[str] = set()
+        self._outputs, self._shelf, self._separate_tiles = Recent(most_bytes), shelf, separate_tiles
 
     @contextlib.contextmanager
     def serving(self, model: Any, variant: str) -> Iterator[None]:
@@ -43,18 +40,9 @@ class EncoderMemo:
     ) -> Callable[..., Any]:
         def remembered(*args: Any, **kwargs: Any) -> Any:
             key = label + _fingerprint([args, sorted(kwargs.items())])
-            wait_until(lambda: key not in self._under_way)
-            if key not in self._outputs:
-                self._under_way.add(key)
-                try:
-                    output = self._fetched(key, lambda: encode(*args, **kwargs), device)
-                finally:
-                    self._under_way.remove(key)
-                self._outputs[key] = output, sum(part.nbytes for part in _tensors(output))
-            self._outputs.move_to_end(key)
-            output = self._outputs[key][0]
-            while sum(size for _, size in self._outputs.values()) > self._most_bytes:
-                self._outputs.popitem(last=False)
+            output = self._outputs.get(
+                key, lambda: self._fetched(key, lambda: encode(*args, **kwargs), device)
+            )
             return type(output)(**output) if isinstance(output, dict) else output
 
         return remembered
@@ -76,7 +64,7 @@ def _tile_by_tile(encode: Callable[..., Any]) -> Callable[..., Any]:
             for index, tile in enumerate(pixel_values.split(1, dim=1))
         ]
         features = [getattr(output, "pooler_output", output) for output in outputs]
-        joined: Any = torch.cat([part for each in features for part in _tensors(each)])
+        joined: Any = torch.cat([part for each in features for part in tensors_in(each)])
         if not isinstance(outputs[0], dict):
             return joined
         return type(outputs[0])(pooler_output=joined if torch.is_tensor(features[0]) else [joined])
@@ -90,14 +78,6 @@ def _essentials(output: Any) -> Any:
         return output
     unused = ("last_hidden_state", "hidden_states", "attentions")
     return type(output)(**{name: value for name, value in output.items() if name not in unused})
-
-
-def _tensors(value: Any) -> Iterator[Any]:
-    if torch.is_tensor(value):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
 
 
 def _fingerprint(value: Any) -> str:

@@ -39,7 +39,8 @@ def attention(query: Any, key: Any, value: Any, *more: Any, **named: Any) -> Any
         torch.is_tensor(setting) or setting for name, setting in named.items() if name != "scale"
     )
     long = query.shape[-2] >= _ATTENDING_ROWS and query.shape == key.shape == value.shape
-    if not (plain and long and query.is_cpu and _has_onednn()):
+    # torch's fused kernel is the quicker one, but for MKL's neglect of AVX-512 on AMD's CPUs.
+    if not (plain and long and query.is_cpu and _has_onednn() and _features().get("avx512_f")):
         return functional.scaled_dot_product_attention(query, key, value, *more, **named)
     scaled = query * (named.get("scale") or query.shape[-1] ** -0.5)
     heads = (each.contiguous().flatten(0, -3) for each in (scaled, key, value.mT))

@@ -30,6 +30,7 @@ class _Runner:
     outcome: Future[Any] = field(default_factory=Future)
     turn: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
     can_go_on: Callable[[], bool] = lambda: True
+    is_past_prefix: bool = False
     in_language_model: bool = False
     products: int = 0
     """Since its tower or its language model began, and without the experts' own."""
@@ -37,8 +38,8 @@ class _Runner:
     wanted: str = ""
 
     @property
-    def place(self) -> tuple[bool, int, int, str]:
-        return self.in_language_model, self.products, self.expert, self.wanted
+    def place(self) -> tuple[bool, bool, int, int, str]:
+        return self.is_past_prefix, self.in_language_model, self.products, self.expert, self.wanted
 
 
 class Sweep:
@@ -46,7 +47,7 @@ class Sweep:
         self._layers, self._stopped = layers, threading.Semaphore(0)
         self._blocks: OrderedDict[Hashable, Any] = OrderedDict()
         self._reported = time.monotonic()
-        self._first_layer: tuple[int, float] | None = None
+        self._first_layer: tuple[int, float, bool] | None = None
         self.reads = 0
 
     def run(self, passes: Sequence[Callable[[], Any]]) -> list[Future[Any]]:
@@ -89,8 +90,9 @@ class Sweep:
     def _report(self, runner: _Runner, passes: int) -> None:
         now, number = time.monotonic(), re.search(r"\.(\d+)\.", runner.wanted)
         layer = int(number[1]) if number else None
-        if runner.in_language_model and layer is not None and not self._first_layer:
-            self._first_layer = layer, now
+        is_start = not self._first_layer or self._first_layer[2] < runner.is_past_prefix
+        if runner.in_language_model and layer is not None and is_start:
+            self._first_layer = layer, now, runner.is_past_prefix
         if now - self._reported < _REPORT_SECONDS:
             return
         self._reported, text = now, f"{passes} passes"
@@ -118,6 +120,12 @@ def block_of(weight: Any, rows: slice, *, in_language_model: bool) -> Any:
     runner.products += runner.expert < 0
     runner.sweep.pause(runner)
     return runner.sweep.block(weight, rows)
+
+
+def begin_again() -> None:
+    """This pass has its prefix, whoever computed it, and now starts at the first layer."""
+    if runner := getattr(_current, "runner", None):
+        runner.is_past_prefix, runner.products = True, 0
 
 
 def wait_until(condition: Callable[[], bool]) -> None:

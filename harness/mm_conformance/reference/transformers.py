@@ -6,7 +6,7 @@ import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -28,20 +28,19 @@ from mm_conformance.reference.forecast import forecast
 from mm_conformance.reference.loading import load, plan_loading
 from mm_conformance.reference.memo import EncoderMemo
 from mm_conformance.reference.prompted import PromptedReference
+from mm_conformance.reference.recent import Recent
 from mm_conformance.reference.shelf import Shelf
-from mm_conformance.reference.sweep import Sweep
+from mm_conformance.reference.sweep import Sweep, begin_again
 from mm_conformance.reference.twin import build_twin
 
 _MEMO_BYTES = 96 << 20
+_PREFIX_BYTES = 96 << 20
 _MOST_TWINS = 4
+# Below this many tokens, a second way through the weights costs more than sharing them saves. For
+# a large model, which may be streamed, that way costs more.
+_SHORTEST_PREFIX, _LARGE_MODEL = 64, 3e9
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class _Variant:
-    model: Any
-    prefix: forward.SharedPrefix = field(default_factory=forward.SharedPrefix)
 
 
 class _Embedded(Exception):
@@ -61,8 +60,10 @@ class TransformersReference(PromptedReference):
         self._device, self._sweep_bytes = loading.device, loading.sweep_bytes
         self._has_recipes = bool(loading.files)
         self._memo = EncoderMemo(_MEMO_BYTES, shelf, separate_tiles=prompter.profile.separate_tiles)
-        self._plain = _Variant(self.model)
-        self._twins: dict[str, _Variant] = {}
+        self._prefixes = Recent(_PREFIX_BYTES)
+        is_large = loading.outline.num_parameters() > _LARGE_MODEL
+        self._shortest_prefix = _SHORTEST_PREFIX * (3 if is_large else 1)
+        self._twins: dict[str, Any] = {}
         self.info = EngineInfo(
             device=devices_of(self.model),
             dtype=dtype_of(self.model),
@@ -77,7 +78,7 @@ class TransformersReference(PromptedReference):
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
         def answer(query: Query) -> Answer:
             with (
-                self._arithmetic(self._plain, Precision())
+                self._arithmetic(self.model, Precision())
                 if self._has_recipes
                 else contextlib.nullcontext()
             ):
@@ -128,20 +129,20 @@ class TransformersReference(PromptedReference):
 
     def logits(self, job: Job, inputs: dict[str, Any]) -> Any:
         label = digest([job.precision, job.weights and Path(job.weights).name])
-        variant = self._variant(job, label)
+        model = self._variant(job, label)
         if self._sweep_bytes:
             # Passes put hooks and state on the model, so each of a sweep has its own outline.
-            model = variant.model
-            variant = _Variant(copy.deepcopy(model, {id(model.config): model.config}))
+            model = copy.deepcopy(model, {id(model.config): model.config})
         length = self._shared_length(inputs)
         inputs = moved(inputs, self._device, getattr(torch, job.precision.dtype))
-        with self._memo.serving(variant.model, label), self._arithmetic(variant, job.precision):
+        with self._memo.serving(model, label), self._arithmetic(model, job.precision):
             if length:
                 start = inputs["input_ids"][0, :length].tolist()
                 key = digest([start, replace(job, tokens=(), query=_media_of(job.query))])
-                inputs = forward.after_prefix(variant.model, inputs, length, key, variant.prefix)
-            placeholders = self.facts.placeholder_ids
-            return forward.answer_logits(variant.model, inputs, job.tokens, placeholders)
+                cache = self._prefixes.get(key, lambda: forward.prefix_cache(model, inputs, length))
+                inputs = forward.after_prefix(model, inputs, length, cache)
+                begin_again()
+            return forward.answer_logits(model, inputs, job.tokens, self.facts.placeholder_ids)
 
     def embed(self, query: Query) -> dict[str, Array]:
         inputs = self.prompter.encode([query])
@@ -155,7 +156,7 @@ class TransformersReference(PromptedReference):
             with (
                 contextlib.suppress(_Embedded),
                 self._memo.serving(self.model, digest([Precision(), None])),
-                self._arithmetic(self._plain, Precision()),
+                self._arithmetic(self.model, Precision()),
                 self.model.get_decoder().register_forward_pre_hook(intercept, with_kwargs=True),
             ):
                 self.model(**moved(inputs, self._device, torch.float32))
@@ -166,18 +167,18 @@ class TransformersReference(PromptedReference):
         embeddings = {"embeds": seen[0].cpu().numpy()[slots]}
         return embeddings if grid is None else {**embeddings, "grid_thw": grid.numpy()}
 
-    def _variant(self, job: Job, label: str) -> _Variant:
+    def _variant(self, job: Job, label: str) -> Any:
         if job.precision == Precision() and job.weights is None:
-            return self._plain
+            return self.model
         twin = self._twins.pop(label, None)
         if twin is None:
-            twin = _Variant(build_twin(self.model, job.precision, job.weights))
+            twin = build_twin(self.model, job.precision, job.weights)
         self._twins = dict([*self._twins.items(), (label, twin)][-_MOST_TWINS:])
         return twin
 
     @contextlib.contextmanager
-    def _arithmetic(self, variant: _Variant, precision: Precision) -> Iterator[None]:
-        arithmetic, decoder = Arithmetic(precision), variant.model.get_decoder()
+    def _arithmetic(self, model: Any, precision: Precision) -> Iterator[None]:
+        arithmetic, decoder = Arithmetic(precision), model.get_decoder()
         with (
             decoder.register_forward_pre_hook(
                 lambda *_: setattr(arithmetic, "in_language_model", True)
@@ -192,7 +193,7 @@ class TransformersReference(PromptedReference):
             return 0
         ids = inputs["input_ids"][0].numpy()
         length = int(np.flatnonzero(np.isin(ids, self.facts.placeholder_ids)).max(initial=-1)) + 1
-        return length if forward.SHORTEST_SHARED_PREFIX <= length < len(ids) else 0
+        return length if self._shortest_prefix <= length < len(ids) else 0
 
 
 def _media_of(query: Query) -> Query:

@@ -36,6 +36,13 @@ _DEFAULT_ENV = {
 }
 # By default OpenMP's idle threads spin 100 times as long, which stalls a runner that is shared.
 _BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000"}
+# glibc would hand each large tensor back to the system, and fault its pages in again for the next.
+_REUSED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "MALLOC_ARENA_MAX": "1",
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
 _DISTRIBUTIONS = {"PIL": "pillow", "fms": "ibm-fms"}
 
 
@@ -80,7 +87,13 @@ def find_python(python: str | None, role: str) -> str:
 
 def _environment(launch: Launch) -> dict[str, str]:
     given = {**os.environ, **launch.env}
-    return {**_DEFAULT_ENV, **({} if "OMP_WAIT_POLICY" in given else _BRIEF_SPIN), **given}
+    spin = {} if "OMP_WAIT_POLICY" in given else _BRIEF_SPIN
+    return {
+        **_DEFAULT_ENV,
+        **spin,
+        **(_REUSED_MEMORY if launch.role == "reference" else {}),
+        **given,
+    }
 
 
 class Worker:
