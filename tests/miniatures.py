@@ -133,6 +133,26 @@ def llama(folder):
     return _save(folder, t.LlamaForCausalLM(t.LlamaConfig(**_language_model(tokenizer))), tokenizer)
 
 
+def gpt_oss(folder):
+    """Text only, with experts that are stored transposed and attention that is never fused."""
+    import transformers as t
+
+    tokenizer = _tokenizer()
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 4, "intermediate_size": HIDDEN}
+    config = t.GptOssConfig(**_language_model(tokenizer) | experts, head_dim=64)
+    return _save(folder, t.GptOssForCausalLM(config), tokenizer)
+
+
+def smollm2_cut(folder, layers=2):
+    """SmolLM2's first layers, with their real weights."""
+    import transformers as t
+
+    model = t.AutoModelForCausalLM.from_pretrained(SMOLLM2, num_hidden_layers=layers)
+    model.save_pretrained(folder)
+    t.AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(folder)
+    return Path(folder)
+
+
 def llava_with_experts(folder, experts=16, active=2):
     """LLaVA's tower before Qwen3-MoE, whose every layer sends a token to `active` experts."""
     import transformers as t

@@ -1,4 +1,4 @@
-"""GPTQ. Its library needs a compiler and a newer torch than engines have, so this stands in."""
+"""GPTQ. Its library pins its own torch and NumPy, so this stands in, and is tested against it."""
 
 from typing import Any
 
@@ -35,11 +35,13 @@ def _put(checkpoint: Checkpoint, layer: str, zero_offset: int) -> None:
     height = words.shape[1]
     bits = _check_bits(8 * zeros.itemsize * zeros.shape[1] // height)
     width = 8 * words.itemsize * len(words) // bits
+    # To whole words, as its library does, so that a zero point of 0 gives back what it borrowed.
+    offsets = sum(zero_offset << shift for shift in range(0, 8 * zeros.itemsize, bits))
 
     def band(rows: slice) -> Any:
         even = torch.arange(width) // -(-width // len(scales))
         groups = even if order is None else order.read().long()
-        points = (unpacked(zeros.read(), bits)[:, rows] + zero_offset) & 2**bits - 1
+        points = unpacked(zeros.read() + offsets, bits)[:, rows]
         levels = unpacked(words.read()[:, rows].T, bits).float()
         return levels.sub_(points.T[:, groups]).mul_(scales.read()[:, rows].T[:, groups])
 

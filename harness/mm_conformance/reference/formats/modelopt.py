@@ -1,4 +1,4 @@
-"""NVIDIA ModelOpt's FP8 and NVFP4. Its library pins what engines do not, so this stands in."""
+"""NVIDIA ModelOpt's FP8 and NVFP4. Its library reads no exported checkpoint, so this does."""
 
 from dataclasses import replace
 from typing import Any

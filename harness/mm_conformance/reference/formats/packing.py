@@ -9,7 +9,7 @@ _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 def unpacked(words: Any, bits: int) -> Any:
     """Along the last dimension, as unsigned bytes. `bits` divides 8."""
-    content = words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+    content = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
     parts = [content >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
     return torch.stack(parts, -1).flatten(-2)
 

@@ -1,0 +1,58 @@
+"""Quantised checkpoints from each format's own tools, and variants of them."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+from safetensors.torch import load, load_file, save_file
+
+QUESTIONS = (
+    "Explain how a bicycle works.",
+    "Write a short poem about the sea.",
+    "What should I cook tonight? I have eggs and rice.",
+    "Summarise the story of Cinderella.",
+    "Give three tips for learning a language.",
+    "Write a SQL query that counts the orders of each customer.",
+    "Why do leaves change colour in autumn?",
+    "Describe a city on the Moon.",
+)
+
+
+def write(python, source, folder, names):
+    """Gives FOLDER/NAME/stored for each name in writers.py."""
+    command = [python, Path(__file__).with_name("writers.py"), source, folder.absolute(), *names]
+    folder.mkdir(parents=True, exist_ok=True)
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert not done.returncode, done.stderr[-3000:]
+
+
+def as_its_library_reads(stored):
+    return load_file(stored.parent / "plain.safetensors")
+
+
+def dequantised(source, stored, folder, scale=1):
+    """A plain checkpoint of the weights that the format's library reads, times `scale`."""
+    plain = {name: weight.float() * scale for name, weight in as_its_library_reads(stored).items()}
+    return changed(source, folder, lambda tensors: tensors | plain)
+
+
+def changed(source, folder, tensors=None, config=None):
+    """A copy, with a function applied to its tensors or to its config.json."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    if tensors:
+        file = folder / "model.safetensors"
+        found = {name: t.contiguous() for name, t in tensors(load(file.read_bytes())).items()}
+        save_file(found, file, {"format": "pt"})
+    if config:
+        settings = json.loads((folder / "config.json").read_text())
+        config(settings)
+        (folder / "config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def write_cases(folder, tokens):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, prompt in enumerate(QUESTIONS):
+        (folder / f"{number}.json").write_text(json.dumps({"prompt": prompt, "max_tokens": tokens}))
+    return folder

@@ -1,0 +1,259 @@
+"""Quantises a model with each format's own tools: `python writers.py MODEL FOLDER NAME...`.
+
+It runs in the `quantisers` environment. For each name it writes FOLDER/NAME/stored, and beside it
+plain.safetensors: the quantised weights as that format's library reads them back.
+"""
+
+import json
+import os
+import shutil
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+GROUP = 64  # SmolLM2's width is no multiple of 128.
+QUESTIONS = (
+    "Why is the sky blue? Explain it to a child, in a few short sentences.",
+    "Write a Python function that reverses a list, and say how long it takes to run.",
+    "Name 12 cities in Europe, with their countries and the rivers that they lie on.",
+    "Translate into French: the weather was cold, so we stayed at home and read.",
+)
+
+
+def loaded(source, **options):
+    return AutoModelForCausalLM.from_pretrained(source, **{"dtype": torch.bfloat16, **options})
+
+
+def calibration(source):
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    chats = (
+        [{"role": "user", "content": q}, {"role": "assistant", "content": q}] for q in QUESTIONS
+    )
+    return [dict(tokenizer.apply_chat_template(chat, return_tensors="pt")) for chat in chats]
+
+
+def linear_layers(model):
+    layers = model.model.named_modules(prefix="model")
+    return {name: layer for name, layer in layers if isinstance(layer, torch.nn.Linear)}
+
+
+def stored_tensors(folder):
+    return {n: t for file in folder.glob("*.safetensors") for n, t in load_file(file).items()}
+
+
+def save_by_hand(model, folder, changes, settings):
+    """For the tools that quantise a layer on a CPU, but write no checkpoint there."""
+    model.config.quantization_config = settings
+    model.save_pretrained(folder)
+    tensors = {n: t for n, t in (stored_tensors(folder) | changes).items() if t is not None}
+    tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def llm_compressor(preset, source, folder, kv_cache=False):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+
+    scheme, model = preset_name_to_scheme(preset, ["Linear"]), loaded(source)
+    if scheme.weights.group_size == 128:
+        scheme.weights.group_size = GROUP
+    cache = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
+    recipe = QuantizationModifier(
+        config_groups={"all": scheme},
+        ignore=["lm_head"],
+        kv_cache_scheme=cache if kv_cache else None,
+    )
+    samples = [{name: ids[0].tolist() for name, ids in s.items()} for s in calibration(source)]
+    inputs = scheme.input_activations
+    is_calibrated = kv_cache or (inputs and inputs.dynamic is not True)
+    data = {"dataset": Dataset.from_list(samples), "pipeline": "basic"} if is_calibrated else {}
+    oneshot(model=model, recipe=recipe, processor=AutoTokenizer.from_pretrained(source), **data)
+    names = list(linear_layers(model))
+    model.save_pretrained(folder, save_compressed=True)
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    reader, tensors = (
+        BaseCompressor.get_value_from_registry(settings["format"]),
+        stored_tensors(folder),
+    )
+
+    def plain(layer):
+        own = {n.removeprefix(f"{layer}."): t for n, t in tensors.items() if f"{layer}." in n}
+        own = {n: t.float() if t.dtype == torch.bfloat16 else t for n, t in own.items()}
+        return reader.decompress(own, scheme)["weight"]
+
+    return {f"{name}.weight": plain(name) for name in names}
+
+
+def block_fp8(source, folder):
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+    settings = FineGrainedFP8Config(weight_block_size=(GROUP, GROUP))
+    model, owner, changes, plain = (
+        loaded(source),
+        SimpleNamespace(quantization_config=settings),
+        {},
+        {},
+    )
+    for layer, module in linear_layers(model).items():
+        name = f"{layer}.weight"
+        changes |= (parts := Fp8Quantize(owner).convert({name: module.weight}))
+        plain[name] = Fp8Dequantize(owner)._dequantize_one(*parts.values(), torch.float32)
+    save_by_hand(model, folder, changes, settings.to_dict())
+    return plain
+
+
+def awq(source, folder):
+    """AutoAWQ's rounding and packing. Its search for scales does not run on transformers 5."""
+    from awq.modules.linear.gemm import WQLinear_GEMM
+    from awq.quantize.quantizer import AwqQuantizer
+    from awq.utils.packing_utils import dequantize_gemm
+
+    model, changes, plain = loaded(source, dtype=torch.float16), {}, {}
+    quantiser = SimpleNamespace(group_size=GROUP, zero_point=True, w_bit=4)
+    for name, layer in linear_layers(model).items():
+        layer.weight.data, scales, zeros = AwqQuantizer.pseudo_quantize_tensor(
+            quantiser, layer.weight
+        )
+        packed = WQLinear_GEMM.from_linear(
+            layer, 4, GROUP, scales=scales.T.contiguous(), zeros=zeros.T
+        )
+        changes |= {f"{name}.weight": None, **packed.state_dict(prefix=f"{name}.")}
+        parts = packed.qweight, packed.qzeros, packed.scales.float()
+        plain[f"{name}.weight"] = dequantize_gemm(*parts, 4, GROUP).T
+    settings = {"bits": 4, "group_size": GROUP, "zero_point": True, "version": "gemm"}
+    save_by_hand(model, folder, changes, {"quant_method": "awq", **settings})
+    return plain
+
+
+def gptq(source, folder, **options):
+    from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
+
+    settings = QuantizeConfig(group_size=GROUP, device="cpu", offload_to_disk=False, **options)
+    model = GPTQModel.load(source, settings)
+    model.quantize(calibration(source))
+    model.save(str(folder))
+    model, plain = GPTQModel.load(str(folder), device="cpu", backend=BACKEND.TORCH).model, {}
+    for name, layer in model.named_modules():
+        if hasattr(layer, "qweight"):
+            layer.scales = stored_tensors(folder)[f"{name}.scales"].float()
+            plain[f"{name}.weight"] = layer.dequantize_weight().T
+    return plain
+
+
+def bitsandbytes(source, folder, **options):
+    from bitsandbytes import functional
+    from transformers import BitsAndBytesConfig
+
+    settings = BitsAndBytesConfig(bnb_4bit_compute_dtype=torch.bfloat16, **options)
+    model, plain = loaded(source, quantization_config=settings, device_map="cpu"), {}
+    model.save_pretrained(folder)
+    for name, layer in linear_layers(model).items():
+        weight = layer.weight
+        if settings.load_in_8bit:
+            plain[f"{name}.weight"] = functional.int8_vectorwise_dequant(weight.data, weight.SCB)
+        else:
+            weight.quant_state.dtype = torch.float32
+            plain[f"{name}.weight"] = functional.dequantize_4bit(weight.data, weight.quant_state)
+    return plain
+
+
+def modelopt(preset, source, folder, kv_cache=False):
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+
+    model, settings = loaded(source), getattr(mtq, preset)
+    shapes = {f"{name}.weight": layer.weight.shape for name, layer in linear_layers(model).items()}
+    if kv_cache:
+        settings = mtq.update_quant_cfg_with_kv_cache_quant(settings, mtq.FP8_KV_CFG["quant_cfg"])
+    mtq.quantize(model, settings, lambda m: [m(**sample) for sample in calibration(source)])
+    export_hf_checkpoint(model, export_dir=folder)
+    tensors = stored_tensors(folder)
+
+    def plain(name, shape):
+        scale, unit = tensors[f"{name}_scale"], tensors.get(f"{name}_scale_2")
+        if unit is None:
+            stored = FP8QTensor(shape, torch.float32, tensors[name])
+            return stored.dequantize(scale=scale.reshape(-1, 1))
+        stored = NVFP4QTensor(shape, torch.float32, tensors[name])
+        return stored.dequantize(scale=scale, double_scale=unit, block_sizes={-1: 16})
+
+    return {name: plain(name, shape) for name, shape in shapes.items()}
+
+
+def mxfp4(source, folder):
+    """Of a gpt-oss. OpenAI's own quantiser needs a GPU, and ModelOpt's writes the same layout."""
+    from modelopt.torch.quantization.qtensor import MXFP4QTensor
+
+    model, changes, plain = loaded(source), {}, {}
+    for name, weight in model.named_parameters():
+        if weight.dim() == 3:
+            stored, scales = MXFP4QTensor.quantize(weight.mT.contiguous(), 32)
+            blocks = stored._quantized_data.unflatten(-1, (-1, 16))
+            changes |= {name: None, f"{name}_blocks": blocks}
+            changes[f"{name}_scales"] = scales.view(blocks.shape[:-1])
+            plain[name] = stored.dequantize(torch.float32, scale=scales, block_sizes={-1: 32}).mT
+    kept = [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ]
+    save_by_hand(model, folder, changes, {"quant_method": "mxfp4", "modules_to_not_convert": kept})
+    return plain
+
+
+WRITERS = {
+    "ct-fp8": partial(llm_compressor, "FP8_DYNAMIC"),
+    "ct-fp8-static-kv": partial(llm_compressor, "FP8", kv_cache=True),
+    "ct-fp8-block": partial(llm_compressor, "FP8_BLOCK"),
+    "ct-int8": partial(llm_compressor, "W8A8"),
+    "ct-int8-weights": partial(llm_compressor, "W8A16"),
+    "ct-int4": partial(llm_compressor, "W4A16"),
+    "ct-int4-asymmetric": partial(llm_compressor, "W4A16_ASYM"),
+    "ct-nvfp4-weights": partial(llm_compressor, "NVFP4A16"),
+    "ct-nvfp4": partial(llm_compressor, "NVFP4"),
+    "ct-mxfp4-weights": partial(llm_compressor, "MXFP4A16"),
+    "block-fp8": block_fp8,
+    "awq": awq,
+    "gptq": partial(gptq, bits=4),
+    "gptq-reordered": partial(gptq, bits=4, sym=False, desc_act=True, act_group_aware=False),
+    "gptq-int8-v2": partial(gptq, bits=8, format="gptq_v2"),
+    "bnb-nf4": partial(
+        bitsandbytes, load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    ),
+    "bnb-fp4": partial(bitsandbytes, load_in_4bit=True),
+    "bnb-int8": partial(bitsandbytes, load_in_8bit=True),
+    "modelopt-fp8-kv": partial(modelopt, "FP8_DEFAULT_CFG", kv_cache=True),
+    "modelopt-fp8-rows": partial(modelopt, "FP8_PER_CHANNEL_PER_TOKEN_CFG"),
+    "modelopt-nvfp4-weights": partial(modelopt, "W4A16_NVFP4_CFG"),
+    "modelopt-nvfp4": partial(modelopt, "NVFP4_DEFAULT_CFG"),
+    "mxfp4": mxfp4,
+}
+
+
+def main(source, folder, *names):
+    torch.set_grad_enabled(False)
+    os.environ["GPTQMODEL_CPU_WORKERS"] = "2"  # Its default for two cores is too few for itself.
+    os.environ["GPTQMODEL_DISABLE_PACK_EXT"] = "1"  # Compiling that takes over a minute.
+    for name in names:
+        stored, plain = Path(folder, name, "stored"), Path(folder, name, "plain.safetensors")
+        if plain.exists():
+            continue
+        shutil.rmtree(stored, ignore_errors=True)
+        weights = WRITERS[name](source, stored)
+        AutoTokenizer.from_pretrained(source).save_pretrained(stored)
+        save_file({key: weight.contiguous() for key, weight in weights.items()}, plain)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
