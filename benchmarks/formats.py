@@ -30,7 +30,7 @@ _NAMES = (
     *("ct-mxfp4-weights", "block-fp8", "awq", "gptq", "bnb-nf4", "bnb-int8", "mxfp4"),
     *("modelopt-fp8-kv", "modelopt-nvfp4-weights", "modelopt-nvfp4"),
 )
-_TOKENS = 24
+_TOKENS = 16
 
 
 def judge(name: str, source: Path, workers: Workers) -> None:
@@ -39,15 +39,15 @@ def judge(name: str, source: Path, workers: Workers) -> None:
         checkpoints.dequantised(source, stored, Path(name, folder), scale)
         for folder, scale in (("plain", 1), ("faulty", 7 / 8))
     )
-    targets = (
-        Target("healthy", model=str(plain)),
-        Target("faulty", model=str(faulty)),
-        Target("vllm", "vllm", python=str(VLLM_PYTHON), options=VLLM_OPTIONS, env=VLLM_ENV),
-    )
-    config = Config(("cases",), model=str(stored), targets=targets, diagnosis_seconds=0)
-    session = open_session(replace(config, cache_dir="cache"), Path(name, "out"), Progress(None))
-    session.out.mkdir(exist_ok=True)
-    commands.run(replace(session, start_worker=workers.start))
+    targets = Target("healthy", model=str(plain)), Target("faulty", model=str(faulty))
+    vllm = Target("vllm", "vllm", python=str(VLLM_PYTHON), options=VLLM_OPTIONS, env=VLLM_ENV)
+    # vLLM gets one batch, since its FP8 is emulated on most CPUs and takes seconds a step.
+    for cases, own in (("cases", targets), ("batch.json", (vllm,))):
+        config = Config((cases,), model=str(stored), targets=own, diagnosis_seconds=0)
+        out = Path(name, own[0].label)
+        out.mkdir(exist_ok=True)
+        session = open_session(replace(config, cache_dir="cache"), out, Progress(None))
+        commands.run(replace(session, start_worker=workers.start))
     shutil.rmtree(plain)
     shutil.rmtree(faulty)
 
@@ -69,6 +69,8 @@ def main(names: tuple[str, ...], work: Path) -> None:
     work.mkdir(parents=True, exist_ok=True)
     os.chdir(work)
     checkpoints.write_cases(Path("cases"), _TOKENS)
+    requests = [{"prompt": question} for question in checkpoints.QUESTIONS]
+    Path("batch.json").write_text(json.dumps({"requests": requests, "max_tokens": _TOKENS}))
     # Only gpt-oss has MXFP4's own layout.
     sources = dict.fromkeys(names or _NAMES, downloaded(SMOLLM2))
     if "mxfp4" in sources:
@@ -79,11 +81,12 @@ def main(names: tuple[str, ...], work: Path) -> None:
     click.echo("| Format | Floor | Healthy | Scales at 7/8 | vLLM |\n" + "| --- " * 5 + "|")
     with closing(Workers()) as workers:
         for name, source in sources.items():
-            if not (file := Path(name, "out/results.json")).exists():
+            files = [Path(name, run, "results.json") for run in ("healthy", "vllm")]
+            if not files[1].exists():
                 judge(name, source, workers)
-            results = json.loads(file.read_text())
-            floor = statistics.median(case["floor"] for case in results["cases"] if case["floor"])
-            cells = [cell(results, target) for target in ("healthy", "faulty", "vllm")]
+            ours, vllm = (json.loads(file.read_text()) for file in files)
+            floor = statistics.median(case["floor"] for case in ours["cases"] if case["floor"])
+            cells = cell(ours, "healthy"), cell(ours, "faulty"), cell(vllm, "vllm")
             click.echo(f"| {name} | {floor:.2f} | {' | '.join(cells)} |")
 
 

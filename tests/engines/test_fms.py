@@ -66,7 +66,9 @@ def _as_reference():
 @pytest.mark.slow
 def test_as_the_reference_with_a_twin(granite_vision, faulty, tmp_path):
     targets = {"healthy": {}, "faulty": {"model": faulty}}
-    outcome = ladder(tmp_path, granite_vision, targets, *_as_reference(), dtype="bfloat16")
+    flags = *_as_reference(), "--reference-option=head_dim=128"
+    outcome = ladder(tmp_path, granite_vision, targets, *flags, dtype="bfloat16")
+    assert "FMS's attention heads were expanded to 128." in outcome.results["notes"]
     assert "ibm-fms" in outcome.results["reference"]["versions"]
     assert_passes(outcome, "healthy")
     assert_fails_on_images(outcome, "faulty")

@@ -57,6 +57,30 @@ def test_a_shard_of_another_run_is_an_error(project, shards, flags):
     assert "differ in" in outcome.output
 
 
+def test_one_recording_scored_in_shares_equals_the_plain_run(project, plain):
+    project.command("record", "--out", "whole", **FAULT)
+    shares = [f"share-{n}" for n in (1, 2)]
+    scored = [
+        project.command("score", "whole", "--shard", f"{s[-1]}/2", "--out", s) for s in shares
+    ]
+    assert sorted(name for share in scored for name in share.cases) == list(NAMES)
+    assert all("Only `merge`" in " ".join(share.results["notes"]) for share in scored)
+    assert essence(project.command("merge", *shares, "--out", "joined")) == plain
+    assert "2/2 is missing" in project.command("merge", shares[0], "--out", "refused").output
+    onto_itself = project.command("score", "whole", "--shard", "1/2", "--out", "whole")
+    assert onto_itself.code == 2
+    assert essence(project.command("score", "whole", "--out", "again")) == plain
+
+
+def test_shards_of_the_target_can_be_scored_in_shares_too(project, plain):
+    shares = {f"of-{i}-{j}": (f"half-{i}", f"{j}/2") for i in (1, 2) for j in (1, 2)}
+    for half in (1, 2):
+        project.command("record", "--shard", f"{half}/2", "--out", f"half-{half}", **FAULT)
+    for out, (half, share) in shares.items():
+        project.command("score", half, "--shard", share, "--out", out)
+    assert essence(project.command("merge", *shares, "--out", "joined")) == plain
+
+
 def test_recording_here_and_scoring_elsewhere_equals_the_plain_run(project, plain, tmp_path):
     recorded = project.command("record", "--out", "recorded", **FAULT)
     assert (recorded.code, recorded.results["verdict"]) == (0, "error")

@@ -44,14 +44,13 @@ def stored_tensors(setup: Setup, names: Sequence[str]) -> dict[str, Weight]:
 
 def weight_files(setup: Setup) -> list[str]:
     """None if the model is not saved as safetensors. It downloads no weight."""
-    if not is_at_hand(setup, _SINGLE) and (index := file_of(setup, f"{_SINGLE}.index.json")):
-        return sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
     if is_at_hand(setup, _SINGLE):
         return [_SINGLE]
-    is_there = not Path(setup.model).is_dir() and huggingface_hub.file_exists(
-        setup.model, _SINGLE, revision=setup.revision
-    )
-    return [_SINGLE] * is_there
+    if index := file_of(setup, f"{_SINGLE}.index.json"):
+        return sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+    if Path(setup.model).is_dir() or huggingface_hub.constants.HF_HUB_OFFLINE:
+        return []
+    return [_SINGLE] * huggingface_hub.file_exists(setup.model, _SINGLE, revision=setup.revision)
 
 
 def is_at_hand(setup: Setup, name: str) -> bool:

@@ -15,6 +15,10 @@ IGNORED = "ignore_weights"
 """The reference's option that lists patterns of names."""
 
 
+class LeftoverError(SetupError):
+    pass
+
+
 def refuse_leftovers(
     setup: Setup, model: Any, names: Iterable[str], *, is_quantised: bool
 ) -> list[str]:
@@ -26,7 +30,7 @@ def refuse_leftovers(
     for name in left:
         is_ignored = any(fnmatchcase(name, pattern) for pattern in patterns)
         if not is_ignored and (is_quantised or _lies_within(name, modules)):
-            raise SetupError(
+            raise LeftoverError(
                 f"nothing in the reference uses {name} of {setup.model}, so it may compute another "
                 f"model than the target does. Check the model's config.json and the version of "
                 f"transformers, or pass --reference-option '{IGNORED}=PATTERN' if it plays no part."

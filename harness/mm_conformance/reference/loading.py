@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from mm_conformance.reference.checkpoint import is_at_hand, stored_tensors, weig
 from mm_conformance.reference.device import free_on, true_float32_device
 from mm_conformance.reference.formats.layers import Format, plain_weights
 from mm_conformance.reference.formats.registry import naming_the_model, take_format
-from mm_conformance.reference.leftovers import IGNORED, refuse_leftovers
+from mm_conformance.reference.leftovers import IGNORED, LeftoverError, refuse_leftovers
 from mm_conformance.reference.twin import is_experts
 from mm_conformance.reference.weights import Weight, held
 
@@ -70,8 +70,14 @@ def plan_loading(setup: Setup, prompter: Prompter) -> Loading:
 
 def check_files(loading: Loading) -> None:
     """Raises what loading would, as far as the headers of files that are at hand can tell."""
-    if loading.files and all(is_at_hand(loading.setup, name) for name in loading.files):
-        _checked(loading, *_on_disk(loading))
+    try:
+        files = loading.files or weight_files(loading.setup)
+        if files and all(is_at_hand(loading.setup, name) for name in files):
+            _checked(loading, *_on_disk(replace(loading, files=files)))
+    except Exception as error:
+        # transformers may well load into memory what it cannot load in this way.
+        if loading.files or isinstance(error, LeftoverError):
+            raise
 
 
 def load(loading: Loading) -> tuple[Any, list[str]]:

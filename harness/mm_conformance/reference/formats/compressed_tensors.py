@@ -115,8 +115,10 @@ def _put(checkpoint: Checkpoint, layer: str, group: _Group) -> None:
     scales, order = checkpoint.take(f"{prefix}_scale"), checkpoint.take_if_there(f"{prefix}_g_idx")
     zeros = None if args.symmetric else checkpoint.take(f"{prefix}_zero_point")
     unit = checkpoint.take(f"{prefix}_global_scale") if args.strategy == "tensor_group" else None
-    if args.symmetric:  # Earlier releases store zeros here.
-        checkpoint.take_if_there(f"{prefix}_zero_point")
+    # Earlier releases store zeros here.
+    needless = checkpoint.take_if_there(f"{prefix}_zero_point")
+    if needless is not None and needless.read().float().any():
+        raise FormatError(f"{layer} has a zero_point, though its group says that it is symmetric")
     height, width = _shape(checkpoint, prefix, stored, args.num_bits)
     tall = args.block_structure[0] if args.strategy == "block" else 1
 

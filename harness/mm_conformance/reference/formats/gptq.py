@@ -1,4 +1,4 @@
-"""GPTQ. Its library pins its own torch and NumPy, so this stands in, and is tested against it."""
+"""GPTQ. Its library pins NumPy and compiles as it runs, so this stands in for it."""
 
 from typing import Any
 

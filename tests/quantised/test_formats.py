@@ -1,0 +1,138 @@
+"""The reference reads each format as that format's own library does."""
+
+import numpy as np
+import pytest
+import torch
+
+from mm_conformance.engines import Prompter, Setup
+from mm_conformance.families.loading import load_model
+from mm_conformance.protocol.precision import Precision
+from mm_conformance.protocol.reference import Job
+from mm_conformance.reference.transformers import TransformersReference
+from mm_conformance.reference.weights import Weight
+from tests import miniatures
+from tests.quantised.checkpoints import as_its_library_reads, changed
+from tests.quantised.writers import WRITERS
+from tests.reference.test_plain_pass import IDS, TOKENS, plain_logprobs, query
+
+pytestmark = pytest.mark.real
+QUERY = query("Why do leaves change colour in autumn?")
+
+
+def weights_of(folder):
+    return dict(TransformersReference(Setup(str(folder), most_bytes=1)).model.named_parameters())
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_weight_and_any_rows_of_it(stored, name):
+    ours, theirs = weights_of(stored[name]), as_its_library_reads(stored[name])
+    assert len(theirs) >= 4
+    for layer, weight in theirs.items():
+        whole = ours[layer].read()
+        # compressed-tensors rounds FP4 weights to bfloat16.
+        assert torch.equal(whole.to(weight.dtype), weight), layer
+        for rows in (slice(1, 2), slice(3, 139), slice(len(whole) - 1, None)):
+            assert torch.equal(ours[layer].read(rows), whole[rows])
+
+
+@pytest.mark.parametrize("name", ["ct-fp8-static-kv", "gptq-reordered", "mxfp4"])
+def test_streamed_and_resident_scores_agree(stored, name):
+    sides = [TransformersReference(Setup(str(stored[name]), most_bytes=n)) for n in (1, None)]
+    for precision in (Precision(), Precision("bfloat16").on(sides[0].facts.storage)):
+        one, other = (side.score(Job(QUERY, TOKENS, precision), IDS) for side in sides)
+        assert np.abs(one.logprobs - other.logprobs).max() < 1e-4
+
+
+@pytest.mark.parametrize("name", ["ct-fp8", "ct-fp8-static-kv", "ct-int8", "ct-nvfp4", "bnb-int8"])
+def test_the_twin_is_as_far_off_as_the_formats_own_library(stored, name):
+    setup = Setup(str(stored[name]), precision=Precision("bfloat16"))
+    reference = TransformersReference(Setup(setup.model))
+    exact = reference.score(Job(QUERY, TOKENS), IDS)
+
+    def floor(precision):
+        twin = reference.score(Job(QUERY, TOKENS, precision), exact.ids)
+        return (twin.logprobs[:, : exact.ids.shape[1]] - exact.logprobs).std(axis=1).mean()
+
+    model = load_model(setup, Prompter(setup))
+    real = plain_logprobs(model, reference.prompter, QUERY, exact.ids)
+    error = (real - exact.logprobs).std(axis=1).mean()
+    assert 0.7 < error / floor(setup.precision.on(reference.facts.storage)) < 1.4
+    assert error / floor(setup.precision) > 1.4
+
+
+@pytest.mark.parametrize("name", ["ct-fp8-static-kv", "modelopt-fp8-kv"])
+def test_the_twin_keeps_the_kv_cache_at_the_checkpoints_scales(stored, tmp_path, name):
+    def clipping(tensors):
+        return tensors | {n: t / 20 for n, t in tensors.items() if n.endswith("v_scale")}
+
+    def floor(folder):
+        reference = TransformersReference(Setup(str(folder)))
+        assert reference.facts.storage.fp8_kv
+        exact = reference.score(Job(QUERY, TOKENS), IDS)
+        twin = reference.score(Job(QUERY, TOKENS, Precision(fp8_kv=True)), exact.ids)
+        return (twin.logprobs[:, : exact.ids.shape[1]] - exact.logprobs).std()
+
+    assert 0 < 3 * floor(stored[name]) < floor(changed(stored[name], tmp_path, clipping))
+
+
+def test_fp8_whose_last_block_is_short(stored, tmp_path):
+    """576 is no multiple of 128. llm-compressor writes the same blocks under another name."""
+    folder = changed(
+        stored["ct-fp8-block"],
+        tmp_path,
+        lambda tensors: {n + "_inv" * n.endswith("_scale"): t for n, t in tensors.items()},
+        lambda config: config.update(
+            quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]}
+        ),
+    )
+    ours = weights_of(folder)
+    for layer, weight in as_its_library_reads(stored["ct-fp8-block"]).items():
+        assert torch.equal(ours[layer].read(), weight)
+
+
+def test_columns_that_activation_ordering_has_spread(stored, tmp_path):
+    """Published checkpoints have this, though the library no longer writes or reads it."""
+    from compressed_tensors.compressors.pack_quantized.helpers import (
+        pack_to_int32,
+        unpack_from_int32,
+    )
+
+    name = "model.layers.0.mlp.up_proj.weight"
+    order = torch.randperm(576, generator=torch.Generator().manual_seed(0))
+
+    def spread(tensors):
+        levels = unpack_from_int32(tensors[f"{name}_packed"], 4, tensors[f"{name}_shape"])
+        packed = pack_to_int32(levels[:, order], 4)
+        return tensors | {f"{name}_packed": packed, f"{name}_g_idx": (order // 64).int()}
+
+    def ordered(config):
+        for group in config["quantization_config"]["config_groups"].values():
+            group["weights"]["actorder"] = "group"
+
+    ours = weights_of(changed(stored["ct-int4"], tmp_path, spread, ordered))[name]
+    assert torch.equal(ours.read(), as_its_library_reads(stored["ct-int4"])[name][:, order])
+
+
+def test_experts_that_are_stored_one_by_one_and_fused_as_they_load(tmp_path):
+    source = miniatures.llava_with_experts(tmp_path / "source", experts=4, active=4)
+
+    def quantised(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            scale = 2.0 ** -(10 + len(name) % 3)
+            tensors[name] = (tensors[name] / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale"] = torch.tensor(scale)
+        return tensors
+
+    def plain(tensors):
+        scales = {n.removesuffix("_scale"): tensors.pop(n) for n in list(tensors) if "_scale" in n}
+        return tensors | {name: tensors[name].float() * scale for name, scale in scales.items()}
+
+    settings = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
+    folder = changed(source, tmp_path / "fp8", quantised, lambda config: config.update(settings))
+    same = changed(source, tmp_path / "plain", lambda tensors: plain(quantised(tensors)))
+    ours, theirs = (TransformersReference(Setup(str(each))) for each in (folder, same))
+    assert any(isinstance(weight, Weight) for weight in ours.model.parameters())
+    exact = theirs.score(Job(QUERY, TOKENS), IDS).logprobs
+    assert np.abs(ours.score(Job(QUERY, TOKENS), IDS).logprobs - exact).max() < 1e-4
+    twin = ours.score(Job(QUERY, TOKENS, Precision().on(ours.facts.storage)), IDS)
+    assert 1e-3 < np.abs(twin.logprobs - exact).mean() < 0.3

@@ -1,0 +1,108 @@
+"""A checkpoint that the reference would read wrongly is refused, and blames no engine."""
+
+import json
+
+import pytest
+import torch
+
+from mm_conformance.engines import Setup, SetupError
+from mm_conformance.reference.transformers import TransformersReference
+from tests.quantised.checkpoints import changed, write_cases
+from tests.real.running import run
+
+pytestmark = pytest.mark.real
+UP = "model.layers.1.mlp.up_proj"
+
+
+def setting(**values):
+    return {"config": lambda config: config["quantization_config"].update(values)}
+
+
+def weights_setting(**values):
+    def change(config):
+        for group in config["quantization_config"]["config_groups"].values():
+            group["weights"].update(values)
+
+    return {"config": change}
+
+
+def without(name):
+    return {"tensors": lambda tensors: {n: t for n, t in tensors.items() if n != name}}
+
+
+def with_also(name):
+    return {"tensors": lambda tensors: tensors | {name: torch.ones(3)}}
+
+
+def cut_short(name):
+    return {"tensors": lambda tensors: tensors | {name: tensors[name][:-1]}}
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "complaint"),
+    [
+        ("awq", setting(quant_method="higgs"), "'higgs', is none of"),
+        ("awq", setting(version="gemv"), "'gemv'"),
+        ("awq", without(f"{UP}.scales"), f"no {UP}.scales"),
+        ("gptq", setting(checkpoint_format="marlin"), "'marlin'"),
+        ("gptq", setting(bits=3), "3 bits"),
+        ("gptq", cut_short(f"{UP}.scales"), "do not fit together"),
+        ("ct-fp8", {"config": lambda config: config.pop("quantization_config")}, "weight_scale"),
+        ("ct-fp8", without(f"{UP}.weight_scale"), "with no scale"),
+        ("ct-fp8", with_also(f"{UP}.smooth_scale"), f"nothing in the reference uses {UP}.smooth"),
+        ("ct-fp8", with_also("adapter.weight"), "nothing in the reference uses adapter.weight"),
+        ("ct-fp8", setting(sparsity_config={"format": "sparse-24-bitmask"}), "sparse"),
+        ("ct-fp8", setting(config_groups={"all": {"weights": {}}}), "incomplete"),
+        ("ct-int4", weights_setting(num_bits=8), "8 bits"),
+        ("ct-int4", weights_setting(group_size=32), "groups of 32"),
+        ("ct-int4-asymmetric", weights_setting(symmetric=True), "zero_point"),
+        ("block-fp8", setting(weight_block_size=[128, 128]), "do not fit together"),
+        ("bnb-nf4", cut_short(f"{UP}.weight.absmax"), "do not fit together"),
+        ("modelopt-nvfp4", setting(quant_algo="NVFP4_AWQ"), "NVFP4_AWQ"),
+    ],
+)
+def test_it_says_what_is_wrong(stored, tmp_path, name, change, complaint):
+    setup = Setup(str(changed(stored[name], tmp_path, **change)))
+    for attempt in (TransformersReference, lambda s: TransformersReference.forecast(s, [])):
+        with pytest.raises(SetupError, match=complaint):
+            attempt(setup)
+
+
+def test_what_plays_no_part_can_be_let_by(stored, sources, tmp_path):
+    extra = with_also("value_head.weight")
+    quantised = str(changed(stored["awq"], tmp_path / "quantised", **extra))
+    plain = str(changed(sources["awq"], tmp_path / "plain", **extra))
+    for setup in (Setup(quantised, options={"ignore_weights": "value_head.*"}), Setup(plain)):
+        assert "value_head.weight" in TransformersReference(setup).info.notes[-1]
+    assert not TransformersReference(Setup(str(stored["awq"]), layers=1)).info.notes
+
+
+def test_modelopt_that_says_so_only_beside_the_config(stored, tmp_path):
+    folder = changed(
+        stored["modelopt-fp8-kv"], tmp_path, config=lambda c: c.pop("quantization_config")
+    )
+    assert TransformersReference(Setup(str(folder))).facts.storage.fp8_kv
+
+
+def test_an_unknown_format_exits_2_from_its_config_before_the_target_starts(stored, tmp_path):
+    folder = changed(stored["awq"], tmp_path / "model", **setting(quant_method="higgs"))
+    (folder / "model.safetensors").unlink()
+    outcome = run(tmp_path / "out", write_cases(tmp_path / "cases", 4), f"--model={folder}")
+    assert outcome.code == 2
+    assert "higgs" in outcome.output
+    assert "Traceback" not in outcome.output
+    assert not (outcome.out / "logs/transformers.log").exists()
+
+
+def test_a_long_wait_is_told_from_the_config_alone(sources, tmp_path):
+    folder = changed(sources["awq"], tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 200_000_000}))
+    index = {"weight_map": {"model.norm.weight": "still-to-come.safetensors"}}
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    cases = write_cases(tmp_path / "cases", 100)
+    outcome = run(tmp_path / "out", cases, f"--model={folder}", "--device=meta")
+    told, _, rest = outcome.output.partition("streaming its weights")
+    assert "The reference will take roughly" in told
+    assert "--device" in rest
