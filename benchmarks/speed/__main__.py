@@ -1,72 +1,29 @@
-"""Measures the reference and the harness beside hand-written scripts. Needs an idle machine."""
+"""Measures the reference and the harness, each beside its baseline. Needs an idle machine."""
 
-import contextlib
 import json
 import os
-import re
 import shutil
+import statistics
 import subprocess
 import sys
-import time
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import click
-import psutil
 from PIL import Image, ImageOps
 
+from benchmarks.speed.measuring import Measured, measure
 from benchmarks.vllm_on_cpu import VLLM_ENV, VLLM_OPTIONS, VLLM_PYTHON
 from mm_conformance.config import DEFAULT_MODEL
-from mm_conformance.recording.entries import TargetLoaded
-from mm_conformance.recording.file import Recording
 
 _HERE = Path(__file__).resolve().parent
 _ROOT = _HERE.parents[1]
 _PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket", "camera", "coins", "horse", "hubble")
 _PROMPTS = ("Describe this picture in detail.", "Write a story about this picture.")
 _HARNESS = (sys.executable, "-m", "mm_conformance")
-
-
-@dataclass(frozen=True)
-class Measured:
-    seconds: float
-    megabytes: float
-    """The peak resident memory of its largest process."""
-    last_line: str
-
-
-def measure(name: str, *command: Any, env: dict[str, str] | None = None) -> Measured:
-    kept = Path(f"{name}.measured.json")
-    if kept.exists():
-        return Measured(**json.loads(kept.read_text("utf-8")))
-    click.echo(f"Measuring {name}", err=True)
-    started, peak = time.monotonic(), 0
-    with Path(f"{name}.out").open("w") as out, Path(f"{name}.log").open("w") as log:
-        process = subprocess.Popen(
-            list(map(str, command)), stdout=out, stderr=log, env={**os.environ, **(env or {})}
-        )
-        while process.returncode is None:
-            peak = max(peak, _largest_peak(process.pid))
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(0.25)
-    seconds = time.monotonic() - started
-    if process.returncode:
-        raise click.ClickException(f"{name} failed. See {Path(name).absolute()}.out and .log")
-    lines = [line for line in Path(f"{name}.out").read_text().splitlines() if line[:1] in "[{"]
-    measured = Measured(seconds, peak / 1e3, lines[-1] if lines else "")
-    kept.write_text(json.dumps(asdict(measured)), "utf-8")
-    return measured
-
-
-def _largest_peak(pid: int) -> int:
-    """In kilobytes, from the kernel's own high-water marks."""
-    peaks = [0]
-    with contextlib.suppress(psutil.Error, OSError):
-        for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            peaks += map(int, re.findall(r"VmHWM:\s*(\d+)", status))
-    return max(peaks)
+_RELEASE = "83600fc"
+_ROUNDS = range(3)
 
 
 def write_cases() -> None:
@@ -82,64 +39,131 @@ def write_cases() -> None:
     Path("plan.json").write_text(json.dumps({**plan, "vllm_options": VLLM_OPTIONS}), "utf-8")
 
 
-def first_cases(source: Path, count: int, path: Path) -> None:
-    recording = Recording.open(source)
-    ids = recording.header.planned[:count]
-    made = Recording.create(path, replace(recording.header, planned=ids, selected=ids))
-    made.append(*recording.of_type(TargetLoaded))
-    for case_id in ids:
-        made.append(*recording.entries_of(case_id))
+def on_release() -> dict[str, str]:
+    """The variables that make the command the first release's."""
+    if not (folder := Path("release").absolute()).exists():
+        archive = Path("release.tar.gz").absolute()
+        subprocess.run(
+            ["git", "archive", "--prefix=release/", "-o", archive, _RELEASE], cwd=_ROOT, check=True
+        )
+        install = _ROOT / ".venvs/uv/bin/uv", "pip", "install", "--quiet", "--compile-bytecode"
+        subprocess.run(
+            [*install, "--no-deps", "--python", sys.executable, "--target", folder, archive],
+            check=True,
+        )
+    return {"PYTHONPATH": str(folder)}
 
 
-def scored(requests: int, state: str) -> tuple[Measured, dict[str, float]]:
-    name, cache = f"{state}-{requests}", Path(f"cache-{requests}")
-    if state == "cold" and not Path(f"{name}.measured.json").exists():
-        shutil.rmtree(cache, ignore_errors=True)
-    command = "score", f"{requests}.jsonl", "--cache-dir", cache, "--out", name
-    measured = measure(name, *_HARNESS, *command)
-    return measured, json.loads(Path(name, "results.json").read_text("utf-8"))["seconds"]
+def record(name: str, env: dict[str, str]) -> Measured:
+    options = [f"--engine-option={key}={json.dumps(v)}" for key, v in VLLM_OPTIONS.items()]
+    target = "--engine=vllm", f"--engine-python={VLLM_PYTHON}", *options
+    return measure(name, *_HARNESS, "record", "cases", *target, f"--out={name}", env=VLLM_ENV | env)
+
+
+def write_recordings() -> None:
+    """The release records, since both can read that. Then every answer gets another last token."""
+    record("recorded", on_release())
+    lines = list(map(json.loads, Path("recorded/recording.jsonl").read_text().splitlines()))
+    for answer in (answer for line in lines for answer in line.get("answers", ())):
+        answer["tokens"][-1] += 1
+    Path("changed.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+
+
+def scored(name: str, recording: str, *flags: str, env: dict[str, str] | None = None) -> Measured:
+    """Its seconds are those that the results book as the reference's."""
+    command = "score", recording, "--diagnosis-seconds=0", f"--out={name}", *flags
+    measured = measure(name, *_HARNESS, *command, env=env, codes=(0, 1))
+    seconds = json.loads(Path(name, "results.json").read_text("utf-8"))["seconds"]
+    return replace(measured, seconds=seconds["reference"])
+
+
+def fresh_cache(name: str) -> str:
+    """For the run of this name, and those that follow it."""
+    if not Path(f"{name}.measured.json").exists():
+        shutil.rmtree(f"cache-{name}", ignore_errors=True)
+    return f"--cache-dir=cache-{name}"
+
+
+def against_the_release() -> None:
+    write_recordings()
+    states = {"cold": "recorded", "warm": "recorded", "changed": "changed.jsonl"}
+    found: dict[tuple[str, str], list[Measured]] = {}
+    for number in _ROUNDS:
+        sides = {"ours": {}, _RELEASE: on_release()}
+        caches = {side: fresh_cache(f"cold-{side}-{number}") for side in sides}
+        for state, recording in states.items():
+            for side, env in sides.items():
+                measured = scored(f"{state}-{side}-{number}", recording, caches[side], env=env)
+                found.setdefault((state, side), []).append(measured)
+    for state in states:
+        _row(f"32 requests, {state}", found[state, "ours"], _RELEASE, found[state, _RELEASE])
+
+
+def streamed() -> None:
+    write_recordings()
+    found: dict[str, list[Measured]] = {"streamed": [], "resident": []}
+    for number in _ROUNDS:
+        for side, gigabytes in (("streamed", 1.9), ("resident", 8)):
+            name, limit = f"{side}-{number}", f"--reference-gigabytes={gigabytes}"
+            found[side].append(scored(name, "recorded", fresh_cache(name), limit, "--shard=1/4"))
+    _row("8 requests, streamed", found["streamed"], "resident", found["resident"])
+
+
+def large() -> None:
+    measure("large-model", sys.executable, _HERE / "large.py", "write")
+    runs = [measure(f"large-{n}", sys.executable, _HERE / "large.py", "score") for n in _ROUNDS]
+    figures = [json.loads(run.last_line) for run in runs]
+    share = statistics.median(each["reached"] / each["peak"] for each in figures)
+    seconds = statistics.median(each["seconds"] for each in figures)
+    memory = max(run.megabytes for run in runs)
+    click.echo(
+        f"| 8 requests, 7B | {seconds:.0f} s | one product | {share:.0%} | {memory:.0f} MB |"
+    )
+
+
+def against_a_loop() -> None:
+    write_recordings()
+    loop = measure("loop", sys.executable, _HERE / "by_hand.py", "transformers", ".")
+    ours = scored("beside-loop", "recorded", fresh_cache("beside-loop"))
+    _row("32 requests, cold", [ours], "`generate` loop", [loop])
+
+
+def harness_share() -> None:
+    bare = measure("bare", VLLM_PYTHON, _HERE / "by_hand.py", "vllm", ".", env=VLLM_ENV)
+    recorded, cache = record("record", {}), fresh_cache("filling")
+    scored("filling", "record", cache)
+    warm = measure("warm", *_HARNESS, "score", "record", cache, "--out=warm")
+    whole = replace(recorded, seconds=recorded.seconds + warm.seconds)
+    _row("`record` on vLLM and a warm `score`", [whole], "bare vLLM", [bare])
+
+
+def _row(work: str, ours: list[Measured], baseline: str, theirs: list[Measured]) -> None:
+    one, other = (statistics.median(each.seconds for each in side) for side in (ours, theirs))
+    memory = max(each.megabytes for each in ours)
+    cells = f"{one:.3g} s", f"{baseline}: {other:.3g} s", f"{other / one:.2f}", f"{memory:.0f} MB"
+    click.echo(f"| {work} | {' | '.join(cells)} |")
+
+
+_PARTS: dict[str, Callable[[], None]] = {
+    "release": against_the_release,
+    "streamed": streamed,
+    "large": large,
+    "loop": against_a_loop,
+    "harness": harness_share,
+}
 
 
 @click.command()
+@click.argument("parts", nargs=-1, type=click.Choice(list(_PARTS)))
 @click.option("--work", type=Path, default=_ROOT / "benchmarks/work/speed", help="For all files.")
-@click.option("--vllm-python", type=Path, default=VLLM_PYTHON)
-def main(work: Path, vllm_python: Path) -> None:
+def main(parts: tuple[str, ...], work: Path) -> None:
     """Goes on where it was stopped. Delete the work folder to measure afresh."""
-    vllm_python = vllm_python.absolute()
     work.mkdir(parents=True, exist_ok=True)
     os.chdir(work)
     write_cases()
-    options = [f"--engine-option={key}={json.dumps(v)}" for key, v in VLLM_OPTIONS.items()]
-    target = "--engine=vllm", f"--engine-python={vllm_python}", *options
-    record = measure("record", *_HARNESS, "record", "cases", *target, "--out=record", env=VLLM_ENV)
-    bare = measure("bare", vllm_python, _HERE / "by_hand.py", "vllm", ".", env=VLLM_ENV)
-    baseline = measure("baseline", sys.executable, _HERE / "by_hand.py", "transformers", ".")
-
-    click.echo("| Work | Measured | Beside | Ratio | Peak memory |\n" + "| --- " * 5 + "|")
-    for requests in (8, 32):
-        first_cases(Path("record"), requests // 2, Path(f"{requests}.jsonl"))
-        theirs = json.loads(baseline.last_line)[requests // 2 - 1]
-        for state in ("cold", "warm"):
-            measured, seconds = scored(requests, state)
-            ours, work_name = seconds["reference"], f"{requests} requests, {state} cache"
-            _row(work_name, ours, theirs, f"{theirs / ours:.1f} times", measured.megabytes)
-    whole = record.seconds + scored(32, "warm")[0].seconds
-    share = f"{(whole - bare.seconds) / whole:.1%} is the harness's"
-    _row("`record` on vLLM and a warm `score`", whole, bare.seconds, share, record.megabytes)
-
-    figures = json.loads(measure("peak", sys.executable, _HERE / "peak.py").last_line)
-    click.echo(
-        f"\nThe reference reaches {figures['reached'] / 1e9:.0f} of this CPU's "
-        f"{figures['peak'] / 1e9:.0f} GFLOPS in float32. Its weights take "
-        f"{figures['weights'] / 1e6:.0f} MB, and the baseline peaks at {baseline.megabytes:.0f} MB."
-    )
-    subprocess.run(
-        [sys.executable, "-m", "benchmarks.report", "1000", "10000"], cwd=_ROOT, check=True
-    )
-
-
-def _row(work: str, ours: float, theirs: float, ratio: str, megabytes: float) -> None:
-    click.echo(f"| {work} | {ours:.2f} s | {theirs:.1f} s | {ratio} | {megabytes:.0f} MB |")
+    click.echo("| Work | Ours | Baseline | Speed | Peak memory |\n" + "| --- " * 5 + "|")
+    for name in parts or _PARTS:
+        _PARTS[name]()
 
 
 main()

@@ -60,13 +60,16 @@ def test_the_twin_is_as_far_off_as_the_formats_own_library(stored, name):
     assert error / floor(setup.precision) > 1.4
 
 
-@pytest.mark.parametrize("name", ["ct-fp8-static-kv", "modelopt-fp8-kv"])
-def test_the_twin_keeps_the_kv_cache_at_the_checkpoints_scales(stored, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "attention"), [("ct-fp8-static-kv", "sdpa"), ("modelopt-fp8-kv", "eager")]
+)
+def test_the_twin_keeps_the_kv_cache_at_the_checkpoints_scales(stored, tmp_path, name, attention):
     def clipping(tensors):
         return tensors | {n: t / 20 for n, t in tensors.items() if n.endswith("v_scale")}
 
     def floor(folder):
-        reference = TransformersReference(Setup(str(folder)))
+        options = {"attn_implementation": attention}
+        reference = TransformersReference(Setup(str(folder), options=options))
         assert reference.facts.storage.fp8_kv
         exact = reference.score(Job(QUERY, TOKENS), IDS)
         twin = reference.score(Job(QUERY, TOKENS, Precision(fp8_kv=True)), exact.ids)

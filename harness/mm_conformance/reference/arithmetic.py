@@ -4,6 +4,7 @@ Every operation rounds its result as the target's dtype does. Products are summe
 accelerators sum them, so the twin is as quick on a CPU that has no 16-bit arithmetic.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -31,9 +32,10 @@ _BLOCK_NUMBERS = 1 << 25
 class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Active while the reference or a twin runs."""
 
-    def __init__(self, precision: Precision) -> None:
+    def __init__(self, precision: Precision, *, is_attention_fused: bool = True) -> None:
         super().__init__()
-        self._precision, self._kv_scales = precision, (1.0, 1.0)
+        self._precision, self._is_attention_fused = precision, is_attention_fused
+        self._kv_scales, self._next_cached = (1.0, 1.0), itertools.cycle((0, 1))
         self.in_language_model = False
 
     def __torch_function__(
@@ -44,9 +46,8 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return function(*args, **kwargs)
         dtype = args[0].dtype
         attends = function is functional.scaled_dot_product_attention
-        if attends and self._precision.fp8_kv and self.in_language_model:
-            cached = (as_fp8(t / s) * s for t, s in zip(args[1:3], self._kv_scales, strict=True))
-            args = (args[0], *cached, *args[3:])
+        if self._precision.fp8_kv and self.in_language_model:
+            args = self._with_cache_rounded(function, args)
         if len(args) > 1 and isinstance(args[1], Weight):
             args = (self._by_its_scheme(*args[:2]), *args[1:])
         if self._precision.tf32 and dtype == torch.float32 and not attends:
@@ -59,6 +60,18 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         named = {name: _widened(value) for name, value in kwargs.items()}
         multiply = products.attention if attends else function
         return multiply(*map(_widened, args), **named).to(dtype)
+
+    def _with_cache_rounded(self, function: Any, args: Any) -> Any:
+        def rounded(tensor: Any, scale: float) -> Any:
+            return as_fp8(tensor.float() / scale) * scale
+
+        if function is functional.scaled_dot_product_attention:
+            return args[0], *map(rounded, args[1:3], self._kv_scales), *args[3:]
+        # Unfused, it multiplies by the keys and then by the values. Positions are an outer product.
+        is_of_heads = function in _MATRIX_PRODUCTS and args[1].dim() == 4 and args[1].shape[2] > 1
+        if is_of_heads and not self._is_attention_fused:
+            return args[0], rounded(args[1], self._kv_scales[next(self._next_cached)])
+        return args
 
     def _by_its_scheme(self, inputs: Any, weight: Weight) -> Any:
         if not (scheme := weight.recipe.scheme):

@@ -178,7 +178,9 @@ class TransformersReference(PromptedReference):
 
     @contextlib.contextmanager
     def _arithmetic(self, model: Any, precision: Precision) -> Iterator[None]:
-        arithmetic, decoder = Arithmetic(precision), model.get_decoder()
+        decoder = model.get_decoder()
+        is_fused = decoder.config._attn_implementation != "eager"
+        arithmetic = Arithmetic(precision, is_attention_fused=is_fused)
         with (
             decoder.register_forward_pre_hook(
                 lambda *_: setattr(arithmetic, "in_language_model", True)
