@@ -1,10 +1,12 @@
 """The reference reads each format as that format's own library does."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
-from mm_conformance.engines import Prompter, Setup
+from mm_conformance.engines import Prompter, Setup, SetupError
 from mm_conformance.families.loading import load_model
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.reference import Job
@@ -114,6 +116,44 @@ def test_columns_that_activation_ordering_has_spread(stored, tmp_path):
 
     ours = weights_of(changed(stored["ct-int4"], tmp_path, spread, ordered))[name]
     assert torch.equal(ours.read(), as_its_library_reads(stored["ct-int4"])[name][:, order])
+
+
+def test_gptq_as_autogptq_wrote_it_with_zero_biases_and_no_order(stored, tmp_path):
+    """Its groups of 128 are SmolLM2's groups of 64 in pairs, so the last is short."""
+
+    def published(tensors, keeps_order):
+        for layer in [name.removesuffix(".g_idx") for name in tensors if name.endswith(".g_idx")]:
+            tensors[f"{layer}.bias"] = torch.zeros(tensors[f"{layer}.scales"].shape[1])
+            for name in (f"{layer}.scales", f"{layer}.qzeros"):
+                tensors[name] = tensors[name][::2]
+            order = tensors.pop(f"{layer}.g_idx") // 2
+            tensors |= {f"{layer}.g_idx": order} if keeps_order else {}
+        return tensors
+
+    def in_128(config):
+        config["quantization_config"]["group_size"] = 128
+
+    one, other = (
+        weights_of(
+            changed(stored["gptq"], tmp_path / str(k), partial(published, keeps_order=k), in_128)
+        )
+        for k in (True, False)
+    )
+    assert all(torch.equal(one[name].read(), other[name].read()) for name in one)
+
+
+def test_groups_that_name_layers_as_they_were_in_memory(stored, tmp_path):
+    def mixed(target, config):
+        groups = config["quantization_config"]["config_groups"]
+        (whole,) = groups.values()
+        groups["mlp"] = whole | {"targets": [target], "input_activations": None}
+
+    target = "re:model.language_model.layers.*mlp.*"
+    ours = weights_of(changed(stored["ct-int8"], tmp_path, config=partial(mixed, target)))
+    rounded = {name for name, w in ours.items() if w.recipe.scheme and w.recipe.scheme.inputs}
+    assert rounded == {name for name in ours if "self_attn" in name}
+    with pytest.raises(SetupError, match="has no quantised layer"):
+        weights_of(changed(stored["ct-int8"], tmp_path, config=partial(mixed, "re:.*ffn.*")))
 
 
 def test_experts_that_are_stored_one_by_one_and_fused_as_they_load(tmp_path):

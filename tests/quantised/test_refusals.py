@@ -46,7 +46,7 @@ def cut_short(name):
         ("awq", without(f"{UP}.scales"), f"no {UP}.scales"),
         ("gptq", setting(checkpoint_format="marlin"), "'marlin'"),
         ("gptq", setting(bits=3), "3 bits"),
-        ("gptq", cut_short(f"{UP}.scales"), "do not fit together"),
+        ("gptq", cut_short(f"{UP}.qzeros"), "do not fit together"),
         ("ct-fp8", {"config": lambda config: config.pop("quantization_config")}, "weight_scale"),
         ("ct-fp8", without(f"{UP}.weight_scale"), "with no scale"),
         ("ct-fp8", with_also(f"{UP}.smooth_scale"), f"nothing in the reference uses {UP}.smooth"),
@@ -58,6 +58,10 @@ def cut_short(name):
         ("ct-int4-asymmetric", weights_setting(symmetric=True), "zero_point"),
         ("block-fp8", setting(weight_block_size=[128, 128]), "do not fit together"),
         ("bnb-nf4", cut_short(f"{UP}.weight.absmax"), "do not fit together"),
+        ("block-fp8", setting(weight_block_size=[0, 128]), "not two sizes"),
+        ("gptq", with_also(f"{UP}.bias"), f"nothing in the reference uses {UP}.bias"),
+        ("gptq", {"tensors": lambda t: t | {f"{UP}.g_idx": t[f"{UP}.g_idx"] + 1}}, "g_idx"),
+        ("modelopt-nvfp4", without(f"{UP}.input_scale"), "no input_scale"),
         ("modelopt-nvfp4", setting(quant_algo="NVFP4_AWQ"), "NVFP4_AWQ"),
     ],
 )
@@ -75,6 +79,22 @@ def test_what_plays_no_part_can_be_let_by(stored, sources, tmp_path):
     for setup in (Setup(quantised, options={"ignore_weights": "value_head.*"}), Setup(plain)):
         assert "value_head.weight" in TransformersReference(setup).info.notes[-1]
     assert not TransformersReference(Setup(str(stored["awq"]), layers=1)).info.notes
+
+
+@pytest.mark.parametrize(
+    ("file", "content"), [("model.safetensors", bytes(99)), ("model.safetensors.index.json", b"{")]
+)
+def test_a_damaged_file_is_named(stored, tmp_path, file, content):
+    (changed(stored["awq"], tmp_path) / "model.safetensors").unlink()
+    (tmp_path / file).write_bytes(content)
+    with pytest.raises(SetupError, match=f"{file} is cut off"):
+        TransformersReference(Setup(str(tmp_path)))
+
+
+@pytest.mark.parametrize("name", ["variant", "ignore_mismatched_sizes", "attn_implementation"])
+def test_an_option_that_would_give_another_reference_or_none(sources, name):
+    with pytest.raises(SetupError, match=f"option: {name}"):
+        TransformersReference(Setup(str(sources["awq"]), options={name: "other"}))
 
 
 def test_modelopt_that_says_so_only_beside_the_config(stored, tmp_path):

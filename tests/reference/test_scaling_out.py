@@ -81,6 +81,19 @@ def test_shards_of_the_target_can_be_scored_in_shares_too(project, plain):
     assert essence(project.command("merge", *shares, "--out", "joined")) == plain
 
 
+def test_shards_that_were_cut_in_two_ways_are_an_error(tmp_path):
+    project = Project(tmp_path, [*NAMES, "fir", "gorse", "hazel"])
+    project.command("record", "--shard", "1/2", "--out", "half")
+    cuts = [("half", "1/2"), ("half", "2/2")]
+    for number, (source, share) in enumerate(cuts):
+        project.command("score", source, "--shard", share, "--out", f"s{number}")
+    for number in (3, 4):
+        project.run("--shard", f"{number}/4", "--out", f"s{number}")
+    outcome = project.command("merge", "s0", "s1", "s3", "s4", "--out", "refused")
+    assert outcome.code == 2
+    assert "several shards hold" in outcome.output
+
+
 def test_recording_here_and_scoring_elsewhere_equals_the_plain_run(project, plain, tmp_path):
     recorded = project.command("record", "--out", "recorded", **FAULT)
     assert (recorded.code, recorded.results["verdict"]) == (0, "error")

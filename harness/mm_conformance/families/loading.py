@@ -35,7 +35,7 @@ def load_reporting(setup: Setup, prompter: Prompter, **options: Any) -> tuple[An
     """With transformers' report of the weights that were missing or left over."""
     dtype_keyword = "dtype" if transformers_version() >= (4, 56) else "torch_dtype"
     arguments = {**setup.hub_options, dtype_keyword: getattr(torch, setup.dtype), **options}
-    with naming_unknown_options(setup):
+    with naming_wrong_options(setup):
         model, report = auto_class(prompter.config).from_pretrained(
             setup.model, config=prompter.config, output_loading_info=True, **arguments
         )
@@ -43,9 +43,14 @@ def load_reporting(setup: Setup, prompter: Prompter, **options: Any) -> tuple[An
 
 
 @contextlib.contextmanager
-def naming_unknown_options(setup: Setup) -> Iterator[None]:
+def naming_wrong_options(setup: Setup) -> Iterator[None]:
     try:
         yield
+    except ValueError as error:
+        if not (wrong := [name for name in setup.options if name in str(error)]):
+            raise
+        problem = str(error).strip().splitlines()[0][:300]
+        raise SetupError(f"--engine-option: {wrong[0]}: {problem} Correct it.") from error
     except TypeError as error:
         unknown = [name for name in setup.options if f"'{name}'" in str(error)]
         if not unknown:

@@ -71,6 +71,9 @@ def check_shards(shards: Sequence[Recording], policies: Sequence[Policy]) -> Non
         if seen[index] != 1:
             problem = "is given more than once" if seen[index] else "is missing"
             raise InputError(f"shard {index}/{count} {problem}. Give each shard's recording once.")
+    planned = Counter(case for shard in shards for case in shard.header.planned)
+    for case in (case for case, times in planned.items() if times > 1):
+        raise InputError(f"several shards hold {case}. Merge shards that were all cut in one way.")
 
 
 def merge(shards: Sequence[Recording], policy: Policy, path: Path) -> None:

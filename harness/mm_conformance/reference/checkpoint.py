@@ -1,8 +1,9 @@
 """The tensors of a model's safetensors files, which stay on disk until they are used."""
 
+import contextlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,8 @@ def weight_files(setup: Setup) -> list[str]:
     if is_at_hand(setup, _SINGLE):
         return [_SINGLE]
     if index := file_of(setup, f"{_SINGLE}.index.json"):
-        return sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+        with _naming(Path(index), "index of weights"):
+            return sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
     if Path(setup.model).is_dir() or huggingface_hub.constants.HF_HUB_OFFLINE:
         return []
     return [_SINGLE] * huggingface_hub.file_exists(setup.model, _SINGLE, revision=setup.revision)
@@ -70,14 +72,21 @@ def file_of(setup: Setup, name: str, **options: Any) -> str | None:
 
 def _stored_in(file: Path) -> dict[str, Weight]:
     """Read and not mapped, since the pages of a mapping would count as this process's memory."""
-    with file.open("rb") as opened:
+    with _naming(file, "safetensors file"), file.open("rb") as opened:
         size = int.from_bytes(opened.read(8), "little")
-        header = json.loads(opened.read(size)) if size < file.stat().st_size else None
-    entries = {name: each for name, each in (header or {}).items() if name != "__metadata__"}
-    ends = (8 + size + entry["data_offsets"][1] for entry in entries.values())
-    if header is None or max(ends, default=0) > file.stat().st_size:
-        raise SetupError(f"{file} is cut off, or is no safetensors file. Download it again.")
-    return {name: _stored(file, name, 8 + size, entry) for name, entry in entries.items()}
+        header = json.loads(opened.read(size) if size < file.stat().st_size else b"")
+        entries = {name: each for name, each in header.items() if name != "__metadata__"}
+        if any(8 + size + e["data_offsets"][1] > file.stat().st_size for e in entries.values()):
+            raise ValueError
+        return {name: _stored(file, name, 8 + size, entry) for name, entry in entries.items()}
+
+
+@contextlib.contextmanager
+def _naming(file: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise SetupError(f"{file} is cut off, or is no {kind}. Download it again.") from error
 
 
 def _stored(file: Path, name: str, data_start: int, entry: dict[str, Any]) -> Weight:

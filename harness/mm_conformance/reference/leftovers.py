@@ -5,7 +5,7 @@ reference would then be wrong, and blame a healthy engine.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -36,6 +36,19 @@ def refuse_leftovers(
                 f"transformers, or pass --reference-option '{IGNORED}=PATTERN' if it plays no part."
             )
     return [f"The reference does not use {len(left)} tensors, such as {name}." for name in left[:1]]
+
+
+def without_idle_biases(names: Collection[str], tensors: Mapping[str, Any]) -> list[str]:
+    """AutoGPTQ gives every layer a bias, of zeros where the model has none."""
+
+    def place(name: str) -> tuple[str, ...]:
+        """What transformers' renaming leaves as it is."""
+        return *re.findall(r"\.(\d+)\.", name), *name.split(".")[-2:]
+
+    places = {place(name) for name in names if name.endswith(".bias")}
+    busy = {place(n) for n, bias in tensors.items() if place(n) in places and bias.read().any()}
+    idle = places & set(map(place, tensors)) - busy
+    return [name for name in names if place(name) not in idle]
 
 
 def _numbered_layer(name: str) -> str | None:

@@ -11,7 +11,7 @@ from mm_conformance.capacity import free_memory
 from mm_conformance.families.loading import (
     auto_class,
     load_reporting,
-    naming_unknown_options,
+    naming_wrong_options,
     refuse_missing_weights,
 )
 from mm_conformance.families.prompting import Prompter
@@ -20,7 +20,12 @@ from mm_conformance.reference.checkpoint import is_at_hand, stored_tensors, weig
 from mm_conformance.reference.device import free_on, true_float32_device
 from mm_conformance.reference.formats.layers import Format, plain_weights
 from mm_conformance.reference.formats.registry import naming_the_model, take_format
-from mm_conformance.reference.leftovers import IGNORED, LeftoverError, refuse_leftovers
+from mm_conformance.reference.leftovers import (
+    IGNORED,
+    LeftoverError,
+    refuse_leftovers,
+    without_idle_biases,
+)
 from mm_conformance.reference.twin import is_experts
 from mm_conformance.reference.weights import Weight, held
 
@@ -30,6 +35,10 @@ _RESIDENT_BYTES = 4.4
 _STREAMING_BYTES = 1_200_000_000
 """The blocks that a sweep keeps, the one that it is converting, and the running pass's products."""
 _LEAST_SWEEP_BYTES = 256_000_000
+_NO_OPTIONS = (
+    *("variant", "subfolder", "revision", "use_safetensors", "gguf_file", "state_dict", "config"),
+    *("dtype", "torch_dtype", "quantization_config", "device_map", "ignore_mismatched_sizes"),
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,11 @@ class Loading:
 
 
 def plan_loading(setup: Setup, prompter: Prompter) -> Loading:
+    for name in (name for name in setup.options if name in _NO_OPTIONS):
+        raise SetupError(
+            f"--reference-option: {name} would change which weights are the reference, or where. "
+            "Leave it out, and give those weights as --model."
+        )
     config, device = prompter.config, true_float32_device(setup.device)
     stored = take_format(setup, config)
     with torch.device("meta"):
@@ -109,14 +123,17 @@ def _on_disk(loading: Loading) -> tuple[Any, dict[str, Any]]:
     if loading.stored:
         with naming_the_model(loading.setup):
             tensors = plain_weights(tensors, loading.stored)
-    with naming_unknown_options(loading.setup):
+    with naming_wrong_options(loading.setup):
         model, report = type(loading.outline).from_pretrained(
             None,
             config=loading.prompter.config,
             state_dict=tensors,
             output_loading_info=True,
-            **{"dtype": torch.float32, **_options(loading)},
+            dtype=torch.float32,
+            **_options(loading),
         )
+    if loading.stored:
+        report["unexpected_keys"] = without_idle_biases(report["unexpected_keys"], tensors)
     return model.eval(), report
 
 

@@ -4,6 +4,7 @@ The config is read here, since each release of the library rejects the fields of
 is the order of the steps, since the library's own rounds FP4 weights to bfloat16.
 """
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,6 +34,8 @@ _ARGUMENTS = ("num_bits", "type", "symmetric", "group_size", "strategy", "block_
 # Rotations at these places are part of the stored weights. The others happen as the model runs.
 _FUSED_TRANSFORMS = ("weight_input", "weight_output")
 _WORD_BITS = 32
+# Targets name a layer as it was in memory, where transformers nests it otherwise than on disk.
+_WRAPPERS = ("model.", "model.language_model.", "language_model.model.", "")
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,8 @@ def format_of(settings: dict[str, Any]) -> Format:
         raise FormatError(f"its KV cache is {name}, and only FP8 has a twin")
 
     def dequantise(checkpoint: Checkpoint) -> None:
-        for layer in checkpoint.layers_with(".weight_scale"):
-            _put(checkpoint, layer, _group_of(layer, groups))
+        for layer, group in _groups_of(checkpoint.layers_with(".weight_scale"), groups).items():
+            _put(checkpoint, layer, group)
 
     names = sorted({_name(group.weights.type, group.weights.num_bits) for group in groups})
     bits = min((group.inputs.bits for group in groups if group.inputs), default=None)
@@ -92,15 +95,25 @@ def _group(scheme: dict[str, Any]) -> _Group:
     return _Group(scheme["targets"], weights, inputs, not given.get("dynamic"))
 
 
+def _groups_of(layers: list[str], groups: list[_Group]) -> dict[str, _Group]:
+    found = {layer: _group_of(layer, groups) for layer in layers}
+    # Its layers would have gone to another group without a word.
+    for idle in (group for group in groups if not any(group is g for g in found.values())):
+        raise FormatError(f"its group for {', '.join(idle.targets[:3])} has no quantised layer")
+    return found
+
+
 def _group_of(layer: str, groups: list[_Group]) -> _Group:
     """A target is a layer's name, a pattern, or a class, and they count in that order."""
-    targets = [(target, group) for group in groups for target in group.targets]
-    named = sorted(
-        (t.startswith("re:"), n) for n, (t, _) in enumerate(targets) if match_name(layer, t)
+    targets = sorted(
+        ((target, group) for group in groups for target in group.targets),
+        key=lambda pair: pair[0].startswith("re:"),
     )
+    bare = re.sub(r"^((model|language_model)\.)+", "", layer)
+    for name in (layer, *(wrapper + bare for wrapper in _WRAPPERS)):
+        for group in (group for target, group in targets if match_name(name, target)):
+            return group
     kind = "Embedding" if "embed" in layer.rpartition(".")[2] else "Linear"
-    if named:
-        return targets[named[0][1]][1]
     for group in groups:
         if kind in group.targets or len(groups) == 1:
             return group
@@ -176,7 +189,10 @@ def _levels(stored: Any, bits: int, width: int, is_packed: bool) -> Any:
 def _inputs(checkpoint: Checkpoint, layer: str, group: _Group) -> Rounding | None:
     inputs, prefix = group.inputs, f"{layer}.input"
     if inputs and inputs.scale_format == "fp8":
-        return replace(inputs, scale_unit=1 / checkpoint.take_largest(f"{prefix}_global_scale"))
+        # An expert that calibration never reached has 0 here.
+        return replace(
+            inputs, scale_unit=1 / (checkpoint.take_largest(f"{prefix}_global_scale") or 1)
+        )
     if inputs and group.has_fixed_inputs:
         zero = checkpoint.take_if_there(f"{prefix}_zero_point")
         point = 0 if zero is None else float(zero.read().float().max())

@@ -21,6 +21,8 @@ from mm_conformance.reference.weights import Weight
 
 def format_of(settings: dict[str, Any]) -> Format:
     block = settings.get("weight_block_size")
+    if block and (len(block) != 2 or min(block) < 1):
+        raise FormatError(f"its weight_block_size, {block}, is not two sizes")
     dynamic = replace(FP8, group=int(block[1])) if block else FP8
     if settings.get("scale_fmt") == "ue8m0":
         dynamic = replace(dynamic, scale_format="power-of-two")

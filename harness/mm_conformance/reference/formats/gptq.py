@@ -21,12 +21,12 @@ def format_of(settings: dict[str, Any]) -> Format:
 
     def dequantise(checkpoint: Checkpoint) -> None:
         for layer in checkpoint.layers_with(".qweight"):
-            _put(checkpoint, layer, _ZERO_OFFSETS[layout])
+            _put(checkpoint, layer, _ZERO_OFFSETS[layout], int(settings.get("group_size") or 0))
 
     return Format(Storage(f"GPTQ int{settings['bits']}"), dequantise)
 
 
-def _put(checkpoint: Checkpoint, layer: str, zero_offset: int) -> None:
+def _put(checkpoint: Checkpoint, layer: str, zero_offset: int, group: int) -> None:
     words, zeros, scales = (
         checkpoint.take(f"{layer}.{n}") for n in ("qweight", "qzeros", "scales")
     )
@@ -37,10 +37,13 @@ def _put(checkpoint: Checkpoint, layer: str, zero_offset: int) -> None:
     width = 8 * words.itemsize * len(words) // bits
     # To whole words, as its library does, so that a zero point of 0 gives back what it borrowed.
     offsets = sum(zero_offset << shift for shift in range(0, 8 * zeros.itemsize, bits))
+    if group < 1 or -(-width // group) != len(scales):
+        group = -(-width // len(scales))
+    if order is not None and not 0 <= order.read().min() <= order.read().max() < len(scales):
+        raise FormatError(f"the g_idx of {layer} names a group that has no scale")
 
     def band(rows: slice) -> Any:
-        even = torch.arange(width) // -(-width // len(scales))
-        groups = even if order is None else order.read().long()
+        groups = torch.arange(width) // group if order is None else order.read().long()
         points = unpacked(zeros.read() + offsets, bits)[:, rows]
         levels = unpacked(words.read()[:, rows].T, bits).float()
         return levels.sub_(points.T[:, groups]).mul_(scales.read()[:, rows].T[:, groups])

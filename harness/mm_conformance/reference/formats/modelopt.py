@@ -1,5 +1,6 @@
 """NVIDIA ModelOpt's FP8 and NVFP4. Its library reads no exported checkpoint, so this does."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -32,11 +33,16 @@ def format_of(settings: dict[str, Any]) -> Format:
         raise FormatError(f"its KV cache is {cache}, and only FP8 has a twin")
     bits = min(filter(None, map(_ACTIVATION_BITS.get, algorithms)), default=None)
     storage = Storage(f"ModelOpt {' and '.join(algorithms)}", bits, bool(cache))
-    return Format(storage, _dequantise)
+    return Format(storage, functools.partial(_dequantise, all_round_inputs=algorithms == ["NVFP4"]))
 
 
-def _dequantise(checkpoint: Checkpoint) -> None:
+def _dequantise(checkpoint: Checkpoint, *, all_round_inputs: bool) -> None:
     for name in checkpoint.layers_with("_scale_2"):
+        if (
+            all_round_inputs
+            and f"{name.removesuffix('weight')}input_scale" not in checkpoint.tensors
+        ):
+            raise FormatError(f"it has no input_scale for {name}")
         _put_nvfp4(checkpoint, name)
     for name in filter(checkpoint.tensors.__contains__, checkpoint.layers_with("_scale")):
         inputs = fixed_if_stored(checkpoint, name, FP8)
@@ -47,7 +53,7 @@ def _put_nvfp4(checkpoint: Checkpoint, name: str) -> None:
     words, scales, unit = (checkpoint.take(name + end) for end in ("", "_scale", "_scale_2"))
     require_quantised(name, words)
     input_unit = fixed_if_stored(checkpoint, name, FP8).scale
-    inputs = replace(_NVFP4, scale_unit=input_unit) if input_unit else None
+    inputs = None if input_unit is None else replace(_NVFP4, scale_unit=input_unit or 1)
 
     def band(rows: slice) -> Any:
         factors = scales.read(rows).float() * unit.read().float().item()
