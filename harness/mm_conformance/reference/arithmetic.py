@@ -26,7 +26,7 @@ _SUMS_OF_PRODUCTS = {
     torch.bmm,
     *_MATRIX_PRODUCTS,
 }
-_BLOCK_NUMBERS = 1 << 25
+_BLOCK_NUMBERS = 1 << 24
 
 
 class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]

@@ -32,7 +32,7 @@ from mm_conformance.reference.weights import Weight, held
 _LIBRARY_BYTES = 800_000_000
 _RESIDENT_BYTES = 4.4
 """For each parameter: float32, and a tenth for what a pass holds."""
-_STREAMING_BYTES = 1_200_000_000
+_STREAMING_BYTES = 500_000_000
 """The blocks that a sweep keeps, the one that it is converting, and the running pass's products."""
 _LEAST_SWEEP_BYTES = 256_000_000
 _NO_OPTIONS = (

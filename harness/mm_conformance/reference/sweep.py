@@ -19,7 +19,7 @@ from mm_conformance.protocol import progress
 from mm_conformance.reference.weights import Weight
 
 # Enough for the reference's and a few twins' forms of the largest block.
-_KEPT_BYTES = 512 << 20
+_KEPT_BYTES, _KEPT_BLOCKS = 256 << 20, 8
 _REPORT_SECONDS = 1.0
 _current = threading.local()
 
@@ -70,7 +70,9 @@ class Sweep:
         key = weight.recipe.key, rows.start
         if key not in self._blocks:
             room = _KEPT_BYTES - (rows.stop - rows.start) * weight.shape[1] * weight.itemsize
-            while self._blocks and sum(each.nbytes for each in self._blocks.values()) > room:
+            while len(self._blocks) >= _KEPT_BLOCKS or (
+                self._blocks and sum(each.nbytes for each in self._blocks.values()) > room
+            ):
                 self._blocks.popitem(last=False)
             self._blocks[key] = weight.read(rows)
             self.reads += 1

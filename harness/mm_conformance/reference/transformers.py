@@ -96,9 +96,9 @@ class TransformersReference(PromptedReference):
             return
         waiting = deque(jobs)
         while waiting:
-            together, room = list[Job](), self._sweep_bytes
+            together, room, encoded = list[Job](), self._sweep_bytes, set[str]()
             while waiting and (
-                (room := room - self._bytes_of_a_pass(waiting[0])) > 0 or not together
+                (room := room - self._bytes_of_a_pass(waiting[0], encoded)) > 0 or not together
             ):
                 together.append(waiting.popleft())
             outcomes = self._sweep([functools.partial(self._pass, job) for job in together])
@@ -115,8 +115,11 @@ class TransformersReference(PromptedReference):
         """Streamed, in a sweep of its own, which reports its progress."""
         return cast(T, self._sweep([work])[0].result()) if self._sweep_bytes else work()
 
-    def _bytes_of_a_pass(self, job: Job) -> int:
-        """What it holds while it waits: for each token, a few rows of the widest layer."""
+    def _bytes_of_a_pass(self, job: Job, encoded: set[str]) -> int:
+        """What it holds while it waits: for each token, a few rows of the widest layer.
+
+        `encoded` tells the media that an earlier pass encodes for it, and gains this one's.
+        """
         try:
             inputs = self.prompter.encode([job.query])
         except (Refusal, ValueError):  # The pass itself raises that again.
@@ -124,8 +127,12 @@ class TransformersReference(PromptedReference):
         config, rows = self.prompter.text_config, len(job.tokens) + 1
         tokens = inputs[forward.prompt_key(inputs)].shape[1] + rows
         widest = max(getattr(config, "intermediate_size", 0) or 0, 4 * config.hidden_size)
-        media = sum(value.nbytes for value in inputs.values() if torch.is_tensor(value))
-        return int(20 * tokens * widest + 20 * media + 8 * rows * self.facts.vocabulary_size)
+        tensors = [value for value in inputs.values() if torch.is_tensor(value)]
+        held = sum(each.nbytes for each in tensors) + 8 * rows * self.facts.vocabulary_size
+        if (media := _media_key(job)) not in encoded:
+            encoded.add(media)
+            held += 20 * sum(each.nbytes for each in tensors if each.is_floating_point())
+        return int(20 * tokens * widest + held)
 
     def logits(self, job: Job, inputs: dict[str, Any]) -> Any:
         label = digest([job.precision, job.weights and Path(job.weights).name])
@@ -138,7 +145,7 @@ class TransformersReference(PromptedReference):
         with self._memo.serving(model, label), self._arithmetic(model, job.precision):
             if length:
                 start = inputs["input_ids"][0, :length].tolist()
-                key = digest([start, replace(job, tokens=(), query=_media_of(job.query))])
+                key = digest([start, _media_key(job)])
                 cache = self._prefixes.get(key, lambda: forward.prefix_cache(model, inputs, length))
                 inputs = forward.after_prefix(model, inputs, length, cache)
                 begin_again()
@@ -198,5 +205,8 @@ class TransformersReference(PromptedReference):
         return length if self._shortest_prefix <= length < len(ids) else 0
 
 
-def _media_of(query: Query) -> Query:
-    return Query((), query.media, processor_options=query.processor_options, tiles=query.tiles)
+def _media_key(job: Job) -> str:
+    """Equal for jobs whose media is encoded alike."""
+    query = job.query
+    media = Query((), query.media, processor_options=query.processor_options, tiles=query.tiles)
+    return digest(replace(job, tokens=(), query=media))
