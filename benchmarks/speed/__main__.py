@@ -1,4 +1,4 @@
-"""Measures the reference and the harness, each beside its baseline. Needs an idle machine."""
+"""Times the last commit, each part beside its baseline. Needs an idle machine."""
 
 import json
 import os
@@ -39,42 +39,37 @@ def write_cases() -> None:
     Path("plan.json").write_text(json.dumps({**plan, "vllm_options": VLLM_OPTIONS}), "utf-8")
 
 
-def on_release() -> dict[str, str]:
-    """The variables that make the command the first release's."""
-    if not (folder := Path("release").absolute()).exists():
-        archive = Path("release.tar.gz").absolute()
-        subprocess.run(
-            ["git", "archive", "--prefix=release/", "-o", archive, _RELEASE], cwd=_ROOT, check=True
-        )
+def installed(commit: str) -> dict[str, str]:
+    """The variables that make the command that of this commit, as a user would install it."""
+    if not (folder := Path(f"at-{commit}").absolute()).exists():
+        archive = folder.with_suffix(".tar.gz")
+        packing = "git", "archive", "--prefix=source/", "-o", archive, commit
+        subprocess.run(packing, cwd=_ROOT, check=True)
         install = _ROOT / ".venvs/uv/bin/uv", "pip", "install", "--quiet", "--compile-bytecode"
-        subprocess.run(
-            [*install, "--no-deps", "--python", sys.executable, "--target", folder, archive],
-            check=True,
-        )
+        place = "--python", sys.executable, "--target", folder
+        subprocess.run([*install, "--no-deps", *place, archive], check=True)
     return {"PYTHONPATH": str(folder)}
 
 
-def record(name: str, env: dict[str, str]) -> Measured:
+def record(name: str, commit: str = "HEAD") -> Measured:
+    env = VLLM_ENV | installed(commit)
     options = [f"--engine-option={key}={json.dumps(v)}" for key, v in VLLM_OPTIONS.items()]
     target = "--engine=vllm", f"--engine-python={VLLM_PYTHON}", *options
-    return measure(name, *_HARNESS, "record", "cases", *target, f"--out={name}", env=VLLM_ENV | env)
+    return measure(name, *_HARNESS, "record", "cases", *target, f"--out={name}", env=env)
 
 
 def write_recordings() -> None:
     """The release records, since both can read that. Then every answer gets another last token."""
-    record("recorded", on_release())
+    record("recorded", _RELEASE)
     lines = list(map(json.loads, Path("recorded/recording.jsonl").read_text().splitlines()))
     for answer in (answer for line in lines for answer in line.get("answers", ())):
         answer["tokens"][-1] += 1
     Path("changed.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
 
 
-def scored(name: str, recording: str, *flags: str, env: dict[str, str] | None = None) -> Measured:
-    """Its seconds are those that the results book as the reference's."""
+def scored(name: str, recording: str, *flags: str, commit: str = "HEAD") -> Measured:
     command = "score", recording, "--diagnosis-seconds=0", f"--out={name}", *flags
-    measured = measure(name, *_HARNESS, *command, env=env, codes=(0, 1))
-    seconds = json.loads(Path(name, "results.json").read_text("utf-8"))["seconds"]
-    return replace(measured, seconds=seconds["reference"])
+    return measure(name, *_HARNESS, *command, env=installed(commit), codes=(0, 1))
 
 
 def fresh_cache(name: str) -> str:
@@ -89,14 +84,13 @@ def against_the_release() -> None:
     states = {"cold": "recorded", "warm": "recorded", "changed": "changed.jsonl"}
     found: dict[tuple[str, str], list[Measured]] = {}
     for number in _ROUNDS:
-        sides = {"ours": {}, _RELEASE: on_release()}
-        caches = {side: fresh_cache(f"cold-{side}-{number}") for side in sides}
+        caches = {side: fresh_cache(f"cold-{side}-{number}") for side in ("HEAD", _RELEASE)}
         for state, recording in states.items():
-            for side, env in sides.items():
-                measured = scored(f"{state}-{side}-{number}", recording, caches[side], env=env)
+            for side, cache in caches.items():
+                measured = scored(f"{state}-{side}-{number}", recording, cache, commit=side)
                 found.setdefault((state, side), []).append(measured)
     for state in states:
-        _row(f"32 requests, {state}", found[state, "ours"], _RELEASE, found[state, _RELEASE])
+        _row(f"32 requests, {state}", found[state, "HEAD"], _RELEASE, found[state, _RELEASE])
 
 
 def streamed() -> None:
@@ -130,9 +124,9 @@ def against_a_loop() -> None:
 
 def harness_share() -> None:
     bare = measure("bare", VLLM_PYTHON, _HERE / "by_hand.py", "vllm", ".", env=VLLM_ENV)
-    recorded, cache = record("record", {}), fresh_cache("filling")
+    recorded, cache = record("record"), fresh_cache("filling")
     scored("filling", "record", cache)
-    warm = measure("warm", *_HARNESS, "score", "record", cache, "--out=warm")
+    warm = scored("warm", "record", cache)
     whole = replace(recorded, seconds=recorded.seconds + warm.seconds)
     _row("`record` on vLLM and a warm `score`", [whole], "bare vLLM", [bare])
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from mm_conformance.errors import InputError
 from mm_conformance.media.decode import decode, resized
 from mm_conformance.media.formats import MediaError
 from mm_conformance.protocol.query import Media, Query
+
+# While a batch of cases holds its media, nothing decodes that again.
+_in_use = weakref.WeakValueDictionary[tuple[Asset, float], Media]()
 
 
 def build_query(case: Case, request: Request, engine: str) -> Query:
@@ -27,6 +31,11 @@ def build_query(case: Case, request: Request, engine: str) -> Query:
 
 @functools.lru_cache(maxsize=4)
 def load_media(asset: Asset, factor: float) -> Media:
+    media = _in_use.get((asset, factor)) or _decoded(asset, factor)
+    return _in_use.setdefault((asset, factor), media)
+
+
+def _decoded(asset: Asset, factor: float) -> Media:
     try:
         content = read_asset(Path(asset.path))
         if hashlib.sha256(content).hexdigest() != asset.sha256:

@@ -10,7 +10,7 @@ from mm_conformance.judge.structure import first_prompt_difference
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.reference import KEPT_IDS, ModelFacts, Scored
 from mm_conformance.recording.entries import BEST, CHOSEN, END, Scores
-from mm_conformance.run.score.compute import Tables, best_ids, logprobs_at
+from mm_conformance.run.score.compute import Tables, logprobs_at
 from mm_conformance.run.score.plan import Passes
 
 
@@ -20,7 +20,7 @@ def assemble(
     scored, answer = tables.reference, passes.answer
     chosen, ends, top = np.split(passes.ids, [1, passes.ids.shape[1] - answer.top_k], axis=1)
     end = np.take_along_axis(ends, logprobs_at(scored, ends).argmax(axis=1)[:, None], 1)
-    ids = np.hstack([chosen, end, best_ids(scored), top])
+    ids = np.hstack([chosen, end, tables.best_ids, top])
     reference = logprobs_at(scored, ids)
     others = {role: logprobs_at(other, ids) for role, other in tables.others.items()}
     shown = sorted(_shown_ids(answer, scored, ids, facts))

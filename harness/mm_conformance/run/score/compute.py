@@ -27,6 +27,7 @@ class Tables:
 
     reference: Scored
     others: dict[Role, Scored]
+    best_ids: NDArray[Any]
 
 
 Outcome = Tables | WorkerError
@@ -89,13 +90,13 @@ def logprobs_at(scored: Scored, ids: NDArray[Any]) -> NDArray[np.float64]:
     return np.take_along_axis(scored.logprobs, _positions(scored, ids), 1).astype(np.float64)
 
 
-def best_ids(scored: Scored) -> NDArray[Any]:
+def _best_ids(scored: Scored) -> NDArray[Any]:
     """An id can stand twice in a row, and ties must fall alike on a cache hit and on a miss."""
-    best = []
-    for ids, logprobs in zip(scored.ids, scored.logprobs, strict=True):
-        distinct, first = np.unique(ids, return_index=True)
-        best.append(distinct[np.argsort(-logprobs[first], kind="stable")[:BEST_COUNT]])
-    return np.array(best, np.int64)
+    by_id = np.argsort(scored.ids, axis=1, kind="stable")
+    ids, logprobs = (np.take_along_axis(t, by_id, 1) for t in (scored.ids, scored.logprobs))
+    is_repeat = np.diff(ids, axis=1, prepend=-1) == 0
+    order = np.lexsort((-logprobs, is_repeat), axis=1)[:, :BEST_COUNT]
+    return np.take_along_axis(ids, order, 1).astype(np.int64)
 
 
 def _outcome(passes: Passes, keys: dict[Role | None, str], known: dict[str, Any]) -> Outcome | None:
@@ -105,9 +106,9 @@ def _outcome(passes: Passes, keys: dict[Role | None, str], known: dict[str, Any]
     lead = found.pop(None)
     if not _holds(lead, passes.ids) or None in found.values():
         return None
-    needed = np.hstack([passes.ids, best_ids(lead)])
-    others = {role: found[role] for role in passes.others}
-    return Tables(lead, others) if all(_holds(each, needed) for each in others.values()) else None
+    tables = Tables(lead, {role: found[role] for role in passes.others}, _best_ids(lead))
+    needed = np.hstack([passes.ids, tables.best_ids])
+    return tables if all(_holds(each, needed) for each in tables.others.values()) else None
 
 
 def _misses(
@@ -120,7 +121,7 @@ def _misses(
         if any(isinstance(known[key], WorkerError) for key in own.values()):
             continue
         lead = known[own[None]] if _holds(known[own[None]], passes.ids) else None
-        needed = np.hstack([passes.ids, best_ids(lead)]) if lead else passes.ids
+        needed = np.hstack([passes.ids, _best_ids(lead)]) if lead else passes.ids
         for role, key in own.items():
             job = passes.others[role] if role else passes.reference
             miss = wanted.setdefault(key, _Miss(job))
