@@ -186,7 +186,7 @@ class TransformersReference(PromptedReference):
     @contextlib.contextmanager
     def _arithmetic(self, model: Any, precision: Precision) -> Iterator[None]:
         decoder = model.get_decoder()
-        is_fused = decoder.config._attn_implementation != "eager"
+        is_fused = getattr(decoder, "config", model.config)._attn_implementation != "eager"
         arithmetic = Arithmetic(precision, is_attention_fused=is_fused)
         with (
             decoder.register_forward_pre_hook(
