@@ -37,7 +37,7 @@ def measure(
         while process.returncode is None:
             peak = max(peak, _largest_peak(process.pid))
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(0.05)
+                process.wait(0.3)  # Each look takes a core from the command for a moment.
     seconds = time.monotonic() - started
     if process.returncode not in codes:
         raise click.ClickException(f"{name} failed. See {Path(name).absolute()}.out and .log")

@@ -30,7 +30,7 @@ class Judged:
     @property
     def failed_checks(self) -> set[str]:
         judgement = self.judgement
-        top_5 = agreement.top_k_flaws(judgement.answer, judgement.scores, 5)
+        top_5 = agreement.top_k_flaws(judgement.answer, judgement.scores, False, 5)
         failed = judgement.flaws, _other_text(judgement), any(top_5), _over_bound(judgement)
         return {check for check, flag in zip(CHECKS, failed, strict=True) if flag}
 

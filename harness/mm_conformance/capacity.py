@@ -3,8 +3,11 @@
 import math
 import os
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
+
+_WATCHED_SECONDS = 0.2
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -20,6 +23,18 @@ def usable_cores(root: Path = Path("/")) -> int:
         if len(quota) == 2:
             cores.append(math.ceil(quota[0] / quota[1]))
     return min(cores)
+
+
+def are_cores_idle(root: Path = Path("/")) -> bool:
+    """Whether, for a moment, nothing else wants the cores that this process may use."""
+
+    def idle_seconds() -> float:
+        ticks = _text(root / "proc/stat").split()[4:6]  # Idle, and waiting for a disk.
+        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+
+    before = idle_seconds()
+    time.sleep(_WATCHED_SECONDS)
+    return (idle_seconds() - before) / _WATCHED_SECONDS > usable_cores(root) - 0.5
 
 
 def free_memory(root: Path = Path("/")) -> int | None:

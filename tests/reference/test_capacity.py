@@ -1,6 +1,6 @@
 import pytest
 
-from mm_conformance.capacity import free_memory, usable_cores
+from mm_conformance.capacity import are_cores_idle, free_memory, usable_cores
 
 
 def machine(root, files):
@@ -32,3 +32,13 @@ def test_a_containers_limit_bounds_the_free_memory(tmp_path):
         "sys/fs/cgroup/memory.stat": "anon 1000000000\nfile 7000000000",
     }
     assert free_memory(machine(tmp_path, files)) == 8e9
+
+
+@pytest.mark.parametrize(("ticks", "is_idle"), [(150, True), (38, True), (20, False)])
+def test_cores_are_idle_while_others_leave_enough_of_them(tmp_path, monkeypatch, ticks, is_idle):
+    def idle_for(count):
+        return machine(tmp_path, {"proc/stat": f"cpu  1 2 3 {count} 4 5\ncpu0 1 2 3 4 5"})
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setattr("time.sleep", lambda _: idle_for(1000 + ticks))
+    assert are_cores_idle(idle_for(1000)) is is_idle

@@ -1,5 +1,6 @@
 """recording.jsonl: appended a line at a time, and read back a case at a time."""
 
+import functools
 import itertools
 import json
 import os
@@ -32,6 +33,7 @@ T = TypeVar("T")
 _NAMES = {kind: name for name, kind in ENTRY_TYPES.items()}
 # Lets the index skip over a line's numbers.
 _START = re.compile(rb'\{"entry":"(\w+)","(case|key)":"([ !#-\[\]-~]*)",')
+_RECENT_ENTRIES = 128
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Recording:
         self._previews: dict[str, _Place] = {}
         self._lines = self._end = 0
         self._appending = threading.Lock()
+        # Scoring, judging and each report read a case again.
+        self._entry_at = functools.lru_cache(_RECENT_ENTRIES)(self._read_one)
 
     @classmethod
     def create(cls, path: Path, header: Header, secrets: Sequence[str] = ()) -> "Recording":
@@ -163,9 +167,11 @@ class Recording:
             self._cases[key].append(place)
 
     def _read(self, places: Iterable[_Place]) -> Iterator[Entry]:
+        return map(self._entry_at, list(places))
+
+    def _read_one(self, place: _Place) -> Entry:
         with self.path.open("rb", buffering=0) as file:
-            for place in list(places):
-                yield self._parse(os.pread(file.fileno(), place.size, place.offset), place)
+            return self._parse(os.pread(file.fileno(), place.size, place.offset), place)
 
     def _parse(self, line: bytes, place: _Place) -> Entry:
         try:

@@ -19,7 +19,12 @@ def linear(inputs: Any, weight: Any, bias: Any = None) -> Any:
     """In the dtype of `inputs`, which must hold `weight` and `bias` exactly."""
     dtype = inputs.dtype
     if inputs.is_cpu and operand_dtype(dtype) == torch.bfloat16:
-        return functional.linear(inputs, weight.to(dtype), None if bias is None else bias.to(dtype))
+        # For a slice of a batch, torch would copy the weight.
+        rows = inputs.flatten(0, -2) if inputs.dim() > 2 else inputs
+        product = functional.linear(
+            rows, weight.to(dtype), None if bias is None else bias.to(dtype)
+        )
+        return product.view(*inputs.shape[:-1], -1)
     operands = inputs.float(), weight.float(), None if bias is None else bias.float()
     if inputs.numel() >= _FEWEST_ROWS * inputs.shape[-1] and inputs.is_cpu and _has_onednn():
         # torch's default for float32 is MKL, which runs at half this speed on AMD's CPUs.

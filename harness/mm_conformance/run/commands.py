@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mm_conformance.capacity import usable_cores
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import shard
 from mm_conformance.config import SELF_REFERENCE, Config, Target
@@ -34,11 +33,9 @@ from mm_conformance.run.score.forecast import foresee
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.score.relocation import cases_on_this_machine
 from mm_conformance.run.scoreboard import Scoreboard
-from mm_conformance.run.session import Session
+from mm_conformance.run.session import Session, may_overlap
 from mm_conformance.run.stopwatch import Stopwatch
 from mm_conformance.worker.client import WorkerError
-
-_CORES_TO_SPARE = 4
 
 
 @dataclass(frozen=True)
@@ -258,9 +255,5 @@ def _record_and_score(
 
 def overlaps(config: Config, cases: Sequence[Case]) -> bool:
     """Whether the reference works while the targets do."""
-    if any(map(sends_embeddings, cases)):
-        return False  # The target's side would need the reference too, which serves one at a time.
-    if config.overlap is not None:
-        return config.overlap
-    elsewhere = all(target.device not in (None, "cpu") for target in config.targets)
-    return elsewhere and config.reference_device == "cpu" and usable_cores() >= _CORES_TO_SPARE
+    # For embeddings the target's side needs the reference too, which serves one at a time.
+    return may_overlap(config) and not any(map(sends_embeddings, cases))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from mm_conformance.cache import Cache
+from mm_conformance.capacity import usable_cores
 from mm_conformance.config import Config
 from mm_conformance.recording.entries import Time
 from mm_conformance.recording.file import Recording
@@ -18,6 +19,7 @@ from mm_conformance.run.out_folder import log_path
 from mm_conformance.worker.client import Launch, Worker
 
 MOST_FAILURES_IN_A_ROW = 3
+_CORES_TO_SPARE = 4
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,17 @@ class Session:
                 progress.waiting,
                 progress.echo,
                 progress.working,
+                works_alone=role == "reference" and not may_overlap(self.config),
             )
         )
+
+
+def may_overlap(config: Config) -> bool:
+    """Whether the reference may work while the targets do."""
+    if config.overlap is not None:
+        return config.overlap
+    elsewhere = all(target.device not in (None, "cpu") for target in config.targets)
+    return elsewhere and config.reference_device == "cpu" and usable_cores() >= _CORES_TO_SPARE
 
 
 def open_session(

@@ -21,6 +21,7 @@ from mm_conformance.protocol import wire
 from mm_conformance.protocol.commands import Close, Command, Computed
 from mm_conformance.redaction import redact
 from mm_conformance.worker.logs import log_size, log_tail
+from mm_conformance.worker.spinning import spin_variables
 
 T = TypeVar("T")
 
@@ -34,8 +35,6 @@ _DEFAULT_ENV = {
     # Makes the hub's client show a download's progress although it has no terminal.
     "TQDM_POSITION": "-1",
 }
-# By default OpenMP's idle threads spin 100 times as long, which stalls a runner that is shared.
-_BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000"}
 # glibc would hand each large tensor back to the system, and fault its pages in again for the next.
 _REUSED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
@@ -75,6 +74,8 @@ class Launch:
     """Called with the log whenever that may have grown."""
     on_progress: Callable[[str], None] = lambda _: None
     """Called with what the worker says of how far it is."""
+    works_alone: bool = False
+    """No other worker of this run computes while it does."""
 
 
 def find_python(python: str | None, role: str) -> str:
@@ -87,10 +88,9 @@ def find_python(python: str | None, role: str) -> str:
 
 def _environment(launch: Launch) -> dict[str, str]:
     given = {**os.environ, **launch.env}
-    spin = {} if "OMP_WAIT_POLICY" in given else _BRIEF_SPIN
     return {
         **_DEFAULT_ENV,
-        **spin,
+        **spin_variables(given, works_alone=launch.works_alone),
         **(_REUSED_MEMORY if launch.role == "reference" else {}),
         **given,
     }

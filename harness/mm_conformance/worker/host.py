@@ -21,6 +21,7 @@ from mm_conformance.protocol.reference import TooLongError
 from mm_conformance.worker.adapters import make_importable
 from mm_conformance.worker.code import loaded_code, loaded_files, reference_code
 from mm_conformance.worker.reads import settings_files, watching
+from mm_conformance.worker.spinning import spin_longer_if_undisturbed
 
 _REFERENCE_LIBRARIES = (
     *("torch", "torchvision", "transformers", "tokenizers", "ibm-fms", "fms"),
@@ -112,6 +113,7 @@ def _hub_commit(model: str, revision: str | None) -> str:
 
 
 def _class_of(adapter: commands.Adapter) -> Any:
+    spin_longer_if_undisturbed()
     make_importable(adapter.module, adapter.location)
     kind = getattr(importlib.import_module(adapter.module), adapter.attribute, None)
     if kind is None:
