@@ -69,9 +69,10 @@ def score() -> None:
     before = peak()
     with tempfile.TemporaryDirectory(dir=".") as cache:
         flags = f"--cache-dir={cache}", "--reference-gigabytes=6", "--diagnosis-seconds=0"
+        started = time.monotonic()
         done = subprocess.run([*HARNESS, "score", "large-recorded", "--out=large-scored", *flags])
+        seconds = time.monotonic() - started
     assert done.returncode == 1
-    seconds = json.loads(Path("large-scored/results.json").read_text())["seconds"]["reference"]
     lines = map(json.loads, Path("large-scored/recording.jsonl").read_text().splitlines())
     readings = next(line["readings"] for line in lines if line["entry"] == "scores")
     tokens = sum(len(scores["prompt_ids"]) + TOKENS for (scores,) in readings)

@@ -1,11 +1,13 @@
 """A streamed reference computes what a resident one does, and reads each weight once a sweep."""
 
+import itertools
 import json
 import re
 import shutil
 
 import numpy as np
 import pytest
+import torch
 
 from mm_conformance.engines import Setup, SetupError
 from mm_conformance.judge.noise import FIXED_FLOOR
@@ -13,7 +15,7 @@ from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.reference import Job, TooLongError
 from mm_conformance.reference import arithmetic, loading
 from mm_conformance.reference.transformers import TransformersReference
-from mm_conformance.reference.weights import Weight
+from mm_conformance.reference.weights import Weight, held
 from tests import miniatures
 from tests.components import SMOLVLM, WHISPER
 from tests.real.running import run
@@ -85,6 +87,19 @@ def test_it_also_embeds_and_generates(experts):
     sides = streamed(experts), TransformersReference(Setup(str(experts)))
     assert np.array_equal(*(side.embed(asked)["embeds"] for side in sides))
     assert len({side.generate([asked])[0].tokens for side in sides}) == 1
+
+
+def test_casts_that_are_left_out_change_no_number():
+    numbers = torch.randn(8, 8, generator=torch.Generator().manual_seed(0))
+    dtypes = torch.float32, torch.bfloat16, torch.float16
+    for stored, *casts in itertools.product(dtypes, repeat=4):
+        plain = numbers.to(stored)
+        weight = held(plain, "weight")
+        for number, dtype in enumerate(casts):
+            plain, weight = plain.to(dtype), weight.to(dtype)
+            assert torch.equal(weight.read(), plain)
+            if number == 1:
+                plain, weight = plain / 3, weight.by_rows("third", lambda rows: rows / 3, dtype)
 
 
 def test_a_cut_off_checkpoint_is_named(experts, tmp_path):

@@ -47,6 +47,8 @@ class Recipe:
     expert: int = -1
     """Its place in a stack of weights, if it was taken from one."""
     scheme: Scheme | None = None
+    narrower: "Weight | None" = None
+    """The same numbers in fewer bits, if it was only widened from those."""
 
 
 class Weight(torch.Tensor):  # type: ignore[misc]
@@ -76,7 +78,9 @@ class Weight(torch.Tensor):  # type: ignore[misc]
     def by_rows(self, step: Hashable, change: Callable[[Any], Any], dtype: Any) -> "Weight":
         """With a change that treats each row by itself. `step` names it."""
         key = self.recipe.key, step
-        changed = replace(self.recipe, key=key, rows=lambda rows: change(self.read(rows)))
+        changed = replace(
+            self.recipe, key=key, rows=lambda rows: change(self.read(rows)), narrower=None
+        )
         return Weight(self.shape, dtype, changed, self.device)
 
     @classmethod
@@ -105,9 +109,8 @@ def held(tensor: Any, name: str, scheme: Scheme | None = None) -> Weight:
 
 def _deferred(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if operation is _OPS._to_copy.default:
-        dtype = kwargs.get("dtype") or args[0].dtype
-        cast = args[0].by_rows(dtype, lambda rows: rows.to(dtype), dtype)
-        return Weight(cast.shape, dtype, cast.recipe, kwargs.get("device") or cast.device)
+        weight = args[0]
+        return _cast(weight, kwargs.get("dtype") or weight.dtype, kwargs.get("device"))
 
     def outline(weight: Weight) -> Any:
         return torch.empty(weight.shape, dtype=weight.dtype, device="meta")
@@ -135,6 +138,15 @@ def _deferred(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if torch.is_tensor(shapes):
         return result(None, shapes)
     return [result(part, shape) for part, shape in enumerate(shapes)]
+
+
+def _cast(weight: Weight, dtype: Any, device: Any) -> Weight:
+    """A twin gets stored 16-bit numbers as they are, and not by way of float32."""
+    source = weight if weight.recipe.narrower is None else weight.recipe.narrower
+    cast = source.by_rows(dtype, lambda rows: rows.to(dtype), dtype).recipe
+    is_exact = dtype == torch.float32 and source.dtype in (torch.bfloat16, torch.float16)
+    recipe = replace(cast, scheme=weight.recipe.scheme, narrower=source if is_exact else None)
+    return Weight(weight.shape, dtype, recipe, device or weight.device)
 
 
 def _fused(schemes: list[Scheme | None]) -> Scheme | None:

@@ -5,10 +5,12 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from mm_conformance.cache import Cache
+from mm_conformance.capacity import usable_cores
 from mm_conformance.codec import digest
 from mm_conformance.own_files import is_own
 from mm_conformance.worker.client import WorkerError
@@ -47,10 +49,11 @@ def model_files(model: str, cache: Cache) -> ModelFiles | None:
     """None if the model is neither a folder nor a file."""
     if not os.path.exists(model):  # noqa: PTH110 (never raises)
         return None
-    files = _files(Path(model), {cache.folder.parent.resolve()})
-    return ModelFiles(
-        model, {path.relative_to(model).as_posix(): _remembered_hash(path, cache) for path in files}
-    )
+    files = list(_files(Path(model), {cache.folder.parent.resolve()}))
+    names = (path.relative_to(model).as_posix() for path in files)
+    with ThreadPoolExecutor(2 * usable_cores()) as threads:
+        hashes = threads.map(lambda path: _remembered_hash(path, cache), files)
+        return ModelFiles(model, dict(zip(names, hashes, strict=True)))
 
 
 def changed_under_way(what: str) -> WorkerError:
