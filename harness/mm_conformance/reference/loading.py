@@ -1,5 +1,6 @@
 """Loads the reference's model in float32: into memory if it fits, and else to be streamed."""
 
+import importlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -78,6 +79,8 @@ def plan_loading(setup: Setup, prompter: Prompter) -> Loading:
             f"{setup.model} does not fit in the reference's memory, and has no model.safetensors "
             "to stream. Save it as safetensors, or raise --reference-gigabytes."
         )
+    if is_streamed:
+        importlib.import_module("greenlet")  # So that its lack shows before a target starts.
     sweep_bytes = max(_LEAST_SWEEP_BYTES, free - _STREAMING_BYTES) if is_streamed else 0
     return Loading(setup, prompter, outline, device, stored, sweep_bytes, files)
 

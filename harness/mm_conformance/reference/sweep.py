@@ -1,15 +1,18 @@
 """Takes many passes through a streamed model together, so that each weight is read once.
 
-Each pass has a thread, and only one runs at a time. It stops before each product, and the passes
-that have come least far go first. So they stay abreast, whatever the architecture.
+Each pass is a greenlet. It stops before each product, and the passes that have come least far go
+first. So they stay abreast, whatever the architecture. Threads would each start a team of OpenMP's,
+whose members would have to be woken for every operation.
 """
 
+import contextlib
+import functools
 import re
-import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,14 +24,13 @@ from mm_conformance.reference.weights import Weight
 # Enough for the reference's and a few twins' forms of the largest block.
 _KEPT_BYTES, _KEPT_BLOCKS = 256 << 20, 8
 _REPORT_SECONDS = 1.0
-_current = threading.local()
+_current: ContextVar["_Runner | None"] = ContextVar("runner", default=None)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Runner:
     sweep: "Sweep"
     outcome: Future[Any] = field(default_factory=Future)
-    turn: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
     can_go_on: Callable[[], bool] = lambda: True
     is_past_prefix: bool = False
     in_language_model: bool = False
@@ -44,27 +46,33 @@ class _Runner:
 
 class Sweep:
     def __init__(self, layers: int) -> None:
-        self._layers, self._stopped = layers, threading.Semaphore(0)
+        import greenlet  # A reference that never streams does without it.
+
+        self._layers, self._home, self._greenlet = layers, greenlet.getcurrent(), greenlet.greenlet
         self._blocks: OrderedDict[Hashable, Any] = OrderedDict()
         self._reported = time.monotonic()
         self._first_layer: tuple[int, float, bool] | None = None
         self.reads = 0
 
     def run(self, passes: Sequence[Callable[[], Any]]) -> list[Future[Any]]:
-        runners = [_Runner(self) for _ in passes]
-        for runner, work in zip(runners, passes, strict=True):
-            threading.Thread(target=self._host, args=(runner, work), daemon=True).start()
+        runners = {}
+        for work in passes:
+            runner = _Runner(self)
+            runners[runner] = self._greenlet(functools.partial(_host, runner, work))
         while waiting := [r for r in runners if not r.outcome.done() and r.can_go_on()]:
             runner = min(waiting, key=lambda each: each.place)
-            runner.turn.release()
-            self._stopped.acquire()
+            with torch.no_grad():
+                runners[runner].switch()
             self._report(runner, len(runners))
         self._blocks.clear()
         return [runner.outcome for runner in runners]
 
-    def pause(self, runner: _Runner) -> None:
-        self._stopped.release()
-        runner.turn.acquire()
+    def pause(self) -> None:
+        # torch keeps its modes for each thread, and these are one pass's own.
+        with contextlib.ExitStack() as modes:
+            for _ in torch.overrides._get_current_function_mode_stack():
+                modes.enter_context(torch.overrides._pop_mode_temporarily())
+            self._home.switch()
 
     def block(self, weight: Weight, rows: slice) -> Any:
         key = weight.recipe.key, rows.start
@@ -77,17 +85,6 @@ class Sweep:
             self._blocks[key] = weight.read(rows)
             self.reads += 1
         return self._blocks[key]
-
-    def _host(self, runner: _Runner, work: Callable[[], Any]) -> None:
-        runner.turn.acquire()
-        _current.runner = runner
-        try:
-            with torch.no_grad():
-                runner.outcome.set_result(work())
-        except BaseException as error:
-            runner.outcome.set_exception(error)
-        finally:
-            self._stopped.release()
 
     def _report(self, runner: _Runner, passes: int) -> None:
         now, number = time.monotonic(), re.search(r"\.(\d+)\.", runner.wanted)
@@ -108,32 +105,38 @@ class Sweep:
         progress.report(text)
 
 
+def _host(runner: _Runner, work: Callable[[], Any]) -> None:
+    _current.set(runner)
+    try:
+        runner.outcome.set_result(work())
+    except Exception as error:
+        runner.outcome.set_exception(error)
+
+
 def block_of(weight: Any, rows: slice, *, in_language_model: bool) -> Any:
     """These rows of a linear layer's weight. In a sweep, once the other passes have caught up."""
     if not isinstance(weight, Weight):
         return weight[rows]
-    runner: _Runner | None = getattr(_current, "runner", None)
-    if runner is None:
+    if (runner := _current.get()) is None:
         return weight.read(rows)
     if in_language_model != runner.in_language_model:
         runner.in_language_model, runner.products = in_language_model, 0
     # Each pass has its own experts, so those are taken in the order of their numbers.
     runner.expert, runner.wanted = weight.recipe.expert, weight.recipe.name
     runner.products += runner.expert < 0
-    runner.sweep.pause(runner)
+    runner.sweep.pause()
     return runner.sweep.block(weight, rows)
 
 
 def begin_again() -> None:
     """This pass has its prefix, whoever computed it, and now starts at the first layer."""
-    if runner := getattr(_current, "runner", None):
+    if runner := _current.get():
         runner.is_past_prefix, runner.products = True, 0
 
 
 def wait_until(condition: Callable[[], bool]) -> None:
     """Lets the other passes of the sweep go on, until one of them has made this true."""
-    runner: _Runner | None = getattr(_current, "runner", None)
-    if runner and not condition():
+    if (runner := _current.get()) and not condition():
         runner.can_go_on = condition
-        runner.sweep.pause(runner)
+        runner.sweep.pause()
         runner.can_go_on = lambda: True
