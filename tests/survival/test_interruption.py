@@ -6,8 +6,9 @@ import time
 
 import pytest
 
+from mm_conformance.recording.file import FILE_NAME
 from mm_conformance.run.interruption import interruptible
-from tests.fakes.checks import assert_not_green, wait_for_log
+from tests.fakes.checks import assert_not_green, wait_for_log, wait_until
 
 
 @pytest.mark.parametrize(
@@ -26,6 +27,8 @@ def test_a_signal_gives_partial_reports_without_waiting_for_the_engine(
     project.model(reference=fault)
     process = project.start("run", *flags, **(fault if side == "toy" else {}))
     wait_for_log(project, "hanging", side)
+    if side == "reference":  # It begins the next pass while the harness still takes in the last.
+        wait_until(lambda: '"scores","case":"birch"' in (project.out / FILE_NAME).read_text())
     process.send_signal(number)
     process.send_signal(signal.SIGTERM)  # As a runner does when it loses patience.
     outcome = project.finish(process)
