@@ -57,7 +57,7 @@ def investigate(
         target = subject.target
         # The known failures first, since the verdict hangs on their diagnosis.
         for _, cohort in sorted(cohorts.items(), reverse=True):
-            trials = TrialRunner(recording, target, reference, cases, deadline)
+            trials = TrialRunner(session, recording, target, reference, cases, deadline)
             prober = Prober(session, recording, target, reference, cases, deadline, probe_targets)
             with suppress(OutOfTime, WorkerError):
                 try:

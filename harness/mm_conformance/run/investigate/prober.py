@@ -21,7 +21,7 @@ from mm_conformance.run.investigate.history import likely_sources
 from mm_conformance.run.record.recorder import target_queries
 from mm_conformance.run.record.target import RunningTarget
 from mm_conformance.run.score.answers import on_its_dates, scores_of
-from mm_conformance.run.score.cases import pairing_with
+from mm_conformance.run.score.cases import pairing_for_diagnosis
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.session import Session
 from mm_conformance.worker.client import WorkerError
@@ -42,7 +42,7 @@ class Prober:
         available: bool,
     ) -> None:
         self._recording, self._reference, self._cases = recording, reference, cases
-        self._pairing = pairing_with(recording, reference, target)
+        self._pairing = pairing_for_diagnosis(session, recording, reference, target)
         self._deadline, self._available = deadline, available
         self._target, self._progress = target, session.progress
         self._running = RunningTarget(session, recording, target)

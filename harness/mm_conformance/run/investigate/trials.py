@@ -20,8 +20,9 @@ from mm_conformance.recording.entries import TOP, Scores, Trial
 from mm_conformance.recording.file import Recording
 from mm_conformance.run.investigate.history import likely_sources
 from mm_conformance.run.score.answers import scores_of
-from mm_conformance.run.score.cases import pairing_with
+from mm_conformance.run.score.cases import pairing_for_diagnosis
 from mm_conformance.run.score.reference import CachedReference
+from mm_conformance.run.session import Session
 from mm_conformance.worker.client import WorkerError
 
 
@@ -34,6 +35,7 @@ class TrialRunner:
 
     def __init__(
         self,
+        session: Session,
         recording: Recording,
         target: Target,
         reference: CachedReference,
@@ -42,7 +44,7 @@ class TrialRunner:
     ) -> None:
         self._recording, self._target, self._cases = recording, target, cases
         self._reference, self._deadline = reference, deadline
-        self._pairing = pairing_with(recording, reference, target)
+        self._pairing = pairing_for_diagnosis(session, recording, reference, target)
         self._dropped: set[tuple[str, str]] = set()
         self._best: dict[str, str] = {}
 

@@ -227,7 +227,7 @@ class ScoringQueue:
         return error
 
     def _pairing(self, target: Target) -> Pairing:
-        return pairing_with(self._recording, self._reference, target)
+        return _pairing_with(self._recording, self._reference, target)
 
     def _own_weights(self, target: Target) -> str | None:
         if not (name := _loaded(self._recording, target)[-1].weights):
@@ -237,10 +237,19 @@ class ScoringQueue:
         raise WorkerError("usage", missing_weights(name))
 
 
-def pairing_with(recording: Recording, reference: CachedReference, target: Target) -> Pairing:
+def _pairing_with(recording: Recording, reference: CachedReference, target: Target) -> Pairing:
     """For a target that has started. It is without the target's own weights."""
     precision = parse_precision(target.dtype, target.declare).on(reference.loaded.facts.storage)
     return Pairing(reference.loaded, _loaded(recording, target)[-1].info, precision)
+
+
+def pairing_for_diagnosis(
+    session: Session, recording: Recording, reference: CachedReference, target: Target
+) -> Pairing:
+    """With the target's own weights, if they are at hand: a coarse floor would hide the fault."""
+    name = _loaded(recording, target)[-1].weights
+    path = find_weights(name, [recording.path.parent], session.cache) if name else None
+    return replace(_pairing_with(recording, reference, target), weights=str(path) if path else None)
 
 
 def _loaded(recording: Recording, target: Target) -> list[TargetLoaded]:
