@@ -45,6 +45,12 @@ def test_a_fault_after_the_prefill_is_in_decoding(project):
     assert diagnoses(project.run(fault="drift")) == {("decode", None)}
 
 
+def test_probes_see_a_fault_that_only_the_targets_own_weights_show(project):
+    outcome = project.run("--declare", "int4", weights=True, noise=6)
+    assert "against its own weights" in outcome.output
+    assert diagnoses(outcome) == {("language-model", None)}
+
+
 def test_a_spent_budget_leaves_the_verdict_and_names_nothing(project):
     outcome = project.run("--diagnosis-seconds", "0.001", fault="channels-swapped")
     assert (outcome.code, diagnoses(outcome)) == (1, {(None, None)})
