@@ -13,7 +13,7 @@ from mm_conformance.engines import Setup, SetupError
 from mm_conformance.judge.noise import FIXED_FLOOR
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.reference import Job, TooLongError
-from mm_conformance.reference import arithmetic, loading
+from mm_conformance.reference import arithmetic, loading, products
 from mm_conformance.reference.transformers import TransformersReference
 from mm_conformance.reference.weights import Weight, held
 from tests import miniatures
@@ -80,6 +80,20 @@ def test_neighbours_share_the_reading_and_change_no_score(experts, capsys, monke
         others[2](IDS)
     by_one, by_all = map(int, re.findall(r"read (\d+) blocks", capsys.readouterr().out))
     assert by_one <= by_all < 1.3 * by_one
+
+
+@pytest.mark.filterwarnings("ignore:std")
+def test_torch_can_warn_during_a_sweep_and_after_it(experts, monkeypatch):
+    def warning(*operands, linear=products.linear):
+        # Called in this way, it has no warning handler of its own.
+        torch.ops.aten.std.correction(torch.ones(1))
+        return linear(*operands)
+
+    monkeypatch.setattr(products, "linear", warning)
+    jobs = [Job(query(f"Count to {n}."), TOKENS) for n in range(3)]
+    scores = [scored_at(IDS) for scored_at in streamed(experts).score_all(jobs)]
+    warning(torch.ones(1, 1), torch.ones(1, 1))
+    assert all(np.isfinite(scored.logprobs).all() for scored in scores)
 
 
 def test_it_also_embeds_and_generates(experts):

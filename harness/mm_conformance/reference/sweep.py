@@ -62,7 +62,7 @@ class Sweep:
         while waiting := [r for r in runners if not r.outcome.done() and r.can_go_on()]:
             runner = min(waiting, key=lambda each: each.place)
             with torch.no_grad():
-                runners[runner].switch()
+                _within_torch(runners[runner].switch)
             self._report(runner, len(runners))
         self._blocks.clear()
         return [runner.outcome for runner in runners]
@@ -103,6 +103,20 @@ class Sweep:
                 left = int((now - self._first_layer[1]) / done * (self._layers - layer))
                 text += f", {left // 60}:{left % 60:02} left in this sweep"
         progress.report(text)
+
+
+def _within_torch(switch: Callable[[], Any]) -> None:
+    """Calls it from inside one of torch's C++ functions.
+
+    Each of those points the thread's warning handler at its own stack frame, and a pass pauses
+    inside one. This frame stays in place through every turn, so the pointer never dangles.
+    """
+
+    def turn(number: float) -> float:
+        switch()
+        return number
+
+    torch.zeros(1).apply_(turn)
 
 
 def _host(runner: _Runner, work: Callable[[], Any]) -> None:

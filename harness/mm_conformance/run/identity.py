@@ -5,8 +5,8 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from mm_conformance.cache import Cache
@@ -51,9 +51,10 @@ def model_files(model: str, cache: Cache) -> ModelFiles | None:
         return None
     files = list(_files(Path(model), {cache.folder.parent.resolve()}))
     names = (path.relative_to(model).as_posix() for path in files)
-    with ThreadPoolExecutor(2 * usable_cores()) as threads:
-        hashes = threads.map(lambda path: _remembered_hash(path, cache), files)
-        return ModelFiles(model, dict(zip(names, hashes, strict=True)))
+    # Its threads are daemons, so an interrupted run does not wait for a large file.
+    with ThreadPool(2 * usable_cores()) as threads:
+        hashes = threads.map(lambda path: _remembered_hash(path, cache), files, chunksize=1)
+    return ModelFiles(model, dict(zip(names, hashes, strict=True)))
 
 
 def changed_under_way(what: str) -> WorkerError:
