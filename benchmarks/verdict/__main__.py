@@ -35,7 +35,7 @@ def main(patterns: tuple[str, ...], work: Path, vllm_python: Path, tables: bool)
     if not ASSETS.exists():
         shutil.copytree(BUNDLED / "assets", ASSETS)
     runs = [run for p in patterns or ["*"] for run in all_runs() if fnmatchcase(run.name, p)]
-    with closing(Workers()) as workers:
+    with closing(Workers(Path("logs"))) as workers:
         for run in runs:
             started = time.monotonic()
             try:

@@ -25,6 +25,8 @@ class Fault:
     kind: str = "image"
     dtype: str = "bfloat16"
     declare: tuple[str, ...] = ()
+    model: str | None = None
+    """In place of its kind's."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Healthy:
     threads: int | None = None
     fields: dict[str, Any] = field(default_factory=dict)
     """Set in every request."""
+    model: str | None = None
 
 
 def _fault(

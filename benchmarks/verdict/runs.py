@@ -7,12 +7,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
+from benchmarks.verdict import experts
 from benchmarks.verdict.catalogue import FAULTS, HEALTHY, MODELS, SWEEPS, Fault, Healthy
 from benchmarks.verdict.healthy_cases import requests_of
 from benchmarks.verdict.media import ASSETS, TUNING, Half
 from benchmarks.verdict.triggers import CaseData, cases_for
 from benchmarks.vllm_on_cpu import VLLM_ENV, VLLM_OPTIONS
 from mm_conformance.config import Config, Target
+from mm_conformance.judge.verdicts import Results
+from mm_conformance.recording.file import FILE_NAME, Recording
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run import commands
 from mm_conformance.run.session import open_session
@@ -25,7 +30,7 @@ _AMPLE_SECONDS = 3600
 @dataclass(frozen=True)
 class Run:
     group: str
-    """`faults`, `healthy` or `sweeps`."""
+    """`faults`, `healthy`, `sweeps` or `experts`."""
     part: str
     """The half, or the planting that is swept."""
     entry: Fault | Healthy
@@ -40,6 +45,11 @@ class Run:
         return Path("runs", self.name)
 
     @property
+    def as_black_box(self) -> Path:
+        """For a mixture of experts: the same answers, scored without their routing."""
+        return self.out / "black-box"
+
+    @property
     def is_done(self) -> bool:
         return (self.out / "done").exists()
 
@@ -50,6 +60,9 @@ def all_runs() -> Iterator[Run]:
         yield from (Run("healthy", half.name, variant, half) for variant in HEALTHY[half])
     for planting, faults in SWEEPS.items():
         yield from (Run("sweeps", planting, fault, TUNING) for fault in faults)
+    for half in experts.FAULTS:
+        entries = *experts.FAULTS[half], *experts.HEALTHY[half]
+        yield from (Run("experts", half.name, entry, half) for entry in entries)
 
 
 def perform(run: Run, start_worker: Callable[..., Any], vllm_python: str) -> str:
@@ -57,13 +70,14 @@ def perform(run: Run, start_worker: Callable[..., Any], vllm_python: str) -> str
     folder.mkdir(parents=True, exist_ok=True)
     for name, case in _cases(run).items():
         (folder / f"{name}.json").write_text(json.dumps(case), "utf-8")
+    is_fault = isinstance(run.entry, Fault)
     config = Config(
         cases=(str(folder),),
-        model=MODELS[run.entry.kind],
+        model=_model(run.entry),
         targets=(_target(run.entry, vllm_python),),
         allow_paths=(str(ASSETS),),
         case_timeout=_AMPLE_SECONDS,
-        diagnosis_seconds=_AMPLE_SECONDS if run.group == "faults" else 0,
+        diagnosis_seconds=_AMPLE_SECONDS if run.group != "sweeps" and is_fault else 0,
         embed_media=False,
         cache_dir="cache",
         cache_megabytes=8192,
@@ -71,18 +85,44 @@ def perform(run: Run, start_worker: Callable[..., Any], vllm_python: str) -> str
     run.out.mkdir(parents=True, exist_ok=True)
     session = replace(open_session(config, run.out, Progress(None)), start_worker=start_worker)
     results = commands.run(session, resume=True).results
+    headlines = [results.headline]
+    if run.group == "experts" and results.complete:
+        results = _score_as_black_box(run, replace(config, diagnosis_seconds=0), start_worker)
+        headlines.append(f"As a black box: {results.headline}")
     if results.complete:
         (run.out / "done").touch()
     texts = [each.text for each in (*results.findings, *results.problems)]
-    return ". ".join([results.headline, *texts])
+    return ". ".join([*headlines, *texts])
+
+
+def _score_as_black_box(run: Run, config: Config, start_worker: Callable[..., Any]) -> Results:
+    run.as_black_box.mkdir(exist_ok=True)
+    lines = map(json.loads, (run.out / FILE_NAME).read_text("utf-8").splitlines())
+    kept = [line for line in lines if line["entry"] in ("header", "case", "target", "answers")]
+    for answer in (answer for line in kept for answer in line.get("answers", ())):
+        del answer["routing"]
+    (source := run.out / "untold.jsonl").write_text("".join(f"{json.dumps(k)}\n" for k in kept))
+    session = open_session(config, run.as_black_box, Progress(None))
+    session = replace(session, start_worker=start_worker)
+    return commands.score(session, Recording.open(source)).results
+
+
+def _model(entry: Fault | Healthy) -> str:
+    if entry.model not in experts.MINIATURES:
+        return entry.model or MODELS[entry.kind]
+    with FileLock(f"locks/{entry.model}"):
+        if not (folder := Path("models", entry.model).absolute()).exists():
+            experts.MINIATURES[entry.model](folder.with_suffix(".new")).rename(folder)
+    return str(folder)
 
 
 def _cases(run: Run) -> dict[str, CaseData]:
     entry = run.entry
     if isinstance(entry, Fault):
         return cases_for(entry.trigger, run.half)
-    earlier = HEALTHY[run.half][: HEALTHY[run.half].index(entry)]
-    start = sum(variant.requests for variant in earlier if variant.kind == entry.kind)
+    variants = (experts.HEALTHY if run.group == "experts" else HEALTHY)[run.half]
+    earlier = variants[: variants.index(entry)]
+    start = sum(v.requests for v in earlier if (v.kind, v.model) == (entry.kind, entry.model))
     stream = requests_of(entry.kind, run.half)
     requests = [r | entry.fields for r in itertools.islice(stream, start, start + entry.requests)]
     return {

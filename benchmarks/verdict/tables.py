@@ -12,12 +12,12 @@ Pairs = Sequence[tuple[Run, Outcome]]
 
 def markdown(runs: Sequence[Run]) -> str:
     pairs = [(run, outcome_of(run.out)) for run in runs]
-    faults, healthy, sweeps = (
+    faults, healthy, sweeps, experts = (
         [pair for pair in pairs if pair[0].group == group]
-        for group in ("faults", "healthy", "sweeps")
+        for group in ("faults", "healthy", "sweeps", "experts")
     )
     tables = _totals(faults, healthy), _faults(faults), _healthy(healthy), _sweeps(sweeps)
-    return "\n\n".join(tables)
+    return "\n\n".join([*tables, _experts(experts)])
 
 
 def interval(hits: int, count: int) -> tuple[float, float]:
@@ -96,6 +96,30 @@ def _sweeps(sweeps: Pairs) -> str:
         for run, outcome in sweeps
     ]
     return _table(("Planting", "Strength", "Ratio", "Cases that fail", "Verdict"), rows)
+
+
+def _experts(pairs: Pairs) -> str:
+    faults, healthy = [], []
+    for run, told in pairs:
+        name, ways = [run.part, run.entry.name], (told, outcome_of(run.as_black_box))
+        verdicts = [outcome.results.verdict for outcome in ways]
+        if isinstance(run.entry, Fault):
+            cases = (f"{_cases(o, CHECKS[0])}, {v}" for o, v in zip(ways, verdicts, strict=True))
+            faults.append([*name, f"{told.median_ratio:.3g}", *cases, told.stage])
+            continue
+        cells = (
+            f"{o.median_ratio:.2f}, {max(r.judgement.ratio for r in o.requests):.2f}, "
+            f"{sum(_false_alarms([o], CHECKS[0]))}, {verdict}"
+            for o, verdict in zip(ways, verdicts, strict=True)
+        )
+        healthy.append([*name, len(told.requests), *cells])
+    ways = "Replayed", "Black box"
+    return "\n\n".join(
+        [
+            _table(("Half", "Fault", "Ratio", *ways, "Stage"), faults),
+            _table(("Half", "Variant", "Requests", *ways), healthy),
+        ]
+    )
 
 
 def _fault(run: Run) -> Fault:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from mm_conformance.codec import digest
+from mm_conformance.codec import digest, to_data
 from mm_conformance.policy import Check
 from mm_conformance.protocol.query import Message, Modality
 
@@ -33,6 +33,8 @@ class Request:
     ignore_eos: bool = False
     templates: dict[str, str] = field(default_factory=dict)
     """Raw templates by engine name, with `default` for the rest."""
+    placeholders: dict[str, str] = field(default_factory=dict)
+    """Likewise, what stands for each piece of media."""
 
     def __post_init__(self) -> None:
         indices = (p for message in self.messages for p in message.parts if isinstance(p, int))
@@ -79,4 +81,8 @@ class Case:
 
     def digest(self) -> str:
         requests = tuple(request.content() for request in self.requests)
-        return digest(replace(self, file=None, tags=(), requests=requests))
+        content = to_data(replace(self, file=None, tags=(), requests=requests))
+        # A case without it must keep the digest that earlier releases recorded.
+        for request in (each for each in content["requests"] if not each["placeholders"]):
+            del request["placeholders"]
+        return digest(content)

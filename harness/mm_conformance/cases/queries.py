@@ -26,6 +26,7 @@ def build_query(case: Case, request: Request, engine: str) -> Query:
         template=request.templates.get(engine, request.templates.get("default")),
         processor_options=case.processor_options,
         tiles=case.tiles,
+        placeholder=request.placeholders.get(engine, request.placeholders.get("default")),
     )
 
 

@@ -18,7 +18,7 @@ from mm_conformance.media.formats import MediaError
 from mm_conformance.media.images import scaled_size
 from mm_conformance.protocol.query import Message
 
-_LARGEST_EDGE_OPTION = 16384
+_AREAS = {"shortest_edge", "longest_edge"}
 
 
 def read_case(file: CaseFile, finder: AssetFinder) -> Case:
@@ -107,13 +107,17 @@ def _conversation(
             if "prompt" not in fields and {asset.modality for asset in assets} != {"audio"}:
                 raise MediaError("it is missing. Give `prompt`, or `messages`.")
         messages = [Message("user", (*media, fields.get("prompt", "")))]
-    templates = fields.get("prompt_template", {})
     return Request(
         tuple(messages),
         tuple(assets),
         ignore_eos=fields.get("ignore_eos", False),
-        templates={"default": templates} if isinstance(templates, str) else templates,
+        templates=_by_engine(fields.get("prompt_template", {})),
+        placeholders=_by_engine(fields.get("placeholder", {})),
     )
+
+
+def _by_engine(value: str | dict[str, str]) -> dict[str, str]:
+    return {"default": value} if isinstance(value, str) else value
 
 
 def _check_sizes(requests: list[Request], finder: AssetFinder) -> None:
@@ -137,16 +141,20 @@ def _check_sizes(requests: list[Request], finder: AssetFinder) -> None:
 
 def _check_processor_options(value: Any, name: str = "") -> None:
     if isinstance(value, dict):
-        for key, item in value.items():
-            _check_processor_options(item, key)
+        # Qwen's processors take these two for areas. Only the model's own can tell, so it does.
+        for key in value.keys() - (_AREAS if name == "size" and value.keys() >= _AREAS else set()):
+            _check_processor_options(value[key], key)
     elif isinstance(value, list):
         for item in value:
             _check_processor_options(item, name)
-    # Qwen's processors count `longest_edge` as an area, but others would make an image that long.
-    elif value > _LARGEST_EDGE_OPTION and not re.search("pixels|rate", name):
+    elif (
+        not isinstance(value, str)
+        and value > limits.EDGE_OPTION
+        and not re.search("pixels|rate", name)
+    ):
         raise MediaError(
-            f"{name:.60} is over the limit of {_LARGEST_EDGE_OPTION}. "
-            "Lower it, or give an area as min_pixels or max_pixels."
+            f"{name:.60} is over the limit of {limits.EDGE_OPTION}. Lower it. An area goes in "
+            "min_pixels or max_pixels, or in a `size` with both shortest_edge and longest_edge."
         )
 
 

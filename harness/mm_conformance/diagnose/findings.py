@@ -29,6 +29,7 @@ _STAGE_SENTENCES = {
     "prompt": "the target builds another prompt",
     "encoder": "the fault is in the encoder",
     "language-model": "the fault is in the language model",
+    "routing": "the target sends tokens to other experts",
     "decode": "the fault is in decoding, after the prefill",
     "batch": "the fault is in batching",
     "cache": "earlier requests change the answer",
@@ -118,6 +119,8 @@ def _findings(cases: Sequence[CaseResult]) -> Iterator[Finding]:
             text += f": {HYPOTHESES[cause].sentence}"
         else:
             text += f": {_STAGE_SENTENCES[stage]}" if stage else ", at no stage that could be shown"
+            layers = [c.flaw.layer for c in members if c.flaw and c.flaw.layer is not None]
+            text += f", first in layer {min(layers)}" if layers and stage == "routing" else ""
             if ruled_out := sorted({name for case in members for name in case.ruled_out}):
                 text += f". Ruled out: {', '.join(ruled_out)}"
         yield Finding(text, target, stage, cause, tuple(case.id for case in members))

@@ -20,7 +20,7 @@ Observe = Callable[[str], Sequence[Judgement] | None]
 SHARED_PROBES = ("text", "text-prefill")
 # The fault is in the media's path: `media`, `encoder`, or where it joins the text.
 WITH_MEDIA = Located("", "a request without media conforms")
-_NUMERIC = ("error", "step", "choice", "not-finite")
+_NUMERIC = ("error", "step", "choice", "not-finite", "routing", "media-routing")
 _PREFILLED_STEPS = 3
 
 

@@ -32,10 +32,15 @@ def stage_from_answer(failing: Failing) -> Located | None:
         return None
     if judgement.has("token", "top-k"):
         return Located("output", "what it reports contradicts itself")
+    ordinary, first = floor_ratio(len(judgement.steps)), judgement.flaws[0]
+    if first.layer is not None:
+        # A fault before a router changes its choice too, but then the logprobs are off as well.
+        if first.kind == "routing" and (first.step is None or judgement.ratio <= ordinary):
+            return Located("routing", f"the first layer that routes otherwise is {first.layer}")
+        return None
     if judgement.answer.top_k < FEWEST_LOGPROBS:
         only_the_end = all(flaw.kind == "stop" for flaw in judgement.flaws)
         return Located("output", "only its ending is wrong") if only_the_end else None
-    ordinary = floor_ratio(len(judgement.steps))
     if not judgement.has("error", "step"):
         if judgement.ratio <= ordinary or all(flaw.kind == "stop" for flaw in judgement.flaws):
             return Located("output", "the model's own numbers agree with the reference's")

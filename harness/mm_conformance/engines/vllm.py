@@ -2,7 +2,9 @@
 
 import base64
 import dataclasses
+import gc
 import inspect
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +30,7 @@ from mm_conformance.protocol.query import Media, Query
 
 # Older releases reject a request with a ValueError.
 _REJECTION: type[Exception] = getattr(vllm_errors, "VLLMClientError", ValueError)
+_ROUTING = "enable_return_routed_experts"
 
 
 class VllmEngine:
@@ -42,7 +45,7 @@ class VllmEngine:
                 "Check the driver and the container's devices, or give --engine-python another."
             )
         self.prompter = Prompter(setup)
-        self.llm = _start({**self.defaults(), **setup.options})
+        self.llm, notes = self._started({**self.defaults(), **setup.options})
         config = self.llm.llm_engine.model_config
         self.top_k = (
             setup.top_k if config.max_logprobs < 0 else min(setup.top_k, config.max_logprobs)
@@ -55,7 +58,21 @@ class VllmEngine:
             takes_embeddings=True,
             decodes=("image", "audio"),
             resizer=self.prompter.resizer,
+            notes=notes,
         )
+
+    def _started(self, arguments: dict[str, Any]) -> tuple[Any, tuple[str, ...]]:
+        """A mixture of experts tells its routing, unless that rules out the user's settings."""
+        is_known = _ROUTING in {field.name for field in dataclasses.fields(vllm.EngineArgs)}
+        if not is_known or _ROUTING in arguments or not self.prompter.active_experts:
+            return _start(arguments), ()
+        try:
+            return _start({**arguments, _ROUTING: True}), ()
+        except Exception as error:
+            traceback.print_exc()
+            problem = " ".join(str(error.__cause__ or error).split())[:200]
+        gc.collect()
+        return _start(arguments), (f"vLLM does not start with {_ROUTING}: {problem}",)
 
     def device(self) -> str:
         return "rocm" if current_platform.is_rocm() else str(current_platform.device_type)
@@ -101,7 +118,10 @@ class VllmEngine:
             modality: _media_input(modality, query.media_of(modality))
             for modality in {item.modality for item in query.media}
         }
-        if self.prompter.is_encoder_decoder:
+        if self.prompter.profile.prompt_as_ids:
+            ids = self.prompter.encode([query])["input_ids"][0].tolist()
+            return {"prompt_token_ids": ids, "multi_modal_data": media}
+        if self.prompter.transcribes:
             return {
                 "encoder_prompt": {"prompt": "", "multi_modal_data": media},
                 "decoder_prompt": {"prompt_token_ids": self.prompter.token_ids(text)},
@@ -137,6 +157,7 @@ class VllmEngine:
             top_logprobs=logprobs.reshape(len(rows), width),
             first_token_seconds=getattr(output.metrics, "first_token_latency", None) or None,
             statistics={**times, "engine_steps": steps},
+            routing=getattr(completion, "routed_experts", None),
         )
 
     def _steps(self) -> float:

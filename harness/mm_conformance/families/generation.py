@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import transformers
 
 from mm_conformance.families.loading import forget_positions, moved
 from mm_conformance.families.prompting import Prompter
+from mm_conformance.families.routers import RoutingLog
 from mm_conformance.protocol.engine import Answer, Refusal
 from mm_conformance.protocol.greedy import Transcript
 from mm_conformance.protocol.query import Query
@@ -17,7 +19,7 @@ from mm_conformance.protocol.query import Query
 
 def generate(model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int) -> list[Answer]:
     answers: dict[int, Answer] = {}
-    shapes = [_batch_shape(query) for query in queries]
+    shapes = [_batch_shape(query, prompter) for query in queries]
     for shape in dict.fromkeys(shapes):
         rows = [row for row, other in enumerate(shapes) if other == shape]
         batch = _generate_batch(model, prompter, [queries[row] for row in rows], top_k)
@@ -25,11 +27,13 @@ def generate(model: Any, prompter: Prompter, queries: Sequence[Query], top_k: in
     return [answers[row] for row in range(len(queries))]
 
 
-def _batch_shape(query: Query) -> object:
+def _batch_shape(query: Query, prompter: Prompter) -> object:
     """Processors cannot batch requests that differ in this."""
     kinds = {(item.modality, item.embeddings is None) for item in query.media}
     frames = tuple(len(clip.data) for clip in query.media_of("video"))
-    return frozenset(kinds), frames, query.template, query.answer_start
+    sounds = query.media_of("audio") if prompter.profile.unmasked_sound else ()
+    lengths = frozenset(sound.data.shape[1] for sound in sounds)
+    return frozenset(kinds), frames, lengths, query.template, query.answer_start
 
 
 def _generate_batch(
@@ -38,14 +42,17 @@ def _generate_batch(
     embedding = model.get_input_embeddings().weight
     inputs = moved(prompter.encode(queries), embedding.device, embedding.dtype)
     ids = inputs["decoder_input_ids" if prompter.is_encoder_decoder else "input_ids"]
-    mask = inputs.get("attention_mask", torch.ones_like(ids)).bool()
+    is_padded = "attention_mask" in inputs and not prompter.is_encoder_decoder
+    mask = (inputs["attention_mask"] if is_padded else torch.ones_like(ids)).bool()
     transcripts = [
         Transcript(query, row[kept].tolist(), prompter.end_ids, top_k)
         for query, row, kept in zip(queries, ids, mask, strict=True)
     ]
     latest: list[Any] = []
+    log = RoutingLog(model)
 
     def keep_logits(_: Any, logits: Any) -> Any:
+        log.end_step()
         latest[:] = logits.float().cpu().numpy()
         return logits
 
@@ -62,8 +69,8 @@ def _generate_batch(
     )
     forget_positions(model)
     # Whisper's own `generate` rewrites the prompt and suppresses tokens.
-    owner = transformers.GenerationMixin if prompter.is_encoder_decoder else type(model)
-    with torch.no_grad(), _embeddings_in_place(model, prompter, queries, inputs):
+    owner = transformers.GenerationMixin if prompter.transcribes else type(model)
+    with torch.no_grad(), log.watching(), _embeddings_in_place(model, prompter, queries, inputs):
         owner.generate(
             model,
             **inputs,
@@ -71,7 +78,16 @@ def _generate_batch(
             logits_processor=transformers.LogitsProcessorList([keep_logits]),
             stopping_criteria=transformers.StoppingCriteriaList([have_stopped]),
         )
-    return [transcript.answer() for transcript in transcripts]
+    answers = [transcript.answer() for transcript in transcripts]
+    steps = max(len(answer.tokens) for answer in answers)
+    if (routing := log.of_batch(len(answers), ids.shape[1] + steps - 1)) is None:
+        return answers
+
+    def routed(answer: Answer, rows: Any, kept: Any) -> Answer:
+        prompt, rest = np.split(rows, [len(kept)])
+        return replace(answer, routing=np.vstack([prompt[kept], rest[: len(answer.tokens) - 1]]))
+
+    return list(map(routed, answers, routing, mask.cpu().numpy()))
 
 
 @contextlib.contextmanager

@@ -176,6 +176,9 @@ def _against_reference(
         ),
         weaknesses=tuple(sorted({name for each in judged for name in each.weaknesses})),
     )
+    if all(routers := [judgement.scores.routers for judgement in judged]):
+        is_replayed = all(each and each.is_replayed for each in routers)
+        result = replace(result, routing="replayed" if is_replayed else "black-box")
     if judged[index].flaws:
         result = replace(result, divergence=divergence(judged[index], index))
         return _failed(result, case, judged[index].flaws[0])

@@ -167,14 +167,22 @@ def noise_flaws(steps: Steps, bound: float, tolerance: float = 1.0) -> Iterator[
 
 
 def stop_flaws(
-    reference: Vector, twin: Vector | None, steps: Steps, bound: float, tolerance: float
+    reference: Vector,
+    twin: Vector | None,
+    flips: float,
+    steps: Steps,
+    bound: float,
+    tolerance: float,
 ) -> Iterator[Flaw]:
-    """For an answer that stopped without showing its end token: that is one more choice."""
+    """For an answer that stopped without showing its end token: that is one more choice.
+
+    `flips` is the noise that a mixture's routers can add there.
+    """
     after = reference[-1]
     gap = float(after.max() - after[END])
     table = reference if twin is None else twin
     here = bounded_floor(np.array([np.std((table[-1] - after)[BEST])]), bound)
-    if not gap <= _CHOICE * tolerance * max(here, bounded_floor(steps.floor, bound)):
+    if not gap <= _CHOICE * tolerance * max(here, flips, bounded_floor(steps.floor, bound)):
         yield Flaw(
             "stop",
             f"the answer stops after {len(steps)} tokens, where the reference puts the end "

@@ -68,6 +68,7 @@ def target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[st
     yield from subject.info.notes if subject.info else ()
     if precision.fp8_kv or precision.tf32:
         yield "The twins for fp8-kv and tf32 are unproven: they have only met an emulation."
+    yield from _routing_notes(subject, results)
     if idle := [r.id for r in results if r.depends_on_media is False and r.status == "pass"]:
         yield (
             f"On {label}, these would pass with blank media too, so they prove nothing about "
@@ -78,6 +79,19 @@ def target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[st
     accepted = Counter(name for r in results if r.status == "pass" for name in r.weaknesses)
     for name, count in accepted.items():
         yield f"Accepted for {count} of {label}'s cases: {WEAKNESSES[name]}."
+
+
+def _routing_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[str]:
+    if not subject.facts or not subject.facts.experts:
+        return
+    label, judged = subject.target.label, [r for r in results if r.text is not None]
+    ways = {
+        "replayed": f"{label} tells its routing, which the reference replayed and judged",
+        "black-box": f"{label} tells no routing that can be replayed, so near-ties were allowed for",
+        None: "The reference cannot follow this model's routers, so a near-tie may fail a case",
+    }
+    for way, count in Counter(result.routing for result in judged).items():
+        yield ways[way] + (f", in {count} of {len(judged)} cases." if count < len(judged) else ".")
 
 
 def _storage_note(storage: Storage) -> str:

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mm_conformance.judge import agreement, noise, structure
+from mm_conformance.judge import agreement, experts, noise, structure
 from mm_conformance.judge.verdicts import Candidate, Divergence, Flaw
 from mm_conformance.policy import Policy
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.reference import ModelFacts
-from mm_conformance.recording.entries import BEST, BEST_COUNT, TOP, Scores
+from mm_conformance.recording.entries import BEST, BEST_COUNT, TOP, Routers, Scores
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,24 @@ class Judgement:
         return self.error / self.floor
 
 
+@dataclass(frozen=True)
+class _Comparison:
+    """A reference and its twin: on the model's weights, or on the target's own."""
+
+    reference: noise.Vector
+    twin: noise.Vector | None
+    routers: Routers | None
+    precision: Precision
+    bound: float
+
+    def flips(self, answer: Answer) -> noise.Vector:
+        return experts.flips_floors(answer, self.reference, self.routers)
+
+    def steps(self, answer: Answer, scores: Scores, facts: ModelFacts) -> noise.Steps:
+        steps = noise.measure(answer, facts.end_ids, scores.ids, self.reference, self.twin)
+        return experts.allowing_for_flips(steps, self.flips(answer))
+
+
 def judge_request(
     answer: Answer,
     readings: Sequence[Scores],
@@ -75,11 +93,12 @@ def depends_on_media(judgement: Judgement, standard: Standard) -> bool | None:
     if scores.blank is None:
         return None
     # What blanking does to the reference is added to the tightest comparison that there is.
-    effect, own = scores.blank - scores.reference, scores.own is not None
-    reference = scores.reference if scores.own is None else scores.own
-    twin = scores.own_twin if own else scores.twin
-    tables = reference + effect, None if twin is None else twin + effect
+    effect = scores.blank - scores.reference
+    tightest = _comparisons(scores, standard.precision)[-1]
+    twin = None if tightest.twin is None else tightest.twin + effect
+    tables = tightest.reference + effect, twin
     steps = noise.measure(answer, standard.facts.end_ids, scores.ids, *tables)
+    steps = experts.allowing_for_flips(steps, tightest.flips(answer))
     return any(noise.noise_flaws(steps, judgement.bound, standard.policy.tolerance))
 
 
@@ -119,15 +138,29 @@ def reference_candidates(scores: Scores, step: int) -> tuple[Candidate, ...]:
     return tuple(Candidate(scores.piece(token), float(logprob)) for token, logprob in pairs)
 
 
+def _comparisons(scores: Scores, precision: Precision) -> list[_Comparison]:
+    """The tightest last."""
+
+    def at(precision: Precision) -> tuple[Precision, float]:
+        return precision, noise.floor_bound(precision, second_input=scores.second_input)
+
+    plain = _Comparison(scores.reference, scores.twin, scores.routers, *at(precision))
+    if scores.own is None:
+        return [plain]
+    unquantised = at(precision.without_quantised_weights())
+    return [plain, _Comparison(scores.own, scores.own_twin, scores.own_routers, *unquantised)]
+
+
 def _judge(
     answer: Answer, scores: Scores, max_tokens: int, ignore_eos: bool, standard: Standard
 ) -> Judgement:
-    facts, policy, precision = standard.facts, standard.policy, standard.precision
-    bound = noise.floor_bound(precision, second_input=scores.second_input)
-    steps = noise.measure(answer, facts.end_ids, scores.ids, scores.reference, scores.twin)
+    facts, policy = standard.facts, standard.policy
+    comparisons = _comparisons(scores, standard.precision)
+    steps, bound = comparisons[0].steps(answer, scores, facts), comparisons[0].bound
     flaws = [
         *structure.prompt_flaws(answer, scores, facts),
         *structure.answer_flaws(answer, max_tokens, ignore_eos, facts),
+        *experts.count_flaws(answer, facts),
     ]
     broken_reference = not np.isfinite(scores.reference[:, : TOP.start]).all()
     weaknesses = ["no-prompt-ids"] if answer.prompt_ids is None else []
@@ -135,24 +168,23 @@ def _judge(
         return Judgement(answer, scores, steps, bound, tuple(flaws), (), True)
 
     unseen = structure.stopped_unseen(answer, facts) and len(answer.tokens) < max_tokens
-    if unseen:
-        flaws += noise.stop_flaws(scores.reference, scores.twin, steps, bound, policy.tolerance)
-    if policy.check == "noise":
-        flaws += noise.noise_flaws(steps, bound, policy.tolerance)
-        at_bound = noise.is_at_bound(steps, bound)
-        if scores.own is not None:
-            unquantised = precision.without_quantised_weights()
-            tight_bound = noise.floor_bound(unquantised, second_input=scores.second_input)
-            tight = noise.measure(answer, facts.end_ids, scores.ids, scores.own, scores.own_twin)
-            if not flaws:
-                steps, bound = tight, tight_bound
-            measured = tight, tight_bound, policy.tolerance
-            ending = noise.stop_flaws(scores.own, scores.own_twin, *measured) if unseen else ()
-            for flaw in (*ending, *noise.noise_flaws(*measured)):
-                flaws.append(replace(flaw, text=f"against its own weights, {flaw.text}"))
-            at_bound = at_bound or noise.is_at_bound(tight, tight_bound)
-            precision = unquantised
-        weaknesses += ["coarse-floor"] * precision.is_coarse
+    is_by_noise, at_bound = policy.check == "noise", False
+    for each in comparisons if is_by_noise else comparisons[:1]:
+        is_own = each is not comparisons[0]
+        its_steps = each.steps(answer, scores, facts) if is_own else steps
+        if not flaws:
+            steps, bound = its_steps, each.bound
+        measured, found = (its_steps, each.bound, policy.tolerance), list[Flaw]()
+        if unseen:
+            flips = float(each.flips(answer)[-1])
+            found += noise.stop_flaws(each.reference, each.twin, flips, *measured)
+        found += noise.noise_flaws(*measured) if is_by_noise else ()
+        # Under every check, since replay would hide a broken router from any of them.
+        found += experts.routing_flaws(each.routers, scores.prompt_ids, facts, policy.tolerance)
+        flaws += (replace(f, text="against its own weights, " * is_own + f.text) for f in found)
+        at_bound = at_bound or noise.is_at_bound(its_steps, each.bound)
+    if is_by_noise:
+        weaknesses += ["coarse-floor"] * comparisons[-1].precision.is_coarse
         weaknesses += ["floor-at-bound"] * at_bound
         fewest = noise.FEWEST_LOGPROBS
     elif policy.check == "top-k":

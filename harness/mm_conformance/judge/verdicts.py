@@ -16,6 +16,7 @@ class Flaw:
     kind: str
     text: str
     step: int | None = None
+    layer: int | None = None
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ class CaseResult:
     failing_requests: tuple[int, ...] = ()
     target_failed: bool = False
     """The target crashed, hung or refused."""
+    routing: Literal["replayed", "black-box"] | None = None
+    """How a mixture of experts was judged."""
 
     @property
     def worst_noise(self) -> Noise | None:

@@ -125,6 +125,13 @@ class CheckMedia(Command[None]):
 
 
 @dataclass(frozen=True)
+class CheckItself(Command[int]):
+    """Of a built-in reference. The reply is its peak memory so far, in megabytes."""
+
+    query: Query
+
+
+@dataclass(frozen=True)
 class Embed(Command[dict[str, Array]]):
     query: Query
 

@@ -7,9 +7,10 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from mm_conformance.codec import IdTable, LogprobTable, MalformedError, from_data
+from mm_conformance.codec import Array, IdTable, LogprobTable, MalformedError, from_data
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Modality, Query
+from mm_conformance.protocol.routing import compact
 
 TOP_K = 10
 UNKNOWN = "unknown"
@@ -92,8 +93,16 @@ class Answer:
     """What the engine says about scheduling. Recorded, and never judged."""
     prompt_length: int | None = None
     """For an engine that counts its prompt's tokens, and does not give them."""
+    routing: Array | None = None
+    """For a mixture of experts: the ids that each token took, as (tokens, layers, experts).
+
+    The tokens are the prompt's and the answer's, with or without the last. The layers are all of
+    the language model's, or those that have experts.
+    """
 
     def __post_init__(self) -> None:
+        if self.routing is not None:
+            object.__setattr__(self, "routing", compact(self.routing))
         shape = self.top_ids.shape
         if shape != self.top_logprobs.shape or (self.top_ids.size and shape[0] != len(self.tokens)):
             raise ValueError("top_ids and top_logprobs must each have one row for each token")

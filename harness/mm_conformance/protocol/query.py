@@ -53,6 +53,8 @@ class Query:
     """Text that the answer already begins with."""
     date: str | None = None
     """The run's date in ISO form, for a chat template that prints one."""
+    placeholder: str | None = None
+    """Stands for each piece of media, in place of what the model's template writes."""
 
     def media_of(self, modality: Modality) -> list[Media]:
         return [item for item in self.media if item.modality == modality]

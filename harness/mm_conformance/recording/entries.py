@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from mm_conformance.cases.model import Asset, Case
-from mm_conformance.codec import IdTable, LogprobTable
+from mm_conformance.codec import Array, IdTable, LogprobTable
 from mm_conformance.config import Config
 from mm_conformance.protocol.engine import Answer, EngineInfo
 from mm_conformance.protocol.reference import ModelFacts
@@ -19,6 +19,25 @@ BEST_COUNT = BEST.stop - BEST.start
 
 
 During = Literal["loading", "warming up", "the diagnosis", "shutting down"]
+
+
+@dataclass(frozen=True)
+class Routers:
+    """A reference's routers on one answer: a row for each token, a column for each of them."""
+
+    is_replayed: bool
+    """They took the target's experts, and so did the twin's."""
+    leads: Array
+    """How far the best expert that was left out lies above the worst that was taken."""
+    noise: Array
+    """The twin's leads, less those."""
+    flipped: LogprobTable | None = None
+    """Without replay: the reference's logprobs again, with every near-tie gone the other way."""
+
+    def __post_init__(self) -> None:
+        is_table = self.leads.ndim == 2 and self.leads.size and self.leads.shape == self.noise.shape
+        if not is_table or {self.leads.dtype.kind, self.noise.dtype.kind} != {"f"}:
+            raise ValueError("the routers' leads and noise are no like tables of numbers")
 
 
 @dataclass(frozen=True)
@@ -48,9 +67,16 @@ class Scores:
     """How many tokens the reference puts above the target's, and last above the end token."""
     date: str | None = None
     """The date in the prompt, if it has one."""
+    routers: Routers | None = None
+    own_routers: Routers | None = None
+    """For a mixture of experts: those of `reference`, and those of `own`."""
 
     def __post_init__(self) -> None:
-        tables = (self.reference, self.twin, self.own, self.own_twin, self.blank)
+        routers = [each for each in (self.routers, self.own_routers) if each]
+        tables = [self.reference, self.twin, self.own, self.own_twin, self.blank]
+        tables += [each.flipped for each in routers]
+        if any(len(each.leads) != len(self.prompt_ids) + len(self.ids) - 1 for each in routers):
+            raise ValueError("the routers need a row for each token")
         if any(table is not None and table.shape != self.ids.shape for table in tables):
             raise ValueError("the tables of a score differ in shape")
         if len(self.ranks) not in (0, len(self.ids)):

@@ -10,6 +10,7 @@ import torch
 
 from mm_conformance.capacity import free_memory
 from mm_conformance.families.loading import (
+    adapted,
     auto_class,
     load_reporting,
     naming_wrong_options,
@@ -68,6 +69,7 @@ def plan_loading(setup: Setup, prompter: Prompter) -> Loading:
     stored = take_format(setup, config)
     with torch.device("meta"):
         outline = auto_class(config).from_config(config, trust_remote_code=setup.trust_remote_code)
+    adapted(outline, prompter)
     free = setup.most_bytes - _LIBRARY_BYTES if setup.most_bytes else free_memory() or math.inf
     free = min(free, free_on(device))
     is_streamed = outline.num_parameters() * _RESIDENT_BYTES > free
@@ -137,7 +139,7 @@ def _on_disk(loading: Loading) -> tuple[Any, dict[str, Any]]:
         )
     if loading.stored:
         report["unexpected_keys"] = without_idle_biases(report["unexpected_keys"], tensors)
-    return model.eval(), report
+    return adapted(model.eval(), loading.prompter), report
 
 
 def _checked(loading: Loading, model: Any, report: dict[str, Any]) -> tuple[Any, list[str]]:

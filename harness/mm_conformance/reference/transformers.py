@@ -17,10 +17,19 @@ from mm_conformance.codec import Array, IdTable, digest
 from mm_conformance.families.devices import devices_of, dtype_of
 from mm_conformance.families.generation import generate
 from mm_conformance.families.loading import moved
-from mm_conformance.protocol.engine import TOP_K, Answer, EngineInfo, Refusal, Setup, versions_of
+from mm_conformance.families.routers import choosing
+from mm_conformance.protocol.engine import (
+    TOP_K,
+    Answer,
+    EngineInfo,
+    Refusal,
+    Setup,
+    SetupError,
+    versions_of,
+)
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Query
-from mm_conformance.protocol.reference import Job, Scored
+from mm_conformance.protocol.reference import Job, Scored, UnfitError
 from mm_conformance.reference import forward
 from mm_conformance.reference.arithmetic import Arithmetic
 from mm_conformance.reference.facts import model_facts, version_warnings
@@ -29,6 +38,8 @@ from mm_conformance.reference.loading import load, plan_loading
 from mm_conformance.reference.memo import EncoderMemo
 from mm_conformance.reference.prompted import PromptedReference
 from mm_conformance.reference.recent import Recent
+from mm_conformance.reference.routing import Routers, experts_of
+from mm_conformance.reference.self_check import few_layers
 from mm_conformance.reference.shelf import Shelf
 from mm_conformance.reference.sweep import Sweep, begin_again
 from mm_conformance.reference.twin import build_twin
@@ -73,7 +84,11 @@ class TransformersReference(PromptedReference):
             notes=(*version_warnings(), *notes),
         )
         facts = model_facts(prompter, self.model.get_output_embeddings().out_features)
-        self.facts = replace(facts, storage=loading.stored.storage if loading.stored else None)
+        self.facts = replace(
+            facts,
+            storage=loading.stored.storage if loading.stored else None,
+            experts=experts_of(self.model, prompter.active_experts),
+        )
 
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
         def answer(query: Query) -> Answer:
@@ -85,6 +100,18 @@ class TransformersReference(PromptedReference):
                 return generate(self.model, self.prompter, [query], TOP_K)[0]
 
         return [self._alone(functools.partial(answer, query)) for query in queries]
+
+    def check_itself(self, query: Query) -> None:
+        if not self._sweep_bytes:
+            return super().check_itself(query)
+        try:
+            with few_layers(self.model, self.prompter.text_config.num_hidden_layers):
+                return super().check_itself(query)
+        except SetupError:  # It may only be that this model cannot do with fewer.
+            pass
+        finally:
+            self._prefixes = Recent(_PREFIX_BYTES)
+        return super().check_itself(query)
 
     def score(self, job: Job, ids: IdTable) -> Scored:
         return next(self.score_all([job]))(ids)
@@ -122,7 +149,7 @@ class TransformersReference(PromptedReference):
         """
         try:
             inputs = self.prompter.encode([job.query])
-        except (Refusal, ValueError):  # The pass itself raises that again.
+        except (Refusal, UnfitError, ValueError):  # The pass itself raises that again.
             return 0
         config, rows = self.prompter.text_config, len(job.tokens) + 1
         tokens = inputs[forward.prompt_key(inputs)].shape[1] + rows
@@ -134,15 +161,19 @@ class TransformersReference(PromptedReference):
             held += 20 * sum(each.nbytes for each in tensors if each.is_floating_point())
         return int(20 * tokens * widest + held)
 
-    def logits(self, job: Job, inputs: dict[str, Any]) -> Any:
+    def logits(self, job: Job, inputs: dict[str, Any], routers: Routers | None) -> Any:
         label = digest([job.precision, job.weights and Path(job.weights).name])
         model = self._variant(job, label)
         if self._sweep_bytes:
             # Passes put hooks and state on the model, so each of a sweep has its own outline.
             model = copy.deepcopy(model, {id(model.config): model.config})
-        length = self._shared_length(inputs)
+        length = 0 if routers else self._shared_length(inputs)
         inputs = moved(inputs, self._device, getattr(torch, job.precision.dtype))
-        with self._memo.serving(model, label), self._arithmetic(model, job.precision):
+        with (
+            self._memo.serving(model, label),
+            self._arithmetic(model, job.precision),
+            choosing(model, routers.choose) if routers else contextlib.nullcontext(),
+        ):
             if length:
                 start = inputs["input_ids"][0, :length].tolist()
                 key = digest([start, _media_key(job)])
@@ -209,4 +240,4 @@ def _media_key(job: Job) -> str:
     """Equal for jobs whose media is encoded alike."""
     query = job.query
     media = Query((), query.media, processor_options=query.processor_options, tiles=query.tiles)
-    return digest(replace(job, tokens=(), query=media))
+    return digest(replace(job, tokens=(), query=media, routing=None, flips=()))

@@ -57,6 +57,7 @@ def _case(case: CaseResult, context: Context) -> dict[str, Any]:
         "reference_text": case.reference_text,
         "depends_on_media": case.depends_on_media,
         "deterministic": case.deterministic,
+        "routing": case.routing,
         "weaknesses": case.weaknesses,
         "timing": to_data(case.timing, json_leaf),
         "repeat": context.repeat_command(case) if case.status in BAD_STATUSES else None,

@@ -32,6 +32,7 @@ from mm_conformance.run.score.cases import ScoringQueue
 from mm_conformance.run.score.forecast import foresee
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.score.relocation import cases_on_this_machine
+from mm_conformance.run.score.self_check import check_itself
 from mm_conformance.run.scoreboard import Scoreboard
 from mm_conformance.run.session import Session, may_overlap
 from mm_conformance.run.stopwatch import Stopwatch
@@ -56,6 +57,8 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Report
                 plan = _with_the_model(session, plan, reference, is_needed)
                 if is_needed:
                     foresee(session, reference, plan.cases)
+                    if check_itself(session, reference, plan.cases):
+                        reference.release()
             recording = beginning.begin(session, plan, reference if is_needed else None, resume)
         with _partial_results(session, recording, problems, stopwatch, reference):
             with stopwatch.timing("reference"):
@@ -92,6 +95,7 @@ def score(session: Session, source: Recording) -> Reported:
             if is_needed:
                 with stopwatch.timing("reference"):
                     foresee(session, reference, cases)
+                    check_itself(session, reference, cases)
             scorer = reference if is_needed else None
             recording = beginning.for_scoring(session, source, cases, scorer)
         board = Scoreboard(session, recording)

@@ -17,7 +17,7 @@ import numpy as np
 from mm_conformance.protocol import commands
 from mm_conformance.protocol.commands import Command, Computed
 from mm_conformance.protocol.engine import Refusal, SetupError
-from mm_conformance.protocol.reference import TooLongError
+from mm_conformance.protocol.reference import UnfitError
 from mm_conformance.worker.adapters import make_importable
 from mm_conformance.worker.code import loaded_code, loaded_files, reference_code
 from mm_conformance.worker.reads import settings_files, watching
@@ -26,6 +26,7 @@ from mm_conformance.worker.spinning import spin_longer_if_undisturbed
 _REFERENCE_LIBRARIES = (
     *("torch", "torchvision", "transformers", "tokenizers", "ibm-fms", "fms"),
     *("numpy", "pillow", "jinja2", "num2words", "compressed-tensors", "bitsandbytes"),
+    *("torchaudio", "mistral-common"),
 )
 
 
@@ -76,6 +77,9 @@ class Host:
                 return adapter.prompt_ids(query)
             case commands.CheckMedia(query):
                 getattr(adapter, "check", lambda _: None)(query)
+            case commands.CheckItself(query):
+                adapter.check_itself(query)
+                return _peak_megabytes()
             case commands.Embed(query):
                 return adapter.embed(query)
             case commands.Score():
@@ -88,7 +92,7 @@ class Host:
 def describe_error(error: Exception, *, loading: bool) -> tuple[str, str]:
     if isinstance(error, SetupError):
         return "usage", str(error)
-    if isinstance(error, TooLongError):
+    if isinstance(error, UnfitError):
         return "input", str(error)
     if loading and isinstance(error, ModuleNotFoundError):
         return "missing", (error.name or "").partition(".")[0] or str(error)
@@ -167,5 +171,8 @@ def _score(adapter: Any, command: commands.Score) -> Iterator[Computed]:
             yield Computed(index, None, kind, message)
         else:
             kept[index] = scored.ids
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000
-            yield Computed(index, scored, peak_megabytes=peak)
+            yield Computed(index, scored, peak_megabytes=_peak_megabytes())
+
+
+def _peak_megabytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000

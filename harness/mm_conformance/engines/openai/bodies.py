@@ -53,8 +53,7 @@ def transcription_fields(query: Query, token_limit: int) -> dict[str, Any]:
         raise Refusal("a transcription endpoint takes no `prompt_template` and no `ignore_eos`")
     if len(query.media) != 1:
         raise Refusal("a transcription endpoint takes exactly one sound a request")
-    # English, as in the reference's prompt.
-    return {"language": "en", "max_completion_tokens": token_limit, **_PLAIN_GREEDY}
+    return {"max_completion_tokens": token_limit, **_PLAIN_GREEDY}
 
 
 def form(fields: dict[str, Any], sound: Media) -> tuple[bytes, str]:

@@ -10,6 +10,7 @@ from typing import Any
 from mm_conformance.engines.openai import bodies, replies, server
 from mm_conformance.engines.openai.client import Client, ServerError
 from mm_conformance.engines.ports import LOOPBACK, free_port
+from mm_conformance.families.options import speech
 from mm_conformance.families.prompting import Prompter
 from mm_conformance.protocol.engine import (
     UNKNOWN,
@@ -59,7 +60,7 @@ class OpenAiEngine:
         )
 
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
-        answer = self._transcribe if self._prompter.is_encoder_decoder else self._chat
+        answer = self._transcribe if self._prompter.transcribes else self._chat
         with ThreadPoolExecutor(len(queries)) as pool:
             return list(pool.map(answer, queries))
 
@@ -77,9 +78,12 @@ class OpenAiEngine:
         return replies.chat_answer(replies.collect(events), self._vocabulary, self._top_k)
 
     def _transcribe(self, query: Query) -> Answer:
+        asked = speech(query, self._prompter.tokenizer)
         fields = bodies.transcription_fields(query, query.max_tokens + _SPARE_TOKENS)
+        fields["language"] = asked["language"]
+        path = "audio/translations" if asked["task"] == "translate" else "audio/transcriptions"
         body, content_type = bodies.form(self._completed(fields), query.media[0])
-        (reply,) = self._client.post("audio/transcriptions", body, content_type)
+        (reply,) = self._client.post(path, body, content_type)
         return replies.transcription_answer(reply["text"], query, self._vocabulary)
 
     def _completed(self, body: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,15 @@ from numpy.typing import NDArray
 from mm_conformance.protocol.commands import Computed
 from mm_conformance.protocol.reference import Job, Pass, Scored
 from mm_conformance.recording.entries import BEST_COUNT
+from mm_conformance.run.score.flips import flipped_jobs
 from mm_conformance.run.score.plan import Passes, Role
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.worker.client import WorkerError
 
 _log = logging.getLogger(__name__)
-# A pass that is asked before its reference's best ids are known may need a second round.
-_ROUNDS = 3
+# A pass that is asked before its reference's best ids are known may need a second round, and the
+# near-ties of a mixture of experts one more.
+_ROUNDS = 4
 
 
 @dataclass(frozen=True)
@@ -50,32 +52,44 @@ def compute(
     `on_outcome` must not ask the reference's worker, which is busy. If that dies, this raises, and
     the first with no outcome yet is what it was working on.
     """
-    keys = [
-        {role: reference.key(job) for role, job in [(None, each.reference), *each.others.items()]}
-        for each in planned
-    ]
     known: dict[str, Scored | WorkerError | None] = {}
+    planned, keys = list(planned), list[dict[Role | None, str]]()
     given = 0
+
+    def look_up(passes: Passes) -> dict[Role | None, str]:
+        jobs = [(None, passes.reference), *passes.others.items()]
+        found = {role: reference.key(job) for role, job in jobs}
+        known.update({k: reference.remembered(k) for k in found.values() if k not in known})
+        return found
+
+    def outcome_of(index: int) -> Outcome | None:
+        found = _outcome(planned[index], keys[index], known)
+        if not isinstance(found, Tables):
+            return found
+        if not (more := flipped_jobs(planned[index], found.reference, found.others)):
+            return found
+        planned[index] = replace(planned[index], others={**planned[index].others, **more})
+        keys[index] = look_up(planned[index])
+        return outcome_of(index)
 
     def give_those_that_are_ready() -> None:
         nonlocal given
-        while given < len(planned) and (ready := _outcome(planned[given], keys[given], known)):
+        while given < len(planned) and (ready := outcome_of(given)):
             given += 1
             on_outcome(given - 1, ready)
 
-    for key in dict.fromkeys(key for each in keys for key in each.values()):
-        known[key] = reference.remembered(key)
+    keys += map(look_up, planned)
     hits = sum(scored is not None for scored in known.values())
     _log.debug("%d passes are wanted, and %d of them are in the cache", len(known), hits)
     for _ in range(_ROUNDS):
         give_those_that_are_ready()
-        if given == len(planned):
+        if not (left := [n for n in range(given, len(planned)) if not outcome_of(n)]):
             return
-        misses = _misses(planned[given:], keys[given:], known)
+        misses = _misses([planned[n] for n in left], [keys[n] for n in left], known)
         _ask(reference, misses, known, give_those_that_are_ready)
     for index in range(given, len(planned)):
         wrong = WorkerError("refusal", "its scores are not those that were asked for")
-        on_outcome(index, _outcome(planned[index], keys[index], known) or wrong)
+        on_outcome(index, outcome_of(index) or wrong)
 
 
 def compute_one(reference: CachedReference, passes: Passes) -> Tables:

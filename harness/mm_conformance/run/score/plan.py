@@ -15,8 +15,8 @@ from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import Job
 from mm_conformance.recording.entries import ReferenceLoaded
 
-Role = Literal["twin", "own", "own_twin", "blank"]
-"""Named as the tables of a `Scores` are."""
+Role = Literal["twin", "own", "own_twin", "blank", "flipped", "own_flipped"]
+"""Named after the tables of a `Scores`."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Passes:
     others: dict[Role, Job] = field(default_factory=dict)
     """They are wanted at the reference's best ids too."""
     second_input: bool = False
+    has_floor: bool = False
+    """The answer will be judged by these, so they must come to hold all that its floor needs."""
 
     @property
     def media_bytes(self) -> int:
@@ -64,7 +66,7 @@ class Pairing:
         return [replace(each, others={**each.others, "blank": blank}) for each in planned]
 
     def job(self, query: Query, answer: Answer) -> Job:
-        return Job(query, tuple(self.in_vocabulary(answer.tokens).tolist()))
+        return Job(query, tuple(self.in_vocabulary(answer.tokens).tolist()), routing=answer.routing)
 
     def alone(self, job: Job, answer: Answer) -> Passes:
         facts, rows = self.reference.facts, len(job.tokens) + 1
@@ -88,7 +90,8 @@ class Pairing:
             plain = precision.without_quantised_weights()
             others["own_twin"] = replace(twin, precision=plain, weights=self.weights)
         others = {role: self.at_model_rate(other) for role, other in others.items()}
-        return replace(self.alone(job, answer), others=others, second_input=twin is not job)
+        alone = self.alone(job, answer)
+        return replace(alone, others=others, second_input=twin is not job, has_floor=True)
 
     def at_model_rate(self, job: Job, *, second_resampler: bool = False) -> Job:
         rate = self.reference.facts.audio_rate

@@ -13,6 +13,7 @@ import numpy as np
 from mm_conformance.codec import Array, MalformedError, digest, from_data, to_data
 from mm_conformance.config import SELF_REFERENCE
 from mm_conformance.protocol.commands import (
+    CheckItself,
     CheckMedia,
     Command,
     Computed,
@@ -31,7 +32,7 @@ from mm_conformance.protocol.commands import (
 from mm_conformance.protocol.device_names import same_device
 from mm_conformance.protocol.engine import Answer, EngineInfo, Setup
 from mm_conformance.protocol.query import Media, Message, Query
-from mm_conformance.protocol.reference import Forecast, Job, Pass, Scored
+from mm_conformance.protocol.reference import CHECK_ITSELF, Forecast, Job, Pass, Scored
 from mm_conformance.recording.entries import ReferenceLoaded
 from mm_conformance.recording.manifest import Manifest, of_files, of_reference
 from mm_conformance.run.identity import ModelFiles, changed_under_way, hashes_of, hub_commit
@@ -141,6 +142,10 @@ class CachedReference:
             self._ask(CheckMedia(self._content(query)))
             self._session.cache.put(key, {})
 
+    def check_itself(self, query: Query) -> int:
+        """Past the cache. Returns the megabytes that the reference has come to hold."""
+        return self._ask(CheckItself(self._content(query)))
+
     def embed(self, item: Media, query: Query) -> dict[str, Array]:
         alone = Query(
             (Message("user", (0, "")),),
@@ -194,12 +199,12 @@ class CachedReference:
 
     @property
     def _setup(self) -> Setup:
-        config = self._config
+        config, own = self._config, [CHECK_ITSELF] * self.is_built_in
         return Setup(
             config.model,
             hub_commit(self.identity),
             config.reference_device,
-            options=config.reference_options,
+            options={n: value for n, value in config.reference_options.items() if n not in own},
             trust_remote_code=config.trust_remote_code,
             layers=config.layers,
             most_bytes=int(1e9 * (config.reference_gigabytes or 0)) or None,
