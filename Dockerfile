@@ -1,6 +1,6 @@
 # Bare, this image tests transformers on the CPU. With BASE_IMAGE it is a layer on an engine's
 # image, whose Python is the target. See docs/container.md.
-# The launcher builds through the Docker API, so this file uses no BuildKit syntax.
+# The launcher builds the bare image through the Docker API, so this file uses no BuildKit syntax.
 ARG PYTHON_IMAGE=docker.io/library/python:3.12-slim
 ARG BASE_IMAGE
 FROM ${BASE_IMAGE:-$PYTHON_IMAGE}
@@ -17,14 +17,7 @@ COPY scripts/install-into scripts/install-reference /opt/mm-conformance/scripts/
 RUN sh /opt/mm-conformance/scripts/install-reference /opt/mm-conformance/env "$TORCH_INDEX_URL"
 
 COPY . /opt/mm-conformance/source/
-# Vendors' images put their stack on PYTHONPATH. The target needs that; -I keeps it from
-# the harness and the reference.
-RUN cd /opt/mm-conformance \
-    && sh scripts/install-into env './source[transformers]' \
-    && env/bin/python -I -m compileall -q env/lib/*/site-packages/mm_conformance \
-    && printf '#!/bin/sh\nexec %s/env/bin/python -I "$@"\n' "$PWD" > python \
-    && printf '#!/bin/sh\nexec %s/python -m mm_conformance "$@"\n' "$PWD" > mm-conformance \
-    && chmod 755 python mm-conformance \
+RUN sh /opt/mm-conformance/source/scripts/install-harness /opt/mm-conformance /opt/mm-conformance/source \
     && mkdir -p /home/mm-conformance /checkout \
     && chmod 1777 /home/mm-conformance /checkout
 
@@ -34,6 +27,7 @@ ARG BASE_PYTHON=python3
 ENV HOME=/home/mm-conformance \
     USER=mm-conformance \
     MM_CONFORMANCE_ENGINE_PYTHON=${BASE_IMAGE:+$BASE_PYTHON} \
+    MM_CONFORMANCE_IMAGES_THREADS=$OMP_NUM_THREADS \
     MM_CONFORMANCE_REFERENCE_PYTHON=/opt/mm-conformance/python
 WORKDIR /checkout
 ENTRYPOINT ["/opt/mm-conformance/mm-conformance"]

@@ -52,7 +52,9 @@ inputs:
   image:
     description: A ready mm-conformance image to run.
   base-image:
-    description: An image with the engine, to build on. With neither image, the action runs in place.
+    description: An image with the engine, to run in. With neither image, the action runs in place.
+  setup:
+    description: Commands that install the code under review, such as `pip install -e .`. They run in the target's environment, on a copy of the checkout.
   docker-args:
     description: More `docker run` flags.
   preset:
@@ -71,6 +73,8 @@ inputs:
   matrix:
     description: The job's matrix values, as JSON, which tell its row from the others. Leave it as it is.
     default: ${{ toJSON(matrix) }}
+  artifact:
+    description: The name under which a later step uploads the reports. The comment then links to it.
   publish:
     description: "all, comment, check or none. Default: all, but none for a shard or for record."
   github-token:
@@ -138,6 +142,7 @@ runs:
         INPUT_RECORDINGS: ${{ inputs.recordings }}
         INPUT_IMAGE: ${{ inputs.image }}
         INPUT_BASE_IMAGE: ${{ inputs.base-image }}
+        INPUT_SETUP: ${{ inputs.setup }}
         INPUT_DOCKER_ARGS: ${{ inputs.docker-args }}
         INPUT_PRESET: ${{ inputs.preset }}
         INPUT_PULL: ${{ inputs.pull }}
@@ -146,6 +151,7 @@ runs:
         INPUT_BASELINE: ${{ inputs.baseline }}
         INPUT_NAME: ${{ inputs.name }}
         INPUT_MATRIX: ${{ inputs.matrix }}
+        INPUT_ARTIFACT: ${{ inputs.artifact }}
         INPUT_PUBLISH: ${{ inputs.publish }}
 
     - name: Clean up and publish
@@ -158,6 +164,7 @@ runs:
         GITHUB_TOKEN: ${{ inputs.github-token }}
         INPUT_OUT: ${{ inputs.out }}
         INPUT_BASELINE: ${{ inputs.baseline }}
+        INPUT_ARTIFACT: ${{ inputs.artifact }}
         INPUT_VERDICT: ${{ steps.run.outputs.verdict }}
         INPUT_NAME: ${{ steps.run.outputs.name }}
         INPUT_ORIGIN: ${{ steps.run.outputs.origin }}

@@ -1,3 +1,3 @@
 # The labels that the example workflows use.
 self-hosted-runner:
-  labels: [cuda, rocm]
+  labels: [ascend, cuda, rocm]

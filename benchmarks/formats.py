@@ -79,7 +79,7 @@ def main(names: tuple[str, ...], work: Path) -> None:
         own = [name for name in sources if sources[name] == source]
         checkpoints.write(ROOT / ".venvs/quantisers/bin/python", source, Path(), own)
     click.echo("| Format | Floor | Healthy | Scales at 7/8 | vLLM |\n" + "| --- " * 5 + "|")
-    with closing(Workers()) as workers:
+    with closing(Workers(Path("logs"))) as workers:
         for name, source in sources.items():
             files = [Path(name, run, "results.json") for run in ("healthy", "vllm")]
             if not files[1].exists():

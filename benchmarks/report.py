@@ -43,7 +43,7 @@ def _pictures(count: int) -> list[tuple[str, ...]]:
     names = ("coffee.jpg", "chelsea.jpg", "rocket.jpg")
     photographs = [np.asarray(Image.open(bundled_root() / "assets" / name)) for name in names]
     shifted = (np.roll(photographs[n % len(names)], n // len(names), 1) for n in range(count))
-    return [preview(Media("image", pixels)) for pixels in shifted]
+    return [preview(Media("image", pixels))[0] for pixels in shifted]
 
 
 def _multiply(source: Recording, count: int, pictures: list[tuple[str, ...]], path: Path) -> None:

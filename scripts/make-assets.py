@@ -23,6 +23,8 @@ import soxr
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageEnhance, ImageFont
 
+from mm_conformance.media.decode import decode
+
 PHOTOGRAPHS = {
     "astronaut": "astronaut.png",
     "brick": "brick.png",
@@ -262,6 +264,32 @@ def save_sounds(folder: Path) -> None:
     save_sound([left, right], folder / "stereo-48k.flac", 48000)
 
 
+def save_look_alikes(folder: Path) -> None:
+    """Each has the very bytes of another asset, or nearly, and is not the same input."""
+    wide = Image.open(folder / "chelsea.jpg").convert("RGB").resize((192, 128))
+    wide.save(folder / "alike-wide.png", optimize=True)
+    Image.frombytes("RGB", (128, 192), wide.tobytes()).save(folder / "alike-tall.png")
+    ImageDraw.Draw(wide).ellipse((56, 24, 136, 104), COLOURS["blue"])
+    wide.save(folder / "alike-marked.png", optimize=True)
+    with wave.open(str(folder / "phone-8k.wav")) as slow:
+        samples = slow.readframes(slow.getnframes())
+    with wave.open(str(folder / "alike-12k.wav"), "wb") as fast:
+        fast.setparams((1, 2, 12000, 0, "NONE", ""))
+        fast.writeframes(samples)
+
+
+def save_long_sounds(folder: Path) -> None:
+    """Past one window of 30 seconds and past two, with words to the end."""
+    names = ("harbour-16k.flac", "weather-16k.wav", "train-22k.wav", "library-44k.mp3")
+    sounds = [
+        decode((folder / name).read_bytes(), None) for name in (*names, "to-the-end-16k.flac")
+    ]
+    speech = np.concatenate([soxr.resample(each.data[0], each.rate, 16000) for each in sounds])
+    for seconds in (36, 67):
+        samples = np.resize(speech[::-1], 16000 * seconds)[::-1].copy()
+        save_sound([samples], folder / f"long-{seconds}s.mp3", 16000, pause=0)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photographs", type=Path, help="scikit-image's skimage/data folder")
@@ -277,6 +305,8 @@ def main() -> None:
     save_sideways(photos["rocket"], folder / "exif-6.jpg")
     save_videos(photos, folder)
     save_sounds(folder)
+    save_look_alikes(folder)
+    save_long_sounds(folder)
 
 
 if __name__ == "__main__":

@@ -35,13 +35,20 @@ def _command(name: str, command: click.Command) -> Iterator[str]:
     yield from (f"## {name}", "", f"`mm-conformance {name} {usage}`", "")
     for paragraph in inspect.cleandoc(command.help or "").split("\n\n"):
         is_example = paragraph.startswith("\b\n")
-        yield f"```\n{paragraph[2:]}\n```\n" if is_example else f"{paragraph}\n"
+        yield from () if is_example else [f"{paragraph}\n"]
     flags, of_run = _flags(command), _flags(main.commands["run"])
     shared = [flag for flag in flags if name != "run" and flags[flag] == of_run.get(flag)]
     if own := [row for flag, row in flags.items() if flag not in shared]:
         yield from _table(("Flag", "Meaning"), own)
     if shared:
-        yield from (f"As for [run](#run): {', '.join(f'`{flag}`' for flag in shared)}.", "")
+        lacking = [flag for flag in of_run if flag not in flags]
+        words = (
+            "The flags of [run](#run), but for"
+            if len(lacking) < len(shared)
+            else "As for [run](#run):"
+        )
+        names = ", ".join(f"`{flag}`" for flag in min(shared, lacking, key=len))
+        yield from (f"{words} {names}.", "")
 
 
 def _action(title: str, file: str) -> Iterator[str]:
@@ -62,7 +69,10 @@ def _default(value: str) -> str:
 
 def _page() -> Iterator[str]:
     yield from ("# Commands, flags and inputs", "")
-    yield from ("Made by `python scripts/make-reference.py > docs/reference.md`.", "")
+    yield from (
+        "Made by `python scripts/make-reference.py > docs/reference.md`. `--help` has examples.",
+        "",
+    )
     for name, command in main.commands.items():
         yield from () if command.hidden else _command(name, command)
     for title, file in _ACTIONS.items():

@@ -4,6 +4,8 @@ import functools
 import os
 import shutil
 import subprocess
+import tempfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -59,11 +61,32 @@ def _build(stack):
         missing(f"the {stack} environment cannot be built:\n{done.stderr[-2000:]}")
 
 
+@functools.cache
 def downloaded(model):
     """The model's folder in the Hugging Face cache."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, model_info
 
-    return Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+    # By name, since a mirror may not list a model's tree before it has served a file of it.
+    names = (file.rfilename for file in model_info(model).siblings)
+    for name in (name for name in names if name.endswith((".json", ".txt", ".safetensors"))):
+        hf_hub_download(model, name)
+    return Path(hf_hub_download(model, "config.json")).parent
+
+
+def sources_of(requirement):
+    """The folder with the Python files of a release, such as `vllm==0.17.1`."""
+    folder = ROOT / ".venvs/sources" / requirement.replace("==", "-")
+    if not folder.exists():
+        with tempfile.TemporaryDirectory() as downloads:
+            command = [ROOT / ".venvs/uv/bin/pip", "download", "--no-deps", "--only-binary=:all:"]
+            done = subprocess.run([*command, "--dest", downloads, requirement], capture_output=True)
+            if done.returncode:
+                missing(f"{requirement} cannot be downloaded:\n{done.stderr[-1000:]}")
+            with zipfile.ZipFile(next(Path(downloads).iterdir())) as wheel:
+                files = [name for name in wheel.namelist() if name.endswith(".py")]
+                wheel.extractall(draft := folder.with_name(f"{folder.name}.part"), files)
+            draft.rename(folder)
+    return folder
 
 
 def vllm_flags(*, one_process=True):

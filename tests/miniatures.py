@@ -26,7 +26,7 @@ def qwen2_vl(folder):
     import transformers as t
 
     names = ["vision_start", "vision_end", "image_pad", "video_pad"]
-    tokenizer = _tokenizer([f"<|{name}|>" for name in names])
+    tokenizer = smollm2_tokenizer([f"<|{name}|>" for name in names])
     start, end, image, video = (tokenizer.convert_tokens_to_ids(f"<|{n}|>") for n in names)
     rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [8, 12, 12]}
     config = t.Qwen2VLConfig(
@@ -42,43 +42,43 @@ def qwen2_vl(folder):
         image_processor=t.Qwen2VLImageProcessor(size=dict(size)),
         video_processor=t.Qwen2VLVideoProcessor(size=dict(size)),
         tokenizer=tokenizer,
-        chat_template=_chat_template(
+        chat_template=chat_template(
             image="<|vision_start|><|image_pad|><|vision_end|>",
             video="<|vision_start|><|video_pad|><|vision_end|>",
         ),
     )
-    return _save(folder, t.Qwen2VLForConditionalGeneration(config), processor)
+    return save(folder, t.Qwen2VLForConditionalGeneration(config), processor)
 
 
 def llava(folder, tile=_TILE):
     """One tile an image. Some stacks take only LLaVA 1.5's own tile, which is 336 pixels."""
     import transformers as t
 
-    tokenizer = _tokenizer(image_token="<image>")
+    tokenizer = smollm2_tokenizer(image_token="<image>")
     config = t.LlavaConfig(**_llava_config(tokenizer, tile))
     images = t.CLIPImageProcessor(**_clip_images(tile))
     processor = t.LlavaProcessor(images, tokenizer, **_llava_processing())
-    return _with_published_names(_save(folder, t.LlavaForConditionalGeneration(config), processor))
+    return as_published(save(folder, t.LlavaForConditionalGeneration(config), processor))
 
 
 def llava_next(folder, tile=_TILE):
     """Granite Vision's architecture: an overview, and up to four tiles."""
     import transformers as t
 
-    tokenizer = _tokenizer(image_token="<image>")
+    tokenizer = smollm2_tokenizer(image_token="<image>")
     grids = {"image_grid_pinpoints": [[tile, 2 * tile], [2 * tile, tile], [2 * tile, 2 * tile]]}
     config = t.LlavaNextConfig(**_llava_config(tokenizer, tile), **grids)
     images = t.LlavaNextImageProcessor(**_clip_images(tile), **grids)
     processor = t.LlavaNextProcessor(images, tokenizer, **_llava_processing())
     model = t.LlavaNextForConditionalGeneration(config)
-    return _with_published_names(_save(folder, model, processor))
+    return as_published(save(folder, model, processor))
 
 
 def internvl(folder):
     """The class that transformers has, as in the checkpoints whose names end in -hf."""
     import transformers as t
 
-    tokenizer = _tokenizer(
+    tokenizer = smollm2_tokenizer(
         start_image_token="<img>",
         end_image_token="</img>",
         context_image_token="<IMG_CONTEXT>",
@@ -99,16 +99,16 @@ def internvl(folder):
         video_processor=t.InternVLVideoProcessor(size=size),
         tokenizer=tokenizer,
         image_seq_length=tokens_a_tile,
-        chat_template=_chat_template(image="<IMG_CONTEXT>\n", video="<video>\n"),
+        chat_template=chat_template(image="<IMG_CONTEXT>\n", video="<video>\n"),
     )
-    return _save(folder, t.InternVLForConditionalGeneration(config), processor)
+    return save(folder, t.InternVLForConditionalGeneration(config), processor)
 
 
 def qwen2_audio(folder, audio_token="<|AUDIO|>"):
     """A decoder-only audio model. With Ultravox's `audio_token` it takes Ultravox's prompts."""
     import transformers as t
 
-    tokenizer = _tokenizer(
+    tokenizer = smollm2_tokenizer(
         audio_token=audio_token, audio_bos_token="<|audio_bos|>", audio_eos_token="<|audio_eos|>"
     )
     encoder = {"d_model": 64, "encoder_attention_heads": 2, "encoder_ffn_dim": 128}
@@ -120,27 +120,27 @@ def qwen2_audio(folder, audio_token="<|AUDIO|>"):
     processor = t.Qwen2AudioProcessor(
         feature_extractor=t.WhisperFeatureExtractor(feature_size=128, return_attention_mask=True),
         tokenizer=tokenizer,
-        chat_template=_chat_template(audio=f"<|audio_bos|>{audio_token}<|audio_eos|>\n"),
+        chat_template=chat_template(audio=f"<|audio_bos|>{audio_token}<|audio_eos|>\n"),
     )
-    return _save(folder, t.Qwen2AudioForConditionalGeneration(config), processor)
+    return save(folder, t.Qwen2AudioForConditionalGeneration(config), processor)
 
 
 def llama(folder):
     """Text only."""
     import transformers as t
 
-    tokenizer = _tokenizer()
-    return _save(folder, t.LlamaForCausalLM(t.LlamaConfig(**_language_model(tokenizer))), tokenizer)
+    tokenizer = smollm2_tokenizer()
+    return save(folder, t.LlamaForCausalLM(t.LlamaConfig(**_language_model(tokenizer))), tokenizer)
 
 
 def gpt_oss(folder):
     """Text only, with experts that are stored transposed and attention that is never fused."""
     import transformers as t
 
-    tokenizer = _tokenizer()
+    tokenizer = smollm2_tokenizer()
     experts = {"num_local_experts": 4, "num_experts_per_tok": 4, "intermediate_size": HIDDEN}
     config = t.GptOssConfig(**_language_model(tokenizer) | experts, head_dim=64)
-    return _save(folder, t.GptOssForCausalLM(config), tokenizer)
+    return save(folder, t.GptOssForCausalLM(config), tokenizer)
 
 
 def smollm2_cut(folder, layers=2):
@@ -157,7 +157,7 @@ def llava_with_experts(folder, experts=16, active=2):
     """LLaVA's tower before Qwen3-MoE, whose every layer sends a token to `active` experts."""
     import transformers as t
 
-    tokenizer = _tokenizer(image_token="<image>")
+    tokenizer = smollm2_tokenizer(image_token="<image>")
     settings = _llava_config(tokenizer, _TILE)
     settings["text_config"] |= {
         "model_type": "qwen3_moe",
@@ -168,7 +168,50 @@ def llava_with_experts(folder, experts=16, active=2):
     }
     images = t.CLIPImageProcessor(**_clip_images(_TILE))
     processor = t.LlavaProcessor(images, tokenizer, **_llava_processing())
-    return _save(folder, t.LlavaForConditionalGeneration(t.LlavaConfig(**settings)), processor)
+    return save(folder, t.LlavaForConditionalGeneration(t.LlavaConfig(**settings)), processor)
+
+
+def qwen3_moe(folder, active=2, layers=4):
+    """Text only. Every layer sends a token to `active` experts of 16."""
+    import transformers as t
+
+    tokenizer = smollm2_tokenizer()
+    experts = {"num_experts": 16, "num_experts_per_tok": active, "moe_intermediate_size": 64}
+    settings = _language_model(tokenizer) | experts | {"num_hidden_layers": layers}
+    config = t.Qwen3MoeConfig(**settings, norm_topk_prob=True)
+    return save(folder, t.Qwen3MoeForCausalLM(config), tokenizer)
+
+
+def glm4_moe(folder):
+    """Text only, routed as DeepSeek V3 is: 2 experts of 16, from 2 groups of 4, with a bias.
+
+    It has a shared expert, and its first layer is dense.
+    """
+    import transformers as t
+
+    tokenizer = smollm2_tokenizer()
+    experts = {"n_routed_experts": 16, "num_experts_per_tok": 2, "n_group": 4, "topk_group": 2}
+    settings = _language_model(tokenizer) | experts | {"num_hidden_layers": 4, "head_dim": 64}
+    config = t.Glm4MoeConfig(**settings, moe_intermediate_size=64, routed_scaling_factor=1.8)
+    return save(folder, t.Glm4MoeForCausalLM(config), tokenizer)
+
+
+def lora(model, folder, layers, **settings):
+    """A random adapter, as PEFT saves one. `layers` is a pattern for their names."""
+    import peft
+    import torch
+    import transformers as t
+
+    from mm_conformance.families.loading import auto_class
+
+    base = auto_class(t.AutoConfig.from_pretrained(model)).from_pretrained(model)
+    torch.manual_seed(0)
+    adapted = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=layers, **settings))
+    for name, weight in adapted.named_parameters():
+        if "lora_B" in name:
+            weight.data.normal_(0, 0.2)
+    adapted.save_pretrained(folder)
+    return Path(folder)
 
 
 def with_fault(source, folder, *, scale=None, config=None, processor=None):
@@ -208,7 +251,7 @@ def _replace_setting(file, key, value):
     file.write_text(json.dumps(settings, indent=2))
 
 
-def _tokenizer(tokens=(), **named_tokens):
+def smollm2_tokenizer(tokens=(), **named_tokens):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM2, extra_special_tokens=named_tokens)
@@ -216,7 +259,7 @@ def _tokenizer(tokens=(), **named_tokens):
     return tokenizer
 
 
-def _chat_template(**placeholders):
+def chat_template(**placeholders):
     media = "".join(
         f"{{% elif part.type in ('{kind}', '{kind}_url') %}}{{{{ {json.dumps(text)} }}}}"
         for kind, text in placeholders.items()
@@ -277,34 +320,35 @@ def _llava_processing():
         "patch_size": _PATCH,
         "vision_feature_select_strategy": "default",
         "num_additional_image_tokens": 1,
-        "chat_template": _chat_template(image="<image>\n"),
+        "chat_template": chat_template(image="<image>\n"),
     }
 
 
-def _save(folder, model, processor):
+def save(folder, model, processor):
     import torch
 
     with torch.no_grad():
-        for name, weight in model.named_parameters():
+        biases = [each for each in model.named_buffers() if each[0].endswith("correction_bias")]
+        for name, weight in (*model.named_parameters(), *biases):
             weight.copy_(_random_weight(name, weight.shape))
         # A trained model does not answer with a placeholder, or with an id that has no token.
         tokenizer = getattr(processor, "tokenizer", processor)
-        model.get_output_embeddings().weight[tokenizer.vocab_size :] = 0
+        getattr(model, "thinker", model).get_output_embeddings().weight[tokenizer.vocab_size :] = 0
     # As in published checkpoints, so that loading in bfloat16 rounds no weight.
     model.to(torch.bfloat16).save_pretrained(folder)
     processor.save_pretrained(folder)
     return Path(folder)
 
 
-def _with_published_names(folder):
-    """transformers 5 saves CLIP without the `vision_model` level, which vLLM and FMS expect."""
+def as_published(folder):
+    """transformers 5 saves some weights in a way that it reads, and vLLM and FMS do not."""
     from safetensors.torch import load, save_file
 
-    file = folder / "model.safetensors"
-    weights = {
-        re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name): weight
-        for name, weight in load(file.read_bytes()).items()
-    }
+    file, weights = folder / "model.safetensors", {}
+    for name, weight in load(file.read_bytes()).items():
+        is_fused = re.search(r"language_model.*mlp\.experts\.(gate_up|down)_proj$", name)
+        name = re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name)
+        weights[name] = weight.mT.contiguous() if is_fused else weight
     save_file(weights, file, metadata={"format": "pt"})
     return folder
 

@@ -1,4 +1,4 @@
-# Pushing a tag such as v1.2.3 publishes the image, and then moves the tag v1 to that commit.
+# Pushing a tag such as v1.2.3 publishes the image, and then moves v1: the action's, then the image's.
 name: release
 on:
   push:
@@ -9,6 +9,7 @@ jobs:
   release:
     runs-on: ubuntu-24.04
     timeout-minutes: 45
+    environment: release
     permissions:
       contents: write
       packages: write
@@ -32,13 +33,14 @@ jobs:
           GH_TOKEN: ${{ github.token }}
         run: |
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
-          for tag in "$GITHUB_REF_NAME" "${GITHUB_REF_NAME%%.*}"; do
-            docker tag mm-conformance "ghcr.io/${GITHUB_REPOSITORY,,}:$tag"
-            docker push "ghcr.io/${GITHUB_REPOSITORY,,}:$tag"
-          done
-      - name: Move the major version's tag
+          docker tag mm-conformance "ghcr.io/${GITHUB_REPOSITORY,,}:$GITHUB_REF_NAME"
+          docker push "ghcr.io/${GITHUB_REPOSITORY,,}:$GITHUB_REF_NAME"
+      # GitHub refuses the job's own token if workflow files differ. The image's v1 then stays too.
+      - name: Move the major version's tags
         env:
-          GH_TOKEN: ${{ github.token }}
+          GH_TOKEN: ${{ secrets.RELEASE_TOKEN || github.token }}
         run: |
           gh auth setup-git
           git push --force origin "HEAD:refs/tags/${GITHUB_REF_NAME%%.*}"
+          docker tag mm-conformance "ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME%%.*}"
+          docker push "ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME%%.*}"

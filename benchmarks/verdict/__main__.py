@@ -1,7 +1,6 @@
 """Runs whatever has not been run yet, and prints the tables."""
 
 import os
-import shutil
 import sys
 import time
 from contextlib import closing
@@ -11,7 +10,7 @@ from pathlib import Path
 import click
 from filelock import FileLock, Timeout
 
-from benchmarks.verdict.media import ASSETS
+from benchmarks.verdict.assets import lay_out
 from benchmarks.verdict.runs import all_runs, perform
 from benchmarks.verdict.tables import markdown
 from benchmarks.verdict.triggers import BUNDLED
@@ -32,10 +31,9 @@ def main(patterns: tuple[str, ...], work: Path, vllm_python: Path, tables: bool)
     sys.path.insert(0, str(_ROOT))
     work.mkdir(parents=True, exist_ok=True)
     os.chdir(work)
-    if not ASSETS.exists():
-        shutil.copytree(BUNDLED / "assets", ASSETS)
+    lay_out()
     runs = [run for p in patterns or ["*"] for run in all_runs() if fnmatchcase(run.name, p)]
-    with closing(Workers()) as workers:
+    with closing(Workers(Path("logs"))) as workers:
         for run in runs:
             started = time.monotonic()
             try:

@@ -1,9 +1,9 @@
 """What the benchmark runs. Strengths are those of the real mistake, and were set before any run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from benchmarks.verdict.media import HELD_OUT, TUNING, Half
+from benchmarks.verdict.media import HELD_OUT, REDRAWN, TUNING, Half
 
 MODELS = {
     "image": "HuggingFaceTB/SmolVLM-256M-Instruct",
@@ -25,6 +25,17 @@ class Fault:
     kind: str = "image"
     dtype: str = "bfloat16"
     declare: tuple[str, ...] = ()
+    model: str | None = None
+    """In place of its kind's."""
+    module: str | None = None
+    """The first layer, or module outside the layers, that it makes compute wrongly."""
+    settings: tuple[str, ...] = ()
+    """Those without which it does not show."""
+    engine: str = "transformers"
+    options: dict[str, Any] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+    cases: int = 8
+    tolerance: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,7 @@ class Healthy:
     threads: int | None = None
     fields: dict[str, Any] = field(default_factory=dict)
     """Set in every request."""
+    model: str | None = None
 
 
 def _fault(
@@ -56,6 +68,11 @@ _FP8 = {"beneath": {"harmless.fp8_cache": []}, "declare": ("fp8-kv",)}
 _TF32 = {"beneath": {"harmless.tf32": []}, "declare": ("tf32",), "dtype": "float32"}
 _IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 _LM = "language-model"
+TOWER, TEXT = "model.vision_model.encoder.layers", "model.text_model.layers"
+_ROTARY = "model.text_model.rotary_emb"
+_CLIP = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
+# Rules were changed after these had been seen, so they count as tuning.
+_SEEN = replace(HELD_OUT, name=TUNING.name)
 
 # fmt: off
 FAULTS: dict[Half, tuple[Fault, ...]] = {
@@ -76,15 +93,20 @@ FAULTS: dict[Half, tuple[Fault, ...]] = {
                cause="start-token-doubled"),
         _fault("images-reversed", "prompt", "two-images", "prompt.images_reversed",
                cause="images-reordered"),
-        _fault("final-norm-missing", "encoder", "image", "encoder.final_norm_missing"),
-        _fault("quick-gelu", "encoder", "image", "encoder.quick_gelu"),
-        _fault("quick-gelu-whisper", "encoder", "speech", "encoder.quick_gelu", kind="audio"),
-        _fault("quick-gelu-under-int4", "encoder", "image", "encoder.quick_gelu", **_INT4),
-        _fault("rope-base", _LM, "image", "language.rope_base", 10000),
+        _fault("final-norm-missing", "encoder", "image", "encoder.final_norm_missing",
+               module="model.vision_model.post_layernorm"),
+        _fault("quick-gelu", "encoder", "image", "encoder.quick_gelu", module=f"{TOWER}.0"),
+        _fault("quick-gelu-whisper", "encoder", "speech", "encoder.quick_gelu", kind="audio",
+               module="model.encoder.layers.0"),
+        _fault("quick-gelu-under-int4", "encoder", "image", "encoder.quick_gelu",
+               module=f"{TOWER}.0", **_INT4),
+        _fault("rope-base", _LM, "image", "language.rope_base", 10000, module=_ROTARY),
         _fault("int8-undeclared", _LM, "image", "language.quantised", 8, None,
-               cause="quantisation"),
-        _fault("position-offset-lost", "decode", "image", "decode.position_offset_lost"),
-        _fault("stale-kv", "decode", "long-answer", "decode.stale_block_start", 16),
+               cause="quantisation", module=f"{TEXT}.0"),
+        _fault("position-offset-lost", "decode", "image", "decode.position_offset_lost",
+               module=_ROTARY),
+        _fault("stale-kv", "decode", "long-answer", "decode.stale_block_start", 16,
+               module=f"{TEXT}.0"),
         _fault("padding-unmasked", "batch", "batch", "scheduling.padding_unmasked"),
         _fault("cached-by-size", "cache", "a-b-a", "scheduling.media_cached_by_size",
                cause="previous-media"),
@@ -92,7 +114,7 @@ FAULTS: dict[Half, tuple[Fault, ...]] = {
         _fault("ids-misreported", "output", "image", "output.ids_sorted_apart"),
         _fault("repetition-penalty", "output", "image", "output.repetition_penalty", 1.1),
     ),
-    HELD_OUT: (
+    _SEEN: (
         _fault("mirrored", "media", "image", "media.mirrored", cause="mirrored"),
         _fault("nearest", "media", "fine-print", "media.resize_filter", "NEAREST",
                cause="resize-filter"),
@@ -112,19 +134,24 @@ FAULTS: dict[Half, tuple[Fault, ...]] = {
         _fault("sound-cut-short", "media", "speech-to-end", "media.last_chunk_lost", 0.5,
                kind="audio"),
         _fault("images-first", "prompt", "text-first", "prompt.images_first"),
-        _fault("wrong-layer", "encoder", "image", "encoder.last_layer_skipped"),
-        _fault("windowed-attention", "encoder", "fine-print", "encoder.windowed_attention", 256),
+        _fault("wrong-layer", "encoder", "image", "encoder.last_layer_skipped",
+               module=f"{TOWER}.11"),
+        _fault("windowed-attention", "encoder", "fine-print", "encoder.windowed_attention", 256,
+               module=f"{TOWER}.0"),
         _fault("float16-overflow", "encoder", "image", "encoder.norm_in_half_precision",
-               dtype="float16"),
-        _fault("image-positions-lost", _LM, "image", "language.image_positions_lost"),
-        _fault("int4-undeclared", _LM, "image", "language.quantised", 4, 64, cause="quantisation"),
+               dtype="float16", module="model.vision_model"),
+        _fault("image-positions-lost", _LM, "image", "language.image_positions_lost",
+               module=_ROTARY),
+        _fault("int4-undeclared", _LM, "image", "language.quantised", 4, 64, cause="quantisation",
+               module=f"{TEXT}.0"),
         _fault("int4-mis-scaled", _LM, "image", "language.quantised", 4, 32, 7 / 8,
-               declare=_INT4["declare"]),
+               declare=_INT4["declare"], module=f"{TEXT}.0"),
         _fault("padded-head-scale-under-fp8", _LM, "image", "language.attention_scale", 0.5**0.5,
-               **_FP8),
-        _fault("position-off-by-one", "decode", "image", "decode.position_shifted", 1),
+               module=f"{TEXT}.0", **_FP8),
+        _fault("position-off-by-one", "decode", "image", "decode.position_shifted", 1,
+               module=_ROTARY),
         _fault("cross-attention-lost", "decode", "speech", "decode.cross_attention_lost",
-               kind="audio"),
+               kind="audio", module="model.decoder.layers.0"),
         _fault("features-leak", "batch", "batch", "scheduling.features_leak", 8),
         _fault("chunks-misaligned", "batch", "batch", "scheduling.features_restart_at_chunks", 128),
         _fault("prefix-without-media", "cache", "a-b-a", "scheduling.prefix_cached_without_media",
@@ -132,10 +159,51 @@ FAULTS: dict[Half, tuple[Fault, ...]] = {
         _fault("stops-at-comma", "output", "image", "output.stops_at", ","),
         _fault("temperature-under-tf32", "output", "image", "output.temperature", 0.7, **_TF32),
     ),
+    REDRAWN: (
+        _fault("clip-mean", "media", "image", "media.normalisation", *_CLIP, cause="normalisation"),
+        _fault("grey", "media", "colourful", "media.grey"),
+        _fault("saved-as-jpeg", "media", "image", "media.saved_as_jpeg", 75),
+        _fault("letterboxed", "media", "large", "media.letterboxed"),
+        _fault("upside-down-under-int4", "media", "image", "media.upside_down", cause="mirrored",
+               **_INT4),
+        _fault("limited-range", "media", "video", "media.limited_range", kind="video"),
+        _fault("aliased", "media", "sample-rate", "media.samples_dropped", kind="audio"),
+        _fault("gain-halved", "media", "speech", "media.gain", 0.5, kind="audio"),
+        _fault("newline-added", "prompt", "image", "prompt.newline_added"),
+        _fault("role-lost", "prompt", "text", "prompt.end_lost", 2, kind="text"),
+        _fault("grid-transposed", "encoder", "image", "encoder.grid_transposed",
+               module="model.vision_model.embeddings"),
+        _fault("causal-tower", "encoder", "image", "encoder.causal", module=f"{TOWER}.0"),
+        _fault("shuffle-left-out", "encoder", "image", "encoder.shuffle_left_out",
+               module="model.connector"),
+        _fault("mean-kept-in-norms", "encoder", "speech", "encoder.mean_kept_in_norms",
+               kind="audio", module="model.encoder.layers.0"),
+        _fault("rope-interleaved", _LM, "text", "language.rope_interleaved", kind="text",
+               module="model.layers.0"),
+        _fault("gelu-for-silu", _LM, "image", "language.gelu", module=f"{TEXT}.0"),
+        _fault("norm-epsilon", _LM, "text", "language.norm_epsilon", 1e-6, kind="text",
+               dtype="float32", module="model.layers.0"),
+        _fault("rope-scaled-under-int8", _LM, "image", "language.positions_scaled", 2,
+               module=_ROTARY, **_INT8),
+        _fault("fp8-kv-undeclared", _LM, "text", "harmless.fp8_cache", kind="text",
+               module="model.layers.0"),
+        _fault("window-slides", "decode", "long-answer", "decode.window", 64, module=f"{TEXT}.0"),
+        _fault("position-stuck", "decode", "text", "decode.position_stuck", kind="text",
+               dtype="float16", module="model.rotary_emb"),
+        _fault("block-shared", "batch", "batch", "scheduling.block_shared", 16),
+        _fault("media-one-behind", "cache", "a-b-a", "scheduling.media_one_behind",
+               cause="previous-media"),
+        _fault("one-token-short", "output", "text", "output.one_token_short", kind="text"),
+        _fault("renormalised", "output", "image", "output.renormalised"),
+        _fault("first-token-lost", "output", "speech", "output.first_token_lost", kind="audio"),
+    ),
 }
 
 _EAGER = {"attn_implementation": "eager"}
 _CHUNKED = {"max_num_batched_tokens": 96, "max_num_seqs": 2, "enable_prefix_caching": False}
+_SPECULATING = {
+    "speculative_config": {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 2}
+}
 _LONG = {"max_num_batched_tokens": 2048}
 
 
@@ -158,7 +226,7 @@ HEALTHY: dict[Half, tuple[Healthy, ...]] = {
         Healthy("vllm-whisper", "audio", 40, 4, engine="vllm", options=_LONG),
         Healthy("vllm-text", "text", 80, 8, engine="vllm"),
     ),
-    HELD_OUT: (
+    _SEEN: (
         Healthy("eager", "image", 24, options=_EAGER),
         Healthy("neurons-permuted", "image", 40, 4, plant={"harmless.neurons_permuted": []}),
         Healthy("pillow-resizer", "image", 32, 4, plant={"harmless.pillow_resizer": []}),
@@ -176,6 +244,24 @@ HEALTHY: dict[Half, tuple[Healthy, ...]] = {
         Healthy("int4-redrawn", "image", 12, 4, **_declaring(_INT4)),
         Healthy("vllm-past-the-end", "image", 32, 8, engine="vllm",
                 fields={"max_tokens": 128, "ignore_eos": True}),
+    ),
+    REDRAWN: (
+        Healthy("sdpa-batches-of-8", "image", 32, 8),
+        Healthy("eager-float16", "image", 16, 2, "float16", options=_EAGER),
+        Healthy("float32", "image", 16, 4, "float32"),
+        Healthy("values-rescaled", "image", 24, 4, plant={"harmless.values_rescaled": []}),
+        Healthy("fp8-kv", "image", 16, 4, **_declaring(_FP8)),
+        Healthy("video-eager", "video", 8, options=_EAGER),
+        Healthy("whisper-alone", "audio", 24),
+        Healthy("whisper-float32", "audio", 24, 8, "float32"),
+        Healthy("text-wide-residual", "text", 48, 8, plant={"harmless.wide_residual": []}),
+        Healthy("text-eager", "text", 48, 3, options=_EAGER),
+        Healthy("text-int8", "text", 32, 8, plant=_INT8["beneath"], declare=("int8",)),
+        Healthy("text-int4", "text", 24, 8, plant=_INT4["beneath"], declare=("int4",)),
+        Healthy("vllm-batches-of-8", "image", 48, 8, engine="vllm"),
+        Healthy("vllm-whisper-float16", "audio", 32, 4, "float16", "vllm", options=_LONG),
+        Healthy("vllm-text-speculating", "text", 64, 4, engine="vllm", options=_SPECULATING),
+        Healthy("vllm-text-float32", "text", 48, 16, "float32", "vllm"),
     ),
 }
 

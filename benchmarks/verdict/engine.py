@@ -23,6 +23,7 @@ class PlantedEngine(TransformersEngine):
         options = dict(setup.options)
         plantings, remember = options.pop("plant", {}), options.pop("remember", False)
         super().__init__(replace(setup, options=options))
+        self.info = replace(self.info, fixed=("plant", "remember"))
         self.quantised: dict[str, Any] = {}
         self._changes_to_encoder: list[object] = []
         _widen_slow_products(self.model)
@@ -82,6 +83,8 @@ def _widen_slow_products(model: Any) -> None:
 
 def _remember_tiles(tower: Any, label: object) -> None:
     def forward(original: Any, pixel_values: Any, patch_attention_mask: Any, **_: Any) -> Any:
+        if tower.embeddings._forward_hooks:  # A diagnosis is tracing it.
+            return original(pixel_values, patch_attention_mask)
         tiles = zip(pixel_values.split(1), patch_attention_mask.split(1), strict=True)
         states = [kept(label, t, lambda t=t: original(*t).last_hidden_state) for t in tiles]
         return BaseModelOutputWithPooling(last_hidden_state=torch.cat(states))

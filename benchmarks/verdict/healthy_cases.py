@@ -16,10 +16,6 @@ _ASKS = (
     *("Is {} dangerous? Answer yes or no.", "Write Python code that models {}."),
     *("Translate into French: I like {}.", "Tell a story about {}.", "Give JSON about {}."),
 )
-_TOPICS = (
-    *("the tide", "a steam engine", "bread", "long division", "a volcano", "the stock market"),
-    *("chess", "a honey bee", "the Roman army", "a transistor", "jazz", "a glacier", "sleep"),
-)
 _LOOKS = (
     *("Describe this {}.", "What is the main subject of this {}?", "Which colours has this {}?"),
     *(
@@ -45,8 +41,7 @@ def requests_of(kind: str, half: Half) -> Iterator[CaseData]:
             name = media.excerpt((file,), generator.random(), 1 + number % 40 / 20, rate)
             yield {"prompt": "Transcribe this.", "asset": asset(name), "max_tokens": 24}
     if kind == "text":
-        topics = _TOPICS[half is media.HELD_OUT :: 2]
-        subjects = [{"prompt": ask.format(topic)} for ask in _ASKS for topic in topics]
+        subjects = [{"prompt": ask.format(topic)} for ask in _ASKS for topic in half.topics]
     else:
         clips = [asset(clip, num_frames=2) for clip in half.clips]
         assets = clips if kind == "video" else list(map(asset, half.pictures))

@@ -1,4 +1,4 @@
-"""The standard suite's media in two halves, and more that is cut from it."""
+"""The media and subjects of each half, and more that is cut from them."""
 
 import wave
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ class Half:
     clips: tuple[str, ...]
     sounds: tuple[str, ...]
     others: tuple[str, ...]
+    topics: tuple[str, ...]
+    places: tuple[str, ...]
 
     @property
     def pictures(self) -> tuple[str, ...]:
@@ -40,6 +42,8 @@ TUNING = Half(
     ("numbered.mp4", "pan.mp4"),
     ("harbour-16k.flac", "train-22k.wav", "library-44k.mp3"),
     ("alpha.png", "one-pixel-high.png", "three-pixels-high.png"),
+    ("the tide", "bread", "a volcano", "chess", "the Roman army", "jazz", "sleep"),
+    ("a harbour", "a library"),
 )
 HELD_OUT = Half(
     "held-out",
@@ -49,6 +53,23 @@ HELD_OUT = Half(
     ("ball.mp4", "slides.webm"),
     ("to-the-end-16k.flac", "weather-16k.wav", "phone-8k.wav", "stereo-48k.flac"),
     ("exif-6.jpg", "pair-cat.jpg", "pair-rocket.jpg", "large-portrait.jpg"),
+    (
+        *("a steam engine", "long division", "the stock market", "a honey bee"),
+        *("a transistor", "a glacier"),
+    ),
+    ("a desert", "a kitchen"),
+)
+# No case of the standard suite uses any of this.
+REDRAWN = Half(
+    "held-out",
+    ("motorcycle_left.png", "retina.jpg", "ihc.png", "color.png"),
+    ("moon.png", "grass.png", "text.png", "page.png"),
+    ("retina.jpg", "motorcycle_right.png"),
+    ("motorcycle_right.mp4", "ihc.mp4"),
+    ("long-36s.mp3", "long-67s.mp3"),
+    (),
+    ("a rainbow", "cheese", "a submarine", "prime numbers", "an owl", "the violin", "rust"),
+    ("a railway station", "a forest"),
 )
 
 

@@ -12,7 +12,7 @@ from mm_conformance.judge import agreement
 from mm_conformance.judge.case import judgements
 from mm_conformance.judge.request import Judgement
 from mm_conformance.judge.subject import subjects
-from mm_conformance.judge.verdicts import Results
+from mm_conformance.judge.verdicts import CaseResult, Results
 from mm_conformance.policy import Policy
 from mm_conformance.recording.entries import BEST, CHOSEN
 from mm_conformance.recording.file import Recording
@@ -57,6 +57,18 @@ class Outcome:
         return Counter(finding.cause for finding in self.results.findings if finding.cause)
 
     @property
+    def modules(self) -> list[str]:
+        return sorted({case.module for case in self._diagnosed if case.module})
+
+    @property
+    def settings(self) -> list[str]:
+        return sorted({case.setting for case in self._diagnosed if case.setting})
+
+    @property
+    def _diagnosed(self) -> list[CaseResult]:
+        return [finding.example for finding in self.results.findings]
+
+    @property
     def median_ratio(self) -> float:
         return float(np.median([request.judgement.ratio for request in self.requests]))
 
@@ -75,7 +87,7 @@ def outcome_of(path: Path) -> Outcome:
         for request, judgement in zip(case.requests, judged, strict=True):
             key = digest([subject.config.model, request.messages, request.content().assets])
             requests.append(Judged(case_id, key, judgement))
-    return Outcome(assess(recording, Policy()), tuple(requests))
+    return Outcome(assess(recording, recording.header.config.policy), tuple(requests))
 
 
 def _other_text(judgement: Judgement) -> bool:

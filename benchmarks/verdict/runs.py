@@ -7,17 +7,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
+from benchmarks.verdict import experts, foreign, modules
 from benchmarks.verdict.catalogue import FAULTS, HEALTHY, MODELS, SWEEPS, Fault, Healthy
 from benchmarks.verdict.healthy_cases import requests_of
 from benchmarks.verdict.media import ASSETS, TUNING, Half
 from benchmarks.verdict.triggers import CaseData, cases_for
 from benchmarks.vllm_on_cpu import VLLM_ENV, VLLM_OPTIONS
 from mm_conformance.config import Config, Target
+from mm_conformance.judge.verdicts import Results
+from mm_conformance.policy import Policy
+from mm_conformance.recording.file import FILE_NAME, Recording
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run import commands
 from mm_conformance.run.session import open_session
 
 _ENGINE = "benchmarks.verdict.engine:PlantedEngine"
+_VLLM = "benchmarks.verdict.planted_vllm:PlantedVllm"
 # So that the outcome does not depend on the speed of the machine.
 _AMPLE_SECONDS = 3600
 
@@ -25,7 +32,7 @@ _AMPLE_SECONDS = 3600
 @dataclass(frozen=True)
 class Run:
     group: str
-    """`faults`, `healthy` or `sweeps`."""
+    """`faults`, `healthy`, `sweeps`, `experts`, `foreign` or `modules`."""
     part: str
     """The half, or the planting that is swept."""
     entry: Fault | Healthy
@@ -40,6 +47,11 @@ class Run:
         return Path("runs", self.name)
 
     @property
+    def as_black_box(self) -> Path:
+        """For a mixture of experts: the same answers, scored without their routing."""
+        return self.out / "black-box"
+
+    @property
     def is_done(self) -> bool:
         return (self.out / "done").exists()
 
@@ -50,6 +62,13 @@ def all_runs() -> Iterator[Run]:
         yield from (Run("healthy", half.name, variant, half) for variant in HEALTHY[half])
     for planting, faults in SWEEPS.items():
         yield from (Run("sweeps", planting, fault, TUNING) for fault in faults)
+    for half in experts.FAULTS:
+        entries = *experts.FAULTS[half], *experts.HEALTHY[half]
+        yield from (Run("experts", half.name, entry, half) for entry in entries)
+    for half, variants in foreign.HEALTHY.items():
+        yield from (Run("foreign", half.name, variant, half) for variant in variants)
+    for half, faults in modules.FAULTS.items():
+        yield from (Run("modules", half.name, fault, half) for fault in faults)
 
 
 def perform(run: Run, start_worker: Callable[..., Any], vllm_python: str) -> str:
@@ -57,32 +76,65 @@ def perform(run: Run, start_worker: Callable[..., Any], vllm_python: str) -> str
     folder.mkdir(parents=True, exist_ok=True)
     for name, case in _cases(run).items():
         (folder / f"{name}.json").write_text(json.dumps(case), "utf-8")
+    is_fault = isinstance(run.entry, Fault)
     config = Config(
         cases=(str(folder),),
-        model=MODELS[run.entry.kind],
+        model=_model(run.entry),
         targets=(_target(run.entry, vllm_python),),
         allow_paths=(str(ASSETS),),
         case_timeout=_AMPLE_SECONDS,
-        diagnosis_seconds=_AMPLE_SECONDS if run.group == "faults" else 0,
+        diagnosis_seconds=_AMPLE_SECONDS if run.group != "sweeps" and is_fault else 0,
         embed_media=False,
+        # llama.cpp tells no prompt ids, and is asked only for text.
+        policy=Policy(
+            accept=("no-prompt-ids", "no-media") if "llama.cpp" in run.name else (),
+            tolerance=getattr(run.entry, "tolerance", 1.0),
+        ),
         cache_dir="cache",
         cache_megabytes=8192,
     )
     run.out.mkdir(parents=True, exist_ok=True)
     session = replace(open_session(config, run.out, Progress(None)), start_worker=start_worker)
     results = commands.run(session, resume=True).results
+    texts = [results.headline, *(each.text for each in (*results.findings, *results.problems))]
+    if run.group == "experts" and results.complete:
+        results = _score_as_black_box(run, replace(config, diagnosis_seconds=0), start_worker)
+        texts.append(f"As a black box: {results.headline}")
     if results.complete:
         (run.out / "done").touch()
-    texts = [each.text for each in (*results.findings, *results.problems)]
-    return ". ".join([results.headline, *texts])
+    return ". ".join(texts)
+
+
+def _score_as_black_box(run: Run, config: Config, start_worker: Callable[..., Any]) -> Results:
+    run.as_black_box.mkdir(exist_ok=True)
+    lines = map(json.loads, (run.out / FILE_NAME).read_text("utf-8").splitlines())
+    kept = [line for line in lines if line["entry"] in ("header", "case", "target", "answers")]
+    for answer in (answer for line in kept for answer in line.get("answers", ())):
+        del answer["routing"]
+    (source := run.out / "untold.jsonl").write_text("".join(f"{json.dumps(k)}\n" for k in kept))
+    session = open_session(config, run.as_black_box, Progress(None))
+    session = replace(session, start_worker=start_worker)
+    return commands.score(session, Recording.open(source)).results
+
+
+def _model(entry: Fault | Healthy) -> str:
+    if entry.model not in experts.MINIATURES:
+        return entry.model or MODELS[entry.kind]
+    with FileLock(f"locks/{entry.model}"):
+        if not (folder := Path("models", entry.model).absolute()).exists():
+            experts.MINIATURES[entry.model](folder.with_suffix(".new")).rename(folder)
+    return str(folder)
 
 
 def _cases(run: Run) -> dict[str, CaseData]:
     entry = run.entry
     if isinstance(entry, Fault):
-        return cases_for(entry.trigger, run.half)
-    earlier = HEALTHY[run.half][: HEALTHY[run.half].index(entry)]
-    start = sum(variant.requests for variant in earlier if variant.kind == entry.kind)
+        return dict(itertools.islice(cases_for(entry.trigger, run.half).items(), entry.cases))
+    variants = {"experts": experts.HEALTHY, "foreign": foreign.HEALTHY}.get(run.group, HEALTHY)[
+        run.half
+    ]
+    earlier = variants[: variants.index(entry)]
+    start = sum(v.requests for v in earlier if (v.kind, v.model) == (entry.kind, entry.model))
     stream = requests_of(entry.kind, run.half)
     requests = [r | entry.fields for r in itertools.islice(stream, start, start + entry.requests)]
     return {
@@ -94,8 +146,13 @@ def _cases(run: Run) -> dict[str, CaseData]:
 def _target(entry: Fault | Healthy, vllm_python: str) -> Target:
     target = Target("target", _ENGINE, "cpu", entry.dtype, declare=entry.declare)
     options = {"plant": entry.plant, "remember": True}
+    if isinstance(entry, Fault) and entry.engine == "vllm":
+        options = {"plant": entry.plant, **VLLM_OPTIONS, **entry.options}
+        return replace(target, engine=_VLLM, python=vllm_python, options=options, env=VLLM_ENV)
     if isinstance(entry, Fault):
-        return replace(target, options=options)
+        return replace(target, options={**options, **entry.options}, env=entry.env)
+    if entry.engine in foreign.ENGINES:
+        return foreign.target_for(entry)
     if entry.engine == "vllm":
         options = {**VLLM_OPTIONS, **entry.options}
         return replace(target, engine="vllm", python=vllm_python, options=options, env=VLLM_ENV)

@@ -12,12 +12,12 @@ Pairs = Sequence[tuple[Run, Outcome]]
 
 def markdown(runs: Sequence[Run]) -> str:
     pairs = [(run, outcome_of(run.out)) for run in runs]
-    faults, healthy, sweeps = (
+    faults, healthy, sweeps, experts, foreign, modules = (
         [pair for pair in pairs if pair[0].group == group]
-        for group in ("faults", "healthy", "sweeps")
+        for group in ("faults", "healthy", "sweeps", "experts", "foreign", "modules")
     )
     tables = _totals(faults, healthy), _faults(faults), _healthy(healthy), _sweeps(sweeps)
-    return "\n\n".join(tables)
+    return "\n\n".join([*tables, _experts(experts), _healthy(foreign), _modules(modules)])
 
 
 def interval(hits: int, count: int) -> tuple[float, float]:
@@ -41,12 +41,12 @@ def _totals(faults: Pairs, healthy: Pairs) -> str:
     rows = []
     for half in dict.fromkeys(run.part for run, _ in (*faults, *healthy)):
         broken = [outcome for run, outcome in faults if run.part == half]
-        sound = [outcome for run, outcome in healthy if run.part == half]
+        correct = [outcome for run, outcome in healthy if run.part == half]
         for check in CHECKS:
             cases = [case in o.failing(check) for o in broken for case in o.touched]
             caught = [_is_red(outcome, check) for outcome in broken]
-            runs = [_is_red(outcome, check) for outcome in sound]
-            alarms = _false_alarms(sound, check)
+            runs = [_is_red(outcome, check) for outcome in correct]
+            alarms = _false_alarms(correct, check)
             rows.append([half, check, *map(_share, (caught, cases, alarms)), _count(runs)])
     every = _false_alarms([outcome for _, outcome in healthy], CHECKS[0])
     rows.append(["both", CHECKS[0], "", "", _share(every), ""])
@@ -61,8 +61,39 @@ def _diagnoses(faults: Pairs) -> str:
         stages = [outcome.stage == fault.stage for fault, outcome in own]
         causes = [fault.cause in outcome.causes for fault, outcome in own if fault.cause]
         wrong = [bool(set(outcome.causes) - {fault.cause}) for fault, outcome in own]
-        rows.append([half, *map(_share, (stages, causes, wrong))])
-    return _table(("Half", "Right stage", "Right cause", "Wrong cause"), rows)
+        layers = [_is_right(fault, o) for fault, o in own if fault.module]
+        astray = [bool(o.modules) and not _is_right(fault, o) for fault, o in own]
+        settings = [bool({*o.settings} - {*fault.settings}) for fault, o in own]
+        rows.append([half, *map(_share, (stages, causes, wrong, layers, astray, settings))])
+    head = "Half", "Right stage", "Right cause", "Wrong cause", "Right layer", "Wrong module"
+    return _table((*head, "Wrong setting"), rows)
+
+
+def _is_right(fault: Fault, outcome: Outcome) -> bool:
+    return bool(outcome.modules) and all(
+        f"{name}.".startswith(f"{fault.module}.") for name in outcome.modules
+    )
+
+
+def _module(fault: Fault, outcome: Outcome) -> str:
+    names = ", ".join(name.removeprefix("model.") for name in outcome.modules)
+    if not names:
+        return "**missed**" if fault.module else ""
+    return names if _is_right(fault, outcome) else f"**{names}**"
+
+
+def _modules(pairs: Pairs) -> str:
+    rows = [
+        [
+            *(run.part, run.entry.name, run.entry.engine, outcome.stage or ""),
+            _module(_fault(run), outcome),
+            ", ".join(outcome.settings) or ("**missed**" if _fault(run).settings else ""),
+            f"{outcome.results.seconds['diagnosis']:.0f}",
+        ]
+        for run, outcome in pairs
+    ]
+    head = "Half", "Fault", "Engine", "Stage", "Module", "Setting", "Seconds"
+    return _diagnoses([p for p in pairs if _fault(p[0]).plant]) + "\n\n" + _table(head, rows)
 
 
 def _faults(faults: Pairs) -> str:
@@ -72,8 +103,10 @@ def _faults(faults: Pairs) -> str:
         stage = fault.stage + ("" if outcome.stage == fault.stage else f" (**{outcome.stage}**)")
         cause = ", ".join(outcome.causes) or ("**missed**" if fault.cause else "")
         name = [run.part, fault.name, f"{outcome.median_ratio:.3g}"]
-        rows.append([*name, *(_cases(outcome, check) for check in CHECKS), stage, cause])
-    return _table(("Half", "Fault", "Ratio", *CHECKS, "Stage (found)", "Cause"), rows)
+        found = stage, cause, _module(fault, outcome), ", ".join(outcome.settings)
+        rows.append([*name, *(_cases(outcome, check) for check in CHECKS), *found])
+    head = "Half", "Fault", "Ratio", *CHECKS
+    return _table((*head, "Stage (found)", "Cause", "Module", "Setting"), rows)
 
 
 def _healthy(healthy: Pairs) -> str:
@@ -96,6 +129,30 @@ def _sweeps(sweeps: Pairs) -> str:
         for run, outcome in sweeps
     ]
     return _table(("Planting", "Strength", "Ratio", "Cases that fail", "Verdict"), rows)
+
+
+def _experts(pairs: Pairs) -> str:
+    faults, healthy = [], []
+    for run, told in pairs:
+        name, ways = [run.part, run.entry.name], (told, outcome_of(run.as_black_box))
+        verdicts = [outcome.results.verdict for outcome in ways]
+        if isinstance(run.entry, Fault):
+            cases = (f"{_cases(o, CHECKS[0])}, {v}" for o, v in zip(ways, verdicts, strict=True))
+            faults.append([*name, f"{told.median_ratio:.3g}", *cases, told.stage])
+            continue
+        cells = (
+            f"{o.median_ratio:.2f}, {max(r.judgement.ratio for r in o.requests):.2f}, "
+            f"{sum(_false_alarms([o], CHECKS[0]))}, {verdict}"
+            for o, verdict in zip(ways, verdicts, strict=True)
+        )
+        healthy.append([*name, len(told.requests), *cells])
+    ways = "Replayed", "Black box"
+    return "\n\n".join(
+        [
+            _table(("Half", "Fault", "Ratio", *ways, "Stage"), faults),
+            _table(("Half", "Variant", "Requests", *ways), healthy),
+        ]
+    )
 
 
 def _fault(run: Run) -> Fault:

@@ -91,6 +91,12 @@ def _a_b_a(half: Half) -> Iterator[CaseData]:
         yield {"prompt": prompt, "sequential": True, "requests": [a, b, a], "max_tokens": 16}
 
 
+def _stories(half: Half) -> Iterator[CaseData]:
+    asks = ("Describe {}.", "Write a song about {}.", "Who works in {}?", "Plan a day in {}.")
+    for ask, place in itertools.product(asks, half.places):
+        yield {"prompt": ask.format(place), "max_tokens": 24}
+
+
 def _sounds(half: Half, rates: tuple[int, ...], channels: int = 1) -> Iterator[CaseData]:
     for number, rate in zip(range(COUNT), itertools.cycle(rates)):
         files = tuple(half.sounds[(number + n) % len(half.sounds)] for n in range(channels))
@@ -103,6 +109,7 @@ _TRIGGERS: dict[str, tuple[tuple[str, ...], Callable[[Half], Iterable[CaseData]]
         (*(f"image/{name}" for name in (*_SINGLE_IMAGES, "low-contrast")), "prompt/system"),
         lambda half: _files(half.pictures),
     ),
+    "text": ((), _stories),
     "colourful": (("image/bar-chart", "image/colours"), lambda half: _files(half.colourful)),
     "fine-print": (
         ("image/fine-print", "image/dense-page", "image/bar-chart"),

@@ -1,50 +1,16 @@
 """Keeps worker processes from run to run, since importing torch takes longer than most cases."""
 
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from mm_conformance.protocol.commands import Load
-from mm_conformance.worker.client import Launch, Worker, WorkerError
+from mm_conformance.protocol.precision import Precision
+from mm_conformance.worker.client import Launch, Worker
+from mm_conformance.worker.kept import KeptWorkers
 
 
-class _KeptWorker:
-    """A target is loaded afresh for each use, and a reference only for another model."""
-
-    def __init__(self, launch: Launch) -> None:
-        self.worker = Worker(replace(launch, log=Path("logs", f"{launch.role}.log").absolute()))
-        self.is_alive, self._keeps_model = True, launch.role == "reference"
-        self._loaded: tuple[Any, Any] = None, None
-
-    def call(self, command: Any, *more: Any) -> Any:
-        if isinstance(command, Load) and self._keeps_model and self._loaded[0] == command:
-            return self._loaded[1]
-        try:
-            reply = self.worker.call(command, *more)
-        except WorkerError as error:
-            self.is_alive = not error.is_fatal
-            raise
-        if isinstance(command, Load):
-            self._loaded = command, reply
-        return reply
-
-    def close(self) -> None:
-        """Nothing, so that the next run finds it."""
-
-    kill = close
-
-
-class Workers:
-    def __init__(self) -> None:
-        self._kept: dict[str, _KeptWorker] = {}
+class Workers(KeptWorkers):
+    loads_in_place = True
 
     def start(self, launch: Launch) -> Any:
-        if launch.python or launch.env:
-            return Worker(launch)
-        if launch.role not in self._kept or not self._kept[launch.role].is_alive:
-            self._kept[launch.role] = _KeptWorker(launch)
-        return self._kept[launch.role]
-
-    def close(self) -> None:
-        for kept in self._kept.values():
-            kept.worker.close()
+        # The variables against TF32 mean nothing on a CPU.
+        is_special = launch.python or launch.env.keys() - Precision().variables.keys()
+        return Worker(launch) if is_special else super().start(launch)

@@ -3,7 +3,7 @@ name: publish conformance
 # Safe because it never checks out or runs anything from the pull request.
 on:  # zizmor: ignore[dangerous-triggers]
   workflow_run:
-    workflows: [conformance]
+    workflows: [conformance of forks]
     types: [completed]
 permissions: {}
 jobs:
@@ -14,7 +14,7 @@ jobs:
       checks: write
       pull-requests: write
     steps:
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v8
         # A run that uploaded nothing is posted as an error.
         continue-on-error: true
         with:

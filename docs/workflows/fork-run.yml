@@ -1,6 +1,8 @@
 # Runs a pull request's code, a fork's too, with a read-only token. fork-publish.yml posts.
-name: conformance
-on: pull_request
+name: conformance of forks
+on:
+  pull_request:
+  merge_group:
 permissions: {}
 concurrency:
   group: ${{ github.workflow }}-${{ github.ref }}
@@ -15,15 +17,17 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
+          fetch-depth: 0  # a build may take its version from the tags
           persist-credentials: false
       - uses: org/mm-conformance@v1
         with:
           base-image: vllm/vllm-openai:latest
+          setup: pip install -e .
           engine: vllm
           device: cuda
           publish: none
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: mm-conformance-cuda
           path: mm-conformance-out

@@ -1,5 +1,5 @@
 # A row for each device in one comment, which says what changed against the base branch.
-name: conformance
+name: conformance by device
 on:
   pull_request:
   merge_group:
@@ -12,7 +12,7 @@ concurrency:
 jobs:
   conformance:
     # A fork's code must not run on your own machine unreviewed: see fork-run.yml.
-    if: github.event.pull_request.head.repo.fork != true
+    if: github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository
     strategy:
       fail-fast: false
       matrix:
@@ -27,10 +27,11 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
+          fetch-depth: 0  # a build may take its version from the tags
           persist-credentials: false
       - name: Get the base branch's results
         if: github.event_name == 'pull_request'
-        uses: actions/cache/restore@v4
+        uses: actions/cache/restore@v5
         with:
           path: baseline
           key: baseline-${{ matrix.device }}-${{ github.event.pull_request.base.sha }}
@@ -39,20 +40,23 @@ jobs:
         with:
           name: ${{ matrix.device }}
           base-image: ${{ matrix.image }}
+          setup: pip install -e .
           engine: vllm
           device: ${{ matrix.device }}
           cases: "@standard"
+          artifact: mm-conformance-${{ matrix.device }}
           baseline: ${{ github.event_name == 'pull_request' && 'baseline' || '' }}
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: mm-conformance-${{ matrix.device }}
           path: mm-conformance-out
+          overwrite: true
       - if: ${{ !cancelled() && github.event_name == 'push' }}
         run: install -D mm-conformance-out/results.json baseline/results.json
       - name: Keep these results for later pull requests
         if: ${{ !cancelled() && github.event_name == 'push' }}
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v5
         with:
           path: baseline
           key: baseline-${{ matrix.device }}-${{ github.sha }}

@@ -1,4 +1,4 @@
-name: conformance
+name: conformance on a GPU
 on:
   pull_request:
   merge_group:
@@ -11,7 +11,7 @@ concurrency:
 jobs:
   conformance:
     # A fork's code must not run on your own machine unreviewed: see fork-run.yml.
-    if: github.event.pull_request.head.repo.fork != true
+    if: github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository
     runs-on: [self-hosted, cuda]
     permissions:
       contents: read
@@ -20,9 +20,18 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
+          fetch-depth: 0  # a build may take its version from the tags
           persist-credentials: false
       - uses: org/mm-conformance@v1
         with:
-          base-image: vllm/vllm-openai:latest  # or the image that an earlier step built
+          base-image: vllm/vllm-openai:latest
+          setup: pip install -e .
           engine: vllm
           device: cuda
+          artifact: mm-conformance
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v7
+        with:
+          name: mm-conformance
+          path: mm-conformance-out
+          overwrite: true

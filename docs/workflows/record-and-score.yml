@@ -1,5 +1,5 @@
 # The accelerator only records. A hosted CPU runner computes the reference, and caches it.
-name: conformance
+name: conformance, scored apart
 on:
   pull_request:
   merge_group:
@@ -12,22 +12,24 @@ concurrency:
 jobs:
   record:
     # A fork's code must not run on your own machine unreviewed: see fork-run.yml.
-    if: github.event.pull_request.head.repo.fork != true
+    if: github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository
     runs-on: [self-hosted, cuda]
     permissions:
       contents: read
     steps:
       - uses: actions/checkout@v5
         with:
+          fetch-depth: 0  # a build may take its version from the tags
           persist-credentials: false
       - uses: org/mm-conformance@v1
         with:
           command: record
           base-image: vllm/vllm-openai:latest
+          setup: pip install -e .
           engine: vllm
           device: cuda
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: recording
           path: mm-conformance-out
@@ -45,12 +47,12 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v8
         with:
           name: recording
           path: recorded
       # A cache entry never changes, so each run saves a new one and starts from the last.
-      - uses: actions/cache/restore@v4
+      - uses: actions/cache/restore@v5
         with:
           path: ~/.cache/mm-conformance
           key: mm-conformance-${{ github.run_id }}-${{ github.run_attempt }}
@@ -60,7 +62,7 @@ jobs:
           command: score
           recordings: recorded/recording.jsonl
       - if: ${{ !cancelled() }}
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v5
         with:
           path: ~/.cache/mm-conformance
           key: mm-conformance-${{ github.run_id }}-${{ github.run_attempt }}

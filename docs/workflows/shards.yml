@@ -1,5 +1,5 @@
 # Four runners share the cases. One more job gives the verdict and the comment.
-name: conformance
+name: conformance in shards
 on:
   pull_request:
   merge_group:
@@ -12,7 +12,7 @@ concurrency:
 jobs:
   shard:
     # A fork's code must not run on your own machine unreviewed: see fork-run.yml.
-    if: github.event.pull_request.head.repo.fork != true
+    if: github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository
     strategy:
       fail-fast: false
       matrix:
@@ -23,17 +23,19 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
+          fetch-depth: 0  # a build may take its version from the tags
           persist-credentials: false
       - uses: org/mm-conformance@v1
         # The verdict is the merge's, which also notices a shard that is missing.
         continue-on-error: true
         with:
           base-image: vllm/vllm-openai:latest
+          setup: pip install -e .
           engine: vllm
           device: cuda
           cases: "@standard"
           shard: ${{ matrix.shard }}/${{ strategy.job-total }}
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: shard-${{ matrix.shard }}
           path: mm-conformance-out
@@ -51,7 +53,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v8
         with:
           pattern: shard-*
           path: shards

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,11 +15,13 @@ from mm_conformance.errors import InputError
 from mm_conformance.judge.verdicts import Results
 from mm_conformance.policy import Policy
 from mm_conformance.recording.file import Recording
+from mm_conformance.recording.several import folders_in
+from mm_conformance.reports.context import Context
+from mm_conformance.reports.joining import joined
 from mm_conformance.reports.progress import Progress
-from mm_conformance.run import commands
 from mm_conformance.run.interruption import interruptible
+from mm_conformance.run.models import run_all
 from mm_conformance.run.out_folder import claimed
-from mm_conformance.run.session import open_session
 
 T = TypeVar("T", Config, Policy)
 
@@ -26,7 +29,9 @@ T = TypeVar("T", Config, Policy)
 def load_cases(config: Config) -> list[Case]:
     """The cases that a run would take, with their media checked. Loads no model."""
     config = _checked(Config, config)
-    return shard(load_selection(config).cases, config.shard)
+    if not config.models:
+        return shard(load_selection(config).cases, config.shard)
+    return [replace(c, id=f"{m.name}/{c.id}") for m in config.models for c in load_cases(m)]
 
 
 def run_cases(
@@ -40,8 +45,8 @@ def run_cases(
     progress = Progress(None if quiet else sys.stdout)
     with interruptible() as signalled, claimed(Path(out), records_afresh=not resume):
         try:
-            session = open_session(_checked(Config, config), Path(out), progress)
-            results = commands.run(session, resume=resume).results
+            config = _checked(Config, config)
+            results = run_all(config, Path(out), progress, signalled, resume=resume).results
         finally:
             progress.finish()
     if signalled.is_set():
@@ -51,6 +56,9 @@ def run_cases(
 
 def judge_recording(recording: str | os.PathLike[str], policy: Policy | None = None) -> Results:
     """Of a recording or its folder, by default under its own policy. Writes nothing."""
+    if folders := folders_in(Path(recording)):
+        parts = {name: (judge_recording(own, policy), Context()) for name, own in folders.items()}
+        return joined(parts)[0]
     source = Recording.open(Path(recording))
     return assess(source, _checked(Policy, policy or source.header.config.policy))
 

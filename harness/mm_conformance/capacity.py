@@ -7,11 +7,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+IMAGES_THREADS = "MM_CONFORMANCE_IMAGES_THREADS"
+"""The OMP_NUM_THREADS that came with an engine's image. It is meant for that engine alone."""
 _WATCHED_SECONDS = 0.2
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(asked):
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdigit() and int(asked) and asked != os.environ.get(IMAGES_THREADS):
         return int(asked)
     affinity = getattr(os, "sched_getaffinity", None)
     cores = [len(affinity(0)) if affinity else os.cpu_count() or 1]

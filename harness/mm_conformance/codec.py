@@ -3,9 +3,11 @@
 Workers run in interpreters that have only NumPy and Pillow, so no library can do this there.
 """
 
+import base64
 import dataclasses
 import functools
 import hashlib
+import io
 import json
 import math
 import types
@@ -40,8 +42,14 @@ def to_data(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any
 
 
 def json_leaf(value: Any) -> Any:
-    """JSON has no NaN or infinity, so those are spelt as strings."""
+    """JSON has no NaN or infinity, so those are spelt as strings.
+
+    Arrays of 8 or 16 bits are the bulky ones, and become an .npy file in base 64.
+    """
     if isinstance(value, np.ndarray):
+        if value.itemsize <= 2:
+            np.save(file := io.BytesIO(), value, allow_pickle=False)
+            return base64.b64encode(file.getvalue()).decode()
         if value.dtype.kind != "f":
             return value.tolist()
         rounded = np.round(value.astype(np.float64), 7)
@@ -95,9 +103,11 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
 
 def _dataclass_reader(kind: Any) -> Callable[[Any], Any]:
     hints = typing.get_type_hints(kind, include_extras=True)
-    readers = {field.name: _reader(hints[field.name]) for field in dataclasses.fields(kind)}
+    readers: dict[str, Callable[[Any], Any]] = {}
 
     def read(data: Any) -> Any:
+        if not readers:  # Only now, since a class may hold its own kind.
+            readers.update({f.name: _reader(hints[f.name]) for f in dataclasses.fields(kind)})
         fields = {}
         for name, item in _expect(data, dict).items():
             if name not in readers:
@@ -122,6 +132,12 @@ def _read_float(data: Any) -> float:
 
 
 def _read_array(content: str, data: Any) -> NDArray[Any]:
+    if isinstance(data, str):
+        try:
+            npy: Any = np.lib.format  # It has types only from NumPy 2.4.
+            data = npy.read_array(io.BytesIO(base64.b64decode(data)), allow_pickle=False)
+        except Exception:  # Its header is parsed as Python, which can raise nearly anything.
+            _reject(data, "an array")
     if content == "any":
         return typing.cast(NDArray[Any], _expect(data, np.ndarray))
     try:

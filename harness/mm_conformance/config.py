@@ -1,6 +1,7 @@
 """Everything that says how to run, from the config file or from flags."""
 
 import os
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -78,8 +79,23 @@ class Config:
     reference_gigabytes: float | None = None
     reference_options: dict[str, Any] = field(default_factory=dict)
     reference_device: str = "cpu"
+    prompts: tuple[str, ...] = ()
+    sample: int | None = None
+    lora: str | None = None
+    models: tuple["Config", ...] = ()
+    """If there are any, these are run in place of this one."""
+    name: str | None = None
+    """Of one of those."""
+    reproducer: bool = False
 
     def __post_init__(self) -> None:
+        names = [str(model.name).lower() for model in self.models if model.name]
+        if len({name for name in names if re.fullmatch(r"[a-z0-9][a-z0-9._-]*", name)}) < len(
+            self.models
+        ):
+            raise ValueError("each of models needs a name of its own, of letters and digits")
+        if self.sample is not None and self.sample < 1:
+            raise ValueError("sample must be 1 or more")
         if not 1 <= self.repeat <= limits.REPEATS:
             raise ValueError(f"repeat must be from 1 to {limits.REPEATS}")
 
@@ -91,10 +107,23 @@ class Config:
 def load_config(path: str | os.PathLike[str]) -> Config:
     """Read a config file. Paths in it are relative to the file."""
     # Imported here because the command line shows this module's defaults in --help.
-    from mm_conformance.codec import from_data
     from mm_conformance.jsonfile import read_checked
 
     data = read_checked(Path(path), "config")
+    entries, models = data.pop("models", []), []
+    for entry in entries:
+        name = re.sub(r"[^A-Za-z0-9._-]+", "-", Path(entry["model"]).name).strip(".-") or "model"
+        policy = data.get("policy", {}) | entry.get("policy", {})
+        models.append(_located(path, {"name": name} | data | entry | {"policy": policy}))
+    names = [str(model.name).lower() for model in models]
+    for name in (name for name in names if names.count(name) > 1):
+        raise InputError(f"{path}: models: two are called {name!r}. Give each its own `name`.")
+    return replace(_located(path, data), models=tuple(models))
+
+
+def _located(path: str | os.PathLike[str], data: dict[str, Any]) -> Config:
+    from mm_conformance.codec import from_data
+
     known = [KnownFailure(**entry) for entry in data.pop("known_failures", [])]
     for number, entry in enumerate(known):
         if entry.status == "error" and entry.diagnosis:
@@ -135,6 +164,7 @@ def load_config(path: str | os.PathLike[str]) -> Config:
         file=str(path),
         cases=tuple(name if name.startswith("@") else beside(name) for name in config.cases),
         model=local(config.model),
+        lora=config.lora and local(config.lora),
         targets=tuple(map(located, config.targets)),
         reference=adapter(config.reference),
         reference_python=program(config.reference_python),

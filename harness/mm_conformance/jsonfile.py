@@ -37,11 +37,15 @@ def load_schema(name: str) -> dict[str, Any]:
 
 def read_checked(path: Path, schema_name: str) -> dict[str, Any]:
     """The file's object, with numbers in quotes made numbers."""
+    return checked(_parse(path, _read_text(path)), schema_name, str(path))
+
+
+def checked(data: Any, schema_name: str, place: str) -> dict[str, Any]:
     schema = load_schema(schema_name)
-    data = _unquote(_parse(path, _read_text(path)), schema, schema)
+    data = _unquote(data, schema, schema)
     errors = list(itertools.islice(Draft202012Validator(schema).iter_errors(data), 10))
     if errors:
-        lines = dict.fromkeys(f"{path}: {_explain(error, schema)}" for error in errors)
+        lines = dict.fromkeys(f"{place}: {_explain(error, schema)}" for error in errors)
         raise InputError("\n".join(lines))
     return dict(data)
 
@@ -129,7 +133,8 @@ def _resolve(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
         return {}
     if "$ref" not in schema:
         return schema
-    return _resolve(root["$defs"][schema["$ref"].rsplit("/", 1)[1]], root) | schema
+    _, group, name = schema["$ref"].split("/")
+    return _resolve(root[group][name], root) | schema
 
 
 def _unquote(value: Any, schema: Any, root: dict[str, Any]) -> Any:

@@ -1,6 +1,6 @@
 """The choices that turn a recording into a verdict."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Check = Literal["noise", "tokens", "text", "top-k"]
@@ -11,6 +11,8 @@ WEAKNESSES = {
     "floor-at-bound": "the twin is too far from the reference to give a useful noise floor",
     "coarse-floor": "4-bit rounding hides small faults: that of activations, or of declared "
     "weights that the target did not hand over for a tighter check",
+    "all-spikes": "half or more of a short answer is off, which a flipped router or a fault can "
+    "do. A longer answer, or the target's routing, would tell them apart",
     "unknown-device": "the target does not tell its device, so --device could not be checked",
     "no-media": "no passing case depends on its media",
 }
@@ -35,7 +37,7 @@ class KnownFailure:
     def diagnosis(self) -> str:
         """What the diagnosis must show for it to apply, in words. Empty if nothing."""
         named = (("stage", self.stage), ("cause", self.cause))
-        return " and ".join(f"{field} {name}" for field, name in named if name)
+        return " and ".join(f"{kind} {name}" for kind, name in named if name)
 
 
 @dataclass(frozen=True)
@@ -51,3 +53,5 @@ class Policy:
     max_first_token: float | None = None
     min_tokens_per_second: float | None = None
     known_failures: tuple[KnownFailure, ...] = ()
+    file: str | None = field(default=None, compare=False)
+    """The file that `--known-failures` named."""

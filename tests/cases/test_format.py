@@ -59,6 +59,12 @@ def test_each_engine_gets_its_template(folder):
     assert [queries(case, e)[0].template for e in ("vllm", "other")] == ["<a>{prompt}", "{media}"]
 
 
+def test_each_engine_gets_its_placeholder(folder):
+    case = folder.read(ASK | {"placeholder": {"vllm": "<a>"}})
+    assert [queries(case, e)[0].placeholder for e in ("vllm", "other")] == ["<a>", None]
+    assert case.digest() != folder.read(ASK).digest()
+
+
 def test_audio_needs_no_prompt(folder):
     assert folder.read({"asset": "tone.wav"}).modalities == {"audio"}
 

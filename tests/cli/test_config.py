@@ -93,12 +93,12 @@ def test_the_schema_and_the_code_agree():
     assert {*top} - names(Config) == {"$schema", "format", "known_failures"}
     assert {*top["targets"]["items"]["properties"]} == names(Target)
     assert {*top["known_failures"]["items"]["properties"]} == names(KnownFailure)
-    assert {*top["policy"]["properties"], "known_failures"} == names(Policy)
+    assert {*top["policy"]["properties"], "known_failures", "file"} == names(Policy)
     assert top["policy"]["properties"]["accept"]["items"]["enum"] == list(WEAKNESSES)
 
 
 def test_the_command_in_a_report_repeats_the_failure(tmp_path):
-    targets = [{"name": "sound", "engine": TARGET}, {"engine": TARGET, "dtype": "float16"}]
+    targets = [{"name": "healthy", "engine": TARGET}, {"engine": TARGET, "dtype": "float16"}]
     project = Project(tmp_path, ["apple", "it's [a] *"], targets=targets)
     first = project.run("--target", TARGET, fault="mirrored", when="Describe the it's")
     failed = first.cases["it's [a] *"]

@@ -34,11 +34,40 @@ def test_init_writes_for_the_device_and_overwrites_nothing(command):
     assert not Path("port/cases/elsewhere").exists()
     assert load_config("port/mm-conformance.json").targets == (Target(None, "vllm", "rocm"),)
     workflow = yaml.safe_load(Path("port/.github/workflows/conformance.yml").read_text())
-    assert workflow["jobs"]["conformance"]["steps"][-1]["with"]["device"] == "rocm"
+    assert workflow["jobs"]["conformance"]["steps"][1]["with"]["device"] == "rocm"
+
+
+def test_init_says_what_it_chose(command):
+    output = command("init", "--engine=vllm", "--device=cpu", "--dtype=float32").output
+    assert "wrote mm-conformance.json: vllm on cpu in float32" in output
+    assert load_config("mm-conformance.json").targets == (Target(None, "vllm", "cpu", "float32"),)
+
+
+def test_a_config_in_a_folder_above_is_not_passed_over_in_silence(command, monkeypatch):
+    command("init", "--engine=vllm")
+    assert "Warning" not in command("validate").output
+    monkeypatch.chdir("cases/assets")
+    remedy = "--config ../../mm-conformance.json"
+    assert remedy in command("validate", "@smoke").output
+    assert "Warning" not in command("validate", *remedy.split()).output
+
+
+def test_inits_workflow_installs_the_checkout_and_uploads_the_report(command):
+    Path("pyproject.toml").touch()
+    Path(".gitignore").write_text("build")
+    for _ in range(2):
+        assert "`org` must become" in command("init", "--engine=vllm", "--device=cuda").output
+    assert Path(".gitignore").read_text() == "build\n/mm-conformance-out/\n"
+    workflow = yaml.safe_load(Path(".github/workflows/conformance.yml").read_text())
+    _, ours, upload = (step["with"] for step in workflow["jobs"]["conformance"]["steps"])
+    assert ours["setup"] == "pip install -e .\n"
+    assert (upload["name"], upload["path"]) == (ours["artifact"], "mm-conformance-out")
 
 
 def test_init_names_what_is_in_its_way(command):
     assert "Did you mean 'vllm'" in command("init", "--engine", "vlm").output
+    assert "as in mine.py:MyClass" in command("init", "--engine", "mine.py").output
+    assert "docs/plugins.md" in command("init", "--engine", "mine.py:Mine").output
     assert not list(Path().iterdir())
     Path("cases").write_text("a file")
     outcome = command("init")
@@ -139,3 +168,12 @@ def test_doctor_asks_the_docker_daemon(command, monkeypatch):
 def test_doctor_knows_what_every_built_in_engine_needs():
     adapters = installed("engine") | installed("reference")
     assert {n for n, at in adapters.items() if at.startswith("mm_conformance.")} == {*doctor._NEEDS}
+
+
+def test_init_does_not_add_a_second_package_to_a_flat_layout(command):
+    Path("engine").mkdir()
+    Path("engine/__init__.py").touch()
+    Path("pyproject.toml").write_text('[project]\nname = "engine"\nversion = "1"')
+    command("init")
+    assert [path.name for path in Path().glob("[!.]*/") if path.name.isidentifier()] == ["engine"]
+    assert command("validate").exit_code == 0

@@ -67,30 +67,45 @@ def daemon():
 
 @pytest.fixture(scope="module")
 def base_image(daemon):
-    """Debian with Python and uv, as engines' images have. It is kept for the next run."""
+    """Debian with Python, pip, uv and git, as engines' images have. It is kept for the next run."""
     if subprocess.run(["podman", "image", "exists", BASE_IMAGE]).returncode == 0:
         return BASE_IMAGE
     with tempfile.TemporaryDirectory() as folder:
         root, archive = Path(folder, "root"), Path(folder, "root.tar")
-        packages = "--include=python3,python3-venv,ca-certificates"
+        packages = "--include=python3,python3-venv,python3-pip,git,ca-certificates"
         output_of(program("debootstrap"), "--variant=minbase", packages, "bookworm", root)
         shutil.copy(program("uv"), root / "usr/local/bin/uv")
         # The image trusts what this machine trusts, which a package mirror may need.
         trusted = ssl.get_default_verify_paths().cafile or CERTIFICATES
         shutil.copy(trusted, f"{root}{CERTIFICATES}")
         output_of("tar", "-C", root, "-cf", archive, ".")
-        variables = [f"SSL_CERT_FILE={CERTIFICATES}", "PATH=/usr/local/bin:/usr/bin:/bin"]
+        variables = [f"{name}={CERTIFICATES}" for name in ("SSL_CERT_FILE", "PIP_CERT")]
+        variables.append("PATH=/usr/local/bin:/usr/bin:/bin")
         changes = [f"--change=ENV {variable}" for variable in variables]
         output_of("podman", "import", *changes, archive, BASE_IMAGE)
     return BASE_IMAGE
 
 
-def build(tag, **arguments):
-    """Build the project's Dockerfile."""
+def lent_cache():
+    """The flag with which a container installs from this machine's cache."""
     cache = output_of(program("uv"), "cache", "dir")
     Path(cache).mkdir(parents=True, exist_ok=True)
+    return f"--volume={cache}:/root/.cache/uv"
+
+
+def derive(base, name, lines, context, *flags):
+    """An image of `base` and more lines of a Dockerfile."""
+    tag = f"localhost/mm-conformance-test:{name}"
+    context.mkdir(exist_ok=True)
+    (context / "Dockerfile").write_text(f"FROM {base}\n{lines}\n")
+    output_of("podman", "build", "--format=docker", "--network=host", *flags, "--tag", tag, context)
+    return tag
+
+
+def build(tag, **arguments):
+    """Build the project's Dockerfile."""
     flags = [f"--build-arg={name}={value}" for name, value in {**BUILD_ARGS, **arguments}.items()]
-    flags += ["--format=docker", "--network=host", f"--volume={cache}:/root/.cache/uv"]
+    flags += ["--format=docker", "--network=host", lent_cache()]
     output_of("podman", "build", *flags, "--tag", tag, ROOT)
     return tag
 

@@ -9,22 +9,24 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from mm_conformance.container.image import Build
-from tests.components import ROOT, SMOLVLM, downloaded, interpreter, missing, program
-from tests.container.podman import BUILD_ARGS, build, output_of
+from tests.components import SMOLVLM, downloaded, interpreter, missing, program
+from tests.container.podman import BUILD_ARGS, build, derive, lent_cache, output_of
 
 pytestmark = pytest.mark.real
 
 # Other tests share the cores.
 NO_SPINNING = "--env=OMP_WAIT_POLICY=PASSIVE"
 DOCKER_ARGS = f"--docker-args=--network host {NO_SPINNING}"
+QUICKER = {
+    "targets": [{"dtype": "float32"}],
+    "exclude": ["batch/*", "image/astronaut", "image/invoice"],
+}
 VLLM_IMAGE = "localhost/mm-conformance-test:vllm"
 # As in vLLM's own images, the engine is in a virtual environment on PATH. As in some vendors',
 # PYTHONPATH is set, and holds something that the harness must not import.
 VLLM_DOCKERFILE = """
-FROM {base}
 RUN apt-get update -qq && apt-get install -qq --no-install-recommends libnuma1
-RUN python3 -m venv --without-pip /opt/venv && cp -a /packages/. /opt/venv/lib/*/site-packages
+RUN python3 -m venv /opt/venv && cp -a /packages/. /opt/venv/lib/*/site-packages
 RUN mkdir /opt/vendor && echo 'raise SystemExit(99)' > /opt/vendor/junit_xml.py
 ENV PATH=/opt/venv/bin:$PATH PYTHONPATH=/opt/vendor VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 \
     VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_OMP_THREADS_BIND=nobind VLLM_HOST_IP=127.0.0.1 \
@@ -32,11 +34,25 @@ ENV PATH=/opt/venv/bin:$PATH PYTHONPATH=/opt/vendor VLLM_NO_USAGE_STATS=1 DO_NOT
 USER 2000
 ENTRYPOINT ["vllm", "serve"]
 """
-LIST_PACKAGES = """
-dpkg-query --show
-python3 -c 'from importlib.metadata import distributions
-print(sorted((each.name, each.version) for each in distributions()))'
-find /opt/venv /usr -type f -printf '%p %s %T@\n' | sort | sha256sum
+PLUGIN = """
+[project]
+name = "card-plugin"
+version = "1"
+entry-points."vllm.general_plugins".card = "card_plugin:register"
+
+[tool.setuptools]
+py-modules = ["card_plugin"]
+"""
+KERNEL = """
+def register():
+    import torch
+    from vllm.model_executor.layers.activation import SiluAndMul
+
+    def forward(self, x):
+        gate, up = x.chunk(2, dim=-1)
+        return torch.nn.functional.{activation}(gate) * up
+
+    SiluAndMul.forward = forward
 """
 
 
@@ -57,7 +73,14 @@ def launcher(*arguments):
     return output_of(sys.executable, "-m", "mm_conformance", "container", *arguments)
 
 
-def test_a_plain_docker_run_passes_the_smoke_suite_as_any_user(daemon, bare_image, checkout):
+@pytest.mark.parametrize(
+    "config", [QUICKER, pytest.param(None, marks=pytest.mark.slow)], ids=["part", "whole"]
+)
+def test_a_plain_docker_run_passes_the_smoke_suite_as_any_user(
+    daemon, bare_image, checkout, config
+):
+    if config:
+        (checkout / "mm-conformance.json").write_text(json.dumps(config))
     checkout.chmod(0o777)
     # Podman's service spins on a whole core for as long as `docker run` waits.
     flags = ["--detach", "--user=54321", NO_SPINNING, f"--volume={checkout}:/checkout"]
@@ -97,28 +120,26 @@ def vllm_base(base_image, tmp_path):
         packages = Path(output_of(interpreter("vllm"), "-c", find))
         if packages.parent.name != "python3.11":
             missing("the vLLM environment must have the image's Python, 3.11")
-        (tmp_path / "context").mkdir()
-        (tmp_path / "context/Dockerfile").write_text(VLLM_DOCKERFILE.format(base=base_image))
-        flags = ["--format=docker", "--network=host", f"--volume={packages}:/packages:ro"]
-        output_of("podman", "build", *flags, "--tag", VLLM_IMAGE, tmp_path / "context")
+        lent = f"--volume={packages}:/packages:ro"
+        derive(base_image, "vllm", VLLM_DOCKERFILE, tmp_path / "context", lent)
     return VLLM_IMAGE
 
 
 @pytest.mark.slow
-def test_on_a_base_with_vllm_it_judges_that_vllm_and_changes_nothing(vllm_base, checkout):
-    def inventory(image):
-        return output_of("podman", "run", "--rm", "--entrypoint=sh", image, "-c", LIST_PACKAGES)
-
-    flags = [f"--build-arg={name}={value}" for name, value in BUILD_ARGS.items()]
-    flags += ["--base-image", vllm_base, DOCKER_ARGS]
+@pytest.mark.parametrize(("activation", "code"), [("silu", 0), ("gelu", 1)])
+def test_on_a_base_with_vllm_the_checkouts_plugin_decides(vllm_base, checkout, activation, code):
+    (checkout / "pyproject.toml").write_text(PLUGIN)
+    (checkout / "card_plugin.py").write_text(KERNEL.format(activation=activation))
+    (checkout / "case.json").write_text('{"prompt": "Tell a story.", "max_tokens": 24}')
+    command = [sys.executable, "-m", "mm_conformance", "container", "--base-image", vllm_base]
+    command += [f"--build-arg={name}={value}" for name, value in BUILD_ARGS.items()]
+    command += [f"{DOCKER_ARGS} {lent_cache()}", "--setup=pip install -e .", "run", "case.json"]
+    command += ["--engine=vllm", "--device=cpu", "--diagnosis-seconds=0", "--accept=no-media"]
     options = ["enforce_eager=true", "distributed_executor_backend=uni"]
-    launcher(
-        *flags, "run", "--engine=vllm", "--device=cpu", *(f"--engine-option={o}" for o in options)
-    )
+    command += [f"--engine-option={option}" for option in options]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == code, done.stdout + done.stderr
     results = results_in(checkout)
-    (target,) = results["targets"]
-    assert (results["verdict"], target["engine"]) == ("pass", "vllm")
-
-    before = inventory(vllm_base)
-    assert inventory(Build(ROOT, {**BUILD_ARGS, "BASE_IMAGE": vllm_base}, "host").tag) == before
-    assert target["versions"]["vllm"].partition("+")[0] in before
+    imported = {package["name"]: package for package in results["imported"]}
+    assert imported["vllm"]["path"].startswith("/opt/venv/")
+    assert (imported["card_plugin"]["relation"], results["cautions"]) == ("itself", [])

@@ -6,26 +6,29 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
+from docker.errors import APIError
 
+from mm_conformance.container.daemon import connect
+from mm_conformance.container.image import Build, build
+from mm_conformance.container.options import create_options
+from mm_conformance.container.plan import make_plan
+from mm_conformance.container.sharing import with_stand_ins
 from tests.components import program
-from tests.container.podman import output_of, wait_until
+from tests.container.podman import derive, output_of, wait_until
 
 pytestmark = pytest.mark.real
 
-SHELL_IMAGE = "localhost/mm-conformance-test:shell"
 OUT = "mm-conformance-out"
 REPORT = f"echo {{}} > {OUT}/results.json"
 
 
 @pytest.fixture(scope="module")
 def shell_image(base_image, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shell")
     entrypoint = json.dumps(["sh", "-c", 'eval "$1"'])
-    (folder / "Dockerfile").write_text(f"FROM {base_image}\nENTRYPOINT {entrypoint}\n")
-    output_of("podman", "build", "--tag", SHELL_IMAGE, folder)
-    return SHELL_IMAGE
+    return derive(base_image, "shell", f"ENTRYPOINT {entrypoint}", tmp_path_factory.mktemp("shell"))
 
 
 @pytest.fixture
@@ -131,3 +134,35 @@ def test_a_failed_pull_is_one_line(start):
         code, output = finish(start("", image=image))
     assert (code, len(output.splitlines())) == (3, 2)
     assert output.startswith(f"Pulling {image}\nError: could not pull {image}")
+
+
+def test_a_credential_helper_that_is_broken_does_not_stop_a_build(start, base_image, tmp_path):
+    (source := tmp_path / "source").mkdir()
+    (source / "Dockerfile").write_text(f"FROM {base_image}\nENV BUILT=1\n")
+    (tmp_path / "config.json").write_text('{"credHelpers": {"registry.example": "absent"}}')
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DOCKER_CONFIG", str(tmp_path))
+        with closing(connect()) as client:
+            image = build(client, Build(source, {"TEST": "1"}, None), lambda _: None)
+            assert "BUILT=1" in client.images.get(image).attrs["Config"]["Env"]
+
+
+def test_a_cache_that_the_daemon_cannot_see_gets_a_stand_in(
+    start, daemon, shell_image, tmp_path, monkeypatch
+):
+    """Docker refuses to bind what its own machine lacks. Podman would make the folder."""
+    monkeypatch.setenv("RUNNER_TEMP", str(tmp_path / "checkout"))
+    create = daemon.api.create_container
+
+    def beside_a_runner(*arguments, host_config, **more):
+        if any("/checkout" not in mount["Source"] for mount in host_config["Mounts"]):
+            raise APIError("bind source path does not exist")
+        return create(*arguments, host_config=host_config, **more)
+
+    monkeypatch.setattr(daemon.api, "create_container", beside_a_runner)
+    said, plan = [], make_plan(["run"], [], preset="none", name="n")
+    moved = with_stand_ins(daemon, shell_image, plan, said.append)
+    before, after = (create_options(each.flags, {})["mounts"] for each in (plan, moved))
+    assert [mount["Target"] for mount in after] == [mount["Target"] for mount in before]
+    assert all("/checkout" in mount["Source"] for mount in after)
+    assert f"cannot see {tmp_path}/models" in said[0]

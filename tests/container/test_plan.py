@@ -13,7 +13,7 @@ from mm_conformance.container.plan import make_plan
 from mm_conformance.container.presets import PRESETS, missing_device
 from mm_conformance.errors import InputError
 
-NODES = ["kfd", "dri/renderD128", "dri/by-path/a", "accel/accel0", "vfio/0", "nvidiactl"]
+NODES = ["kfd", "dri/renderD128", "dri/by-path/a", "accel/accel0", "vfio/0", "nvidiactl", "neuron0"]
 NODES += ["davinci0", "davinci1", "davinci_manager", "devmm_svm", "hisi_hdc"]
 
 
@@ -54,7 +54,8 @@ def launcher(*arguments):
     ("device", "expected"),
     [
         ("cpu", {"cap_add": ["SYS_NICE"]}),
-        ("rocm", {"devices": ["/dev/kfd", "/dev/dri"]}),
+        ("rocm", {"devices": ["/dev/kfd", "/dev/dri"], "cap_add": ["SYS_PTRACE"]}),
+        ("neuron", {"devices": ["/dev/neuron0"], "cap_add": ["IPC_LOCK"]}),
         ("xpu:0", {"devices": ["/dev/dri"], "volumes": ["/dev/dri/by-path:/dev/dri/by-path:ro"]}),
         ("hpu", {"runtime": "habana", "cap_add": ["SYS_NICE"]}),
         ("npu", {"devices": [f"/dev/{node}" for node in NODES[-5:]]}),
@@ -82,6 +83,57 @@ def test_the_groups_that_own_the_devices_are_added(host):
     group = os.getgid() or 109
     os.chown(host / "dev/dri/renderD128", -1, group)
     assert options("run --device rocm", root=host)["group_add"] == [str(group)]
+    assert "group_add" not in options("run --device rocm", root=host, rootless=True)
+
+
+def test_the_card_that_nvidias_variable_names_is_the_one_that_is_asked_for():
+    (request,) = options("run --device cuda", "-e NVIDIA_VISIBLE_DEVICES=1")["device_requests"]
+    assert (request.device_ids, request.count) == (["1"], 0)
+    os.environ["NVIDIA_VISIBLE_DEVICES"] = "2,3"
+    assert options("run --device cuda")["device_requests"][0].device_ids == ["2", "3"]
+
+
+@pytest.mark.parametrize(("flags", "cards"), [("", ["all"]), ("--gpus 2", ["0", "1"])])
+def test_podman_is_asked_for_cards_by_their_cdi_names(flags, cards):
+    requests = options("run --device cuda", flags, podman=True)["device_requests"]
+    assert {request.driver for request in requests} == {"cdi"}
+    assert [i for r in requests for i in r.device_ids] == [f"nvidia.com/gpu={c}" for c in cards]
+
+
+def test_vllm_keeps_what_it_has_compiled(tmp_path):
+    given, folder = options("run --engine vllm"), str(tmp_path / "home/.cache/vllm")
+    assert (given["environment"]["VLLM_CACHE_ROOT"], mounts(given)[folder]) == (
+        folder,
+        (folder, False),
+    )
+
+
+def test_what_the_hubs_client_reads_is_passed_on(tmp_path):
+    (tmp_path / "file").touch()
+    files, plain = (
+        ("HF_TOKEN_PATH", "REQUESTS_CA_BUNDLE"),
+        ("HUGGING_FACE_HUB_TOKEN", "TRANSFORMERS_OFFLINE"),
+    )
+    os.environ.update(dict.fromkeys(files, str(tmp_path / "file")) | dict.fromkeys(plain, "1"))
+    given = options("run")
+    assert [given["environment"][name] for name in plain] == ["1", "1"]
+    for name in files:
+        assert mounts(given)[given["environment"][name]] == (str(tmp_path / "file"), True)
+
+
+def test_more_of_what_vendors_pages_say():
+    flags = "--volumes-from runner --cgroup-parent jobs -e A=${UNSET:-0,1} -e B=${HOME:-x}"
+    given = options("run", flags)
+    assert (given["volumes_from"], given["cgroup_parent"]) == (["runner"], "jobs")
+    assert [given["environment"][name] for name in "AB"] == ["0,1", os.environ["HOME"]]
+
+
+def test_a_dry_run_says_that_a_local_model_is_not_mounted(checkout, tmp_path):
+    (tmp_path / "model").mkdir()
+    (checkout / "mm-conformance.json").write_text('{"model": "../model"}')
+    assert "model, which the config file names, is not" in launcher("--dry-run", "run").output
+    flags = f"--docker-args=-v {tmp_path}/model:{tmp_path}/model:ro"
+    assert "not mounted" not in launcher("--dry-run", flags, "run").output
 
 
 @pytest.mark.parametrize("preset", sorted(set(PRESETS) - {"cpu", "none"}))
@@ -100,8 +152,8 @@ def test_the_config_file_can_name_the_device(checkout, host):
     assert "/dev/kfd" in options("run --target rocm", root=host)["devices"]
     with pytest.raises(InputError, match="several presets"):
         options("run")
-    with pytest.raises(InputError, match="'tpu' has no preset"):
-        options("run --device=tpu")
+    with pytest.raises(InputError, match="'ipu' has no preset"):
+        options("run --device=ipu")
 
 
 def test_only_the_results_and_the_caches_are_writable(checkout, tmp_path):

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from tests.components import SMOLVLM, downloaded
+from tests.engines.running import IMAGE, TEXT, ladder
 from tests.miniatures import with_fault
-from tests.real.running import only, run
 
 
 @pytest.mark.real
@@ -12,13 +12,13 @@ def test_a_checkpoint_with_imagenets_normalisation_is_diagnosed(tmp_path):
     imagenet = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
     file = with_fault(downloaded(SMOLVLM), tmp_path / "port") / "preprocessor_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | imagenet))
-    outcome = run(
-        tmp_path / "out",
-        *("--target-model", tmp_path / "port", "--diagnosis-seconds=1200"),
-        *only("image/coffee", "text/sky"),
-    )
-    assert outcome.statuses == {"image/coffee": "fail", "text/sky": "pass"}, outcome.output
-    failed = outcome.cases["image/coffee"]
+    # One tile, since each hypothesis runs the tower again.
+    image = IMAGE | {"max_tokens": 24, "processor_options": {"do_image_splitting": False}}
+    port = {"port": {"model": tmp_path / "port", "dtype": "bfloat16"}}
+    cases = {"image": image, "text": TEXT}
+    outcome = ladder(tmp_path, SMOLVLM, port, "--diagnosis-seconds=1200", cases=cases)
+    assert outcome.statuses == {"image": "fail", "text": "pass"}, outcome.output
+    failed = outcome.cases["image"]
     assert (failed["stage"], failed["cause"]) == ("media", "normalisation"), json.dumps(failed)
     assert "ImageNet" in failed["evidence"]
     assert "normalises pixels otherwise" in (outcome.out / "summary.md").read_text()

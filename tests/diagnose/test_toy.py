@@ -1,5 +1,7 @@
 """The search for a cause, end to end, on a model that costs nothing."""
 
+import shlex
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -41,6 +43,13 @@ def test_a_fault_without_a_hypothesis_gets_no_cause_but_what_was_ruled_out(proje
     assert {"channels-swapped", "mirrored"} <= set(outcome.cases["apple"]["ruled_out"])
 
 
+def test_a_mistake_that_explains_a_part_is_neither_named_nor_ruled_out(project):
+    case = project.run("--only", "apple", fault="half-swapped").cases["apple"]
+    assert (case["status"], case["cause"]) == ("fail", None)
+    assert "channels-swapped" not in case["ruled_out"]
+    assert "mirrored" in case["ruled_out"]
+
+
 def test_a_fault_after_the_prefill_is_in_decoding(project):
     assert diagnoses(project.run(fault="drift")) == {("decode", None)}
 
@@ -49,6 +58,11 @@ def test_probes_see_a_fault_that_only_the_targets_own_weights_show(project):
     outcome = project.run("--declare", "int4", weights=True, noise=6)
     assert "against its own weights" in outcome.output
     assert diagnoses(outcome) == {("language-model", None)}
+
+
+def test_a_cause_is_tried_on_the_targets_own_weights(project):
+    outcome = project.run("--declare", "int4", weights=True, fault="channels-swapped")
+    assert diagnoses(outcome) == {("media", "channels-swapped")}
 
 
 def test_a_spent_budget_leaves_the_verdict_and_names_nothing(project):
@@ -61,3 +75,22 @@ def test_nothing_is_diagnosed_after_a_pass(project):
     recording = (project.out / "recording.jsonl").read_text()
     assert '"entry":"probe"' not in recording
     assert '"entry":"trial"' not in recording
+
+
+def test_a_diagnosis_says_what_it_did_and_how_to_go_on(project):
+    (finding,) = project.run(fault="drift").results["findings"]
+    steps = "\n".join(finding["tried"])
+    assert "worst steps in a prefill: it conforms, which rules out the prefill" in steps
+    assert "Could not compare modules: only the transformers reference" in steps
+    assert (finding["out_of_time"], "--only" in finding["further"]) == (False, True)
+
+
+@pytest.mark.parametrize("seconds", ["0", "0.001"])
+def test_without_time_it_says_so_and_its_command_goes_further(project, seconds):
+    outcome = project.run("--diagnosis-seconds", seconds, fault="channels-swapped")
+    (finding,) = outcome.results["findings"]
+    assert finding["out_of_time"]
+    assert ("ran out" if float(seconds) else "is 0") in finding["tried"][-1]
+    assert f"Go further: {finding['further']}" in outcome.output
+    further = project.command(*shlex.split(finding["further"])[1:])
+    assert diagnoses(further) == {("media", "channels-swapped")}

@@ -5,15 +5,15 @@ import shutil
 from pathlib import Path
 
 from tests import miniatures
-from tests.miniatures import _chat_template, _language_model, _save, _tokenizer
+from tests.miniatures import _language_model, chat_template, save, smollm2_tokenizer
 
 
 def llama(folder):
     import transformers as t
 
-    tokenizer = _tokenizer()
+    tokenizer = smollm2_tokenizer()
     model = t.LlamaForCausalLM(t.LlamaConfig(**_language_model(tokenizer)))
-    return _save(folder, model, _AsProcessor(tokenizer))
+    return save(folder, model, _AsProcessor(tokenizer))
 
 
 class _AsProcessor:
@@ -25,7 +25,7 @@ def granite_vision(folder):
     """SigLIP and Granite with heads of 64, which is the only LLaVA-NeXT that FMS has."""
     import transformers as t
 
-    tokenizer, tile = _tokenizer(image_token="<image>"), 112
+    tokenizer, tile = smollm2_tokenizer(image_token="<image>"), 112
     grids = {"image_grid_pinpoints": [[tile, 2 * tile], [2 * tile, tile], [2 * tile, 2 * tile]]}
     multipliers = {"attention_multiplier": 0.1, "embedding_multiplier": 1.5, "logits_scaling": 1.1}
     # Without a `head_dim`, the Spyre plugin takes every size from Granite Vision 3.2.
@@ -44,17 +44,17 @@ def granite_vision(folder):
         tokenizer,
         patch_size=14,
         vision_feature_select_strategy="full",
-        chat_template=_chat_template(image="<image>\n"),
+        chat_template=chat_template(image="<image>\n"),
     )
     model = t.LlavaNextForConditionalGeneration(config)
-    return miniatures._with_published_names(_save(folder, model, processor))
+    return miniatures.as_published(save(folder, model, processor))
 
 
 def mllama(folder):
     """Llama 3.2 Vision: the fourth layer attends to the image."""
     import transformers as t
 
-    tokenizer, tile = _tokenizer(["<|image|>", "<|python_tag|>"]), 56
+    tokenizer, tile = smollm2_tokenizer(["<|image|>", "<|python_tag|>"]), 56
     layers = {"num_hidden_layers": 4, "cross_attention_layers": [3]}
     config = t.MllamaConfig(
         text_config=_language_model(tokenizer) | layers,
@@ -72,8 +72,8 @@ def mllama(folder):
         image_token_index=tokenizer.convert_tokens_to_ids("<|image|>"),
     )
     images = t.MllamaImageProcessor(size={"height": tile, "width": tile})
-    processor = t.MllamaProcessor(images, tokenizer, _chat_template(image="<|image|>"))
-    return _save(folder, t.MllamaForConditionalGeneration(config), processor)
+    processor = t.MllamaProcessor(images, tokenizer, chat_template(image="<|image|>"))
+    return save(folder, t.MllamaForConditionalGeneration(config), processor)
 
 
 def internvl_chat(source, folder):

@@ -2,14 +2,16 @@ from pathlib import Path
 
 import pytest
 
-from mm_conformance.testing import check_engine
 from mm_conformance.worker.registry import installed
 from tests.components import VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, interpreter
+from tests.engines.contracts import PASSED, check_engine
 
 CARELESS = f"{Path(__file__).with_name('careless.py')}:Engine"
+# scripts/test-stacks runs these, and CI the others.
+SLOW = ("ipex-llm", "openai", "openvino", "qefficient", "spyre", "vllm")
 
 
-def test_a_sound_adapter_passes():
+def test_a_correct_adapter_passes():
     assert check_engine(CARELESS, "none").device == "cpu"
 
 
@@ -35,10 +37,15 @@ def test_each_mistake_is_named(mistake, breach):
         check_engine(CARELESS, "none", env={"MISTAKE": mistake})
 
 
-@pytest.mark.parametrize("engine", sorted(installed("engine")))
-def test_every_built_in_engine_is_put_to_the_contract(engine):
-    sources = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
-    assert f'check_engine("{engine}"' in sources
+@pytest.mark.last
+@pytest.mark.parametrize(
+    "engine",
+    [pytest.param(e, marks=[pytest.mark.slow] * (e in SLOW)) for e in sorted(installed("engine"))],
+)
+def test_the_contract_test_has_run_and_passed(engine, request):
+    if not request.config.getoption("--contracts"):
+        pytest.skip("pass --contracts when all of tests/engines runs")
+    assert engine in PASSED
 
 
 @pytest.mark.real

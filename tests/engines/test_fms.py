@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from mm_conformance.testing import check_engine
 from tests.components import SMOLLM2, interpreter
+from tests.engines.contracts import check_engine
 from tests.engines.running import (
     TEXT_BATCH,
     WRONG_PROJECTOR,

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from mm_conformance.testing import check_engine
 from tests.components import ROOT, SMOLVLM, downloaded, interpreter
+from tests.engines.contracts import check_engine
 from tests.engines.running import (
     IMAGE,
     assert_fails_on_images,

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from mm_conformance.testing import check_engine
 from tests.components import SMOLVLM, WHISPER, downloaded, interpreter
+from tests.engines.contracts import check_engine
 from tests.engines.running import (
     CASES,
     CAT,
@@ -103,6 +103,28 @@ def test_a_missing_library_is_named_with_its_interpreter(outcome):
 
 def test_contract(export):
     check_engine("onnxruntime", export, python=interpreter("onnxruntime"))
+
+
+def test_external_weights_load_from_the_hubs_cache(llava, export, tmp_path):
+    import onnx
+
+    repository = tmp_path / "hub/models--maker--export"
+    snapshot = shutil.copytree(export, repository / "snapshots" / ("a" * 40))
+    for graph in list(snapshot.rglob("*.onnx")):
+        onnx.save(
+            onnx.load(graph), graph, save_as_external_data=True, location=f"{graph.name}_data"
+        )
+    for name in ("blobs", "refs"):
+        (repository / name).mkdir()
+    (repository / "refs/main").write_text(snapshot.name)
+    for number, file in enumerate(list(snapshot.glob("onnx/*"))):
+        # The hub names a blob by its hash, and a newer cache keeps large ones apart.
+        store = repository / "blobs" if file.suffix == ".onnx" else tmp_path
+        file.symlink_to(file.rename(store / str(number)))
+    env = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+    targets = {"hub": {"model": "maker/export", "env": env}, "folder": {"model": snapshot}}
+    outcome = _run(tmp_path / "run", llava, export, targets, cases={"image": IMAGE})
+    assert_passes(outcome, "hub", "folder")
 
 
 @pytest.mark.slow

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from mm_conformance.engines import Message, Query, Refusal, SetupError
-from mm_conformance.engines.openai import replies, server
+from mm_conformance.engines.openai import bodies, replies, server
 from mm_conformance.engines.openai.client import Client, ServerError
 from mm_conformance.engines.ports import LOOPBACK, free_port
+from tests.families.cases import query_of
 
 KEY = "abc"
 
@@ -63,6 +64,12 @@ def test_logprobs_with_a_step_missing_are_dropped():
 def test_text_that_splits_into_other_tokens_is_not_scored():
     with pytest.raises(Refusal, match="has 2 tokens where it counts 1"):
         _answer("ab", [], 1)
+
+
+@pytest.mark.parametrize("own", [{"template": "{prompt}"}, {"placeholder": "Picture: <image>"}])
+def test_a_prompt_that_a_server_would_write_otherwise_is_refused(own):
+    with pytest.raises(Refusal, match="a chat endpoint"):
+        bodies.chat_body(query_of("image", **own), None, 5)
 
 
 def test_a_null_logprob_stays_visible():

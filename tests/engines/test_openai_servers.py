@@ -5,8 +5,8 @@ import os
 import psutil
 import pytest
 
-from mm_conformance.testing import check_engine
 from tests.components import SMOLVLM, WHISPER, missing, program
+from tests.engines.contracts import check_engine
 from tests.engines.running import (
     ASSETS,
     CASES,

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from mm_conformance.testing import check_engine
 from tests import miniatures
 from tests.components import SMOLLM2, missing
 from tests.engines import models
+from tests.engines.contracts import check_engine
 from tests.engines.running import (
     BATCH,
     IMAGE,

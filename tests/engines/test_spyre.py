@@ -1,9 +1,11 @@
+import json
 import shlex
 
 import pytest
 
-from mm_conformance.testing import check_engine
-from tests.components import VLLM_VARIABLES, interpreter, program
+from tests.components import ROOT, VLLM_VARIABLES, interpreter, program
+from tests.container.podman import output_of
+from tests.engines.contracts import check_engine
 from tests.engines.running import (
     WRONG_PROJECTOR,
     assert_fails_on_images,
@@ -74,3 +76,20 @@ def test_neither_the_plugin_nor_the_card_is_stood_in_for(outcome):
 
 def test_contract(python, granite_vision):
     check_engine("spyre", granite_vision, options=OPTIONS, env=ENV, python=python)
+
+
+LISTED = """
+import json, sys, transformers
+from mm_conformance.engines.spyre import listed_limits
+text = dict(model_type="granite", hidden_size=2048, num_hidden_layers=40, num_attention_heads=32,
+            num_key_value_heads=8, vocab_size=49156, max_position_embeddings=131072)
+tower = dict(num_hidden_layers=27, hidden_size=1152, num_attention_heads=16)
+config = transformers.LlavaNextConfig(text_config=text, vision_config=tower)
+print(json.dumps([listed_limits(config, options) for options in json.loads(sys.argv[1])]))
+"""
+
+
+def test_a_card_gets_the_limits_that_the_plugin_lists(python, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "harness"))
+    printed = output_of(python, "-c", LISTED, json.dumps([{}, {"max_num_seqs": 3}]))
+    assert json.loads(printed.splitlines()[-1]) == [{"max_model_len": 8192, "max_num_seqs": 16}, {}]

@@ -161,6 +161,7 @@ FAULTS = {
 }
 MEDIA_FAULTS = {
     "channels-swapped": lambda pixels: pixels[..., 2::-1],
+    "half-swapped": lambda pixels: np.uint8(0.7 * pixels[..., 2::-1] + 0.3 * pixels[..., :3]),
     "mirrored": lambda pixels: pixels[..., ::-1, :],
     "blind": lambda pixels: np.full_like(pixels, 128),
 }

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from mm_conformance import Config, KnownFailure, Policy, Target, load_cases, load_config
 from mm_conformance.cli.main import main
-from mm_conformance.github.results import load_results
+from mm_conformance.comparison.results import load_results
 from mm_conformance.protocol.query import Message
 from mm_conformance.recording.file import Recording
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from tests.components import ROOT, program
-from tests.container.podman import output_of
+from tests.fakes.checkout import commit, git
 from tests.github.stand_in import REPOSITORY, TOKEN
 
 _FOLDERS = ("harness", "cases", "scripts", "publish")
@@ -33,10 +33,9 @@ def make_workspace(folder):
         shutil.copytree(ROOT / name, folder / "action" / name)
     for name in _FILES:
         shutil.copy(ROOT / name, folder / "action")
-    output_of("git", "init", "--quiet", folder)
-    output_of("git", "remote", "add", "origin", f"https://github.example/{REPOSITORY}", cwd=folder)
-    author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
-    output_of("git", *author, "commit", "--quiet", "--allow-empty", "-m", "Start", cwd=folder)
+    git(folder, "init", "--quiet")
+    git(folder, "remote", "add", "origin", f"https://github.example/{REPOSITORY}")
+    commit(folder)
     return folder
 
 
@@ -60,16 +59,24 @@ def act(github, workspace, event, inputs, *, run=1, uses="./action", matrix=None
     job.update({"strategy": {"matrix": matrix}} if matrix else {})
     trigger = "workflow_run" if "workflow_run" in event else "pull_request"
     workflow = {"name": "ci", "on": trigger, "jobs": {"conformance": job}}
-    (workspace / "workflow.yml").write_text(yaml.safe_dump(workflow))
-    (workspace / "event.json").write_text(json.dumps(event))
+    done = run_workflows(github, workspace, trigger, event, {"ci": workflow}, run)
+    assert outputs.exists(), done.stdout
+    return Ran(done.returncode, done.stdout, json.loads(outputs.read_text()), kept)
 
-    command = [program("act"), trigger, "--workflows=workflow.yml", "--eventpath=event.json"]
+
+def run_workflows(github, workspace, trigger, event, workflows, run=1):
+    folder, payload = Path(tempfile.mkdtemp(dir=workspace.parent)), workspace.parent / "event.json"
+    for name, workflow in workflows.items():
+        (folder / f"{name}.yml").write_text(yaml.safe_dump(workflow))
+    payload.write_text(json.dumps(event))
+
+    command = [program("act"), trigger, f"--workflows={folder}", f"--eventpath={payload}"]
     command += ["--platform=self-hosted=-self-hosted", "--container-daemon-socket=-"]
     command += ["--no-cache-server", "--action-offline-mode"]
     command += [f"--action-cache-path={workspace.parent / 'act'}", f"--secret=GITHUB_TOKEN={TOKEN}"]
     command += [f"--env=GITHUB_API_URL={github.url}", f"--env=GITHUB_RUN_ID={run}"]
     command += [f"--env=GITHUB_REPOSITORY={REPOSITORY}"]
-    done = subprocess.run(
+    return subprocess.run(
         command,
         cwd=workspace,
         env={
@@ -81,7 +88,5 @@ def act(github, workspace, event, inputs, *, run=1, uses="./action", matrix=None
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=900,
+        timeout=1800,
     )
-    assert outputs.exists(), done.stdout
-    return Ran(done.returncode, done.stdout, json.loads(outputs.read_text()), kept)

@@ -4,10 +4,10 @@ import json
 
 from markdown_it import MarkdownIt
 
+from mm_conformance.comparison.results import Case, Results
 from mm_conformance.github.api import Api
 from mm_conformance.github.context import Context
 from mm_conformance.github.publish import Report, publish
-from mm_conformance.github.results import Case, Results
 from mm_conformance.github.rows import Job
 from tests.github.description import example_event
 from tests.github.stand_in import PULL, REPOSITORY, TOKEN

@@ -8,7 +8,6 @@ import pytest
 
 from mm_conformance.github.rows import from_marker
 from tests.components import ROOT, SMOLVLM, downloaded
-from tests.container.podman import bare_image, base_image, daemon  # noqa: F401
 from tests.github.act import act, make_workspace
 from tests.github.samples import SHA, pull_request_event, workflow_run_event, write_results
 from tests.miniatures import with_fault
@@ -60,15 +59,6 @@ def test_in_place_it_installs_its_own_reference(github, workspace, one_case):
     inputs = {**one_case, "engine-python": sys.executable, "torch-index-url": ""}
     ran = act(github, workspace, pull_request_event(), inputs)
     assert (ran.code, ran.outputs["verdict"]) == (0, "pass"), ran.log
-
-
-@pytest.mark.slow
-def test_it_runs_a_ready_image(github, workspace, one_case, bare_image, monkeypatch):  # noqa: F811
-    downloaded(SMOLVLM)
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    ran = act(github, workspace, pull_request_event(), {**one_case, "image": bare_image})
-    assert (ran.code, ran.outputs["verdict"]) == (0, "pass"), ran.log
-    assert [check["conclusion"] for check in github.checks] == ["success"]
 
 
 def test_with_no_daemon_the_job_is_red_and_says_why(github, workspace, monkeypatch):

@@ -1,36 +1,14 @@
 """The action's first step around the real command, with a toy model."""
 
-import re
-import sys
-
 import pytest
 
-from tests.fakes.project import Project
+from tests.fakes.project import TOY, Project
+from tests.github.step import step
 
 
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
-
-
-def step(project, **inputs):
-    """Its outcome, its outputs and its job summary."""
-    outputs, summary = project.folder / "outputs", project.folder / "job-summary"
-    for file in (outputs, summary):
-        file.write_text("")
-    if inputs.get("command", "run") in ("run", "record"):
-        inputs = {"device": "cpu", **inputs}
-    project.env = {
-        **{name: value for name, value in project.env.items() if not name.startswith("INPUT_")},
-        **{f"INPUT_{name.upper()}": value for name, value in inputs.items()},
-        "GITHUB_OUTPUT": str(outputs),
-        "GITHUB_STEP_SUMMARY": str(summary),
-        "MM_CONFORMANCE_ENGINE_PYTHON": sys.executable,
-        "MM_CONFORMANCE_REFERENCE_PYTHON": sys.executable,
-    }
-    outcome = project.command("action-step", "run")
-    pairs = re.findall(r"^([\w-]+)<<\w+\n(.*)$", outputs.read_text(), re.MULTILINE)
-    return outcome, dict(pairs), summary.read_text()
 
 
 @pytest.mark.parametrize(
@@ -73,3 +51,20 @@ def test_a_flag_that_the_command_refuses_still_leaves_every_report(project):
     assert "--no-such-flag" in summary
     for name in ("results", "junit", "summary", "report"):
         assert "--no-such-flag" in (project.folder / outputs[name]).read_text()
+
+
+def test_in_a_job_junit_names_each_cases_file(project):
+    project.env["GITHUB_ACTIONS"] = "true"
+    step(project)
+    assert 'file="cases/apple.json"' in (project.out / "junit.xml").read_text()
+
+
+def test_only_the_engine_gets_the_libraries_of_another_torch(project, tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/libc10.so").touch()
+    project.env["LD_LIBRARY_PATH"] = both = f"{tmp_path}/torch:/driver"
+    check = "import os\nassert os.environ['LD_LIBRARY_PATH'] == {!r}\n"
+    for name, path in (("engine", both), ("reference", "/driver")):
+        (tmp_path / f"{name}.py").write_text(check.format(path) + TOY.read_text())
+    outcome, _, _ = step(project, engine="engine.py:Target", reference="reference.py:Reference")
+    assert outcome.code == 0, outcome.output

@@ -5,8 +5,9 @@ import pytest
 from click.testing import CliRunner
 
 from mm_conformance.cli.main import main
+from mm_conformance.comparison.changes import compare
+from mm_conformance.comparison.results import Case, Results
 from mm_conformance.github.api import Api, ApiError
-from mm_conformance.github.results import Case, Results, compare
 from tests.github.description import example_event
 from tests.github.samples import (
     FAILING,
@@ -274,3 +275,44 @@ def test_by_hand_too_only_a_name_replaces_a_failure(github, tmp_path, flags, is_
     for verdict in ("fail", "pass"):
         by_hand(github, tmp_path, verdict, *flags)
     assert shown(github) == (is_green, is_green)
+
+
+@pytest.mark.parametrize(("verdict", "code"), [("pass", 0), ("fail", 1)])
+def test_a_dry_run_prints_what_would_be_posted_and_needs_no_variable(
+    github, tmp_path, verdict, code
+):
+    results = write_results(tmp_path, verdict, {"cat": verdict}, commits=[{"sha": SHA}])
+    shown = CliRunner().invoke(main, ["publish", str(results), "--dry-run", "--name=gpu"])
+    assert (shown.exit_code, github.asked) == (code, [])
+    command(github, tmp_path, pull_request_event(), results, "--name=gpu")
+    (check,) = github.checks
+    assert f"{check['name']}`: {check['conclusion']}" in shown.output
+    lines = github.comments[0]["body"].splitlines()[1:]
+    assert {line for line in lines if "https://" not in line} <= {*shown.output.splitlines()}
+
+
+def test_the_comment_links_the_report_and_leads_with_a_caution(github, tmp_path):
+    results = write_results(tmp_path, "pass", {"cat": "pass"}, cautions=["Another one ran."])
+    command(github, tmp_path, pull_request_event(), results, "--artifact=reports")
+    lines = list(filter(None, github.comments[0]["body"].splitlines()))
+    assert "Another one ran." in lines[2]
+    assert "[report.html](https://github.example/octo/engine/actions/runs/1#artifacts)" in lines[5]
+
+
+def test_annotations_that_may_have_arrived_are_not_sent_again(github):
+    cases = tuple(Case(f"c{n}", "fail", file=f"cases/c{n}.json") for n in range(60))
+    refuse(github, "checks/update", Refusal(502, "Bad Gateway"))
+    (warning,) = post(github, Results("fail", "", cases=cases), pull=None)
+    assert (github.asked.count("checks/update"), github.checks[0]["conclusion"]) == (1, "failure")
+    assert "some annotations may be missing" in warning
+
+
+def test_a_namesake_that_fails_while_a_pass_is_posted_keeps_the_check_red(github):
+    def before(operation):
+        if operation == "checks/create":
+            github.before = lambda _: None
+            post(github, FAILING, origin="a")
+
+    github.before = before
+    post(github, PASSING, origin="b")
+    assert shown(github) == (False, False)

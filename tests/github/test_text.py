@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mm_conformance.comparison.changes import compare
+from mm_conformance.comparison.results import Case, Results
 from mm_conformance.github import runner
 from mm_conformance.github.check import annotations
 from mm_conformance.github.markdown import comment_body
-from mm_conformance.github.results import Case, Results, compare
 from mm_conformance.github.rows import Job, from_marker, make_row, merge
 from tests.github.samples import FAILING, PASSING, context, live_parts, post
 

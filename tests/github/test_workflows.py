@@ -25,7 +25,9 @@ def load(path):
 @pytest.fixture
 def workflows(tmp_path):
     for device in [*PRESETS, "cuda:1", "a: b # c"]:
-        (tmp_path / f"{len(list(tmp_path.iterdir()))}.yml").write_text(starter_workflow(device))
+        for engine, is_package in (("vllm", True), ("transformers", False)):
+            text = starter_workflow(device, engine, is_package=is_package)
+            (tmp_path / f"{len(list(tmp_path.iterdir()))}.yml").write_text(text)
     folders = (ROOT / ".github/workflows", ROOT / "docs/workflows", tmp_path)
     return [path for folder in folders for path in sorted(folder.glob("*.yml"))]
 
@@ -106,14 +108,13 @@ def test_the_run_step_gets_every_input_but_the_token():
 
 def test_the_manual_has_every_input_and_a_tested_workflow():
     manual, action = (ROOT / "docs/github.md").read_text(), load("action.yml")
-    assert {*action["inputs"], *action["outputs"]} <= set(re.findall(r"`([\w-]+)`", manual))
-    assert (ROOT / "docs/workflows/one-gpu.yml").read_text() in manual
+    listed = re.findall(r"`([\w-]+)`", (ROOT / "docs/reference.md").read_text())
+    assert {*action["inputs"], *action["outputs"]} <= set(listed)
+    assert (ROOT / "docs/workflows/vllm-plugin.yml").read_text() in manual
 
 
 def test_a_starter_workflow_keeps_forks_off_a_self_hosted_runner():
     for device in ("cpu", "cuda"):
         job = yaml.safe_load(starter_workflow(device))["jobs"]["conformance"]
-        assert job["steps"][-1]["with"]["device"] == device
-        assert (
-            ("self-hosted" in job["runs-on"]) == ("fork" in job.get("if", "")) == (device != "cpu")
-        )
+        assert job["steps"][1]["with"]["device"] == device
+        assert ("self-hosted" in job["runs-on"]) == ("if" in job) == (device != "cpu")

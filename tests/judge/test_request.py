@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mm_conformance.policy import Policy
+from mm_conformance.policy import KnownFailure, Policy
 from tests.judge.making import END, PROMPT, SIZE, exchange
 
 
@@ -127,6 +127,16 @@ def test_a_broken_twin_never_gives_a_pass(judge, noise, damage):
     results = judge(made)
     assert results.exit_code == (1 if noise == 3 else 3)
     assert results.cases[0].weaknesses == ("floor-at-bound",)
+
+
+@pytest.mark.parametrize(
+    ("noise", "twin", "status"), [(3, 3, "error"), (30, 3, "fail"), (30, 1000, "fail")]
+)
+def test_a_twin_that_a_second_resampler_upsets_proves_nothing(judge, noise, twin, status):
+    made = exchange(noise=noise, twin=twin).scoring(second_input=True)
+    assert judge(made, policy=Policy(accept=("floor-at-bound",))).cases[0].status == status
+    known = Policy(known_failures=(KnownFailure("*", "A bug."),))
+    assert judge(made, policy=known).cases[0].status == "xfail"
 
 
 def test_one_noisy_step_is_no_broken_twin(judge):

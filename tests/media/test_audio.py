@@ -91,7 +91,7 @@ def test_resampled_lengths_round_up(second, samples, expected):
 
 
 def test_a_preview_can_be_played():
-    (uri,) = preview(Media("audio", tones(48000, [440, 440]), 48000))
+    (uri,), _ = preview(Media("audio", tones(48000, [440, 440]), 48000))
     assert pitches(decode(base64.b64decode(uri.removeprefix("data:audio/mpeg;base64,")))) == [440]
 
 

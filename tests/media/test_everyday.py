@@ -122,7 +122,7 @@ def test_a_video_gives_its_sound_track_on_request():
     media = decode(video(grey_frames(10), sound=2), sound_track=True)
     assert (media.modality, pitches(media), media.notes) == ("audio", [440, 440], ())
     assert np.isclose(media.data.shape[1] / media.rate, 2, atol=0.1)
-    with pytest.raises(MediaError, match="no sound track"):
+    with pytest.raises(MediaError, match="no audio track"):
         decode(video(grey_frames(10)), sound_track=True)
 
 

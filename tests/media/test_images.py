@@ -109,7 +109,7 @@ def test_a_factor_that_leaves_no_pixels_is_refused():
 
 
 def test_a_preview_is_a_small_copy():
-    (uri,) = preview(decode(saved(picture().resize((1024, 768)), "PNG")))
+    (uri,), _ = preview(decode(saved(picture().resize((1024, 768)), "PNG")))
     header, content = uri.split(",")
     assert header == "data:image/webp;base64"
-    assert distance(decode(base64.b64decode(content)).data, picture().resize((384, 288))) < 6
+    assert distance(decode(base64.b64decode(content)).data, picture().resize((512, 384))) < 6

@@ -122,7 +122,7 @@ def test_a_long_wait_is_told_from_the_config_alone(sources, tmp_path):
     (folder / "model.safetensors").unlink()
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     cases = write_cases(tmp_path / "cases", 100)
-    outcome = run(tmp_path / "out", cases, f"--model={folder}", "--device=meta")
+    outcome = run(tmp_path / "out", cases, f"--model={folder}")
     told, _, rest = outcome.output.partition("streaming its weights")
     assert "The reference will take roughly" in told
-    assert "--device" in rest
+    assert "has no still-to-come.safetensors" in rest

@@ -1,4 +1,4 @@
-"""The README's two commands, and the bare run wherever the package is installed."""
+"""The README's two commands, and the smoke suite wherever the package is installed."""
 
 import re
 import shutil
@@ -57,8 +57,16 @@ def as_repository(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("pack", [as_wheel, pytest.param(as_repository, marks=pytest.mark.slow)])
-def test_installed_outside_the_checkout_the_bare_run_passes(tmp_path, source, pack):
+@pytest.mark.parametrize(
+    ("pack", "flags"),
+    [
+        # Without AVX-512, bfloat16 takes six times as long.
+        (as_wheel, ["--dtype=float32"]),
+        pytest.param(as_repository, [], marks=pytest.mark.slow),
+    ],
+    ids=["wheel", "repository"],
+)
+def test_installed_outside_the_checkout_the_smoke_suite_passes(tmp_path, source, pack, flags):
     uv, installed, pins = program("uv"), tmp_path / "installed", tmp_path / "pins.txt"
     pinned = (ROOT / "environments/smoke.txt").read_text().splitlines()
     pins.write_text("\n".join(line for line in pinned if "==" in line))
@@ -67,6 +75,6 @@ def test_installed_outside_the_checkout_the_bare_run_passes(tmp_path, source, pa
     output_of(uv, "pip", "install", "--python", installed, "--constraints", pins, requirement)
     shutil.rmtree(source)
 
-    command = [installed / "bin/mm-conformance", "run"]
+    command = [installed / "bin/mm-conformance", "run", *flags]
     assert_conforms(start(command, tmp_path / "mm-conformance-out", cwd=tmp_path), 5)
     shutil.rmtree(installed)

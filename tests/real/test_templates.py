@@ -18,7 +18,7 @@ pytestmark = pytest.mark.real
 DATED = (
     "{% if strftime_now is defined %}{% set day = strftime_now('%d %b %Y') %}"
     "{% else %}{% set day = '26 Jul 2024' %}{% endif %}"
-    "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
+    "{% if messages[0].role != 'user' %}{{ raise_exception('The user begins') }}{% endif %}"
     "<|im_start|>system\nToday is {{ day }}.<|im_end|>\n{% for message in messages %}"
     "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n"
@@ -81,13 +81,15 @@ def test_a_time_of_day_is_found_too():
     assert found[0] == "2031-03-04T09:05:00"
 
 
-def test_a_template_that_refuses_a_turn_is_no_crash(dated, tmp_path):
-    turns = [{"role": role, "content": "Be brief."} for role in ("system", "user")]
-    (tmp_path / "system.json").write_text(json.dumps({"messages": turns}))
-    outcome = run(tmp_path / "out", tmp_path / "system.json", *dated)
-    reason = outcome.cases["system"]["reason"]
+def test_a_refused_system_turn_is_folded_and_another_refusal_is_no_crash(dated, tmp_path):
+    for first in ("system", "assistant"):
+        turns = [{"role": role, "content": "Be brief."} for role in (first, "user")]
+        (tmp_path / f"{first}.json").write_text(json.dumps({"messages": turns, "max_tokens": 4}))
+    outcome = run(tmp_path / "out", tmp_path / "system.json", tmp_path / "assistant.json", *dated)
+    reason = outcome.cases["assistant"]["reason"]
     assert reason.startswith("the reference refused it: the model's chat template refuses")
-    assert (outcome.statuses["day"], outcome.output.count("Starting transformers")) == ("pass", 1)
+    assert outcome.statuses == {"system": "pass", "assistant": "error", "day": "pass"}
+    assert outcome.output.count("Starting transformers") == 1
 
 
 @pytest.mark.parametrize("build", [lambda _: WHISPER, miniatures.qwen2_audio])

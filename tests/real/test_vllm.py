@@ -26,10 +26,15 @@ def crowded(tmp_path_factory, shared_cache):
     )
 
 
-def test_the_smoke_suite_passes_in_bfloat16(tmp_path):
-    outcome = run(tmp_path, *vllm_flags())
+@pytest.mark.parametrize(
+    "cases",
+    [("image/coffee", "text/sky"), pytest.param(SMOKE, marks=pytest.mark.slow)],
+    ids=["part", "whole"],
+)
+def test_the_smoke_suite_passes_in_bfloat16(tmp_path, cases):
+    outcome = run(tmp_path, *only(*cases), *vllm_flags())
     assert_conforms(outcome, engine="vllm", device="cpu", dtype="bfloat16")
-    assert set(outcome.statuses) == set(SMOKE)
+    assert set(outcome.statuses) == set(cases)
 
 
 def test_the_smoke_suite_several_images_and_batches_pass_in_float32(crowded):

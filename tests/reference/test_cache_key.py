@@ -12,9 +12,9 @@ from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Media, Message, Query
 from mm_conformance.protocol.reference import Job
 from mm_conformance.reports.progress import Progress
-from mm_conformance.run.score.compute import compute_one
 from mm_conformance.run.score.plan import Passes
 from mm_conformance.run.score.reference import CachedReference
+from mm_conformance.run.score.rounds import compute_one
 from mm_conformance.run.session import open_session
 from mm_conformance.worker.client import Worker
 from tests.fakes.project import TOY

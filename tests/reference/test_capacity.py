@@ -42,3 +42,13 @@ def test_cores_are_idle_while_others_leave_enough_of_them(tmp_path, monkeypatch,
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     monkeypatch.setattr("time.sleep", lambda _: idle_for(1000 + ticks))
     assert are_cores_idle(idle_for(1000)) is is_idle
+
+
+def test_the_threads_that_an_engines_image_asks_for_do_not_bind_the_reference(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert usable_cores(tmp_path) == 1
+    monkeypatch.setenv("MM_CONFORMANCE_IMAGES_THREADS", "1")
+    assert usable_cores(tmp_path) == 8

@@ -1,9 +1,11 @@
 """Real Chromium, which can reach nothing, and tells what it tried to reach."""
 
 import json
+from urllib.parse import parse_qsl
 
 from selenium import webdriver
 from selenium.webdriver.chrome.service import Service
+from selenium.webdriver.support.select import Select
 
 _FLAGS = (
     *("--headless=new", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage"),
@@ -26,3 +28,55 @@ def requested(browser):
     events = (json.loads(entry["message"])["message"] for entry in browser.get_log("performance"))
     urls = (e["params"]["request"]["url"] for e in events if e["method"].endswith("WillBeSent"))
     return [url for url in urls if not url.startswith("data:")]
+
+
+class Page:
+    def __init__(self, browser):
+        self.browser = browser
+
+    def open(self, out, fragment=""):
+        self.browser.get("about:blank")
+        requested(self.browser)
+        self.url = (out / "report.html").as_uri()
+        self.browser.get(self.url + fragment)
+
+    def one(self, selector):
+        return self.browser.find_element("css selector", selector)
+
+    def all(self, selector):
+        return self.browser.find_elements("css selector", selector)
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map((e) => e.textContent)"
+        return self.browser.execute_script(script, selector)
+
+    @property
+    def rows(self):
+        return self.texts("#list tbody th")
+
+    def choose(self, name):
+        cell = self.all("#list tbody th")[self.rows.index(name)]
+        self.browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", cell)
+        cell.click()
+
+    def select(self, name, text):
+        Select(self.one(f"#{name}")).select_by_visible_text(text)
+
+    def press(self, *keys):
+        for key in keys:
+            self.browser.switch_to.active_element.send_keys(key)
+
+    def resize(self, width, height=800):
+        metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+
+    def is_on_screen(self, node):
+        """Whole, and with nothing in front of it."""
+        script = """const e = arguments[0], box = e.getBoundingClientRect();
+        const shows = (x) => e.contains(document.elementFromPoint(x, box.top + box.height / 2));
+        return [box.left + 1, box.right - 1].every(shows)"""
+        return self.browser.execute_script(script, node)
+
+    @property
+    def place(self):
+        return dict(parse_qsl(self.browser.current_url.partition("#")[2]))

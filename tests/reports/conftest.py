@@ -1,8 +1,10 @@
 import pytest
 
 from mm_conformance.cases.discovery import bundled_root
+from tests.components import program
 from tests.fakes.project import TARGET, Project
 from tests.fakes.toy import WORDS
+from tests.reports.browser import Page, chromium, requested
 
 HOSTILE = (
     '</script><script>document.title="owned"</script><img src=x onerror="document.title=1">'
@@ -17,10 +19,10 @@ def hostile():
 
 @pytest.fixture(scope="package")
 def compared(tmp_path_factory):
-    """A sound target and one that swaps channels, on every kind of case."""
+    """A healthy target and one that swaps channels, on every kind of case."""
     faulty = {"fault": "channels-swapped", "when": "Describe"}
     targets = [
-        {"name": "sound", "engine": TARGET},
+        {"name": "healthy", "engine": TARGET},
         {"name": "<b>port</b>", "engine": TARGET, "options": faulty},
     ]
     project = Project(tmp_path_factory.mktemp("compared"), ["apple"], targets=targets)
@@ -31,8 +33,25 @@ def compared(tmp_path_factory):
     project.case(
         "clip", prompt="Name it.", asset={"path": str(assets / "ball.mp4"), "num_frames": 4}
     )
-    project.case("sound", prompt="Name it.", asset=str(assets / "phone-8k.wav"))
+    project.case("speech", prompt="Name it.", asset=str(assets / "phone-8k.wav"))
     project.case("<u>hostile", prompt=HOSTILE)
     outcome = project.run("--diagnosis-seconds=60")
     assert outcome.code == 1, outcome.output
     return outcome
+
+
+@pytest.fixture(scope="package")
+def browser():
+    with chromium(program("chromium"), program("chromedriver")) as driver:
+        yield driver
+
+
+@pytest.fixture
+def page(browser, compared):
+    """Whatever a test does, the page asks for nothing but itself, and logs no error."""
+    page = Page(browser)
+    page.resize(1400)
+    page.open(compared.out)
+    yield page
+    assert requested(browser) == [page.url]
+    assert browser.get_log("browser") == []

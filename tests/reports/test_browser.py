@@ -2,65 +2,11 @@
 
 import pytest
 from selenium.webdriver import Keys
-from selenium.webdriver.support.select import Select
 
 from mm_conformance.reports.escape import visible
-from tests.components import program
 from tests.fakes.project import TARGET, Project, wait_until
-from tests.reports.browser import chromium, requested
 
 pytestmark = pytest.mark.real
-
-
-class Page:
-    def __init__(self, browser):
-        self.browser = browser
-
-    def open(self, out, fragment=""):
-        self.browser.get("about:blank")
-        requested(self.browser)
-        self.url = (out / "report.html").as_uri()
-        self.browser.get(self.url + fragment)
-
-    def one(self, selector):
-        return self.browser.find_element("css selector", selector)
-
-    def all(self, selector):
-        return self.browser.find_elements("css selector", selector)
-
-    def texts(self, selector):
-        script = "return [...document.querySelectorAll(arguments[0])].map((e) => e.textContent)"
-        return self.browser.execute_script(script, selector)
-
-    @property
-    def rows(self):
-        return self.texts("#list tbody th")
-
-    def choose(self, name):
-        self.all("#list tbody th")[self.rows.index(name)].click()
-
-    def select(self, name, text):
-        Select(self.one(f"#{name}")).select_by_visible_text(text)
-
-    def press(self, *keys):
-        for key in keys:
-            self.browser.switch_to.active_element.send_keys(key)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium(program("chromium"), program("chromedriver")) as driver:
-        yield driver
-
-
-@pytest.fixture
-def page(browser, compared):
-    """Whatever a test does, the page asks for nothing but itself, and logs no error."""
-    page = Page(browser)
-    page.open(compared.out)
-    yield page
-    assert requested(browser) == [page.url]
-    assert browser.get_log("browser") == []
 
 
 def test_it_opens_on_the_verdict_the_finding_and_the_worst_case(page):
@@ -74,16 +20,16 @@ def test_it_filters_by_status_tag_target_text_and_finding(page):
     everything = page.rows
     page.select("status", "fail")
     assert page.rows == ["apple"]
-    page.select("target", "sound")
+    page.select("target", "healthy")
     assert page.rows == []
     page.select("status", "Any status")
-    assert (page.rows, page.texts("#list thead th")) == (everything, ["Case", "sound"])
+    assert (page.rows, page.texts("#list thead th")) == (everything, ["Case", "healthy"])
     page.select("tag", "fruit")
     assert page.rows == ["apple-again"]
     assert page.one("h2").text.startswith("apple-again")
     page.select("tag", "Any tag")
     page.one("#search").send_keys("APP")
-    assert page.rows == ["apple", "apple-again"]
+    assert page.rows == ["apple", "apple-again", "batch"]
     page.one("#findings button").click()
     assert page.rows == ["apple"]
 
@@ -135,18 +81,18 @@ def test_it_works_by_keyboard(page):
     page.one("#target").send_keys(Keys.TAB)
     page.press(Keys.ARROW_DOWN, Keys.ARROW_DOWN)
     assert page.one("h2").text.startswith(page.rows[2])
-    page.press(Keys.TAB, Keys.HOME, Keys.ARROW_RIGHT, Keys.ARROW_RIGHT)
+    page.press(Keys.TAB, Keys.TAB, Keys.HOME, Keys.ARROW_RIGHT, Keys.ARROW_RIGHT)
     assert page.one("caption").text.startswith("Step 2:")
 
 
-def test_pictures_frames_and_sound_can_be_decoded(page):
+def test_pictures_frames_and_audio_can_be_decoded(page):
     def widths():
         return [image.get_property("naturalWidth") for image in page.all("img")]
 
     wait_until(lambda: widths() == [48], 30)
     page.choose("clip")
     wait_until(lambda: len(widths()) == 4 and all(widths()), 30)
-    page.choose("sound")
+    page.choose("speech")
     wait_until(lambda: (page.one("audio").get_property("duration") or 0) > 1, 30)
 
 
@@ -161,7 +107,7 @@ def test_hostile_text_stays_text(page, hostile):
     page.choose("<u>hostile")
     assert page.texts(".prompt p") == [f"user{visible(hostile)}"]
     assert all(text.endswith("<i>") for text in page.texts(".tokens button"))
-    assert page.all("img, i, u, header b") == []
+    assert page.all("img, i, u, header :not(.command) > b") == []
     assert len(page.all("script")) == 4
     assert page.browser.title.endswith("mm-conformance")
 
@@ -183,7 +129,7 @@ def test_it_follows_the_system_into_the_dark_and_can_be_switched(page):
     assert brightness() > 200
 
 
-def test_an_address_leads_to_a_case(page, compared):
+def test_an_address_of_the_first_release_leads_to_a_case(page, compared):
     page.open(compared.out, "#clip")
     assert page.one("h2").text.startswith("clip")
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from junitparser import JUnitXml
 
-from mm_conformance.judge.verdicts import STATUSES, CaseResult, Problem, Results
+from mm_conformance.judge.verdicts import STATUSES, CaseResult, Figure, Problem, Results
 from mm_conformance.reports.context import Context
 from mm_conformance.reports.junit import junit
 from mm_conformance.reports.results_json import results_json
@@ -57,3 +57,10 @@ def test_the_summary_of_a_huge_failure_fits_a_job_summary():
     text = summary(Results(cases, targets=("a",)), Context())
     assert len(text.encode()) < 1 << 20
     assert "more cases are not shown here" in text
+
+
+def test_a_row_of_the_summary_spells_its_figure_as_its_reason_does():
+    figure = Figure(3610.71, 2.953)
+    case = CaseResult("a", "b", "fail", str(figure), figure=figure)
+    row = "| 3610.7 | 3.0 |  |  |  | ` 3610.7 times the noise floor (limit 3.0) ` |"
+    assert row in summary(Results((case,), targets=("b",)), Context())

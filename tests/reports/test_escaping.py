@@ -22,7 +22,6 @@ from mm_conformance.judge.verdicts import (
     Problem,
     Results,
 )
-from mm_conformance.policy import Policy
 from mm_conformance.reports.context import Context, Side
 from mm_conformance.reports.escape import one_line, visible
 from mm_conformance.reports.html.page import html_report
@@ -54,9 +53,11 @@ def saying(text):
         ruled_out=(text,),
         evidence=text,
         log_tail=text,
+        prompt=text,
+        trouble=text,
     )
     finding, problem = (
-        Finding(text, text, text, text, (text,)),
+        Finding(text, text, text, text, (text,), case),
         Problem("fail", text, text, False, text),
     )
     side = Side(text, text, text, text, text, text, (text,), {text: text})
@@ -89,7 +90,7 @@ class Markup(HTMLParser):
     def __init__(self, text):
         super().__init__()
         self.tags, self.texts = [], []
-        self.feed(html_report(*saying(text), None, Policy()).encode().decode())
+        self.feed(html_report(*saying(text), {}).encode().decode())
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, attributes))

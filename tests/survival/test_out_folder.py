@@ -5,7 +5,7 @@ import resource
 import psutil
 import pytest
 
-from mm_conformance.github.results import current_results
+from mm_conformance.comparison.results import current_results
 from mm_conformance.reports.names import REPORTS
 from tests.fakes.checks import assert_not_green, judged, wait_for_log
 from tests.fakes.project import wait_until

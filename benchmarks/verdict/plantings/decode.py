@@ -29,6 +29,24 @@ def position_shifted(engine: PlantedEngine, shift: int) -> None:
     _change_positions(engine, lambda positions, _: positions + shift)
 
 
+def position_stuck(engine: PlantedEngine) -> None:
+    """At the first decode step's, as when a captured graph's input is not renewed."""
+    _change_positions(engine, lambda positions, prompt_length: positions.clamp(max=prompt_length))
+
+
+def window(engine: PlantedEngine, tokens: int) -> None:
+    """A decode step of a single request sees only the latest keys."""
+
+    def narrow(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if kwargs["inputs_embeds"].shape[1] > 1:
+            return None
+        mask = torch.ones(1, kwargs["cache"].get_seq_length() + 1, dtype=torch.long)
+        mask[:, :-tokens] = 0
+        return args, {**kwargs, "attention_mask": mask}
+
+    engine.decoder.register_forward_pre_hook(narrow, with_kwargs=True)
+
+
 def stale_block_start(engine: PlantedEngine, block: int) -> None:
     """The first slot of each new block keeps what the block before had there."""
 

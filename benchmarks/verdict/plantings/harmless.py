@@ -1,4 +1,4 @@
-"""Ways in which a sound port differs from the reference."""
+"""Ways in which a correct port differs from the reference."""
 
 from dataclasses import replace
 from typing import Any
@@ -29,6 +29,24 @@ def norms_folded(engine: PlantedEngine) -> None:
             for reader in readers:
                 reader.weight.data.mul_(norm.weight.data)
             norm.weight.data.fill_(1)
+
+
+def values_rescaled(engine: PlantedEngine) -> None:
+    """As in SmoothQuant: a scale moves from one weight to the next, and both are rounded again."""
+    generator = torch.Generator().manual_seed(0)
+    for layer in engine.decoder.layers:
+        attention, scale = layer.self_attn, 0.5 + torch.rand((), generator=generator)
+        attention.v_proj.weight.data.mul_(scale)
+        attention.o_proj.weight.data.div_(scale)
+
+
+def wide_residual(engine: PlantedEngine) -> None:
+    """The residual stream stays in float32."""
+    decoder, dtype = engine.decoder, engine.model.dtype
+    decoder.layers[0].register_forward_pre_hook(lambda _, args: (args[0].float(), *args[1:]))
+    for module in decoder.modules():
+        if hasattr(module, "variance_epsilon"):
+            wrap(module, "forward", lambda norm, values: norm(values).to(dtype))
 
 
 def pillow_resizer(engine: PlantedEngine) -> None:

@@ -13,6 +13,34 @@ def rope_base(engine: PlantedEngine, base: float) -> None:
     rotary.inv_freq = base ** -(torch.arange(count) / count)
 
 
+def positions_scaled(engine: PlantedEngine, factor: float) -> None:
+    """Linear RoPE scaling that the model does not have."""
+    engine.decoder.rotary_emb.inv_freq /= factor
+
+
+def rope_interleaved(engine: PlantedEngine) -> None:
+    """Neighbours are rotated together, as in GPT-J, and not a head's two halves."""
+
+    def regroup(_: Any, __: Any, output: Any) -> Any:
+        pairs = output.unflatten(-1, (-1, engine.decoder.config.head_dim // 2, 2))
+        return pairs.mT.flatten(-3)
+
+    for layer in engine.decoder.layers:
+        layer.self_attn.q_proj.register_forward_hook(regroup)
+        layer.self_attn.k_proj.register_forward_hook(regroup)
+
+
+def gelu(engine: PlantedEngine) -> None:
+    for layer in engine.decoder.layers:
+        layer.mlp.act_fn.forward = torch.nn.functional.gelu
+
+
+def norm_epsilon(engine: PlantedEngine, epsilon: float) -> None:
+    for module in engine.decoder.modules():
+        if hasattr(module, "variance_epsilon"):
+            module.variance_epsilon = epsilon
+
+
 def attention_scale(engine: PlantedEngine, factor: float) -> None:
     for layer in engine.decoder.layers:
         layer.self_attn.scaling *= factor

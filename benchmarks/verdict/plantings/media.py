@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from benchmarks.verdict.engine import PlantedEngine, wrap
 from mm_conformance.engines import Media
@@ -19,6 +19,10 @@ def _change(engine: PlantedEngine, change: Callable[[Any], Any], *modalities: st
         return replace(item, data=np.ascontiguousarray(change(item.data)))
 
     engine.change_media(changed)
+
+
+def _change_picture(engine: PlantedEngine, change: Callable[[Image.Image], Image.Image]) -> None:
+    _change(engine, lambda pixels: change(Image.fromarray(pixels)).convert("RGB"), "image")
 
 
 def resize_filter(engine: PlantedEngine, name: str) -> None:
@@ -35,6 +39,36 @@ def bgr(engine: PlantedEngine) -> None:
 
 def mirrored(engine: PlantedEngine) -> None:
     _change(engine, lambda pixels: pixels[..., ::-1, :])
+
+
+def upside_down(engine: PlantedEngine) -> None:
+    _change(engine, lambda pixels: pixels[..., ::-1, :, :])
+
+
+def grey(engine: PlantedEngine) -> None:
+    _change_picture(engine, lambda picture: picture.convert("L"))
+
+
+def saved_as_jpeg(engine: PlantedEngine, quality: int) -> None:
+    def saved(picture: Image.Image) -> Image.Image:
+        picture.save(file := io.BytesIO(), "JPEG", quality=quality)
+        return Image.open(file)
+
+    _change_picture(engine, saved)
+
+
+def letterboxed(engine: PlantedEngine) -> None:
+    """Padded to a square, in as many tiles as before."""
+
+    def padded(picture: Image.Image) -> Image.Image:
+        return ImageOps.pad(picture, (max(picture.size),) * 2).resize(picture.size)
+
+    _change_picture(engine, padded)
+
+
+def limited_range(engine: PlantedEngine) -> None:
+    """A decoder that leaves a clip's levels between 16 and 235."""
+    _change(engine, lambda frames: np.uint8((16 + frames * (219 / 255)).round()), "video")
 
 
 def cropped(engine: PlantedEngine, kept: float) -> None:
@@ -123,6 +157,20 @@ def left_channel(engine: PlantedEngine) -> None:
     _takes_raw_sound(
         engine, lambda m: replace(m, data=soxr.resample(m.data[0], m.rate, rate)[None])
     )
+
+
+def samples_dropped(engine: PlantedEngine) -> None:
+    """Resampling with no low-pass filter."""
+
+    def resampled(item: Media) -> Media:
+        kept = np.arange(0, item.data.shape[1], item.rate / engine.prompter.audio_rate)
+        return replace(item, data=item.data.mean(0, keepdims=True)[:, kept.astype(int)])
+
+    _takes_raw_sound(engine, resampled)
+
+
+def gain(engine: PlantedEngine, factor: float) -> None:
+    _change(engine, lambda samples: samples * factor, "audio")
 
 
 def last_chunk_lost(engine: PlantedEngine, seconds: float) -> None:

@@ -43,8 +43,38 @@ def ids_sorted_apart(engine: PlantedEngine) -> None:
     _change_answers(engine, misreport)
 
 
+def renormalised(engine: PlantedEngine) -> None:
+    """The logprobs are those among the listed tokens alone."""
+
+    def misreport(answer: Answer) -> Answer:
+        listed = np.logaddexp.reduce(answer.top_logprobs, axis=1, keepdims=True)
+        return replace(answer, top_logprobs=answer.top_logprobs - listed)
+
+    _change_answers(engine, misreport)
+
+
+def one_token_short(engine: PlantedEngine) -> None:
+    engine.change_queries(lambda query: replace(query, max_tokens=max(query.max_tokens - 1, 1)))
+    _change_answers(engine, lambda answer: answer if answer.stop == "length" else None)
+
+
+def first_token_lost(engine: PlantedEngine) -> None:
+    """As when the prefill's token is not streamed."""
+
+    def cut(answer: Answer) -> Answer | None:
+        if len(answer.tokens) < 2:
+            return None
+        tables = {"top_ids": answer.top_ids[1:], "top_logprobs": answer.top_logprobs[1:]}
+        return replace(answer, tokens=answer.tokens[1:], **tables)
+
+    _change_answers(engine, cut)
+
+
 def temperature(engine: PlantedEngine, value: float) -> None:
-    engine.model.get_output_embeddings().register_forward_hook(lambda _, __, out: out / value)
+    def sampled(_: Any, __: Any, output: Any) -> None:
+        output.logits = output.logits / value
+
+    engine.model.register_forward_hook(sampled)
 
 
 def repetition_penalty(engine: PlantedEngine, penalty: float) -> None:
@@ -54,10 +84,10 @@ def repetition_penalty(engine: PlantedEngine, penalty: float) -> None:
         (ids,) = arguments
         seen[:] = [ids] if ids.shape[1] > 1 else [*seen, ids]
 
-    def penalise(_: Any, __: Any, logits: Any) -> None:
-        ids, last = torch.cat(seen, dim=1), logits[:, -1]
+    def penalise(_: Any, __: Any, output: Any) -> None:
+        ids, last = torch.cat(seen, dim=1), output.logits[:, -1]
         values = last.gather(1, ids)
         last.scatter_(1, ids, torch.where(values > 0, values / penalty, values * penalty))
 
     engine.model.get_input_embeddings().register_forward_pre_hook(note)
-    engine.model.get_output_embeddings().register_forward_hook(penalise)
+    engine.model.register_forward_hook(penalise)

@@ -1,5 +1,6 @@
 """Mistakes in putting the prompt together."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +10,32 @@ from benchmarks.verdict.engine import PlantedEngine, wrap
 from mm_conformance.engines import Message, Query
 
 
-def start_doubled(engine: PlantedEngine) -> None:
+def _change_ids(engine: PlantedEngine, change: Callable[[Any], Any]) -> None:
     def encode(original: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = original(*args, **kwargs)
         for name in ("input_ids", "attention_mask"):
-            inputs[name] = torch.cat([inputs[name][:, :1], inputs[name]], dim=1)
+            inputs[name] = change(inputs[name])
         return inputs
 
     wrap(engine.prompter, "encode", encode)
+
+
+def start_doubled(engine: PlantedEngine) -> None:
+    _change_ids(engine, lambda ids: torch.cat([ids[:, :1], ids], dim=1))
+
+
+def end_lost(engine: PlantedEngine, tokens: int) -> None:
+    _change_ids(engine, lambda ids: ids[:, :-tokens])
+
+
+def newline_added(engine: PlantedEngine) -> None:
+    """Before each text, as when parts are joined by lines."""
+
+    def joined(message: Message) -> Message:
+        parts = (f"\n{part}" if isinstance(part, str) else part for part in message.parts)
+        return replace(message, parts=tuple(parts))
+
+    engine.change_queries(lambda query: replace(query, messages=tuple(map(joined, query.messages))))
 
 
 def images_first(engine: PlantedEngine) -> None:

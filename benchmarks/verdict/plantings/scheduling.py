@@ -42,6 +42,29 @@ def features_restart_at_chunks(engine: PlantedEngine, budget: int) -> None:
     wrap(engine.model.base_model, "inputs_merger", merge)
 
 
+def block_shared(engine: PlantedEngine, block: int) -> None:
+    """After the prefill, the prompt's last block is the first request's for the whole batch."""
+
+    def share(_: Any, __: Any, kwargs: dict[str, Any], ___: Any) -> None:
+        if kwargs["inputs_embeds"].shape[1] > 1:
+            for layer in kwargs["cache"].layers:
+                for store in (layer.keys, layer.values):
+                    store[1:, :, -block:] = store[:1, :, -block:]
+
+    engine.decoder.register_forward_hook(share, with_kwargs=True)
+
+
+def media_one_behind(engine: PlantedEngine) -> None:
+    """A buffer for each size, which is read before it is written."""
+    buffers: dict[object, Media] = {}
+
+    def swap(item: Media) -> Media:
+        held, buffers[item.data.shape] = buffers.get(item.data.shape, item), item
+        return held
+
+    engine.change_media(swap)
+
+
 def media_cached_by_size(engine: PlantedEngine) -> None:
     seen: dict[object, Media] = {}
     engine.change_media(lambda item: seen.setdefault(item.data.shape, item))

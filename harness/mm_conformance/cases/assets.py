@@ -1,15 +1,17 @@
 """Finds a case's assets inside the allowed folders, and checks that they decode."""
 
+import base64
 import hashlib
 import re
 import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, unquote_to_bytes
 
 from mm_conformance import limits
 from mm_conformance.cases.discovery import is_inside, real_path
-from mm_conformance.cases.download import download
+from mm_conformance.cases.download import download, keep
 from mm_conformance.cases.model import Asset
 from mm_conformance.media.decode import decode, has_sound
 from mm_conformance.media.formats import MediaError
@@ -19,6 +21,9 @@ from mm_conformance.protocol.query import Modality
 _WINDOWS_SEPARATORS = str.maketrans(
     {"\\": "/", "\b": "/b", "\f": "/f", "\n": "/n", "\r": "/r", "\t": "/t"}
 )
+
+_MOST_REMEMBERED = 4096
+_UNSENDABLE = ("video", "file"), ("audio", "embeddings")
 
 
 @dataclass(frozen=True)
@@ -45,11 +50,16 @@ class AssetFinder:
             raise MediaError("give exactly one of `path` and `url`.")
         name: str = settings.get("path") or settings["url"]
         pinned = settings.get("sha256", "").lower() or None
+        is_inline = name[:5].lower() == "data:"
         is_url = "url" in settings or re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", name)
         # A URL's password or query may be a credential.
         shown = re.sub(r"(?<=://)[^/]*@|\?.*", "", name) if is_url else name
+        shown = name[:40].partition(",")[0] if is_inline else shown
         try:
-            path = self._fetch(name, pinned) if is_url else _locate(name, folder, allowed)
+            if is_inline:
+                path = keep(_inline(name), self.downloads)
+            else:
+                path = self._fetch(name, pinned) if is_url else _locate(name, folder, allowed)
             num_frames, send = settings.get("num_frames"), settings.get("send", "decoded")
             track = settings.get("track")
             found = self._inspect(path, num_frames, track == "audio")
@@ -59,7 +69,7 @@ class AssetFinder:
                 )
             if num_frames and found.modality != "video":
                 raise MediaError(f"this {found.modality} has no frames. Remove `num_frames`.")
-            if (found.modality, send) in (("video", "file"), ("audio", "embeddings")):
+            if (found.modality, send.removeprefix("own-")) in _UNSENDABLE:
                 raise MediaError(f"{found.modality} cannot be sent as {send}. Remove `send`.")
             if track not in (None, found.modality):
                 raise MediaError(f"this {found.modality} has no {track} track. Remove `track`.")
@@ -73,16 +83,20 @@ class AssetFinder:
         )
 
     def shape(self, asset: Asset) -> tuple[int, ...]:
-        return self._inspected[asset.path, asset.num_frames, bool(asset.track)].shape
+        return self._inspect(Path(asset.path), asset.num_frames, bool(asset.track)).shape
 
     def _fetch(self, url: str, pinned: str | None) -> Path:
         if (url, pinned) not in self._fetched:
+            if len(self._fetched) > _MOST_REMEMBERED:
+                self._fetched.clear()
             self._fetched[url, pinned] = download(url, pinned, self.downloads, self.allowed_hosts)
         return self._fetched[url, pinned]
 
     def _inspect(self, path: Path, num_frames: int | None, sound_track: bool) -> _Inspection:
         key = str(path), num_frames, sound_track
         if key not in self._inspected:
+            if len(self._inspected) > _MOST_REMEMBERED:
+                self._inspected.clear()
             content = read_asset(path)
             media = decode(content, num_frames, sound_track=sound_track)
             self._inspected[key] = _Inspection(
@@ -102,6 +116,18 @@ def read_asset(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise MediaError(f"{error.strerror}. Make the file readable.") from None
+
+
+def _inline(uri: str) -> bytes:
+    kind, _, data = uri.partition(",")
+    if not kind.lower().endswith(";base64"):
+        return unquote_to_bytes(data)
+    try:
+        # Encoders wrap their lines, and some leave the padding out.
+        bare = "".join(unquote(data).split()).rstrip("=")
+        return base64.b64decode(bare + "=" * (-len(bare) % 4), b"-_", validate=True)
+    except ValueError:
+        raise MediaError("this is no base 64. Encode the file again.") from None
 
 
 def _locate(name: str, folder: Path, allowed: list[Path]) -> Path:

@@ -2,10 +2,12 @@
 
 import errno
 import os
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Literal
 
 from mm_conformance.config import CONFIG_FILE
 from mm_conformance.errors import InputError
@@ -17,8 +19,24 @@ _LIKE_CASES = (
     *(".json", ".jsonl", ".ndjson", ".json5", ".jsonc", ".yaml", ".yml", ".toml"),
     *(".json.txt", ".json.gz", ".jsonl.gz"),
 )
+_LINES = (".jsonl", ".ndjson")
+_MEDIA = (
+    *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm"),
+    *(".heic", ".heif", ".avif", ".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".mpg", ".mpeg"),
+    *(".flv", ".wmv", ".wav", ".aiff", ".aif", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac"),
+    *(".wma", ".caf", ".au", ".amr"),
+)
 # What tools and systems leave in any folder.
 _CLUTTER = ("._", "__MACOSX", ".git", ".ipynb_checkpoints", ".vscode", ".idea")
+
+
+@dataclass(frozen=True)
+class Line:
+    """Of a JSONL file."""
+
+    number: int
+    data: dict[str, Any] = field(default_factory=dict)
+    problem: str = ""
 
 
 @dataclass(frozen=True)
@@ -28,6 +46,16 @@ class CaseFile:
     allowed: list[Path]
     """The folders that this file and its assets may lie in."""
     bundled: bool
+    kind: Literal["case", "lines", "media"] = "case"
+    source: str = ""
+    """The file or folder that the user has named."""
+    line: Line | None = None
+    prompts: tuple[str, ...] = ()
+    """For media."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}: line {self.line.number}" if self.line else str(self.path)
 
 
 def bundled_root() -> Path:
@@ -37,20 +65,27 @@ def bundled_root() -> Path:
 
 
 def discover(
-    sources: Sequence[str], allow_paths: Sequence[str] = ()
+    sources: Sequence[str], allow_paths: Sequence[str] = (), prompts: Sequence[str] = ()
 ) -> tuple[list[CaseFile], list[Path]]:
-    """The case files, and what lies among them that could be taken for cases and is not read."""
+    """The case files, and what lies among them that could be taken for cases and is not read.
+
+    With `prompts`, each file of media is a case too.
+    """
     found: dict[str, CaseFile] = {}
     unread: list[Path] = []
     allowed = [Path(name).resolve() for name in allow_paths]
     for source in sources or [DEFAULT_SUITE]:
-        for file in _discover_one(source, allowed, unread):
+        for file in _discover_one(source, allowed, unread, tuple(prompts)):
             earlier = found.setdefault(file.id, file)
             if os.path.realpath(earlier.path) != os.path.realpath(file.path):
                 raise InputError(
                     f"{earlier.path} and {file.path} both have the id {file.id!r}. "
                     "Rename one, or pass a folder that holds both."
                 )
+    if prompts and not any(file.kind == "media" for file in found.values()):
+        raise InputError(
+            "--prompt: the cases hold no media. Name a folder of images, video or audio."
+        )
     named = {os.path.realpath(source) for source in sources}
     return list(found.values()), [path for path in unread if os.path.realpath(path) not in named]
 
@@ -80,28 +115,45 @@ def check_link(path: Path, allowed: list[Path]) -> None:
         )
 
 
-def _discover_one(source: str, allowed: list[Path], unread: list[Path]) -> list[CaseFile]:
+def _discover_one(
+    source: str, allowed: list[Path], unread: list[Path], prompts: tuple[str, ...]
+) -> list[CaseFile]:
     bundled = source.startswith("@")
     path = bundled_root() / source[1:] if bundled else Path(source)
     if not path.exists():
         raise InputError(
             f"{source}: there is no such file, folder or suite. "
-            "Give a case file, a folder of them, @smoke or @standard."
+            "Give a case file, a folder of them, @smoke, @standard or @extended."
         )
     root = path if path.is_dir() else path.parent
     allowed = [*allowed, bundled_root(), *_project_folders(root.resolve())]
     try:
-        files = list(_json_files(path, allowed, set(), unread)) if path.is_dir() else [path]
+        files = (
+            list(_files(path, allowed, set(), unread, bool(prompts))) if path.is_dir() else [path]
+        )
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}. Make it readable.") from None
     if not files:
-        raise InputError(f"{source}: the folder holds no .json case. Add one, or check the path.")
-    return [CaseFile(_case_id(file, root), file, allowed, bundled) for file in files]
+        raise InputError(
+            f"{source}: the folder holds no .json case. Add one, or check the path. "
+            "Name a .jsonl file itself, and give a folder of media a --prompt."
+        )
+    if files == [path] and path.suffix.lower() in _MEDIA and not prompts:
+        raise InputError(f"{source}: this is media, and no case. Give it a --prompt.")
+    return [
+        CaseFile(_case_id(file, root), file, allowed, bundled, _kind(file), source, None, prompts)
+        for file in files
+    ]
+
+
+def _kind(file: Path) -> Literal["case", "lines", "media"]:
+    suffix = file.suffix.lower()
+    return "lines" if suffix in _LINES else "media" if suffix in _MEDIA else "case"
 
 
 def _case_id(file: Path, root: Path) -> str:
     name = os.fsencode(file.relative_to(root).as_posix()).decode(errors="replace")
-    return unicodedata.normalize("NFC", name[:-5] if name.lower().endswith(".json") else name)
+    return unicodedata.normalize("NFC", re.sub(r"(?i)\.(jsonl?|ndjson)\Z", "", name))
 
 
 def _project_folders(folder: Path) -> Iterator[Path]:
@@ -113,8 +165,8 @@ def _project_folders(folder: Path) -> Iterator[Path]:
     yield from [parent for parent in [folder, *parents] if (parent / ".git").exists()][:1]
 
 
-def _json_files(
-    folder: Path, allowed: list[Path], seen: set[Path], unread: list[Path]
+def _files(
+    folder: Path, allowed: list[Path], seen: set[Path], unread: list[Path], with_media: bool
 ) -> Iterator[Path]:
     check_link(folder, allowed)
     if folder.resolve() in seen:
@@ -125,11 +177,15 @@ def _json_files(
             continue
         is_hidden = path.name.startswith(".")
         if path.is_dir() and not is_hidden:
-            yield from _json_files(path, allowed, seen, unread)
-        elif path.suffix.lower() == ".json" and not is_hidden and not _has_another_use(path):
+            yield from _files(path, allowed, seen, unread, with_media)
+        elif not is_hidden and (_is_a_case(path) or (with_media and _kind(path) == "media")):
             yield path
-        elif _could_hold_cases(path):
+        elif _could_hold_cases(path) or (with_media and not is_hidden):
             unread.append(path)
+
+
+def _is_a_case(path: Path) -> bool:
+    return path.suffix.lower() == ".json" and not _has_another_use(path)
 
 
 def _is_a_runs(path: Path) -> bool:

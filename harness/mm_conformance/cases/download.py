@@ -46,6 +46,11 @@ def download(url: str, sha256: str | None, folder: Path, allowed_hosts: Collecti
         content = _fetch(url, allowed_hosts)
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise MediaError(f"the download failed ({error}). Check the URL.") from None
+    return keep(content, folder)
+
+
+def keep(content: bytes, folder: Path) -> Path:
+    """As a file that is named by its hash."""
     reject_impostors(content)
     path = folder / _sha256(content)
     try:

@@ -11,21 +11,28 @@ from mm_conformance.cases.model import Asset, Case, Request
 from mm_conformance.errors import InputError
 from mm_conformance.media.decode import decode, resized
 from mm_conformance.media.formats import MediaError
-from mm_conformance.protocol.query import Media, Query
+from mm_conformance.protocol.query import Media, Query, with_texts_joined
 
 # While a batch of cases holds its media, nothing decodes that again.
 _in_use = weakref.WeakValueDictionary[tuple[Asset, float], Media]()
 
 
 def build_query(case: Case, request: Request, engine: str) -> Query:
+    options, messages = request.processor_options, request.messages
+    if request.fillers:
+        messages = tuple(replace(m, parts=tuple(with_texts_joined(m.parts))) for m in messages)
     return Query(
-        messages=request.messages,
+        messages=messages,
         media=tuple(load_media(asset, request.resize_factor) for asset in request.assets),
         max_tokens=request.max_tokens,
         ignore_eos=request.ignore_eos,
         template=request.templates.get(engine, request.templates.get("default")),
-        processor_options=case.processor_options,
-        tiles=case.tiles,
+        processor_options=case.processor_options if options is None else options,
+        tiles=request.tiles or case.tiles,
+        placeholder=request.placeholders.get(engine, request.placeholders.get("default")),
+        tools=request.tools,
+        chat_template_kwargs=request.chat_template_kwargs,
+        lora=request.lora is not False,
     )
 
 

@@ -1,33 +1,38 @@
-"""One case file to a checked case."""
+"""One case file, line or file of media to a checked case."""
 
 import itertools
+import json
 import math
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from mm_conformance import limits
 from mm_conformance.cases.assets import AssetFinder
+from mm_conformance.cases.chat_requests import DETAILS, as_case
 from mm_conformance.cases.discovery import CaseFile, check_link
-from mm_conformance.cases.model import Asset, Case, Request
+from mm_conformance.cases.model import Asset, Case, Filler, Request
 from mm_conformance.errors import InputError
-from mm_conformance.jsonfile import read_checked
+from mm_conformance.jsonfile import checked, read_checked
 from mm_conformance.media.formats import MediaError
 from mm_conformance.media.images import scaled_size
 from mm_conformance.protocol.query import Message
 
-_LARGEST_EDGE_OPTION = 16384
+_AXES = ("each_asset", "prompt", "resize_factor")
+_AREAS = {"shortest_edge", "longest_edge"}
 
 
 def read_case(file: CaseFile, finder: AssetFinder) -> Case:
-    check_link(file.path, file.allowed)
-    data = read_checked(file.path, "case")
-    with _blame(file, "processor_options"):
-        _check_processor_options(data.get("processor_options", {}))
+    data, left_out = _fields_of(file)
     entries = data.get("requests", [{}])
-    count = sum(len(_as_list((data | own).get("resize_factor", 1))) for own in entries)
+    with _blame(file, "processor_options"):
+        for holder in (data, *entries):
+            _check_processor_options(holder.get("processor_options", {}))
+    count = sum(
+        math.prod(len(_as_list((data | own).get(name, 1))) for name in _AXES) for own in entries
+    )
     with _blame(file, "requests"):
         if count > limits.REQUESTS_PER_CASE:
             raise MediaError(f"over the limit of {limits.REQUESTS_PER_CASE}. Split the case.")
@@ -37,14 +42,38 @@ def read_case(file: CaseFile, finder: AssetFinder) -> Case:
         requests += _expand(file, finder, prefix, data, own, len(requests))
     with _blame(file, "resize_factor"):
         _check_sizes(requests, finder)
-    shared = ("sequential", "processor_options", "tiles", "check", "top_k", "tolerance")
+    shared: tuple[str, ...] = (
+        "sequential",
+        "processor_options",
+        "tiles",
+        "check",
+        "top_k",
+        "tolerance",
+    )
+    shared += ("skip_if_too_long",)
     return Case(
         id=file.id,
         file=None if file.bundled else str(file.path),
         requests=tuple(requests),
         tags=tuple(data.get("tags", ())),
+        line=file.line.number if file.line else None,
+        left_out=tuple(sorted(left_out)),
         **{name: data[name] for name in shared if name in data},
     )
+
+
+def _fields_of(file: CaseFile) -> tuple[dict[str, Any], set[str]]:
+    """With the settings that are left out."""
+    if file.line:
+        with _blame(file, ""):
+            if file.line.problem:
+                raise MediaError(file.line.problem)
+            data, left_out = as_case(file.line.data)
+        return checked(data, "case", file.place), left_out
+    check_link(file.path, file.allowed)
+    if file.kind == "media":
+        return {"prompt": list(file.prompts), "asset": {"path": f"./{file.path.name}"}}, set()
+    return read_checked(file.path, "case"), set()
 
 
 @contextmanager
@@ -52,7 +81,7 @@ def _blame(file: CaseFile, place: str) -> Iterator[None]:
     try:
         yield
     except MediaError as error:
-        raise InputError(f"{file.path}: {place}: {error}") from None
+        raise InputError(": ".join(filter(None, (file.place, place, str(error))))) from None
 
 
 def _expand(
@@ -63,13 +92,23 @@ def _expand(
     own: dict[str, Any],
     position: int,
 ) -> list[Request]:
-    """One request for each resize factor. The case's own limits cycle over all its requests."""
+    """One request for each asset, prompt and resize factor. The case's limits cycle over all."""
     fields = case | own
-    request = _conversation(file, finder, prefix, fields)
-    token_limits = itertools.cycle(_as_list(fields.get("max_tokens", request.max_tokens)))
+    with _blame(file, prefix + "each_asset"):
+        if "each_asset" in fields and fields.keys() & {"asset", "messages"}:
+            raise MediaError("it cannot be given with `asset` or `messages`. Remove one of them.")
+    assets = [{"asset": each} for each in fields.get("each_asset", ())] or [{}]
+    prompts = [{"prompt": each} for each in _as_list(fields.get("prompt", []))] or [{}]
+    overrides = {name: own[name] for name in ("processor_options", "tiles") if name in own}
+    requests = [
+        replace(_conversation(file, finder, prefix, fields | asset | prompt), **overrides)
+        for asset, prompt in itertools.product(assets, prompts)
+    ]
+    token_limits = itertools.cycle(_as_list(fields.get("max_tokens", Request.max_tokens)))
     token_limits_here = itertools.islice(token_limits, 0 if "max_tokens" in own else position, None)
     return [
         replace(request, resize_factor=float(factor), max_tokens=next(token_limits_here))
+        for request in requests
         for factor in _as_list(fields.get("resize_factor", 1))
     ]
 
@@ -78,6 +117,7 @@ def _conversation(
     file: CaseFile, finder: AssetFinder, prefix: str, fields: dict[str, Any]
 ) -> Request:
     assets: list[Asset] = []
+    fillers: list[Filler] = []
 
     def add(entry: Any, place: str) -> int:
         with _blame(file, prefix + place):
@@ -85,6 +125,18 @@ def _conversation(
                 raise MediaError(f"over the limit of {len(assets)} assets. Split the request.")
             assets.append(finder.find(entry, file.path.parent, file.allowed))
         return len(assets) - 1
+
+    def part_of(part: Any, message: int, position: int) -> str | int:
+        place = f"messages[{message}].content"
+        if isinstance(part, str):
+            return part
+        with _blame(file, prefix + place):
+            if part.keys() not in ({"asset"}, {"filler"}, {"filler", "variant"}):
+                raise MediaError("give either `asset` or `filler`.")
+        if "asset" in part:
+            return add(part["asset"], place)
+        fillers.append(Filler(message, position, part["filler"], part.get("variant", 0)))
+        return ""
 
     if "messages" in fields:
         with _blame(file, prefix + "messages"):
@@ -94,10 +146,8 @@ def _conversation(
         messages = [
             Message(
                 turn["role"],
-                tuple(
-                    part if isinstance(part, str) else add(part["asset"], f"messages[{n}].content")
-                    for part in _as_list(turn["content"])
-                ),
+                tuple(part_of(part, n, at) for at, part in enumerate(_as_list(turn["content"]))),
+                _details(turn),
             )
             for n, turn in enumerate(fields["messages"])
         ]
@@ -107,13 +157,48 @@ def _conversation(
             if "prompt" not in fields and {asset.modality for asset in assets} != {"audio"}:
                 raise MediaError("it is missing. Give `prompt`, or `messages`.")
         messages = [Message("user", (*media, fields.get("prompt", "")))]
-    templates = fields.get("prompt_template", {})
+    with _blame(file, prefix + "prompt_template"):
+        if "prompt_template" in fields and fields.keys() & {"tools", "chat_template_kwargs"}:
+            raise MediaError("it takes no `tools` or `chat_template_kwargs`. Remove one of them.")
     return Request(
         tuple(messages),
         tuple(assets),
         ignore_eos=fields.get("ignore_eos", False),
-        templates={"default": templates} if isinstance(templates, str) else templates,
+        templates=_by_engine(fields.get("prompt_template", {})),
+        placeholders=_by_engine(fields.get("placeholder", {})),
+        tools=tuple(map(_whole_tool, fields.get("tools", ()))),
+        chat_template_kwargs=fields.get("chat_template_kwargs", {}),
+        lora=fields.get("lora"),
+        fillers=tuple(fillers),
     )
+
+
+def _whole_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Servers order and fill a tool's fields before a template prints them, and leave this be."""
+    usual = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
+    given = {n: v for n, v in tool["function"].items() if n in (*usual, "strict") and v is not None}
+    return {"type": "function", "function": usual | given}
+
+
+def _details(turn: dict[str, Any]) -> dict[str, Any]:
+    details = {name: turn[name] for name in DETAILS if name in turn}
+    if calls := details.get("tool_calls"):
+        details["tool_calls"] = [_whole_call(number, call) for number, call in enumerate(calls)]
+    return details
+
+
+def _whole_call(number: int, call: dict[str, Any]) -> dict[str, Any]:
+    """With its arguments as the text of an object. vLLM's server takes any other for none."""
+    arguments = call["function"].get("arguments", {})
+    with suppress(ValueError, RecursionError):
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    text = json.dumps(arguments if isinstance(arguments, dict) else {}, ensure_ascii=False)
+    function = {"name": call["function"]["name"], "arguments": text}
+    return {"id": call.get("id") or f"call{number:05}", "type": "function", "function": function}
+
+
+def _by_engine(value: str | dict[str, str]) -> dict[str, str]:
+    return {"default": value} if isinstance(value, str) else value
 
 
 def _check_sizes(requests: list[Request], finder: AssetFinder) -> None:
@@ -137,16 +222,20 @@ def _check_sizes(requests: list[Request], finder: AssetFinder) -> None:
 
 def _check_processor_options(value: Any, name: str = "") -> None:
     if isinstance(value, dict):
-        for key, item in value.items():
-            _check_processor_options(item, key)
+        # Qwen's processors take these two for areas. Only the model's own can tell, so it does.
+        for key in value.keys() - (_AREAS if name == "size" and value.keys() >= _AREAS else set()):
+            _check_processor_options(value[key], key)
     elif isinstance(value, list):
         for item in value:
             _check_processor_options(item, name)
-    # Qwen's processors count `longest_edge` as an area, but others would make an image that long.
-    elif value > _LARGEST_EDGE_OPTION and not re.search("pixels|rate", name):
+    elif (
+        not isinstance(value, str)
+        and value > limits.EDGE_OPTION
+        and not re.search("pixels|rate", name)
+    ):
         raise MediaError(
-            f"{name:.60} is over the limit of {_LARGEST_EDGE_OPTION}. "
-            "Lower it, or give an area as min_pixels or max_pixels."
+            f"{name:.60} is over the limit of {limits.EDGE_OPTION}. Lower it. An area goes in "
+            "min_pixels or max_pixels, or in a `size` with both shortest_edge and longest_edge."
         )
 
 

@@ -2,14 +2,16 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from mm_conformance.cases.assets import AssetFinder
 from mm_conformance.cases.discovery import CaseFile, discover
+from mm_conformance.cases.filling import LONGEST_CONTEXT
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.reading import read_case
+from mm_conformance.cases.sampling import Drawn, draw, members
 from mm_conformance.config import Config
 from mm_conformance.errors import InputError
 from mm_conformance.jsonfile import suggest
@@ -26,35 +28,56 @@ class Selection:
     excluded: tuple[str, ...]
     """The ids that would have been selected, but for --exclude."""
     notes: tuple[str, ...]
+    unsampled: int = 0
+    """How many more would have been selected, but for the sample."""
+    samples: tuple[str, ...] = ()
+    """A note on each."""
 
 
-def load_selection(config: Config) -> Selection:
-    files, unread = discover(config.cases, config.allow_paths)
-    found = tuple(file.id for file in files)
+def load_selection(config: Config, *, checks_every_line: bool = False) -> Selection:
+    finder = AssetFinder(config.cache_path / "assets", config.allow_hosts)
+    files, unread = discover(config.cases, config.allow_paths, config.prompts)
+    drawn, named = _draw([f for f in files if f.kind != "case"], config, finder, checks_every_line)
+    files = [*(file for file in files if file.kind == "case"), *drawn.files]
+    found = tuple(dict.fromkeys([*(file.id for file in files), *named]))
     _check_patterns("--exclude", config.exclude, found)
     _check_patterns("--only", config.only, found)
     left_out = [file for file in files if _matches_any(file.id, config.exclude)]
     ids_left_out = {file.id for file in left_out}
-    finder = AssetFinder(config.cache_path / "assets", config.allow_hosts)
     cases = _read_all([file for file in files if file.id not in ids_left_out], finder)
     # An excluded case may well be a broken one, so it is read only for its tags.
     wanted = [f for f in left_out if not config.only or _matches_any(f.id, config.only)]
     excluded = tuple(f.id for f in wanted if _may_have_tag(f, finder, config.tags))
+    excluded += tuple(case_id for case_id, is_excluded in named.items() if is_excluded)
     if excluded and not any(_is_chosen(case, config.only, config.tags) for case in cases):
         raise InputError("--exclude: it leaves no case to run. Narrow it.")
     only = [pattern for pattern in config.only if any(matches(c.id, pattern) for c in cases)]
-    notes = (
+    notes: tuple[str, ...] = (
         f"Not read, though among the cases: {', '.join(map(str, unread))}. A case is a .json "
         "file that is not hidden, and not named as a config or a schema is.",
     ) * bool(unread)
-    return Selection(select(cases, only or config.only, config.tags), found, excluded, notes)
+    cases = select(cases, only or config.only, config.tags)
+    notes += tuple(_left_out_note(cases))
+    unsampled = drawn.candidates - len(drawn.files)
+    return Selection(cases, found, excluded, notes, unsampled, tuple(drawn.notes))
+
+
+def all_ids(config: Config) -> Iterator[str]:
+    files, _ = discover(config.cases, config.allow_paths, config.prompts)
+    return (file.id for file in members(files))
+
+
+def fitting(patterns: Sequence[str], ids: Iterable[str]) -> tuple[str, ...]:
+    """The patterns that match any of the ids."""
+    found = {pattern for case_id in ids for pattern in patterns if matches(case_id, pattern)}
+    return tuple(pattern for pattern in patterns if pattern in found)
 
 
 def load_suite(config: Config, ids: Collection[str] | None = None) -> list[Case]:
     """Every case that `config.cases` names, selected or not; or those of them with these ids."""
     finder = AssetFinder(config.cache_path / "assets", config.allow_hosts)
-    files, _ = discover(config.cases, config.allow_paths)
-    return _read_all([file for file in files if ids is None or file.id in ids], finder)
+    files, _ = discover(config.cases, config.allow_paths, config.prompts)
+    return _read_all([file for file in members(files) if ids is None or file.id in ids], finder)
 
 
 def matches(case_id: str, pattern: str) -> bool:
@@ -107,11 +130,54 @@ def _read_all(files: Sequence[CaseFile], finder: AssetFinder) -> list[Case]:
             cases.append(read_case(file, finder))
         except InputError as error:
             errors.append(str(error))
-    if len(errors) > _MOST_ERRORS_SHOWN:
-        errors[_MOST_ERRORS_SHOWN:] = [f"...and {len(errors) - _MOST_ERRORS_SHOWN} more files."]
-    if errors:
-        raise InputError("\n".join(errors))
+    _raise_all(errors, len(errors), "files")
     return cases
+
+
+def _raise_all(errors: Sequence[str], count: int, what: str) -> None:
+    more = [f"...and {count - _MOST_ERRORS_SHOWN} more {what}."] * (count > _MOST_ERRORS_SHOWN)
+    if errors:
+        raise InputError("\n".join([*errors[:_MOST_ERRORS_SHOWN], *more]))
+
+
+def _draw(
+    files: Sequence[CaseFile], config: Config, finder: AssetFinder, checks_all: bool
+) -> tuple[Drawn, dict[str, bool]]:
+    """With the ids that are excluded, as true, and the first that each other pattern matches."""
+    unmatched = {*config.only, *config.exclude, *(k.case for k in config.policy.known_failures)}
+    named, errors, broken = dict[str, bool](), list[str](), 0
+
+    def is_wanted(file: CaseFile) -> bool:
+        nonlocal broken
+        if hits := {pattern for pattern in unmatched if matches(file.id, pattern)}:
+            unmatched.difference_update(hits)
+            named[file.id] = False
+        is_chosen = not config.only or _matches_any(file.id, config.only)
+        if _matches_any(file.id, config.exclude):
+            if is_chosen and _may_have_tag(file, finder, config.tags):
+                named[file.id] = True
+            return False
+        # A line that is no JSON has no true id, so no sample may pass it over.
+        if checks_all or (is_chosen and config.tags) or (file.line and file.line.problem):
+            try:
+                return _is_chosen(read_case(file, finder), config.only, config.tags)
+            except InputError as error:
+                errors.extend([str(error)] * (broken < _MOST_ERRORS_SHOWN))
+                broken += 1
+                return False
+        return is_chosen
+
+    drawn = draw(files, is_wanted, config.sample)
+    _raise_all(errors, broken, "cases")
+    return drawn, named
+
+
+def _left_out_note(cases: Sequence[Case]) -> Iterator[str]:
+    if names := sorted({name for case in cases for name in case.left_out}):
+        yield (
+            "Decoding is greedy and unconstrained, so these settings of the requests were left "
+            f"out: {', '.join(name[:60] for name in names[:_MOST_ERRORS_SHOWN])}."
+        )
 
 
 def _check_patterns(flag: str, patterns: Sequence[str], ids: Sequence[str]) -> None:
@@ -138,4 +204,26 @@ def _may_have_tag(file: CaseFile, finder: AssetFinder, tags: Sequence[str]) -> b
 
 def cost(case: Case) -> int:
     pictures = sum(a.num_frames or 1 for request in case.requests for a in request.assets)
-    return sum(request.max_tokens for request in case.requests) + 32 * pictures * case.tiles**2
+    sizes = (filler.size for request in case.requests for filler in request.fillers)
+    filled = sum(size if isinstance(size, int) else LONGEST_CONTEXT for size in sizes)
+    answers = sum(request.max_tokens for request in case.requests)
+    return answers + 32 * pictures * case.tiles**2 + filled // 16
+
+
+def with_own_patterns(models: Sequence[Config]) -> list[Config]:
+    """Each without the patterns that fit only the others. One that fits none is left to all."""
+
+    def patterns_of(model: Config) -> list[str]:
+        return [*model.only, *model.exclude, *(known.case for known in model.policy.known_failures)]
+
+    owns = [set(fitting(patterns_of(m), all_ids(m)) if patterns_of(m) else ()) for m in models]
+    narrowed = []
+    for model, own in zip(models, owns, strict=True):
+        others = set().union(*owns) - own
+        known = tuple(entry for entry in model.policy.known_failures if entry.case not in others)
+        only, exclude = (
+            tuple(p for p in ps if p not in others) for ps in (model.only, model.exclude)
+        )
+        policy = replace(model.policy, known_failures=known)
+        narrowed.append(replace(model, only=only, exclude=exclude, policy=policy))
+    return narrowed

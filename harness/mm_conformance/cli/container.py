@@ -6,19 +6,39 @@ from pathlib import Path
 import click
 
 # Spelt out here, so that --help need not import the docker package.
-PRESET_NAMES = ("cpu", "cuda", "rocm", "xpu", "gaudi", "ascend", "spyre", "qaic", "none")
+PRESET_NAMES = (
+    "cpu",
+    "cuda",
+    "rocm",
+    "xpu",
+    "gaudi",
+    "ascend",
+    "spyre",
+    "qaic",
+    "tpu",
+    "neuron",
+    "none",
+)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--image", help="A ready mm-conformance image. Default: build one.")
-@click.option("--base-image", help="Build on this image, whose Python has the engine under test.")
+@click.option("--base-image", help="Run in this image, whose Python has the engine under test.")
+@click.option(
+    "--setup",
+    multiple=True,
+    metavar="COMMANDS",
+    help="Run these first, in the target's environment and a copy of the current folder.",
+)
 @click.option(
     "--preset",
     type=click.Choice(PRESET_NAMES),
     help="Which devices to pass. Default: as the command's --device says.",
 )
 @click.option("--docker-args", multiple=True, metavar="FLAGS", help="More `docker run` flags.")
-@click.option("--build-arg", multiple=True, metavar="KEY=VALUE", help="For the Dockerfile.")
+@click.option(
+    "--build-arg", multiple=True, metavar="KEY=VALUE", help="Pass an argument to the Dockerfile."
+)
 @click.option(
     "--pull",
     type=click.Choice(["missing", "always", "never"]),
@@ -39,6 +59,7 @@ def container(
     ctx: click.Context,
     image: str | None,
     base_image: str | None,
+    setup: tuple[str, ...],
     preset: str | None,
     docker_args: tuple[str, ...],
     build_arg: tuple[str, ...],
@@ -52,7 +73,7 @@ def container(
 
     \b
     Example:
-      mm-conformance container --base-image vllm/vllm-openai \\
+      mm-conformance container --base-image vllm/vllm-openai --setup 'pip install -e .' \\
         run cases --engine vllm --device cuda
     """
     from mm_conformance.container import launch
@@ -74,6 +95,7 @@ def container(
         pull=pull,
         preset=preset,
         name=name,
+        setup="\n".join(setup).strip(),
     )
     if dry_run:
         click.echo(launch.dry_run(request))

@@ -1,6 +1,7 @@
 """The commands that load no model."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +9,20 @@ import click
 from click.shell_completion import get_completion_class
 
 from mm_conformance.cli import options
-from mm_conformance.config import DEFAULT_ENGINE, DEFAULT_MODEL
-from mm_conformance.errors import ConformanceError, InputError
+from mm_conformance.config import CONFIG_FILE, DEFAULT_ENGINE, DEFAULT_MODEL, DEFAULT_OUT, Target
+from mm_conformance.errors import ConformanceError
 from mm_conformance.reports.escape import log_safe, one_line
 
 
 @click.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default=".")
 @options.engine
-@options.device("Default: cuda, rocm or ascend if this machine has one, else cpu.")
+@options.device("The device to test. Default: cuda, rocm or ascend if there is one, else cpu.")
+@options.dtype
 @click.option("--model", metavar="ID_OR_DIR", help=f"The model. Default: {DEFAULT_MODEL}.")
-def init(folder: Path, engine: str | None, device: str | None, model: str | None) -> None:
+def init(
+    folder: Path, engine: str | None, device: str | None, dtype: str | None, model: str | None
+) -> None:
     """Write a config file, an example case and a workflow. Overwrites nothing.
 
     \b
@@ -26,7 +30,8 @@ def init(folder: Path, engine: str | None, device: str | None, model: str | None
       mm-conformance init --engine vllm --device cuda
     """
     from mm_conformance.first_day.doctor import accelerators
-    from mm_conformance.first_day.starter import starter_files, write_new
+    from mm_conformance.first_day.starter import ignore_output, starter_files, write_new
+    from mm_conformance.github.workflow import ORG_HINT
     from mm_conformance.worker.registry import find_adapter
 
     engine = engine or DEFAULT_ENGINE
@@ -34,8 +39,14 @@ def init(folder: Path, engine: str | None, device: str | None, model: str | None
     # The other vendors' device files are also those of a laptop's graphics, or of other cards.
     certain = (name for name in accelerators() if name in ("cuda", "rocm", "ascend"))
     device = device or next(certain, "cpu")
-    for path, is_new in write_new(folder, starter_files(engine, device, model or DEFAULT_MODEL)):
-        _say(f"wrote {path}" if is_new else f"kept  {path}, which was already there")
+    dtype, model = dtype or Target.dtype, model or DEFAULT_MODEL
+    files = starter_files(folder, engine, device, dtype, model)
+    for path, is_new in write_new(folder, files):
+        chosen = f": {engine} on {device} in {dtype}, {model}" if path.name == CONFIG_FILE else ""
+        _say(f"wrote {path}{chosen}" if is_new else f"kept  {path}, which was already there")
+    if ignoring := ignore_output(folder):
+        _say(f"added {DEFAULT_OUT} to {ignoring}")
+    _say(f"In the workflow, {ORG_HINT}")
     where = "" if folder == Path() else f" in {folder}"
     _say(f"Next{where}: `mm-conformance doctor`, then `mm-conformance run`.")
 
@@ -59,6 +70,10 @@ def doctor(**flags: Any) -> None:
     from mm_conformance.first_day.doctor import examine
 
     config = config_from(flags)
+    if config.models:
+        # It asks what the engines need, which is the same for every model.
+        targets = {(t.engine, t.device, t.python): t for m in config.models for t in m.targets}
+        config = replace(config.models[0], targets=tuple(targets.values()))
     sections = examine(config)
     for heading, observations in sections.items():
         _say(heading)
@@ -80,29 +95,11 @@ def validate(**flags: Any) -> None:
       mm-conformance validate
       mm-conformance validate @standard --tag video
     """
-    from mm_conformance.cases.suite import all_tags, load_selection, matches, shard
     from mm_conformance.cli.overrides import config_from
-    from mm_conformance.judge.notes import asset_notes, excluded_note
-    from mm_conformance.run.plan import check_targets
+    from mm_conformance.first_day.validation import validation
 
-    config = config_from(flags)
-    check_targets(config)
-    selection = load_selection(config)
-    cases = shard(selection.cases, config.shard)
-    width = max(len(case.id) for case in cases)
-    for case in cases:
-        requests = _counted(len(case.requests), "request")
-        _say(f"{case.id:<{width}}  {requests:<12}  {', '.join(all_tags(case))}")
-    of_assets = (note for case in cases for note in asset_notes(case))
-    for note in dict.fromkeys((*selection.notes, *excluded_note(selection.excluded), *of_assets)):
-        _say(f"Note: {note}")
-    for known in () if flags["cases"] else config.policy.known_failures:
-        if not any(matches(case_id, known.case) for case_id in selection.found):
-            raise InputError(
-                f"{config.file}: known_failures: {known.case!r} matches no case. "
-                "Remove or correct it."
-            )
-    _say(f"{_counted(len(cases), 'case')}, no mistakes.")
+    for line in validation(config_from(flags), names_cases=bool(flags["cases"])):
+        _say(line)
 
 
 @click.command()
@@ -119,10 +116,6 @@ def completion(ctx: click.Context, shell: str) -> None:
     assert script is not None
     group = ctx.find_root().command
     click.echo(script(group, {}, "mm-conformance", "_MM_CONFORMANCE_COMPLETE").source())
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _say(text: str) -> None:

@@ -24,7 +24,13 @@ from mm_conformance.errors import EXIT_CODES
     show_default=True,
     help="What to post.",
 )
-@click.option("--pull-request", type=click.IntRange(1), help="Default: that of the event.")
+@click.option(
+    "--pull-request",
+    type=click.IntRange(1),
+    help="The pull request to comment on. Default: that of the event.",
+)
+@click.option("--artifact", help="The artifact that holds report.html, for a link to it.")
+@click.option("--dry-run", is_flag=True, help="Print the comment and the check. Needs no token.")
 @click.pass_context
 def publish(
     ctx: click.Context,
@@ -33,6 +39,8 @@ def publish(
     baseline: Path | None,
     post: str,
     pull_request: int | None,
+    artifact: str | None,
+    dry_run: bool,
 ) -> None:
     """Post RESULTS (results.json or its folder) to GitHub, as a comment and a check.
 
@@ -46,12 +54,13 @@ def publish(
     from dataclasses import replace
 
     from mm_conformance.codec import digest
-    from mm_conformance.errors import InputError
+    from mm_conformance.comparison.results import current_results
+    from mm_conformance.errors import ConformanceError, InputError
     from mm_conformance.github import publish as posting
     from mm_conformance.github import runner
-    from mm_conformance.github.context import read_context
+    from mm_conformance.github.context import read_context, read_event
     from mm_conformance.github.inputs import job_of
-    from mm_conformance.github.results import current_results
+    from mm_conformance.github.place import located
 
     loaded = current_results(results)
     if loaded.is_no_verdict:
@@ -61,12 +70,27 @@ def publish(
     if not name:
         folder = os.path.relpath(results if results.is_dir() else results.parent)
         job = replace(job, origin=job.origin + digest(folder)[:8])
-    report = posting.Report(job, loaded, posting.changes_since(baseline, loaded, runner.warn))
-    context = read_context(os.environ)
+    changes = posting.changes_since(baseline, loaded, runner.warn)
+    report = posting.Report(replace(job, artifact=artifact or ""), loaded, changes)
+    unknown = {
+        "GITHUB_REPOSITORY": "OWNER/REPOSITORY",
+        "GITHUB_SHA": [*loaded.commits, "0" * 40][0],
+    }
+    context = read_context({**unknown, **os.environ} if dry_run else os.environ)
     context = replace(context, pull=pull_request or context.pull)
-    if post == "comment" and context.pull is None:
+    if dry_run:
+        for line in posting.preview(context, report, post):
+            runner.say(line)
+        ctx.exit(EXIT_CODES[loaded.verdict])
+    if post == "comment" and context.pull is None and "workflow_run" not in read_event(os.environ):
         raise InputError("this event has no pull request to comment on; give --pull-request")
-    for warning in posting.publish(posting.connect(context, os.environ), context, [report], post):
+    api = posting.connect(context, os.environ)
+    try:
+        context, loaded = located(api, context, os.environ, loaded)
+        warnings = posting.publish(api, context, [replace(report, results=loaded)], post)
+    except ConformanceError as error:
+        warnings = [f"nothing was posted: {error}"]
+    for warning in warnings:
         runner.warn(warning)
     ctx.exit(EXIT_CODES[loaded.verdict])
 

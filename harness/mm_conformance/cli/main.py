@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+from mm_conformance.cli.calibrate import calibrate
+from mm_conformance.cli.compare import compare
 from mm_conformance.cli.container import container
 from mm_conformance.cli.first_day import completion, doctor, init, validate
 from mm_conformance.cli.github import action_step, publish
@@ -59,7 +61,7 @@ def main() -> None:
 
 
 for _command in (
-    *(init, doctor, validate, run, record, score, judge, merge),
+    *(init, doctor, validate, calibrate, run, record, score, judge, merge, compare),
     *(container, publish, completion, action_step),
 ):
     # click would cut the first sentence short, where it could wrap it.

@@ -2,31 +2,77 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mm_conformance.cases.discovery import discover
-from mm_conformance.cases.suite import matches
-from mm_conformance.config import CONFIG_FILE, SELF_REFERENCE, Config, Target, load_config
+import click
+
+from mm_conformance.cases.suite import all_ids, fitting, with_own_patterns
+from mm_conformance.config import (
+    CONFIG_FILE,
+    DEFAULT_ENGINE,
+    SELF_REFERENCE,
+    Config,
+    Target,
+    load_config,
+)
 from mm_conformance.errors import InputError
 from mm_conformance.jsonfile import suggest
 from mm_conformance.policy import Policy
+from mm_conformance.recording.entries import Header
 from mm_conformance.worker.registry import installed
 
 T = TypeVar("T", Config, Target, Policy)
 Flags = Mapping[str, Any]
 
-_FIELD_OF_FLAG = {"tag": "tags", "allow_path": "allow_paths", "allow_host": "allow_hosts"}
+_FIELD_OF_FLAG = {
+    "tag": "tags",
+    "prompt": "prompts",
+    "allow_path": "allow_paths",
+    "allow_host": "allow_hosts",
+}
 
 
 def config_from(flags: Flags) -> Config:
-    config = _with(_config_file(flags), flags, skip=("exclude",))
+    """The flags go for each of its `models` that they leave."""
+    config, names = _config_file(flags), flags.get("only_model", ())
+    if not config.file and not flags.get("engine"):
+        _warn_of_config_above()
+    known = [str(model.name) for model in config.models]
+    for name in (name for name in names if name not in known):
+        remedy = suggest(name, known) if known else "Use --model."
+        raise InputError(f"--only-model: the config has no {name!r}. {remedy}")
+    everyone = (
+        config.models if flags.get("cases") or not names else with_own_patterns(config.models)
+    )
+    if not (models := [model for model in everyone if not names or model.name in names]):
+        return _under(flags, config)
+    for flag in ("model", "revision", "lora", "target_model"):
+        if flags.get(flag) and len(models) > 1:
+            raise InputError(
+                f"--{flag.replace('_', '-')}: {config.file} has several models. Choose one with "
+                "--only-model."
+            )
+    labels = list(dict.fromkeys(target.label for model in models for target in model.targets))
+    for name in (name for name in flags.get("target", ()) if name not in labels):
+        raise InputError(f"--target: the config has no {name!r}. {suggest(name, labels)}")
+    chosen = []
+    for model in models:
+        own = tuple(t.label for t in model.targets if t.label in flags.get("target", ()))
+        if own or not flags.get("target"):
+            chosen.append(_under({**flags, "target": own}, model))
+    return replace(config, models=tuple(chosen))
+
+
+def _under(flags: Flags, config: Config) -> Config:
+    config = _with(config, flags, skip=("exclude",))
     if flags.get("cases") and config.exclude:  # The file's patterns are for the file's cases.
-        ids = [file.id for file in discover(config.cases, config.allow_paths)[0]]
-        fitting = (p for p in config.exclude if any(matches(case_id, p) for case_id in ids))
-        config = replace(config, exclude=tuple(fitting))
+        config = replace(config, exclude=fitting(config.exclude, all_ids(config)))
+    if flags.get("cases") and config.name:
+        config = replace(config, policy=_for_cases(config.policy, all_ids(config)))
     config = replace(config, exclude=(*config.exclude, *flags.get("exclude", ())))
     options = {**config.reference_options, **_options(flags, "reference_option")}
     config = replace(config, reference_options=options)
@@ -42,39 +88,69 @@ def policy_from(recorded: Policy, flags: Flags) -> Policy:
         policy, accept=tuple(dict.fromkeys((*policy.accept, *flags.get("accept", ()))))
     )
     if file := flags.get("known_failures"):
-        policy = replace(policy, known_failures=load_config(file).policy.known_failures)
+        policy = replace(policy, known_failures=load_config(file).policy.known_failures, file=file)
     return policy
 
 
-def judging_policy(recorded: Policy, flags: Flags) -> Policy:
+def judging_policy(header: Header, flags: Flags) -> Policy:
     """The recording's own, unless a config file is named."""
-    return policy_from(
-        load_config(flags["config"]).policy if flags.get("config") else recorded, flags
-    )
+    recorded = header.config
+    config = _for_model(load_config(flags["config"]), recorded) if flags.get("config") else recorded
+    policy = policy_from(config.policy, flags)
+    if not recorded.name or policy.known_failures == recorded.policy.known_failures:
+        return policy
+    return _for_cases(policy, header.suite)
 
 
-def scoring_config(recorded: Config, flags: Flags) -> Config:
+def _for_cases(policy: Policy, ids: Iterable[str]) -> Policy:
+    """Without the known failures that match none of them, and so may be another model's."""
+    own = fitting([entry.case for entry in policy.known_failures], ids)
+    known = tuple(entry for entry in policy.known_failures if entry.case in own)
+    return replace(policy, known_failures=known)
+
+
+def scoring_config(header: Header, flags: Flags) -> Config:
     """A recording says what was run. What may be opened or executed is this machine's word."""
-    local = config_from(flags)
+    recorded = header.config
+    local = _under(flags, _for_model(_config_file(flags), recorded))
     named = recorded.reference in (*installed("reference"), SELF_REFERENCE)
     return replace(
         local,
         cases=tuple(flags.get("cases") or recorded.cases),
         model=flags.get("model") or recorded.model,
         revision=flags.get("revision") or recorded.revision,
+        lora=flags.get("lora") or recorded.lora,
+        prompts=recorded.prompts,
+        name=recorded.name,
         shard=flags.get("shard"),
         layers=recorded.layers,
         targets=recorded.targets,
         repeat=recorded.repeat,
         reference=flags.get("reference") or (recorded.reference if named else local.reference),
-        policy=judging_policy(recorded.policy, flags),
+        policy=judging_policy(header, flags),
     )
+
+
+def _for_model(config: Config, recorded: Config) -> Config:
+    own = (model for model in config.models if model.name == recorded.name)
+    return next(own, replace(config, models=()))
 
 
 def _config_file(flags: Flags) -> Config:
     if flags.get("config"):
         return load_config(flags["config"])
     return load_config(CONFIG_FILE) if Path(CONFIG_FILE).exists() else Config()
+
+
+def _warn_of_config_above() -> None:
+    """In a subfolder, the default engine would pass in place of the project's."""
+    above = (Path(*[".."] * (depth + 1), CONFIG_FILE) for depth in range(len(Path.cwd().parents)))
+    if file := next(filter(os.path.isfile, above), None):
+        click.echo(
+            f"Warning: {file} is not read from this folder, so the engine is {DEFAULT_ENGINE}. "
+            f"To test yours, pass --config {file}",
+            err=True,
+        )
 
 
 def _with(holder: T, flags: Flags, skip: Sequence[str] = ()) -> T:

@@ -5,13 +5,15 @@ Imports wait, so that --help is quick and an earlier run's reports are gone at o
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from threading import Event
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from mm_conformance.cli import options
+from mm_conformance.cli.sections import SectionCommand
 from mm_conformance.config import DEFAULT_OUT
 
 if TYPE_CHECKING:
@@ -22,7 +24,7 @@ _NOTES = "mm_conformance.notes"
 _RECORDING = click.Path(path_type=Path)
 
 
-class _Reporting(click.Command):
+class _Reporting(SectionCommand):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         words = list(args)
         try:
@@ -64,10 +66,12 @@ class _Reporting(click.Command):
 @options.target
 @options.reference
 @options.scoring
-@click.option(
+@options.flag(
+    "Running",
     "--overlap/--no-overlap",
+    None,
+    "Score while the target runs. Default: on an accelerator, given 4 cores.",
     default=None,
-    help="Score while the target runs. Default: on an accelerator, given 4 cores.",
 )
 @options.policy
 @options.workers
@@ -75,7 +79,8 @@ class _Reporting(click.Command):
 def run(out: Path, **flags: Any) -> None:
     """Run cases on a target, and judge it against the CPU reference.
 
-    CASES are files, folders, @smoke (the default) or @standard.
+    CASES are case files, JSONL files of chat requests, folders, @smoke (the default), @standard or
+    @extended.
 
     \b
     Examples:
@@ -109,8 +114,10 @@ def record(out: Path, **flags: Any) -> None:
 
 @click.command(cls=_Reporting)
 @click.argument("recording", type=_RECORDING)
-@click.option("--cases", multiple=True, type=click.Path(), help="Where its cases are now.")
-@click.option("--shard", metavar="I/N", help="Only the I-th of N even parts; see `merge`.")
+@options.flag(
+    "Cases", "--cases", "PATH", "Where its cases are now.", multiple=True, type=click.Path()
+)
+@options.shard
 @options.config_file
 @options.assets
 @options.model
@@ -127,17 +134,17 @@ def score(recording: Path, out: Path, **flags: Any) -> None:
       mm-conformance score recorded/recording.jsonl
     """
 
-    def work(progress: "Progress") -> "Reported":
+    def work(recordings: Sequence[Path], out: Path, progress: "Progress") -> "Reported":
         from mm_conformance.cli.overrides import scoring_config
         from mm_conformance.recording.file import Recording
         from mm_conformance.run import commands
         from mm_conformance.run.session import open_session
 
-        source = Recording.open(recording)
-        config = scoring_config(source.header.config, flags)
+        source = Recording.open(recordings[0])
+        config = scoring_config(source.header, flags)
         return commands.score(open_session(config, out, progress, _notes()), source)
 
-    sys.exit(_in_folder(out, flags, work).results.exit_code)
+    _from_recordings([recording], out, flags, work)
 
 
 @click.command(cls=_Reporting)
@@ -153,16 +160,16 @@ def judge(recording: Path, out: Path, **flags: Any) -> None:
       mm-conformance judge mm-conformance-out/recording.jsonl --check top-k --out again
     """
 
-    def work(_: "Progress") -> "Reported":
+    def work(recordings: Sequence[Path], out: Path, _: "Progress") -> "Reported":
         from mm_conformance.cli.overrides import judging_policy
         from mm_conformance.recording.file import Recording
         from mm_conformance.run import beginning, commands
 
-        source = Recording.open(recording)
-        policy = judging_policy(source.header.config.policy, flags)
+        source = Recording.open(recordings[0])
+        policy = judging_policy(source.header, flags)
         return commands.report(beginning.for_judging(source, policy, out), out, notes=_notes())
 
-    sys.exit(_in_folder(out, flags, work).results.exit_code)
+    _from_recordings([recording], out, flags, work)
 
 
 @click.command(cls=_Reporting)
@@ -178,16 +185,16 @@ def merge(recordings: tuple[Path, ...], out: Path, **flags: Any) -> None:
       mm-conformance merge shard-*/recording.jsonl
     """
 
-    def work(_: "Progress") -> "Reported":
+    def work(recordings: Sequence[Path], out: Path, _: "Progress") -> "Reported":
         from mm_conformance.cli.overrides import judging_policy
         from mm_conformance.recording.file import Recording
         from mm_conformance.run import beginning, commands
 
         shards = [Recording.open(path) for path in recordings]
-        policies = [judging_policy(shard.header.config.policy, flags) for shard in shards]
+        policies = [judging_policy(shard.header, flags) for shard in shards]
         return commands.report(beginning.merged(shards, policies, out), out, notes=_notes())
 
-    sys.exit(_in_folder(out, flags, work).results.exit_code)
+    _from_recordings(recordings, out, flags, work)
 
 
 def _notes() -> tuple[str, ...]:
@@ -195,21 +202,38 @@ def _notes() -> tuple[str, ...]:
 
 
 def _run(out: Path, flags: dict[str, Any], *, score: bool) -> "Reported":
-    def work(progress: "Progress") -> "Reported":
+    def work(progress: "Progress", signalled: Event) -> "Reported":
         from mm_conformance.cli.overrides import config_from
-        from mm_conformance.run import commands
-        from mm_conformance.run.session import open_session
+        from mm_conformance.run.models import run_all
 
-        session = open_session(config_from(flags), out, progress, _notes())
-        return commands.run(session, resume=bool(flags["resume"]), score=score)
+        config, resume = config_from(flags), bool(flags["resume"])
+        return run_all(config, out, progress, signalled, _notes(), resume=resume, score=score)
 
     return _in_folder(out, flags, work, is_verdict=score, records_afresh=not flags["resume"])
+
+
+def _from_recordings(
+    paths: Sequence[Path],
+    out: Path,
+    flags: dict[str, Any],
+    work: Callable[[Sequence[Path], Path, "Progress"], "Reported"],
+) -> None:
+    """Does the work, for each model if the recordings are of several, and exits."""
+
+    def for_each(progress: "Progress", signalled: Event) -> "Reported":
+        from mm_conformance.run.models import from_recordings
+
+        return from_recordings(
+            paths, out, lambda own, to: work(own, to, progress), progress, signalled
+        )
+
+    sys.exit(_in_folder(out, flags, for_each).results.exit_code)
 
 
 def _in_folder(
     out: Path,
     flags: dict[str, Any],
-    work: Callable[["Progress"], "Reported"],
+    work: Callable[["Progress", Event], "Reported"],
     *,
     is_verdict: bool = True,
     records_afresh: bool = False,
@@ -217,13 +241,13 @@ def _in_folder(
     from mm_conformance.run.interruption import interruptible
     from mm_conformance.run.out_folder import claimed
 
-    with interruptible(), claimed(out, records_afresh=records_afresh):
+    with interruptible() as signalled, claimed(out, records_afresh=records_afresh):
         from mm_conformance.reports.progress import Progress
         from mm_conformance.reports.terminal import closing_lines
 
         progress = Progress(sys.stdout, verbose=bool(flags.get("verbose")))
         try:
-            reported = work(progress)
+            reported = work(progress, signalled)
         finally:
             progress.finish()
         results = reported.results

@@ -1,11 +1,14 @@
 """What the host must know about a harness command before the container reads it."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mm_conformance.config import CONFIG_FILE, Config, load_config
+from mm_conformance.errors import InputError
 
 REPORTING_COMMANDS = ("run", "record", "score", "judge", "merge")
+TARGET_COMMANDS = ("run", "record", "calibrate")
 
 
 def flags_and_values(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -35,13 +38,40 @@ def target_settings(arguments: Sequence[str], field: str) -> list[str | None]:
     """The engine or the device of each target; None where nothing names it."""
     if given := value_of(arguments, f"--{field}"):
         return [given]
-    config = _config(arguments)
     chosen = values_of(arguments, "--target")
-    targets = [t for t in config.targets if not chosen or t.name in chosen] if config else []
+    targets = [t for c in _configs(arguments) for t in c.targets if not chosen or t.name in chosen]
     return [getattr(target, field) for target in targets] or [None]
 
 
-def _config(arguments: Sequence[str]) -> Config | None:
-    if named := value_of(arguments, "--config"):
-        return load_config(named)
-    return load_config(CONFIG_FILE) if Path(CONFIG_FILE).exists() else None
+def engine_python(arguments: Sequence[str]) -> str | None:
+    """The one interpreter that `setup` prepares."""
+    flag = value_of(arguments, "--engine-python")
+    first, *others = {flag} if flag else set(target_settings(arguments, "python"))
+    if others:
+        raise InputError("setup: the targets have several interpreters; choose one with --target")
+    return first
+
+
+def reference_python(arguments: Sequence[str]) -> str | None:
+    own = (config.reference_python for config in _configs(arguments))
+    return value_of(arguments, "--reference-python") or next(filter(None, own), None)
+
+
+def paths_of_the_config(arguments: Sequence[str]) -> list[Path]:
+    """The models and cases on this machine that only the config file names."""
+    names: list[str] = []
+    for config in _configs(arguments):
+        names += [*config.cases, *config.allow_paths, *filter(None, [config.lora])]
+        names += [] if value_of(arguments, "--model") else [config.model]
+        if not value_of(arguments, "--target-model"):
+            names += [target.model for target in config.targets if target.model]
+    return list(map(Path, filter(os.path.exists, names)))
+
+
+def _configs(arguments: Sequence[str]) -> list[Config]:
+    """One for each model that the config file names."""
+    named = value_of(arguments, "--config")
+    if not named and not Path(CONFIG_FILE).exists():
+        return []
+    config, chosen = load_config(named or CONFIG_FILE), values_of(arguments, "--only-model")
+    return [each for each in config.models if not chosen or each.name in chosen] or [config]

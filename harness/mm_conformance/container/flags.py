@@ -23,6 +23,7 @@ _VALUED = {
     "--add-host",
     "--cap-add",
     "--cap-drop",
+    "--cgroup-parent",
     "--cpus",
     "--cpuset-cpus",
     "--cpuset-mems",
@@ -49,6 +50,7 @@ _VALUED = {
     "--user",
     "--userns",
     "--volume",
+    "--volumes-from",
 }
 # Vendors' pages start a server or a shell. These flags mean nothing to a batch job.
 _IGNORED_SWITCHES = {"--interactive", "--tty", "--rm"}
@@ -76,7 +78,7 @@ _ALIASES = {
     "-w": "--workdir",
     "--net": "--network",
 }
-_VARIABLE = re.compile(r"\$(?:\{(\w+)\}|([A-Za-z_]\w*))")
+_VARIABLE = re.compile(r"\$(?:\{(\w+)(?:(:?-)((?:[^{}]|\{\w+\})*))?\}|([A-Za-z_]\w*)|\{)")
 
 
 def split_words(text: str, source: str) -> list[str]:
@@ -134,7 +136,11 @@ def _name_and_value(word: str) -> tuple[str, str | None]:
 
 def _expand(value: str, environ: Mapping[str, str]) -> str:
     def look_up(match: re.Match[str]) -> str:
-        name = match[1] or match[2]
+        name, sign, default = match[1] or match[4], match[2], match[3]
+        if not name:
+            raise InputError("docker-args: only $NAME, ${NAME} and ${NAME:-default} are expanded")
+        if sign and (name not in environ or (sign == ":-" and not environ[name])):
+            return _expand(default, environ)
         if name not in environ:
             raise InputError(f"docker-args: ${name} is not set; set it or remove that flag")
         return environ[name]

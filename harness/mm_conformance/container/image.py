@@ -3,7 +3,8 @@
 import hashlib
 import json
 import shlex
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -13,7 +14,14 @@ from docker import DockerClient
 from docker.errors import APIError, DockerException, ImageNotFound
 from docker.utils import parse_repository_tag
 
+from mm_conformance.container.daemon import explain
+from mm_conformance.container.log_copy import Log
 from mm_conformance.errors import ConformanceError, InputError
+
+# As in the Dockerfile.
+PYTHON_IMAGE = "docker.io/library/python:3.12-slim"
+HARNESS, HOME = "/opt/mm-conformance", "/home/mm-conformance"
+ENTRYPOINT, REFERENCE_PYTHON = f"{HARNESS}/mm-conformance", f"{HARNESS}/python"
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,7 @@ def find_source(named: Path | None) -> Path:
     return source
 
 
-def pull(client: DockerClient, image: str, policy: str, log: Callable[[str], None]) -> None:
+def pull(client: DockerClient, image: str, policy: str, log: Log) -> None:
     if policy != "always":
         try:
             client.images.get(image)
@@ -77,9 +85,10 @@ def pull(client: DockerClient, image: str, policy: str, log: Callable[[str], Non
         ) from None
 
 
-def build(client: DockerClient, recipe: Build, log: Callable[[str], None]) -> str:
+def build(client: DockerClient, recipe: Build, log: Log) -> str:
     """Returns the image's id: another job on this host may move the tag."""
     image = recipe.tag
+    _forget_credentials(client)
     try:
         for event in client.api.build(
             path=str(recipe.source),
@@ -102,6 +111,10 @@ def build(client: DockerClient, recipe: Build, log: Callable[[str], None]) -> st
     return image
 
 
-def explain(error: Exception) -> str:
-    """The daemon's own words, on one line."""
-    return " ".join(str(getattr(error, "explanation", None) or error).split())
+def _forget_credentials(client: DockerClient) -> None:
+    """Its base is pulled already, and a build would stop at any credential helper that fails."""
+    with tempfile.NamedTemporaryFile("w") as config:
+        # With no entry at all, the user's file is read again.
+        json.dump({"auths": {"localhost": {}}}, config)
+        config.flush()
+        client.api.reload_config(config.name)

@@ -20,9 +20,11 @@ def _ulimit(value: str) -> Ulimit:
 
 
 _SINGLE: dict[str, tuple[str, Callable[[str], object]]] = {
+    "--cgroup-parent": ("cgroup_parent", str),
     "--cpus": ("nano_cpus", lambda value: round(float(value) * 1e9)),
     "--cpuset-cpus": ("cpuset_cpus", str),
     "--cpuset-mems": ("cpuset_mems", str),
+    "--entrypoint": ("entrypoint", lambda value: [value]),
     "--hostname": ("hostname", str),
     "--ipc": ("ipc_mode", str),
     "--memory": ("mem_limit", parse_bytes),
@@ -46,6 +48,7 @@ _REPEATED: dict[str, tuple[str, Callable[[str], object]]] = {
     "--security-opt": ("security_opt", str),
     "--ulimit": ("ulimits", _ulimit),
     "--volume": ("volumes", str),
+    "--volumes-from": ("volumes_from", str),
 }
 _MOUNT_ALIASES = {"src": "source", "dst": "target", "destination": "target", "ro": "readonly"}
 
@@ -107,7 +110,7 @@ def _add(options: dict[str, Any], flag: Flag, environ: Mapping[str, str]) -> Non
     elif name == "--mount":
         options.setdefault("mounts", []).append(_mount(value))
     elif name == "--gpus":
-        options.setdefault("device_requests", []).append(_gpus(value))
+        options.setdefault("device_requests", []).append(gpu_request(value))
     elif value.startswith("/"):
         options.setdefault("devices", []).append(_device(value))
     elif "=" in value:
@@ -124,7 +127,7 @@ def _device(value: str) -> str:
     return value
 
 
-def _gpus(value: str) -> DeviceRequest:
+def gpu_request(value: str) -> DeviceRequest:
     count = None
     ids: list[str] = []
     capabilities: list[str] = []

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from mm_conformance.diagnose.failing import Failing
-from mm_conformance.judge.noise import FEWEST_LOGPROBS
 from mm_conformance.judge.request import Judgement
+from mm_conformance.protocol.engine import FEWEST_LOGPROBS
 from mm_conformance.recording.entries import Scores, Trial
 
 _PROMISING = 0.85
@@ -29,11 +29,21 @@ def fits(failing: Failing, scores: Scores) -> bool:
     if not scores.fits(failing.judgement.answer):
         return False
     tried = failing.against(scores)
-    if tried.flaws or tried.broken_reference or "floor-at-bound" in tried.weaknesses:
+    if (
+        tried.flaws
+        or tried.broken_reference
+        or {"floor-at-bound", "all-spikes"} & {*tried.weaknesses}
+    ):
         return False
     if _mends_prompt(failing, tried):
         return True
     return tried.answer.top_k >= FEWEST_LOGPROBS and has_fallen(failing.judgement, tried)
+
+
+def is_possible(failing: Failing, scores: Scores) -> bool:
+    """It fits, or may be a part of the fault, as where half of a cached prefix is reused."""
+    error = failing.judgement.error
+    return fits(failing, scores) or failing.against(scores).error < _EXPLAINED * error
 
 
 def has_fallen(before: Judgement, after: Judgement) -> bool:

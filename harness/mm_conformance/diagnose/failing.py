@@ -4,12 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mm_conformance.cases.model import Case, Request
+from mm_conformance.judge.bias import common_bias
 from mm_conformance.judge.case import judgements
 from mm_conformance.judge.excuses import awaited_diagnosis
 from mm_conformance.judge.request import Judgement, Standard, judge_numbers, judge_request
 from mm_conformance.judge.subject import Subject
 from mm_conformance.judge.verdicts import CaseResult
 from mm_conformance.recording.entries import CaseEntry, Probe, Scores, Trial
+from mm_conformance.recording.file import Recording
+
+# An answer that is shorter than this tells little.
+FEW_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -78,3 +83,21 @@ def failing_request(
     awaited = awaited_diagnosis(case.id, subject) or ""
     standard = subject.standard(case)
     return Failing(case, result.request, judged[result.request], standard, result.attempt, awaited)
+
+
+def most_biased(
+    results: Sequence[CaseResult], recording: Recording, subject: Subject
+) -> tuple[CaseResult, Failing] | None:
+    """The passing request that stands for a common bias, if these results share one."""
+    passed = [result for result in results if result.status == "pass"]
+    noises = [(result, noise) for result in passed for noise in result.noise]
+    bias = common_bias((noise for _, noise in noises), subject.policy.tolerance)
+    if not bias or any(result.status == "fail" for result in results):
+        return None
+    sharing = [(r, n) for r, n in noises if bias.kind in ("all", n.source.partition(":")[0])]
+    result, noise = max(sharing, key=lambda p: (p[1].steps >= FEW_STEPS, p[1].ratio))
+    case = recording.case(result.id)
+    judged = case and judgements(case, recording.entries_of(case.id), subject, result.attempt)
+    assert case is not None
+    index, judgement = next((n, j) for n, j in enumerate(judged or ()) if j.error == noise.error)
+    return result, Failing(case, index, judgement, subject.standard(case), result.attempt)

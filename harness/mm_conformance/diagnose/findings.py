@@ -5,23 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mm_conformance.cases.model import Case
-from mm_conformance.diagnose.causes import fits, sole_cause
-from mm_conformance.diagnose.failing import Failing, failing_request
+from mm_conformance.diagnose.causes import is_possible, sole_cause
+from mm_conformance.diagnose.evidence import Conclusion, Evidence
+from mm_conformance.diagnose.failing import Failing, failing_request, most_biased
 from mm_conformance.diagnose.hypotheses import HYPOTHESES
-from mm_conformance.diagnose.stages import (
-    SHARED_PROBES,
-    WITH_MEDIA,
-    Observe,
-    coarse_stage,
-    fine_stage,
-)
-from mm_conformance.diagnose.symptoms import Located, stage_from_answer
-from mm_conformance.judge.request import Judgement
+from mm_conformance.diagnose.settings import fails_without
+from mm_conformance.diagnose.symptoms import group_of, stage_from_answer
+from mm_conformance.judge.headline import counted
 from mm_conformance.judge.subject import Subject, subjects
 from mm_conformance.judge.verdicts import CaseResult, Finding, Results
 from mm_conformance.judge.whole import judge_whole
 from mm_conformance.policy import Policy
-from mm_conformance.recording.entries import CaseEntry, Probe, Trial
+from mm_conformance.recording.entries import CaseEntry, Switched, Trial
 from mm_conformance.recording.file import Recording
 
 _STAGE_SENTENCES = {
@@ -29,35 +24,44 @@ _STAGE_SENTENCES = {
     "prompt": "the target builds another prompt",
     "encoder": "the fault is in the encoder",
     "language-model": "the fault is in the language model",
+    "routing": "the target sends tokens to other experts",
     "decode": "the fault is in decoding, after the prefill",
     "batch": "the fault is in batching",
     "cache": "earlier requests change the answer",
     "output": "the fault is in what the target chooses or reports",
 }
+_VERBS = {
+    "fail": ("fails", "fail"),
+    "xpass": ("passes unexpectedly", "pass unexpectedly"),
+    "error": ("could not be judged", "could not be judged"),
+}
+_MISTAKES = "Had the reference make known mistakes"
+_STANDS_FOR_A_BIAS = "it passes alone, and was diagnosed for the bias that all of them share"
 
 
 def assess(recording: Recording, policy: Policy) -> Results:
     """Judges a recording, and says where each failure lies."""
     everyone = {subject.target.label: subject for subject in subjects(recording, policy)}
-    probes = recording.of_type(Probe)
-    located: dict[tuple[str, str], Located | None] = {}
+    switched = {n: Evidence(recording, each).of_type(Switched) for n, each in everyone.items()}
+    conclusions: dict[tuple[str, str], Conclusion] = {}
+
+    def explained(result: CaseResult, failing: Failing, entries: Sequence[CaseEntry]) -> CaseResult:
+        if (key := (result.target, group_of(failing))) not in conclusions:
+            conclusions[key] = Evidence(recording, everyone[result.target]).conclusion(failing)
+        trials = failing.own_trials(entries, result.target)
+        result = _with_place(result, failing, conclusions[key])
+        if result.setting and fails_without(result.setting, failing, switched[result.target]):
+            result = replace(result, setting=None, inquiry=replace(result.inquiry, change=""))
+            result = _having_tried(
+                result, f"Asked it with {conclusions[key].setting} off: it fails."
+            )
+        return _with_cause(result, failing, trials)
 
     def diagnosis(
         case: Case, entries: Sequence[CaseEntry], subject: Subject, result: CaseResult
     ) -> CaseResult:
-        if not (failing := failing_request(result, case, entries, subject)):
-            return result
-        place = stage_from_answer(failing)
-        if place is None:
-            key = result.target, failing.group
-            if key not in located:
-                own = [probe for probe in probes if probe.target == result.target]
-                # A known failure may be newer than the run.
-                is_probed = any(probe.group in failing.groups for probe in own)
-                probed = failing if is_probed else replace(failing, awaited="")
-                located[key] = stage_from_probes(probed, own)
-            place = located[key]
-        return _explained(result, failing, place, failing.own_trials(entries, result.target))
+        failing = failing_request(result, case, entries, subject)
+        return explained(result, failing, entries) if failing else result
 
     results, cases = judge_whole(recording, policy, diagnosis), []
     for result in results.cases:
@@ -65,59 +69,101 @@ def assess(recording: Recording, policy: Policy) -> Results:
             entries = recording.entries_of(result.id)
             result = diagnosis(case, entries, everyone[result.target], result)
         cases.append(result)
-    return replace(results, cases=tuple(cases), findings=tuple(_findings(cases)))
+    findings = list(_findings(cases))
+    for label in (str(problem.target) for problem in results.problems if problem.is_bias):
+        own = [case for case in cases if case.target == label]
+        if biased := most_biased(own, recording, everyone[label]):
+            result, failing = biased
+            result = replace(result, request=failing.index, reason=_STANDS_FOR_A_BIAS)
+            example = explained(result, failing, recording.entries_of(result.id))
+            findings.append(_finding("The common bias", [example], len(everyone) > 1))
+    return replace(results, cases=tuple(cases), findings=tuple(findings))
 
 
-def recorded(failing: Failing, probes: Sequence[Probe], group: str) -> Observe:
-    def observe(name: str) -> list[Judgement] | None:
-        wanted = "" if name in SHARED_PROBES else group, name
-        probe = next((each for each in probes if (each.group, each.name) == wanted), None)
-        return failing.judge_probe(probe) if probe else None
-
-    return observe
-
-
-def stage_from_probes(failing: Failing, probes: Sequence[Probe]) -> Located | None:
-    """A fault that shows in single requests accounts for the batches of their kind too."""
-    for group in failing.groups:
-        observe = recorded(failing, probes, group)
-        place = coarse_stage(failing, observe)
-        if place := fine_stage(failing, observe) if place is WITH_MEDIA else place:
-            return place
-    return None
+def _with_place(result: CaseResult, failing: Failing, conclusion: Conclusion) -> CaseResult:
+    """What an answer shows by itself is its own, and the rest is its group's."""
+    symptom = stage_from_answer(failing)
+    place = symptom if symptom and not conclusion.module else conclusion.place
+    result = replace(
+        result, module=conclusion.module, setting=conclusion.setting, inquiry=conclusion.inquiry
+    )
+    return replace(result, stage=place.stage, evidence=place.evidence) if place else result
 
 
-def _explained(
-    result: CaseResult, failing: Failing, place: Located | None, trials: Sequence[Trial]
-) -> CaseResult:
+def _with_cause(result: CaseResult, failing: Failing, trials: Sequence[Trial]) -> CaseResult:
     trial = sole_cause(failing, trials)
     if trial and trial.cause in HYPOTHESES:
-        before, after = failing.judgement, failing.against(trial.scores)
+        after = failing.against(trial.scores)
         how = f" ({trial.variant})" if trial.variant else ""
         evidence = (
-            f"when the reference makes that mistake{how}, the error falls from {before.error:.3g} "
-            f"to {after.error:.3g}, at a noise floor of {after.floor:.3g}"
+            f"when the reference makes that mistake{how}, the error falls to "
+            f"{after.ratio:.1f} times the noise floor"
         )
         stage = HYPOTHESES[trial.cause].stage
-        return replace(result, stage=stage, cause=trial.cause, evidence=evidence)
-    possible = {trial.cause for trial in trials if fits(failing, trial.scores)}
-    result = replace(result, ruled_out=tuple(sorted({t.cause for t in trials} - possible)))
-    return replace(result, stage=place.stage, evidence=place.evidence) if place else result
+        module = result.module if stage == "language-model" else None
+        result = replace(result, stage=stage, cause=trial.cause, evidence=evidence, module=module)
+        return _having_tried(result, f"{_MISTAKES}: {trial.cause} fits.")
+    possible = {trial.cause for trial in trials if is_possible(failing, trial.scores)}
+    if not (ruled_out := tuple(sorted({t.cause for t in trials} - possible))):
+        return result
+    return _having_tried(
+        replace(result, ruled_out=ruled_out), f"{_MISTAKES}: ruled out {', '.join(ruled_out)}."
+    )
+
+
+def _having_tried(result: CaseResult, step: str) -> CaseResult:
+    tried = step, *result.inquiry.tried
+    return replace(result, inquiry=replace(result.inquiry, tried=tried))
 
 
 def _findings(cases: Sequence[CaseResult]) -> Iterator[Finding]:
     groups = defaultdict(list)
     for case in cases:
-        if case.status == "fail":
-            groups[case.target, case.stage, case.cause].append(case)
-    several = len({case.target for case in cases}) > 1
-    for (target, stage, cause), members in sorted(groups.items(), key=lambda item: -len(item[1])):
-        count = "1 case fails" if len(members) == 1 else f"{len(members)} cases fail"
-        text = f"{count} on {target}" if several else count
-        if cause:
-            text += f": {HYPOTHESES[cause].sentence}"
-        else:
-            text += f": {_STAGE_SENTENCES[stage]}" if stage else ", at no stage that could be shown"
-            if ruled_out := sorted({name for case in members for name in case.ruled_out}):
-                text += f". Ruled out: {', '.join(ruled_out)}"
-        yield Finding(text, target, stage, cause, tuple(case.id for case in members))
+        if case.status in _VERBS and case.finished:
+            groups[case.failure].append(case)
+    targets = list(dict.fromkeys(case.target for case in cases))
+
+    def urgency(members: Sequence[CaseResult]) -> tuple[bool, int, bool, int]:
+        first = members[0]
+        is_wrong = first.status == "fail" and not first.trouble
+        return first.status == "error", targets.index(first.target), not is_wrong, -len(members)
+
+    for members in sorted(groups.values(), key=urgency):
+        verb = _VERBS[members[0].status][len(members) > 1]
+        yield _finding(f"{counted(len(members))} {verb}", members, len(targets) > 1)
+
+
+def _finding(subject: str, members: Sequence[CaseResult], names_target: bool) -> Finding:
+    first = members[0]
+    text = f"{subject} on {first.target}" if names_target else subject
+    sentences = [f"{text}: {_where(members)}"]
+    if first.module and first.cause:
+        sentences.append(first.inquiry.modules)
+    if first.module and len(members) > 1:
+        sentences[-1] += f" (traced in {first.inquiry.traced})"
+    if first.inquiry.change:
+        sentences.append(f"It conforms {first.inquiry.change}")
+    ruled_out = sorted({name for case in members for name in case.ruled_out})
+    if ruled_out and first.stage in (None, "media", "prompt"):
+        sentences.append(f"Ruled out: {', '.join(ruled_out)}")
+    is_pinned_down = first.cause or first.module or first.setting or first.stage == "routing"
+    if first.inquiry.is_out_of_time and not is_pinned_down:
+        sentences.append("More --diagnosis-seconds may tell more")
+    ids = tuple(case.id for case in members)
+    return Finding(". ".join(sentences), first.target, first.stage, first.cause, ids, first)
+
+
+def _where(members: Sequence[CaseResult]) -> str:
+    first = members[0]
+    if first.status in ("xpass", "error") or first.trouble:
+        return f"in {first.id}, {first.reason.splitlines()[0].rstrip('.'):.400}"
+    if first.cause:
+        return HYPOTHESES[first.cause].sentence
+    if first.module:
+        return first.inquiry.modules
+    if not first.stage:
+        return first.inquiry.modules or f"no stage could be shown. In {first.id}, {first.reason}"
+    layers = [c.flaw.layer for c in members if c.flaw and c.flaw.layer is not None]
+    if layers and first.stage == "routing":
+        return f"{_STAGE_SENTENCES[first.stage]}, first in layer {min(layers)}"
+    return "; ".join(filter(None, (_STAGE_SENTENCES[first.stage], first.inquiry.modules)))

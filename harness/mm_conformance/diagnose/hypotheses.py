@@ -140,7 +140,7 @@ def _frames_reordered(scene: Scene) -> Variants:
     yield "the first repeated", scene.with_data(lambda f: f[[0] * len(f)], "video")
 
 
-@_hypothesis("sample-rate", "media", "the target takes the sound for another sample rate")
+@_hypothesis("sample-rate", "media", "the target takes the audio for another sample rate")
 def _sample_rate(scene: Scene) -> Variants:
     for rate in dict.fromkeys(filter(None, (scene.model_rate, 8000, 22050, 24000, 44100, 48000))):
         media = scene.job.query.media
@@ -148,7 +148,7 @@ def _sample_rate(scene: Scene) -> Variants:
         yield f"{rate} Hz", scene.with_media(tuple(misread))
 
 
-@_hypothesis("audio-channels", "media", "the target does not mix the sound's channels")
+@_hypothesis("audio-channels", "media", "the target does not mix the audio's channels")
 def _audio_channels(scene: Scene) -> Variants:
     yield "the first alone", scene.with_data(lambda channels: channels[:1], "audio")
     yield "the last alone", scene.with_data(lambda channels: channels[-1:], "audio")

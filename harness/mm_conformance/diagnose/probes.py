@@ -1,18 +1,20 @@
-"""The changed requests that split the stages."""
+"""The changed requests that split the stages. To add one, add a function."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from mm_conformance.diagnose.stages import steps_to_prefill
+from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.stages import Observe, steps_to_prefill
 from mm_conformance.judge.request import Judgement
 from mm_conformance.media.audio import to_mono
 from mm_conformance.media.blank import blanked
 from mm_conformance.protocol.query import Media, Message, Query
+from mm_conformance.recording.entries import Probe
 
 _FEWEST_TOKENS, _MOST_TOKENS = 24, 160
 _LONGEST_CONTROL = 1024
@@ -27,50 +29,154 @@ _SENTENCES = (
 )
 
 
-def text_control(failing: Judgement) -> Query:
-    """As long as the failing request, since some faults wait for a position."""
-    count = min(len(failing.scores.prompt_ids), _LONGEST_CONTROL) // _TOKENS_A_SENTENCE
+@dataclass(frozen=True)
+class Occasion:
+    """A failing request, and what a probe may be made from."""
+
+    failing: Failing
+    together: Sequence[Query]
+    """Its case's requests."""
+    recorded: Sequence[Probe]
+    earlier: Callable[[], Sequence[Query]]
+    """Some requests that came before it."""
+    embedded: Callable[[Query], Query] | None
+    """Puts the reference's embeddings in place of the media, if the target takes those."""
+
+    @property
+    def query(self) -> Query:
+        return self.together[self.failing.index]
+
+
+@dataclass(frozen=True)
+class ProbeKind:
+    what: str
+    rules_out: str
+    """If it conforms."""
+    queries: Callable[[Occasion], Sequence[Query]]
+    """None of them, if it does not apply."""
+    is_shared: bool = False
+    """It holds no media, so one serves every group of a target."""
+    is_batch: bool = False
+    is_fresh: bool = False
+    """The target must have seen nothing like it."""
+
+
+PROBES: dict[str, ProbeKind] = {}
+
+
+def observer(failing: Failing, probes: Sequence[Probe], group: str) -> Observe:
+    def observe(name: str) -> list[Judgement] | None:
+        probe = _find(probes, group, name)
+        return failing.judge_probe(probe) if probe else None
+
+    return observe
+
+
+def text_control(occasion: Occasion) -> Query:
+    """As long as the failing request that it first served, since some faults wait for a place."""
+    judgement, earlier = occasion.failing.judgement, _find(occasion.recorded, "", "text")
+    length = (earlier and earlier.length) or len(judgement.scores.prompt_ids)
+    count = min(length, _LONGEST_CONTROL) // _TOKENS_A_SENTENCE
     story = " ".join(_SENTENCES[n % len(_SENTENCES)] for n in range(max(count, 2)))
+    tokens = min(max(len(judgement.answer.tokens), 2 * _FEWEST_TOKENS), _MOST_TOKENS)
     return Query(
         (Message("user", (f"{story} Go on with this story, at length.",)),),
-        max_tokens=min(max(len(failing.answer.tokens), 2 * _FEWEST_TOKENS), _MOST_TOKENS),
+        max_tokens=len(earlier.answers[0].tokens) if earlier else tokens,
         ignore_eos=True,
     )
 
 
-def prefilled(query: Query, judgement: Judgement) -> list[Query]:
-    """One request for each of the worst steps, with the answer up to there in its prompt."""
-    pieces = list(map(judgement.scores.piece, judgement.answer.tokens))
-    return [
-        replace(query, answer_start="".join(pieces[:step]), max_tokens=1)
-        for step in steps_to_prefill(judgement)
-    ]
+def _probe(name: str, what: str, rules_out: str, **flags: bool) -> Callable[..., Any]:
+    def register(queries: Callable[[Occasion], Sequence[Query]]) -> Any:
+        PROBES[name] = ProbeKind(what, rules_out, queries, **flags)
+        return queries
+
+    return register
 
 
-def flat(query: Query) -> Query:
-    return _with_media(query, [blanked(item) for item in query.media])
+@_probe("alone", "the request alone, on a fresh engine", "the model itself", is_fresh=True)
+def _alone(occasion: Occasion) -> Sequence[Query]:
+    return [occasion.query]
 
 
-def neutral(query: Query, edge: int) -> Query:
+@_probe("together", "its whole batch again", "a fault of batching alone", is_batch=True)
+def _together(occasion: Occasion) -> Sequence[Query]:
+    return occasion.together
+
+
+@_probe("after", "the request after those most like it", "their being mistaken for it")
+def _after(occasion: Occasion) -> Sequence[Query]:
+    return [*occasion.earlier(), occasion.query]
+
+
+@_probe("text", "a request without media", "the language model on text", is_shared=True)
+def _text(occasion: Occasion) -> Sequence[Query]:
+    return [text_control(occasion)]
+
+
+@_probe("text-prefill", "that one's worst steps in a prefill", "the prefill", is_shared=True)
+def _text_prefill(occasion: Occasion) -> Sequence[Query]:
+    return _prefilled(occasion, text_control(occasion), "text")
+
+
+@_probe("prefill", "its worst steps in a prefill", "the prefill")
+def _prefill(occasion: Occasion) -> Sequence[Query]:
+    return _prefilled(occasion, occasion.query, "alone")
+
+
+@_probe("embeddings", "the reference's embeddings in place of its media", "the language model")
+def _embeddings(occasion: Occasion) -> Sequence[Query]:
+    return [occasion.embedded(occasion.query)] if occasion.embedded else []
+
+
+@_probe("flat", "blank media", "a gross fault in the encoder")
+def _flat(occasion: Occasion) -> Sequence[Query]:
+    return [_with_media(occasion.query, [blanked(item) for item in occasion.query.media])]
+
+
+@_probe("neutral", "a picture that preprocessing cannot change", "the encoder")
+def _neutral(occasion: Occasion) -> Sequence[Query]:
     """Detailed, and yet the same after any scaling filter, swap of colours, flip or reordering."""
-    first = query.media[0].data
+    if (query := occasion.query).media_of("audio"):
+        return []
+    first, edge = query.media[0].data, occasion.failing.standard.facts.image_edge
     picture = _kaleidoscope(first[0] if first.ndim == 4 else first, edge)
     media = [
         replace(blanked(m), data=np.stack([picture] * len(m.data)) if m.data.ndim == 4 else picture)
         for m in query.media
     ]
-    return replace(_with_media(query, media), tiles=1)
+    return [replace(_with_media(query, media), tiles=1)]
 
 
-def plain_sound(query: Query, rate: int) -> Query:
+@_probe("plain-sound", "short mono audio at the model's own rate", "the encoder")
+def _plain_audio(occasion: Occasion) -> Sequence[Query]:
     """Nothing to resample or mix, and nothing near the end to lose."""
+    if not (rate := occasion.failing.standard.facts.audio_rate):
+        return []
     length = _SOUND_SECONDS * rate
-    sounds = (to_mono(item, rate) for item in query.media)
+    sounds = (to_mono(item, rate) for item in occasion.query.media)
     media = [
         replace(m, data=np.pad(m.data[:, :length], ((0, 0), (0, length))), file=None)
         for m in sounds
     ]
-    return replace(query, media=tuple(media))
+    return [replace(occasion.query, media=tuple(media))]
+
+
+def _prefilled(occasion: Occasion, query: Query, probe: str) -> list[Query]:
+    """One request for each of a probe's worst steps, with the answer up to there in its prompt."""
+    outcome = observer(occasion.failing, occasion.recorded, occasion.failing.group)(probe)
+    if not outcome:
+        return []
+    pieces = list(map(outcome[0].scores.piece, outcome[0].answer.tokens))
+    return [
+        replace(query, answer_start="".join(pieces[:step]), max_tokens=1)
+        for step in steps_to_prefill(outcome[0])
+    ]
+
+
+def _find(probes: Sequence[Probe], group: str, name: str) -> Probe | None:
+    wanted = "" if PROBES[name].is_shared else group, name
+    return next((each for each in probes if (each.group, each.name) == wanted), None)
 
 
 def _with_media(query: Query, media: Sequence[Media]) -> Query:

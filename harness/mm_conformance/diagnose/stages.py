@@ -16,27 +16,25 @@ from mm_conformance.judge.request import Judgement
 
 Observe = Callable[[str], Sequence[Judgement] | None]
 
-# These probes hold no media, so every group of a target shares them.
-SHARED_PROBES = ("text", "text-prefill")
 # The fault is in the media's path: `media`, `encoder`, or where it joins the text.
 WITH_MEDIA = Located("", "a request without media conforms")
-_NUMERIC = ("error", "step", "choice", "not-finite")
+_NUMERIC = ("error", "step", "choice", "not-finite", "routing", "media-routing")
 _PREFILLED_STEPS = 3
 
 
 def coarse_stage(failing: Failing, observe: Observe) -> Located | None:
     control = observe("text") if "text" in failing.standard.facts.modalities else None
-    if control and _fails(control):
+    if control and fails(control):
         return _decode(control[0], "text-prefill", observe) or Located(
             "language-model", "a request without media fails too, from its prefill on"
         )
     alone = observe("alone")
     if not alone:
         return None
-    if not alone[0].has(*_NUMERIC) and has_fallen(failing.judgement, alone[0]):
-        if failing.case.is_batch and _fails(observe("together")):
+    if is_relieved(failing.judgement, alone[0]):
+        if failing.case.is_batch and fails(observe("together")):
             return Located("batch", "the request conforms alone, and fails beside the others")
-        if _fails(observe("after")):
+        if fails(observe("after")):
             return Located("cache", "the request conforms on a fresh engine, but not after others")
         return None
     if decode := _decode(alone[0], "prefill", observe):
@@ -49,28 +47,32 @@ def coarse_stage(failing: Failing, observe: Observe) -> Located | None:
 def fine_stage(failing: Failing, observe: Observe) -> Located | None:
     """After `WITH_MEDIA`, when no known mistake fits."""
     if failing.kind == "audio":
-        if _conforms(observe("plain-sound")):
-            return Located("media", "a short mono sound at the model's own rate conforms")
+        if conforms(observe("plain-sound")):
+            return Located("media", "short mono audio at the model's own rate conforms")
         # Without a text-only control, the decoder cannot be told from the encoder.
-        if "text" in failing.standard.facts.modalities and _fails(observe("flat")):
+        if "text" in failing.standard.facts.modalities and fails(observe("flat")):
             return Located("encoder", "text conforms, and even silence fails")
         return None
     embedded = observe("embeddings")
-    if _fails(embedded):
-        if len(failing.request.assets) > 1 and _conforms(observe("neutral")):
+    if fails(embedded):
+        if len(failing.request.assets) > 1 and conforms(observe("neutral")):
             return Located("prompt", "it conforms when all its pictures are alike")
         return Located("language-model", "it fails on the reference's embeddings too")
     if failing.judgement.has("not-finite"):
         return Located("encoder", "text and embeddings give finite numbers") if embedded else None
     flat = observe("flat")
-    if _fails(flat):
+    if fails(flat):
         return Located("encoder", "text conforms, and even a flat grey picture fails")
     neutral = observe("neutral")
-    if _conforms(neutral) or (_conforms(flat) and _fails(neutral) and _stark(flat, neutral)):
+    if conforms(neutral) or (conforms(flat) and fails(neutral) and _stark(flat, neutral)):
         return Located("media", "a picture that preprocessing cannot change conforms")
-    if _fails(neutral):
+    if fails(neutral):
         return Located("encoder", "a grey, symmetric picture that needs no scaling fails too")
     return None
+
+
+def is_relieved(before: Judgement, after: Judgement) -> bool:
+    return not after.has(*_NUMERIC) and has_fallen(before, after)
 
 
 def steps_to_prefill(judgement: Judgement) -> list[int]:
@@ -94,14 +96,14 @@ def _decode(original: Judgement, probe: str, observe: Observe) -> Located | None
     return None
 
 
-def _fails(outcome: Sequence[Judgement] | None) -> bool:
+def fails(outcome: Sequence[Judgement] | None) -> bool:
     return any(
         each.has(*_NUMERIC) or each.ratio > 1.15 * floor_ratio(len(each.steps))
         for each in outcome or ()
     )
 
 
-def _conforms(outcome: Sequence[Judgement] | None) -> bool:
+def conforms(outcome: Sequence[Judgement] | None) -> bool:
     return bool(outcome) and all(
         not each.has(*_NUMERIC) and each.ratio <= floor_ratio(len(each.steps))
         for each in outcome or ()

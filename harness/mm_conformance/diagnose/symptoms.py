@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from mm_conformance.diagnose.causes import floor_ratio
 from mm_conformance.diagnose.failing import Failing
-from mm_conformance.judge.noise import FEWEST_LOGPROBS, rms
+from mm_conformance.judge.noise import rms
 from mm_conformance.judge.request import Judgement
+from mm_conformance.protocol.engine import FEWEST_LOGPROBS
 from mm_conformance.recording.entries import BEST, BEST_COUNT, TOP
 
 # Any looser view of the logprobs lowers the error a little. Only a collapse counts.
@@ -22,28 +23,46 @@ _COLLAPSE = 0.45
 class Located:
     stage: str
     evidence: str
+    is_tentative: bool = False
+    """A wrong module can look the same, such as a final norm with another scale."""
 
 
 def stage_from_answer(failing: Failing) -> Located | None:
     judgement = failing.judgement
     if judgement.has("prompt"):
         return _prompt_stage(failing)
-    if judgement.has("not-finite"):
+    if judgement.has("not-finite") or not judgement.flaws:
         return None
     if judgement.has("token", "top-k"):
         return Located("output", "what it reports contradicts itself")
+    if all(flaw.kind == "spelling" for flaw in judgement.flaws):
+        return Located("output", "its tokens conform, and their text does not")
+    ordinary, first = floor_ratio(len(judgement.steps)), judgement.flaws[0]
+    if first.layer is not None:
+        # A fault before a router changes its choice too, but then the logprobs are off as well.
+        if first.kind == "routing" and (first.step is None or judgement.ratio <= ordinary):
+            return Located("routing", f"the first layer that routes otherwise is {first.layer}")
+        return None
     if judgement.answer.top_k < FEWEST_LOGPROBS:
         only_the_end = all(flaw.kind == "stop" for flaw in judgement.flaws)
         return Located("output", "only its ending is wrong") if only_the_end else None
-    ordinary = floor_ratio(len(judgement.steps))
     if not judgement.has("error", "step"):
-        if judgement.ratio <= ordinary or all(flaw.kind == "stop" for flaw in judgement.flaws):
+        # What is allowed for flipped routers can make wrong numbers look ordinary.
+        is_blurred = judgement.scores.routers and not judgement.scores.routers.is_replayed
+        agrees = judgement.ratio <= ordinary and not is_blurred
+        if agrees or all(flaw.kind == "stop" for flaw in judgement.flaws):
             return Located("output", "the model's own numbers agree with the reference's")
         return None
     for view, differences in _looser_views(judgement):
         if rms(differences) <= min(ordinary * judgement.floor, _COLLAPSE * judgement.error):
-            return Located("output", f"its logprobs agree {view}")
+            return Located("output", f"its logprobs agree {view}", is_tentative=True)
     return None
+
+
+def group_of(failing: Failing) -> str:
+    """Cases of one such group share what is found of the target's modules and settings."""
+    symptom = stage_from_answer(failing)
+    return f"{failing.group}, {symptom.stage}" if symptom else failing.group
 
 
 def _prompt_stage(failing: Failing) -> Located | None:

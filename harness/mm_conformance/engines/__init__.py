@@ -10,6 +10,7 @@ from mm_conformance.protocol.engine import (
     Refusal,
     Setup,
     SetupError,
+    Switch,
     read_options,
 )
 from mm_conformance.protocol.greedy import greedy_decode
@@ -37,6 +38,7 @@ __all__ = [
     "Refusal",
     "Setup",
     "SetupError",
+    "Switch",
     "greedy_decode",
     "read_options",
 ]

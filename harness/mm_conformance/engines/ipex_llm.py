@@ -26,6 +26,8 @@ class Options:
 
 
 class IpexLlmEngine(TransformersEngine):
+    takes_kernels = False
+
     def __init__(self, setup: Setup) -> None:
         self._options = read_options(setup, Options)
         self._low_bit = self._options.low_bit or _declared_low_bit(setup.precision)

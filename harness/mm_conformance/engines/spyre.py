@@ -2,14 +2,17 @@
 
 import importlib.util
 import os
+from collections.abc import Iterator
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import sendnn_inference
+from sendnn_inference.config.model_registry import get_model_registry
 from vllm.platforms import current_platform
 
 from mm_conformance.engines.ports import LOOPBACK, free_port
-from mm_conformance.engines.vllm import VllmEngine
+from mm_conformance.engines.vllm.target import VllmEngine
 from mm_conformance.protocol.engine import Setup, SetupError, versions_of
 
 _BACKEND = "SENDNN_INFERENCE_DYNAMO_BACKEND"
@@ -51,7 +54,11 @@ class SpyreEngine(VllmEngine):
                 **versions_of("ibm-fms", "torch-sendnn"),
             },
             takes_embeddings=False,
+            gives_embeddings=False,
             layers=None,
+            switches=(),
+            fixed=(*self.info.fixed, "backend"),
+            notes=(*self.info.notes, *self._card_notes()),
         )
 
     @property
@@ -62,12 +69,33 @@ class SpyreEngine(VllmEngine):
         # The platform calls itself `cpu` on either back end.
         return _DEVICES[self._backend]
 
-    def defaults(self) -> dict[str, Any]:
-        defaults = super().defaults() | {"worker_extension_cls": f"{__name__}.WorkerQuestions"}
+    def limits(self) -> dict[str, Any]:
         if not self._is_eager:
-            return defaults
+            return listed_limits(self.prompter.config, self.setup.options)
         context = min(self.prompter.context_length or _EAGER_CONTEXT, _EAGER_CONTEXT)
-        return defaults | _EAGER_LIMITS | {"max_model_len": context}
+        return _EAGER_LIMITS | {"max_model_len": context}
+
+    def extension(self) -> dict[str, Any]:
+        return {"worker_extension_cls": f"{__name__}.WorkerQuestions"}
+
+    def _card_notes(self) -> Iterator[str]:
+        if self._is_eager:
+            return
+        if not get_model_registry().get_configurator_for_runtime(self.llm.llm_engine.vllm_config):
+            yield "The plugin lists no such model with these limits, so it ran with no tuning."
+        if "image" in self.prompter.modalities:
+            yield "Only the language model ran on the card. The plugin runs the tower on the host."
+
+
+def listed_limits(config: Any, options: dict[str, Any]) -> dict[str, int]:
+    """The first that the plugin lists for this model and that agree with `options`."""
+    model = get_model_registry().find_matching_model(SimpleNamespace(hf_config=config, model=""))
+    for each in model.continuous_batching_configs if model else ():
+        limits = {"max_model_len": each.max_model_len, "max_num_seqs": each.max_num_seqs}
+        agrees = all(options.get(name, value) == value for name, value in limits.items())
+        if agrees and each.tp_size == options.get("tensor_parallel_size", 1):
+            return limits
+    return {}
 
 
 class WorkerQuestions:

@@ -25,6 +25,8 @@ class Options:
 
 
 class TorchaoEngine(TransformersEngine):
+    takes_kernels = False
+
     def __init__(self, setup: Setup) -> None:
         self._options = read_options(setup, Options)
         super().__init__(replace(setup, options={}))

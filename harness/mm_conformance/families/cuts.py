@@ -36,7 +36,7 @@ def refuse_cut_media(prompter: Prompter, query: Query) -> None:
             seen = bisect.bisect_left(range(0, length, step), True, key=is_unseen) * step
             raise TooLongError(
                 f"the model's processor takes only the first {seen / item.rate:.0f} seconds of "
-                f"this sound of {length / item.rate:.1f}, so no side would hear its end. "
+                f"this audio of {length / item.rate:.1f}, so no side would hear its end. "
                 "Cut it shorter, or split it into requests."
                 if is_sound
                 else f"the model's processor takes only the first {seen} of these {length} "

@@ -47,5 +47,4 @@ def dtype_of(model: Any) -> str:
 def allow_tf32(allowed: bool) -> None:
     # torch's default lets convolutions use TF32, which a float32 target has not declared.
     torch.backends.cudnn.allow_tf32 = allowed
-    if allowed:
-        torch.backends.cuda.matmul.allow_tf32 = True
+    torch.backends.cuda.matmul.allow_tf32 = allowed

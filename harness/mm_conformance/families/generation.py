@@ -1,7 +1,8 @@
 """A real `generate` call, with its raw logits and nothing from the model's generation config."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,35 +11,48 @@ import transformers
 
 from mm_conformance.families.loading import forget_positions, moved
 from mm_conformance.families.prompting import Prompter
+from mm_conformance.families.routers import RoutingLog
 from mm_conformance.protocol.engine import Answer, Refusal
 from mm_conformance.protocol.greedy import Transcript
 from mm_conformance.protocol.query import Query
 
 
 def generate(model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int) -> list[Answer]:
+    return in_batches(prompter, queries, lambda batch: _with_routing(model, prompter, batch, top_k))
+
+
+def in_batches(
+    prompter: Prompter, queries: Sequence[Query], answer: Callable[[Sequence[Query]], list[Answer]]
+) -> list[Answer]:
+    """In as few as the model's processor allows."""
     answers: dict[int, Answer] = {}
-    shapes = [_batch_shape(query) for query in queries]
+    shapes = [_batch_shape(query, prompter) for query in queries]
     for shape in dict.fromkeys(shapes):
         rows = [row for row, other in enumerate(shapes) if other == shape]
-        batch = _generate_batch(model, prompter, [queries[row] for row in rows], top_k)
-        answers.update(zip(rows, batch, strict=True))
+        answers.update(zip(rows, answer([queries[row] for row in rows]), strict=True))
     return [answers[row] for row in range(len(queries))]
 
 
-def _batch_shape(query: Query) -> object:
+def _batch_shape(query: Query, prompter: Prompter) -> object:
     """Processors cannot batch requests that differ in this."""
     kinds = {(item.modality, item.embeddings is None) for item in query.media}
     frames = tuple(len(clip.data) for clip in query.media_of("video"))
-    return frozenset(kinds), frames, query.template, query.answer_start
+    sounds = query.media_of("audio") if prompter.profile.unmasked_sound else ()
+    lengths = frozenset(sound.data.shape[1] for sound in sounds)
+    settings = repr(query.processor_options), query.tiles, query.lora
+    return frozenset(kinds), frames, lengths, query.template, query.answer_start, settings
 
 
-def _generate_batch(
-    model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int
+def decode(
+    model: Any,
+    prompter: Prompter,
+    queries: Sequence[Query],
+    inputs: dict[str, Any],
+    top_k: int,
+    after_step: Callable[[], None] = lambda: None,
 ) -> list[Answer]:
-    embedding = model.get_input_embeddings().weight
-    inputs = moved(prompter.encode(queries), embedding.device, embedding.dtype)
-    ids = inputs["decoder_input_ids" if prompter.is_encoder_decoder else "input_ids"]
-    mask = inputs.get("attention_mask", torch.ones_like(ids)).bool()
+    """One batch, on anything that has transformers' `generate`."""
+    ids, mask = _prompts(prompter, inputs)
     transcripts = [
         Transcript(query, row[kept].tolist(), prompter.end_ids, top_k)
         for query, row, kept in zip(queries, ids, mask, strict=True)
@@ -46,6 +60,7 @@ def _generate_batch(
     latest: list[Any] = []
 
     def keep_logits(_: Any, logits: Any) -> Any:
+        after_step()
         latest[:] = logits.float().cpu().numpy()
         return logits
 
@@ -62,8 +77,9 @@ def _generate_batch(
     )
     forget_positions(model)
     # Whisper's own `generate` rewrites the prompt and suppresses tokens.
-    owner = transformers.GenerationMixin if prompter.is_encoder_decoder else type(model)
-    with torch.no_grad(), _embeddings_in_place(model, prompter, queries, inputs):
+    is_plain = prompter.transcribes or prompter.profile.plain_generate
+    owner = transformers.GenerationMixin if is_plain else type(model)
+    with torch.no_grad():
         owner.generate(
             model,
             **inputs,
@@ -71,7 +87,33 @@ def _generate_batch(
             logits_processor=transformers.LogitsProcessorList([keep_logits]),
             stopping_criteria=transformers.StoppingCriteriaList([have_stopped]),
         )
-    return [transcript.answer() for transcript in transcripts]
+    return [transcript.answer(batched=len(queries) > 1) for transcript in transcripts]
+
+
+def _prompts(prompter: Prompter, inputs: dict[str, Any]) -> tuple[Any, Any]:
+    """Their ids, and which of those are no padding."""
+    ids = inputs["decoder_input_ids" if prompter.is_encoder_decoder else "input_ids"]
+    is_padded = "attention_mask" in inputs and not prompter.is_encoder_decoder
+    return ids, (inputs["attention_mask"] if is_padded else torch.ones_like(ids)).bool()
+
+
+def _with_routing(
+    model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int
+) -> list[Answer]:
+    embedding, log = model.get_input_embeddings().weight, RoutingLog(model)
+    inputs = moved(prompter.encode(queries), embedding.device, embedding.dtype)
+    with log.watching(), _embeddings_in_place(model, prompter, queries, inputs):
+        answers = decode(model, prompter, queries, inputs, top_k, log.end_step)
+    ids, mask = _prompts(prompter, inputs)
+    steps = max(len(answer.tokens) for answer in answers)
+    if (routing := log.of_batch(len(answers), ids.shape[1] + steps - 1)) is None:
+        return answers
+
+    def routed(answer: Answer, rows: Any, kept: Any) -> Answer:
+        prompt, rest = np.split(rows, [len(kept)])
+        return replace(answer, routing=np.vstack([prompt[kept], rest[: len(answer.tokens) - 1]]))
+
+    return list(map(routed, answers, routing, mask.cpu().numpy()))
 
 
 @contextlib.contextmanager

@@ -39,7 +39,13 @@ def load_reporting(setup: Setup, prompter: Prompter, **options: Any) -> tuple[An
         model, report = auto_class(prompter.config).from_pretrained(
             setup.model, config=prompter.config, output_loading_info=True, **arguments
         )
-    return model.eval(), report
+    return adapted(model.eval(), prompter), report
+
+
+def adapted(model: Any, prompter: Prompter) -> Any:
+    if adapt := getattr(prompter.profile.overrides(), "adapt", None):
+        adapt(model, prompter.processor)
+    return model
 
 
 @contextlib.contextmanager

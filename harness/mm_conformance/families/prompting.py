@@ -3,53 +3,70 @@
 import contextlib
 import copy
 import functools
-import re
 from collections.abc import Sequence
-from datetime import datetime
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import transformers
 from PIL import Image
 
+from mm_conformance.families import options as processor_options
+from mm_conformance.families.chat import Chat
+from mm_conformance.families.files import load_config, load_part, load_processor
 from mm_conformance.families.profiles import profile_of
 from mm_conformance.protocol.engine import Refusal, Setup, SetupError
 from mm_conformance.protocol.query import Media, Message, Query
 
-_CLOCK = "strftime_now"
+_ACTIVE_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 _PROCESSOR_PARTS = {
-    "image": "image_processor",
-    "video": "video_processor",
-    "audio": "feature_extractor",
+    "image": ("image_processor",),
+    "video": ("video_processor",),
+    "audio": ("feature_extractor", "audio_processor"),
 }
+_TEXT_CONFIGS = ("text_config", "llm_config")
 
 
 class Prompter:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self.config = _load(transformers.AutoConfig, setup)
-        self.processor = _load(transformers.AutoProcessor, setup)
-        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        self.config = load_config(setup)
         self.profile = profile_of(self.config.model_type)
-        self.text_config = getattr(self.config, "text_config", None) or self.config
+        self.processor = load_processor(setup, self.config, self.profile)
+        self.tokenizer = self.processor
+        if not isinstance(self.processor, transformers.PreTrainedTokenizerBase):
+            self.tokenizer = getattr(self.processor, "tokenizer", None)
+        if self.tokenizer is None:
+            raise SetupError(f"{setup.model} has no tokenizer. Save its processor beside it.")
+        texts = (getattr(self.config, name, None) for name in _TEXT_CONFIGS)
+        self.text_config = next(filter(None, texts), self.config)
         self.is_encoder_decoder = bool(getattr(self.config, "is_encoder_decoder", False))
+        self._chat = Chat((self.processor, self.tokenizer), functools.cache(self._placeholder))
         if setup.layers:
-            _cut_layers(self.text_config, setup.layers)
+            cut_layers(self.text_config, setup.layers)
 
     @functools.cached_property
     def modalities(self) -> tuple[str, ...]:
-        media = [name for name, part in _PROCESSOR_PARTS.items() if self._part(part)]
-        if self._part("audio_processor") and "audio" not in media:
-            media.append("audio")
-        return tuple(media if self.is_encoder_decoder else ["text", *media])
+        # Gemma 4's processor takes sound even where the model has no tower for it.
+        towers = (name for name in _PROCESSOR_PARTS if getattr(self.config, f"{name}_config", True))
+        media = [name for name in towers if self._part_for(name)]
+        if self.transcribes or (media and not self._chat.has_template and not self._takes_text):
+            return tuple(media)
+        return "text", *media
+
+    @property
+    def transcribes(self) -> bool:
+        """Its encoder takes one sound and no text, as Whisper's does."""
+        return self.is_encoder_decoder and self._part_for("audio") is not None
 
     @property
     def audio_rate(self) -> int | None:
-        extractor = self._part("feature_extractor") or self._part("audio_processor")
+        extractor = self._part_for("audio")
         return getattr(getattr(extractor, "feature_extractor", extractor), "sampling_rate", None)
 
     @property
     def resizer(self) -> str:
-        names = {kind.__name__ for kind in type(self._part("image_processor")).__mro__}
+        names = {kind.__name__ for kind in type(self._part_for("image")).__mro__}
         return (
             "torchvision" if names & {"TorchvisionBackend", "BaseImageProcessorFast"} else "other"
         )
@@ -71,9 +88,11 @@ class Prompter:
     def placeholder_ids(self) -> dict[str, int]:
         found = {}
         for modality in _PROCESSOR_PARTS:
-            for name in (f"{modality}_token_id", f"{modality}_token_index"):
-                if (token := getattr(self.config, name, None)) is not None:
-                    found[modality] = token
+            names = f"{modality}_token_index", f"{modality}_token_id"
+            owners = [self.config, self.processor][: 1 + bool(self._part_for(modality))]
+            tokens = (getattr(owner, name, None) for owner in owners for name in names)
+            if (token := next((t for t in tokens if isinstance(t, int)), None)) is not None:
+                found[modality] = token
         return found
 
     @property
@@ -81,28 +100,44 @@ class Prompter:
         names = ("max_target_positions", "max_position_embeddings")
         return next(filter(None, (getattr(self.text_config, name, None) for name in names)), None)
 
-    @functools.cached_property
+    @property
+    def active_experts(self) -> int | None:
+        """How many experts a token takes, if the config names that."""
+        found = (getattr(self.text_config, name, None) for name in _ACTIVE_EXPERTS)
+        count = next(filter(None, found), None)
+        # Hunyuan gives one for each layer.
+        first, *others = set(count) if isinstance(count, list) else [count]
+        return first if isinstance(first, int) and not others else None
+
+    @property
     def dated_template(self) -> str:
         """The chat template if it reads the clock, or else nothing."""
-        template = getattr(self._template_owner, "chat_template", "")
-        source = template.get("default", "") if isinstance(template, dict) else str(template)
-        return source if _CLOCK in source else ""
+        return self._chat.dated_template
+
+    @property
+    def chat_template(self) -> str:
+        return self._chat.source
 
     def text(self, query: Query) -> str:
         """The prompt, with one placeholder for each piece of media."""
         for modality in [str(item.modality) for item in query.media] or ["text"]:
             if modality not in self.modalities:
                 raise Refusal(f"the model takes no {modality}")
-        if self.profile.decoder_prompt and query.template is None:
-            return self.profile.decoder_prompt + query.answer_start
-        if query.template is not None:
-            return self._fill(query.template, query) + query.answer_start
-        return self._chat(query.messages, query.media, query.date) + query.answer_start
+        if self.transcribes and query.template is None:
+            start = self.profile.decoder_prompt or self.tokenizer.decode(self._decoder_start)
+            return (
+                start.format(**processor_options.speech(query, self.tokenizer)) + query.answer_start
+            )
+        if self.is_encoder_decoder and not self.transcribes:
+            return self._chat.text(query)
+        if processor_options.has_sound_in_video(query):
+            query = replace(query, messages=tuple(_unheard(m, query) for m in query.messages))
+        return self._chat.text(query) + query.answer_start
 
     def adds_special_tokens(self, text: str) -> bool:
         """A template that writes the start token must not get a second one."""
         start = self.tokenizer.bos_token
-        return not self.is_encoder_decoder and not (start and text.startswith(start))
+        return not self.transcribes and not (start and text.startswith(start))
 
     def texts(self, queries: Sequence[Query]) -> tuple[list[str], bool]:
         """A batch's prompts, and whether the tokenizer adds its special tokens to them all."""
@@ -117,6 +152,7 @@ class Prompter:
 
     def options(self, query: Query) -> dict[str, Any]:
         options = copy.deepcopy(query.processor_options)
+        processor_options.refuse_long_edges(options, self._part_for("image"))
         if self.profile.tile_edge and query.media_of("image"):
             options.setdefault("size", {"longest_edge": self.profile.tile_edge * query.tiles})
         return options
@@ -126,105 +162,98 @@ class Prompter:
     ) -> dict[str, Any]:
         """One batch, padded on the left. Sound must be mono, at `audio_rate`."""
         texts, specials = self.texts(queries)
-        options = self.options(next((q for q in queries if q.media), queries[0]))
-        sounds = [item.data[0] for query in queries for item in query.media_of("audio")]
+        if self.transcribes:
+            return self._for_transcribing(queries, texts, tensors)
+        # An encoder counts its positions from the left.
+        self.tokenizer.padding_side = "right" if self.is_encoder_decoder else "left"
+        if not self.tokenizer.pad_token:
+            self.tokenizer.pad_token = self.tokenizer.eos_token
+        processor = self._pillow_processor if pillow_resizer else self.processor
+        options = self._media_arguments(queries)
+        if not any(query.media for query in queries) and not self._takes_text:
+            processor, options = self.tokenizer, {}
+        # With no template, a processor may write the start token itself.
+        if self._chat.has_template or not specials:
+            options["add_special_tokens"] = specials
+        inputs = dict(
+            processor(text=texts, padding=len(texts) > 1, return_tensors=tensors, **options)
+        )
+        inputs.pop("labels", None)
+        if options.get("load_audio_from_video"):
+            inputs[processor_options.SOUND_IN_VIDEO] = True
         if self.is_encoder_decoder:
-            if any(len(query.media) != 1 for query in queries):
-                raise Refusal("the model takes exactly one sound a request")
-            extractor = self.processor.feature_extractor
-            features = extractor(sounds, sampling_rate=self.audio_rate, return_tensors=tensors)
-            prompts = self.tokenizer(texts, add_special_tokens=False, return_tensors=tensors)
-            return {**features, "decoder_input_ids": prompts["input_ids"]}
+            said = self.tokenizer.encode(queries[0].answer_start, add_special_tokens=False)
+            starts = {"decoder_input_ids": [[*self._decoder_start, *said]] * len(queries)}
+            inputs.update(transformers.BatchEncoding(starts, tensor_type=tensors))
+        return inputs
 
-        if sounds:
+    def _for_transcribing(
+        self, queries: Sequence[Query], texts: list[str], tensors: str
+    ) -> dict[str, Any]:
+        if any(len(query.media) != 1 for query in queries):
+            raise Refusal("the model takes exactly one audio clip a request")
+        sounds = [query.media[0].data[0] for query in queries]
+        features = self._part_for("audio")(
+            sounds, sampling_rate=self.audio_rate, return_tensors=tensors
+        )
+        prompts = self.tokenizer(texts, add_special_tokens=False, return_tensors=tensors)
+        return {**features, "decoder_input_ids": prompts["input_ids"]}
+
+    def _media_arguments(self, queries: Sequence[Query]) -> dict[str, Any]:
+        first = next((query for query in queries if query.media), queries[0])
+        options = self.options(first)
+        if sounds := [item.data[0] for query in queries for item in query.media_of("audio")]:
             options.update(audio=sounds, sampling_rate=self.audio_rate)
         if any(query.media_of("image") for query in queries):
-            options["images"] = [[as_image(m) for m in q.media_of("image")] for q in queries]
+            images = [[as_image(m) for m in query.media_of("image")] for query in queries]
+            is_flat = self.profile.flat_images
+            options["images"] = [each for some in images for each in some] if is_flat else images
         if clips := [item for query in queries for item in query.media_of("video")]:
             options["videos"] = [[m.data for m in query.media_of("video")] for query in queries]
             if hasattr(transformers, "video_utils"):
                 metadata = [transformers.video_utils.VideoMetadata(**timing(m)) for m in clips]
                 options.update(video_metadata=metadata, do_sample_frames=False)
-        self.tokenizer.padding_side = "left"
-        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
-        processor = self._pillow_processor if pillow_resizer else self.processor
-        if transformers.__version__.startswith("4.") and not any(q.media for q in queries):
-            processor = self.tokenizer  # Some of its processors raise when there is no image.
-            options = {}
-        return dict(
-            processor(
-                text=texts,
-                padding=len(texts) > 1,
-                add_special_tokens=specials,
-                return_tensors=tensors,
-                **options,
-            )
-        )
+        options.pop(processor_options.SOUND_IN_VIDEO, None)
+        if processor_options.has_sound_in_video(first):
+            pairs = list(range(len(clips)))
+            options.update(load_audio_from_video=True, audio_from_video_indices=pairs)
+        return options
+
+    @property
+    def _decoder_start(self) -> list[int]:
+        owners, names = (self.config, self.text_config), ("decoder_start_token_id", "bos_token_id")
+        tokens = (getattr(owner, name, None) for name in names for owner in owners)
+        return [token for token in tokens if token is not None][:1]
+
+    @functools.cached_property
+    def _takes_text(self) -> bool:
+        """Whether the processor does, without any media."""
+        try:
+            return "input_ids" in self.processor(text=["Hi"])
+        except Exception:
+            return False
+
+    def _placeholder(self, modality: str) -> str:
+        """What stands for media in the processor's text: nothing, where it adds that itself."""
+        if modality == "image" and not self._chat.has_template:
+            with contextlib.suppress(Exception):
+                inputs = self.processor(text=["Hi"], images=[Image.new("RGB", (64, 64))])
+                token = self.placeholder_ids.get(modality)
+                if token is None or token in np.asarray(inputs["input_ids"]):
+                    return ""
+        return str(getattr(self.processor, f"{modality}_token", None) or "")
 
     @functools.cached_property
     def _pillow_processor(self) -> Any:
         processor = copy.copy(self.processor)
         if self.resizer == "torchvision":
-            processor.image_processor = _load(
-                transformers.AutoImageProcessor, self._setup, backend="pil"
-            )
+            pillows = load_part(transformers.AutoImageProcessor, self._setup, backend="pil")
+            processor.image_processor = pillows
         return processor
 
-    def _part(self, name: str) -> Any:
-        return getattr(self.processor, name, None)
-
-    @property
-    def _template_owner(self) -> Any:
-        owners = (self.processor, self.tokenizer)
-        return next((each for each in owners if getattr(each, "chat_template", None)), None)
-
-    def _chat(
-        self, messages: Sequence[Message], media: Sequence[Media], date: str | None = None
-    ) -> str:
-        if (owner := self._template_owner) is None:
-            raise Refusal("the model has no chat template. Give the case a `prompt_template`")
-
-        def content(message: Message) -> Any:
-            if self.processor is self.tokenizer:
-                return "".join(map(str, message.parts))
-            return [
-                {"type": "text", "text": part} if isinstance(part, str) else _slot(media[part])
-                for part in message.parts
-            ]
-
-        turns = [{"role": message.role, "content": content(message)} for message in messages]
-        import jinja2  # A model without a template does not need it.
-
-        is_dated = date and self.dated_template
-        clock = {"chat_template": _with_clock(self.dated_template, str(date))} if is_dated else {}
-        try:
-            return str(
-                owner.apply_chat_template(
-                    turns, tokenize=False, add_generation_prompt=True, **clock
-                )
-            )
-        except jinja2.TemplateError as error:
-            raise Refusal(
-                f"the model's chat template refuses these messages ({error}). "
-                "Change them, or give the case a `prompt_template`"
-            ) from error
-
-    def _fill(self, template: str, query: Query) -> str:
-        values = {
-            "{prompt}": "".join(p for m in query.messages for p in m.parts if isinstance(p, str)),
-            "{media}": "".join(self._placeholder(item) for item in query.media)
-            if "{media}" in template
-            else "",
-        }
-        return re.sub(r"\{prompt\}|\{media\}", lambda match: values[match[0]], template)
-
-    def _placeholder(self, item: Media) -> str:
-        """What the chat template writes for media, with any markers around it."""
-        with contextlib.suppress(Refusal):
-            text = self._chat([Message("user", ("\0", 0, "\0"))], [item])
-            if text.count("\0") == 2 and (between := text.split("\0")[1].strip()):
-                return between
-        return str(self._part(f"{item.modality}_token") or "")
+    def _part_for(self, modality: str) -> Any:
+        parts = (getattr(self.processor, name, None) for name in _PROCESSOR_PARTS[modality])
+        return next((part for part in parts if part is not None), None)
 
 
 def as_image(item: Media) -> Image.Image:
@@ -241,35 +270,15 @@ def timing(clip: Media) -> dict[str, Any]:
     }
 
 
-def _with_clock(template: str, date: str) -> str:
-    """The template with a clock of its own, since transformers passes no function into one."""
-    moment = datetime.fromisoformat(date)
-    directives = sorted(set(re.findall(r"%-?[A-Za-z]", template)))
-    filled = "".join(f"|replace({d!r}, {moment.strftime(d)!r})" for d in directives)
-    return f"{{% macro {_CLOCK}(format) %}}{{{{ format{filled} }}}}{{% endmacro %}}\n{template}"
+def _unheard(message: Message, query: Query) -> Message:
+    """Without its sounds, whose place is their videos'."""
+    parts = (p for p in message.parts if isinstance(p, str) or query.media[p].modality != "audio")
+    return replace(message, parts=tuple(parts))
 
 
-def _slot(item: Media) -> dict[str, str]:
-    # Qwen2-Audio's template looks for the key, and the others for the type.
-    return {"type": item.modality, item.modality: ""}
-
-
-def _cut_layers(config: Any, layers: int) -> None:
+def cut_layers(config: Any, layers: int) -> None:
     if layers > config.num_hidden_layers:
         raise SetupError(f"--layers: the model has only {config.num_hidden_layers}. Ask for fewer.")
     config.num_hidden_layers = layers
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[:layers]
-
-
-def _load(kind: Any, setup: Setup, **more: Any) -> Any:
-    try:
-        return kind.from_pretrained(setup.model, **setup.hub_options, **more)
-    except (OSError, ValueError) as error:
-        remedy = (
-            "If you trust its code, pass --trust-remote-code."
-            if "trust_remote_code" in str(error)
-            else "Check the model's name or folder."
-        )
-        problem = str(error).strip().splitlines()[0]
-        raise SetupError(f"{setup.model} cannot be loaded: {problem} {remedy}") from error

@@ -26,6 +26,7 @@ _NEEDS = {
     ),
     "vllm": (("vllm",), "install the vLLM build for your device"),
     "onnxruntime": (("onnxruntime", "transformers"), "pip install onnxruntime transformers"),
+    "openvino": (("openvino", "optimum", "transformers"), "pip install optimum-intel openvino"),
     "openai": (("transformers",), "pip install transformers"),
     "torchao": (("torchao", "transformers"), "pip install torchao transformers"),
     "fms": (("fms", "transformers"), "pip install ibm-fms transformers"),

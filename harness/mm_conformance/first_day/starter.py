@@ -1,23 +1,31 @@
 """The files that `init` writes."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from mm_conformance.cases.discovery import bundled_root
-from mm_conformance.config import CONFIG_FILE
+from mm_conformance.checkout.packages import BUILD_FILES
+from mm_conformance.config import CONFIG_FILE, DEFAULT_OUT
 from mm_conformance.errors import InputError
 from mm_conformance.github.workflow import starter_workflow
 
 _PICTURE = "assets/coffee.jpg"
 
 
-def starter_files(engine: str, device: str, model: str) -> dict[str, bytes]:
+def starter_files(
+    folder: Path, engine: str, device: str, dtype: str, model: str
+) -> dict[str, bytes]:
+    is_package = any((folder / name).exists() for name in BUILD_FILES)
+    workflow = starter_workflow(device, engine, is_package=is_package)
+    # setuptools would take `cases` for a second package, and refuse to choose.
+    cases = "conformance-cases" if _leaves_packages_to_setuptools(folder) else "cases"
     config = {
         "format": 1,
-        "cases": ["cases"],
+        "cases": [cases],
         "model": model,
-        "targets": [{"engine": engine, "device": device, "dtype": "bfloat16"}],
+        "targets": [{"engine": engine, "device": device, "dtype": dtype}],
         "known_failures": [],
     }
     case = {
@@ -27,9 +35,9 @@ def starter_files(engine: str, device: str, model: str) -> dict[str, bytes]:
     }
     return {
         CONFIG_FILE: f"{json.dumps(config, indent=2)}\n".encode(),
-        "cases/example.json": f"{json.dumps(case, indent=2)}\n".encode(),
-        f"cases/{_PICTURE}": (bundled_root() / _PICTURE).read_bytes(),
-        ".github/workflows/conformance.yml": starter_workflow(device).encode(),
+        f"{cases}/example.json": f"{json.dumps(case, indent=2)}\n".encode(),
+        f"{cases}/{_PICTURE}": (bundled_root() / _PICTURE).read_bytes(),
+        ".github/workflows/conformance.yml": workflow.encode(),
     }
 
 
@@ -44,6 +52,28 @@ def write_new(folder: Path, files: dict[str, bytes]) -> Iterator[tuple[Path, boo
             raise InputError(
                 f"{error.filename or path}: {error.strerror}. Mend that, or give another folder."
             ) from None
+
+
+def ignore_output(folder: Path) -> Path | None:
+    """Adds the reports' folder to .gitignore. Returns that file, unless it had the line."""
+    path = folder / ".gitignore"
+    try:
+        text = path.read_bytes() if path.exists() else b""
+        if DEFAULT_OUT.encode() in (line.strip(b"/ \t") for line in text.splitlines()):
+            return None
+        with path.open("ab") as file:
+            file.write(b"\n" * (text[-1:] not in (b"", b"\n")) + f"/{DEFAULT_OUT}/\n".encode())
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Mend that, or give another folder.") from None
+    return path
+
+
+def _leaves_packages_to_setuptools(folder: Path) -> bool:
+    files = [folder / name for name in (*BUILD_FILES, "setup.cfg")]
+    text = b"".join(file.read_bytes() for file in files if file.is_file())
+    is_flat = not any((folder / name).exists() for name in ("src", "cases"))
+    says_nothing = not re.search(rb"packages|py.modules|build-backend\W+(?!setuptools)\w", text)
+    return is_flat and says_nothing and any(folder.glob("*/__init__.py"))
 
 
 def _create(path: Path, content: bytes) -> bool:

@@ -1,17 +1,14 @@
 """The two steps of action.yml. Only the second is given the GitHub token."""
 
 import secrets
-import shutil
-import signal
-import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
-from mm_conformance.container.arguments import target_settings, value_of
-from mm_conformance.container.launch import handling_signals, remove_container
+from mm_conformance.comparison.results import Results, load_results, results_or_error
+from mm_conformance.container.launch import remove_container
 from mm_conformance.errors import EXIT_CODES, ConformanceError, InputError
-from mm_conformance.github import runner
+from mm_conformance.github import in_place, runner
 from mm_conformance.github.check import annotations
 from mm_conformance.github.context import read_context
 from mm_conformance.github.inputs import (
@@ -22,8 +19,8 @@ from mm_conformance.github.inputs import (
     read_inputs,
     what_to_publish,
 )
+from mm_conformance.github.place import located
 from mm_conformance.github.publish import Report, changes_since, connect, publish
-from mm_conformance.github.results import Results, load_results, results_or_error
 from mm_conformance.github.rows import Job
 from mm_conformance.judge import verdicts
 from mm_conformance.redaction import find_secrets, redact
@@ -70,6 +67,8 @@ def run_step(environ: Mapping[str, str]) -> int:
     runner.set_outputs(environ, {"verdict": results.verdict, "exit-code": str(code)})
     changes = changes_since(_baseline(inputs), results, runner.warn)
     runner.write_summary(environ, out / "summary.md", results, changes)
+    for caution in results.cautions[:5]:
+        runner.warn(caution)
     runner.annotate(results, list(annotations(results, changes)))
     return code
 
@@ -90,11 +89,13 @@ def publish_step(environ: Mapping[str, str]) -> int:
         results = Results("error", "the job did not finish; see its log")
     # The first step has already warned of a missing baseline.
     changes = changes_since(_baseline(inputs), results, lambda _: None)
-    report = Report(Job(inputs.get("name", "results"), inputs.get("origin", "")), results, changes)
+    job = Job(inputs.get("name", "results"), inputs.get("origin", ""), inputs.get("artifact", ""))
     try:
         context = read_context(environ)
+        api = connect(context, environ)
+        context, results = located(api, context, environ, results)
         warnings = publish(
-            connect(context, environ), context, [report], inputs.get("publish", "all")
+            api, context, [Report(job, results, changes)], inputs.get("publish", "all")
         )
     except ConformanceError as error:
         warnings = [f"nothing was posted: {error}"]
@@ -115,52 +116,10 @@ def _run_harness(inputs: Inputs, environ: Mapping[str, str]) -> tuple[int, str]:
     if launcher:
         runner.set_outputs(environ, {"container": container})
     else:
-        variables.update(_prepare_in_place(arguments, inputs, variables))
+        variables = in_place.prepare(arguments, inputs, variables)
     # -I keeps the checkout and the runner's PYTHONPATH out of the harness.
-    return _stream([sys.executable, "-I", "-m", "mm_conformance", *launcher, *arguments], variables)
-
-
-def _prepare_in_place(
-    arguments: Sequence[str], inputs: Inputs, environ: Mapping[str, str]
-) -> dict[str, str]:
-    """The runner's own Python is the target, and the reference gets this environment."""
-    variables = {}
-    engine, reference = "MM_CONFORMANCE_ENGINE_PYTHON", "MM_CONFORMANCE_REFERENCE_PYTHON"
-    if not environ.get(engine) and None in target_settings(arguments, "python"):
-        variables[engine] = shutil.which("python3") or "python"
-    has_reference = environ.get(reference) or value_of(arguments, "--reference-python")
-    if arguments[0] in ("run", "score") and not has_reference:
-        script = Path(environ["GITHUB_ACTION_PATH"], "scripts", "install-reference")
-        command = ["sh", str(script), sys.prefix, inputs.get("torch-index-url", "")]
-        if _stream(command, environ)[0]:
-            raise ConformanceError(
-                "could not install the CPU reference; check the input torch-index-url, "
-                "or give an interpreter that has it as reference-python"
-            )
-    return variables
-
-
-def _stream(command: Sequence[str], environ: Mapping[str, str]) -> tuple[int, str]:
-    """Runs a command with its output made inert. Returns its exit code and its last error."""
-    problem = ""
-    with (
-        subprocess.Popen(
-            command,
-            env=environ,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-        ) as child,
-        # The runner signals this process alone.
-        handling_signals(lambda *_: child.send_signal(signal.SIGTERM)),
-    ):
-        for line in child.stdout or ():
-            runner.say(line.rstrip("\n"))
-            if line.startswith("Error: "):
-                problem = line.removeprefix("Error: ").strip()
-    code = child.returncode
+    command = [sys.executable, "-I", "-m", "mm_conformance", *launcher, *arguments]
+    code, problem = runner.stream(command, variables)
     return code, problem or f"the harness ended with exit code {code} and no results to match"
 
 

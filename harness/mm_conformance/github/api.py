@@ -34,8 +34,9 @@ class Api:
         self._token = token
         self._waited = 0.0
 
-    def call(self, method: str, path: str, body: object = None) -> Any:
-        return _decoded(self._send(method, self._url + path, body))
+    def call(self, method: str, path: str, body: object = None, *, appends: bool = False) -> Any:
+        """A call that `appends` is not repeated if it may have taken effect."""
+        return _decoded(self._send(method, self._url + path, body, appends=appends))
 
     def pages(self, path: str, key: str | None = None, **query: str) -> Iterator[Any]:
         """The items of a list, which the reply holds under `key` if one is given."""
@@ -51,7 +52,13 @@ class Api:
             response = self._send("GET", following)
 
     def _send(
-        self, method: str, url: str, body: object = None, query: dict[str, str] | None = None
+        self,
+        method: str,
+        url: str,
+        body: object = None,
+        query: dict[str, str] | None = None,
+        *,
+        appends: bool = False,
     ) -> requests.Response:
         attempt = 0
         while True:
@@ -74,13 +81,17 @@ class Api:
             except requests.RequestException as error:
                 problem = f"no answer from {self._url} ({type(error).__name__})"
                 delay = 2.0**attempt
+                is_unsure = True
             else:
+                is_unsure = response.status_code >= 500
                 if response.status_code < 300:
                     return response
                 problem = f"{response.status_code} {_message(response)}"
                 if (wait := _retry_delay(response, attempt)) is None:
                     raise ApiError(problem, response.status_code)
                 delay = wait
+            if appends and is_unsure:
+                raise ApiError(f"{problem}; some annotations may be missing")
             attempt += 1
             if attempt == _ATTEMPTS or self._waited + delay > _LONGEST_WAIT_SECONDS:
                 raise ApiError(f"{problem}; try again later")

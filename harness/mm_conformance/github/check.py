@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
+from mm_conformance.comparison.changes import Changes
+from mm_conformance.comparison.results import Results
 from mm_conformance.github.api import Api
 from mm_conformance.github.context import Context
 from mm_conformance.github.markdown import check_output, title
-from mm_conformance.github.results import Changes, Results
 from mm_conformance.github.rows import Row, from_marker, listed_cases
 from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.escape import one_line, shorten, visible
@@ -51,6 +52,11 @@ def check_name(row: Row) -> str:
     return "mm-conformance / " + re.sub("[\U00010000-\U0010ffff]", "?", row.name)
 
 
+def conclusion(row: Row) -> str:
+    # Branch protection lets "neutral" through.
+    return "success" if row.verdict == "pass" else "failure"
+
+
 def recorded_rows(api: Api, context: Context, sha: str) -> list[Row]:
     """The rows in a commit's check runs. Each job writes its own, so no race can lose one."""
     path = f"/repos/{context.repository}/commits/{sha}/check-runs"
@@ -82,15 +88,14 @@ def post_check_run(
         "name": check_name(row),
         "head_sha": context.sha,
         "status": "completed",
-        # Branch protection lets "neutral" through.
-        "conclusion": "success" if worst.verdict == "pass" else "failure",
+        "conclusion": conclusion(worst),
         "details_url": row.url(context),
         "output": {**output, "annotations": entries[:step]},
     }
     created = api.call("POST", path, check)
     for start in range(step, len(entries), step):
         more = {"output": {**output, "annotations": entries[start : start + step]}}
-        api.call("PATCH", f"{path}/{created['id']}", more)
+        api.call("PATCH", f"{path}/{created['id']}", more, appends=True)
 
 
 def rows_of_statuses(api: Api, context: Context, like: Row) -> list[Row]:

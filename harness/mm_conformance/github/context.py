@@ -29,6 +29,9 @@ class Context:
     def run_url(self, run: int, attempt: int) -> str:
         return f"{self.server_url}/{self.repository}/actions/runs/{run}/attempts/{attempt}"
 
+    def artifacts_url(self, run: int) -> str:
+        return f"{self.server_url}/{self.repository}/actions/runs/{run}#artifacts"
+
 
 def read_event(environ: Mapping[str, str]) -> dict[str, Any]:
     path = environ.get("GITHUB_EVENT_PATH")
@@ -48,6 +51,10 @@ def read_context(environ: Mapping[str, str]) -> Context:
         from_fork = (head.get("repo") or {}).get("full_name", repository) != repository
     elif group := event.get("merge_group"):
         sha = group.get("head_sha")
+    elif run := event.get("workflow_run"):
+        sha = run.get("head_sha")
+    elif "pull_request" in (event.get("issue") or {}):
+        pull = event["issue"].get("number")  # Only the API has its commit: see place.py.
     return Context(
         api_url=(environ.get("GITHUB_API_URL") or "https://api.github.com").rstrip("/"),
         server_url=(environ.get("GITHUB_SERVER_URL") or "https://github.com").rstrip("/"),

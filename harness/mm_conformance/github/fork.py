@@ -9,12 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mm_conformance.comparison.results import Results, results_or_error
 from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.github import runner
-from mm_conformance.github.api import Api, ApiError
-from mm_conformance.github.context import Context, read_context, read_event
+from mm_conformance.github.api import ApiError
+from mm_conformance.github.context import read_context, read_event
+from mm_conformance.github.place import no_pull, pull_of_run
 from mm_conformance.github.publish import Report, changes_since, connect, publish
-from mm_conformance.github.results import Results, results_or_error
 from mm_conformance.github.rows import WHOLE_RUN, Job
 
 _MOST_ARTIFACTS = 50
@@ -29,9 +30,7 @@ def publish_artifacts(environ: Mapping[str, str]) -> int:
         return 0
     if not (downloads := environ.get("INPUT_RESULTS")):
         raise InputError("input results: give the folder into which the artifacts were downloaded")
-    context = replace(
-        read_context(environ), sha=run["head_sha"], run=run["id"], attempt=run["run_attempt"]
-    )
+    context = replace(read_context(environ), run=run["id"], attempt=run["run_attempt"])
     api = connect(context, environ)
     reports = _read_artifacts(run, Path(downloads), environ.get("INPUT_BASELINE"))
     for report in reports:
@@ -39,10 +38,11 @@ def publish_artifacts(environ: Mapping[str, str]) -> int:
 
     warnings = []
     try:
-        context = replace(context, pull=_find_pull(api, context, run))
+        context = replace(context, pull=pull_of_run(api, context, run))
     except ApiError as error:
-        remedy = "; the job needs the permission `pull-requests: write`" * error.is_refusal
-        warnings.append(f"could not find the pull request: {error}{remedy}")
+        warnings.append(no_pull(error))
+    if not context.pull and not warnings:
+        runner.say("No open pull request has this commit as its head, so there is no comment.")
     warnings += publish(api, context, reports)
     for warning in warnings:
         runner.warn(warning)
@@ -65,7 +65,11 @@ def _read_artifacts(run: dict[str, Any], downloads: Path, baseline: str | None) 
         below = folder.relative_to(downloads)
         results = results_or_error(folder / "results.json")
         changes = changes_since(Path(baseline, below) if baseline else None, results, runner.warn)
-        job = Job(f"{workflow} / {below}") if below.parts else Job(workflow, WHOLE_RUN)
+        job = (
+            Job(f"{workflow} / {below}", artifact=str(below))
+            if below.parts
+            else Job(workflow, WHOLE_RUN)
+        )
         reports.append(Report(job, results, changes))
     reports = [report for report in reports if not report.results.is_no_verdict]
     problem = "" if reports else "the run uploaded only shards, and no result of `merge`"
@@ -76,17 +80,3 @@ def _read_artifacts(run: dict[str, Any], downloads: Path, baseline: str | None) 
         reports = [report for report in reports if report.job.name != workflow]
         reports.append(Report(Job(workflow, WHOLE_RUN), Results("error", problem)))
     return reports
-
-
-def _find_pull(api: Api, context: Context, run: dict[str, Any]) -> int | None:
-    """For a fork, the event's own list of pull requests is empty."""
-    source = (run.get("head_repository") or {}).get("full_name")
-    if run["event"] != "pull_request" or not source:
-        return None
-    head = f"{source.partition('/')[0]}:{run['head_branch']}"
-    for pull in api.pages(f"/repos/{context.repository}/pulls", state="open", head=head):
-        repository = pull["head"].get("repo") or {}
-        if pull["head"]["sha"] == context.sha and repository.get("full_name") == source:
-            return int(pull["number"])
-    runner.say("No open pull request has this commit as its head, so there is no comment.")
-    return None

@@ -50,6 +50,8 @@ def harness_arguments(inputs: Inputs) -> list[str]:
     wanted, unwanted = ("cases", "recordings") if runs_target else ("recordings", "cases")
     if unwanted in inputs:
         raise InputError(f"input {unwanted}: command {command} takes {wanted} instead")
+    if "setup" in inputs and not runs_target:
+        raise InputError(f"input setup: command {command} starts no engine; leave it out")
     paths = list(_paths(inputs, wanted))
     if not paths and not runs_target:
         raise InputError(f"input recordings: command {command} needs it")
@@ -79,7 +81,7 @@ def container_arguments(inputs: Inputs, name: str) -> list[str]:
     build = _lines(inputs, "build-args")
     if "base-image" in inputs:
         build.insert(0, f"TORCH_INDEX_URL={inputs.get('torch-index-url', '')}")
-    flags = [f"--{key}={inputs[key]}" for key in _CONTAINER_FLAGS if key in inputs]
+    flags = [f"--{key}={inputs[key]}" for key in (*_CONTAINER_FLAGS, "setup") if key in inputs]
     return ["container", f"--name={name}", *flags, *(f"--build-arg={pair}" for pair in build)]
 
 

@@ -63,14 +63,25 @@ def _page(rows: Sequence[Row], shown: int, context: Context) -> str:
     parts = [_heading(current, waiting=len(rows) - len(current))]
     if compared := [row.changes for row in current if row.changes]:
         parts.append(changes_line([sum(counts) for counts in zip(*compared, strict=True)]))
+    opener = current[0] if current[0].verdict != "pass" else None
+    parts += _opening(opener) if opener else ()
+    cautions = dict.fromkeys(caution for row in current[:shown] for caution in row.cautions)
+    parts += [f"⚠️ {code_span(caution)}" for caution in cautions]
     parts.append("\n".join(_table(rows[:shown], sha, context)))
     if len(rows) > shown:
         parts.append(f"{len(rows) - shown} more jobs were cut to fit; each has its own check.")
     for row in current[:shown]:
         if row.verdict != "pass" or row.listable or "excluded" in row.tally:
-            parts.extend(_details(row))
+            parts.extend(_details(row, has_opened=row is opener))
     parts.append(f"For commit {sha}.")
     return "\n\n".join(parts) + "\n"
+
+
+def _opening(row: Row) -> Iterator[str]:
+    """A row's first remarks are its headline and where to look."""
+    yield from map(code_span, row.remarks[:2])
+    if row.repeat:
+        yield code_block(row.repeat, "sh")
 
 
 def _heading(current: Sequence[Row], waiting: int) -> str:
@@ -91,20 +102,23 @@ def _table(rows: Sequence[Row], sha: str, context: Context) -> Iterator[str]:
         link = f"[{VERDICTS[row.verdict]}]({row.url(context)})"
         cells = [code_span(row.name, in_table=True)]
         if row.sha == sha:
+            if row.artifact and row.run and not row.by_hand:
+                name = code_span(row.artifact, in_table=True)
+                link += f", [report.html]({context.artifacts_url(row.run)}) in {name}"
             cells += [f"{_SIGNS[row.verdict]} {link}", row.tally, _changes(row.changes)]
         else:
             cells += [f"⏳ not yet; {link} at {row.sha[:7]}", "", ""]
         yield "| " + " | ".join(cells[: 3 + compared]) + " |"
 
 
-def _details(row: Row) -> Iterator[str]:
+def _details(row: Row, *, has_opened: bool) -> Iterator[str]:
     yield f"### {code_span(row.name)}"
-    yield from map(code_span, row.remarks)
+    yield from map(code_span, row.remarks[2 * has_opened :])
     if row.cases:
         yield "\n".join(case_line(*case) for case in row.cases)
     if cut := row.listable - len(row.cases):
         yield f"{cut} more cases were cut; the job's `results.json` has them all."
     elif not (row.remarks or row.cases):
         yield "The details were cut; see the job's summary."
-    if row.repeat:
-        yield f"To repeat the first:\n\n{code_block(row.repeat, 'sh')}"
+    if row.repeat and not has_opened:
+        yield f"To repeat it:\n\n{code_block(row.repeat, 'sh')}"

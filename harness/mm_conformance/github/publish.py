@@ -1,16 +1,18 @@
 """Posts jobs' results. What cannot be posted is returned as a warning, and changes no verdict."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from mm_conformance.comparison.changes import Changes, compare
+from mm_conformance.comparison.results import Results, load_results
 from mm_conformance.errors import InputError
 from mm_conformance.github import check
 from mm_conformance.github.api import Api, ApiError
 from mm_conformance.github.comment import head_of_pull, posted_rows, update_comment
 from mm_conformance.github.context import Context
-from mm_conformance.github.results import Changes, Results, compare, load_results
+from mm_conformance.github.markdown import check_output, comment_body
 from mm_conformance.github.rows import Job, Row, make_row, merge
 
 WHAT = ("all", "comment", "check")
@@ -84,6 +86,22 @@ def publish(api: Api, context: Context, reports: Sequence[Report], what: str = "
     return warnings
 
 
+def preview(context: Context, report: Report, what: str) -> Iterator[str]:
+    """The lines of what `publish` would post, if no other job had."""
+    row = make_row(report.job, context, report.results, report.changes)
+    if what != "check":
+        place = (
+            f"pull request {context.pull}" if context.pull else "the pull request, if there is one"
+        )
+        yield from (f"--- The comment on {place}", *comment_body([row], context).splitlines()[2:])
+    if what != "comment":
+        output = check_output(row, context)
+        yield f"--- The check `{check.check_name(row)}`: {check.conclusion(row)}"
+        yield from (output["title"], "", *output["summary"].splitlines())
+        for note in check.annotations(report.results, report.changes):
+            yield from [f"Annotation on {note.path}: {note.title}"] * bool(note.path)
+
+
 def _after_all_others(api: Api, context: Context, rows: list[Row]) -> list[Row]:
     """Outside Actions there is no run id, so a row joins its commit's last run."""
     others = _unless_refused(lambda: check.recorded_rows(api, context, context.sha))
@@ -99,17 +117,32 @@ def _after_all_others(api: Api, context: Context, rows: list[Row]) -> list[Row]:
 
 
 def _post_on_commit(api: Api, context: Context, row: Row, report: Report) -> None:
+    notes = list(check.annotations(report.results, report.changes))
     try:
-        others = _unless_refused(lambda: check.recorded_rows(api, context, context.sha))
-        if worst := _worst_standing(row, others):
-            notes = list(check.annotations(report.results, report.changes))
-            check.post_check_run(api, context, row, worst, notes)
+        _post_worst(
+            row,
+            lambda: check.recorded_rows(api, context, context.sha),
+            lambda worst: check.post_check_run(api, context, row, worst, notes),
+        )
     except ApiError as error:
         if not error.is_refusal:
             raise
-        others = _unless_refused(lambda: check.rows_of_statuses(api, context, row))
-        if worst := _worst_standing(row, others):
-            check.post_status(api, context, row, worst)
+        _post_worst(
+            row,
+            lambda: check.rows_of_statuses(api, context, row),
+            lambda worst: check.post_status(api, context, row, worst),
+        )
+
+
+def _post_worst(row: Row, others: Callable[[], list[Row]], post: Callable[[Row], None]) -> None:
+    """A pass looks again afterwards, since a namesake may have failed meanwhile."""
+    if not (worst := _worst_standing(row, _unless_refused(others))):
+        return
+    post(worst)
+    if worst.verdict == "pass":
+        worst = _worst_standing(row, _unless_refused(others))
+        if worst and worst.verdict != "pass":
+            post(worst)
 
 
 def _worst_standing(row: Row, others: Sequence[Row]) -> Row | None:

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 
 from mm_conformance.codec import digest
+from mm_conformance.comparison.changes import Changes
+from mm_conformance.comparison.results import Case, Results
 from mm_conformance.github.context import Context
-from mm_conformance.github.results import Case, Changes, Results
 from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.escape import one_line, shorten
 
@@ -20,7 +21,8 @@ WHOLE_RUN = "run"
 UNNAMED = "~"
 """Starts the origin of a job that was given no name, and so may stand for several results."""
 _NO_TARGET = "-"
-_MOST_REMARKS = 5
+_LATER_FIELDS = ("by_hand", "cautions", "artifact")
+_MOST_REMARKS, _MOST_CAUTIONS = 5, 3
 _LARGEST_STATE = 16 * 2**20
 
 
@@ -29,6 +31,8 @@ class Job:
     name: str
     # Tells apart two jobs of one run that were given the same name.
     origin: str = ""
+    # The name under which the workflow uploads the reports.
+    artifact: str = ""
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ class Row:
     repeat: str
     # Published from outside Actions.
     by_hand: bool = False
+    cautions: tuple[str, ...] = ()
+    artifact: str = ""
 
     def url(self, context: Context) -> str:
         if self.by_hand or not self.run:
@@ -66,19 +72,23 @@ class Row:
         """With fewer details; at 0, with none."""
         if cases:
             return replace(self, cases=self.cases[:cases])
-        return replace(self, cases=(), remarks=(), repeat="")
+        return replace(self, cases=(), remarks=(), repeat="", cautions=self.cautions[:1])
 
 
 def make_row(job: Job, context: Context, results: Results, changes: Changes | None) -> Row:
     listed = list(listed_cases(results, changes))
-    repeat = next((case.repeat for _, case in listed if case.is_bad and case.repeat), "")
+    repeat = results.repeat or next((c.repeat for _, c in listed if c.is_bad and c.repeat), "")
     remarks = [results.headline, *results.remarks[:_MOST_REMARKS]]
     if (more := len(results.remarks) - _MOST_REMARKS) > 0:
         remarks.append(f"{more} more findings were cut")
-    secrets = find_secrets()
+    secrets, growth = find_secrets(), changes.growth if changes else ()
+    remarks += [
+        redact(text, secrets) for text in (changes.remarks if changes else ())[:_MOST_REMARKS]
+    ]
     if results.excluded:
         remarks.append(redact(f"excluded: {', '.join(results.excluded)}", secrets))
     remarks += [f"target: {target}" for target in results.targets[:_MOST_REMARKS]]
+    remarks += [f"imported: {package}" for package in results.imported[:_MOST_REMARKS]]
     several_targets = len({case.target for case in results.cases}) > 1
     return Row(
         name=_short(job.name, 100),
@@ -103,6 +113,11 @@ def make_row(job: Job, context: Context, results: Results, changes: Changes | No
         ),
         # Half a command would do something else.
         repeat=one_line(repeat) if len(repeat) <= 1500 else "",
+        cautions=tuple(
+            _short(redact(caution, secrets), 400)
+            for caution in (*results.cautions[:_MOST_CAUTIONS], *growth[:_MOST_CAUTIONS])
+        ),
+        artifact=_short(job.artifact, 100),
     )
 
 
@@ -161,8 +176,8 @@ def _origin(job: Job, results: Results) -> str:
 
 
 def to_marker(rows: Iterable[Row]) -> str:
-    # Without `by_hand` where it can be, so that a job on the first release still reads the rows.
-    fields = [{k: v for k, v in asdict(row).items() if v or k != "by_hand"} for row in rows]
+    # Without later fields where it can be, so that a job on the first release still reads the rows.
+    fields = [{k: v for k, v in asdict(r).items() if v or k not in _LATER_FIELDS} for r in rows]
     state = zlib.compress(json.dumps(fields).encode(), 9)
     return f"{MARKER}{base64.b64encode(state).decode()} -->"
 
@@ -180,6 +195,7 @@ def from_marker(text: str) -> list[Row]:
                 row,
                 changes=tuple(row.changes),
                 remarks=tuple(row.remarks),
+                cautions=tuple(row.cautions),
                 cases=tuple(map(tuple, row.cases)),
             )
             for row in rows

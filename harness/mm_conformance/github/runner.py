@@ -1,12 +1,16 @@
 """Talks to the Actions runner: log lines, annotations, outputs and the job summary."""
 
 import secrets
+import signal
+import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from mm_conformance.comparison.changes import Changes
+from mm_conformance.comparison.results import Results
+from mm_conformance.container.daemon import handling_signals
 from mm_conformance.github.check import Annotation
 from mm_conformance.github.markdown import VERDICTS, case_line, changes_line
-from mm_conformance.github.results import Changes, Results
 from mm_conformance.github.rows import MOST_CASES, listed_cases
 from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.escape import code_span, log_safe, shorten
@@ -22,6 +26,29 @@ def say(text: str) -> None:
 
 def warn(message: str) -> None:
     _command("warning", message, title="mm-conformance")
+
+
+def stream(command: Sequence[str], environ: Mapping[str, str]) -> tuple[int, str]:
+    """Runs a command with its output made inert. Returns its exit code and its last error."""
+    problem = ""
+    with (
+        subprocess.Popen(
+            command,
+            env=environ,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+        ) as child,
+        # The runner signals this process alone.
+        handling_signals(lambda *_: child.send_signal(signal.SIGTERM)),
+    ):
+        for line in child.stdout or ():
+            say(line.rstrip("\n"))
+            if line.startswith("Error: "):
+                problem = line.removeprefix("Error: ").strip()
+    return child.returncode, problem
 
 
 def annotate(results: Results, notes: Sequence[Annotation]) -> None:
@@ -56,6 +83,8 @@ def write_summary(
         case_line(what, shorten(case.id, 120), shorten(case.explanation, 300) * case.is_bad)
         for what, case in listed[:MOST_CASES]
     ]
+    said = (*changes.growth, *changes.remarks) if changes else ()
+    lines += [f"- {code_span(shorten(text, 400))}" for text in said[:MOST_CASES]]
     lead.append("\n".join(lines))
     if len(listed) > MOST_CASES:
         lead.append(f"{len(listed) - MOST_CASES} more cases were cut from this list.")

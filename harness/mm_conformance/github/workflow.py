@@ -1,25 +1,32 @@
-"""A first workflow for a device."""
+"""A first workflow for an engine and a device."""
 
 import json
+import textwrap
+from string import Template
 
 from mm_conformance.container.presets import preset_for
 
-_VLLM_IMAGES = {"cuda": "vllm/vllm-openai", "rocm": "vllm/vllm-openai-rocm"}
+ORG_HINT = "`org` must become the owner of the GitHub repository that holds mm-conformance."
 
-_WORKFLOW = """\
+_VLLM_IMAGES = {
+    "cpu": "vllm/vllm-openai-cpu",
+    "cuda": "vllm/vllm-openai",
+    "rocm": "vllm/vllm-openai-rocm",
+}
+_WORKFLOW = Template("""\
 name: conformance
 on:
   pull_request:
   merge_group:
   push:
     branches: [main]
-permissions: {{}}
+permissions: {}
 concurrency:
-  group: ${{{{ github.workflow }}}}-${{{{ github.ref }}}}
+  group: $${{ github.workflow }}-$${{ github.ref }}
   cancel-in-progress: true
 jobs:
   conformance:
-{runner}
+$runner
     timeout-minutes: 60
     permissions:
       contents: read
@@ -28,26 +35,53 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
+          fetch-depth: 0  # a build may take its version from the tags
           persist-credentials: false
+      # $org_hint
       # The engine, the model and the cases are in mm-conformance.json.
       - uses: org/mm-conformance@v1
         with:
-          device: {device}
-          # The target is the engine in the runner's python3: install it in a step above,
-          # or name an image that has it.
-          # base-image: {image}
-"""
+          device: $device
+$engine
+          artifact: mm-conformance
+      - if: $${{ !cancelled() }}
+        uses: actions/upload-artifact@v7
+        with:
+          name: mm-conformance
+          path: mm-conformance-out
+          overwrite: true
+""")
 _SELF_HOSTED = """\
     # A fork's code must not run on your own machine unreviewed.
-    if: github.event.pull_request.head.repo.fork != true
-    runs-on: [self-hosted, linux]  # add the label of the runners that have the device"""
+    if: github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository
+    runs-on: [self-hosted, linux]  # add the label of the runners that have the device"""  # noqa: E501
+_OWN_ENVIRONMENT = (
+    'python3 -m venv "$RUNNER_TEMP/engine"',
+    'source "$RUNNER_TEMP/engine/bin/activate"',
+    "pip install torch torchvision transformers num2words",
+)
+_NO_IMAGE = (
+    "# The engine is in the runner's python3. Or name an image that has it:",
+    "# base-image: your/engine-image",
+)
 
 
-def starter_workflow(device: str) -> str:
+def starter_workflow(device: str, engine: str = "", *, is_package: bool = True) -> str:
     """The text of a workflow file that expects a config file beside the cases."""
     preset = preset_for(device)
-    return _WORKFLOW.format(
-        runner="    runs-on: ubuntu-latest" if preset == "cpu" else _SELF_HOSTED,
+    image = _VLLM_IMAGES.get(preset or "") if engine == "vllm" else None
+    is_hosted = preset == "cpu"
+    setup = list(_OWN_ENVIRONMENT) if is_hosted and not image else []
+    setup.append(
+        "pip install -e ."
+        if is_package
+        else "if [ -f pyproject.toml ] || [ -f setup.py ]; then pip install -e .; fi"
+    )
+    lines = [f"base-image: {image}:latest"] if image else [] if is_hosted else list(_NO_IMAGE)
+    lines += ["# Installs the code under review.", "setup: |", *(f"  {line}" for line in setup)]
+    return _WORKFLOW.substitute(
+        runner="    runs-on: ubuntu-latest" if is_hosted else _SELF_HOSTED,
+        org_hint=ORG_HINT,
         device=json.dumps(device),
-        image=_VLLM_IMAGES.get(preset or "", "your/engine-image"),
+        engine=textwrap.indent("\n".join(lines), " " * 10),
     )

@@ -10,7 +10,7 @@ from mm_conformance.judge.verdicts import Noise
 
 # A healthy engine may be this much noisier than the twin. The test is against this margin and
 # not against 1, so more requests make a false alarm less likely, where they would make it certain.
-_HONEST_RATIO = 1.2
+HONEST_RATIO = 1.2
 _STANDARD_ERRORS = 3.5
 _FEWEST_SOURCES = 4
 # A few requests can agree by chance, so their spread is taken to be at least the usual one.
@@ -21,8 +21,9 @@ _LEAST_RATIO = 0.25
 @dataclass(frozen=True)
 class Bias:
     kind: str
-    ratio: float
     lowest: float
+    """The least that the common ratio can be."""
+    limit: float
     sources: int
 
 
@@ -39,6 +40,6 @@ def common_bias(noises: Iterable[Noise], tolerance: float = 1.0) -> Bias | None:
         if len(logs) >= _FEWEST_SOURCES:
             mean, spread = statistics.fmean(logs), max(statistics.stdev(logs), _LEAST_SPREAD)
             lowest = math.exp(mean - _STANDARD_ERRORS * spread / math.sqrt(len(logs)))
-            if lowest > _HONEST_RATIO * tolerance:
-                return Bias(kind, math.exp(mean), lowest, len(logs))
+            if lowest > HONEST_RATIO * tolerance:
+                return Bias(kind, lowest, HONEST_RATIO * tolerance, len(logs))
     return None

@@ -44,8 +44,10 @@ def awaited_diagnosis(case_id: str, subject: Subject) -> str | None:
 
 def excused(attempt: CaseResult, subject: Subject, diagnose: Diagnose) -> CaseResult:
     """The attempt as `xfail`, if an entry covers all that is wrong with it."""
-    entries = [e for e in entries_for(attempt.id, subject) if e.status == attempt.status]
-    if attempt.status == "error":
+    # An answer that is off may be an error only since its twin is too.
+    status = "fail" if attempt.flaw else attempt.status
+    entries = [e for e in entries_for(attempt.id, subject) if e.status == status]
+    if status == "error":
         return _as_known(attempt, entries[0]) if entries and attempt.target_failed else attempt
     if broad := next((entry for entry in entries if not entry.diagnosis), None):
         return _as_known(attempt, broad)

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_conformance.judge.verdicts import Flaw
-from mm_conformance.protocol.engine import Answer
+from mm_conformance.judge.verdicts import Figure, Flaw
+from mm_conformance.protocol.engine import FEWEST_LOGPROBS, Answer
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.recording.entries import BEST, CHOSEN, END, TOP
 
-FEWEST_LOGPROBS = 5
 # Float32 has no twin. Decoding and one-pass scoring differ by about a twentieth of this.
 FIXED_FLOOR = 2e-4
 
@@ -106,7 +105,7 @@ def bounded_floor(values: Vector, bound: float) -> float:
 
 
 def is_at_bound(steps: Steps, bound: float) -> bool:
-    """A sound twin can pass the bound for a step or two. The floor that counts never does."""
+    """A healthy twin can pass the bound for a step or two. The floor that counts never does."""
     return not rms(steps.floor) <= bound * (1 + 2 / max(len(steps), 1))
 
 
@@ -125,6 +124,19 @@ def ratio_limit(steps: int) -> float:
     return _WHOLE_ANSWER + _SHORT_ANSWER / (steps + 1)
 
 
+def nearness(steps: Steps, bound: float) -> dict[str, float]:
+    """For each kind of `noise_flaws`, the share of its limit that the answer takes."""
+    floors, floor = step_floors(steps, bound), bounded_floor(steps.floor, bound)
+    limit = ratio_limit(len(steps))
+    return {
+        "error": rms(steps.error) / floor / limit,
+        "step": np.max(steps.error / floors) / _ONE_STEP,
+        "offset": rms(steps.uncentred) / _uncentred_floor(steps, bound) / (_UNCENTRED * limit),
+        "choice": np.max(steps.gap / floors) / _CHOICE,
+        "omission": np.max(steps.omitted / floors) / _CHOICE,
+    }
+
+
 def noise_flaws(steps: Steps, bound: float, tolerance: float = 1.0) -> Iterator[Flaw]:
     if not len(steps):
         return
@@ -133,54 +145,57 @@ def noise_flaws(steps: Steps, bound: float, tolerance: float = 1.0) -> Iterator[
     limit = ratio_limit(len(steps)) * tolerance
     ratios = steps.error / floors
     if not error <= limit * floor:
-        yield Flaw(
-            "error",
-            f"the error is {error:.3g}, {error / floor:.1f} times the noise floor of {floor:.3g} "
-            f"(limit {limit:.1f})",
-            _first(ratios > limit, int(np.argmax(ratios))),
-        )
-    if (step := _first_over(ratios, _ONE_STEP * tolerance)) is not None:
-        yield Flaw(
-            "step",
-            f"at step {step} the error is {steps.error[step]:.3g}, {ratios[step]:.1f} times the "
-            f"noise floor of {floors[step]:.3g} (limit {_ONE_STEP * tolerance:.1f})",
-            step,
-        )
-    raw_floor = max(floor, bounded_floor(steps.uncentred_floor, 2 * bound))
-    if not rms(steps.uncentred) <= _UNCENTRED * limit * raw_floor:
-        yield Flaw(
-            "offset",
-            f"the logprobs are off by {rms(steps.uncentred):.3g} together, where the noise floor "
-            f"is {raw_floor:.3g}",
-            _first(steps.uncentred > _UNCENTRED * limit * raw_floor, 0),
-        )
-    if (step := _first_over(steps.gap / floors, _CHOICE * tolerance)) is not None:
-        yield Flaw(
-            "choice",
-            f"at step {step} the target chose a token {steps.gap[step]:.3g} below the reference's "
-            f"best, where the noise floor is {floors[step]:.3g}",
-            step,
-        )
-    if (step := _first_over(steps.omitted / floors, _CHOICE * tolerance)) is not None:
-        text = f"at step {step} the target leaves out a token that the reference ranks well higher"
-        yield Flaw("omission", text, step)
+        step = _first(ratios > limit, int(np.argmax(ratios)))
+        yield _flaw("error", "the logprob error is", step, error / floor, limit)
+    if (over := _first_over(ratios, _ONE_STEP * tolerance)) is not None:
+        text = f"at step {over} the logprob error is"
+        yield _flaw("step", text, over, ratios[over], _ONE_STEP * tolerance)
+    raw_floor, raw_limit = _uncentred_floor(steps, bound), _UNCENTRED * limit
+    if not rms(steps.uncentred) <= raw_limit * raw_floor:
+        step = _first(steps.uncentred > raw_limit * raw_floor, 0)
+        text = "the logprobs are off together, by"
+        yield _flaw("offset", text, step, rms(steps.uncentred) / raw_floor, raw_limit)
+    for kind, values, what in (
+        ("choice", steps.gap, "chose a token that lies below the reference's best"),
+        ("omission", steps.omitted, "leaves out a token that the reference ranks higher"),
+    ):
+        if (over := _first_over(values / floors, _CHOICE * tolerance)) is not None:
+            text = f"at step {over} the target {what}, by"
+            yield _flaw(kind, text, over, values[over] / floors[over], _CHOICE * tolerance)
 
 
 def stop_flaws(
-    reference: Vector, twin: Vector | None, steps: Steps, bound: float, tolerance: float
+    reference: Vector,
+    twin: Vector | None,
+    flips: float,
+    steps: Steps,
+    bound: float,
+    tolerance: float,
 ) -> Iterator[Flaw]:
-    """For an answer that stopped without showing its end token: that is one more choice."""
+    """For an answer that stopped without showing its end token: that is one more choice.
+
+    `flips` is how far a mixture's routers can move it.
+    """
     after = reference[-1]
     gap = float(after.max() - after[END])
     table = reference if twin is None else twin
     here = bounded_floor(np.array([np.std((table[-1] - after)[BEST])]), bound)
-    if not gap <= _CHOICE * tolerance * max(here, bounded_floor(steps.floor, bound)):
-        yield Flaw(
-            "stop",
-            f"the answer stops after {len(steps)} tokens, where the reference puts the end "
-            f"{gap:.3g} below its best token",
-            len(steps),
+    floor = max(here, bounded_floor(steps.floor, bound))
+    if not gap <= (most := tolerance * max(_CHOICE * floor, flips)):
+        text = (
+            f"the answer stops after {len(steps)} tokens, where the reference puts the end below "
+            "its best token, by"
         )
+        yield _flaw("stop", text, len(steps), gap / floor, most / floor)
+
+
+def _flaw(kind: str, text: str, step: int, ratio: float, limit: float) -> Flaw:
+    figure = Figure(round(float(ratio), 6), round(limit, 6))
+    return Flaw(kind, f"{text} {figure}", step, figure=figure)
+
+
+def _uncentred_floor(steps: Steps, bound: float) -> float:
+    return max(bounded_floor(steps.floor, bound), bounded_floor(steps.uncentred_floor, 2 * bound))
 
 
 def _rms_by_row(table: Vector) -> Vector:

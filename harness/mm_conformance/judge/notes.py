@@ -1,5 +1,6 @@
 """What is worth knowing about a run, and changes no verdict."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +11,7 @@ from mm_conformance.judge.subject import Subject
 from mm_conformance.judge.verdicts import CaseResult
 from mm_conformance.policy import WEAKNESSES
 from mm_conformance.protocol.precision import Storage
+from mm_conformance.protocol.resizers import bicubic_for_lanczos
 from mm_conformance.recording.entries import Answered, CaseEntry, Crash, ReferenceLoaded, Rescored
 from mm_conformance.recording.file import Recording
 
@@ -39,6 +41,8 @@ def run_notes(recording: Recording) -> Iterator[str]:
         yield "Embeddings were compared with the same engine on raw media, and with no reference."
     if config.shard:
         yield f"This is shard {config.shard}. Only `merge` gives the run's verdict."
+    if config.lora:
+        yield f"Both sides have the LoRA adapter {config.lora}."
     if config.layers:
         yield f"Both sides were cut to {config.layers} layers."
     for crash in recording.of_type(Crash):
@@ -50,7 +54,12 @@ def case_notes(case: Case, entries: Sequence[CaseEntry], subject: Subject) -> It
     yield from asset_notes(case)
     if subject.facts and {"audio", "video"} <= set(subject.facts.modalities):
         for asset in (asset for asset in case.assets if asset.unheard_sound):
-            yield f'{asset.name}: its sound is left out. Add it as an asset with "track": "audio".'
+            yield f'{asset.name}: its audio is left out. Add it as an asset with "track": "audio".'
+    if subject.facts and (template := subject.facts.chat_template):
+        for request in case.requests:
+            for name in [*request.chat_template_kwargs, *["tools"] * bool(request.tools)]:
+                if not re.search(rf"\b{re.escape(name)}\b", template):
+                    yield f"The model's chat template does not read {name}, so that is not tested."
     label, given = subject.target.label, None
     for entry in (e for e in entries if isinstance(e, Answered | Rescored) and e.target == label):
         if isinstance(entry, Answered):
@@ -68,6 +77,25 @@ def target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[st
     yield from subject.info.notes if subject.info else ()
     if precision.fp8_kv or precision.tf32:
         yield "The twins for fp8-kv and tf32 are unproven: they have only met an emulation."
+    if precision.split_sums:
+        yield "The twin for split-sums is unproven: it has only met an emulation."
+    if (
+        subject.info
+        and subject.facts
+        and (kinds := bicubic_for_lanczos(subject.info, subject.facts))
+    ):
+        yield (
+            f"{label}'s torchvision {subject.info.versions['torchvision']} has no Lanczos filter, "
+            f"which the model asks for. So the reference scaled {' and '.join(sorted(kinds))} "
+            "bicubic, as transformers then does."
+        )
+    if apart := [result.id for result in results if result.batched is False]:
+        yield (
+            f"On {label}, no two requests of these shared a batch, so they prove nothing about "
+            f"batching: {_some(apart)}."
+        )
+    yield from _routing_notes(subject, results)
+    yield from _pressure_notes(label, results)
     if idle := [r.id for r in results if r.depends_on_media is False and r.status == "pass"]:
         yield (
             f"On {label}, these would pass with blank media too, so they prove nothing about "
@@ -75,9 +103,44 @@ def target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[st
         )
     if unsteady := [result.id for result in results if result.deterministic is False]:
         yield f"{label} is not deterministic. Its attempts differ on {_some(unsteady)}."
+    if spiked := [r.id for r in results if r.spiked_requests and r.status == "pass"]:
+        yield f"On {label}, these prove little, being short and mostly spikes: {_some(spiked)}."
     accepted = Counter(name for r in results if r.status == "pass" for name in r.weaknesses)
+    del accepted["all-spikes"]
     for name, count in accepted.items():
         yield f"Accepted for {count} of {label}'s cases: {WEAKNESSES[name]}."
+
+
+def _pressure_notes(label: str, results: Sequence[CaseResult]) -> Iterator[str]:
+    pressed = [r for r in results if "pressure" in r.tags and r.timing]
+    if preempted := [result.id for result in results if result.preempted]:
+        yield f"{label} preempted requests in {_some(preempted)}."
+    elif pressed and all(result.preempted is None for result in pressed):
+        yield f"{label} does not tell whether it preempted a request, so `pressure` may not have."
+    elif pressed:
+        yield (
+            f"{label} preempted no request, so `pressure` has tested only batch sizes. Give it a "
+            "KV pool of about 9,000 tokens, as with --engine-option num_gpu_blocks_override."
+        )
+
+
+def _routing_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[str]:
+    if not subject.facts or not subject.facts.experts:
+        return
+    label, judged = subject.target.label, [r for r in results if r.text is not None]
+    ways = {
+        "replayed": f"{label} tells its routing, which the reference replayed and judged",
+        "black-box": f"{label} tells no routing to replay, so near-ties were allowed for",
+        None: "The reference cannot follow this model's routers, so a near-tie may fail a case",
+    }
+    for way, count in Counter(result.routing for result in judged).items():
+        yield ways[way] + (f", in {count} of {len(judged)} cases." if count < len(judged) else ".")
+    if any(result.has_unfit_routing for result in judged):
+        experts = subject.facts.experts
+        yield (
+            f"What {label} tells of its routing was not used. It needs a row for each token, none "
+            f"blank, with {len(experts.layers)} layers and {experts.active} different ids in each."
+        )
 
 
 def _storage_note(storage: Storage) -> str:

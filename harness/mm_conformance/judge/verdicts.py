@@ -4,9 +4,29 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from mm_conformance.errors import EXIT_CODES, InputError
+from mm_conformance.judge.headline import headline, reason_for
+from mm_conformance.judge.parity import Sums
+from mm_conformance.protocol.modules import Point
 
 Status = Literal["pass", "fail", "error", "skip", "xfail", "xpass"]
 STATUSES: tuple[Status, ...] = ("pass", "fail", "error", "skip", "xfail", "xpass")
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A multiple of a noise floor, and the most that it may be."""
+
+    ratio: float
+    limit: float
+
+    @property
+    def spelt(self) -> tuple[str, str]:
+        """Both numbers, with enough digits that one over its limit never reads as equal to it."""
+        digits = next((n for n in (1, 2) if round(self.ratio, n) != round(self.limit, n)), 3)
+        return f"{self.ratio:.{digits}f}", f"{self.limit:.{digits}f}"
+
+    def __str__(self) -> str:
+        return "{} times the noise floor (limit {})".format(*self.spelt)
 
 
 @dataclass(frozen=True)
@@ -16,6 +36,8 @@ class Flaw:
     kind: str
     text: str
     step: int | None = None
+    layer: int | None = None
+    figure: Figure | None = None
 
 
 @dataclass(frozen=True)
@@ -60,8 +82,25 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Inquiry:
+    """What a diagnosis did, beside what it found."""
+
+    tried: tuple[str, ...] = ()
+    """Each step, with its outcome and what that rules out, or why it was not taken."""
+    is_out_of_time: bool = False
+    modules: str = ""
+    """What comparing them has shown."""
+    points: tuple[Point, ...] = ()
+    suspect: int | None = None
+    change: str = ""
+    """The setting with which it conforms, as in "with enforce_eager=true"."""
+    traced: str = ""
+    """The case whose modules were compared, on behalf of those that fail as it does."""
+
+
+@dataclass(frozen=True)
 class CaseResult:
-    """One case on one target. The fields up to `cause` are public."""
+    """One case on one target. The fields up to `cause` are public, and `module` and `setting`."""
 
     id: str
     target: str
@@ -92,6 +131,42 @@ class CaseResult:
     failing_requests: tuple[int, ...] = ()
     target_failed: bool = False
     """The target crashed, hung or refused."""
+    routing: Literal["replayed", "black-box"] | None = None
+    """How a mixture of experts was judged."""
+    has_unfit_routing: bool = False
+    """The target told one, which could not be replayed."""
+    batched: bool | None = None
+    """Whether some of its requests shared a batch. None if they need not, or nothing tells."""
+    spiked_requests: int = 0
+    """Those with the weakness `all-spikes`."""
+    preempted: bool | None = None
+    """Whether the engine preempted any of its requests. None if it does not tell."""
+    digest: str | None = None
+    answers: str | None = None
+    """Digests of the case, and of the tokens and logprobs of all its attempts."""
+    model: str | None = None
+    """Its name, in a run of several."""
+    module: str | None = None
+    setting: str | None = None
+    inquiry: Inquiry = Inquiry()
+    figure: Figure | None = None
+    """That of `flaw`, or without one that of the request which is nearest to its limit."""
+    prompt: str = ""
+    """Of `request`, unless the case passes."""
+    trouble: str = ""
+    """What has gone wrong other than the answer, as in "the target crashed"."""
+    sums: tuple[Sums, ...] = ()
+
+    @property
+    def failure(self) -> tuple[object, ...]:
+        """Equal for cases that go wrong in the same way."""
+        place = self.stage, self.cause, self.module, self.setting
+        return self.target, self.status, self.trouble, *place
+
+    @property
+    def own_id(self) -> str:
+        """Without its model's name."""
+        return self.id.removeprefix(f"{self.model}/") if self.model else self.id
 
     @property
     def worst_noise(self) -> Noise | None:
@@ -107,6 +182,10 @@ class Problem:
     target: str | None = None
     bad_input: bool = False
     log_tail: str = ""
+    is_bias: bool = False
+    summary: str = ""
+    """For the headline, in place of the first sentence of `text`."""
+    model: str | None = None
 
 
 @dataclass(frozen=True)
@@ -116,6 +195,8 @@ class Finding:
     stage: str | None
     cause: str | None
     cases: tuple[str, ...]
+    example: CaseResult
+    """The case that stands for them, with its diagnosis."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +213,8 @@ class Results:
     excluded: tuple[str, ...] = ()
     shard: str | None = None
     """Set if these are a part of a run, whose `verdict` is not the run's."""
+    models: dict[str, str] = field(default_factory=dict)
+    """The verdict of each, in a run of several."""
 
     @property
     def verdict(self) -> str:
@@ -144,22 +227,22 @@ class Results:
         return InputError.exit_code if usage else EXIT_CODES[self.verdict]
 
     @property
+    def biased(self) -> list[CaseResult]:
+        """The passing cases that stand for a common bias, with its diagnosis."""
+        return [f.example for f in self.findings if f.example.status == "pass"]
+
+    @property
     def counts(self) -> dict[str, int]:
         return {status: sum(case.status == status for case in self.cases) for status in STATUSES}
 
     @property
     def headline(self) -> str:
-        tally = ", ".join(f"{count} {status}" for status, count in self.counts.items() if count)
-        if len(self.targets) > 1 and self.verdict == "fail":
-            lead = self._ladder()
-        elif len(self.targets) > 1 and "pass" in map(self.verdict_of, self.targets):
-            lead = "; ".join(self._rungs(self.targets)) + ("" if self.complete else "; incomplete")
-        else:
-            lead = _LEADS[self.verdict] + ("" if self.complete else ", incomplete")
-        if self.shard and self.verdict == "pass":
-            lead = f"Nothing fails in shard {self.shard}, which is no verdict"
-        tally += f"; {len(self.excluded)} excluded" if self.excluded else ""
-        return f"{lead} ({tally})" if tally else lead
+        return headline(self)
+
+    @property
+    def reason(self) -> str:
+        """Why the run is red."""
+        return reason_for(self)
 
     def verdict_of(self, target: str | None) -> str:
         """Of one target, or with None of the whole run."""
@@ -171,14 +254,3 @@ class Results:
         # A target's unfinished cases are errors, and another target's are not its concern.
         unfinished = target is None and not self.complete
         return "error" if found or "error" in statuses or not judged or unfinished else "pass"
-
-    def _ladder(self) -> str:
-        first = [self.verdict_of(target) for target in self.targets].index("fail")
-        last = f"{self.targets[first]} is the first that does not{'' if first else ' conform'}"
-        return "; ".join([*self._rungs(self.targets[:first]), last])
-
-    def _rungs(self, targets: tuple[str, ...]) -> list[str]:
-        return [f"{target} {_LEADS[self.verdict_of(target)].lower()}" for target in targets]
-
-
-_LEADS = {"pass": "Conforms", "fail": "Does not conform", "error": "Could not be judged"}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import matches, parse_shard
-from mm_conformance.config import Target
+from mm_conformance.config import Config, Target
 from mm_conformance.judge.bias import common_bias
 from mm_conformance.judge.case import judge_case, weak_evidence
 from mm_conformance.judge.excuses import applies, excuses_a_crash
@@ -20,8 +20,10 @@ from mm_conformance.recording.file import Recording
 
 Diagnosis = Callable[[Case, Sequence[CaseEntry], Subject, CaseResult], CaseResult]
 
+_MOST_SPIKED = 0.2
 
-def mismatch(target: Target, info: EngineInfo, layers: int | None) -> str | None:
+
+def mismatch(target: Target, info: EngineInfo, config: Config) -> str | None:
     """How an engine differs from the one that was asked for."""
     if target.device and info.device != "unknown" and not same_device(target.device, info.device):
         return f"--device: {target.label} runs on {info.device}, not on {target.device}."
@@ -30,8 +32,10 @@ def mismatch(target: Target, info: EngineInfo, layers: int | None) -> str | None
             f"--dtype: {target.label} computes in {info.dtype}, not in {target.dtype}. "
             f"If that is meant, pass --dtype {info.dtype}."
         )
-    if layers != info.layers:
+    if config.layers != info.layers:
         return f"--layers: {target.label} cannot be cut to fewer layers. Leave that out."
+    if config.lora and not info.lora:
+        return f"--lora: {target.label} has loaded no adapter. Use the transformers or vllm engine."
     return None
 
 
@@ -106,7 +110,7 @@ def _target_problems(
 ) -> Iterator[Problem]:
     label, policy, config = subject.target.label, subject.policy, subject.config
     judged = [result for result in results if result.status not in ("skip", "error")]
-    if subject.info and (text := mismatch(subject.target, subject.info, config.layers)):
+    if subject.info and (text := mismatch(subject.target, subject.info, config)):
         yield Problem("error", text, label, bad_input=True)
     unchecked = subject.target.device and subject.info and subject.info.device == "unknown"
     if unchecked and "unknown-device" not in policy.accept:
@@ -135,10 +139,17 @@ def _problems_of_all_cases(subject: Subject, results: Sequence[CaseResult]) -> I
         yield Problem(
             "fail",
             f"no case fails alone, but {bias.sources} distinct{scope} inputs share an error of "
-            f"{bias.ratio:.2f} times the noise floor (at least {bias.lowest:.2f}). Look for "
+            f"at least {bias.lowest:.2f} times the noise floor (limit {bias.limit:.2f}). Look for "
             "undeclared quantisation, or a small difference in preprocessing.",
             label,
+            is_bias=True,
+            summary="the cases pass one by one, but share a bias",
         )
+    passed = [result for result in results if result.status == "pass"]
+    requests = sum(max(len(result.noise), 1) for result in passed)
+    is_spiky = sum(result.spiked_requests for result in passed) > _MOST_SPIKED * requests
+    if is_spiky and "all-spikes" not in policy.accept:
+        yield Problem("error", weak_evidence("all-spikes"), label)
     multimodal = subject.facts and set(subject.facts.modalities) != {"text"}
     proven = any(result.depends_on_media for result in results if result.status == "pass")
     all_green = "pass" in statuses and statuses <= {"pass", "xfail", "skip"}

@@ -48,22 +48,22 @@ def decode_audio(content: bytes) -> Media:
             too_many = samples * chunk.shape[1] > limits.AUDIO_SAMPLES
             if samples > limits.MEDIA_SECONDS * rate or too_many:
                 raise MediaError(
-                    f"the sound is over the limit of {limits.MEDIA_SECONDS} seconds or "
+                    f"the audio is over the limit of {limits.MEDIA_SECONDS} seconds or "
                     f"{limits.AUDIO_SAMPLES} samples. Cut it shorter."
                 )
         notes = damage_notes(playback.is_damaged, samples / rate, _stated_seconds(playback))
         if (tracks := len(container.streams.audio)) > 1:
-            notes += (f"it has {tracks} sound tracks, and only the first is used",)
+            notes += (f"it has {tracks} audio tracks, and only the first is used",)
     if order := _RIFF_BYTE_ORDERS.get(content[:4] + content[8:12]):
         # FFmpeg passes over a WAV's size, and calls the end of one that states none corrupt.
         size = int.from_bytes(content[4:8], order)
         share = size / len(content) if size < _RIFF_UNKNOWN_SIZE else 0
         notes = damage_notes(False, samples / rate, share * samples / rate)
     if not samples:
-        raise cut_off("no sound decodes")
+        raise cut_off("no audio decodes")
     data = np.ascontiguousarray(np.concatenate(chunks).T)
     if not np.isfinite(data).all():
-        raise MediaError("some samples are not finite numbers. Export the sound again.")
+        raise MediaError("some samples are not finite numbers. Export the audio again.")
     mime_type = _MIME_TYPES.get(name, f"audio/{name}")
     return Media("audio", data, float(rate), mime_type=mime_type, notes=notes)
 

@@ -15,7 +15,7 @@ def decode(content: bytes, num_frames: int | None = None, *, sound_track: bool =
     """With `sound_track`, a video gives its sound and not its frames."""
     reject_impostors(content)
     if sound_track and not has_sound(content):
-        raise MediaError("it has no sound track. Remove `track`, or give a file with sound.")
+        raise MediaError("it has no audio track. Remove `track`, or give a file with audio.")
     if (image := images.open_image(content)) is not None:
         if images.is_animation(image):
             return decode_animation(image, num_frames)
@@ -24,7 +24,7 @@ def decode(content: bytes, num_frames: int | None = None, *, sound_track: bool =
         moving = None if sound_track else moving_stream(container)
         stream = moving or next(iter(container.streams.audio), None)
         if stream is None or stream.codec_context is None:
-            raise MediaError("it holds no picture or sound that can be decoded. Convert it.")
+            raise MediaError("it holds no picture or audio that can be decoded. Convert it.")
     return decode_video(content, num_frames) if moving else decode_audio(content)
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from typing import Any
 
 import numpy as np
@@ -11,19 +12,26 @@ from PIL import Image
 from mm_conformance.media.audio import to_mono
 from mm_conformance.protocol.query import Media
 
-_PICTURE_EDGE = 384
+_PICTURE_EDGE = 512
 _FRAME_EDGE = 160
 _MOST_FRAMES = 16
 _AUDIO_RATE = 16000
 _AUDIO_SECONDS = 60
 
 
-def preview(media: Media) -> tuple[str, ...]:
+def preview(media: Media) -> tuple[tuple[str, ...], str]:
+    """With words for how much of it they show, if not all."""
     if media.modality == "image":
-        return (_picture(media.data, _PICTURE_EDGE),)
+        return (_picture(media.data, _PICTURE_EDGE),), ""
     if media.modality == "video":
-        return tuple(_picture(frame, _FRAME_EDGE) for frame in media.data[:_MOST_FRAMES])
-    return (_sound(to_mono(media, _AUDIO_RATE).data[:, : _AUDIO_RATE * _AUDIO_SECONDS]),)
+        count = len(media.data)
+        shown = np.linspace(0, count - 1, min(count, _MOST_FRAMES)).round().astype(int)
+        share = f"{len(shown)} of {count} frames, evenly spaced" * (count > len(shown))
+        return tuple(_picture(media.data[n], _FRAME_EDGE) for n in shown), share
+    samples = to_mono(media, _AUDIO_RATE).data
+    seconds = math.ceil(samples.shape[1] / _AUDIO_RATE)
+    share = f"the first {_AUDIO_SECONDS} of {seconds} seconds" * (seconds > _AUDIO_SECONDS)
+    return (_audio(samples[:, : _AUDIO_RATE * _AUDIO_SECONDS]),), share
 
 
 def _picture(pixels: NDArray[Any], edge: int) -> str:
@@ -34,7 +42,7 @@ def _picture(pixels: NDArray[Any], edge: int) -> str:
     return _data_uri("image/webp", buffer)
 
 
-def _sound(samples: NDArray[Any]) -> str:
+def _audio(samples: NDArray[Any]) -> str:
     import av
 
     buffer = io.BytesIO()

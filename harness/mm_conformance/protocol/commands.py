@@ -6,8 +6,9 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from mm_conformance.codec import Array
 from mm_conformance.protocol.engine import Answer, EngineInfo, Setup
+from mm_conformance.protocol.modules import Blame, Profile, Traced
 from mm_conformance.protocol.query import Query
-from mm_conformance.protocol.reference import Forecast, ModelFacts, Pass, Scored
+from mm_conformance.protocol.reference import Forecast, ModelFacts, Pass, Scored, Sizes
 
 R = TypeVar("R")
 
@@ -55,6 +56,15 @@ class HubCommit(Command[str]):
 
 
 @dataclass(frozen=True)
+class Snapshot(Command[str]):
+    """The folder that holds a model's files."""
+
+    is_loading = True
+    model: str
+    revision: str | None
+
+
+@dataclass(frozen=True)
 class Load(Command[EngineInfo]):
     is_loading = True
     adapter: Adapter
@@ -72,6 +82,17 @@ class Foresee(Command[Forecast]):
 
 
 @dataclass(frozen=True)
+class Measure(Command[Sizes]):
+    """Of a built-in reference, which need not have loaded."""
+
+    is_loading = True
+    adapter: Adapter
+    setup: Setup
+    queries: tuple[Query, ...]
+    sample: str
+
+
+@dataclass(frozen=True)
 class ReferenceCode(Command[dict[str, str]]):
     """The code that this reference would run. It need not have loaded."""
 
@@ -86,6 +107,14 @@ class EngineCode(Command[dict[str, str]]):
 
 
 @dataclass(frozen=True)
+class Imported(Command[dict[str, str]]):
+    """Where each top-level package or module has been imported from."""
+
+    also: tuple[str, ...] = ()
+    """And where these would be, as by a child process. `a.b` is a package in a namespace."""
+
+
+@dataclass(frozen=True)
 class FilesRead(Command[dict[str, str]]):
     """By a name for each, the paths of the user's own files that loading has read."""
 
@@ -95,6 +124,32 @@ class FilesRead(Command[dict[str, str]]):
 @dataclass(frozen=True)
 class Generate(Command[Generated]):
     queries: tuple[Query, ...]
+
+
+@dataclass(frozen=True)
+class Trace(Command[Answer]):
+    """Answers the query, and writes what the engine's modules take and give to the folder."""
+
+    query: Query
+    folder: str
+    inside: tuple[str, ...]
+    """The layers whose own modules are wanted too."""
+
+
+@dataclass(frozen=True)
+class ProfileLayers(Command[Profile]):
+    traced: Traced
+    seconds: float
+
+
+@dataclass(frozen=True)
+class BlameModule(Command[Blame]):
+    """For the suspect of the last `ProfileLayers`."""
+
+    traced: Traced
+    seconds: float
+    reproducer: str | None
+    """The folder for its tensors, if they are wanted."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +176,13 @@ class PromptIds(Command[tuple[int, ...]]):
 
 @dataclass(frozen=True)
 class CheckMedia(Command[None]):
+    query: Query
+
+
+@dataclass(frozen=True)
+class CheckItself(Command[int]):
+    """Of a built-in reference. The reply is its peak memory so far, in megabytes."""
+
     query: Query
 
 

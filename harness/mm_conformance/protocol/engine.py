@@ -7,11 +7,14 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from mm_conformance.codec import IdTable, LogprobTable, MalformedError, from_data
+from mm_conformance.codec import Array, IdTable, LogprobTable, MalformedError, from_data
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Modality, Query
+from mm_conformance.protocol.routing import compact
 
 TOP_K = 10
+FEWEST_LOGPROBS = 5
+"""With fewer a step, an answer has no error that can be measured."""
 UNKNOWN = "unknown"
 
 T = TypeVar("T")
@@ -40,6 +43,8 @@ class Setup:
     """The memory that a reference may hold. None is what is free."""
     keeps_in: tuple[str, str] | None = None
     """Where a reference may keep its work: the cache's folder, and a key for all that it is."""
+    lora: str | None = None
+    """The folder of a LoRA adapter, for each query whose `lora` is set."""
 
     @property
     def dtype(self) -> str:
@@ -49,6 +54,20 @@ class Setup:
     def hub_options(self) -> dict[str, Any]:
         """For `from_pretrained`."""
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+
+@dataclass(frozen=True)
+class Switch:
+    """A feature that is on, and the option or variable that turns it off."""
+
+    name: str
+    off: Any = None
+    """The value that does so. None leaves it out."""
+    is_variable: bool = False
+    without: tuple[str, ...] = ()
+    """The options that cannot stay when it is off."""
+    hides_modules: bool = False
+    """Hooks do not run while it is on."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +90,14 @@ class EngineInfo:
     layers: int | None = None
     """The number of layers that it was cut to."""
     notes: tuple[str, ...] = ()
+    gives_embeddings: bool = False
+    """Its `embed(query)` gives its own tower's output, in the form that it takes embeddings in."""
+    lora: bool = False
+    """It has loaded the `Setup`'s adapter."""
+    switches: tuple[Switch, ...] = ()
+    """What a diagnosis may turn off, beside the user's own options and variables."""
+    fixed: tuple[str, ...] = ()
+    """The options and variables that a diagnosis must leave as they are."""
 
 
 def _no_ids() -> IdTable:
@@ -92,8 +119,22 @@ class Answer:
     """What the engine says about scheduling. Recorded, and never judged."""
     prompt_length: int | None = None
     """For an engine that counts its prompt's tokens, and does not give them."""
+    routing: Array | None = None
+    """For a mixture of experts: the ids that each token took, as (tokens, layers, experts).
+
+    The tokens are the prompt's and the answer's, with or without the last. The layers are all of
+    the language model's, or those that have experts.
+    """
+    batched: bool | None = None
+    """Whether another request was in the engine's batch meanwhile. None if it does not tell."""
+    text: str | None = None
+    """What the engine's own detokeniser made of the tokens, if it has one."""
+    preempted: bool | None = None
+    """Whether the engine preempted any of the requests that it was given with this one."""
 
     def __post_init__(self) -> None:
+        if self.routing is not None:
+            object.__setattr__(self, "routing", compact(self.routing))
         shape = self.top_ids.shape
         if shape != self.top_logprobs.shape or (self.top_ids.size and shape[0] != len(self.tokens)):
             raise ValueError("top_ids and top_logprobs must each have one row for each token")
@@ -107,7 +148,8 @@ class Engine(Protocol):
     """Built from a `Setup`, in a process of its own.
 
     It may also have `close()`, and `weights()`, which yields the name and the dequantised
-    float32 array of each quantised linear layer.
+    float32 array of each quantised linear layer. A `torch.nn.Module` in its `model` lets a
+    diagnosis name the first wrong module.
     """
 
     info: EngineInfo

@@ -49,7 +49,7 @@ class Transcript:
         elif len(self.tokens) >= self._limit:
             self.stop = "length"
 
-    def answer(self) -> Answer:
+    def answer(self, *, batched: bool | None = None) -> Answer:
         shape = len(self.tokens), self._top_k
         return Answer(
             tuple(self.tokens),
@@ -58,6 +58,7 @@ class Transcript:
             np.array(self._ids, np.int64).reshape(shape),
             np.array(self._logprobs, np.float64).reshape(shape),
             self._first_token_seconds,
+            batched=batched,
         )
 
 
@@ -72,4 +73,4 @@ def greedy_decode(
     transcript = Transcript(query, prompt_ids, end_ids, top_k)
     while not transcript.stop:
         transcript.add(next_logits(transcript.tokens))
-    return transcript.answer()
+    return transcript.answer(batched=False)

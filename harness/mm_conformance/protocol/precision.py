@@ -9,9 +9,23 @@ from mm_conformance.errors import InputError
 DTYPES = ("float32", "bfloat16", "float16")
 DECLARATIONS = (
     "int8, int4, fp8, group=N, asymmetric, keep=MODULE, lm-head, int8-activations, "
-    "fp8-activations, fp8-kv or tf32"
+    "fp8-activations, fp8-kv, split-sums or tf32"
 )
-_SWITCHES = ("asymmetric", "lm-head", "int8-activations", "fp8-activations", "fp8-kv", "tf32")
+_SWITCHES = (
+    "asymmetric",
+    "lm-head",
+    "int8-activations",
+    "fp8-activations",
+    "fp8-kv",
+    "tf32",
+    "split-sums",
+)
+# For cuBLAS, cuDNN and TensorRT; for Triton; and for torch, which NVIDIA's images switch on.
+_WITHOUT_TF32 = {
+    "NVIDIA_TF32_OVERRIDE": "0",
+    "TRITON_F32_DEFAULT": "ieee",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0",
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +57,8 @@ class Precision:
     fp8_activations: bool = False
     stored_activation_bits: int | None = None
     """If set, inputs are rounded where and as the checkpoint says."""
+    split_sums: bool = False
+    """A linear layer's sums are taken in parts, which are added in the dtype."""
 
     @property
     def is_coarse(self) -> bool:
@@ -51,6 +67,11 @@ class Precision:
     @property
     def rounds_activations(self) -> bool:
         return self.int8_activations or self.fp8_activations or bool(self.stored_activation_bits)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Those with which an engine's libraries multiply float32 as float32."""
+        return _WITHOUT_TF32 if self.dtype == "float32" and not self.tf32 else {}
 
     def without_quantised_weights(self) -> "Precision":
         group = self.group if self.int8_activations or self.fp8_activations else None

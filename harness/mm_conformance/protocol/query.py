@@ -1,10 +1,13 @@
 """A request as an engine receives it: decoded media and plain text."""
 
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from mm_conformance.codec import Array
 
+T = TypeVar("T")
 Modality = Literal["image", "video", "audio"]
 
 
@@ -36,6 +39,8 @@ class Message:
     role: str
     parts: tuple[str | int, ...]
     """Text, or the index of a piece of the request's media."""
+    details: dict[str, Any] = field(default_factory=dict, hash=False)
+    """Such as `tool_calls` and `tool_call_id`, as in an OpenAI-style request."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,41 @@ class Query:
     """Text that the answer already begins with."""
     date: str | None = None
     """The run's date in ISO form, for a chat template that prints one."""
+    placeholder: str | None = None
+    """Stands for each piece of media, in place of what the model's template writes."""
+    tools: tuple[dict[str, Any], ...] = ()
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Both as in an OpenAI-style request."""
+    lora: bool = True
+    """Whether it takes the `Setup`'s adapter, if there is one."""
+
+    @property
+    def for_the_template(self) -> str:
+        """What a chat template may print as JSON, in which the order of keys counts."""
+        return json.dumps(
+            [self.tools, self.chat_template_kwargs, [m.details for m in self.messages]]
+        )
 
     def media_of(self, modality: Modality) -> list[Media]:
         return [item for item in self.media if item.modality == modality]
+
+    def of_only(self, item: Media) -> "Query":
+        """One that has its processor's settings, that piece of media, and no words."""
+        return Query(
+            (Message("user", (0, "")),),
+            (item,),
+            processor_options=self.processor_options,
+            tiles=self.tiles,
+            lora=self.lora,
+        )
+
+
+def with_texts_joined(parts: Iterable[T], separator: str = "") -> list[T | str]:
+    """Templates and servers differ in what they put between two texts, and agree on one."""
+    joined: list[T | str] = []
+    for part in parts:
+        if isinstance(part, str) and joined and isinstance(joined[-1], str):
+            joined[-1] += separator + part
+        else:
+            joined.append(part)
+    return joined

@@ -8,12 +8,19 @@ from mm_conformance.codec import Array, IdTable
 from mm_conformance.protocol.engine import Answer, EngineInfo
 from mm_conformance.protocol.precision import Precision, Storage
 from mm_conformance.protocol.query import Query
+from mm_conformance.protocol.routing import Experts
 
 # Enough that a target whose near-ties fall differently still finds its ids in the cache.
 KEPT_IDS = 64
+CHECK_ITSELF = "check_itself"
+"""An option of the built-in references, which the harness keeps for itself."""
 
 
-class TooLongError(Exception):
+class UnfitError(Exception):
+    """A case asks what this model cannot do. The message ends with the remedy."""
+
+
+class TooLongError(UnfitError):
     """A request does not fit the model's context, or its processor would cut the media."""
 
 
@@ -34,6 +41,24 @@ class ModelFacts:
     """The chat template, if it reads the clock. Only then does a score depend on the date."""
     storage: Storage | None = None
     """For a checkpoint that is stored quantised."""
+    experts: Experts | None = None
+    lanczos: tuple[str, ...] = ()
+    bilinear: tuple[str, ...] = ()
+    """The modalities that its processor scales with each filter."""
+    chat_template: str | None = None
+    """Its source, if the reference tells."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """In tokens."""
+
+    sample_tokens: int
+    prompts: tuple[int | str, ...]
+    """For each query: its prompt's length, or why the model would cut its media."""
+    context: int | None = None
+    windows: tuple[int, ...] = ()
+    """The lengths past which attention or positions work otherwise."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +82,12 @@ class Job:
     double_start: bool = False
     weights: str | None = None
     """An .npz file, named by its hash, of linear layers that replace the model's."""
+    routing: Array | None = None
+    """The target's, to be replayed if it can be."""
+    flips: Array | None = None
+    """As (tokens, layers): a router that is nearer than this to a tie goes the other way."""
+    float_resizer: bool = False
+    """Pictures are scaled in floats, as some releases of torchvision do with a bilinear filter."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +109,12 @@ class Scored:
     """The ids that were asked for, then the best `KEPT_IDS`."""
     logprobs: Array
     text: str
+    leads: Array | None = None
+    """For each token and each layer with experts: how far the best expert that was left out lies
+    above the worst that was taken."""
+    routing: Array | None = None
+    """What it took, if it replayed nothing."""
+    is_replayed: bool = False
 
 
 class Reference(Protocol):

@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from mm_conformance.cases.model import Asset, Case
-from mm_conformance.codec import IdTable, LogprobTable
+from mm_conformance.checkout.origin import Commit, Package
+from mm_conformance.codec import Array, IdTable, LogprobTable
 from mm_conformance.config import Config
 from mm_conformance.protocol.engine import Answer, EngineInfo
+from mm_conformance.protocol.modules import Blame, Point
 from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording.manifest import Manifest
 
@@ -19,6 +21,25 @@ BEST_COUNT = BEST.stop - BEST.start
 
 
 During = Literal["loading", "warming up", "the diagnosis", "shutting down"]
+
+
+@dataclass(frozen=True)
+class Routers:
+    """A reference's routers on one answer: a row for each token, a column for each of them."""
+
+    is_replayed: bool
+    """They took the target's experts, and so did the twin's."""
+    leads: Array
+    """How far the best expert that was left out lies above the worst that was taken."""
+    noise: Array
+    """The twin's leads, less those."""
+    flipped: LogprobTable | None = None
+    """Without replay: the reference's logprobs again, with every near-tie gone the other way."""
+
+    def __post_init__(self) -> None:
+        is_table = self.leads.ndim == 2 and self.leads.size and self.leads.shape == self.noise.shape
+        if not is_table or {self.leads.dtype.kind, self.noise.dtype.kind} != {"f"}:
+            raise ValueError("the routers' leads and noise are no like tables of numbers")
 
 
 @dataclass(frozen=True)
@@ -48,9 +69,16 @@ class Scores:
     """How many tokens the reference puts above the target's, and last above the end token."""
     date: str | None = None
     """The date in the prompt, if it has one."""
+    routers: Routers | None = None
+    own_routers: Routers | None = None
+    """For a mixture of experts: those of `reference`, and those of `own`."""
 
     def __post_init__(self) -> None:
-        tables = (self.reference, self.twin, self.own, self.own_twin, self.blank)
+        routers = [each for each in (self.routers, self.own_routers) if each]
+        tables = [self.reference, self.twin, self.own, self.own_twin, self.blank]
+        tables += [each.flipped for each in routers]
+        if any(len(each.leads) != len(self.prompt_ids) + len(self.ids) - 1 for each in routers):
+            raise ValueError("the routers need a row for each token")
         if any(table is not None and table.shape != self.ids.shape for table in tables):
             raise ValueError("the tables of a score differ in shape")
         if len(self.ranks) not in (0, len(self.ids)):
@@ -85,6 +113,8 @@ class Header:
     """What every chat template is told that today is."""
     excluded: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    commit: Commit | None = None
+    """Of the folder in which the run began."""
 
     def __post_init__(self) -> None:
         if not self.config.targets:
@@ -99,6 +129,11 @@ class TargetLoaded:
     weights: str | None = None
     """The hash of its dequantised weights, which lie beside the recording until it is scored."""
     manifest: Manifest | None = None
+    commit: Commit | None = None
+    packages: tuple[Package, ...] = ()
+    is_set_up: bool = False
+    has_python: bool = False
+    """The checkout holds a Python package or project."""
 
 
 @dataclass(frozen=True)
@@ -169,7 +204,7 @@ class Rescored:
     target: str
     attempt: int
     readings: tuple[tuple[Scores, ...], ...]
-    """For each request, each sound way to read its media. Only transparency has two."""
+    """For each request, each correct way to read its media. Only transparency has two."""
 
 
 @dataclass(frozen=True)
@@ -206,19 +241,64 @@ class Probe:
     name: str
     answers: tuple[Answer, ...]
     scores: tuple[Scores, ...]
+    length: int | None = None
+    """Of the failing prompt that it was made for."""
+
+
+@dataclass(frozen=True)
+class Modules:
+    """The errors of the target's modules on a failing request, on behalf of its group."""
+
+    target: str
+    group: str
+    points: tuple[Point, ...]
+    suspect: int | None
+    blame: Blame | None = None
+    """None while the suspect has not been looked into."""
+    gap: int | None = None
+    case: str = ""
+
+
+@dataclass(frozen=True)
+class Switched:
+    """A failing request again, on a fresh target that has some of its switches off."""
+
+    target: str
+    group: str
+    case: str
+    off: tuple[str, ...]
+    max_tokens: int
+    ignore_eos: bool
+    answer: Answer | None = None
+    """None if it would not start or answer so."""
+    scores: Scores | None = None
+
+
+@dataclass(frozen=True)
+class Diagnosed:
+    """How the diagnosis of a target ended."""
+
+    target: str
+    shard: str | None
+    gaps: tuple[str, ...]
+    """Why some steps were not taken."""
+    is_out_of_time: bool
 
 
 @dataclass(frozen=True)
 class Preview:
     key: str
     uris: tuple[str, ...]
+    share: str = ""
+    """How much of the asset they show, if not all."""
 
 
 def preview_key(asset: Asset, resize_factor: float) -> str:
     return f"{asset.sha256[:24]} {asset.track or asset.num_frames} {resize_factor}"
 
 
-RunEntry = Header | TargetLoaded | ReferenceLoaded | Halt | Crash | Time | Probe
+Evidence = Probe | Modules | Switched | Diagnosed
+RunEntry = Header | TargetLoaded | ReferenceLoaded | Halt | Crash | Time | Evidence
 CaseEntry = Planned | Answered | Rescored | Failure | Trial
 Entry = RunEntry | CaseEntry | Preview
 
@@ -230,6 +310,9 @@ ENTRY_TYPES: dict[str, type[Entry]] = {
     "crash": Crash,
     "time": Time,
     "probe": Probe,
+    "modules": Modules,
+    "switched": Switched,
+    "diagnosed": Diagnosed,
     "case": Planned,
     "answers": Answered,
     "scores": Rescored,
@@ -245,4 +328,4 @@ def is_the_references(entry: Entry) -> bool:
         return entry.side == "reference"
     if isinstance(entry, Halt):
         return entry.target is None
-    return isinstance(entry, ReferenceLoaded | Rescored | Trial | Probe)
+    return isinstance(entry, ReferenceLoaded | Rescored | Trial | Evidence)

@@ -27,6 +27,7 @@ from mm_conformance.recording.entries import (
     RunEntry,
 )
 from mm_conformance.recording.masking import without_secrets
+from mm_conformance.recording.several import folders_in
 
 T = TypeVar("T")
 
@@ -67,6 +68,11 @@ class Recording:
     def open(cls, path: Path, secrets: Sequence[str] = ()) -> "Recording":
         """`path` may be the folder. A torn last line is left out."""
         recording = cls(path / FILE_NAME if path.is_dir() else path, secrets)
+        if folders := folders_in(path):
+            raise InputError(
+                f"{recording.path}: it is of several models. Give one's, such as "
+                f"{next(iter(folders.values()))}."
+            )
         try:
             with recording.path.open("rb") as file:
                 for line in file:
@@ -99,9 +105,9 @@ class Recording:
     def has_preview(self, key: str) -> bool:
         return key in self._previews
 
-    def preview(self, key: str) -> tuple[str, ...]:
+    def preview(self, key: str) -> Preview:
         entry = next(self._read([self._previews[key]])) if key in self._previews else None
-        return entry.uris if isinstance(entry, Preview) else ()
+        return entry if isinstance(entry, Preview) else Preview(key, ())
 
     def all_entries(self) -> Iterator[Entry]:
         yield from self._run_entries

@@ -24,9 +24,10 @@ Groups = dict[str, dict[str, str]]
 # Every other setting is in the manifest, so a new one is safe until it is listed here.
 _HARMLESS = {
     # These count by the cases that they select, or by what a worker reports having loaded.
-    *("cases", "only", "tags", "exclude", "reference_python"),
+    *("cases", "only", "tags", "exclude", "prompts", "sample", "reference_python"),
+    *("models", "name"),
     # These change how a recording is judged or shown, and not what was observed.
-    *("policy", "reference_answer", "diagnosis_seconds"),
+    *("policy", "reference_answer", "diagnosis_seconds", "reproducer"),
     *("allow_paths", "allow_hosts", "load_timeout", "case_timeout", "overlap"),
     *("cache_dir", "cache_megabytes", "reference_gigabytes", "file"),
 }
@@ -63,6 +64,10 @@ class Difference:
         is_case = self.field.startswith("the case")
         part = "cases" if is_case else "target" if self.part == "share" else self.part
         return f"the {part}. What differs is {self.field}"
+
+
+def is_placing(variable: str) -> bool:
+    return bool(_PLACING.search(variable))
 
 
 def difference(one: Manifest, other: Manifest, *parts: Part) -> Difference | None:
@@ -115,6 +120,10 @@ def of_model(identity: str | None) -> Manifest:
     return Manifest(target=_singles({"the model's files": identity} if identity else {}))
 
 
+def of_lora(identity: str | None) -> Manifest:
+    return Manifest(target=_singles({"the LoRA adapter's files": identity}))
+
+
 def of_adapters(adapters_digest: str | None) -> Manifest:
     return Manifest(target=_singles({"the target's adapter": adapters_digest}))
 
@@ -125,7 +134,8 @@ def of_embeddings(reference: Manifest) -> Manifest:
 
 def of_engine(label: str, identity: str | None, info: EngineInfo) -> Manifest:
     """What a target says that it has loaded."""
-    facts = {f.name: getattr(info, f.name) for f in fields(info) if f.name != "notes"}
+    unsaid = "notes", "switches", "fixed"
+    facts = {f.name: getattr(info, f.name) for f in fields(info) if f.name not in unsaid}
     versions, device = facts.pop("versions"), facts.pop("device")
     facts |= {"model files": identity, "kind of device": device.partition(":")[0]}
     return Manifest(
@@ -157,11 +167,14 @@ def of_weights(label: str, weights: str | None) -> Manifest:
     return Manifest(target=_singles({f"{label}'s dequantised weights": weights}))
 
 
-def of_reference(config: Config, identity: str, code: Mapping[str, str]) -> Manifest:
+def of_reference(
+    config: Config, identity: str, code: Mapping[str, str], lora: str | None = None
+) -> Manifest:
     """All that a score depends on beside its request. The cache's keys are made from this."""
     settings = {"--layers": config.layers, "--trust-remote-code": config.trust_remote_code}
     device = config.reference_device.partition(":")[0]
     facts = {"the model's files": identity, **settings, "--reference-device": device}
+    facts |= {"the LoRA adapter's files": lora}
     groups = {"--reference-option": config.reference_options, "the reference's code in": code}
     return Manifest(reference=_singles(facts) | {name: _group(g) for name, g in groups.items()})
 

@@ -7,13 +7,14 @@ from mm_conformance.redaction import redact
 
 # The fields that hold what users, engines and models wrote.
 _TEXT_FIELDS = {
-    *("options", "env", "reason", "parts", "templates"),
+    *("options", "env", "reason", "parts", "templates", "placeholders"),
     *("message", "log_tail", "notes", "lacks", "versions", "stop", "text", "reference_text"),
+    *("details", "tools", "chat_template_kwargs"),
 }
 # Large, and only numbers or pictures.
 _WITHOUT_TEXT = {
     *("tokens", "prompt_ids", "top_ids", "top_logprobs", "ids", "ranks", "uris", "manifest"),
-    *("twin", "own", "own_twin", "blank", "pieces"),
+    *("twin", "own", "own_twin", "blank", "pieces", "routing", "routers", "own_routers"),
 }
 
 

@@ -15,10 +15,10 @@ from mm_conformance.recording.entries import (
     CaseEntry,
     Crash,
     Entry,
+    Evidence,
     Halt,
     Header,
     Preview,
-    Probe,
     Time,
     preview_key,
 )
@@ -38,7 +38,7 @@ def share(
     previews = {preview_key(a, each.resize_factor) for each in requests for a in each.assets}
 
     def is_shared(entry: Entry) -> bool:
-        if isinstance(entry, Time | Probe):  # Once, or `merge` would count them many times.
+        if isinstance(entry, Time | Evidence):  # Once, or `merge` would count them many times.
             return index == 1
         if isinstance(entry, Preview):
             return entry.key in previews

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.reference import products
-from mm_conformance.reference.rounding import as_fp8, as_tf32
+from mm_conformance.reference.rounding import as_fp8, as_tf32, cut_to_tf32
 from mm_conformance.reference.sweep import block_of
 from mm_conformance.reference.weights import Weight
 
@@ -27,6 +27,7 @@ _SUMS_OF_PRODUCTS = {
     *_MATRIX_PRODUCTS,
 }
 _BLOCK_NUMBERS = 1 << 24
+_SPLITS = 4
 
 
 class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -50,8 +51,10 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             args = self._with_cache_rounded(function, args)
         if len(args) > 1 and isinstance(args[1], Weight):
             args = (self._by_its_scheme(*args[:2]), *args[1:])
-        if self._precision.tf32 and dtype == torch.float32 and not attends:
-            args = (*map(_as_tf32, args[:2]), *args[2:])
+        if self._precision.tf32 and dtype == torch.float32:
+            # Triton's attention cuts its operands off, where cuBLAS rounds them.
+            narrow, operands = (cut_to_tf32, 3) if attends else (_as_tf32, 2)
+            args = (*map(narrow, args[:operands]), *args[operands:])
         if len(args) > 1 and args[1].dim() == 2 and dtype.is_floating_point and not kwargs:
             if function is functional.linear:
                 return self._linear(*args)
@@ -62,15 +65,20 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return multiply(*map(_widened, args), **named).to(dtype)
 
     def _with_cache_rounded(self, function: Any, args: Any) -> Any:
+        """And the queries, as kernels that multiply in FP8 do, with the scale of the keys."""
+
         def rounded(tensor: Any, scale: float) -> Any:
             return as_fp8(tensor.float() / scale) * scale
 
+        scales = self._kv_scales[0], *self._kv_scales
         if function is functional.scaled_dot_product_attention:
-            return args[0], *map(rounded, args[1:3], self._kv_scales), *args[3:]
+            return *map(rounded, args[:3], scales), *args[3:]
         # Unfused, it multiplies by the keys and then by the values. Positions are an outer product.
         is_of_heads = function in _MATRIX_PRODUCTS and args[1].dim() == 4 and args[1].shape[2] > 1
         if is_of_heads and not self._is_attention_fused:
-            return args[0], rounded(args[1], self._kv_scales[next(self._next_cached)])
+            is_values = next(self._next_cached)
+            left = args[0] if is_values else rounded(args[0], scales[0])
+            return left, rounded(args[1], self._kv_scales[is_values])
         return args
 
     def _by_its_scheme(self, inputs: Any, weight: Weight) -> Any:
@@ -86,13 +94,22 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if not inputs.numel():
             return inputs.new_empty(*inputs.shape[:-1], len(weight))
         bias = bias.read() if isinstance(bias, Weight) else bias
+        if isinstance(weight, Weight) and weight.recipe.wider is not None:
+            weight = weight.recipe.wider
+        multiply = _in_parts if self._precision.split_sums else products.linear
         step, parts = max(1, _BLOCK_NUMBERS // weight.shape[1]), []
         for start in range(0, len(weight), step):
             rows = slice(start, min(start + step, len(weight)))
             block = block_of(weight, rows, in_language_model=self.in_language_model).contiguous()
-            parts.append(products.linear(inputs, block, None if bias is None else bias[rows]))
+            parts.append(multiply(inputs, block, None if bias is None else bias[rows]))
             del block  # Or this pass would hold it while it waits for the next.
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def _in_parts(inputs: Any, weight: Any, bias: Any) -> Any:
+    pairs = zip(inputs.chunk(_SPLITS, -1), weight.chunk(_SPLITS, -1), strict=True)
+    total = sum(products.linear(some.contiguous(), rows.contiguous()) for some, rows in pairs)
+    return total if bias is None else total + bias.to(inputs.dtype)
 
 
 def _as_tf32(tensor: Any) -> Any:

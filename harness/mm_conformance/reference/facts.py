@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import transformers
+from PIL import Image
 
 from mm_conformance.families.loading import transformers_version
 from mm_conformance.families.prompting import Prompter
 from mm_conformance.protocol.engine import versions_of
 from mm_conformance.protocol.reference import ModelFacts
+from mm_conformance.protocol.resizers import FIRST_WITH_LANCZOS
 
 
 def model_facts(prompter: Prompter, vocabulary_size: int) -> ModelFacts:
@@ -26,7 +28,15 @@ def model_facts(prompter: Prompter, vocabulary_size: int) -> ModelFacts:
         # Qwen's `shortest_edge` is an area.
         image_edge=edge if edge and edge <= 1024 else ModelFacts.image_edge,
         dated_template=prompter.dated_template,
+        chat_template=prompter.chat_template,
+        lanczos=_scaled_with(prompter, Image.Resampling.LANCZOS),
+        bilinear=_scaled_with(prompter, Image.Resampling.BILINEAR),
     )
+
+
+def _scaled_with(prompter: Prompter, resample: int) -> tuple[str, ...]:
+    parts = {m: getattr(prompter.processor, f"{m}_processor", None) for m in ("image", "video")}
+    return tuple(m for m, part in parts.items() if getattr(part, "resample", None) == resample)
 
 
 def vocabulary(tokenizer: Any, size: int) -> list[str]:
@@ -47,7 +57,7 @@ def version_warnings() -> Iterator[str]:
             "5.12 have known multimodal bugs. Upgrade it, or pass --reference-python."
         )
     torchvision = versions_of("torchvision").get("torchvision")
-    if torchvision and tuple(map(int, torchvision.split(".")[:2])) < (0, 27):
+    if torchvision and tuple(map(int, torchvision.split(".")[:2])) < FIRST_WITH_LANCZOS:
         yield (
             f"The reference's torchvision {torchvision} has no Lanczos filter, so it may scale "
             "images otherwise than the model asks. Upgrade it to 0.27, or pass --reference-python."

@@ -27,6 +27,7 @@ from mm_conformance.reference.facts import model_facts
 from mm_conformance.reference.forecast import seconds_of
 from mm_conformance.reference.loading import plan_loading
 from mm_conformance.reference.prompted import PromptedReference
+from mm_conformance.reference.routing import Routers
 from mm_conformance.reference.twin import build_twin
 
 
@@ -51,7 +52,7 @@ class FmsReference(PromptedReference):
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
         return [generate(self.model, self.prompter, [query], TOP_K)[0] for query in queries]
 
-    def logits(self, job: Job, inputs: dict[str, Any]) -> Any:
+    def logits(self, job: Job, inputs: dict[str, Any], routers: Routers | None) -> Any:
         if job.weights:
             raise Refusal("FMS cannot take the target's weights. Use --reference transformers")
         model, arithmetic = self._at(job.precision), Arithmetic(job.precision)

@@ -13,12 +13,12 @@ from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import Forecast
 from mm_conformance.reference import forward, products
 from mm_conformance.reference.loading import Loading, check_files, plan_loading
+from mm_conformance.reference.routing import experts_of
 from mm_conformance.reference.twin import is_experts
 
 # The share of one large product's rate that a whole pass reaches.
 _EFFICIENCY = 0.65
 _PATCH_NUMBERS = 3 * 14 * 14
-_ACTIVE_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k")
 
 
 def forecast(setup: Setup, queries: Sequence[Query]) -> Forecast:
@@ -30,12 +30,12 @@ def forecast(setup: Setup, queries: Sequence[Query]) -> Forecast:
 def seconds_of(loading: Loading, queries: Sequence[Query]) -> tuple[float, ...]:
     """Each weight costs a multiplication and an addition for each token or patch that meets it."""
     model, prompter = loading.outline, loading.prompter
-    decoder, config = model.get_decoder(), prompter.text_config
-    active = next(filter(None, (getattr(config, name, None) for name in _ACTIVE_EXPERTS)), None)
+    decoder, experts = model.get_decoder(), experts_of(model, prompter.active_experts)
+    share = experts.active / experts.count if experts and experts.active else 1
     head = model.get_output_embeddings().weight
     tables = {id(head), id(model.get_input_embeddings().weight)}
     of_decoder = sum(
-        weight.numel() * (active / len(weight) if active and is_experts(name, weight) else 1)
+        weight.numel() * (share if is_experts(name, weight) else 1)
         for name, weight in decoder.named_parameters()
         if id(weight) not in tables
     )

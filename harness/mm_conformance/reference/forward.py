@@ -20,11 +20,13 @@ def answer_logits(
     """The logits before each token, and after the last."""
     forget_positions(model)
     # A model would take a placeholder in the answer for the place of more media.
-    stand_ins = [0 if token in placeholders else token for token in tokens]
+    is_among_media = prompt_key(inputs) == "input_ids"
+    stand_ins = [0 if is_among_media and token in placeholders else token for token in tokens]
     head = model.get_output_embeddings()
     rows = len(tokens) + 1
     with (
-        head.register_forward_pre_hook(lambda _, arguments: (arguments[0][:, -rows:],)),
+        # First, so that a trace sees the rows that an engine's head takes.
+        head.register_forward_pre_hook(lambda _, given: (given[0][:, -rows:],), prepend=True),
         _true_embeddings(model, tokens, stand_ins),
     ):
         return model(**{"use_cache": False, **_extended(inputs, stand_ins)}).logits[0]
@@ -62,8 +64,12 @@ def _extended(inputs: dict[str, Any], tokens: Sequence[int]) -> dict[str, Any]:
     for name, value in inputs.items():
         if name == key:
             more = value.new_tensor([list(tokens)])
+        elif key != "input_ids":  # All else is the encoder's.
+            continue
         elif name.endswith("token_type_ids"):
-            more = value.new_zeros(1, len(tokens))
+            # Where the types mark no media, 0 is a prefix that sees all of itself.
+            is_prefix = name == "token_type_ids" and "pixel_values" in inputs and not value.any()
+            more = value.new_full((1, len(tokens)), int(is_prefix))
         elif name in ("attention_mask", "cross_attention_mask"):
             more = value[:, -1:].repeat_interleave(len(tokens), dim=1)
         else:
@@ -84,9 +90,17 @@ def _true_embeddings(model: Any, tokens: Sequence[int], stand_ins: list[int]) ->
     embedding = model.get_input_embeddings()
     true = embedding(torch.tensor([list(tokens)], device=model.device))
 
-    def restore(_: Any, __: Any, output: Any) -> None:
+    look_up = embedding.forward
+
+    def restored(ids: Any) -> Any:
+        output = look_up(ids)
         if output.dim() == 3:
             output[:, -len(tokens) :] = true
+        return output
 
-    with embedding.register_forward_hook(restore):
+    # Some models call `forward` itself, which would pass a hook by.
+    embedding.forward = restored
+    try:
         yield
+    finally:
+        del embedding.forward

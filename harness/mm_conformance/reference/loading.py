@@ -1,8 +1,9 @@
 """Loads the reference's model in float32: into memory if it fits, and else to be streamed."""
 
+import contextlib
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,10 +11,12 @@ import torch
 
 from mm_conformance.capacity import free_memory
 from mm_conformance.families.loading import (
+    adapted,
     auto_class,
     load_reporting,
     naming_wrong_options,
     refuse_missing_weights,
+    transformers_version,
 )
 from mm_conformance.families.prompting import Prompter
 from mm_conformance.protocol.engine import Setup, SetupError
@@ -66,8 +69,10 @@ def plan_loading(setup: Setup, prompter: Prompter) -> Loading:
         )
     config, device = prompter.config, true_float32_device(setup.device)
     stored = take_format(setup, config)
-    with torch.device("meta"):
+    # A model's own code may compute with tensors as it is built, or load other models.
+    with _without_weights() if setup.trust_remote_code else torch.device("meta"):
         outline = auto_class(config).from_config(config, trust_remote_code=setup.trust_remote_code)
+    adapted(outline, prompter)
     free = setup.most_bytes - _LIBRARY_BYTES if setup.most_bytes else free_memory() or math.inf
     free = min(free, free_on(device))
     is_streamed = outline.num_parameters() * _RESIDENT_BYTES > free
@@ -83,6 +88,25 @@ def plan_loading(setup: Setup, prompter: Prompter) -> Loading:
         importlib.import_module("greenlet")  # So that its lack shows before a target starts.
     sweep_bytes = max(_LEAST_SWEEP_BYTES, free - _STREAMING_BYTES) if is_streamed else 0
     return Loading(setup, prompter, outline, device, stored, sweep_bytes, files)
+
+
+@contextlib.contextmanager
+def _without_weights() -> Iterator[None]:
+    """Only parameters go to the meta device, and none is initialised."""
+
+    def to_meta(_: Any, __: str, weight: Any) -> Any:
+        return None if weight.is_meta else torch.nn.Parameter(weight.to("meta"), False)
+
+    # It has moved in transformers 5.
+    is_old = transformers_version() < (5,)
+    home = importlib.import_module(
+        "transformers." + ("modeling_utils" if is_old else "initialization")
+    )
+    with (
+        torch.nn.modules.module.register_module_parameter_registration_hook(to_meta),
+        home.no_init_weights(),
+    ):
+        yield
 
 
 def check_files(loading: Loading) -> None:
@@ -137,7 +161,7 @@ def _on_disk(loading: Loading) -> tuple[Any, dict[str, Any]]:
         )
     if loading.stored:
         report["unexpected_keys"] = without_idle_biases(report["unexpected_keys"], tensors)
-    return model.eval(), report
+    return adapted(model.eval(), loading.prompter), report
 
 
 def _checked(loading: Loading, model: Any, report: dict[str, Any]) -> tuple[Any, list[str]]:

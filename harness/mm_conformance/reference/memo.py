@@ -76,7 +76,10 @@ def _essentials(output: Any) -> Any:
     """Without the tower's inner states, which are far larger than what the model goes on with."""
     if not isinstance(output, dict) or output.get("pooler_output") is None:
         return output
-    unused = ("last_hidden_state", "hidden_states", "attentions")
+    last, features = output.get("last_hidden_state"), tensors_in(output["pooler_output"])
+    # Qwen2.5-Omni goes on with its last state, which then is the features themselves.
+    is_inner = not torch.is_tensor(last) or last.numel() != sum(f.numel() for f in features)  # type: ignore[union-attr]
+    unused = "hidden_states", "attentions", *["last_hidden_state"] * is_inner
     return type(output)(**{name: value for name, value in output.items() if name not in unused})
 
 

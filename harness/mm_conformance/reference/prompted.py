@@ -1,9 +1,12 @@
 """What the references that prompt through transformers share: all but the logits."""
 
 import abc
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,15 +14,46 @@ from mm_conformance.capacity import usable_cores
 from mm_conformance.codec import IdTable
 from mm_conformance.families.cuts import refuse_cut_media
 from mm_conformance.families.prompting import Prompter
-from mm_conformance.protocol.engine import Setup
+from mm_conformance.families.sizes import measure
+from mm_conformance.protocol.engine import Answer, Refusal, Setup, SetupError
 from mm_conformance.protocol.query import Query
-from mm_conformance.protocol.reference import KEPT_IDS, Job, ModelFacts, Scored, TooLongError
-from mm_conformance.reference import forward
+from mm_conformance.protocol.reference import (
+    CHECK_ITSELF,
+    KEPT_IDS,
+    Job,
+    ModelFacts,
+    Scored,
+    TooLongError,
+    UnfitError,
+)
+from mm_conformance.reference import forward, self_check
 from mm_conformance.reference.facts import vocabulary
+from mm_conformance.reference.routing import Routers
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Passed:
+    prompt_ids: tuple[int, ...]
+    logits: Any
+    routers: Routers | None
+
+
+class _ScalingInFloats(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Bytes are widened before they are interpolated, and rounded afterwards."""
+
+    def __torch_function__(
+        self, function: Any, _: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if function is not torch.nn.functional.interpolate or args[0].dtype != torch.uint8:
+            return function(*args, **kwargs or {})
+        return function(args[0].float(), *args[1:], **kwargs or {}).round().clamp(0, 255).byte()
 
 
 class PromptedReference(abc.ABC):
     facts: ModelFacts
+    measure = staticmethod(measure)
 
     def __init__(self, setup: Setup) -> None:
         torch.set_num_threads(usable_cores())
@@ -27,8 +61,11 @@ class PromptedReference(abc.ABC):
         self.prompter = Prompter(setup)
 
     @abc.abstractmethod
-    def logits(self, job: Job, inputs: dict[str, Any]) -> Any:
+    def logits(self, job: Job, inputs: dict[str, Any], routers: Routers | None) -> Any:
         """Before each of the job's tokens, and after the last."""
+
+    @abc.abstractmethod
+    def generate(self, queries: Sequence[Query]) -> list[Answer]: ...
 
     def vocabulary(self) -> list[str]:
         return vocabulary(self.prompter.tokenizer, self.facts.vocabulary_size)
@@ -40,20 +77,62 @@ class PromptedReference(abc.ABC):
     def check(self, query: Query) -> None:
         refuse_cut_media(self.prompter, query)
 
+    def check_itself(self, query: Query) -> None:
+        """Raises a `SetupError` if it cannot be trusted with requests like this one."""
+        query = replace(query, max_tokens=self_check.TOKENS, ignore_eos=True)
+        self._inputs(Job(query, (0,) * query.max_tokens))
+        try:
+            (answer,) = self.generate([query])
+            job = Job(query, answer.tokens, routing=answer.routing)
+            passed = self._alone(functools.partial(self._pass, job))
+            cause = None
+            problem = self_check.disagreement(answer, passed.prompt_ids, passed.logits)
+            remedy = f"--reference-option {CHECK_ITSELF}=false goes on at your own risk"
+        except (Refusal, UnfitError):
+            raise
+        except Exception as error:
+            traceback.print_exc()
+            cause = error
+            problem = f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
+            remedy = "logs/reference.log has the traceback"
+        if problem:
+            raise SetupError(
+                f"{problem.rstrip('.')}. Try another transformers with --reference-python, or "
+                f"leave such cases out with --lacks; {remedy}."
+            ) from cause
+
+    def _alone(self, work: Callable[[], T]) -> T:
+        return work()
+
     def score(self, job: Job, ids: IdTable) -> Scored:
         return self._scored(job, functools.partial(self._pass, job), ids)
 
-    def _scored(self, job: Job, outcome: Callable[[], tuple[Any, Any]], ids: IdTable) -> Scored:
-        prompt_ids, logits = outcome()
-        logprobs = logits.float().log_softmax(-1)
+    def _scored(self, job: Job, outcome: Callable[[], _Passed], ids: IdTable) -> Scored:
+        passed = outcome()
+        logprobs = passed.logits.float().log_softmax(-1)
         best = logprobs.topk(min(KEPT_IDS, logprobs.shape[-1])).indices
         kept = torch.cat([torch.tensor(ids), best], dim=1)
-        text = self.prompter.tokenizer.decode(job.tokens, skip_special_tokens=True)
-        return Scored(prompt_ids, kept.numpy(), logprobs.gather(1, kept).numpy(), text)
+        text = self.prompter.tokenizer.decode(
+            job.tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        scored = Scored(passed.prompt_ids, kept.numpy(), logprobs.gather(1, kept).numpy(), text)
+        if not passed.routers or (leads := passed.routers.leads) is None:
+            return scored
+        routers = passed.routers
+        return replace(
+            scored, leads=leads, routing=routers.own_routing, is_replayed=routers.is_replayed
+        )
 
-    def _pass(self, job: Job) -> tuple[tuple[int, ...], Any]:
-        """The prompt's ids, and the logits."""
-        inputs = self.prompter.encode([job.query], pillow_resizer=job.pillow_resizer)
+    def _pass(self, job: Job) -> _Passed:
+        inputs, prompt_ids = self._inputs(job)
+        experts = self.facts.experts
+        routers = Routers(experts, job, len(prompt_ids) + len(job.tokens)) if experts else None
+        return _Passed(prompt_ids, self.logits(job, inputs, routers).cpu(), routers)
+
+    def _inputs(self, job: Job) -> tuple[dict[str, Any], tuple[int, ...]]:
+        """With the prompt's ids."""
+        with _ScalingInFloats() if job.float_resizer else contextlib.nullcontext():
+            inputs = self.prompter.encode([job.query], pillow_resizer=job.pillow_resizer)
         if job.double_start:
             start = self.prompter.tokenizer.bos_token_id
             encoder_decoder = self.prompter.is_encoder_decoder
@@ -65,4 +144,4 @@ class PromptedReference(abc.ABC):
                 f"a prompt of {len(prompt_ids)} tokens and an answer of {len(job.tokens)} are over "
                 f"the model's limit of {limit}. Use less text, smaller media or fewer frames."
             )
-        return prompt_ids, self.logits(job, inputs).cpu()
+        return inputs, prompt_ids

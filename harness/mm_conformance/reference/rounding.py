@@ -91,6 +91,10 @@ def as_tf32(values: Any) -> Any:
     return ((values.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
 
 
+def cut_to_tf32(values: Any) -> Any:
+    return (values.contiguous().view(torch.int32) & ~0x1FFF).view(torch.float32)
+
+
 def _as_fp4(values: Any) -> Any:
     """E2M1 has steps of a half up to 2, of 1 up to 4, and of 2 up to 6."""
     values = values.clamp(-_LARGEST_FLOAT[4], _LARGEST_FLOAT[4])

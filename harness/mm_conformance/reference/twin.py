@@ -13,7 +13,7 @@ from torch.nn import functional
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.reference import products
 from mm_conformance.reference.rounding import of_declared_inputs, of_declared_weights
-from mm_conformance.reference.weights import Recipe, Scheme, Weight, held
+from mm_conformance.reference.weights import Recipe, Scheme, Weight, held, rounded
 
 
 def build_twin(model: Any, precision: Precision, weights_file: str | None = None) -> Any:
@@ -46,12 +46,26 @@ def build_twin(model: Any, precision: Precision, weights_file: str | None = None
         for name, parameter in own:
             weight = parameter.detach()
             if is_experts(name, weight):
-                # Rounded one by one as they are used, since they are most of the model.
-                weight = weight if isinstance(weight, Weight) else held(weight, name)
                 is_transposed = getattr(module, "is_transposed", False)
                 weight = as_declared(name, weight, is_head=False, is_transposed=is_transposed)
+                # Rounded one by one as they are used, since they are most of the model.
+                weight = weight if isinstance(weight, Weight) else rounded(weight, name, dtype)
             copies[id(parameter)] = torch.nn.Parameter(weight.to(dtype), False)
+    copies |= {id(buffer): buffer.to(dtype) for buffer in _stored_buffers(model)}
     return copy.deepcopy(model, copies)
+
+
+def _stored_buffers(model: Any) -> list[Any]:
+    """Those that transformers loads in the model's dtype, such as a batch norm's statistics."""
+    in_float32 = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    return [
+        buffer
+        for prefix, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if buffer.is_floating_point()
+        and name not in module._non_persistent_buffers_set
+        and not any(part in f"{prefix}.{name}" for part in in_float32)
+    ]
 
 
 def is_experts(name: str, parameter: Any) -> bool:
@@ -87,8 +101,8 @@ class _RoundedLinear(torch.nn.Module):  # type: ignore[misc]
     def weight(self) -> Any:
         return self._weight.to(self._dtype)
 
-    def forward(self, inputs: Any) -> Any:
-        return functional.linear(inputs, self._rounded_weight(), self.bias)
+    def forward(self, input: Any) -> Any:  # Named as torch's, so that traces agree.
+        return functional.linear(input, self._rounded_weight(), self.bias)
 
     def _rounded_weight(self) -> Any:
         if self._is_exact:
@@ -96,10 +110,10 @@ class _RoundedLinear(torch.nn.Module):  # type: ignore[misc]
         if isinstance(self._weight, Weight):
             # In the form that the product takes, so that a sweep converts it only once.
             return self.weight.to(products.operand_dtype(self._dtype))
-        rounded = self.weight.float()
+        widened = self.weight.float()
         # Most checkpoints are stored in 16 bits, so there is nothing to round next time.
-        self._is_exact = torch.equal(rounded, self._weight)
-        return rounded
+        self._is_exact = torch.equal(widened, self._weight)
+        return widened
 
 
 class _RoundedEmbedding(torch.nn.Module):  # type: ignore[misc]
@@ -111,17 +125,18 @@ class _RoundedEmbedding(torch.nn.Module):  # type: ignore[misc]
     def weight(self) -> Any:
         return self._table.to(self._dtype)
 
-    def forward(self, ids: Any) -> Any:
-        return functional.embedding(ids, self._table).to(self._dtype)
+    def forward(self, input: Any) -> Any:
+        return functional.embedding(input, self._table).to(self._dtype)
+
+
+def essence(name: str) -> tuple[str, ...]:
+    """Of a layer's name. Versions of transformers nest the same layers differently."""
+    wrappers = ("model", "language_model", "text_model", "weight")
+    return tuple(part for part in name.split(".") if part not in wrappers)
 
 
 def _replacements(linears: Mapping[str, Any], file: str) -> dict[str, Weight]:
-    """Versions of transformers nest the same layers differently."""
     weights = np.load(file, allow_pickle=False)
-
-    def essence(name: str) -> tuple[str, ...]:
-        wrappers = ("model", "language_model", "text_model", "weight")
-        return tuple(part for part in name.split(".") if part not in wrappers)
 
     def rows(name: str, wanted: slice) -> Any:
         return torch.from_numpy(weights[name][wanted]).float()

@@ -49,6 +49,8 @@ class Recipe:
     scheme: Scheme | None = None
     narrower: "Weight | None" = None
     """The same numbers in fewer bits, if it was only widened from those."""
+    wider: Any = None
+    """The same numbers in float32, if they are in memory so."""
 
 
 class Weight(torch.Tensor):  # type: ignore[misc]
@@ -78,10 +80,8 @@ class Weight(torch.Tensor):  # type: ignore[misc]
     def by_rows(self, step: Hashable, change: Callable[[Any], Any], dtype: Any) -> "Weight":
         """With a change that treats each row by itself. `step` names it."""
         key = self.recipe.key, step
-        changed = replace(
-            self.recipe, key=key, rows=lambda rows: change(self.read(rows)), narrower=None
-        )
-        return Weight(self.shape, dtype, changed, self.device)
+        changed = replace(self.recipe, key=key, rows=lambda rows: change(self.read(rows)))
+        return Weight(self.shape, dtype, replace(changed, narrower=None, wider=None), self.device)
 
     @classmethod
     def __torch_dispatch__(
@@ -107,16 +107,29 @@ def held(tensor: Any, name: str, scheme: Scheme | None = None) -> Weight:
     return Weight(tensor.shape, tensor.dtype, recipe, tensor.device)
 
 
+def rounded(tensor: Any, name: str, dtype: Any) -> Weight:
+    """A float32 tensor in memory, in another dtype and without a copy."""
+    weight = _cast(held(tensor, name), dtype, None)
+    # Most checkpoints are stored in 16 bits, so a product can take the tensor as it is.
+    if all(torch.equal(part.to(dtype).float(), part) for part in tensor):
+        weight.recipe = replace(weight.recipe, wider=tensor)
+    return weight
+
+
 def _deferred(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if operation is _OPS._to_copy.default:
         weight = args[0]
         return _cast(weight, kwargs.get("dtype") or weight.dtype, kwargs.get("device"))
 
+    sources = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Weight)]
+    has_wider = all(each.recipe.wider is not None for each in sources)
+
     def outline(weight: Weight) -> Any:
+        if has_wider:
+            return weight.recipe.wider
         return torch.empty(weight.shape, dtype=weight.dtype, device="meta")
 
     shapes = operation(*tree_map_only(Weight, outline, args), **kwargs)
-    sources = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Weight)]
     first, scheme = sources[0].recipe, _fused([each.recipe.scheme for each in sources])
     key = (
         operation,
@@ -133,6 +146,8 @@ def _deferred(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
         expert = args[2] if operation is _OPS.select.int else first.expert
         recipe = Recipe(first.name, (key, part), rows, expert, scheme)
+        if has_wider:
+            return Weight(shape.shape, sources[0].dtype, replace(recipe, wider=shape), shape.device)
         return Weight(shape.shape, shape.dtype, recipe, sources[0].device)
 
     if torch.is_tensor(shapes):

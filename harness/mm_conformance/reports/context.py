@@ -5,14 +5,16 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from mm_conformance.config import DEFAULT_ENGINE, DEFAULT_MODEL, Config, Target
+from mm_conformance.config import DEFAULT_ENGINE, DEFAULT_MODEL, DEFAULT_OUT, Config, Target
 from mm_conformance.judge.verdicts import CaseResult
 from mm_conformance.policy import Policy
 from mm_conformance.protocol.engine import EngineInfo
 from mm_conformance.recording.entries import ReferenceLoaded, TargetLoaded
 from mm_conformance.recording.file import Recording
 from mm_conformance.redaction import MASK
+from mm_conformance.reports.tested import Tested, tested_in
 
 
 @dataclass(frozen=True)
@@ -45,16 +47,52 @@ class Context:
     targets: tuple[Side, ...] = ()
     reference: Side | None = None
     commands: dict[str, str] = field(default_factory=dict)
+    tested: Tested = field(default_factory=Tested)
+    parts: dict[str, "Context"] = field(default_factory=dict)
+    """By model, in a run of several."""
 
     @property
-    def sides(self) -> list[tuple[str, Side]]:
+    def facts(self) -> list[tuple[str, str]]:
+        """Each with its title."""
+        own = [(f"{n}, {title.lower()}", s) for n, p in self.parts.items() for title, s in p._sides]
+        return [*self.tested.facts, *((title, s.description) for title, s in own or self._sides)]
+
+    @property
+    def _sides(self) -> list[tuple[str, Side]]:
         several = len(self.targets) > 1
         sides = [(f"Target {side.name}" if several else "Target", side) for side in self.targets]
-        return [*sides, ("Reference", self.reference)] if self.reference else sides
+        return sides + ([("Reference", self.reference)] if self.reference else [])
 
     def repeat_command(self, case: CaseResult) -> str | None:
-        command = self.commands.get(case.target)
-        return command and f"{command} {_flag('only', _as_pattern(case.id))}"
+        """A case that passes stands for a common bias, which only all cases together show."""
+        if case.status == "pass":
+            return self.run_command(case.target, case.model)
+        command = self.parts.get(case.model or "", self).commands.get(case.target)
+        return command and f"{command} {_flag('only', _as_pattern(case.own_id))}"
+
+    def run_command(self, target: str | None, model: str | None = None) -> str | None:
+        """For the run's own choice of cases on that target, or on the first."""
+        part = self.parts.get(model or "", self)
+        command = part.commands.get(target or next(iter(part.commands), ""))
+        if not command or not part.config:
+            return None
+        only = (_flag("only", pattern) for pattern in part.config.only)
+        return " ".join((command, *only, *(_flag("tag", tag) for tag in part.config.tags)))
+
+    def further_command(self, case: CaseResult) -> str | None:
+        """The one that takes its diagnosis further."""
+        part, command = self.parts.get(case.model or "", self), self.repeat_command(case)
+        if not command or not part.config or not case.inquiry.tried:
+            return None
+        target = next(t for t in part.config.targets if t.label == case.target)
+        if case.inquiry.is_out_of_time:
+            return (
+                f"{command} --diagnosis-seconds {max(4 * part.config.diagnosis_seconds, 900):.0f}"
+            )
+        if case.module or (case.stage == "media" and case.inquiry.modules):
+            return f"{command} --reproducer"
+        is_blurred = target.dtype != "float32" and not target.declare and not case.stage
+        return f"{command} --dtype float32" if is_blurred else f"{command} --repeat 3"
 
 
 def describe(recording: Recording | None, policy: Policy) -> Context:
@@ -76,9 +114,16 @@ def describe(recording: Recording | None, policy: Policy) -> Context:
         ),
         None,
     )
-    commands = {t.label: " ".join(_command(config, t, policy)) for t in config.targets}
+    out = _flag("out", _another_folder(recording.path))
+    commands = {t.label: " ".join((*_command(config, t, policy), out)) for t in config.targets}
     revision = recording.header.model_identity or (reference.revision if reference else None)
-    return Context(config, revision, tuple(targets), reference, commands)
+    return Context(config, revision, tuple(targets), reference, commands, tested_in(recording))
+
+
+def _another_folder(recording: Path) -> str:
+    """One for a repeat, which must leave this run's reports as they are."""
+    names = ("repeat", *(f"repeat-{n}" for n in range(2, len(recording.absolute().parts) + 2)))
+    return f"{DEFAULT_OUT}/{next(n for n in names if n not in recording.absolute().parts)}"
 
 
 def _side(
@@ -93,14 +138,20 @@ def _command(config: Config, target: Target, policy: Policy) -> Iterator[str]:
     plain, default = Policy(), Config()
     flags = {
         "config": [config.file],
+        "only-model": [config.name],
         "target": [target.label] if config.file and len(config.targets) > 1 else [target.name],
         "model": [config.model] * (config.model != DEFAULT_MODEL),
         "revision": [config.revision],
+        "lora": [config.lora],
+        "prompt": config.prompts,
+        "sample": [config.sample],
+        "exclude": config.exclude,
         "target-model": [target.model],
         "engine": [target.engine_name] * (target.engine_name != DEFAULT_ENGINE),
         "device": [target.device],
         "dtype": [target.dtype],
         "declare": target.declare,
+        "lacks": target.lacks,
         "engine-python": [target.python],
         "engine-option": _options(target.options),
         "engine-env": _settings(target.env),
@@ -113,11 +164,14 @@ def _command(config: Config, target: Target, policy: Policy) -> Iterator[str]:
         "allow-host": config.allow_hosts,
         "repeat": [config.repeat] * (config.repeat > 1),
         "case-timeout": [config.case_timeout] * (config.case_timeout != default.case_timeout),
+        "load-timeout": [config.load_timeout] * (config.load_timeout != default.load_timeout),
+        "reference-gigabytes": [config.reference_gigabytes],
         "accept": policy.accept,
+        "known-failures": [policy.file],
         **{
             name.replace("_", "-"): [getattr(policy, name)]
             for name in vars(plain)
-            if name not in ("accept", "known_failures")
+            if name not in ("accept", "known_failures", "file")
             and getattr(policy, name) != getattr(plain, name)
         },
     }
@@ -127,6 +181,8 @@ def _command(config: Config, target: Target, policy: Policy) -> Iterator[str]:
         yield from (_flag(name, str(value)) for value in values if value is not None)
     if config.trust_remote_code:
         yield "--trust-remote-code"
+    if not config.embed_media:
+        yield "--no-media"
 
 
 def _options(options: Mapping[str, object]) -> list[str]:

@@ -18,14 +18,16 @@ def details(case: CaseResult, context: Context) -> str:
 
 
 def _lines(case: CaseResult, context: Context) -> Iterator[str]:
-    yield case.reason
-    if case.stage:
-        cause = f", cause {case.cause}" if case.cause else ""
-        yield f"Stage {case.stage}{cause}: {case.evidence}."
-    if case.ruled_out:
-        yield f"Ruled out: {', '.join(case.ruled_out)}."
+    """The first three say what is wrong, where to look, and how to repeat it."""
+    reason, *rest = case.reason.split("\n")
+    yield reason
+    yield from _where(case)
+    if command := context.repeat_command(case):
+        yield f"Repeat: {command}"
+    yield from rest
+    if case.prompt:
+        yield from ("", f"Prompt: {case.prompt!r}")
     if case.divergence:
-        yield ""
         yield from _divergence(case.divergence)
     if case.reference_text is not None:
         yield ""
@@ -33,16 +35,31 @@ def _lines(case: CaseResult, context: Context) -> Iterator[str]:
         yield f"Reference's answer: {shorten(repr(case.reference_text), _LONGEST_ANSWER)}"
     if case.log_tail:
         yield from ("", "The end of its log:", case.log_tail)
-    if command := context.repeat_command(case):
-        yield from ("", f"Repeat: {command}")
+    if case.inquiry.tried:
+        yield from ("", "What the diagnosis did:")
+        yield from (f"- {step}" for step in case.inquiry.tried)
+    if command := context.further_command(case):
+        yield f"Go further: {command}"
+
+
+def _where(case: CaseResult) -> Iterator[str]:
+    sentences = []
+    if case.stage:
+        cause = f", cause {case.cause}" if case.cause else ""
+        sentences.append(f"Stage {case.stage}{cause}: {case.evidence}.")
+    elif case.inquiry.tried:
+        sentences.append(f"No stage could be shown: {case.inquiry.modules or 'see below'}.")
+    elif case.log_tail:
+        sentences.append("Look at the end of its log, below. All of it is in logs/.")
+    if case.inquiry.change:
+        sentences.append(f"It conforms {case.inquiry.change}, and fails again when that is undone.")
+    yield from filter(None, [" ".join(sentences)])
 
 
 def _divergence(place: Divergence) -> Iterator[str]:
     before = place.text_before
     before = before if len(before) <= _TEXT_BEFORE else "…" + before[-_TEXT_BEFORE:]
     yield f"First bad step: {place.step}, " + (f"after {before!r}" if before else "at the start")
-    if place.error is not None and place.floor is not None:
-        yield f"Error there: {place.error:.3g}, noise floor {place.floor:.3g}"
     yield f"  {'target':<32}reference"
     for ours, theirs in itertools.zip_longest(place.target, place.reference):
         yield f"  {_candidate(ours):<32}{_candidate(theirs)}".rstrip()

@@ -1,5 +1,6 @@
 """The four reports in a run's folder."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from mm_conformance.errors import ConformanceError
@@ -8,7 +9,8 @@ from mm_conformance.judge.verdicts import Results
 from mm_conformance.own_files import refuse_to_overwrite
 from mm_conformance.policy import Policy
 from mm_conformance.recording.file import Recording
-from mm_conformance.reports.context import describe
+from mm_conformance.reports.context import Context, describe
+from mm_conformance.reports.html.data import Source, Sources
 from mm_conformance.reports.html.page import html_report
 from mm_conformance.reports.junit import junit
 from mm_conformance.reports.names import remove_reports
@@ -20,12 +22,23 @@ def write_reports(
     out: Path, results: Results, recording: Recording | None = None, policy: Policy | None = None
 ) -> None:
     policy = policy or Policy()
-    context = describe(recording, policy)
+    sources = {"": Source(recording, policy)} if recording else {}
+    _write(out, results, describe(recording, policy), sources)
+
+
+def write_joined_reports(
+    out: Path, results: Results, context: Context, recordings: Mapping[str, Recording]
+) -> None:
+    sources = {name: Source(each, each.header.config.policy) for name, each in recordings.items()}
+    _write(out, results, context, sources)
+
+
+def _write(out: Path, results: Results, context: Context, sources: Sources) -> None:
     try:
         refuse_to_overwrite(out)
         write_atomically(out / "junit.xml", junit(results, context))
         write_atomically(out / "summary.md", summary(results, context))
-        write_atomically(out / "report.html", html_report(results, context, recording, policy))
+        write_atomically(out / "report.html", html_report(results, context, sources))
         # Last, since this is the one that a program reads.
         write_atomically(out / "results.json", results_json(results, context))
     except OSError as error:

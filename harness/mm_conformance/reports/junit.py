@@ -1,6 +1,7 @@
 """junit.xml: a suite for each target, and one for what is wrong with the run as a whole."""
 
 import math
+import os
 from xml.etree import ElementTree
 
 import junit_xml
@@ -9,20 +10,28 @@ from mm_conformance.judge.verdicts import CaseResult, Problem, Results
 from mm_conformance.reports.context import Context
 from mm_conformance.reports.details import details
 from mm_conformance.reports.escape import one_line, visible
+from mm_conformance.reports.parity import parity_facts
 
 _COUNTS = ("tests", "failures", "errors")
 
 
 def junit(results: Results, context: Context) -> str:
-    properties = {one_line(title): one_line(side.description) for title, side in context.sides}
+    cautions = context.tested.cautions
     suites = [
         junit_xml.TestSuite(
             one_line(target),
             [_test_case(case, context) for case in results.cases if case.target == target],
-            properties=properties,
+            properties={
+                one_line(title): one_line(text)
+                for title, text in (*context.facts, *parity_facts(results, target))
+            },
             stdout=visible(
                 "\n".join(
-                    [*(f.text for f in results.findings if f.target == target), *results.notes]
+                    [
+                        *cautions,
+                        *(f.text for f in results.findings if f.target == target),
+                        *results.notes,
+                    ]
                 )
             ),
         )
@@ -31,7 +40,9 @@ def junit(results: Results, context: Context) -> str:
     # A reader that sees only this file must not find green where the run is not.
     stated = results.problems or [Problem("error", results.headline)] * (results.verdict == "error")
     if problems := [problem for problem in stated if _is_news(problem, results)]:
-        cases = [_problem_case(number, problem) for number, problem in enumerate(problems, 1)]
+        cases = [
+            _problem_case(number, problem, context) for number, problem in enumerate(problems, 1)
+        ]
         suites.append(junit_xml.TestSuite("the whole run", cases))
     return _tidied([suite.build_xml_doc() for suite in suites])
 
@@ -45,7 +56,10 @@ def _is_news(problem: Problem, results: Results) -> bool:
 
 def _test_case(case: CaseResult, context: Context) -> junit_xml.TestCase:
     seconds = case.timing.seconds if case.timing and math.isfinite(case.timing.seconds) else 0
-    test = junit_xml.TestCase(one_line(case.id), one_line(case.target), seconds)
+    # Without it, GitHub's publishing actions annotate any file that is named like the target.
+    # Jenkins' schema forbids it.
+    file = one_line(case.file or case.id) if os.environ.get("GITHUB_ACTIONS") else None
+    test = junit_xml.TestCase(one_line(case.id), one_line(case.target), seconds, file=file)
     message = one_line(case.reason)
     if case.status in ("fail", "xpass"):
         kind = one_line(case.cause or case.stage or "")
@@ -57,10 +71,12 @@ def _test_case(case: CaseResult, context: Context) -> junit_xml.TestCase:
     return test
 
 
-def _problem_case(number: int, problem: Problem) -> junit_xml.TestCase:
+def _problem_case(number: int, problem: Problem, context: Context) -> junit_xml.TestCase:
     test = junit_xml.TestCase(f"problem {number}", "mm-conformance", 0)
     add = test.add_failure_info if problem.verdict == "fail" else test.add_error_info
-    add(one_line(problem.text), visible(f"{problem.text}\n{problem.log_tail}".strip()))
+    command = context.run_command(problem.target, problem.model)
+    lines = problem.text, command and f"Repeat: {command}", problem.log_tail
+    add(one_line(problem.text), visible("\n".join(filter(None, lines))))
     return test
 
 

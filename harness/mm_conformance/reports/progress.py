@@ -55,8 +55,7 @@ class Progress:
         self._detail = ""
         if self._phase == "the reference":
             self._done, self._loading = self._done + 1, ""
-        noise = result.worst_noise
-        detail = result.reason or (f"{noise.ratio:.1f} times the floor" if noise else "")
+        detail = result.reason or str(result.figure or "")
         where = f" on {result.target}" if self.names_targets else ""
         line = f"{result.id}{where}  {detail}".rstrip()
         self.say(shorten(one_line(line), 400), label=result.status)

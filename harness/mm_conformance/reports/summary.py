@@ -6,6 +6,8 @@ from mm_conformance.judge.verdicts import CaseResult, Results
 from mm_conformance.reports.context import Context
 from mm_conformance.reports.details import BAD_STATUSES, details
 from mm_conformance.reports.escape import code_block, code_span, shorten
+from mm_conformance.reports.opening import opening, remarks
+from mm_conformance.reports.parity import parity_facts
 
 _TITLES = {"pass": "✅ conforms", "fail": "❌ does not conform", "error": "⚠️ could not be judged"}
 # Together well under the 1 MiB of a job summary.
@@ -16,13 +18,19 @@ _LONGEST = 8000
 
 def summary(results: Results, context: Context) -> str:
     bad = [case for case in results.cases if case.status in BAD_STATUSES and case.finished]
+    bad += results.biased
     is_partial = results.shard and results.verdict == "pass"
     title = "⏳ one shard, and no verdict yet" if is_partial else _TITLES[results.verdict]
-    blocks = [f"## mm-conformance: {title}", _span(results.headline)]
-    remarks = [*(p.text for p in results.problems), *(f.text for f in results.findings)]
-    blocks.append(_bullets(remarks, "findings"))
+    blocks = [f"## mm-conformance: {title}" + (f": {_span(results.reason)}" * bool(results.reason))]
+    if start := opening(results, context):
+        blocks.append(_span(start.where))
+        blocks.append(f"Repeat: {code_span(start.repeat)}" if start.repeat else "")
+    blocks.append(_span(results.headline.replace(f": {results.reason} (", " (")))
+    blocks += [f"⚠️ {_span(caution)}" for caution in context.tested.cautions[:20]]
+    blocks.append(_bullets([remark.text for remark in remarks(results)[1:]], "findings"))
     blocks += [code_block(p.log_tail) for p in results.problems[:5] if p.log_tail]
-    blocks.append("\n".join(f"- {_span(f'{t}: {s.description}')}" for t, s in context.sides[:50]))
+    facts = [*context.facts, *parity_facts(results)][:50]
+    blocks.append("\n".join(f"- {_span(f'{title}: {text}')}" for title, text in facts))
     if bad:
         shown = (_details(case, context) for case in _one_of_each_first(bad)[:_MOST_DETAILS])
         blocks += ["### What went wrong", "\n\n".join(_within(shown, len(bad), _DETAIL_BYTES))]
@@ -38,7 +46,7 @@ def summary(results: Results, context: Context) -> str:
 
 
 def _one_of_each_first(cases: list[CaseResult]) -> list[CaseResult]:
-    firsts = {(case.target, case.status, case.stage, case.cause): case for case in reversed(cases)}
+    firsts = {case.failure: case for case in reversed(cases)}
     leaders = set(map(id, firsts.values()))
     return sorted(cases, key=lambda case: id(case) not in leaders)
 
@@ -51,25 +59,24 @@ def _details(case: CaseResult, context: Context) -> str:
 def _table(results: Results) -> str:
     ordered = sorted(results.cases, key=lambda case: case.status not in BAD_STATUSES)
     head = [
-        "| Case | Target | Status | Error | Floor | Seconds | First token | Tokens/s | Reason |",
+        "| Case | Target | Status | Error / floor | Limit | Seconds | First token | Tokens/s "
+        "| Reason |",
         "| --- | --- | --- | --: | --: | --: | --: | --: | --- |",
     ]
     return "\n".join([*head, *_within(map(_row, ordered), len(ordered), _TABLE_BYTES)])
 
 
 def _row(case: CaseResult) -> str:
-    noise, timing = case.worst_noise, case.timing
-    numbers = [
-        *((noise.error, noise.floor) if noise else (None, None)),
-        *(
-            (timing.seconds, timing.first_token_seconds, timing.tokens_per_second)
-            if timing
-            else [None] * 3
-        ),
-    ]
+    figure, timing = case.figure, case.timing
+    numbers = (
+        (timing.seconds, timing.first_token_seconds, timing.tokens_per_second)
+        if timing
+        else (None,) * 3
+    )
     cells = [
         *(code_span(shorten(text, 200), in_table=True) for text in (case.id, case.target)),
         case.status,
+        *(figure.spelt if figure else ("", "")),
         *("" if number is None else f"{number:.3g}" for number in numbers),
         code_span(shorten(case.reason, 160), in_table=True) if case.reason else "",
     ]

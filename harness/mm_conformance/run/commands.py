@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from mm_conformance.cases.filling import as_recorded
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import shard
 from mm_conformance.config import SELF_REFERENCE, Config, Target
@@ -17,7 +18,8 @@ from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.judge.verdicts import Problem, Results
 from mm_conformance.recording.entries import TargetLoaded
 from mm_conformance.recording.file import Recording
-from mm_conformance.recording.manifest import Manifest, difference, of_embeddings, of_model
+from mm_conformance.recording.manifest import Manifest, difference, of_embeddings, of_lora, of_model
+from mm_conformance.recording.provenance import manifest_of
 from mm_conformance.redaction import redact
 from mm_conformance.reports.context import Context, describe
 from mm_conformance.reports.files import write_reports
@@ -27,13 +29,15 @@ from mm_conformance.run.identity import hub_commit
 from mm_conformance.run.investigate.investigation import investigate
 from mm_conformance.run.own_weights import discard_weights
 from mm_conformance.run.plan import Plan, make_plan
-from mm_conformance.run.record.recorder import record_target, sends_embeddings, target_queries
+from mm_conformance.run.record.recorder import record_target, target_queries
 from mm_conformance.run.score.cases import ScoringQueue
 from mm_conformance.run.score.forecast import foresee
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.score.relocation import cases_on_this_machine
+from mm_conformance.run.score.self_check import check_itself
 from mm_conformance.run.scoreboard import Scoreboard
 from mm_conformance.run.session import Session, may_overlap
+from mm_conformance.run.sizing import sized
 from mm_conformance.run.stopwatch import Stopwatch
 from mm_conformance.worker.client import WorkerError
 
@@ -54,9 +58,15 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Report
         with _starting_the_reference():
             with stopwatch.timing("reference"):
                 plan = _with_the_model(session, plan, reference, is_needed)
+                plan = replace(plan, cases=sized(session, reference, plan.cases))
+                if not is_needed:
+                    reference.release()
                 if is_needed:
                     foresee(session, reference, plan.cases)
+                    if check_itself(session, reference, plan.cases):
+                        reference.release()
             recording = beginning.begin(session, plan, reference if is_needed else None, resume)
+            plan = replace(plan, cases=[as_recorded(c, recording.case(c.id)) for c in plan.cases])
         with _partial_results(session, recording, problems, stopwatch, reference):
             with stopwatch.timing("reference"):
                 _prepare_embeddings(config, plan.cases, reference)
@@ -89,9 +99,15 @@ def score(session: Session, source: Recording) -> Reported:
                     f"--model: {config.model} is not the model that {source.path} was recorded "
                     "for. Give the same files."
                 )
+            if difference(manifest_of(source), of_lora(reference.lora_identity), "target"):
+                raise InputError(
+                    f"--lora: {source.path} was recorded with another adapter, or none. "
+                    "Give the same files."
+                )
             if is_needed:
                 with stopwatch.timing("reference"):
                     foresee(session, reference, cases)
+                    check_itself(session, reference, cases)
             scorer = reference if is_needed else None
             recording = beginning.for_scoring(session, source, cases, scorer)
         board = Scoreboard(session, recording)
@@ -179,10 +195,11 @@ def _with_the_model(
     header = plan.header
     assert header.manifest is not None
     identity: str | None
-    embeds = any(map(sends_embeddings, plan.cases))
+    embeds = any(case.sends("embeddings") for case in plan.cases)
     if is_needed or embeds:
         identity, _ = reference.identity, reference.code  # Before the target takes its time.
-        whole = header.manifest | (of_embeddings(reference.manifest) if embeds else Manifest())
+        whole = header.manifest | of_lora(reference.lora_identity)
+        whole |= of_embeddings(reference.manifest) if embeds else Manifest()
     else:
         files = session.model_files(session.config.model)
         whole, identity = header.manifest, files.identity if files else None
@@ -191,6 +208,7 @@ def _with_the_model(
         model_identity=identity,
         manifest=whole | of_model(identity),
         notes=(*session.notes, *header.notes),
+        commit=session.commit,
     )
     return replace(plan, header=header)
 
@@ -214,7 +232,7 @@ def _recorded_identity(recording: Recording) -> str | None:
 
 def _prepare_embeddings(config: Config, cases: Sequence[Case], reference: CachedReference) -> None:
     """Into the cache, before the target holds its device."""
-    wanting = list(filter(sends_embeddings, cases))
+    wanting = [case for case in cases if case.sends("embeddings")]
     for case in wanting:
         with suppress(WorkerError):  # It is recorded when the case's turn comes.
             target_queries(case, config.targets[0].engine_name, reference)
@@ -256,4 +274,4 @@ def _record_and_score(
 def overlaps(config: Config, cases: Sequence[Case]) -> bool:
     """Whether the reference works while the targets do."""
     # For embeddings the target's side needs the reference too, which serves one at a time.
-    return may_overlap(config) and not any(map(sends_embeddings, cases))
+    return may_overlap(config) and not any(case.sends("embeddings") for case in cases)

@@ -61,7 +61,11 @@ def mark_outdated(out: Path, why: str) -> None:
 
 def log_path(out: Path, name: str) -> Path:
     logs = _LOGS_BESIDE_THE_USERS if (out / _LOGS_BESIDE_THE_USERS).is_dir() else "logs"
-    return out / logs / f"{re.sub(r'[^A-Za-z0-9._-]+', '-', name)[:100]}.log"
+    return out / logs / f"{file_name(name)}.log"
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", text)[:100]
 
 
 @contextlib.contextmanager

@@ -15,7 +15,6 @@ from mm_conformance.recording.entries import FORMAT, Header
 from mm_conformance.redaction import masked
 from mm_conformance.run.dates import today
 from mm_conformance.run.identity import file_hash
-from mm_conformance.run.record.recorder import sends_embeddings
 from mm_conformance.version import VERSION
 from mm_conformance.worker.client import find_python
 from mm_conformance.worker.registry import find_adapter
@@ -32,10 +31,10 @@ def make_plan(config: Config) -> Plan:
     for target in config.targets:
         find_python(target.python, "engine")
     selection = load_selection(config)
-    cases = shard(selection.cases, config.shard)
+    cases = [_unless_it_lacks_a_lora(case, config) for case in shard(selection.cases, config.shard)]
     if config.reference == SELF_REFERENCE:
         for case in cases:
-            if not sends_embeddings(case):
+            if not case.sends_embeddings:
                 raise InputError(
                     f"{case.file or case.id}: asset: --reference self compares embeddings with raw "
                     'media. Give the asset "send": "embeddings", or leave the case out with --only.'
@@ -62,9 +61,14 @@ def make_plan(config: Config) -> Plan:
         | manifest.of_adapters(adapters_digest),
         date=today(),
         excluded=selection.excluded,
-        notes=selection.notes,
+        notes=(*selection.notes, *selection.samples),
     )
     return Plan(header, cases)
+
+
+def _unless_it_lacks_a_lora(case: Case, config: Config) -> Case:
+    is_lacking = not config.lora and any(request.lora for request in case.requests)
+    return replace(case, unfit="it needs an adapter, from --lora") if is_lacking else case
 
 
 def _adapter_source(target: Target) -> list[str]:

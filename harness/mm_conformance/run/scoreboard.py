@@ -1,5 +1,6 @@
 """Judges each case as soon as it is scored, for the terminal and for the diagnosis."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from mm_conformance.cases.model import Case
@@ -7,6 +8,7 @@ from mm_conformance.cases.queries import load_media
 from mm_conformance.config import Target
 from mm_conformance.judge.case import judge_case
 from mm_conformance.judge.subject import subject_of
+from mm_conformance.judge.verdicts import CaseResult
 from mm_conformance.media.previews import preview
 from mm_conformance.recording.entries import Preview, preview_key
 from mm_conformance.recording.file import Recording
@@ -17,15 +19,14 @@ from mm_conformance.run.session import Session
 class Scoreboard:
     session: Session
     recording: Recording
-    failed: set[tuple[str, str]] = field(default_factory=set)
-    """Targets and ids of the failing cases."""
+    results: defaultdict[str, list[CaseResult]] = field(default_factory=lambda: defaultdict(list))
+    """By target."""
     count: int = 0
 
     def enter(self, case: Case, target: Target) -> None:
         subject = subject_of(self.recording, self.session.config.policy, target)
         result = judge_case(case, self.recording.entries_of(case.id), subject)
-        if result.status == "fail":
-            self.failed.add((target.label, case.id))
+        self.results[target.label].append(result)
         if result.status != "skip" and self.session.config.embed_media:
             self._add_previews(case)
         self.count += 1
@@ -37,4 +38,4 @@ class Scoreboard:
                 key = preview_key(asset, request.resize_factor)
                 if not self.recording.has_preview(key):
                     media = load_media(asset, request.resize_factor)
-                    self.recording.append(Preview(key, preview(media)))
+                    self.recording.append(Preview(key, *preview(media)))

@@ -66,7 +66,8 @@ class Launch:
     """`engine` or `reference`, as in the flag that names the interpreter."""
     python: str | None
     log: Path
-    env: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, str | None] = field(default_factory=dict)
+    """None unsets a variable."""
     secrets: tuple[str, ...] = ()
     on_wait: Callable[[Path], None] = lambda _: None
     """Called with the log, a few times a second, while a call takes its time."""
@@ -86,14 +87,29 @@ def find_python(python: str | None, role: str) -> str:
     return found
 
 
-def _environment(launch: Launch) -> dict[str, str]:
-    given = {**os.environ, **launch.env}
+def _environment(launch: Launch, python: str) -> dict[str, str]:
+    given = {
+        name: value for name, value in {**os.environ, **launch.env}.items() if value is not None
+    }
+    if launch.role == "reference" and "LD_LIBRARY_PATH" in given:
+        given["LD_LIBRARY_PATH"] = _without_other_torches(given["LD_LIBRARY_PATH"], python)
     return {
         **_DEFAULT_ENV,
         **spin_variables(given, works_alone=launch.works_alone),
         **(_REUSED_MEMORY if launch.role == "reference" else {}),
         **given,
     }
+
+
+def _without_other_torches(library_path: str, python: str) -> str:
+    """NVIDIA's images list their own torch there, which would win over this interpreter's."""
+    home = Path(python).absolute().parent
+    home = home.parent if home.name == "bin" else home
+    return ":".join(
+        folder
+        for folder in library_path.split(":")
+        if Path(folder).is_relative_to(home) or not os.access(Path(folder, "libc10.so"), os.F_OK)
+    )
 
 
 class Worker:
@@ -122,7 +138,7 @@ class Worker:
             os.close(descriptor)
         order = {
             "command": [self._python, str(_FOLDER / "boot.py"), *map(str, descriptors)],
-            "env": _environment(launch),
+            "env": _environment(launch, self._python),
             "fds": descriptors,
             "log": str(launch.log),
             "secrets": launch.secrets,

@@ -66,6 +66,19 @@ def loaded_files() -> dict[str, str]:
     return {name: file for name, file in files.items() if file and Path(file).is_file()}
 
 
+def imported_paths(also: Iterable[str]) -> dict[str, str]:
+    """The folder or file of each library that has been imported, and of `also`. Imports nothing."""
+    ignored = {*sys.stdlib_module_names, *_BYSTANDERS, _OWN}
+    names = {name for name in list(sys.modules) if "." not in name and name[:1] != "_"}
+    found = {}
+    for name in sorted({*names, *also} - ignored):
+        top, _, part = name.partition(".")
+        for root in reversed(_roots(top)):
+            if not part or ((root / part).is_dir() and not (root / "__init__.py").exists()):
+                found[name] = str((root / part).absolute())
+    return found
+
+
 def is_installed(name: str) -> bool:
     return all({"site-packages", "dist-packages"} & set(root.parts) for root in _roots(name))
 

@@ -5,10 +5,12 @@ import errno
 import functools
 import importlib
 import resource
+import sys
 import time
 import traceback
 import zipfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +18,18 @@ import numpy as np
 
 from mm_conformance.protocol import commands
 from mm_conformance.protocol.commands import Command, Computed
-from mm_conformance.protocol.engine import Refusal, SetupError
-from mm_conformance.protocol.reference import TooLongError
+from mm_conformance.protocol.engine import Refusal, SetupError, versions_of
+from mm_conformance.protocol.query import Query
+from mm_conformance.protocol.reference import UnfitError
 from mm_conformance.worker.adapters import make_importable
-from mm_conformance.worker.code import loaded_code, loaded_files, reference_code
+from mm_conformance.worker.code import imported_paths, loaded_code, loaded_files, reference_code
 from mm_conformance.worker.reads import settings_files, watching
 from mm_conformance.worker.spinning import spin_longer_if_undisturbed
 
 _REFERENCE_LIBRARIES = (
     *("torch", "torchvision", "transformers", "tokenizers", "ibm-fms", "fms"),
     *("numpy", "pillow", "jinja2", "num2words", "compressed-tensors", "bitsandbytes"),
+    *("torchaudio", "mistral-common"),
 )
 
 
@@ -40,6 +44,8 @@ class Host:
         match command:
             case commands.HubCommit(model, revision):
                 return _hub_commit(model, revision)
+            case commands.Snapshot(model, revision):
+                return _snapshot(model, revision)
             case commands.Load(named, setup):
                 self._adapter = adapter = None  # Frees its memory for the next.
                 with watching() as opened:
@@ -49,23 +55,37 @@ class Host:
                 is_own = named.module.startswith("mm_conformance.")
                 beside = None if is_own else named.location
                 self._settings_files = settings_files(opened, beside, setup.options)
-                return self._adapter.info
+                return _with_its_torchvision(self._adapter.info)
             case commands.Foresee(named, setup, queries):
                 kind = _class_of(named)
                 with _naming(setup.model):
                     return kind.forecast(setup, queries)
+            case commands.Measure(named, setup, queries, sample):
+                kind = _class_of(named)
+                with _naming(setup.model):
+                    return kind.measure(setup, queries, sample)
             case commands.ReferenceCode(named):
                 make_importable(named.module, named.location)
                 code = reference_code(named.module, _REFERENCE_LIBRARIES)
                 return {**code, "the class": named.attribute}
             case commands.EngineCode(named):
                 return loaded_code(named.module, adapter.info.versions)
+            case commands.Imported(also):
+                return imported_paths(also)
             case commands.FilesRead(with_modules):
                 return self._settings_files | (loaded_files() if with_modules else {})
             case commands.Generate(queries):
                 started = time.perf_counter()
                 answers = adapter.generate(list(queries))
                 return {"answers": answers, "seconds": time.perf_counter() - started}
+            case commands.Trace(query, folder, inside):
+                return _trace(adapter, query, folder, inside)
+            case commands.ProfileLayers(traced, seconds):
+                if not hasattr(adapter, "profile"):
+                    raise Refusal("only the transformers reference compares modules")
+                return adapter.profile(traced, seconds)
+            case commands.BlameModule(traced, seconds, reproducer):
+                return adapter.blame(traced, seconds, reproducer)
             case commands.SaveWeights(path):
                 return _save_weights(adapter, path)
             case commands.Facts():
@@ -76,6 +96,9 @@ class Host:
                 return adapter.prompt_ids(query)
             case commands.CheckMedia(query):
                 getattr(adapter, "check", lambda _: None)(query)
+            case commands.CheckItself(query):
+                adapter.check_itself(query)
+                return _peak_megabytes()
             case commands.Embed(query):
                 return adapter.embed(query)
             case commands.Score():
@@ -88,7 +111,7 @@ class Host:
 def describe_error(error: Exception, *, loading: bool) -> tuple[str, str]:
     if isinstance(error, SetupError):
         return "usage", str(error)
-    if isinstance(error, TooLongError):
+    if isinstance(error, UnfitError):
         return "input", str(error)
     if loading and isinstance(error, ModuleNotFoundError):
         return "missing", (error.name or "").partition(".")[0] or str(error)
@@ -97,6 +120,12 @@ def describe_error(error: Exception, *, loading: bool) -> tuple[str, str]:
     # This is how most libraries reject an input.
     rejected = isinstance(error, ValueError | NotImplementedError) and not loading
     return "refusal" if rejected else "crash", f"{type(error).__name__}: {error}"
+
+
+def _with_its_torchvision(info: Any) -> Any:
+    if getattr(info, "resizer", None) != "torchvision":
+        return info
+    return replace(info, versions=info.versions | (versions_of("torchvision") | info.versions))
 
 
 def _hub_commit(model: str, revision: str | None) -> str:
@@ -110,6 +139,15 @@ def _hub_commit(model: str, revision: str | None) -> str:
             f"{model} is no folder, and the Hugging Face hub does not give it ({problem}). "
             "Check the name, the revision, the network and HF_TOKEN."
         ) from error
+
+
+def _snapshot(model: str, revision: str | None) -> str:
+    if Path(model).is_dir():
+        return model
+    from huggingface_hub import snapshot_download
+
+    kinds = [f"*.{kind}" for kind in ("json", "txt", "jinja", "model", "py", "safetensors")]
+    return str(snapshot_download(model, revision=revision, allow_patterns=kinds))
 
 
 def _class_of(adapter: commands.Adapter) -> Any:
@@ -132,6 +170,17 @@ def _naming(model: str) -> Iterator[None]:
         raise SetupError(
             f"{model} cannot be loaded: {problem} Check the model's name or folder."
         ) from error
+
+
+def _trace(adapter: Any, query: Query, folder: str, inside: tuple[str, ...]) -> Any:
+    if hasattr(adapter, "trace_modules"):
+        return adapter.trace_modules(query, folder, inside)
+    if "torch" not in sys.modules:
+        raise Refusal("the engine hands over no torch.nn.Module")
+    from mm_conformance.worker.tracing import model_of, tracing
+
+    with tracing(model_of(adapter), Path(folder), inside):
+        return adapter.generate([query])[0]
 
 
 def _save_weights(adapter: Any, path: str) -> int:
@@ -167,5 +216,8 @@ def _score(adapter: Any, command: commands.Score) -> Iterator[Computed]:
             yield Computed(index, None, kind, message)
         else:
             kept[index] = scored.ids
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000
-            yield Computed(index, scored, peak_megabytes=peak)
+            yield Computed(index, scored, peak_megabytes=_peak_megabytes())
+
+
+def _peak_megabytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000

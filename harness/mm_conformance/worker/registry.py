@@ -21,11 +21,16 @@ def find_adapter(name: str, role: Role) -> Adapter:
     """`name` is an entry point, `module:Class` or `file.py:Class`."""
     known = installed(role)
     module, _, attribute = known.get(name, name).rpartition(":")
+    if name.rstrip(":").endswith(".py"):
+        raise InputError(f"--{role}: name the class too, as in {name.rstrip(':')}:MyClass.")
     if not module or not attribute:
         raise InputError(f"--{role}: {name!r} is unknown. {suggest(name, known)}")
     if module.endswith(".py"):
         if not Path(module).is_file():
-            raise InputError(f"--{role}: there is no file {module}. Check the path.")
+            raise InputError(
+                f"--{role}: there is no file {module}. Check the path, or write it as "
+                "docs/plugins.md shows."
+            )
         return Adapter(f"_adapter_{Path(module).stem}", attribute, str(Path(module).resolve()))
     try:
         spec = importlib.util.find_spec(module.partition(".")[0])

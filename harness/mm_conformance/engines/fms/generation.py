@@ -59,4 +59,4 @@ def generate(model: Any, prompter: Prompter, queries: Sequence[Query], top_k: in
             post_iteration_hook=record,
             extra_kwargs={**padding, "last_n_tokens": 1},
         )
-    return [transcript.answer() for transcript in transcripts]
+    return [transcript.answer(batched=len(transcripts) > 1) for transcript in transcripts]

@@ -17,6 +17,7 @@ _CPU = f"CPU{_SUFFIX}"
 _DEVICES = {"tensorrt": "cuda", "nvtensorrtrtx": "cuda", "migraphx": "rocm", "cann": "npu"}
 # Every provider leaves shape arithmetic to the CPU. These operators are the model itself.
 _HEAVY = ("MatMul", "Gemm", "Conv", "Attention")
+_FROM_MEMORY = "add_external_initializers_from_files_in_memory"
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
 
@@ -93,6 +94,10 @@ def _open(path: Path, provider: Provider, options: Any) -> Any:
     elif provider.name != _CPU and not provider.shares_with_cpu:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     providers = [(provider.name, provider.options)]
+    # It reads these while the session is made, and keeps no reference to them.
+    if weights := _linked_weights(path, options):
+        sizes = [len(each) for each in weights.values()]
+        getattr(options, _FROM_MEMORY)(list(weights), list(weights.values()), sizes)
     try:
         session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=0)
     except Exception as error:  # Its errors share no base class.
@@ -107,6 +112,17 @@ def _open(path: Path, provider: Provider, options: Any) -> Any:
         )
     session.disable_fallback()
     return session
+
+
+def _linked_weights(path: Path, options: Any) -> dict[str, Array]:
+    """External weights that are links, as in the hub's cache, which it would refuse to follow."""
+    links = (file for file in path.parent.glob(f"{path.name}?*") if file.is_symlink())
+    # A release that takes no weights from memory follows links.
+    return {
+        file.name: np.memmap(file, mode="r")
+        for file in links
+        if hasattr(options, _FROM_MEMORY) and file.stat().st_size
+    }
 
 
 def _left_to_cpu(graph: Graph, provider: Provider) -> list[str]:

@@ -149,8 +149,8 @@ class OnnxRuntimeEngine:
 
 def _provider(setup: Setup, options: Options) -> Provider:
     kind, _, index = (setup.device or "cpu").partition(":")
-    return Provider(
-        find_provider(options.provider, DEVICE_NAMES.get(kind, kind)),
-        ({"device_id": index} if index else {}) | options.provider_options,
-        options.allow_cpu_fallback,
-    )
+    name = find_provider(options.provider, DEVICE_NAMES.get(kind, kind))
+    settings: dict[str, Any] = {"device_id": index} if index else {}
+    if name == "CUDAExecutionProvider":
+        settings["use_tf32"] = int(setup.precision.tf32)
+    return Provider(name, settings | options.provider_options, options.allow_cpu_fallback)

@@ -21,11 +21,20 @@ _PLAIN_GREEDY = {
     # vLLM and SGLang would take this from the model's generation config.
     "repetition_penalty": 1,
 }
+DIALECTS: dict[str, dict[str, Any]] = {
+    # It tells ids only when it does not stream.
+    "sglang": {"stream": False, "return_meta_info": True},
+    # It then shows the tools to the model, and needs no parser for the calls.
+    "vllm": {"tool_choice": "none"},
+}
+"""By the owner that a server gives its models."""
 
 
 def chat_body(query: Query, prompter: Prompter, top_k: int) -> dict[str, Any]:
     if query.template is not None or query.answer_start:
         raise Refusal("a chat endpoint applies its own template, and takes no `prompt_template`")
+    if query.placeholder is not None and query.media:
+        raise Refusal("a chat endpoint writes its own placeholders, and takes no `placeholder`")
     body = {
         "messages": [_message(message, query) for message in query.messages],
         "max_tokens": query.max_tokens,
@@ -40,6 +49,8 @@ def chat_body(query: Query, prompter: Prompter, top_k: int) -> dict[str, Any]:
         "return_token_ids": True,
         "return_tokens_as_token_ids": True,
         "mm_processor_kwargs": prompter.options(query) or None,
+        "chat_template_kwargs": query.chat_template_kwargs or None,
+        "tools": list(query.tools) or None,
     }
     if clips := query.media_of("video"):
         if any(timing(clip) != timing(clips[0]) for clip in clips):
@@ -52,9 +63,8 @@ def transcription_fields(query: Query, token_limit: int) -> dict[str, Any]:
     if query.template is not None or query.answer_start or query.ignore_eos:
         raise Refusal("a transcription endpoint takes no `prompt_template` and no `ignore_eos`")
     if len(query.media) != 1:
-        raise Refusal("a transcription endpoint takes exactly one sound a request")
-    # English, as in the reference's prompt.
-    return {"language": "en", "max_completion_tokens": token_limit, **_PLAIN_GREEDY}
+        raise Refusal("a transcription endpoint takes exactly one audio clip a request")
+    return {"max_completion_tokens": token_limit, **_PLAIN_GREEDY}
 
 
 def form(fields: dict[str, Any], sound: Media) -> tuple[bytes, str]:
@@ -72,12 +82,16 @@ def form(fields: dict[str, Any], sound: Media) -> tuple[bytes, str]:
 
 def _message(message: Message, query: Query) -> dict[str, Any]:
     if all(isinstance(part, str) for part in message.parts):
-        return {"role": message.role, "content": "".join(map(str, message.parts))}
+        return {
+            "role": message.role,
+            "content": "".join(map(str, message.parts)),
+            **message.details,
+        }
     content = [
         {"type": "text", "text": part} if isinstance(part, str) else _part(query.media[part])
         for part in message.parts
     ]
-    return {"role": message.role, "content": content}
+    return {"role": message.role, "content": content, **message.details}
 
 
 def _part(item: Media) -> dict[str, Any]:

@@ -45,9 +45,10 @@ class Client:
         if not (self.key.isascii() and self.key.isprintable()):
             raise SetupError("the API key has characters that no header can hold. Check it.")
 
-    def models(self) -> list[str]:
+    def models(self) -> dict[str, str]:
+        """With the owner of each, as which most servers name themselves."""
         (listing,) = self._call("models", None, {}, _PROBE_SECONDS)
-        return [str(entry["id"]) for entry in listing.get("data") or ()]
+        return {str(each["id"]): str(each.get("owned_by")) for each in listing.get("data") or ()}
 
     def post(self, path: str, body: bytes, content_type: str) -> Iterator[dict[str, Any]]:
         """The answer's events as they come, or the whole answer as one."""

@@ -24,6 +24,8 @@ class Reply:
     prompt_ids: tuple[int, ...] | None = None
     usage: dict[str, Any] = field(default_factory=dict)
     first_token_seconds: float | None = None
+    is_parsed: bool = False
+    """The server has taken reasoning or calls out of the text."""
 
 
 class Vocabulary:
@@ -64,9 +66,13 @@ def collect(events: Iterable[dict[str, Any]]) -> Reply:
         for choice in event.get("choices") or ():
             if ids := event.get("prompt_token_ids") or choice.get("prompt_token_ids"):
                 reply.prompt_ids = tuple(ids)
-            reply.text += (choice.get("delta") or choice.get("message") or {}).get("content") or ""
-            reply.steps += (choice.get("logprobs") or {}).get("content") or ()
-            reply.token_ids += choice.get("token_ids") or ()
+            said = choice.get("delta") or choice.get("message") or {}
+            reply.text += said.get("content") or ""
+            reply.is_parsed |= any(map(said.get, ("reasoning", "reasoning_content", "tool_calls")))
+            reply.steps += (
+                _sglangs_steps(choice) or (choice.get("logprobs") or {}).get("content") or ()
+            )
+            reply.token_ids += choice.get("token_ids") or choice.get("response_token_ids") or ()
             reply.stop = choice.get("finish_reason") or reply.stop
             has_begun = reply.text or reply.steps or reply.token_ids
             if "delta" in choice and has_begun and reply.first_token_seconds is None:
@@ -79,7 +85,7 @@ def chat_answer(reply: Reply, vocabulary: Vocabulary, top_k: int) -> Answer:
     known = [token for token in chosen if token is not None]
     tokens = reply.token_ids or (known if known == chosen else [])
     has_steps = len(tokens) == len(reply.steps)
-    if not tokens or not (reply.token_ids or _adds_up(tokens, reply)):
+    if is_from_text := not tokens or not (reply.token_ids or _adds_up(tokens, reply)):
         tokens, has_steps = vocabulary.encode(reply.text), False
         if not _adds_up(tokens, reply):
             raise Refusal(
@@ -91,12 +97,13 @@ def chat_answer(reply: Reply, vocabulary: Vocabulary, top_k: int) -> Answer:
     table = np.array([row[:width] for row in rows if width], float).reshape(-1, width or 1, 2)
     return Answer(
         tuple(tokens),
-        reply.stop,
+        _stop(reply),
         reply.prompt_ids,
         table[:, :width, 0].astype(np.int64),
         table[:, :width, 1],
         reply.first_token_seconds,
         prompt_length=reply.usage.get("prompt_tokens"),
+        text=None if is_from_text or reply.is_parsed else reply.text,
     )
 
 
@@ -107,10 +114,24 @@ def transcription_answer(text: str, query: Query, vocabulary: Vocabulary) -> Ans
     return Answer(tuple(tokens[: query.max_tokens]), stop)
 
 
+def _sglangs_steps(choice: dict[str, Any]) -> list[dict[str, Any]]:
+    """Its `logprobs` have only text. These have each token as (logprob, id, text)."""
+    meta = choice.get("meta_info") or {}
+    chosen, tops = meta.get("output_token_logprobs") or (), meta.get("output_top_logprobs") or ()
+    return [
+        {"id": token[1], "top_logprobs": [{"logprob": t[0], "id": t[1]} for t in top or ()]}
+        for token, top in zip(chosen, tops, strict=False)
+    ]
+
+
+def _stop(reply: Reply) -> str | None:
+    return "stop" if reply.stop == "tool_calls" else reply.stop
+
+
 def _adds_up(tokens: list[int], reply: Reply) -> bool:
     """A server may count an end token that it does not show."""
     unseen = reply.usage.get("completion_tokens", len(tokens)) - len(tokens)
-    return bool(unseen == 0 or (unseen == 1 and reply.stop == "stop"))
+    return bool(unseen == 0 or (unseen == 1 and _stop(reply) == "stop"))
 
 
 def _candidates(step: dict[str, Any], vocabulary: Vocabulary) -> list[tuple[int, float]]:

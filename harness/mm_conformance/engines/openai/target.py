@@ -10,6 +10,7 @@ from typing import Any
 from mm_conformance.engines.openai import bodies, replies, server
 from mm_conformance.engines.openai.client import Client, ServerError
 from mm_conformance.engines.ports import LOOPBACK, free_port
+from mm_conformance.families.options import speech
 from mm_conformance.families.prompting import Prompter
 from mm_conformance.protocol.engine import (
     UNKNOWN,
@@ -50,16 +51,18 @@ class OpenAiEngine:
         self._top_k, self._prompter = min(setup.top_k, _MOST_LOGPROBS), Prompter(setup)
         self._vocabulary = replies.Vocabulary(self._prompter.tokenizer)
         self._server = options.command and server.start(options.command, port, self._client)
-        self._model = self._served_model(setup)
+        self._model, owner = self._served_model(setup)
+        self._dialect = bodies.DIALECTS.get(owner, {})
         self.info = EngineInfo(
             device=UNKNOWN,
             dtype=UNKNOWN,
             decodes=("image", "audio"),
+            fixed=("base_url", "command", "served_model"),
             notes=(f"A server does not tell its dtype. It was held to {setup.dtype}.",),
         )
 
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
-        answer = self._transcribe if self._prompter.is_encoder_decoder else self._chat
+        answer = self._transcribe if self._prompter.transcribes else self._chat
         with ThreadPoolExecutor(len(queries)) as pool:
             return list(pool.map(answer, queries))
 
@@ -68,25 +71,34 @@ class OpenAiEngine:
             server.stop(self._server)
 
     def _chat(self, query: Query) -> Answer:
-        body = self._completed(bodies.chat_body(query, self._prompter, self._top_k))
+        body = self._completed(bodies.chat_body(query, self._prompter, self._top_k) | self._dialect)
         if not body.get("stream"):
             body.pop("stream_options", None)
+        if not query.tools:
+            body.pop("tool_choice", None)
         events = self._client.post(
             "chat/completions", json.dumps(body).encode(), "application/json"
         )
-        return replies.chat_answer(replies.collect(events), self._vocabulary, self._top_k)
+        reply = replies.collect(events)
+        # A parser holds back what could become a call, so the text need not be whole.
+        reply.is_parsed |= bool(query.tools) and body.get("tool_choice") != "none"
+        return replies.chat_answer(reply, self._vocabulary, self._top_k)
 
     def _transcribe(self, query: Query) -> Answer:
+        asked = speech(query, self._prompter.tokenizer)
         fields = bodies.transcription_fields(query, query.max_tokens + _SPARE_TOKENS)
+        fields["language"] = asked["language"]
+        path = "audio/translations" if asked["task"] == "translate" else "audio/transcriptions"
         body, content_type = bodies.form(self._completed(fields), query.media[0])
-        (reply,) = self._client.post("audio/transcriptions", body, content_type)
+        (reply,) = self._client.post(path, body, content_type)
         return replies.transcription_answer(reply["text"], query, self._vocabulary)
 
     def _completed(self, body: dict[str, Any]) -> dict[str, Any]:
         fields = {"model": self._model, **body, **self._options.extra_body}
         return {name: value for name, value in fields.items() if value is not None}
 
-    def _served_model(self, setup: Setup) -> str:
+    def _served_model(self, setup: Setup) -> tuple[str, str]:
+        """Its name and its owner."""
         asked = self._options.served_model
         try:
             served = self._client.models()
@@ -94,13 +106,13 @@ class OpenAiEngine:
             if error.status in (401, 403):
                 raise SetupError(f"{error} Set OPENAI_API_KEY to the server's key.") from None
             if error.status == 404 and asked:
-                return asked
+                return asked, ""
             raise SetupError(f"{error}. Check base_url, and that the server is running.") from None
-        if (asked or setup.model) in served:
-            return asked or setup.model
+        if (name := asked or setup.model) in served:
+            return name, served[name]
         if len(served) == 1 and not asked:
-            return served[0]
+            return served.popitem()
         raise SetupError(
             f"the server has no model {asked or setup.model}. Give the option served_model one "
-            f"of: {', '.join(served[:10])}."
+            f"of: {', '.join(list(served)[:10])}."
         )

@@ -9,6 +9,7 @@ from QEfficient.generation import cloud_infer
 from QEfficient.generation.text_generation_inference import get_compilation_dims
 
 from mm_conformance.codec import Array
+from mm_conformance.engines.qefficient.fitting import fitted
 from mm_conformance.engines.qefficient.options import Options
 from mm_conformance.engines.qefficient.program import Program, Shapes
 from mm_conformance.protocol.engine import UNKNOWN, SetupError
@@ -90,6 +91,8 @@ class _Session:
             other.deactivate()
         self._session.activate()
         feed = {n: np.asarray(v, self._dtype(n)) for n, v in values.items() if n in self.inputs}
+        if "pixel_values" in feed:
+            feed["pixel_values"] = fitted(feed["pixel_values"], self.shapes_of("pixel_values"))
         self._session.skip_buffers([name for name in self._retained_inputs if name not in feed])
         if "input_ids" in feed:
             rows, vocabulary = len(values["num_logits_to_keep"]), self.shapes_of("logits")[0][-1]

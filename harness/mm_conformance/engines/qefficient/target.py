@@ -68,7 +68,8 @@ class QEfficientEngine:
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
         requests = [self._request(query) for query in queries]
         decode(self._program, requests)
-        return [request.transcript.answer() for request in requests]
+        batched = len(requests) > 1 and (self._program.shapes.slots or 1) > 1
+        return [request.transcript.answer(batched=batched) for request in requests]
 
     def close(self) -> None:
         self._scratch.cleanup()

@@ -17,7 +17,7 @@ const logprob = (thousandths) => (thousandths === null ? "not finite" : (thousan
 function legend() {
   const labels = [`up to ${LEVELS[0]}×`, `up to ${LEVELS[1]}×`, "more"];
   const samples = labels.map((label, level) => element("span", { class: `token level-${level}` }, label));
-  return element("span", { class: "legend" }, "Error over the noise floor: ", samples);
+  return element("span", { class: "legend" }, "Error over the noise floor: ", samples, "▸ first bad step, ▲ worst step");
 }
 
 function candidates(answer, step) {
@@ -46,7 +46,7 @@ function candidates(answer, step) {
   let caption = `Step ${step}: `;
   if (chosen === undefined) caption += "the answer has ended";
   else if (!Number.isFinite(ratio)) caption += `the ${answer.measure} is not finite`;
-  else caption += `${answer.measure} ${answer.errors[step]}, ${times(ratio)} the floor`;
+  else caption += `${answer.measure} ${times(ratio)} the floor`;
   const titles = ["Target", "logprob", "off by", "Reference", "logprob"];
   const title = (text, n) => element("th", { scope: "col", class: n % 3 ? "number" : "" }, text);
   const row = (id, rank) =>
@@ -60,25 +60,53 @@ function candidates(answer, step) {
   );
 }
 
-function answerView(answer, peers) {
+function firstFlaw(answer) {
   const flawed = answer.flaws.map(([step]) => step).filter((step) => step !== null);
+  return flawed.length ? Math.min(...flawed) : null;
+}
+
+function worstStep(answer) {
+  return answer.tokens.reduce((worst, _, step) => (ratioAt(answer, step) > ratioAt(answer, worst) ? step : worst), 0);
+}
+
+// The targets' answers to one request, all at the same step. One that has no answer gets no view.
+function answerViews(answers) {
+  const peers = answers.filter(Boolean);
+  const views = answers.map((answer) => answer && answerView(answer, peers, chooseAll));
+  function chooseAll(step) {
+    for (const view of views) view?.choose(step);
+  }
+  const flaws = peers.map(firstFlaw).filter((step) => step !== null);
+  const height = (answer) => ratioAt(answer, worstStep(answer)) || 0;
+  const starkest = peers.reduce((a, b) => (height(b) > height(a) ? b : a), peers[0]);
+  if (starkest) chooseAll(flaws.length ? Math.min(...flaws) : worstStep(starkest));
+  return views.map((view) => view?.node);
+}
+
+function answerView(answer, peers, chooseAll) {
   const pieces = answer.tokens.map((id) => spelt(answer.pieces[id]));
-  if (flawed.includes(pieces.length) || !pieces.length) pieces.push("(end)");
-  const first = flawed.length ? Math.min(...flawed) : null;
+  if (answer.flaws.some(([step]) => step === pieces.length) || !pieces.length) pieces.push("(end)");
+  const marks = [
+    [firstFlaw(answer), "first-flaw", "the first bad one"],
+    [answer.tokens.length ? worstStep(answer) : null, "worst", "the worst"],
+  ];
+  const marksAt = (step, part) => marks.filter(([at]) => at === step).map((mark) => mark[part]);
   const panel = element("div", { class: "candidates", "aria-live": "polite" });
-  const chart = answer.tokens.length ? plot(answer, peers, choose) : null;
+  const chart = answer.tokens.length ? plot(answer, peers, chooseAll) : null;
   const buttons = pieces.map((piece, step) =>
     element(
       "button",
       {
         type: "button",
-        class: `token level-${levelOf(answer, step)}${step === first ? " first-flaw" : ""}`,
-        title: `Step ${step}${step === first ? ", the first bad one" : ""}`,
+        class: ["token", `level-${levelOf(answer, step)}`, ...marksAt(step, 1)].join(" "),
+        title: [`Step ${step}`, ...marksAt(step, 2)].join(", "),
         tabindex: -1,
-        click: () => choose(step),
+        click: () => chooseAll(step),
         keydown(event) {
           const to = moved(event, step, pieces.length, "ArrowLeft", "ArrowRight");
-          if (to !== undefined) choose(to).focus();
+          if (to === undefined) return;
+          chooseAll(to);
+          buttons[to].focus();
         },
       },
       piece,
@@ -89,20 +117,18 @@ function answerView(answer, peers) {
   function choose(step) {
     current?.removeAttribute("aria-current");
     current?.setAttribute("tabindex", -1);
-    current = filled(buttons[step], { "aria-current": "true", tabindex: 0 }, []);
-    panel.replaceChildren(candidates(answer, step));
+    current = filled(buttons[Math.min(step, buttons.length - 1)], { tabindex: 0 }, []);
+    if (step < buttons.length) current.setAttribute("aria-current", "true");
+    const isOver = step > answer.tokens.length;
+    panel.replaceChildren(isOver ? element("p", {}, `Step ${step}: the answer has ended`) : candidates(answer, step));
     chart?.mark(step);
-    return current;
   }
 
-  const worse = (worst, _, step) => (ratioAt(answer, step) > ratioAt(answer, worst) ? step : worst);
-  choose(first ?? answer.tokens.reduce(worse, 0));
-  const whole = answer.error === null ? "" : `Error ${answer.error}, noise floor ${answer.floor}`;
-  return element(
+  const node = element(
     "div",
     { class: "answer" },
     element("div", { class: "tokens", role: "group", "aria-label": "The answer's tokens" }, buttons),
-    element("p", { class: "aside split" }, legend(), element("span", {}, whole)),
+    element("p", { class: "aside split" }, legend(), element("span", {}, answer.figure)),
     element("div", { class: "step" }, chart?.node, panel),
     answer.referenceText !== null &&
       element("p", { class: "text" }, element("b", {}, "Reference's answer: "), answer.referenceText),
@@ -114,4 +140,5 @@ function answerView(answer, peers) {
         element("ul", {}, answer.flaws.map(([, text]) => element("li", {}, sentence(text)))),
       ),
   );
+  return { node, choose };
 }

@@ -6,14 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mm_conformance.judge import noise
-from mm_conformance.judge.request import Judgement
+from mm_conformance.judge.request import Judgement, Standard, figure_of
+from mm_conformance.protocol.engine import FEWEST_LOGPROBS
 from mm_conformance.recording.entries import BEST, BEST_COUNT, TOP
 from mm_conformance.reports.escape import shorten, visible
 
 _LONGEST_PIECE = 200
 
 
-def answer_data(judgement: Judgement) -> dict[str, Any]:
+def answer_data(judgement: Judgement, standard: Standard) -> dict[str, Any]:
     """Tokens are indices into `pieces`, and a number that is not finite is None."""
     answer, scores, steps = judgement.answer, judgement.scores, judgement.steps
     count = len(answer.tokens)
@@ -25,14 +26,13 @@ def answer_data(judgement: Judgement) -> dict[str, Any]:
     def table(ids: NDArray[Any], *logprobs: NDArray[Any]) -> list[Any]:
         return [[numbered(row) for row in ids.tolist()], *map(_thousandths, logprobs)]
 
-    has_error = answer.top_k >= noise.FEWEST_LOGPROBS
+    has_error = answer.top_k >= FEWEST_LOGPROBS
     data: dict[str, Any] = {
         "tokens": numbered(list(answer.tokens)),
         "measure": "error" if has_error else "gap",
         "errors": [*map(number, (steps.error if has_error else steps.gap).tolist())],
         "floors": [*map(number, noise.step_floors(steps, judgement.bound).tolist())],
-        "error": number(judgement.error) if has_error else None,
-        "floor": number(judgement.floor),
+        "figure": str(figure_of(judgement, standard) or ""),
         "flaws": [
             [flaw.step if flaw.step is None else min(flaw.step, count), visible(flaw.text)]
             for flaw in judgement.flaws

@@ -3,15 +3,26 @@
 const DETAILS = dataOf("details");
 const MEDIA = dataOf("media");
 
+const RED = ["fail", "xpass", "error"];
+
+function pictureView(src, alt) {
+  function enlarge() {
+    const close = element("button", { type: "button" }, "Close");
+    byId("enlarged").replaceChildren(element("img", { src, alt }), close);
+    byId("enlarged").showModal();
+  }
+  return element("button", { type: "button", class: "picture", title: "Enlarge", click: enlarge }, element("img", { src, alt }));
+}
+
 function assetView([name, modality, key], resize) {
-  const uris = (Object.hasOwn(MEDIA.previews, key) ? MEDIA.previews[key] : []).map((n) => MEDIA.uris[n]);
+  const [numbers, share] = Object.hasOwn(MEDIA.previews, key) ? MEDIA.previews[key] : [[], "not embedded"];
   const file = name.split(/[\\/]/).pop();
-  const shown = uris.map((src, n) =>
+  const shown = numbers.map((number, n) =>
     modality === "audio"
-      ? element("audio", { src, controls: "", "aria-label": file })
-      : element("img", { src, alt: modality === "video" ? `${file}, frame ${n + 1}` : file }),
+      ? element("audio", { src: MEDIA.uris[number], controls: "", "aria-label": file })
+      : pictureView(MEDIA.uris[number], modality === "video" ? `${file}, picture ${n + 1}` : file),
   );
-  const caption = [file, resize !== 1 && modality !== "audio" && ` × ${resize}`, !uris.length && " (not embedded)"];
+  const caption = [file, resize !== 1 && modality !== "audio" && ` × ${resize}`, share && ` (${share})`];
   return element("figure", { class: modality }, element("div", {}, shown), element("figcaption", { title: name }, caption));
 }
 
@@ -23,9 +34,9 @@ function promptView(request) {
   return element("div", { class: "prompt" }, request.messages.map(message));
 }
 
-function outcomeView(target, [status, ratio, reason, stage, cause], outcome) {
+function outcomeView(target, [status, ratio, reason, stage, cause, limit], outcome) {
   const line = (text) => text && element("p", {}, text);
-  const fine = status === "pass" && ratio !== null && `the error is ${times(ratio)} the noise floor`;
+  const fine = status === "pass" && ratio !== null && `the error is ${times(ratio)} the noise floor (limit ${times(limit)})`;
   const why = outcome?.reason ?? reason;
   return element(
     "section",
@@ -38,7 +49,17 @@ function outcomeView(target, [status, ratio, reason, stage, cause], outcome) {
         element("b", {}, `Stage ${stage}`, cause && `, cause ${cause}`, ". "),
         outcome?.evidence && sentence(outcome.evidence),
       ),
-    line(outcome?.ruledOut.length && `Ruled out: ${outcome.ruledOut.join(", ")}.`),
+    line(outcome?.change && `It conforms ${outcome.change}, and fails again when that is undone.`),
+    outcome?.repeat && (RED.includes(status) || stage) && commandView("Repeat", outcome.repeat),
+    outcome?.modules.length > 0 && modulePlot(outcome.modules),
+    outcome?.tried.length > 0 &&
+      element(
+        "details",
+        { class: "tried" },
+        element("summary", {}, "What the diagnosis did"),
+        element("ul", {}, outcome.tried.map((step) => element("li", {}, step))),
+        outcome.further && commandView("Go further", outcome.further),
+      ),
     line(outcome?.idle && status === "pass" && "It would pass with blank media too."),
     line(outcome?.unsteady && "Its attempts differ. This is the worst."),
     outcome?.log && element("pre", { tabindex: 0, "aria-label": "The end of its log" }, outcome.log),
@@ -47,19 +68,13 @@ function outcomeView(target, [status, ratio, reason, stage, cause], outcome) {
 
 function requestView(request, index, detail, columns, names) {
   const answers = columns.map((column) => detail.outcomes[column].answers[index]);
-  const cell = (answer, n) =>
-    element(
-      "div",
-      {},
-      columns.length > 1 && element("h4", {}, names[columns[n]]),
-      answer && answerView(answer, answers.filter(Boolean)),
-    );
+  const cell = (node, n) => element("div", {}, columns.length > 1 && element("h4", {}, names[columns[n]]), node);
   const body = () =>
     element(
       "div",
       { class: `request${request.assets.length === 1 && columns.length === 1 ? " beside" : ""}` },
       element("div", { class: "media" }, request.assets.map((asset) => assetView(asset, request.resize))),
-      element("div", {}, promptView(request), element("div", { class: "columns" }, answers.map(cell))),
+      element("div", {}, promptView(request), element("div", { class: "columns" }, answerViews(answers).map(cell))),
     );
   if (detail.requests.length === 1) return body();
 
@@ -77,18 +92,38 @@ function requestView(request, index, detail, columns, names) {
 function caseView(row, columns, names) {
   const detail = DETAILS[row.index];
   const outcome = (column) => outcomeView(names[column], row.results[column], detail?.outcomes[column]);
-  const repeat = (column) => element("pre", { class: "command" }, detail.outcomes[column].repeat);
+  const verdict = (column) =>
+    element("span", {}, columns.length > 1 && `${names[column]} `, badge(row.results[column][0]));
   return element(
     "div",
     {},
-    element("h2", {}, row.id, row.tags.map((tag) => element("span", { class: "chip" }, tag))),
+    element(
+      "div",
+      { class: "title" },
+      element("h2", {}, row.id, row.tags.map((tag) => element("span", { class: "chip" }, tag))),
+      columns.map(verdict),
+    ),
     element("div", { class: "columns" }, columns.map(outcome)),
     detail
-      ? [
-          detail.requests.map((request, index) => requestView(request, index, detail, columns, names)),
-          element("h3", {}, "Run it again"),
-          columns.map(repeat),
-        ]
+      ? detail.requests.map((request, index) => requestView(request, index, detail, columns, names))
       : element("p", { class: "aside" }, "Its prompt and answer are left out. Run it alone with --only."),
   );
+}
+
+// All that a search can find in a case, in lower case.
+function searchText(row, columns, findings) {
+  const detail = DETAILS[row.index];
+  const outcomes = columns.map((column) => detail?.outcomes[column] ?? {});
+  return [
+    [row.id, row.file, row.tags, findings],
+    columns.map((column) => row.results[column].slice(2, 5)),
+    detail?.requests.map(({ messages, assets }) => [messages, assets.map(([name]) => name)]),
+    outcomes.map(({ reason, evidence, change, log, answers }) => [
+      [reason, evidence, change, log],
+      answers?.map((answer) => answer.tokens.map((id) => answer.pieces[id]).join("")),
+    ]),
+  ]
+    .flat(Infinity)
+    .join(" ")
+    .toLowerCase();
 }

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from mm_conformance.cases.model import Request
 from mm_conformance.judge.case import judgements
-from mm_conformance.judge.subject import Subject, subjects
+from mm_conformance.judge.subject import subjects
 from mm_conformance.judge.verdicts import CaseResult, Results
 from mm_conformance.policy import Policy
 from mm_conformance.recording.entries import Planned, preview_key
@@ -36,42 +36,60 @@ class PageData:
     left_out: tuple[str, ...]
 
 
-def page_data(
-    results: Results, context: Context, recording: Recording | None, policy: Policy
-) -> PageData:
+@dataclass(frozen=True)
+class Source:
+    recording: Recording
+    policy: Policy
+
+
+Sources = Mapping[str, Source]
+"""By model. A run of one has the empty name."""
+
+
+def page_data(results: Results, context: Context, sources: Sources) -> PageData:
     by_id: dict[str, list[CaseResult]] = {}
+    biased = {(case.id, case.target): case for case in results.biased}
     for case in results.cases:
-        by_id.setdefault(case.id, []).append(case)
-    groups = _worst_first(list(by_id.values()))
+        by_id.setdefault(case.id, []).append(biased.get((case.id, case.target), case))
+    groups = _worst_first([_for_each(results.targets, group) for group in by_id.values()])
     position = {group[0].id: index for index, group in enumerate(groups)}
     cases = _json(
         {
             "targets": [visible(target) for target in results.targets],
             "rows": list(map(_row, groups)),
-            "findings": [[position[name] for name in f.cases] for f in results.findings],
+            "findings": [
+                {"text": _text(finding.text), "rows": [position[name] for name in finding.cases]}
+                for finding in results.findings
+            ],
         }
     )
-    if recording is None:
+    if not sources:
         return PageData(cases, "[]", _json({"uris": [], "previews": {}}), ())
     most = _MOST_DETAILED if results.complete else _MOST_DETAILED_IF_CUT_SHORT
-    details, keys = _details(groups[:most], context, recording, subjects(recording, policy))
+    details, keys = _details(groups[:most], context, sources)
     room = _ALL_BYTES - len(cases) - sum(map(len, details))
-    media, dropped = _media(keys if recording.header.config.embed_media else [], recording, room)
+    media, dropped = _media(keys, room)
     left_out = []
     if missing := len(groups) - sum(text != "null" for text in details):
         left_out.append(f"the prompts and answers of {missing:,} of {len(groups):,} cases")
     if dropped:
-        left_out.append(f"{dropped:,} of {len(keys):,} pictures, clips and sounds")
+        left_out.append(f"{dropped:,} of {len(keys):,} pictures, videos and audio clips")
     return PageData(cases, f"[{','.join(details)}]", media, tuple(left_out))
+
+
+def _for_each(targets: Sequence[str], group: list[CaseResult]) -> list[CaseResult]:
+    """Several models need not have the same targets."""
+    first, own = group[0], {case.target: case for case in group}
+    other = CaseResult(
+        first.id, "", "skip", "no target of this model", tags=first.tags, model=first.model
+    )
+    return [own.get(target, other) for target in targets]
 
 
 def _worst_first(groups: list[list[CaseResult]]) -> list[list[CaseResult]]:
     """Within a status, one case of each diagnosis leads, so that none is crowded out."""
     leaders = {
-        (case.target, case.status, case.stage, case.cause): case.id
-        for group in reversed(groups)
-        for case in group
-        if case.finished
+        case.failure: case.id for group in reversed(groups) for case in group if case.finished
     }
     leading = {name for (_, status, *_), name in leaders.items() if status in _WORST_FIRST[:3]}
 
@@ -85,14 +103,16 @@ def _worst_first(groups: list[list[CaseResult]]) -> list[list[CaseResult]]:
 def _row(group: Sequence[CaseResult]) -> dict[str, Any]:
     return {
         "id": visible(group[0].id),
+        "file": _text(group[0].file or "", _LONGEST_REASON),
         "tags": [visible(tag) for tag in group[0].tags],
         "results": [
             [
                 case.status,
-                case.worst_noise and number(case.worst_noise.ratio),
+                case.figure and number(case.figure.ratio),
                 _text(case.reason, _LONGEST_REASON),
                 case.stage,
                 case.cause,
+                case.figure and number(case.figure.limit),
             ]
             for case in group
         ],
@@ -100,23 +120,29 @@ def _row(group: Sequence[CaseResult]) -> dict[str, Any]:
 
 
 def _details(
-    groups: Sequence[Sequence[CaseResult]],
-    context: Context,
-    recording: Recording,
-    everyone: Sequence[Subject],
-) -> tuple[list[str], list[str]]:
-    """A JSON text for each case, and the keys of their previews."""
-    texts, keys, room = [], dict[str, None](), _DETAIL_BYTES
-    by_label = {subject.target.label: subject for subject in everyone}
+    groups: Sequence[Sequence[CaseResult]], context: Context, sources: Sources
+) -> tuple[list[str], dict[str, Recording]]:
+    """A JSON text for each case, and the recording of each of their previews."""
+    texts, keys, room = [], dict[str, Recording](), _DETAIL_BYTES
+    everyone = {
+        (model, subject.target.label): subject
+        for model, source in sources.items()
+        for subject in subjects(source.recording, source.policy)
+    }
     for group in groups:
-        entries = recording.entries_of(group[0].id)
+        recording = sources[model := group[0].model or ""].recording
+        entries = recording.entries_of(group[0].own_id)
         case = next((entry.content for entry in entries if isinstance(entry, Planned)), None)
         requests, outcomes = case.requests if case else (), []
         for result in group:
-            judged = case and judgements(case, entries, by_label[result.target], result.attempt)
-            outcomes.append(
-                _outcome(result, context) | {"answers": [*map(answer_data, judged or ())]}
+            subject = everyone.get((model, result.target))
+            judged = case and subject and judgements(case, entries, subject, result.attempt)
+            answers = (
+                [answer_data(j, subject.standard(case)) for j in judged]
+                if case and subject and judged
+                else []
             )
+            outcomes.append(_outcome(result, context) | {"answers": answers})
         text = _json({"requests": [*map(_request, requests)], "outcomes": outcomes})
         if len(text) > room:
             if room < _DETAIL_BYTES // 2:
@@ -124,15 +150,23 @@ def _details(
             text, requests = "null", ()  # One huge case must not cost the rest their place.
         room -= len(text)
         texts.append(text)
-        keys |= {preview_key(a, r.resize_factor): None for r in requests for a in r.assets}
-    return texts, list(keys)
+        shown = requests if recording.header.config.embed_media else ()
+        keys |= {preview_key(a, r.resize_factor): recording for r in shown for a in r.assets}
+    return texts, keys
 
 
 def _outcome(case: CaseResult, context: Context) -> dict[str, Any]:
     return {
         "reason": _text(case.reason),
         "evidence": _text(case.evidence),
-        "ruledOut": [_text(name) for name in case.ruled_out],
+        "change": _text(case.inquiry.change),
+        "tried": [_text(step) for step in case.inquiry.tried],
+        "modules": [
+            [_text(p.module), p.kind, number(p.ratio), index == case.inquiry.suspect]
+            for index, p in enumerate(case.inquiry.points)
+            if p.kind != "input" or p.ratio
+        ],
+        "further": visible(context.further_command(case) or ""),
         "request": case.request,
         "seconds": case.timing and number(case.timing.seconds),
         "idle": case.depends_on_media is False,
@@ -156,19 +190,23 @@ def _request(request: Request) -> dict[str, Any]:
     }
 
 
-def _media(keys: Sequence[str], recording: Recording, room: int) -> tuple[str, int]:
+def _media(keys: Mapping[str, Recording], room: int) -> tuple[str, int]:
     """Each URI once, and how many previews did not fit."""
     numbers: dict[str, int] = {}
-    previews: dict[str, list[int]] = {}
+    previews: dict[str, tuple[list[int], str]] = {}
     dropped = 0
-    for key in keys:
-        uris = [uri for uri in recording.preview(key) if _MEDIA_URI.fullmatch(uri)]
+    for key, recording in keys.items():
+        preview = recording.preview(key)
+        uris = [uri for uri in preview.uris if _MEDIA_URI.fullmatch(uri)]
         size = sum(len(uri) for uri in set(uris) if uri not in numbers)
         if size > max(room, 0):
             dropped += 1
         elif uris:
             room -= size + len(key)
-            previews[key] = [numbers.setdefault(uri, len(numbers)) for uri in uris]
+            previews[key] = (
+                [numbers.setdefault(uri, len(numbers)) for uri in uris],
+                _text(preview.share),
+            )
     return _json({"uris": list(numbers), "previews": previews}), dropped
 
 

@@ -38,3 +38,14 @@ function moved(event, index, count, back, forward) {
   event.preventDefault();
   return Math.max(0, Math.min(count - 1, to));
 }
+
+function commandView(label, command) {
+  const copy = element("button", { type: "button", class: "copy" }, "Copy");
+  return element("p", { class: "command" }, element("b", {}, label), element("code", {}, command), copy);
+}
+
+// The clipboard API is missing where CI serves its artifacts over plain http.
+function copyBeside(button) {
+  getSelection().selectAllChildren(button.previousElementSibling);
+  button.textContent = document.execCommand("copy") ? "Copied" : "Selected";
+}

@@ -2,27 +2,31 @@
 
 const PAGE_ROWS = 200;
 const CASES = dataOf("cases");
-const view = { rows: [], shown: 0, chosen: null, finding: null };
+const view = { rows: [], shown: 0, chosen: null, place: {}, texts: new Map() };
 
 function columns() {
-  const only = byId("target").value;
-  return only ? [Number(only)] : CASES.targets.map((_, column) => column);
+  const only = CASES.targets.indexOf(view.place.target);
+  return only < 0 ? CASES.targets.map((_, column) => column) : [only];
+}
+
+function hasWords(row, words) {
+  const key = `${row.index} ${view.place.target}`;
+  if (!view.texts.has(key)) view.texts.set(key, searchText(row, columns(), row.findings.map((n) => CASES.findings[n].text)));
+  return words.every((word) => view.texts.get(key).includes(word));
 }
 
 function filter() {
-  const [status, tag] = [byId("status").value, byId("tag").value];
-  const words = byId("search").value.trim().toLowerCase();
-  const members = view.finding === null ? null : new Set(CASES.findings[view.finding]);
+  const { status, tag, search, finding } = view.place;
+  const words = search.toLowerCase().split(/\s+/).filter(Boolean);
   const shown = columns();
-  view.rows = CASES.rows.filter((row) => {
-    const results = shown.map((column) => row.results[column]);
-    return (
-      (!members || members.has(row.index)) &&
-      (!status || results.some(([each]) => each === status)) &&
+  view.rows = CASES.rows.filter(
+    (row) =>
+      (!finding || row.findings.includes(Number(finding))) &&
+      (!status || shown.some((column) => row.results[column][0] === status)) &&
       (!tag || row.tags.includes(tag)) &&
-      (!words || [row.id, ...results.map((each) => each.slice(2))].join(" ").toLowerCase().includes(words))
-    );
-  });
+      (!words.length || hasWords(row, words)),
+  );
+  document.querySelector("main").classList.toggle("many", shown.length > 2);
   const titles = ["Case", ...shown.map((column) => CASES.targets[column])];
   const head = element("tr", {}, titles.map((title) => element("th", { scope: "col" }, title)));
   document.querySelector("#list thead").replaceChildren(head);
@@ -31,7 +35,6 @@ function filter() {
     `${view.rows.length} of ${CASES.rows.length} cases. Figures: error over the noise floor.`;
   view.shown = 0;
   showRows(PAGE_ROWS);
-  display(view.rows.includes(view.chosen) ? view.chosen : view.rows[0]);
 }
 
 function showRows(count) {
@@ -43,12 +46,15 @@ function showRows(count) {
     const row = view.rows[place];
     const keydown = (event) => {
       const to = moved(event, place, view.rows.length, "ArrowUp", "ArrowDown");
-      if (to !== undefined) visit(view.rows[to]).focus();
+      if (to === undefined) return;
+      go({ case: view.rows[to].id }, { replaces: true });
+      view.rows[to].button.focus({ preventScroll: true });
+      view.rows[to].button.scrollIntoView({ block: "nearest" });
     };
     row.button = element("button", { type: "button", tabindex: -1, keydown }, row.id);
     const name = element("th", { scope: "row" }, row.button);
     const cells = shown.map((column) => cell(row.results[column]));
-    document.querySelector("#list tbody").append(element("tr", { click: () => visit(row) }, name, cells));
+    document.querySelector("#list tbody").append(element("tr", { click: () => go({ case: row.id }) }, name, cells));
   }
   byId("more").hidden = view.shown === view.rows.length;
 }
@@ -66,34 +72,59 @@ function display(row) {
   byId("case").replaceChildren(caseView(row, columns(), CASES.targets));
 }
 
-// As `display`, and the address then leads back to this case.
-function visit(row) {
-  display(row);
-  history.replaceState(null, "", `#${encodeURIComponent(row.id)}`);
-  return row.button;
+// Shows a place, and returns it with the case that it has come to.
+function show(place) {
+  const before = view.place;
+  view.place = place;
+  for (const id of FILTERS) {
+    if (byId(id).value !== place[id]) byId(id).value = place[id];
+    place[id] = byId(id).value; // A choice that this report does not have is none.
+  }
+  for (const button of document.querySelectorAll("[data-finding]")) {
+    button.setAttribute("aria-pressed", button.dataset.finding === place.finding);
+  }
+  if ([...FILTERS, "finding"].some((name) => before[name] !== place[name])) filter();
+  display(view.rows.find((row) => row.id === place.case) ?? view.rows[0]);
+  place.case = view.chosen?.id ?? "";
+  return place;
+}
+
+function go(changes, { replaces = false } = {}) {
+  keepInAddress(show({ ...view.place, ...changes }), replaces);
+  if ("case" in changes) reveal();
+}
+
+function reveal() {
+  const top = byId("case").getBoundingClientRect().top;
+  if (top < 0 || top > innerHeight / 2) byId("case").scrollIntoView();
+}
+
+function followAddress() {
+  const place = placeInAddress();
+  const asked = place.case;
+  keepInAddress(show(place), true);
+  if (asked && asked !== CASES.rows[0].id) reveal(); // The first is what the header is about.
 }
 
 function start() {
-  CASES.rows.forEach((row, index) => (row.index = index));
+  CASES.rows.forEach((row, index) => Object.assign(row, { index, findings: [] }));
+  CASES.findings.forEach(({ rows }, number) => rows.forEach((index) => CASES.rows[index].findings.push(number)));
   const statuses = new Set(CASES.rows.flatMap((row) => row.results.map(([status]) => status)));
   const tags = [...new Set(CASES.rows.flatMap((row) => row.tags))].sort();
-  for (const [id, values] of [["status", statuses], ["tag", tags]]) {
+  for (const [id, values] of [["status", statuses], ["tag", tags], ["target", CASES.targets]]) {
     for (const value of values) byId(id).append(element("option", { value }, value));
+    byId(id).addEventListener("change", () => go({ [id]: byId(id).value }));
   }
-  CASES.targets.forEach((name, value) => byId("target").append(element("option", { value }, name)));
   byId("target").hidden = CASES.targets.length < 2;
-  byId("search").addEventListener("input", filter);
-  for (const id of ["status", "tag", "target"]) byId(id).addEventListener("change", filter);
+  // One search is one step back, however many letters it has.
+  byId("search").addEventListener("input", () => go({ search: byId("search").value }, { replaces: !!view.place.search }));
   byId("more").addEventListener("click", () => showRows(view.shown + PAGE_ROWS));
-
-  const buttons = [...document.querySelectorAll("[data-finding]")];
-  buttons.forEach((button, index) =>
-    button.addEventListener("click", () => {
-      view.finding = view.finding === index ? null : index;
-      buttons.forEach((each, n) => each.setAttribute("aria-pressed", n === view.finding));
-      filter();
-    }),
-  );
+  byId("enlarged").addEventListener("click", () => byId("enlarged").close());
+  document.addEventListener("click", ({ target }) => {
+    const finding = target.dataset.finding;
+    if (finding) go({ finding: view.place.finding === finding ? "" : finding });
+    if (target.matches(".copy")) copyBeside(target);
+  });
   byId("theme").addEventListener("click", () => {
     const style = document.documentElement.style;
     const isDark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
@@ -101,9 +132,10 @@ function start() {
   });
 
   if (!CASES.rows.length) return;
-  view.chosen = CASES.rows.find((row) => `#${encodeURIComponent(row.id)}` === location.hash);
   document.querySelector("main").hidden = false;
-  filter();
+  history.scrollRestoration = "manual";
+  addEventListener("hashchange", followAddress);
+  followAddress();
 }
 
 start();

@@ -7,23 +7,21 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from string import Template
 
-from mm_conformance.judge.verdicts import Results
-from mm_conformance.policy import Policy
-from mm_conformance.recording.file import Recording
+from mm_conformance.judge.verdicts import Problem, Results
 from mm_conformance.reports.context import Context
 from mm_conformance.reports.escape import shorten, visible
-from mm_conformance.reports.html.data import page_data
+from mm_conformance.reports.html.data import Sources, page_data
+from mm_conformance.reports.opening import opening, remarks
+from mm_conformance.reports.parity import parity_facts
 from mm_conformance.version import VERSION
 
-_SCRIPTS = ("elements.js", "plot.js", "answer.js", "case.js", "list.js")
+_SCRIPTS = ("elements.js", "plot.js", "modules.js", "answer.js", "case.js", "address.js", "list.js")
 _SIGNS = {"pass": "✓", "fail": "✗", "error": "!"}
 _LONGEST = 8000
 
 
-def html_report(
-    results: Results, context: Context, recording: Recording | None, policy: Policy
-) -> str:
-    data = page_data(results, context, recording, policy)
+def html_report(results: Results, context: Context, sources: Sources) -> str:
+    data = page_data(results, context, sources)
     style, script = _source("report.css"), "\n".join(map(_source, _SCRIPTS))
     return Template(_source("page.html")).substitute(
         policy=(
@@ -36,7 +34,7 @@ def html_report(
         verdict=results.verdict,
         sign=_SIGNS[results.verdict],
         headline=_text(results.headline),
-        findings="".join(_findings(results)),
+        findings="".join(_findings(results, context)),
         facts="".join(_facts(results, context)),
         notes="".join(
             f"<li>{html.escape(visible(note))}</li>" for note in _notes(results, data.left_out)
@@ -47,17 +45,31 @@ def html_report(
     )
 
 
-def _findings(results: Results) -> Iterator[str]:
-    for problem in results.problems:
-        log = f"<pre>{_text(problem.log_tail)}</pre>" if problem.log_tail else ""
-        yield f"<li>{_text(problem.text)}{log}</li>"
-    for index, finding in enumerate(results.findings):
-        button = f'<button type="button" data-finding="{index}" aria-pressed="false">Show</button>'
-        yield f"<li>{_text(finding.text)}. {button}</li>"
+def _findings(results: Results, context: Context) -> Iterator[str]:
+    start = opening(results, context)
+    numbers = {id(finding): number for number, finding in enumerate(results.findings)}
+    for place, remark in enumerate(remarks(results)):
+        repeat = _command(start.repeat) if start and start.repeat and not place else ""
+        if isinstance(remark, Problem):
+            log = f"<pre>{_text(remark.log_tail)}</pre>" if remark.log_tail else ""
+            yield f"<li>{_text(remark.text)}{repeat}{log}</li>"
+        else:
+            number = numbers[id(remark)]
+            show = (
+                f'<button type="button" data-finding="{number}" aria-pressed="false">Show</button>'
+            )
+            yield f"<li>{_text(remark.text)}. {show}{repeat}</li>"
+    yield from (f"<li>⚠️ {_text(caution)}</li>" for caution in context.tested.cautions)
+
+
+def _command(command: str) -> str:
+    """As `commandView` in elements.js. Half a command would do something else, so it is whole."""
+    copy = '<button type="button" class="copy">Copy</button>'
+    return f'<p class="command"><b>Repeat</b><code>{html.escape(visible(command))}</code>{copy}</p>'
 
 
 def _facts(results: Results, context: Context) -> Iterator[str]:
-    facts = [(title, side.description) for title, side in context.sides]
+    facts = [*context.facts, *parity_facts(results)]
     if results.seconds:
         spent = (f"{phase} {seconds:.1f} s" for phase, seconds in results.seconds.items())
         facts.append(("Time", ", ".join(spent)))

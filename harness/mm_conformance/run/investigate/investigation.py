@@ -1,37 +1,47 @@
-"""Gathers the evidence for a diagnosis, after a failure and within the time budget."""
+"""Gathers the evidence for a diagnosis, after a failure and within the time budget.
+
+The cheapest failure goes first, through the steps that tell most: whether it fails alone, its
+modules, the probes, the known mistakes, the settings. The other failures get what time is left.
+"""
 
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from mm_conformance.cases.model import Case
 from mm_conformance.config import SELF_REFERENCE
-from mm_conformance.diagnose.failing import Failing, failing_request
-from mm_conformance.diagnose.findings import stage_from_probes
-from mm_conformance.diagnose.stages import WITH_MEDIA, coarse_stage, fine_stage
-from mm_conformance.diagnose.symptoms import stage_from_answer
+from mm_conformance.diagnose import modules
+from mm_conformance.diagnose.evidence import Evidence
+from mm_conformance.diagnose.failing import FEW_STEPS, Failing, failing_request, most_biased
+from mm_conformance.diagnose.stages import WITH_MEDIA, coarse_stage, fine_stage, is_relieved
+from mm_conformance.diagnose.symptoms import group_of, stage_from_answer
 from mm_conformance.judge.case import judge_attempts
 from mm_conformance.judge.excuses import awaited_diagnosis
 from mm_conformance.judge.subject import Subject, subjects
-from mm_conformance.recording.entries import Probe
+from mm_conformance.recording.entries import Diagnosed, Probe
 from mm_conformance.recording.file import Recording
-from mm_conformance.run.investigate.prober import Prober
-from mm_conformance.run.investigate.trials import OutOfTime, TrialRunner
+from mm_conformance.run.investigate.bench import Bench, OutOfTime
+from mm_conformance.run.investigate.modules import compare_modules
+from mm_conformance.run.investigate.prober import failing_control, prober
+from mm_conformance.run.investigate.settings import Repetition, find_setting
+from mm_conformance.run.investigate.trials import TrialRunner
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.scoreboard import Scoreboard
 from mm_conformance.worker.client import WorkerError
 
-# The stages of the hypotheses that are still open once the probes have shown a stage.
+_LANGUAGE_MODEL = "language-model"
+# The stages of the hypotheses that are still open once a stage has been shown.
 _OPEN_AFTER: dict[str, Sequence[str]] = {
     WITH_MEDIA.stage: ("media", "prompt"),
-    "language-model": ("language-model", "prompt"),
+    "media": ("media", "prompt"),
+    _LANGUAGE_MODEL: (_LANGUAGE_MODEL, "prompt"),
     "cache": ("cache",),
-    "batch": (),
-    "decode": (),
 }
-_ANY = ("media", "prompt", "cache", "language-model")
+_ANY = ("media", "prompt", "cache", _LANGUAGE_MODEL)
+# The probe in which a failure of each stage shows again.
+_SHOWS_IN = {"batch": "together", "cache": "after"}
+_MORE_ASKED = 16
 
 
 def investigate(
@@ -46,24 +56,33 @@ def investigate(
         return
     deadline = time.monotonic() + config.diagnosis_seconds
     for subject in subjects(recording, config.policy):
-        suspects = [case for case in cases if (subject.target.label, case.id) in board.failed]
-        failures = _failures(recording, suspects, subject)
-        if not failures:
+        label, evidence = subject.target.label, Evidence(recording, subject)
+        results = board.results[label]
+        failed = {result.id for result in results if result.status == "fail"}
+        failures = _failures(recording, [case for case in cases if case.id in failed], subject)
+        biased = most_biased(results, recording, subject)
+        if not failures and not biased:
             continue
-        session.progress.loading(f"the diagnosis of {subject.target.label}")
-        cohorts = defaultdict(list)
-        for failing in failures:
-            cohorts[failing.cohort].append(failing)
-        target = subject.target
-        # The known failures first, since the verdict hangs on their diagnosis.
-        for _, cohort in sorted(cohorts.items(), reverse=True):
-            trials = TrialRunner(session, recording, target, reference, cases, deadline)
-            prober = Prober(session, recording, target, reference, cases, deadline, probe_targets)
-            with suppress(OutOfTime, WorkerError):
-                try:
-                    _investigate_target(cohort, prober, trials, recording, target.label)
-                finally:
-                    prober.close()
+        session.progress.loading(f"the diagnosis of {label}")
+        bench = Bench(session, evidence, reference, cases, deadline)
+        bench.has_target = probe_targets
+        if not probe_targets and not evidence.of_type(Probe):
+            bench.gaps.append("The target was not asked, since only `run` does that.")
+        try:
+            if biased:
+                _investigate_bias(bench, biased[1])
+            # The known failures first, since the verdict hangs on their diagnosis.
+            for cohort in sorted({failing.cohort for failing in failures}, reverse=True):
+                _investigate_cohort(bench, [each for each in failures if each.cohort == cohort])
+        except OutOfTime:
+            bench.is_out_of_time = True
+        except WorkerError as error:
+            bench.gaps.append(f"The reference could not go on: {error}")
+        finally:
+            bench.stop()
+        late = f"The budget of {config.diagnosis_seconds:g} s ran out before every step was taken."
+        gaps = *bench.gaps, *[late] * bench.is_out_of_time
+        recording.append(Diagnosed(label, config.shard, gaps, bench.is_out_of_time))
 
 
 def _failures(recording: Recording, cases: Sequence[Case], subject: Subject) -> list[Failing]:
@@ -78,42 +97,91 @@ def _failures(recording: Recording, cases: Sequence[Case], subject: Subject) -> 
             attempts = attempts[:1]
         failures += filter(None, (failing_request(a, case, entries, subject) for a in attempts))
 
-    def order(failing: Failing) -> tuple[bool, int, bool, float]:
+    def order(failing: Failing) -> tuple[bool, int, int, bool, float]:
         cost = sum(a.num_frames or 1 for a in failing.request.assets) * failing.case.tiles**2
-        short = len(failing.judgement.steps) < 8
-        return failing.case.is_batch, cost, short, -failing.judgement.ratio
+        length = len(failing.judgement.scores.prompt_ids) // 1024
+        short = len(failing.judgement.steps) < FEW_STEPS
+        return failing.case.is_batch, cost, length, short, -failing.judgement.ratio
 
     return sorted(failures, key=order)
 
 
-def _investigate_target(
-    failures: Sequence[Failing],
-    prober: Prober,
-    trials: TrialRunner,
-    recording: Recording,
-    label: str,
-) -> None:
-    groups, later = defaultdict(list), list[tuple[Failing, Sequence[str]]]()
+def _investigate_bias(bench: Bench, failing: Failing) -> None:
+    """One answer is too near its floor for a probe or a setting to tell anything."""
+    compare_modules(bench, failing)
+    bench.stop()
+    TrialRunner(bench).try_on(failing, _open_after_modules(bench, failing, _ANY))
+
+
+def _investigate_cohort(bench: Bench, failures: Sequence[Failing]) -> None:
+    trials, groups = TrialRunner(bench), defaultdict(list)
     for failing in failures:
-        if stage_from_answer(failing) is None:
-            groups[failing.group].append(failing)
-        elif failing.judgement.has("prompt"):
-            later.append((failing, ("prompt",)))
+        groups[group_of(failing)].append(failing)
     open_stages: dict[str, Sequence[str]] = {}
-    for first, *others in groups.values():
-        probes = [probe for probe in recording.of_type(Probe) if probe.target == label]
+    later: list[tuple[Failing, Sequence[str]]] = []
+    wants_setting = not failures[0].awaited
+    for group, (first, *others) in groups.items():
         single = first.groups[0]
-        if single in open_stages and (trials.has_found or stage_from_probes(first, probes)):
+        is_explained = single in open_stages and not stage_from_answer(first)
+        if is_explained and (trials.has_found or bench.evidence.place(first)):
             later += [(failing, open_stages[single]) for failing in (first, *others)]
             continue
-        observe = prober.observer(first)
-        place = coarse_stage(first, observe)
-        open_stages[first.group] = stages = _OPEN_AFTER[place.stage] if place else _ANY
-        if place and place.stage == "language-model" and (control := prober.control(first)):
-            trials.screen(*control, "language-model")
-        if not trials.try_on(first, stages) and place is WITH_MEDIA:
-            fine_stage(first, observe)
+        open_stages[group] = stages = _locate(bench, first, trials)
         later += [(failing, stages) for failing in others]
-    prober.close()
+        if wants_setting and (probe := _showing_it(bench, first)):
+            # Each group's first, and then others.
+            asked = sorted(failures, key=lambda each: each is not groups[group_of(each)][0])
+            rest = [
+                Repetition(each, "together" if each.case.is_batch and probe == "alone" else probe)
+                for each in asked[: len(groups) + _MORE_ASKED]
+                if each is not first
+            ]
+            find_setting(bench, Repetition(first, probe), rest)
+            wants_setting = False
+    bench.stop()
     for failing, stages in later:
         trials.try_on(failing, stages)
+
+
+def _locate(bench: Bench, failing: Failing, trials: TrialRunner) -> Sequence[str]:
+    """Returns the stages whose known mistakes are worth trying on the rest of its group."""
+    if symptom := stage_from_answer(failing):
+        if symptom.is_tentative:
+            compare_modules(bench, failing)
+        stages: Sequence[str] = ("prompt",) * failing.judgement.has("prompt")
+        trials.try_on(failing, stages)
+        return stages
+    observe = prober(bench, failing)
+    if _fails_alone(bench, failing):
+        compare_modules(bench, failing)
+    certain = modules.certain_stage(failing, bench.evidence.modules(failing))
+    place = certain or coarse_stage(failing, observe)
+    stages = _open_after_modules(
+        bench, failing, _OPEN_AFTER.get(place.stage, ()) if place else _ANY
+    )
+    has_text = "text" in failing.standard.facts.modalities
+    if _LANGUAGE_MODEL in stages and has_text and (control := failing_control(bench, failing)):
+        trials.screen(*control, _LANGUAGE_MODEL)
+    if not trials.try_on(failing, stages) and place is WITH_MEDIA:
+        fine_stage(failing, observe)
+    return stages
+
+
+def _open_after_modules(bench: Bench, failing: Failing, stages: Sequence[str]) -> Sequence[str]:
+    found = bench.evidence.modules(failing)
+    if not found or not (wrong := modules.wrong_module(found)):
+        return stages
+    return (_LANGUAGE_MODEL,) * (modules.is_widespread(found) and not wrong.only_decoding)
+
+
+def _fails_alone(bench: Bench, failing: Failing) -> bool:
+    alone = prober(bench, failing)("alone")
+    return bool(alone and not is_relieved(failing.judgement, alone[0]))
+
+
+def _showing_it(bench: Bench, failing: Failing) -> str | None:
+    """The probe in which it fails again on a fresh target."""
+    if stage_from_answer(failing):
+        return "together" if failing.case.is_batch else "alone"
+    place = bench.evidence.place(failing)
+    return "alone" if _fails_alone(bench, failing) else _SHOWS_IN.get(place.stage if place else "")

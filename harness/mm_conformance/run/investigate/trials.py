@@ -1,15 +1,12 @@
 """Lets the reference make known mistakes on failing requests."""
 
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from mm_conformance.cases.model import Case
 from mm_conformance.cases.queries import build_query
 from mm_conformance.codec import digest
-from mm_conformance.config import Target
 from mm_conformance.diagnose.causes import fits, is_promising, sole_cause
 from mm_conformance.diagnose.failing import Failing
 from mm_conformance.diagnose.hypotheses import HYPOTHESES, Hypothesis, Scene
@@ -17,34 +14,18 @@ from mm_conformance.media.images import decode_image, open_image
 from mm_conformance.protocol.query import Media, Query
 from mm_conformance.protocol.reference import Job
 from mm_conformance.recording.entries import TOP, Scores, Trial
-from mm_conformance.recording.file import Recording
+from mm_conformance.run.investigate.bench import Bench
 from mm_conformance.run.investigate.history import likely_sources
 from mm_conformance.run.score.answers import scores_of
-from mm_conformance.run.score.cases import pairing_for_diagnosis
-from mm_conformance.run.score.reference import CachedReference
-from mm_conformance.run.session import Session
 from mm_conformance.worker.client import WorkerError
-
-
-class OutOfTime(Exception):
-    """The budget for diagnosis is spent."""
 
 
 class TrialRunner:
     """A mistake that does nothing for one failing case is not tried on the next."""
 
-    def __init__(
-        self,
-        session: Session,
-        recording: Recording,
-        target: Target,
-        reference: CachedReference,
-        cases: Sequence[Case],
-        deadline: float,
-    ) -> None:
-        self._recording, self._target, self._cases = recording, target, cases
-        self._reference, self._deadline = reference, deadline
-        self._pairing = pairing_for_diagnosis(session, recording, reference, target)
+    def __init__(self, bench: Bench) -> None:
+        self._bench, self._recording, self._target = bench, bench.recording, bench.target
+        self._reference, self._pairing, self._cases = bench.reference, bench.pairing, bench.cases
         self._dropped: set[tuple[str, str]] = set()
         self._best: dict[str, str] = {}
 
@@ -54,7 +35,7 @@ class TrialRunner:
 
     def try_on(self, failing: Failing, stages: Sequence[str]) -> bool:
         """Records all of a case's trials or none, since an untried rival could be the cause."""
-        if not np.isfinite(failing.judgement.error):
+        if not stages or not np.isfinite(failing.judgement.error):
             return False
         scene = self._scene(failing, build_query(failing.case, failing.request, self._engine))
         trials = [
@@ -101,18 +82,16 @@ class TrialRunner:
 
     def _score(self, failing: Failing, job: Job) -> Scores | None:
         """None if the reference cannot make the mistake, or if it makes no difference."""
-        if time.monotonic() > self._deadline:
-            raise OutOfTime
+        self._bench.seconds_left()
         original = failing.judgement
         try:
             scores = scores_of(self._reference, self._pairing.alone(job, original.answer))
             if np.allclose(scores.reference[:, TOP], original.scores.reference[:, TOP], 0, 1e-5):
                 return None
-            return (
-                scores_of(self._reference, self._pairing.with_twins(job, original.answer))
-                if is_promising(failing, scores)
-                else scores
-            )
+            # Against the model's weights, a coarse floor would hide what the mistake explains.
+            if self._pairing.weights or is_promising(failing, scores):
+                return scores_of(self._reference, self._pairing.with_twins(job, original.answer))
+            return scores
         except WorkerError as error:
             if error.is_fatal:
                 raise

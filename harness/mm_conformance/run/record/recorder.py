@@ -1,7 +1,9 @@
 """Puts every case to a target, and records what comes back."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.queries import build_query
@@ -13,7 +15,7 @@ from mm_conformance.judge.subject import subject_of
 from mm_conformance.media.blank import blanked
 from mm_conformance.protocol.engine import TOP_K, EngineInfo
 from mm_conformance.protocol.precision import parse_precision
-from mm_conformance.protocol.query import Message, Query
+from mm_conformance.protocol.query import Media, Message, Query
 from mm_conformance.recording.entries import Answered, Failure, Halt, TargetLoaded
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.manifest import Manifest, difference, of_weights
@@ -25,27 +27,32 @@ from mm_conformance.run.session import MOST_FAILURES_IN_A_ROW, Session, timed
 from mm_conformance.worker.client import WorkerError
 
 
-def sends_embeddings(case: Case) -> bool:
-    return any(asset.send == "embeddings" for asset in case.assets)
-
-
 def raw_queries(case: Case, engine: str) -> list[Query]:
     return [build_query(case, request, engine) for request in case.requests]
 
 
-def target_queries(case: Case, engine: str, reference: CachedReference) -> list[Query]:
+def with_embeddings(
+    case: Case, queries: Sequence[Query], send: str, embed: Callable[[Media, Query], Any]
+) -> list[Query]:
+    """With `embed`'s output for each asset that is sent so."""
     return [
         replace(
             query,
             media=tuple(
-                replace(item, embeddings=reference.embed(item, query))
-                if asset.send == "embeddings"
-                else item
+                replace(item, embeddings=embed(item, query)) if asset.send == send else item
                 for asset, item in zip(request.assets, query.media, strict=True)
             ),
         )
-        for request, query in zip(case.requests, raw_queries(case, engine), strict=True)
+        for request, query in zip(case.requests, queries, strict=True)
     ]
+
+
+def target_queries(
+    case: Case, engine: str, reference: CachedReference, target: EngineInfo | None = None
+) -> list[Query]:
+    """All that the target is sent, but for its own embeddings."""
+    embed = functools.partial(reference.embed, target=target)
+    return with_embeddings(case, raw_queries(case, engine), "embeddings", embed)
 
 
 def record_target(
@@ -149,8 +156,10 @@ def _changed_since(recording: Recording, target: Target, field: str) -> InputErr
 def _inabilities(info: EngineInfo, case: Case) -> Iterator[str]:
     for modality in sorted(case.modalities & set(info.lacks)):
         yield f"{info.lacks[modality]}. To skip such cases, pass --lacks {modality}."
-    if sends_embeddings(case) and not info.takes_embeddings:
+    if case.sends_embeddings and not info.takes_embeddings:
         yield "this engine takes no embeddings. Leave such cases out with --only or --tag."
+    elif case.sends("own-embeddings") and not info.gives_embeddings:
+        yield "this engine gives no embeddings of its own. Leave such cases out with --exclude."
 
 
 def _warm_up(session: Session, running: RunningTarget, case: Case) -> None:
@@ -178,10 +187,11 @@ def _attempt(
     for text in _inabilities(running.load(), case):
         return Failure(case.id, label, attempt, "target", "refusal", text)
     try:
-        queries = target_queries(case, engine, reference)
+        queries = target_queries(case, engine, reference, running.load())
     except WorkerError as error:
         return Failure(case.id, label, attempt, "reference", error.kind, str(error), error.log_tail)
     try:
+        queries = with_embeddings(case, queries, "own-embeddings", running.embed)
         answered = Answered(case.id, label, attempt, (), 0.0)
         for batch in _batches(case, queries):
             generated = running.generate(batch)
@@ -190,7 +200,7 @@ def _attempt(
                 answered.seconds + generated.seconds,
             )
             answered = replace(answered, answers=answers, seconds=seconds)
-        if config.reference == SELF_REFERENCE and sends_embeddings(case):
+        if config.reference == SELF_REFERENCE and case.sends_embeddings:
             batches = _batches(case, raw_queries(case, engine))
             raw = tuple(answer for batch in batches for answer in running.generate(batch).answers)
             answered = replace(answered, on_raw_media=raw)

@@ -4,11 +4,15 @@ import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, TypeVar
 
+from mm_conformance.codec import Array
 from mm_conformance.config import Target
 from mm_conformance.judge.whole import mismatch
 from mm_conformance.media.audio import to_mono
 from mm_conformance.protocol.commands import (
+    Command,
+    Embed,
     EngineCode,
     FilesRead,
     Generate,
@@ -16,8 +20,9 @@ from mm_conformance.protocol.commands import (
     HubCommit,
     Load,
     SaveWeights,
+    Trace,
 )
-from mm_conformance.protocol.engine import TOP_K, EngineInfo, Setup
+from mm_conformance.protocol.engine import TOP_K, Answer, EngineInfo, Setup, Switch
 from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.protocol.query import Media, Query
 from mm_conformance.recording.entries import Crash, During, TargetLoaded
@@ -28,13 +33,17 @@ from mm_conformance.recording.manifest import (
     of_engine,
     of_engine_process,
     of_files,
+    of_lora,
 )
 from mm_conformance.recording.provenance import manifest_of
 from mm_conformance.run.identity import changed_under_way, file_hash, hashes_of, hub_commit
 from mm_conformance.run.own_weights import weights_path
+from mm_conformance.run.record.origin import with_origin
 from mm_conformance.run.session import Session
 from mm_conformance.worker.client import Worker, WorkerError
 from mm_conformance.worker.registry import find_adapter
+
+T = TypeVar("T")
 
 
 class AnotherEngine(WorkerError):
@@ -46,11 +55,20 @@ class AnotherEngine(WorkerError):
 
 
 class RunningTarget:
-    """Every start is held to the first that the recording has."""
+    """Every start is held to the first that the recording has.
+
+    With switches `off` it is another engine: it is held to nothing, and its crashes do not count.
+    """
 
     def __init__(
-        self, session: Session, recording: Recording, target: Target, top_k: int = TOP_K
+        self,
+        session: Session,
+        recording: Recording,
+        target: Target,
+        top_k: int = TOP_K,
+        off: Sequence[Switch] = (),
     ) -> None:
+        self._off = off
         self._session, self._config, self.target = session, session.config, target
         self._recording, self._top_k = recording, top_k
         self._model = target.model or self._config.model
@@ -70,7 +88,15 @@ class RunningTarget:
         if self._loaded is None:
             target = self.target
             self._session.progress.loading(target.label)
-            self._worker = self._session.worker("engine", target.label, target.python, target.env)
+            changed = {
+                s.name: None if s.off is None else str(s.off) for s in self._off if s.is_variable
+            }
+            variables = {
+                **parse_precision(target.dtype, target.declare).variables,
+                **target.env,
+                **changed,
+            }
+            self._worker = self._session.worker("engine", target.label, target.python, variables)
             try:
                 self._loaded = self._load(self._worker, seconds or self._config.load_timeout)
             except WorkerError as error:
@@ -82,27 +108,23 @@ class RunningTarget:
         return self._loaded.info
 
     def record_crash(self, during: During, error: WorkerError, case: str | None = None) -> None:
-        self._recording.append(Crash(self.target.label, during, str(error), error.log_tail, case))
+        if not self._off:
+            self._recording.append(
+                Crash(self.target.label, during, str(error), error.log_tail, case)
+            )
 
     def generate(self, queries: Sequence[Query], seconds: float | None = None) -> Generated:
-        info = self.load()
-        assert self._worker is not None
-        date = self._recording.header.date
-        sent = [
-            replace(query, media=tuple(_as_sent(item, info) for item in query.media), date=date)
-            for query in queries
-        ]
-        try:
-            limit = self._config.case_timeout if seconds is None else seconds
-            generated = self._worker.call(Generate(tuple(sent)), limit)
-            if len(generated.answers) != len(queries):
-                count = len(generated.answers)
-                raise WorkerError("crash", f"it gave {count} answers to {len(queries)} requests")
-        except WorkerError as error:
-            if error.is_fatal:
-                self.close(at_once=True)
-            raise
+        generated = self._call(Generate(tuple(map(self._as_sent, queries))), seconds)
+        if (count := len(generated.answers)) != len(queries):
+            self.close(at_once=True)
+            raise WorkerError("crash", f"it gave {count} answers to {len(queries)} requests")
         return generated
+
+    def embed(self, item: Media, query: Query, seconds: float | None = None) -> dict[str, Array]:
+        return self._call(Embed(self._as_sent(query.of_only(item))), seconds)
+
+    def trace(self, query: Query, folder: str, inside: tuple[str, ...], seconds: float) -> Answer:
+        return self._call(Trace(self._as_sent(query), folder, inside), seconds)
 
     def save_weights(self) -> str | None:
         """The hash of its dequantised weights, once they lie beside the recording."""
@@ -126,6 +148,21 @@ class RunningTarget:
             if (error := worker.close()) and error.kind == "crash":
                 self.record_crash("shutting down", error)
 
+    def _as_sent(self, query: Query) -> Query:
+        media = tuple(_media_as_sent(item, self.load()) for item in query.media)
+        return replace(query, media=media, date=self._recording.header.date)
+
+    def _call(self, command: Command[T], seconds: float | None) -> T:
+        self.load()
+        assert self._worker is not None
+        try:
+            limit = self._config.case_timeout if seconds is None else seconds
+            return self._worker.call(command, limit)
+        except WorkerError as error:
+            if error.is_fatal:
+                self.close(at_once=True)
+            raise
+
     def _load(self, worker: Worker, seconds: float) -> TargetLoaded:
         target, config, cache = self.target, self._config, self._session.cache
         is_own = self._model != config.model
@@ -134,33 +171,41 @@ class RunningTarget:
             None if is_own else config.revision,
         )
         identity = files.identity if files else self._hub_commit(worker, seconds, revision)
+        lora = self._session.lora_files(lambda command: worker.call(command, seconds))
         setup = Setup(
             self._model,
             hub_commit(identity) or revision,
             target.device,
             parse_precision(target.dtype, target.declare),
-            target.options,
+            _options(target, self._off),
             config.trust_remote_code,
             config.layers,
             self._top_k,
+            lora=lora.model if lora else None,
         )
         adapter = find_adapter(target.engine_name, "engine")
         info = worker.call(Load(adapter, setup), seconds)
-        if problem := mismatch(target, info, config.layers):
+        if problem := mismatch(target, info, config):
             raise WorkerError("usage", problem)
         expected = None if is_own else self._recording.header.model_identity
-        file = files and files.changed_file(cache)
+        file = (files and files.changed_file(cache)) or (lora and lora.changed_file(cache))
         if file or expected not in (None, identity):
             raise changed_under_way(file or self._model)
         code = worker.call(EngineCode(adapter), seconds)
-        variables = {name: value for name, value in os.environ.items() if name not in target.env}
-        now = of_engine(target.label, identity, info)
+        exported = self._session.prepared.variables if self._session.prepared else {}
+        inherited = {**os.environ, **exported}.items()
+        variables = {
+            n: value for n, value in inherited if n not in target.env and value is not None
+        }
+        now = of_engine(target.label, identity, info) | of_lora(lora.identity if lora else None)
         now |= of_engine_process(target.label, info, code, variables)
         read = worker.call(FilesRead(with_modules=False), seconds)
         now |= Manifest(target=of_files(target.label, hashes_of(read)))
-        if found := difference(manifest_of(self._recording), now, "target", "share"):
+        found = difference(manifest_of(self._recording), now, "target", "share")
+        if found and not self._off:
             raise AnotherEngine(found.field)
-        return TargetLoaded(target.label, identity, info, manifest=now)
+        loaded = TargetLoaded(target.label, identity, info, manifest=now)
+        return with_origin(loaded, self._session, adapter.module, lambda c: worker.call(c, seconds))
 
     def _hub_commit(self, worker: Worker, seconds: float, revision: str | None) -> str | None:
         """The run's own, so that a push to the hub in mid-run changes nothing."""
@@ -172,7 +217,14 @@ class RunningTarget:
         return None
 
 
-def _as_sent(item: Media, info: EngineInfo) -> Media:
+def _options(target: Target, off: Sequence[Switch]) -> dict[str, Any]:
+    own = [switch for switch in off if not switch.is_variable]
+    gone = {name for switch in own for name in (switch.name, *switch.without)}
+    kept = {name: value for name, value in target.options.items() if name not in gone}
+    return kept | {switch.name: switch.off for switch in own if switch.off is not None}
+
+
+def _media_as_sent(item: Media, info: EngineInfo) -> Media:
     if item.modality not in info.decodes:
         item = replace(item, file=None)
     if item.modality == "audio" and info.audio_rate:

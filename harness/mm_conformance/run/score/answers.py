@@ -10,9 +10,9 @@ from mm_conformance.protocol.reference import Job
 from mm_conformance.recording.entries import Scores
 from mm_conformance.run.dates import dates_in, days_around
 from mm_conformance.run.score.assemble import assemble
-from mm_conformance.run.score.compute import compute_one
 from mm_conformance.run.score.plan import Pairing, Passes
 from mm_conformance.run.score.reference import CachedReference
+from mm_conformance.run.score.rounds import compute_one
 
 
 def scores_of(reference: CachedReference, passes: Passes) -> Scores:

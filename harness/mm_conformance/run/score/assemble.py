@@ -1,6 +1,7 @@
 """Assemble: what the reference gave for an answer, as the recording holds it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ from numpy.typing import NDArray
 from mm_conformance.judge.structure import first_prompt_difference
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.reference import KEPT_IDS, ModelFacts, Scored
-from mm_conformance.recording.entries import BEST, CHOSEN, END, Scores
+from mm_conformance.recording.entries import BEST, CHOSEN, END, Routers, Scores
 from mm_conformance.run.score.compute import Tables, logprobs_at
+from mm_conformance.run.score.flips import routers_of
 from mm_conformance.run.score.plan import Passes
 
 
@@ -23,6 +25,12 @@ def assemble(
     ids = np.hstack([chosen, end, tables.best_ids, top])
     reference = logprobs_at(scored, ids)
     others = {role: logprobs_at(other, ids) for role, other in tables.others.items()}
+
+    def routers(plain: Scored | None, twin: Scored | None, flipped: Any) -> Routers | None:
+        found = routers_of(plain, twin) if plain else None
+        return replace(found, flipped=flipped) if found else None
+
+    beside = tables.others.get
     shown = sorted(_shown_ids(answer, scored, ids, facts))
     return Scores(
         scored.prompt_ids,
@@ -37,6 +45,8 @@ def assemble(
         text=scored.text,
         ranks=_ranks(scored, np.append(reference[:-1, CHOSEN], reference[-1, END])),
         date=passes.reference.query.date if facts.dated_template else None,
+        routers=routers(scored, beside("twin"), others.get("flipped")),
+        own_routers=routers(beside("own"), beside("own_twin"), others.get("own_flipped")),
     )
 
 

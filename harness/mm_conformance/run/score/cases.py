@@ -27,14 +27,14 @@ from mm_conformance.run.own_weights import find_weights, missing_weights
 from mm_conformance.run.record.recorder import raw_queries
 from mm_conformance.run.score.answers import check_media, on_its_dates, reference_text
 from mm_conformance.run.score.assemble import assemble
-from mm_conformance.run.score.compute import Outcome, compute
-from mm_conformance.run.score.plan import Pairing, Passes
+from mm_conformance.run.score.compute import Outcome
+from mm_conformance.run.score.plan import MOST_MEDIA_BYTES, Pairing, Passes
 from mm_conformance.run.score.reference import CachedReference
+from mm_conformance.run.score.rounds import compute_in_rounds
 from mm_conformance.run.session import MOST_FAILURES_IN_A_ROW, Session
 from mm_conformance.worker.client import WorkerError
 
-# What one command to the reference may hold. Both sides keep all its media meanwhile.
-_MOST_READINGS, _MOST_MEDIA_BYTES = 64, 96 << 20
+_MOST_READINGS = 64
 
 
 @dataclass
@@ -100,7 +100,7 @@ class ScoringQueue:
         while (
             self._waiting
             and max(readings, len(batch)) < _MOST_READINGS
-            and media_bytes < _MOST_MEDIA_BYTES
+            and media_bytes < MOST_MEDIA_BYTES
         ):
             for attempt in self._plan_case(*self._waiting.popleft()):
                 batch.append(attempt)
@@ -168,7 +168,7 @@ class ScoringQueue:
                 finish_the_computed(is_worker_free=False)
 
             try:
-                compute(self._reference, [passes for _, passes in left], on_outcome)
+                compute_in_rounds(self._reference, [passes for _, passes in left], on_outcome)
             except WorkerError as error:
                 if not owners:
                     raise

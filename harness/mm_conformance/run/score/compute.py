@@ -78,14 +78,6 @@ def compute(
         on_outcome(index, _outcome(planned[index], keys[index], known) or wrong)
 
 
-def compute_one(reference: CachedReference, passes: Passes) -> Tables:
-    outcomes: list[Outcome] = []
-    compute(reference, [passes], lambda _, outcome: outcomes.append(outcome))
-    if isinstance(outcomes[0], WorkerError):
-        raise outcomes[0]
-    return outcomes[0]
-
-
 def logprobs_at(scored: Scored, ids: NDArray[Any]) -> NDArray[np.float64]:
     return np.take_along_axis(scored.logprobs, _positions(scored, ids), 1).astype(np.float64)
 

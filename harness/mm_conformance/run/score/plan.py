@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL.Image import Resampling
 
 from mm_conformance.media.audio import to_mono
 from mm_conformance.media.blank import blanked
@@ -13,10 +14,13 @@ from mm_conformance.protocol.engine import Answer, EngineInfo
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import Job
+from mm_conformance.protocol.resizers import have_two_torchvisions, scaled_as_on
 from mm_conformance.recording.entries import ReferenceLoaded
 
-Role = Literal["twin", "own", "own_twin", "blank"]
-"""Named as the tables of a `Scores` are."""
+Role = Literal["twin", "own", "own_twin", "blank", "flipped", "own_flipped"]
+"""Named after the tables of a `Scores`."""
+MOST_MEDIA_BYTES = 96 << 20
+"""In one command to the reference. Both sides keep all its media meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Passes:
     others: dict[Role, Job] = field(default_factory=dict)
     """They are wanted at the reference's best ids too."""
     second_input: bool = False
+    has_floor: bool = False
+    """The answer will be judged by these, so they must come to hold all that its floor needs."""
 
     @property
     def media_bytes(self) -> int:
@@ -64,7 +70,8 @@ class Pairing:
         return [replace(each, others={**each.others, "blank": blank}) for each in planned]
 
     def job(self, query: Query, answer: Answer) -> Job:
-        return Job(query, tuple(self.in_vocabulary(answer.tokens).tolist()))
+        query = scaled_as_on(self.target, self.reference.facts, query)
+        return Job(query, tuple(self.in_vocabulary(answer.tokens).tolist()), routing=answer.routing)
 
     def alone(self, job: Job, answer: Answer) -> Passes:
         facts, rows = self.reference.facts, len(job.tokens) + 1
@@ -88,7 +95,8 @@ class Pairing:
             plain = precision.without_quantised_weights()
             others["own_twin"] = replace(twin, precision=plain, weights=self.weights)
         others = {role: self.at_model_rate(other) for role, other in others.items()}
-        return replace(self.alone(job, answer), others=others, second_input=twin is not job)
+        alone = self.alone(job, answer)
+        return replace(alone, others=others, second_input=twin is not job, has_floor=True)
 
     def at_model_rate(self, job: Job, *, second_resampler: bool = False) -> Job:
         rate = self.reference.facts.audio_rate
@@ -109,6 +117,12 @@ class Pairing:
         """Where the target prepares media in its own way, the twin does so in a second one."""
         if job.query.media_of("image") and self.target.resizer != self.reference.info.resizer:
             job = job if job.pillow_resizer else replace(job, pillow_resizer=True)
+        resample = job.query.processor_options.get("resample")
+        seen = {item.modality for item in job.query.media} - {"audio"}
+        bilinear = self.reference.facts.bilinear if resample is None else seen
+        is_bilinear = seen.intersection(bilinear) and resample in (None, Resampling.BILINEAR)
+        if is_bilinear and have_two_torchvisions(self.target, self.reference.info):
+            job = replace(job, float_resizer=True)
         rates = {item.rate for item in job.query.media_of("audio")}
         if rates - {self.reference.facts.audio_rate} and not self.target.audio_rate:
             job = self.at_model_rate(job, second_resampler=True)

@@ -13,6 +13,8 @@ import numpy as np
 from mm_conformance.codec import Array, MalformedError, digest, from_data, to_data
 from mm_conformance.config import SELF_REFERENCE
 from mm_conformance.protocol.commands import (
+    BlameModule,
+    CheckItself,
     CheckMedia,
     Command,
     Computed,
@@ -23,6 +25,8 @@ from mm_conformance.protocol.commands import (
     Generate,
     HubCommit,
     Load,
+    Measure,
+    ProfileLayers,
     PromptIds,
     ReferenceCode,
     Score,
@@ -30,8 +34,10 @@ from mm_conformance.protocol.commands import (
 )
 from mm_conformance.protocol.device_names import same_device
 from mm_conformance.protocol.engine import Answer, EngineInfo, Setup
-from mm_conformance.protocol.query import Media, Message, Query
-from mm_conformance.protocol.reference import Forecast, Job, Pass, Scored
+from mm_conformance.protocol.modules import Blame, Profile, Traced
+from mm_conformance.protocol.query import Media, Query
+from mm_conformance.protocol.reference import CHECK_ITSELF, Forecast, Job, Pass, Scored, Sizes
+from mm_conformance.protocol.resizers import scaled_as_on
 from mm_conformance.recording.entries import ReferenceLoaded
 from mm_conformance.recording.manifest import Manifest, of_files, of_reference
 from mm_conformance.run.identity import ModelFiles, changed_under_way, hashes_of, hub_commit
@@ -61,13 +67,21 @@ class CachedReference:
         return self._call(HubCommit(self._config.model, self._revision))
 
     @functools.cached_property
+    def lora(self) -> ModelFiles | None:
+        return self._session.lora_files(self._call)
+
+    @property
+    def lora_identity(self) -> str | None:
+        return self.lora.identity if self.lora else None
+
+    @functools.cached_property
     def code(self) -> dict[str, str]:
         """As far as can be told without loading it."""
         return self._call(ReferenceCode(self._adapter))
 
     @functools.cached_property
     def manifest(self) -> Manifest:
-        known = of_reference(self._config, self.identity, self.code)
+        known = of_reference(self._config, self.identity, self.code, self.lora_identity)
         if self.is_built_in:
             return known
         # Only loading shows all that a plugin reads, so the cache remembers which files those were.
@@ -107,11 +121,14 @@ class CachedReference:
             self.release()  # The target may need all of that card.
         return found
 
+    def measure(self, queries: Sequence[Query], sample: str) -> Sizes:
+        return self._call(Measure(self._adapter, self._setup, tuple(queries), sample))
+
     def key(self, job: Job) -> str:
         # The weights' file is named by its hash, and lies elsewhere on another machine.
         weights = job.weights and job.weights.rpartition("/")[2]
         content = replace(job, query=self._content(job.query), weights=weights)
-        return digest([self._key, "score", content])
+        return digest([self._key, "score", content, job.query.for_the_template])
 
     def remembered(self, key: str) -> Scored | None:
         with contextlib.suppress(MalformedError):
@@ -128,7 +145,7 @@ class CachedReference:
         self._ask(Score(tuple(bare)), on_part)
 
     def prompt_ids(self, query: Query) -> Sequence[int]:
-        key = digest([self._key, "prompt", self._content(query)])
+        key = digest([self._key, "prompt", self._content(query), query.for_the_template])
         if (known := self._session.cache.get(key)) is None:
             known = {"ids": self._ask(PromptIds(self._content(query)))}
             self._session.cache.put(key, known)
@@ -141,13 +158,16 @@ class CachedReference:
             self._ask(CheckMedia(self._content(query)))
             self._session.cache.put(key, {})
 
-    def embed(self, item: Media, query: Query) -> dict[str, Array]:
-        alone = Query(
-            (Message("user", (0, "")),),
-            (item,),
-            processor_options=query.processor_options,
-            tiles=query.tiles,
-        )
+    def check_itself(self, query: Query) -> int:
+        """Past the cache. Returns the megabytes that the reference has come to hold."""
+        return self._ask(CheckItself(self._content(query)))
+
+    def embed(
+        self, item: Media, query: Query, target: EngineInfo | None = None
+    ) -> dict[str, Array]:
+        """Of the pixels that answers of `target` are scored with."""
+        alone = query.of_only(item)
+        alone = scaled_as_on(target, self.loaded.facts, alone) if target else alone
         key = digest([self._key, "embed", self._content(alone)])
         if (embeddings := self._session.cache.get(key)) is None:
             embeddings = self._ask(Embed(alone))
@@ -159,12 +179,18 @@ class CachedReference:
         query = replace(
             self._content(query), max_tokens=query.max_tokens, ignore_eos=query.ignore_eos
         )
-        key = digest([self._key, "answer", query])
+        key = digest([self._key, "answer", query, query.for_the_template])
         with contextlib.suppress(MalformedError):
             return from_data(Answer, self._session.cache.get(key))
         (answer,) = self._ask(Generate((query,))).answers
         self._session.cache.put(key, to_data(answer))
         return answer
+
+    def profile(self, traced: Traced, seconds: float) -> Profile:
+        return self._ask(ProfileLayers(self._bare(traced), seconds))
+
+    def blame(self, traced: Traced, seconds: float, reproducer: str | None) -> Blame:
+        return self._ask(BlameModule(self._bare(traced), seconds, reproducer))
 
     def release(self) -> None:
         """Frees its memory. It starts again when it is needed."""
@@ -186,25 +212,33 @@ class CachedReference:
     def _key(self) -> str:
         return digest(self.manifest)
 
+    def _bare(self, traced: Traced) -> Traced:
+        def bare(job: Job) -> Job:
+            return replace(job, query=self._content(job.query))
+
+        return replace(traced, job=bare(traced.job), twin=traced.twin and bare(traced.twin))
+
     def _content(self, query: Query) -> Query:
         """Only what a score depends on."""
         media = tuple(replace(m, file=None, mime_type="", embeddings=None) for m in query.media)
         date = query.date if query.date and self.loaded.facts.dated_template else None
-        return replace(query, media=media, max_tokens=0, ignore_eos=False, date=date)
+        lora = query.lora and bool(self._config.lora)
+        return replace(query, media=media, max_tokens=0, ignore_eos=False, date=date, lora=lora)
 
     @property
     def _setup(self) -> Setup:
-        config = self._config
+        config, own = self._config, [CHECK_ITSELF] * self.is_built_in
         return Setup(
             config.model,
             hub_commit(self.identity),
             config.reference_device,
-            options=config.reference_options,
+            options={n: value for n, value in config.reference_options.items() if n not in own},
             trust_remote_code=config.trust_remote_code,
             layers=config.layers,
             most_bytes=int(1e9 * (config.reference_gigabytes or 0)) or None,
             # A plugin's key is known only once it has loaded.
             keeps_in=(str(config.cache_path), self._key) if self.is_built_in else None,
+            lora=self.lora.model if self.lora else None,
         )
 
     @property
@@ -223,6 +257,10 @@ class CachedReference:
                     f"--reference: {self._name} runs on {info.device} in {info.dtype} with "
                     f"{info.layers or 'all'} layers, as no reference may. Use another.",
                 )
+            if config.lora and not info.lora:
+                raise WorkerError(
+                    "usage", f"--lora: {self._name} takes no adapter. Use another reference."
+                )
             self._refuse_changed_files()
             now = self._call(ReferenceCode(self._adapter))
             for name in (name for name, code in self.code.items() if now.get(name) != code):
@@ -238,8 +276,9 @@ class CachedReference:
 
     def _refuse_changed_files(self) -> None:
         """Weights are mapped, and so may be read long after the model has loaded."""
-        if file := self._files and self._files.changed_file(self._session.cache):
-            raise changed_under_way(file)
+        for files in filter(None, (self._files, self.lora)):
+            if file := files.changed_file(self._session.cache):
+                raise changed_under_way(file)
 
     def _call(self, command: Command[T], *on_part: Callable[[Computed], None]) -> T:
         config = self._config

@@ -1,5 +1,6 @@
 """Finds a recording's cases again, on the machine that scores it."""
 
+from mm_conformance.cases.filling import as_recorded
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import load_suite
 from mm_conformance.config import Config
@@ -20,4 +21,4 @@ def cases_on_this_machine(recording: Recording, config: Config) -> list[Case]:
             f"{recording.path}: {changed.field if changed else missing[0]} is missing here, or "
             "has changed. Check out the commit that was recorded, or name its cases with --cases."
         )
-    return [found[case_id] for case_id in planned]
+    return [as_recorded(found[case_id], recording.case(case_id)) for case_id in planned]

@@ -4,13 +4,14 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from jsonschema import Draft202012Validator
 
 from mm_conformance.errors import EXIT_CODES, InputError
+from mm_conformance.judge.verdicts import Noise
 from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.escape import shorten
 from mm_conformance.reports.names import OUTDATED
@@ -33,7 +34,14 @@ def _objects(*required: str, **fields: object) -> dict[str, object]:
     }
 
 
-_CASE_TEXTS = ("file", "reason", "stage", "cause", "repeat")
+_CASE_TEXTS = ("file", "reason", "stage", "cause", "repeat", "model", "digest", "answers")
+_POSITIVE = {"type": "number", "minimum": 1e-12, "maximum": 1e12}
+_NOISE = {
+    "type": "array",
+    "prefixItems": [_POSITIVE | {"minimum": 0}, _POSITIVE, _POSITIVE, {"type": "string"}],
+    "minItems": 4,
+    "maxItems": 4,
+}
 _TARGET_TEXTS = ("engine", "model", "device", "dtype")
 _VALIDATOR = Draft202012Validator(
     {
@@ -43,11 +51,15 @@ _VALIDATOR = Draft202012Validator(
             "format": {"const": 1},
             "verdict": {"enum": list(EXIT_CODES)},
             "complete": {"type": "boolean"},
-            "headline": _TEXT,
+            **dict.fromkeys(("headline", "where", "repeat"), _TEXT),
             "shard": _TEXT,
             "excluded": _STRINGS,
             "notes": _STRINGS,
             "problems": _STRINGS,
+            "cautions": _STRINGS,
+            "settings": {"type": "object", "additionalProperties": {"type": "string"}},
+            "commits": _objects("sha", sha={"type": "string"}, merges=_STRINGS),
+            "imported": _objects("name", "path", name=_TEXT, path=_TEXT),
             "findings": _objects("text", text=_TEXT),
             "targets": _objects(**dict.fromkeys(_TARGET_TEXTS, _TEXT)),
             "cases": _objects(
@@ -55,6 +67,7 @@ _VALIDATOR = Draft202012Validator(
                 "status",
                 id={"type": "string"},
                 status={"enum": list(STATUSES)},
+                noise={"type": "array", "items": _NOISE},
                 **dict.fromkeys(("target", *_CASE_TEXTS), _TEXT),
             ),
         },
@@ -72,6 +85,17 @@ class Case:
     stage: str = ""
     cause: str = ""
     repeat: str = ""
+    # Its name, in a run of several.
+    model: str = ""
+    digest: str = ""
+    answers: str = ""
+    noise: tuple[Noise, ...] = ()
+    seconds: float = 0.0
+    speed: float = 0.0
+
+    @property
+    def is_finished(self) -> bool:
+        return self.reason not in _UNFINISHED
 
     @property
     def is_bad(self) -> bool:
@@ -87,12 +111,24 @@ class Case:
 class Results:
     verdict: str
     headline: str
-    # The run's problems and findings.
+    # The run's problems and findings, with the one that says where to look first.
     remarks: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()
     cases: tuple[Case, ...] = ()
     excluded: tuple[str, ...] = ()
     shard: str | None = None
+    cautions: tuple[str, ...] = ()
+    # The one that was checked out, and those that it merges.
+    commits: tuple[str, ...] = ()
+    imported: tuple[str, ...] = ()
+    # `setup` has run, or the checkout holds a package of the engine's.
+    tests_checkout: bool = False
+    # Its name, and its commit or hash.
+    model: tuple[str, ...] = ()
+    settings: dict[str, str] = field(default_factory=dict)
+    problems: tuple[str, ...] = ()
+    complete: bool = True
+    repeat: str = ""
 
     @property
     def is_no_verdict(self) -> bool:
@@ -106,22 +142,14 @@ class Results:
         return f"{tally}; {len(self.excluded)} excluded" if self.excluded else tally
 
 
-@dataclass(frozen=True)
-class Changes:
-    newly_failing: tuple[Case, ...]
-    fixed: tuple[Case, ...]
-    still_failing: tuple[Case, ...]
-
-    @property
-    def counts(self) -> tuple[int, int, int]:
-        return len(self.newly_failing), len(self.fixed), len(self.still_failing)
-
-
 def load_results(path: Path) -> Results:
     """`path` is results.json, or the folder that holds it."""
     path = path / "results.json" if path.is_dir() else path
-    data = _read(path)
-    secrets = find_secrets()
+    return results_from(_read(path), path)
+
+
+def results_from(data: dict[str, Any], path: Path) -> Results:
+    secrets, packages, model = find_secrets(), data.get("imported", ()), data.get("model")
 
     def text(holder: dict[str, Any], key: str) -> str:
         return redact(holder.get(key) or "", secrets)
@@ -131,25 +159,40 @@ def load_results(path: Path) -> Results:
             case["id"],
             case["status"],
             case.get("target") or "",
-            *(text(case, key) for key in _CASE_TEXTS),
+            **{key: text(case, key) for key in _CASE_TEXTS},
+            noise=tuple(Noise(*each) for each in case.get("noise", ())),
+            seconds=_number(case.get("timing"), "seconds"),
+            speed=_number(case.get("timing"), "tokens_per_second"),
         )
         for case in data["cases"]
     )
     if data["verdict"] == "pass" and (flaw := next(_flaws_of_a_pass(data, cases), None)):
         raise InputError(f"{path}: verdict is 'pass' although {flaw}; run again")
+    problems = tuple(redact(problem, secrets) for problem in data.get("problems", []))
+    findings = [text(finding, "text") for finding in data.get("findings", [])]
+    remarks = (*findings, *problems) if data["verdict"] == "fail" else (*problems, *findings)
     return Results(
         verdict=data["verdict"],
         headline=text(data, "headline"),
-        remarks=(
-            *(redact(problem, secrets) for problem in data.get("problems", [])),
-            *(text(finding, "text") for finding in data.get("findings", [])),
-        ),
+        remarks=tuple(dict.fromkeys(filter(None, (text(data, "where"), *remarks)))),
+        repeat=text(data, "repeat"),
+        problems=problems,
+        complete=data.get("complete", True),
         targets=tuple(
             ", ".join(filter(None, (text(target, key) for key in _TARGET_TEXTS)))
             for target in data.get("targets", [])
         ),
         cases=cases,
         excluded=tuple(data.get("excluded", ())),
+        cautions=tuple(redact(caution, secrets) for caution in data.get("cautions", ())),
+        commits=tuple(s for c in data.get("commits", ()) for s in (c["sha"], *c.get("merges", ()))),
+        imported=tuple(f"{text(p, 'name')} from {text(p, 'path')}" for p in packages),
+        tests_checkout=bool(data.get("setup"))
+        or any(p.get("relation") != "none" for p in packages),
+        model=tuple(str(each) for each in model.values() if each)
+        if isinstance(model, dict)
+        else (),
+        settings={n: redact(value, secrets) for n, value in data.get("settings", {}).items()},
         shard=data.get("shard")
         or next((m[1] for m in map(_SHARD_NOTE.match, data.get("notes", ())) if m), None),
     )
@@ -172,21 +215,9 @@ def results_or_error(path: Path) -> Results:
         return Results("error", str(error))
 
 
-def compare(results: Results, baseline: Results) -> Changes:
-    failed_before = {
-        (case.target, case.id)
-        for case in baseline.cases
-        if case.is_bad and case.reason not in _UNFINISHED
-    }
-    known = [case for case in results.cases if (case.target, case.id) in failed_before]
-    return Changes(
-        newly_failing=tuple(
-            c for c in results.cases if c.is_bad and (c.target, c.id) not in failed_before
-        ),
-        # A case that is now skipped, removed or excused has not been fixed.
-        fixed=tuple(case for case in known if case.status == "pass"),
-        still_failing=tuple(case for case in known if case.is_bad),
-    )
+def _number(holder: Any, name: str) -> float:
+    value = holder.get(name) if isinstance(holder, dict) else None
+    return float(value) if isinstance(value, int | float) and 0 < value < 1e12 else 0.0
 
 
 def _read(path: Path) -> Any:

@@ -1,0 +1,1 @@
+"""`calibrate`: whether the verdict holds on an engine and its device."""

@@ -1,0 +1,98 @@
+"""Reads a JSONL file a line at a time, and gives each line an id that outlasts edits to others."""
+
+import contextlib
+import hashlib
+import json
+import sqlite3
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from mm_conformance import limits
+from mm_conformance.cases.discovery import CaseFile, Line, check_link
+from mm_conformance.errors import InputError
+
+_ID_DIGITS, _LONGEST_ID = 12, 200
+
+
+def lines_of(file: CaseFile) -> Iterator[CaseFile]:
+    """A line that repeats an earlier one is passed over. A broken one has a `problem`."""
+    check_link(file.path, file.allowed)
+    # On disk, so that memory does not grow with the file.
+    with contextlib.closing(sqlite3.connect("")) as seen:
+        seen.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, content TEXT, line INTEGER)")
+        for number, text in _texts(file):
+            try:
+                data, name, content = _parsed(text)
+            except ValueError as error:
+                broken = Line(number, problem=str(error))
+                yield replace(file, id=f"{file.id}/line-{number}", line=broken)
+                continue
+            first = seen.execute("SELECT content, line FROM seen WHERE id = ?", [name]).fetchone()
+            if first is None:
+                seen.execute("INSERT INTO seen VALUES (?, ?, ?)", [name, content, number])
+                yield replace(file, id=f"{file.id}/{name}", line=Line(number, data))
+            elif first[0] != content:
+                problem = f"custom_id: line {first[1]} has {name!r} too. Give each its own."
+                yield replace(file, id=f"{file.id}/{name}", line=Line(number, problem=problem))
+
+
+def _texts(file: CaseFile) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, with their numbers."""
+    is_empty = True
+    try:
+        with file.path.open("rb") as raw:
+            encoding = json.detect_encoding(raw.read(4))
+        with file.path.open(encoding=encoding, errors="surrogateescape") as source:
+            for number, line in enumerate(iter(lambda: source.readline(limits.LINE_BYTES), ""), 1):
+                if len(line) == limits.LINE_BYTES:
+                    raise InputError(
+                        f"{file.path}: line {number}: over the limit of {limits.LINE_BYTES} bytes. "
+                        "Give its media as paths."
+                    )
+                # Files that were joined with `cat` have a byte-order mark in their midst.
+                if text := line.strip().strip("\ufeff\x1a"):
+                    is_empty = False
+                    yield number, text
+    except UnicodeError:
+        raise InputError(f"{file.path}: not Unicode text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"{file.path}: {error.strerror}. Make the file readable.") from None
+    if is_empty:
+        raise InputError(f"{file.path}: it holds no request. Write one on each line.")
+
+
+def _parsed(text: str) -> tuple[dict[str, Any], str, str]:
+    """The line's object, its name, and a hash of its content."""
+    try:
+        data = json.loads(text, parse_constant=_no_number, object_pairs_hook=_without_repeats)
+        content = hashlib.sha256(json.dumps(data, ensure_ascii=False).encode()).hexdigest()
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"column {error.colno}: {error.msg}. Write one whole JSON object on each line."
+        ) from None
+    except UnicodeEncodeError:
+        raise ValueError("not Unicode text. Save it as UTF-8, with whole \\u escapes.") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply. Flatten it.") from None
+    if not isinstance(data, dict):
+        raise ValueError("it is no object. Write one request on each line, with no list around.")
+    name = data.get("custom_id")
+    if name is None:
+        return data, content[:_ID_DIGITS], content
+    if not isinstance(name, str | int) or not 0 < len(str(name)) <= _LONGEST_ID:
+        raise ValueError(f"custom_id: give a text of 1 to {_LONGEST_ID} characters.")
+    return data, unicodedata.normalize("NFC", str(name)), content
+
+
+def _no_number(text: str) -> NoReturn:
+    raise ValueError(f"{text} is not a finite number. Use an ordinary one.")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(data := dict(pairs)) < len(pairs):
+        names = [name for name, _ in pairs]
+        twice = next(name for name in data if names.count(name) > 1)
+        raise ValueError(f"{twice!r:.60} is given twice, and only one can hold. Remove the other.")
+    return data

@@ -1,0 +1,50 @@
+"""Chooses among the many cases of a JSONL file or a folder of media, without holding them all."""
+
+import hashlib
+import heapq
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from mm_conformance.cases.discovery import CaseFile
+from mm_conformance.cases.lines import lines_of
+
+
+@dataclass
+class Drawn:
+    """What a pass over the collections has seen."""
+
+    files: list[CaseFile] = field(default_factory=list)
+    candidates: int = 0
+    notes: list[str] = field(default_factory=list)
+
+
+def members(files: Sequence[CaseFile]) -> Iterator[CaseFile]:
+    """Each file, or for a JSONL file each of its lines."""
+    for file in files:
+        yield from lines_of(file) if file.kind == "lines" else [file]
+
+
+def draw(
+    files: Sequence[CaseFile], is_wanted: Callable[[CaseFile], bool], most: int | None
+) -> Drawn:
+    """Of each collection, the `most` wanted ones whose ids have the lowest hashes, in their order.
+
+    So the same are drawn on every machine, and a new line displaces at most one.
+    """
+    drawn = Drawn()
+    for source in dict.fromkeys(file.source for file in files):
+        own = members([file for file in files if file.source == source])
+        numbers = itertools.count()
+        wanted = ((next(numbers), file) for file in own if is_wanted(file))
+        pairs = heapq.nsmallest(most, wanted, key=_rank) if most else list(wanted)
+        count = next(numbers)
+        drawn.files += [file for _, file in sorted(pairs, key=lambda pair: pair[0])]
+        drawn.candidates += count
+        if len(pairs) < count:
+            drawn.notes.append(f"A sample of {len(pairs)} was drawn from {count} in {source}.")
+    return drawn
+
+
+def _rank(pair: tuple[int, CaseFile]) -> bytes:
+    return hashlib.sha256(pair[1].id.encode(errors="replace")).digest()

@@ -1,0 +1,59 @@
+"""The `calibrate` command."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mm_conformance.cli import options
+from mm_conformance.cli.sections import SectionCommand
+from mm_conformance.errors import InputError
+
+
+@click.command(cls=SectionCommand)
+@options.config_file
+@options.model
+@options.each_target
+@options.reference
+@options.accept
+@options.cache_dir
+@options.workers
+@options.output
+def calibrate(out: Path, **flags: Any) -> None:
+    """Show that the verdict holds on your engine and device, before you require the check.
+
+    Runs SmolVLM-256M and Whisper tiny, or --model, healthy and then with planted faults of
+    falling strength. Exits 0 if the healthy models pass and the faults fail. It changes no limit,
+    and writes calibration.md, which has no prompt, path or secret.
+
+    \b
+    Example:
+      mm-conformance calibrate --engine vllm --device cuda
+    """
+    from mm_conformance.calibrate import page, runs
+    from mm_conformance.calibrate.outcome import exit_code_of
+    from mm_conformance.cli.overrides import config_from
+    from mm_conformance.redaction import find_secrets, redact
+    from mm_conformance.reports.progress import Progress
+
+    try:
+        (out / page.FILE_NAME).unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"--out: {out}: {error.strerror}. Give a folder to write to.") from None
+    config, progress = config_from(flags), Progress(sys.stdout, verbose=bool(flags["verbose"]))
+    if config.models:  # It has small models of its own, so only the targets count.
+        each = (replace(t, model=None) for model in config.models for t in model.targets)
+        targets = {target.label: target for target in each}
+        config = replace(config.models[0], targets=tuple(targets.values()), name=None, lora=None)
+    secrets = find_secrets(*(holder for t in config.targets for holder in (t.env, t.options)))
+    names_model = bool(flags["model"])
+    calibrations = list(
+        runs.calibrate(config, out / "calibration", progress, names_model=names_model)
+    )
+    text = redact(page.page(calibrations), secrets)
+    (out / page.FILE_NAME).write_text(text, "utf-8")
+    for line in ("", *text.splitlines(), "", f"This page is {out / page.FILE_NAME}."):
+        progress.say(line)
+    sys.exit(exit_code_of(calibrations))

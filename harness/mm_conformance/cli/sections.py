@@ -1,0 +1,27 @@
+"""--help with its flags in titled sections."""
+
+from collections import defaultdict
+from typing import Any, Literal, get_args
+
+import click
+
+Section = Literal[
+    "Cases", "Model", "Target", "Reference", "Verdict", "Diagnosis", "Running", "Output"
+]
+
+
+class SectionOption(click.Option):
+    def __init__(self, *args: Any, section: Section, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.section = section
+
+
+class SectionCommand(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections = defaultdict(list)
+        for option in self.get_params(ctx):
+            if isinstance(option, click.Option) and (record := option.get_help_record(ctx)):
+                sections[getattr(option, "section", "Output")].append(record)
+        for title in sorted(sections, key=get_args(Section).index):
+            with formatter.section(title):
+                formatter.write_dl(sections[title])

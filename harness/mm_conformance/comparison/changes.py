@@ -1,0 +1,87 @@
+"""What has changed between two runs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from mm_conformance.comparison.growth import grown
+from mm_conformance.comparison.results import Case, Results
+
+_SLOWER, _LEAST_SECONDS = 1.5, 0.25
+
+Pair = tuple[Case, Case]
+
+
+@dataclass(frozen=True)
+class Changes:
+    newly_failing: tuple[Case, ...]
+    fixed: tuple[Case, ...]
+    still_failing: tuple[Case, ...]
+    unjudged: tuple[Case, ...] = ()
+    """They passed, and are now skipped or excused."""
+    growth: tuple[str, ...] = ()
+    slower: tuple[str, ...] = ()
+    settings: tuple[str, ...] = ()
+    """The versions and settings that differ."""
+    added: tuple[Case, ...] = ()
+    removed: tuple[Case, ...] = ()
+    edited: tuple[Case, ...] = ()
+    alike: tuple[Pair, ...] = ()
+    """The cases that both runs have with the same content, the earlier first."""
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        return len(self.newly_failing), len(self.fixed), len(self.still_failing)
+
+    @property
+    def remarks(self) -> tuple[str, ...]:
+        """Beside the cases' statuses and the growth."""
+        return (
+            *(f"no longer judged: {case.id}" for case in self.unjudged),
+            *(f"slower: {text}" for text in self.slower),
+            *(f"differs: {text}" for text in self.settings),
+        )
+
+
+def compare(results: Results, baseline: Results) -> Changes:
+    """Targets are paired by name. Where each run has only one, those two are."""
+    is_single = all(len({c.target for c in run.cases}) == 1 for run in (results, baseline))
+
+    def key(case: Case) -> tuple[str, str]:
+        return "" if is_single else case.target, case.id
+
+    before, now = ({key(case): case for case in run.cases} for run in (baseline, results))
+    pairs = [(before[name], case) for name, case in now.items() if name in before]
+    known = {key(new): new for old, new in pairs if old.is_bad and old.is_finished}
+    alike = [(a, b) for a, b in pairs if a.digest == b.digest or not (a.digest and b.digest)]
+    passing = [(old, new) for old, new in alike if old.status == new.status == "pass"]
+    return Changes(
+        newly_failing=tuple(c for name, c in now.items() if c.is_bad and name not in known),
+        # A case that is now skipped, removed or excused has not been fixed.
+        fixed=tuple(case for case in known.values() if case.status == "pass"),
+        still_failing=tuple(case for case in known.values() if case.is_bad),
+        unjudged=tuple(b for a, b in pairs if a.status == "pass" and b.status in ("skip", "xfail")),
+        growth=tuple(grown(passing)) if is_of_one_model(results, baseline) else (),
+        slower=tuple(_slower(passing)),
+        settings=tuple(_differences(baseline.settings, results.settings)),
+        added=tuple(case for name, case in now.items() if name not in before),
+        removed=tuple(case for name, case in before.items() if name not in now),
+        edited=tuple(b for a, b in pairs if a.digest and b.digest and a.digest != b.digest),
+        alike=tuple(alike),
+    )
+
+
+def is_of_one_model(results: Results, baseline: Results) -> bool:
+    """By its name or by its files. Runs of several models pair those by their own names."""
+    return not (results.model and baseline.model) or bool({*results.model} & {*baseline.model})
+
+
+def _slower(pairs: Sequence[Pair]) -> Iterator[str]:
+    for old, new in pairs:
+        if old.speed > _SLOWER * new.speed > 0 and new.seconds - old.seconds > _LEAST_SECONDS:
+            yield f"{new.id} on {new.target}, {old.speed:.3g} to {new.speed:.3g} tokens a second"
+
+
+def _differences(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
+    for name in dict.fromkeys([*old, *new]) if old and new else ():
+        if old.get(name) != new.get(name):
+            yield f"{name}, {old.get(name, 'none')} to {new.get(name, 'none')}"

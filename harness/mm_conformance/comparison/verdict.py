@@ -1,0 +1,118 @@
+"""What `compare` says of two runs, and its exit code."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mm_conformance.comparison.changes import Changes, compare, is_of_one_model
+from mm_conformance.comparison.results import Case, Results, load_results, results_from
+from mm_conformance.diagnose.findings import assess
+from mm_conformance.errors import InputError
+from mm_conformance.recording import FILE_NAME
+from mm_conformance.recording.file import Recording
+from mm_conformance.recording.several import folders_in
+from mm_conformance.reports.context import describe
+from mm_conformance.reports.joining import joined
+from mm_conformance.reports.results_json import results_json
+
+_MOST_LINES = 30
+_JUDGED = {"pass", "fail", "xfail", "xpass"}
+_WORST_LAST = ("pass", "error", "fail")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    is_worse: bool
+    headline: str
+    lines: tuple[str, ...]
+
+
+def compare_runs(old: Path, new: Path, *, exact: bool = False) -> Comparison:
+    """Each is a recording, its folder or a results.json. Raises if they cannot be compared."""
+    before, now = _read(old), _read(new)
+    changes = compare(now, before)
+    for path, run in ((old, before), (new, now)):
+        for case in run.cases:
+            if not case.is_finished and not (exact and case.answers):
+                raise InputError(f"{path}: {case.id} is {case.reason}. Finish that run first.")
+        if not run.complete and not exact:
+            why = [*run.problems, "it is incomplete"][0].rstrip(".")
+            raise InputError(f"{path}: {why:.300}. Finish that run first.")
+    if not is_of_one_model(now, before):
+        raise InputError(f"{old} is of {before.model[0]}, and {new} of another model. Give one.")
+    if exact:
+        return _exactly(changes, old, new)
+    if not any(a.status == "pass" or {a.status, b.status} <= _JUDGED for a, b in changes.alike):
+        raise InputError(f"{old} and {new} have judged no case in common. Run the same cases.")
+    is_redder = _WORST_LAST.index(now.verdict) > _WORST_LAST.index(before.verdict)
+    known = set(map(_kind_of, before.problems))
+    sections = {
+        "Newly failing": [f"{_name(c)}: {c.explanation}" for c in changes.newly_failing],
+        "The run as a whole": [text for text in now.problems if _kind_of(text) not in known],
+        "No longer judged": [f"{_name(case)}: {case.reason}" for case in changes.unjudged],
+        "The error has grown": changes.growth,
+    }
+    is_worse = is_redder or any(sections.values())
+    sections |= {
+        "Fixed": list(map(_name, changes.fixed)),
+        "Still failing": list(map(_name, changes.still_failing)),
+        "Slower, which does not count as worse": changes.slower,
+    }
+    headline = f"{'Worse' if is_worse else 'No worse'} ({len(changes.alike)} compared)"
+    return Comparison(is_worse, headline, tuple(_lines(sections | _circumstances(changes))))
+
+
+def _exactly(changes: Changes, old: Path, new: Path) -> Comparison:
+    for side, path in enumerate((old, new)):
+        if not any(pair[side].answers for pair in changes.alike):
+            raise InputError(
+                f"{path} has no answers to compare. Give recordings of the same cases."
+            )
+    other = [
+        _name(b)
+        for a, b in changes.alike
+        if a.answers != b.answers or (a.is_finished and b.is_finished and a.status != b.status)
+    ]
+    differs = bool(other or changes.added or changes.removed or changes.edited)
+    headline = f"{'Different' if differs else 'The same'} ({len(changes.alike)} compared)"
+    sections = {"Other tokens, logprobs or status": other, **_circumstances(changes)}
+    return Comparison(differs, headline, tuple(_lines(sections)))
+
+
+def _circumstances(changes: Changes) -> dict[str, Sequence[str]]:
+    return {
+        "Only in the new run": list(map(_name, changes.added)),
+        "Only in the old run": list(map(_name, changes.removed)),
+        "Edited, so only their status is compared": list(map(_name, changes.edited)),
+        "Versions and settings that differ": changes.settings,
+    }
+
+
+def _lines(sections: dict[str, Sequence[str]]) -> Iterator[str]:
+    for title, lines in sections.items():
+        if lines:
+            yield f"{title}:"
+            yield from (f"  {line}" for line in lines[:_MOST_LINES])
+            yield from [f"  and {len(lines) - _MOST_LINES} more"] * (len(lines) > _MOST_LINES)
+
+
+def _kind_of(problem: str) -> str:
+    """Without its figures, which change from run to run."""
+    return re.sub(r"[\d.]+", "", problem)[:80]
+
+
+def _name(case: Case) -> str:
+    return f"{case.id} on {case.target}"
+
+
+def _read(path: Path) -> Results:
+    if path.suffix == ".json" or (path.is_dir() and not (path / FILE_NAME).exists()):
+        return load_results(path)
+    parts = {}
+    for name, folder in (folders_in(path) or {"": path}).items():
+        recording = Recording.open(folder)
+        policy = recording.header.config.policy
+        parts[name] = assess(recording, policy), describe(recording, policy)
+    return results_from(json.loads(results_json(*parts.get("") or joined(parts))), path)

@@ -1,0 +1,119 @@
+"""The Docker daemon, and containers on it that are run to their end and removed."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+import docker
+from docker.errors import APIError, DockerException, NotFound
+from docker.models.containers import Container
+
+from mm_conformance.container.log_copy import Log, LogCopy
+from mm_conformance.errors import ConformanceError
+
+# The harness writes its partial reports within 5 s. The Actions runner kills after 10.
+_GRACE_SECONDS = 6.0
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What makes one daemon need other flags than another."""
+
+    is_rootless: bool = False
+    is_podman: bool = False
+
+
+def connect() -> docker.DockerClient:
+    try:
+        # No time limit: a pull or a build step can be silent for minutes.
+        return docker.from_env(timeout=None)  # type: ignore[arg-type]
+    except DockerException as error:
+        address = os.environ.get("DOCKER_HOST", "its default socket")
+        remedy = (
+            "add this user to the docker group"
+            if "Permission denied" in str(error)
+            else "start Docker, set DOCKER_HOST, or run without a container"
+        )
+        raise ConformanceError(f"cannot reach a Docker daemon at {address}; {remedy}") from None
+
+
+def kind_of(client: docker.DockerClient) -> Kind:
+    components = [each.get("Name", "") for each in client.version().get("Components") or []]
+    return Kind(
+        is_rootless="name=rootless" in (client.info().get("SecurityOptions") or []),
+        is_podman=any(name.startswith("Podman") for name in components),
+    )
+
+
+@contextlib.contextmanager
+def handling_signals(handler: Callable[..., Any]) -> Iterator[None]:
+    previous = {number: signal.signal(number, handler) for number in _STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
+def run_container(
+    client: docker.DockerClient,
+    image: str,
+    command: Sequence[str],
+    options: dict[str, Any],
+    log: Log,
+    *,
+    archive: IO[bytes] | None = None,
+    on_success: Callable[[Container], object] = lambda _: None,
+) -> int:
+    """Returns its exit code. `archive` is unpacked at its root before it starts."""
+    # From here a signal is only noted, so that none can come between creating and removing.
+    signals: list[int] = []
+    with handling_signals(lambda number, _: signals.append(number)):
+        container = client.containers.create(image, list(command), **options)
+        try:
+            if archive:
+                container.put_archive("/", archive)
+            container.start()
+            copy = LogCopy(container, log)
+            code = _wait(container, signals)
+            copy.finish(0.5 if signals else 5, read_again=not signals)
+            if not code and not signals:
+                on_success(container)
+        finally:
+            remove(client, str(container.id))
+    if signals:
+        raise ConformanceError("interrupted; the container was removed")
+    return code
+
+
+def remove(client: docker.DockerClient, container: str) -> None:
+    # Podman's forced removal would first wait ten seconds for the container to stop.
+    with contextlib.suppress(APIError):
+        client.api.kill(container)
+    with contextlib.suppress(NotFound):
+        client.api.remove_container(container, v=True, force=True)
+
+
+def explain(error: Exception) -> str:
+    """The daemon's own words, on one line."""
+    return " ".join(str(getattr(error, "explanation", None) or error).split())
+
+
+def _wait(container: Container, signals: Sequence[int]) -> int:
+    deadline = None
+    while deadline is None or time.monotonic() < deadline:
+        container.reload()
+        if container.status not in ("created", "running", "paused"):
+            return int(container.attrs["State"]["ExitCode"])
+        if signals and deadline is None:
+            deadline = time.monotonic() + _GRACE_SECONDS
+            # It may have ended this instant.
+            with contextlib.suppress(APIError):
+                container.kill("SIGTERM")
+        time.sleep(0.25)
+    return ConformanceError.exit_code

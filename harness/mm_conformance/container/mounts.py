@@ -1,0 +1,94 @@
+"""Which of the host's files a container gets.
+
+Every folder has the same path there as on the host, so arguments and reports need no translation.
+"""
+
+import csv
+import io
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from mm_conformance.config import default_cache_dir
+from mm_conformance.container.arguments import (
+    TARGET_COMMANDS,
+    flags_and_values,
+    target_settings,
+    value_of,
+)
+from mm_conformance.container.flags import Flag
+from mm_conformance.errors import InputError
+
+# The image has its own. Mounting the host's over them would replace the engine under test.
+_SYSTEM_FOLDERS = {
+    Path("/", name)
+    for name in ("", "bin", "dev", "etc", "lib", "opt", "proc", "sys", "usr", "usr/local", "var")
+}
+# The values of these flags are paths in the image, or no paths at all.
+_NOT_HOST_PATHS = (
+    "--engine-python",
+    "--reference-python",
+    "--only",
+    "--tag",
+    "--target",
+    "--only-model",
+    "--prompt",
+)
+_CERTIFICATES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT")
+NAMED_FILES = Path("/mm-conformance-files")
+
+
+def absolute(path: str | Path) -> Path:
+    return Path(os.path.normpath(Path(path).absolute()))
+
+
+def caches(arguments: Sequence[str], environ: Mapping[str, str], preset: str) -> dict[str, Path]:
+    """The folders that outlive the container, by the variable that names each."""
+    user_cache = environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    models = environ.get("HF_HOME") or Path(user_cache, "huggingface")
+    folders = {
+        "HF_HOME": models,
+        "HF_HUB_CACHE": environ.get("HF_HUB_CACHE") or Path(models, "hub"),
+        "MM_CONFORMANCE_CACHE_DIR": value_of(arguments, "--cache-dir") or default_cache_dir(),
+    }
+    if preset == "qaic" and environ.get("QEFF_HOME"):
+        folders["QEFF_HOME"] = environ["QEFF_HOME"]
+    engines = target_settings(arguments, "engine") if arguments[0] in TARGET_COMMANDS else ()
+    if environ.get("VLLM_CACHE_ROOT") or {"vllm", "spyre"} & {*engines}:
+        folders["VLLM_CACHE_ROOT"] = environ.get("VLLM_CACHE_ROOT") or Path(user_cache, "vllm")
+    return {variable: absolute(Path(path).expanduser()) for variable, path in folders.items()}
+
+
+def named_files(environ: Mapping[str, str]) -> Iterator[Flag]:
+    """The files that variables name. They lie apart, so that they hide none of the image's."""
+    for variable in ("HF_TOKEN_PATH", *_CERTIFICATES):
+        if (source := absolute(os.path.expanduser(environ.get(variable, "")))).is_file():  # noqa: PTH111
+            yield bind(source.resolve(), NAMED_FILES / variable, read_only=True)
+            yield Flag("--env", f"{variable}={NAMED_FILES / variable}")
+
+
+def paths_outside(arguments: Sequence[str], mounted: Sequence[Path]) -> Iterator[Path]:
+    # The runner keeps credentials in RUNNER_TEMP.
+    too_wide = {*_SYSTEM_FOLDERS, Path("/tmp"), Path.home(), Path(os.getenv("RUNNER_TEMP", "/"))}
+    for flag, value in flags_and_values(arguments[1:]):
+        path = absolute(value)
+        # os.path.exists, unlike Path.exists, also copes with a long prompt or option.
+        if flag in _NOT_HOST_PATHS or not os.path.exists(path):  # noqa: PTH110
+            continue
+        if path.is_symlink() and any(path.is_relative_to(folder) for folder in mounted):
+            path = path.resolve()
+        # A case's assets lie beside it.
+        if path.is_file() and path.parent not in too_wide:
+            path = path.parent
+        if not any(path.is_relative_to(folder) for folder in mounted):
+            yield path
+
+
+def bind(source: Path, target: Path, *, read_only: bool = False) -> Flag:
+    if target in _SYSTEM_FOLDERS:
+        raise InputError(f"{target} would hide the image's own; keep your files in a folder below")
+    # Unlike --volume, this fails where the daemon's host lacks the source.
+    fields = ["type=bind", f"source={source}", f"target={target}"] + ["readonly"] * read_only
+    text = io.StringIO()
+    csv.writer(text, lineterminator="").writerow(fields)
+    return Flag("--mount", text.getvalue())

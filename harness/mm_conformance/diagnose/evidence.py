@@ -1,0 +1,119 @@
+"""What a recording holds on one target's failures, and what that says of a failing request."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from mm_conformance.diagnose import modules, settings
+from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.probes import PROBES, observer
+from mm_conformance.diagnose.stages import WITH_MEDIA, coarse_stage, conforms, fails, fine_stage
+from mm_conformance.diagnose.symptoms import Located, group_of, stage_from_answer
+from mm_conformance.judge.subject import Subject
+from mm_conformance.judge.verdicts import Inquiry
+from mm_conformance.recording.entries import Diagnosed, Modules, Probe, Switched
+from mm_conformance.recording.file import Recording
+
+E = TypeVar("E", Probe, Modules, Switched, Diagnosed)
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """For a group of failing cases."""
+
+    place: Located | None
+    module: str | None
+    setting: str | None
+    inquiry: Inquiry
+
+
+@dataclass(frozen=True)
+class Evidence:
+    recording: Recording
+    subject: Subject
+
+    def of_type(self, kind: type[E]) -> list[E]:
+        return [e for e in self.recording.of_type(kind) if e.target == self.subject.target.label]
+
+    def modules(self, failing: Failing) -> Modules | None:
+        """A fault that shows in single requests accounts for the batches of their kind too."""
+        # A later search may have run out of time before its blame.
+        entries = sorted(self.of_type(Modules), key=lambda entry: entry.blame is not None)
+        found = {entry.group: entry for entry in entries}
+        return next((found[group] for group in _groups(failing) if group in found), None)
+
+    def place(self, failing: Failing) -> Located | None:
+        symptom, found = stage_from_answer(failing), self.modules(failing)
+        if symptom and not symptom.is_tentative:
+            return symptom
+        certain = modules.certain_stage(failing, found)
+        return certain or symptom or modules.settled(failing, found, self._probed(failing))
+
+    def setting(self, failing: Failing) -> str | None:
+        trials = self.of_type(Switched)
+        found = (settings.sole_setting(failing, trials, group) for group in _groups(failing))
+        return next(filter(None, found), None)
+
+    def conclusion(self, failing: Failing) -> Conclusion:
+        # A known failure may be newer than the run.
+        groups = {p.group for p in self.of_type(Probe)} | {m.group for m in self.of_type(Modules)}
+        failing = failing if groups & {*_groups(failing)} else replace(failing, awaited="")
+        found, setting = self.modules(failing), self.setting(failing)
+        switch = settings.switches_of(self.subject.target, self.subject.info).get(setting or "")
+        endings = {each.shard: each for each in self.of_type(Diagnosed)}.values()
+        is_off = not endings and not self.subject.config.diagnosis_seconds
+        inquiry = Inquiry(
+            (
+                *self._steps(failing, found),
+                *dict.fromkeys(gap for ending in endings for gap in ending.gaps),
+                *["Nothing beyond reading the answer: --diagnosis-seconds is 0."] * is_off,
+            ),
+            is_off or any(ending.is_out_of_time for ending in endings),
+            modules.sentence(found) if found else "",
+            found.points if found else (),
+            found.suspect if found else None,
+            settings.change(switch) if switch else "",
+            found.case if found else "",
+        )
+        wrong = modules.wrong_module(found)
+        return Conclusion(self.place(failing), wrong.module if wrong else None, setting, inquiry)
+
+    def _probed(self, failing: Failing) -> Located | None:
+        for group in failing.groups:
+            observe = observer(failing, self.of_type(Probe), group)
+            place = coarse_stage(failing, observe)
+            if place := fine_stage(failing, observe) if place is WITH_MEDIA else place:
+                return place
+        return None
+
+    def _steps(self, failing: Failing, found: Modules | None) -> Iterator[str]:
+        if symptom := stage_from_answer(failing):
+            yield f"Read the answer: {symptom.evidence}."
+        if found:
+            how = f"on the target's own input, in {found.case}"
+            yield f"Compared each layer {how}: {modules.sentence(found)}."
+        probes = [] if symptom else self.of_type(Probe)
+        for name, kind in PROBES.items():
+            outcomes = (observer(failing, probes, group)(name) for group in failing.groups[::-1])
+            if outcome := next(filter(None, outcomes), None):
+                clear = f"it conforms, which rules out {kind.rules_out}"
+                result = "it fails" if fails(outcome) else clear if conforms(outcome) else "unclear"
+                yield f"Tried {kind.what}: {result}."
+        trials = [settings.of_one_request(self.of_type(Switched), g) for g in _groups(failing)]
+        yield from dict.fromkeys(_switched(failing, next(filter(None, trials), [])))
+
+
+def _groups(failing: Failing) -> Sequence[str]:
+    return [group_of(failing)] if stage_from_answer(failing) else failing.groups
+
+
+def _switched(failing: Failing, trials: Sequence[Switched]) -> Iterator[str]:
+    for trial in trials:
+        how = f"with {', '.join(trial.off)} off" if trial.off else "as it is"
+        if (outcome := settings.judged(failing, trial)) is None:
+            result = "it gives no answer"
+        elif outcome.flaws:
+            result = "it fails" + ", which rules that out" * bool(trial.off)
+        else:
+            result = "it conforms"
+        yield f"Started the target {how}: {result}."

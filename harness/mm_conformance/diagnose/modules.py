@@ -1,0 +1,115 @@
+"""What the errors of a target's modules say of the stage, and which module they name."""
+
+from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.symptoms import Located
+from mm_conformance.protocol.modules import CONFORMS, NOT_FINITE, RAISED, WRONG, Point
+from mm_conformance.recording.entries import Modules
+
+
+def wrong_module(found: Modules | None) -> Point | None:
+    blame = found and found.blame
+    return blame.point if blame and blame.kind == "module" and blame.point.ratio >= WRONG else None
+
+
+def certain_stage(failing: Failing, found: Modules | None) -> Located | None:
+    """One that no probe need confirm."""
+    stage = _stage(found) if _can_tell(failing, found) else None
+    # Pictures in another order differ too, and decode steps are also the late positions.
+    is_open = stage == "decode" or (stage == "media" and len(failing.request.assets) > 1)
+    return Located(stage, sentence(found)) if found and stage and not is_open else None
+
+
+def settled(failing: Failing, found: Modules | None, probed: Located | None) -> Located | None:
+    """Where the probes show no stage, or blame media that is known to arrive unharmed."""
+    if not found or not _can_tell(failing, found):
+        return probed
+    if probed and probed.stage == "media" and _is_past_the_media(found):
+        return Located("encoder", f"its pixels or features conform, and {sentence(found)}")
+    stage = _stage(found)
+    return probed or (Located(stage, sentence(found)) if stage else None)
+
+
+def is_widespread(found: Modules) -> bool:
+    """Whether a quarter of the language model's layers are off, as under quantisation."""
+    ratios = [p.ratio for p in found.points if p.kind == "output" and p.in_language_model]
+    return 4 * sum(ratio > RAISED for ratio in ratios) >= len(ratios)
+
+
+def sentence(found: Modules) -> str:
+    if found.suspect is None:
+        if not _is_whole(found):
+            count = sum(point.kind == "output" for point in found.points)
+            return f"{count} layers conform, and the others could not be compared"
+        return "every module conforms on the target's own input, so the fault lies between them"
+    suspect = found.blame.point if found.blame else found.points[found.suspect]
+    figure = (
+        "with numbers that are not finite" if suspect.ratio > NOT_FINITE**0.9 else _figure(suspect)
+    )
+    figure += ", in decode steps only" * suspect.only_decoding
+    if not found.blame:
+        return f"{_name(suspect)} is the first that is off, {figure}"
+    if found.blame.kind == "media":
+        return f"the pixels or features that enter the model differ, {figure}"
+    if found.blame.kind == "unmatched":
+        return f"{_name(suspect)} could not be compared, since the engine holds it in another form"
+    if suspect.ratio < WRONG:
+        return f"{_name(suspect)} is the first that is off, {figure}: too little to name a module"
+    if found.blame.kind == "side-input":
+        return f"`{suspect.module}` is given another `{found.blame.argument}` than the reference's"
+    has_gap = found.gap is not None and found.gap <= found.suspect
+    if found.blame.kind == "between" and has_gap:
+        return f"{_name(suspect)} is off, {figure}, and what comes before could not be compared"
+    if found.blame.kind == "between":
+        before = [p.module for p in found.points[: found.suspect] if p.kind == "output"]
+        after = f"after `{before[-1]}` and " if before else ""
+        return f"the fault lies between modules, {after}before {_place(suspect)}, {figure}"
+    off = [point.kind for point in found.points[: found.suspect] if point.ratio > CONFORMS]
+    rest = "all before it conform"
+    if has_gap:
+        rest = "some before it could not be compared"
+    elif off:
+        rest = (
+            "the pixels or features differ too"
+            if "media" in off
+            else "nothing before it moves the answer"
+        )
+    return f"`{suspect.module}` is the first module that computes wrongly, {figure}; {rest}"
+
+
+def _stage(found: Modules | None) -> str | None:
+    if found and found.blame and found.blame.kind == "media":
+        return "media"
+    if not (point := wrong_module(found)):
+        return None
+    if not point.in_language_model:
+        return "encoder"
+    return "decode" if point.only_decoding else "language-model"
+
+
+def _can_tell(failing: Failing, found: Modules | None) -> bool:
+    """A stage excuses a known failure, so there it must be shown that no other is off as well."""
+    if not failing.awaited or not found:
+        return True
+    off = {(p.kind, p.in_language_model) for p in found.points if p.ratio > CONFORMS}
+    return _is_whole(found) and len(off) == 1
+
+
+def _is_whole(found: Modules) -> bool:
+    return found.gap is None and bool(found.points) and found.points[-1].kind == "answer"
+
+
+def _is_past_the_media(found: Modules) -> bool:
+    is_inside = found.blame and found.blame.kind in ("module", "between")
+    return bool(is_inside and found.points[0].kind == "media" and found.points[0].ratio <= CONFORMS)
+
+
+def _figure(point: Point) -> str:
+    return f"at {float(f'{point.ratio:.2g}'):,g} times its floor"
+
+
+def _name(point: Point) -> str:
+    return f"the input of {_place(point)}" if point.kind == "input" else _place(point)
+
+
+def _place(point: Point) -> str:
+    return {"answer": "the logprobs", "media": "the media"}.get(point.kind, f"`{point.module}`")

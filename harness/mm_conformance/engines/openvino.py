@@ -1,0 +1,121 @@
+"""OpenVINO, on an export of Optimum Intel's and through its `generate`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import openvino
+import torch
+from optimum import intel
+
+from mm_conformance.families.generation import decode, in_batches
+from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.engine import Answer, EngineInfo, Setup, SetupError, versions_of
+from mm_conformance.protocol.query import Query
+
+_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
+_PRECISION = "INFERENCE_PRECISION_HINT"
+_OPTIMUMS_POSITIONS = "optimum_positions"
+_POSITIONS_NOTE = (
+    "The export was given its patches' true positions, since Optimum Intel 2.4 shifts those. "
+    f"To test Optimum's own, pass --engine-option {_OPTIMUMS_POSITIONS}=true."
+)
+
+
+class OpenVinoEngine:
+    """Options are OpenVINO's properties. A checkpoint that is no export is exported first."""
+
+    def __init__(self, setup: Setup) -> None:
+        core, device = openvino.Core(), (setup.device or "cpu").upper().replace(":", ".")
+        options = dict(setup.options)
+        keeps_positions = options.pop(_OPTIMUMS_POSITIONS, False)
+        properties = _properties(replace(setup, options=options), _supported(core, device))
+        self._top_k, self._prompter = setup.top_k, Prompter(setup)
+        self._model = _model_class(self._prompter).from_pretrained(
+            setup.model,
+            device=device,
+            ov_config=properties,
+            # Or it would quantise a large model while exporting it.
+            load_in_8bit=False,
+            **setup.hub_options,
+        )
+        is_idefics = self._prompter.config.model_type in ("idefics3", "smolvlm")
+        if places_patches := is_idefics and not keeps_positions:
+            _place_patches(self._model)
+        graphs = list(_compiled(self._model))
+        devices = {name for graph in graphs for name in _listed(graph, "EXECUTION_DEVICES")}
+        types = {graph.get_property(_PRECISION).get_type_name() for graph in graphs}
+        dtypes = {dtype for dtype, name in _TYPES.items() if name in types} or types
+        self.info = EngineInfo(
+            device="+".join(sorted(name.lower().replace(".", ":") for name in devices)),
+            dtype="+".join(sorted(dtypes)),
+            versions=versions_of("openvino", "optimum-intel", "transformers", "torchvision"),
+            audio_rate=self._prompter.audio_rate,
+            resizer=self._prompter.resizer,
+            notes=(_POSITIONS_NOTE,) * places_patches,
+        )
+
+    def generate(self, queries: Sequence[Query]) -> list[Answer]:
+        return in_batches(self._prompter, queries, self._batch)
+
+    def _batch(self, queries: Sequence[Query]) -> list[Answer]:
+        inputs = self._prompter.encode(queries)
+        return decode(self._model, self._prompter, queries, inputs, self._top_k)
+
+
+def _supported(core: Any, device: str) -> set[str]:
+    present = core.available_devices
+    if not any(device in (name, name.partition(".")[0], f"{name}.0") for name in present):
+        raise SetupError(
+            f"--device: OpenVINO has no {device}, only {', '.join(present)}. Check the driver "
+            "and the container's devices."
+        )
+    return set(core.get_property(device, "SUPPORTED_PROPERTIES"))
+
+
+def _properties(setup: Setup, supported: set[str]) -> dict[str, Any]:
+    """By default it would round the KV cache, and some activations, to fewer bits than asked."""
+    # OpenVINO's cache of compiled models could hand back one from before the change under test.
+    own = {"CACHE_DIR": ""}
+    for name in sorted(setup.options.keys() - supported - own.keys()):
+        raise SetupError(
+            f"--engine-option: {name!r} is no property of this device. Use one like {_PRECISION}."
+        )
+    asked = dict.fromkeys([_PRECISION, "KV_CACHE_PRECISION"], _TYPES[setup.dtype])
+    group = (setup.precision.group or 32) * setup.precision.int8_activations
+    asked["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = str(group)
+    return own | {name: value for name, value in asked.items() if name in supported} | setup.options
+
+
+def _model_class(prompter: Prompter) -> Any:
+    if prompter.transcribes:
+        return intel.OVModelForSpeechSeq2Seq
+    is_text = prompter.modalities == ("text",)
+    return intel.OVModelForCausalLM if is_text else intel.OVModelForVisualCausalLM
+
+
+def _place_patches(model: Any) -> None:
+    """They are an input of the graph. Optimum numbers rows and columns 0, 0, 1, 2..."""
+    tower, config = model.vision_embeddings, model.config.vision_config
+    forward, side = tower.forward, config.image_size // config.patch_size
+
+    def placed(*inputs: Any, patch_position_ids: Any, **named: Any) -> Any:
+        for ids, mask in zip(patch_position_ids, named["patch_attention_mask"], strict=True):
+            counts = int(mask[:, 0].sum()), int(mask[0].sum())
+            rows, columns = (torch.arange(count) * side // count for count in counts)
+            ids[mask.flatten()] = (rows[:, None] * side + columns).flatten()
+        return forward(*inputs, patch_position_ids=patch_position_ids, **named)
+
+    tower.forward = placed
+
+
+def _compiled(model: Any) -> Iterator[Any]:
+    for part in model.components.values() or [model]:
+        is_request = isinstance(part.request, openvino.InferRequest)
+        yield part.request.get_compiled_model() if is_request else part.request
+
+
+def _listed(graph: Any, name: str) -> list[str]:
+    """The NPU gives one name, where the other devices give a list."""
+    value = graph.get_property(name)
+    return [value] if isinstance(value, str) else list(value)

@@ -1,0 +1,3 @@
+"""vLLM, through `vllm.LLM`."""
+
+from mm_conformance.engines.vllm.target import VllmEngine as VllmEngine

@@ -1,0 +1,55 @@
+"""vLLM's outputs as answers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mm_conformance.protocol.engine import Answer
+
+_TIMES = ("queued_ts", "scheduled_ts", "first_token_ts", "last_token_ts")
+
+
+def answers_of(
+    outputs: Sequence[Any], top_k: int, steps: float, preemptions: float | None
+) -> list[Answer]:
+    """`steps` are the engine's for all of them, or 0 if it does not count."""
+    answers = [_answer(output, top_k, steps) for output in outputs]
+    preempted = None if preemptions is None else preemptions > 0
+    return [
+        replace(answer, batched=_is_batched(answer, answers, steps), preempted=preempted)
+        for answer in answers
+    ]
+
+
+def _answer(output: Any, top_k: int, steps: float) -> Answer:
+    completion = output.outputs[0]
+    # A token that ties for the last place can be listed beside the top k.
+    rows = [list(step.items())[:top_k] for step in completion.logprobs or ()]
+    width = min(map(len, rows), default=0)
+    ids = np.array([[token for token, _ in row[:width]] for row in rows], np.int64)
+    logprobs = np.array([[entry.logprob for _, entry in row[:width]] for row in rows], float)
+    times = {name: float(value) for name in _TIMES if (value := getattr(output.metrics, name, 0))}
+    return Answer(
+        tokens=tuple(completion.token_ids),
+        stop=completion.finish_reason,
+        prompt_ids=tuple(output.prompt_token_ids),
+        top_ids=ids.reshape(len(rows), width),
+        top_logprobs=logprobs.reshape(len(rows), width),
+        first_token_seconds=getattr(output.metrics, "first_token_latency", None) or None,
+        statistics={**times, "engine_steps": steps},
+        routing=getattr(completion, "routed_experts", None),
+        text=completion.text,
+    )
+
+
+def _is_batched(answer: Answer, answers: Sequence[Answer], steps: float) -> bool | None:
+    if not all({"scheduled_ts", "last_token_ts"} <= set(each.statistics) for each in answers):
+        return steps < sum(len(each.tokens) for each in answers) if steps else None
+    own, others = answer.statistics, (each.statistics for each in answers if each is not answer)
+    return any(
+        other["scheduled_ts"] < own["last_token_ts"]
+        and own["scheduled_ts"] < other["last_token_ts"]
+        for other in others
+    )

@@ -1,0 +1,65 @@
+"""`--layers`: the config is cut, and the weights of the other layers are passed over."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from vllm.model_executor import model_loader
+from vllm.model_executor.models.utils import PPMissingLayer
+
+from mm_conformance.engines.vllm.tower import TowerTap
+from mm_conformance.families.prompting import cut_layers
+from mm_conformance.protocol.engine import SetupError
+
+_FORMAT = "first-layers"
+_MOST_LAYERS = 256
+
+
+def arguments_for(layers: int, options: dict[str, Any]) -> dict[str, Any]:
+    """Those that `vllm.LLM` needs. Its workers import this module to find their extension."""
+    if not hasattr(model_loader, "register_model_loader"):
+        raise SetupError("--layers: this vLLM cannot be cut. Use 0.10.1 or newer, or all layers.")
+    arguments = {
+        "hf_overrides": functools.partial(_cut, layers),
+        "load_format": _FORMAT,
+        "worker_extension_cls": f"{__name__}.Extension",
+    }
+    for name in sorted(arguments.keys() & options):
+        raise SetupError(f"--layers: it needs vLLM's {name} for itself. Leave that option out.")
+    return arguments
+
+
+def _cut(layers: int, config: Any) -> Any:
+    # vLLM first shows it an empty config.
+    if hasattr(text := config.get_text_config(), "num_hidden_layers"):
+        cut_layers(text, layers)
+    return config
+
+
+class _Loader(model_loader.DefaultModelLoader):  # type: ignore[misc]
+    """Marks the other layers as another pipeline stage's, which every model knows to skip."""
+
+    def __init__(self, load_config: Any) -> None:
+        usual = copy.copy(load_config)
+        usual.load_format = "auto"
+        super().__init__(usual)
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        kept = model_config.hf_text_config.num_hidden_layers
+        stacks = [
+            m for m in model.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == kept
+        ]
+        for stack in stacks:
+            stack.extend(PPMissingLayer() for _ in range(kept, _MOST_LAYERS))
+        super().load_weights(model, model_config)
+        for stack in stacks:
+            del stack[kept:]
+
+
+class Extension(TowerTap):
+    """As the usual one."""
+
+
+if hasattr(model_loader, "register_model_loader"):
+    model_loader.register_model_loader(_FORMAT)(_Loader)

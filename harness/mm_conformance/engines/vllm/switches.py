@@ -1,0 +1,55 @@
+"""The features that vLLM turns on by itself, and how a diagnosis turns each off.
+
+Speculation, the KV dtype and parallelism are on only by a user's option, which is left out.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from mm_conformance.engines.vllm import release
+from mm_conformance.protocol.engine import Switch
+
+# Each with whether it is on, from vLLM's config and the device.
+_SWITCHES: tuple[tuple[Switch, Callable[[Any, str], object]], ...] = (
+    (
+        Switch("enforce_eager", True, without=("compilation_config",), hides_modules=True),
+        lambda config, _: not config.model_config.enforce_eager,
+    ),
+    (
+        Switch("enable_prefix_caching", False),
+        lambda config, _: config.cache_config.enable_prefix_caching,
+    ),
+    (
+        Switch(
+            "enable_chunked_prefill",
+            False,
+            without=("max_num_batched_tokens", "long_prefill_token_threshold"),
+        ),
+        lambda config, _: config.scheduler_config.enable_chunked_prefill,
+    ),
+    (
+        Switch("async_scheduling", False),
+        lambda config, _: getattr(config.scheduler_config, "async_scheduling", False),
+    ),
+    (
+        Switch("mm_processor_cache_gb", 0),
+        lambda config, _: getattr(
+            config.model_config.multimodal_config, "mm_processor_cache_gb", 0
+        ),
+    ),
+    (
+        Switch("attention_backend", "TRITON_ATTN", without=("attention_config",)),
+        lambda _, device: device.startswith(("cuda", "rocm")),
+    ),
+)
+# Those that say how much of a card it may take, and those whose absence would turn a feature on.
+FIXED = (
+    *("max_model_len", "max_num_seqs", "limit_mm_per_prompt", "distributed_executor_backend"),
+    *("VLLM_CPU_KVCACHE_SPACE", "VLLM_ENABLE_V1_MULTIPROCESSING", "TORCH_COMPILE_DISABLE"),
+    *("enforce_eager", "enable_prefix_caching", "enable_chunked_prefill", "async_scheduling"),
+)
+
+
+def that_are_on(config: Any, device: str) -> tuple[Switch, ...]:
+    known = release.options()
+    return tuple(each for each, is_on in _SWITCHES if each.name in known and is_on(config, device))

@@ -1,0 +1,52 @@
+"""The processor options that mean more than a value for the processor."""
+
+from typing import Any
+
+from mm_conformance.limits import EDGE_OPTION
+from mm_conformance.protocol.query import Query
+from mm_conformance.protocol.reference import UnfitError
+
+SOUND_IN_VIDEO = "use_audio_in_video"
+
+
+def speech(query: Query, tokenizer: Any) -> dict[str, str]:
+    """Whisper's `language`, as its code, and its `task`."""
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    language = str(query.processor_options.get("language", "en")).lower()
+    chosen = {
+        "language": TO_LANGUAGE_CODE.get(language, language),
+        "task": query.processor_options.get("task", "transcribe"),
+    }
+    for name in chosen.keys() & query.processor_options.keys():
+        if len(tokenizer.encode(f"<|{chosen[name]}|>", add_special_tokens=False)) != 1:
+            raise UnfitError(
+                f"processor_options: the model knows no {name} {chosen[name]!r}. "
+                "Give a language such as `fr`, and `transcribe` or `translate`."
+            )
+    return chosen
+
+
+def has_sound_in_video(query: Query) -> bool:
+    """Whether each of its sounds is the sound of a video, to be heard along with its frames."""
+    clips, sounds = query.media_of("video"), query.media_of("audio")
+    if not query.processor_options.get(SOUND_IN_VIDEO) or not clips:
+        return False
+    if len(clips) != len(sounds):
+        raise UnfitError(
+            f"processor_options: {SOUND_IN_VIDEO} needs audio for each video. "
+            'Give each file a second time, with "track": "audio".'
+        )
+    return True
+
+
+def refuse_long_edges(options: dict[str, Any], image_processor: Any) -> None:
+    """Qwen's processors take the edges of `size` for areas. To others they are lengths."""
+    size = options.get("size")
+    if isinstance(size, dict) and image_processor and not hasattr(image_processor, "merge_size"):
+        for name in ("shortest_edge", "longest_edge"):
+            if isinstance(size.get(name), int | float) and size[name] > EDGE_OPTION:
+                raise UnfitError(
+                    f"processor_options: this model takes {name} for a length, and it is over the "
+                    f"limit of {EDGE_OPTION}. Lower it."
+                )

@@ -1,0 +1,87 @@
+"""Voxtral, whose prompts only Mistral's own tokenizer can write."""
+
+import base64
+import io
+import re
+import wave
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from mm_conformance.families.files import load_part
+from mm_conformance.protocol.engine import Refusal, Setup, SetupError
+
+
+def processor(setup: Setup, _: Any) -> "Processor":
+    own = load_part(transformers.AutoProcessor, setup)
+    if type(own.tokenizer).__name__ != "MistralCommonBackend":
+        raise SetupError(
+            f"{setup.model} needs its tekken.json, and Mistral's library to read it. "
+            "Run `pip install 'mistral-common[audio]'` for the reference's interpreter."
+        )
+    return Processor(own)
+
+
+class Processor:
+    """Takes text with placeholders, as other processors do."""
+
+    chat_template = "in the tokenizer"
+
+    def __init__(self, own: Any) -> None:
+        self._own, self.tokenizer, self.feature_extractor = (
+            own,
+            own.tokenizer,
+            own.feature_extractor,
+        )
+        self.audio_token, self.audio_token_id = own.audio_token, own.audio_token_id
+        self._specials = dict(
+            zip(own.tokenizer.all_special_tokens, own.tokenizer.all_special_ids, strict=True)
+        )
+
+    def apply_chat_template(self, turns: list[dict[str, Any]], **_: Any) -> str:
+        def filled(part: dict[str, str]) -> dict[str, str]:
+            return self._sound(np.zeros(1600)) if part["type"] == "audio" else part
+
+        whole = [{**turn, "content": list(map(filled, turn["content"]))} for turn in turns]
+        for turn in (turn for turn in whole if turn["role"] != "user"):
+            turn["content"] = "".join(part.get("text", "") for part in turn["content"])
+        try:
+            text = self.tokenizer.apply_chat_template(whole, tokenize=False)
+        except Exception as error:
+            raise Refusal(f"the model's tokenizer refuses these messages ({error})") from error
+        return re.sub(f"(?:{re.escape(self.audio_token)})+", self.audio_token, text)
+
+    def __call__(self, text: list[str], audio: Any = (), **options: Any) -> Any:
+        heard = [
+            self._own.apply_chat_template([{"role": "user", "content": [self._sound(samples)]}])
+            for samples in audio
+        ]
+        if sum(each.count(self.audio_token) for each in text) != len(heard):
+            raise Refusal(f"the prompt needs one {self.audio_token} for each audio clip")
+        lengths = (int((each["input_ids"] == self.audio_token_id).sum()) for each in heard)
+
+        def ids_of(piece: str) -> list[int]:
+            if piece not in self._specials:
+                return list(self.tokenizer.encode(piece, add_special_tokens=False))
+            return [self._specials[piece]] * (next(lengths) if piece == self.audio_token else 1)
+
+        pieces = (re.split(r"(</?s>|\[/?[A-Z_]+\])", each) for each in text)
+        rows = [[token for piece in each for token in ids_of(piece)] for each in pieces]
+        inputs = self.tokenizer.pad(
+            {"input_ids": rows}, return_tensors=options.get("return_tensors")
+        )
+        features = (
+            {"input_features": torch.cat([h["input_features"] for h in heard])} if heard else {}
+        )
+        return {**inputs, **features}
+
+    def _sound(self, samples: Any) -> dict[str, str]:
+        """The tokenizer takes only files."""
+        file = io.BytesIO()
+        with wave.open(file, "wb") as writer:
+            writer.setparams((1, 4, self.feature_extractor.sampling_rate, 0, "NONE", ""))
+            whole = np.clip(np.asarray(samples, np.float64) * 2**31, -(2**31), 2**31 - 1)
+            writer.writeframes(whole.astype("<i4").tobytes())
+        return {"type": "audio", "base64": base64.b64encode(file.getvalue()).decode()}

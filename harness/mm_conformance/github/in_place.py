@@ -1,0 +1,74 @@
+"""Prepares a run with no container: the runner's Python is the target, and ours the reference."""
+
+import shutil
+import sys
+import tarfile
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from mm_conformance.capacity import IMAGES_THREADS
+from mm_conformance.checkout.setup import SCRIPT, SETUP_VARIABLE, pack
+from mm_conformance.container.arguments import (
+    engine_python,
+    reference_python,
+    target_settings,
+    value_of,
+)
+from mm_conformance.container.mounts import absolute, caches
+from mm_conformance.errors import ConformanceError
+from mm_conformance.github.inputs import Inputs
+from mm_conformance.github.runner import say, stream
+
+_ENGINE, _REFERENCE = "MM_CONFORMANCE_ENGINE_PYTHON", "MM_CONFORMANCE_REFERENCE_PYTHON"
+
+
+def prepare(arguments: Sequence[str], inputs: Inputs, environ: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variables for the harness."""
+    # A runner that is a container has its image's variables, and nobody wants one core.
+    variables = {IMAGES_THREADS: "1", **environ}
+    if not environ.get(_ENGINE) and None in target_settings(arguments, "python"):
+        variables[_ENGINE] = shutil.which("python3") or "python"
+    has_reference = environ.get(_REFERENCE) or value_of(arguments, "--reference-python")
+    if arguments[0] in ("run", "score") and not has_reference:
+        script = Path(environ["GITHUB_ACTION_PATH"], "scripts", "install-reference")
+        if stream(["sh", str(script), sys.prefix, inputs.get("torch-index-url", "")], environ)[0]:
+            raise ConformanceError(
+                "could not install the CPU reference; check the input torch-index-url, "
+                "or give an interpreter that has it as reference-python"
+            )
+    if "setup" in inputs:
+        variables[SETUP_VARIABLE] = str(_set_up(arguments, inputs, variables))
+    return variables
+
+
+def _set_up(arguments: Sequence[str], inputs: Inputs, environ: Mapping[str, str]) -> Path:
+    """In the job's temporary folder, which the runner empties afterwards."""
+    temporary = tempfile.mkdtemp(prefix="mm-conformance.", dir=environ.get("RUNNER_TEMP"))
+    folder = Path(temporary, "setup").resolve()
+    python = engine_python(arguments)
+    spared = [absolute(inputs["out"]), folder.parent, *caches(arguments, environ, "none").values()]
+    spared += [absolute(value) for name, value in environ.items() if "CACHE" in name and value]
+    # An environment that lies in the checkout is no part of it, and cannot be moved.
+    program = shutil.which(python or environ.get(_ENGINE, "python3"))
+    homes = [*Path.cwd().iterdir(), *([absolute(program).parent.parent] if program else [])]
+    environments = [each for each in homes if (each / "pyvenv.cfg").exists() and each != Path.cwd()]
+    references = [sys.executable, environ.get(_REFERENCE), reference_python(arguments)]
+    order = {
+        "python": python,
+        "references": list(filter(None, references)),
+        "workspace": str(Path.cwd()),
+        "spared": list(map(str, [*spared, *environments])),
+        "owner": None,
+    }
+    with tempfile.TemporaryFile() as file:
+        pack(file, folder, inputs["setup"], order, {*spared} - {Path.cwd()}, environments)
+        with tarfile.open(fileobj=file) as archive:
+            # It is our own, and a checkout may hold any link.
+            archive.extraction_filter = lambda member, _: member
+            archive.extractall(folder.parent)
+    say("Running setup")
+    code, problem = stream([sys.executable, "-I", str(folder / SCRIPT)], environ)
+    if code:
+        raise ConformanceError(problem or f"setup ended with exit code {code}")
+    return folder

@@ -1,0 +1,60 @@
+"""The pull request and commit to post to, for events whose payload does not settle that."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from mm_conformance.comparison.results import Results
+from mm_conformance.errors import ConformanceError
+from mm_conformance.github.api import Api, ApiError
+from mm_conformance.github.comment import head_of_pull
+from mm_conformance.github.context import Context, read_event
+
+
+def located(
+    api: Api, context: Context, environ: Mapping[str, str], results: Results
+) -> tuple[Context, Results]:
+    """Raises if the results are about another commit's code, and adds a caution if they may be.
+
+    On these events, GITHUB_SHA and a plain checkout are the default or base branch's.
+    """
+    event = read_event(environ)
+    try:
+        if run := event.get("workflow_run"):
+            context = replace(context, pull=context.pull or pull_of_run(api, context, run))
+        elif "pull_request" in (event.get("issue") or {}):
+            context = replace(context, sha=head_of_pull(api, context))
+        elif environ.get("GITHUB_EVENT_NAME") != "pull_request_target":
+            return context, results
+    except ApiError as error:
+        raise ConformanceError(no_pull(error)) from None
+    if context.sha in results.commits:
+        return context, results
+    # A job may well take only its cases from the default branch, and its engine from an image.
+    is_plain = results.commits[:1] == (environ.get("GITHUB_SHA"),) and not results.tests_checkout
+    if results.commits and not is_plain:
+        raise ConformanceError(
+            f"the job tested commit {results.commits[0]}, and not {context.sha}. "
+            "Give actions/checkout that commit as `ref`, or run again if the branch has moved"
+        )
+    tested = [*results.commits, "an unknown commit"][0]
+    caution = f"The job checked out {tested}. Nothing shows that it tested this one's code."
+    return context, replace(results, cautions=(caution, *results.cautions))
+
+
+def no_pull(error: ApiError) -> str:
+    remedy = "; the job needs the permission `pull-requests: write`" * error.is_refusal
+    return f"could not find the pull request: {error}{remedy}"
+
+
+def pull_of_run(api: Api, context: Context, run: dict[str, Any]) -> int | None:
+    """The open one whose head is the run's commit. For a fork, the event's own list is empty."""
+    source = (run.get("head_repository") or {}).get("full_name")
+    if run["event"] != "pull_request" or not source:
+        return None
+    head = f"{source.partition('/')[0]}:{run['head_branch']}"
+    for pull in api.pages(f"/repos/{context.repository}/pulls", state="open", head=head):
+        repository = pull["head"].get("repo") or {}
+        if pull["head"]["sha"] == context.sha and repository.get("full_name") == source:
+            return int(pull["number"])
+    return None

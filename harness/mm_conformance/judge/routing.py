@@ -1,0 +1,65 @@
+"""Judges the routing that a target tells. docs/experts.md says how the limit was set."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mm_conformance.judge.flips import LEAST_ROUTER_NOISE
+from mm_conformance.judge.noise import Vector
+from mm_conformance.judge.verdicts import Figure, Flaw
+from mm_conformance.protocol.engine import Answer
+from mm_conformance.protocol.reference import ModelFacts
+from mm_conformance.protocol.routing import told
+from mm_conformance.recording.entries import Routers
+
+_WORST_LEAD = 8.0
+"""In floors of the router's own noise."""
+
+
+def count_flaws(answer: Answer, facts: ModelFacts) -> Iterator[Flaw]:
+    """A layer in which the target takes another number of experts than the model does."""
+    if not facts.experts or (ids := told(answer.routing, facts.experts)) is None:
+        return
+    wanted = facts.experts.active
+    for layer, counts in zip(facts.experts.layers, (ids >= 0).sum(axis=2).T, strict=True):
+        if (wrong := counts[counts != wanted]).size:
+            text = f"in layer {layer} the target takes {wrong[0]} experts, and the model {wanted}"
+            yield Flaw("routing", text, layer=layer)
+            return
+
+
+def routing_flaws(
+    routers: Routers | None, prompt_ids: tuple[int, ...], facts: ModelFacts, tolerance: float
+) -> Iterator[Flaw]:
+    """The first layer in which the target takes an expert well below the reference's cut."""
+    if not routers or not routers.is_replayed or not facts.experts:
+        return
+    is_media = np.zeros(len(routers.leads), bool)
+    is_media[: len(prompt_ids)] = np.isin(prompt_ids, facts.placeholder_ids)
+    leads, floors = routers.leads.astype(float), router_floors(routers, is_media)
+    limit = _WORST_LEAD * tolerance
+    for kind, rows in (("routing", ~is_media), ("media-routing", is_media)):
+        ratios = np.where(rows[:, None], np.nan_to_num(leads / floors), 0)
+        for column, layer in zip(range(ratios.shape[1]), facts.experts.layers, strict=False):
+            if ratios[token := int(ratios[:, column].argmax()), column] > limit:
+                step = token + 1 - len(prompt_ids)
+                place = f"at step {step}" if step > 0 else f"for token {token} of the prompt"
+                figure = Figure(float(ratios[token, column]), limit)
+                text = (
+                    f"in layer {layer}, {place}, the target takes an expert that lies below the "
+                    f"reference's cut, by {figure}"
+                )
+                yield Flaw(kind, text, max(step, 0), layer, figure)
+                return
+
+
+def router_floors(routers: Routers, is_media: NDArray[Any]) -> Vector:
+    """A router has its level of noise, for text and for media, and some tokens are noisier."""
+    noise = np.abs(np.nan_to_num(routers.noise.astype(float), posinf=0, neginf=0))
+    levels = np.full(noise.shape, LEAST_ROUTER_NOISE)
+    for rows in (rows for rows in (is_media, ~is_media) if rows.any()):
+        levels[rows] = np.maximum(LEAST_ROUTER_NOISE, np.sqrt((noise[rows] ** 2).mean(axis=0)))
+    by_token = np.sqrt(((noise / levels) ** 2).mean(axis=1, keepdims=True))
+    return np.asarray(levels * np.maximum(1, by_token))

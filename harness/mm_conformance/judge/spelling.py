@@ -1,0 +1,66 @@
+"""Whether the text that an engine gives is what its tokens spell."""
+
+import itertools
+import re
+from collections.abc import Iterator
+
+from mm_conformance.judge.verdicts import Flaw
+from mm_conformance.protocol.engine import Answer
+from mm_conformance.protocol.reference import ModelFacts
+from mm_conformance.recording.entries import Scores
+
+_BROKEN = "\ufffd"
+# Engines and their parsers show or hide such tokens as they please.
+_MARKUP = re.compile(r"\s*(<[^<>]+>|\[/?[A-Z_]{3,}\])\s*")
+_SHOWN = 12
+
+
+def spelling_flaws(answer: Answer, scores: Scores, facts: ModelFacts) -> Iterator[Flaw]:
+    if answer.text is None:
+        return
+    pieces = list(map(scores.piece, answer.tokens))
+    has_ended = answer.tokens[-1:] and answer.tokens[-1] in (
+        *facts.end_ids,
+        *facts.optional_end_ids,
+    )
+    end = pieces.pop().strip() if has_ended else ""
+    markup = [piece.strip() for piece in pieces if _MARKUP.fullmatch(piece)]
+
+    def plain(text: str) -> str:
+        text = text.strip().removesuffix(end)
+        for token in dict.fromkeys(markup):
+            text = text.replace(token, "")
+        return text.strip()
+
+    ours, theirs = plain(answer.text), plain(scores.text)
+    # A stream holds back whole tokens for as long as they end in part of a character.
+    held = sum(map(len, itertools.takewhile(lambda piece: _BROKEN in piece, reversed(pieces))))
+    cuts = range(held + 1 if theirs.endswith(_BROKEN) else 1)
+    if not any(_is_alike(ours, theirs[: len(theirs) - cut].strip(), len(markup)) for cut in cuts):
+        alike = itertools.takewhile(
+            lambda pair: pair[0] == pair[1], zip(ours, theirs, strict=False)
+        )
+        at = max(0, len(list(alike)) - 4)
+        given, spelt = (text[at : at + _SHOWN] for text in (ours, theirs))
+        yield Flaw("spelling", f"its text has {given!r} where its tokens spell {spelt!r}")
+
+
+def _is_alike(text: str, spelt: str, markup_tokens: int) -> bool:
+    """Beside each markup token, a space may come or go."""
+    words, spelt_words = text.split(), spelt.split()
+    if markup_tokens and abs(len(words) - len(spelt_words)) <= markup_tokens:
+        return _reads_as("".join(words), "".join(spelt_words))
+    return _reads_as(text, spelt)
+
+
+def _reads_as(text: str, spelt: str) -> bool:
+    """Where the tokens themselves are no whole characters, decoders differ in what they put."""
+    ends = {0}
+    for number, part in enumerate(re.split(f"({_BROKEN}+)", spelt)):
+        if number % 2:
+            ends = {end + more for end in ends for more in range(3 * len(part) + 1)}
+        else:
+            # A space beside those is lost when the text is stripped.
+            forms = {part, part.strip()} if _BROKEN in spelt else {part}
+            ends = {end + len(form) for end in ends for form in forms if text.startswith(form, end)}
+    return len(text) in ends

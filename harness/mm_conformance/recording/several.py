@@ -1,0 +1,42 @@
+"""The recording of several models: one line that names them, beside a folder for each."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from mm_conformance.errors import InputError
+from mm_conformance.files import write_atomically
+from mm_conformance.recording import FILE_NAME
+from mm_conformance.recording.entries import FORMAT
+
+_START = f'{{"entry":"header","format":{FORMAT},"models":'
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+
+
+def folder_of(out: Path, name: str) -> Path:
+    return out / "models" / name
+
+
+def write_index(out: Path, names: Iterable[str]) -> None:
+    write_atomically(out / FILE_NAME, f"{_START}{json.dumps(list(names))}}}\n")
+
+
+def folders_in(path: Path) -> dict[str, Path]:
+    """By model. Empty unless the recording, or the folder's, is of several."""
+    file, line = path / FILE_NAME if path.is_dir() else path, ""
+    with contextlib.suppress(OSError), file.open(encoding="utf-8", errors="replace") as source:
+        line = source.read(1 << 16)
+    if not line.startswith(_START):
+        return {}
+    if file.name != FILE_NAME:
+        raise InputError(
+            f"{file}: it only lists models, whose folders now hold a later run. Give a copy of "
+            "the whole folder, or one model's own recording from models/."
+        )
+    with contextlib.suppress(ValueError, TypeError):
+        names = json.loads(line)["models"]
+        if names and all(map(_NAME.fullmatch, names)):
+            return {name: folder_of(file.parent, name) for name in names}
+    raise InputError(f"{file}: its list of models is damaged. Copy it again, or record again.")

@@ -1,0 +1,1 @@
+"""Finds the first module of a target that computes wrongly."""

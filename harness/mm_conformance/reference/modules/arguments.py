@@ -1,0 +1,68 @@
+"""Whether a module of the target was given other positions, or another mask, than it should be."""
+
+from typing import Any
+
+import torch
+
+from mm_conformance.protocol.modules import CONFORMS
+from mm_conformance.reference.modules.passes import Pair, Passes
+from mm_conformance.reference.modules.pinning import Key
+from mm_conformance.reference.modules.traces import Reading, Trace
+
+_ALIASES = {"in.positions": "in.position_ids"}
+_MASK = "in.attention_mask"
+# A mask holds the lowest number of its dtype.
+_LARGEST_ARGUMENT = 1e4
+
+
+def differing_argument(passes: Passes, pair: Pair, taken: Reading) -> str | None:
+    """Another argument of that module, such as its positions, that the reference has otherwise."""
+    ours, target = pair.ours.trace, passes.target
+    for slot in (slot for slot in target.modules[taken.module] if slot not in taken.slots):
+        name, floating = _ALIASES.get(slot, slot), slot in target.slots(taken.module, "in")
+        outcomes = [
+            _is_alike(passes, pair, (module, name), reading, floating)
+            for module in ours.modules
+            if name in ours.slots(module, "in", floating=floating)
+            for size in [ours.size(module, name)]
+            for reading in target.readings(taken.module, "in", size, floating=floating)
+            if reading.slots == (slot,)
+        ]
+        if outcomes and not any(outcomes):
+            return str(slot.split(".")[1])
+    return None
+
+
+def _is_alike(passes: Passes, pair: Pair, key: Key, reading: Reading, floating: bool) -> bool:
+    theirs, ours = (
+        each.flatten().clamp(-_LARGEST_ARGUMENT, _LARGEST_ARGUMENT if floating else None)
+        for each in (passes.target.read(reading), pair.ours.value(key))
+    )
+    return torch.equal(theirs, ours) or (floating and passes.ratio(pair, key, reading) <= CONFORMS)
+
+
+def has_another_mask(passes: Passes, pair: Pair, ours: str, theirs: str) -> bool:
+    """Each call's is a block of the reference's, which gets none where a plain one would do."""
+    target, own = passes.target, pair.ours.trace
+    if _MASK not in target.modules[theirs]:
+        return False
+    shapes, is_causal = target.shapes(theirs, _MASK), ours in passes.language_model
+    length = max(shape[-1] for shape in shapes)
+    expected = torch.ones(length, length, dtype=torch.bool)
+    expected = expected.tril() if is_causal else expected
+    if _MASK in own.modules[ours]:
+        expected = _allowed(own, ours, 0)
+    for call, shape in enumerate(shapes if is_causal else shapes[:1]):
+        rows, columns = (1, *shape)[-2:]
+        # A cache that slides, or has a fixed size, does not say by its width where a step lies.
+        is_placed = columns == rows if not call else columns == shapes[0][-1] + call
+        if len(shape) == 4 and is_placed and columns <= min(expected.shape):
+            block = expected[columns - rows : columns, :columns]
+            if not torch.equal(_allowed(target, theirs, call)[:rows], block):
+                return True
+    return False
+
+
+def _allowed(trace: Trace, module: str, call: int) -> Any:
+    mask = trace.read(Reading(module, (_MASK,), call))
+    return mask > -_LARGEST_ARGUMENT if _MASK in trace.slots(module, "in") else mask != 0

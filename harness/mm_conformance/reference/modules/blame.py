@@ -1,0 +1,151 @@
+"""Finds the module that accounts for a suspect tensor.
+
+A module is blamed only if it took what the reference's takes, and if the suspect conforms once
+that module's output stands in for the reference's. So one that is merely folded, permuted or fused
+otherwise is not: its output would make the suspect worse.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from mm_conformance.protocol.modules import CONFORMS, WRONG, Blame
+from mm_conformance.reference.modules.arguments import differing_argument, has_another_mask
+from mm_conformance.reference.modules.errors import distance
+from mm_conformance.reference.modules.passes import ANSWER, Pair, Passes, Pins
+from mm_conformance.reference.modules.pinning import Key
+from mm_conformance.reference.modules.profile import Measured, pins_through, point_at
+from mm_conformance.reference.modules.reproducer import write_reproducer
+from mm_conformance.reference.modules.traces import Reading
+
+_MOST_READINGS = 4
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """A module of the reference, and what its counterpart took and gave."""
+
+    input: Key
+    output: Key
+    pins: Pins
+
+
+def blame(passes: Passes, measured: Measured, reproducer: Path | None) -> Blame:
+    index = measured.profile.suspect
+    assert index is not None
+    passes.outlines, point = measured.outlines, measured.profile.points[index]
+    key, pins = measured.keys[index], pins_through(measured, index)
+    if point.kind == "media":
+        if reproducer:
+            write_reproducer(reproducer, passes, passes.pair(pins, key, ()), key, key, pins)
+        return Blame("media", point)
+    inside = [point.module] * (point.kind == "output")
+    pair = passes.pair(pins, key, inside)
+    point = point_at(passes, pair, key, pins, point.kind)
+    taken = [measured.keys[index - 1]] if inside else []
+    layer = [_Candidate(k, key, {k: pins[k], key: pins[key]}) for k in taken]
+    candidates = _candidates(passes, pair, measured.counterparts.get(point.module), inside)
+    explaining = (c for c in candidates if _explains(passes, pair, c, key, pins, inside))
+    for candidate in itertools.chain(explaining, layer):
+        module = candidate.output[0]
+        around = passes.layer_of(module)
+        if around in (None, module) and not _is_comparable(passes, pair, key, pins):
+            return Blame("unmatched", point)
+        outermost = pins[taken[0]] if around else candidate.pins[candidate.input]
+        if argument := differing_argument(passes, pair, outermost):
+            return Blame("side-input", replace(point, module=around or module), argument)
+        if around and has_another_mask(passes, pair, around, outermost.module):
+            return Blame("side-input", replace(point, module=around), "attention_mask")
+        is_inner = around not in (None, module)
+        if is_inner and differing_argument(passes, pair, candidate.pins[candidate.input]):
+            continue  # A module around it has made that argument.
+        both = {**pins, **candidate.pins}
+        alone = pair if module == around else passes.pair(both, candidate.output, inside)
+        named = point_at(passes, alone, candidate.output, both, "output")
+        if named.ratio >= WRONG and reproducer:
+            write_reproducer(reproducer, passes, alone, candidate.input, candidate.output, both)
+        if named.ratio >= WRONG or module == around:
+            return Blame("module", named)
+    return Blame("between" if _is_comparable(passes, pair, key, pins) else "unmatched", point)
+
+
+def _candidates(
+    passes: Passes, pair: Pair, layer: str | None, inside: list[str]
+) -> Iterator[_Candidate]:
+    """The modules that took the right input and gave another output, innermost first."""
+    ours, target = pair.ours.trace, passes.target
+    for module in ours.modules:
+        inputs = ours.slots(module, "in") or ours.slots(module, "in", floating=False)
+        outputs = ours.slots(module, "out")
+        if (
+            module in ours.layers
+            or not inputs
+            or not outputs
+            or module not in pair.twin.trace.modules
+        ):
+            continue
+        place = layer if ours.layer_of(module) in inside else None
+        scope = [m for m in target.modules if m != place and target.layer_of(m) == place]
+        taken, given = (module, inputs[0]), (module, outputs[0])
+        own = pair.ours.value(given)
+        options = [
+            (passes.ratio(pair, given, output), entry, output)
+            for other in scope
+            if (
+                fitting := [
+                    *target.readings(other, "out", own.numel()),
+                    *target.parts(other, *own.shape),
+                ]
+            )
+            for entry in [*_conforming(passes, pair, taken, other)][:1]
+            for output in fitting
+        ]
+        # A namesake first: far off, it is no nearer than any other tensor of its size.
+        name = module.rpartition(".")[2]
+        options.sort(key=lambda option: (not option[2].module.endswith(name), option[0]))
+        if options and min(option[0] for option in options) > CONFORMS:
+            for _, entry, output in options[:_MOST_READINGS]:
+                more = {
+                    (module, slot): each
+                    for slot in outputs[1:]
+                    for each in target.readings(output.module, "out", ours.size(module, slot))
+                    if each.slots == (slot,)
+                }
+                yield _Candidate(taken, given, {taken: entry, given: output, **more})
+
+
+def _conforming(passes: Passes, pair: Pair, key: Key, module: str) -> Iterator[Reading]:
+    """The inputs of the target's module that are the reference's."""
+    floating = key[1] in pair.ours.trace.slots(key[0], "in")
+    own = pair.ours.value(key)
+    for reading in passes.target.readings(module, "in", own.numel(), floating=floating):
+        if floating and passes.ratio(pair, key, reading) <= CONFORMS:
+            yield reading
+        if not floating and torch.equal(passes.target.read(reading).flatten(), own.flatten()):
+            yield reading
+
+
+def _explains(
+    passes: Passes, pair: Pair, candidate: _Candidate, key: Key, pins: Pins, inside: list[str]
+) -> bool:
+    outputs = {k: reading for k, reading in candidate.pins.items() if k != candidate.input}
+    theirs, passed = passes.theirs(key, pins), passes.run({**pins, **outputs}, key, inside)
+    before = max(passes.ratios(pair, key, theirs))
+    after = max(passes.ratios(pair, key, theirs, instead=passed))
+    passes.discard(passed)
+    return after <= max(0.25 * before, min(CONFORMS, 0.7 * before))
+
+
+def _is_comparable(passes: Passes, pair: Pair, key: Key, pins: Pins) -> bool:
+    """Whether the reference can go on from this tensor. If not, it means something else."""
+    before = passes.traced.error
+    if key == ANSWER or not math.isfinite(before):
+        return True
+    is_related = distance(passes.theirs(key, pins), pair.ours.value(key)) < 0.5
+    if not passes.has_logprobs:
+        return is_related
+    return passes.error_with(pins) <= (1.25 if is_related else 0.7) * before

@@ -1,0 +1,116 @@
+"""The routers of one pass: they follow the target, flip their near-ties, or choose freely.
+
+A router's *lead* is how far the best expert that it leaves out lies above the worst that it takes.
+It is negative for the router's own choice, and near zero for a near-tie.
+"""
+
+import math
+from typing import Any
+
+import torch
+
+from mm_conformance.codec import Array
+from mm_conformance.families.routers import expert_blocks
+from mm_conformance.protocol.reference import Job
+from mm_conformance.protocol.routing import Experts, compact, replayable
+
+_FARTHEST = 1000.0
+
+
+def experts_of(model: Any, active: int | None) -> Experts | None:
+    if not (blocks := expert_blocks(model)):
+        return None
+    stack = next(iter(blocks.values())).experts
+    is_listed = isinstance(stack, torch.nn.ModuleList)
+    count, *others = (
+        {len(stack)} if is_listed else {len(each) for each in stack.parameters()} or {0}
+    )
+    return Experts(tuple(blocks), count, 0 if others else active or 0)
+
+
+class Routers:
+    def __init__(self, experts: Experts, job: Job, tokens: int) -> None:
+        self._experts, self._tokens = experts, tokens
+        self._told = replayable(job.routing, experts, tokens)
+        self._flips = None if job.flips is None else torch.tensor(job.flips)
+        self._taken: dict[int, Any] = {}
+        self._leads: dict[int, Any] = {}
+        self._groups: dict[int, tuple[Any, Any]] = {}
+
+    @property
+    def is_replayed(self) -> bool:
+        return self._told is not None
+
+    @property
+    def leads(self) -> Array | None:
+        """As (tokens, layers). None unless every router was seen to route every token."""
+        if len(self._leads) < len(self._experts.layers):
+            return None
+        table: Array = torch.stack(list(self._leads.values()), 1).cpu().numpy()
+        return table.clip(-_FARTHEST, _FARTHEST)
+
+    @property
+    def leads_by_layer(self) -> dict[int, Any]:
+        """Of those that a part of a pass has come through."""
+        return {layer: leads.cpu() for layer, leads in self._leads.items()}
+
+    @property
+    def own_routing(self) -> Array | None:
+        if self.is_replayed:
+            return None
+        return compact(torch.stack(list(self._taken.values()), 1).cpu().numpy())
+
+    def choose(self, layer: int, scores: Any, own: Any) -> Any:
+        width, count = scores.shape[1], self._experts.count
+        is_of_groups = self._experts.active and width < count and count % width == 0
+        is_of_experts = width == count and own.shape[1] == self._experts.active
+        if len(scores) != self._tokens or not (is_of_groups or is_of_experts):
+            return None
+        scores, taken = _on_an_even_scale(scores.float()), own.clone()
+        column = self._experts.layers.index(layer)
+        if self._told is not None:
+            told = torch.from_numpy(self._told[:, column]).to(own)
+            if is_of_groups:
+                return self._groups_holding(layer, scores, own, told // (count // width))
+            taken[: len(told)] = told
+        if self._flips is not None:
+            taken = _flipped(scores, taken, self._flips[:, column].to(scores))
+        left_out = scores.scatter(1, taken, -math.inf) - scores.gather(1, taken).amin(1, True)
+        if is_of_groups:
+            self._groups[layer] = left_out.amax(1), torch.full_like(scores, math.inf)
+            return taken
+        if layer in self._groups:
+            lead, holds = self._groups.pop(layer)
+            most = holds.repeat_interleave(count // holds.shape[1], 1)
+            left_out = torch.cat([left_out.nan_to_num(-math.inf).minimum(most), lead[:, None]], 1)
+        self._leads[layer], self._taken[layer] = left_out.amax(1), taken
+        # Best first, as some models take them to be.
+        return taken.gather(1, scores.gather(1, taken).argsort(dim=1, descending=True, stable=True))
+
+    def _groups_holding(self, layer: int, scores: Any, own: Any, told: Any) -> Any:
+        """The groups of the target's experts, and then the best of the others.
+
+        The target may have had another of those. So an expert there leads by no more than its
+        group's hold on its place.
+        """
+        is_known = torch.zeros_like(scores, dtype=torch.bool)
+        is_known[: len(told)].scatter_(1, told, True)
+        taken = scores.masked_fill(is_known, math.inf).topk(own.shape[1]).indices
+        above = scores - scores.scatter(1, taken, -math.inf).amax(1, True)
+        lead = -above.masked_fill(~is_known, math.inf).amin(1)
+        self._groups[layer] = lead, above.masked_fill(is_known, math.inf)
+        return taken
+
+
+def _on_an_even_scale(scores: Any) -> Any:
+    """Rounding moves a probability by a share of itself, and its logarithm by a like amount."""
+    is_softmax = scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 0.02
+    return scores.clamp(min=1e-30).log() if is_softmax else scores
+
+
+def _flipped(scores: Any, taken: Any, margins: Any) -> Any:
+    """The best that is left out in place of the worst that is taken, where within the margin."""
+    worst, best = scores.gather(1, taken).min(1), scores.scatter(1, taken, -math.inf).max(1)
+    is_near = (worst.values - best.values).abs() < margins
+    is_worst = torch.arange(taken.shape[1], device=taken.device) == worst.indices[:, None]
+    return torch.where(is_worst & is_near[:, None], best.indices[:, None], taken)

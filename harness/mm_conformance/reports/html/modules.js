@@ -1,0 +1,44 @@
+// Each module's error over its floor, by depth, on a logarithmic scale.
+
+const MODULE_LIMITS = [2, 4];
+
+function moduleName([module, kind]) {
+  return { media: "the media", input: `the input of ${module}`, output: module, answer: "the logprobs" }[kind];
+}
+
+function modulePlot(points) {
+  const { width, height, left, right, top } = PLOT;
+  const base = height - top;
+  const high = Math.min(4, Math.ceil(Math.log10(Math.max(10, ...points.map(([, , ratio]) => ratio)))));
+  const y = (ratio) => base - ((Math.min(high, Math.log10(Math.max(ratio, 0.12))) + 1) / (high + 1)) * (base - top);
+  const slot = (width - left - right) / points.length;
+  const rule = (ratio, kind) => shape("line", { class: kind, x1: left, x2: width - right, y1: y(ratio), y2: y(ratio) });
+  const axes = Array.from({ length: high + 1 }, (_, power) => [
+    rule(10 ** power, "grid"),
+    shape("text", { x: left - 6, y: y(10 ** power) + 4, "text-anchor": "end" }, `${10 ** power}×`),
+  ]);
+  const label = (point) => `${moduleName(point)}: ${times(point[2])}`;
+  const bar = (point, index) => {
+    const level = MODULE_LIMITS.filter((limit) => point[2] > limit).length;
+    const box = { x: left + index * slot, y: y(point[2]), width: slot * 0.8, height: base - y(point[2]) };
+    return shape("rect", { class: `bar level-${level}`, ...box }, shape("title", {}, label(point)));
+  };
+  const suspect = points.find(([, , , isSuspect]) => isSuspect);
+  return element(
+    "figure",
+    { class: "modules" },
+    shape(
+      "svg",
+      { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "Each module's error over its floor, by depth" },
+      axes,
+      points.map(bar),
+      rule(MODULE_LIMITS[0], "cursor"),
+    ),
+    element(
+      "figcaption",
+      {},
+      `Each layer's error over its floor, from ${moduleName(points[0])} to ${moduleName(points.at(-1))}. Dashed: the limit. `,
+      suspect && `The fault enters at ${label(suspect)}.`,
+    ),
+  );
+}

@@ -1,0 +1,148 @@
+"""What the steps of one target's diagnosis share: a fresh target, the reference and the clock."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from mm_conformance.cases.model import Case
+from mm_conformance.cases.queries import build_query
+from mm_conformance.codec import Array
+from mm_conformance.diagnose.evidence import Evidence
+from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.probes import Occasion
+from mm_conformance.judge.request import Judgement, judge_numbers
+from mm_conformance.protocol.engine import Answer, Switch
+from mm_conformance.protocol.query import Media, Query
+from mm_conformance.recording.entries import Probe
+from mm_conformance.run.dates import today_in_utc
+from mm_conformance.run.investigate.history import likely_sources
+from mm_conformance.run.record.recorder import target_queries, with_embeddings
+from mm_conformance.run.record.target import RunningTarget
+from mm_conformance.run.score.answers import on_its_dates, scores_of
+from mm_conformance.run.score.cases import pairing_for_diagnosis
+from mm_conformance.run.score.plan import Passes
+from mm_conformance.run.score.reference import CachedReference
+from mm_conformance.run.session import Session
+from mm_conformance.worker.client import WorkerError
+
+# A slow load must leave the hypotheses some of the budget.
+_SHARE_FOR_LOADING = 0.7
+
+
+class OutOfTime(Exception):
+    """The budget for diagnosis is spent."""
+
+
+class Bench:
+    def __init__(
+        self,
+        session: Session,
+        evidence: Evidence,
+        reference: CachedReference,
+        cases: Sequence[Case],
+        deadline: float,
+    ) -> None:
+        self.session, self.evidence, self.reference, self.cases = (
+            session,
+            evidence,
+            reference,
+            cases,
+        )
+        self.recording, self.target = evidence.recording, evidence.subject.target
+        self.pairing = pairing_for_diagnosis(session, self.recording, reference, self.target)
+        self._deadline, self._off = deadline, tuple[Switch, ...]()
+        # The recording's copy has its secrets masked.
+        given = (each for each in session.config.targets if each.label == self.target.label)
+        self._as_given = next(given, self.target)
+        self._running = RunningTarget(session, self.recording, self._as_given)
+        self.has_target, self.is_out_of_time = True, False
+        self.gaps: list[str] = []
+        """Why some steps were not taken."""
+        self.kinds_seen: set[str] = set()
+        """By the target since it started."""
+
+    def seconds_left(self) -> float:
+        """Raises if there are none."""
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise OutOfTime
+        return left
+
+    def occasion(self, failing: Failing) -> Occasion:
+        engine, info = self.target.engine_name, self.pairing.target
+
+        def own_embeddings(item: Media, query: Query) -> dict[str, Array]:
+            with self.asking(self._off) as target:
+                return target.embed(item, query, self.seconds_left())
+
+        def earlier() -> list[Query]:
+            sources = likely_sources(self.cases, failing)[:2]
+            return [build_query(*source, engine) for source in reversed(sources)]
+
+        def embedded(query: Query) -> Query:
+            media = (
+                replace(m, embeddings=self.reference.embed(m, query, info)) for m in query.media
+            )
+            return replace(query, media=tuple(media))
+
+        together = target_queries(failing.case, engine, self.reference, info)
+        return Occasion(
+            failing,
+            with_embeddings(failing.case, together, "own-embeddings", own_embeddings),
+            self.evidence.of_type(Probe),
+            earlier,
+            embedded if info.takes_embeddings else None,
+        )
+
+    @contextlib.contextmanager
+    def asking(
+        self, off: Sequence[Switch] = (), *, is_traced: bool = False
+    ) -> Iterator[RunningTarget]:
+        """The target with those switches off. Only a crash as it is, and unhooked, is its fault."""
+        if tuple(off) != self._off:
+            self.stop()
+            self._off = tuple(off)
+            self._running = RunningTarget(self.session, self.recording, self._as_given, off=off)
+        is_loading = not self._running.is_loaded
+        try:
+            if is_loading:
+                self._running.load(_SHARE_FOR_LOADING * self.seconds_left())
+                self.session.progress.waiting_for(f"the diagnosis of {self.target.label}")
+            is_loading = False
+            yield self._running
+        except WorkerError as error:
+            if error.kind == "timeout":  # Its only deadline is the budget's.
+                self.has_target, self.is_out_of_time = False, True
+            elif not off and not is_traced and (error.is_fatal or is_loading):
+                self.has_target = False
+                self.gaps.append(f"The target could be asked no more: {error}")
+                if not is_loading:
+                    self._running.record_crash("the diagnosis", error)
+            raise
+
+    def ask(
+        self, queries: Sequence[Query], off: Sequence[Switch], *, is_batch: bool
+    ) -> list[Answer]:
+        batches = [queries] if is_batch else [[query] for query in queries]
+        with self.asking(off) as target:
+            return [
+                a for batch in batches for a in target.generate(batch, self.seconds_left()).answers
+            ]
+
+    def judge(self, failing: Failing, query: Query, answer: Answer) -> tuple[Judgement, Passes]:
+        """With the passes for the reading of its media that suits it best."""
+        query = replace(query, date=self.recording.header.date)
+        planned = [
+            passes
+            for dated in on_its_dates(self.reference, self.pairing, query, answer, today_in_utc())
+            for passes in self.pairing.readings(dated, answer)
+        ]
+        readings = [scores_of(self.reference, passes) for passes in planned]
+        judgement = judge_numbers(answer, readings, failing.standard)
+        pairs = zip(readings, planned, strict=True)
+        return judgement, next(passes for scores, passes in pairs if scores is judgement.scores)
+
+    def stop(self) -> None:
+        """The target starts afresh when it is next asked."""
+        self._running.close(at_once=time.monotonic() > self._deadline)
+        self.kinds_seen.clear()

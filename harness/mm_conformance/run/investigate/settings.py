@@ -1,0 +1,88 @@
+"""Starts the target with some of its switches off, and bisects for one that cures a failure."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.probes import PROBES
+from mm_conformance.diagnose.settings import CONFIRMATIONS, is_cured, judged, switches_of
+from mm_conformance.diagnose.symptoms import group_of
+from mm_conformance.judge.request import Judgement
+from mm_conformance.protocol.engine import Switch
+from mm_conformance.recording.entries import Switched
+from mm_conformance.run.investigate.bench import Bench, OutOfTime
+from mm_conformance.worker.client import WorkerError
+
+
+@dataclass(frozen=True)
+class Repetition:
+    """A failing request, and the probe in which it fails again."""
+
+    failing: Failing
+    probe: str
+
+
+def find_setting(bench: Bench, first: Repetition, others: Sequence[Repetition]) -> None:
+    """`others` are asked once, with the setting off."""
+    failing, switches = first.failing, switches_of(bench.target, bench.pairing.target)
+    earlier = {
+        trial.off: judged(failing, trial)
+        for trial in bench.evidence.of_type(Switched)
+        if (trial.group, trial.case) == (group_of(failing), failing.case.id)
+    }
+
+    def cures(names: tuple[str, ...]) -> bool | None:
+        off = [switches[name] for name in names]
+        outcome = earlier[names] if names in earlier else _start(bench, off, [first])
+        return None if outcome is None else is_cured(failing.judgement, outcome)
+
+    if not switches or not bench.has_target or bench.evidence.setting(failing):
+        return
+    known = (off for off in earlier if off and {*off} <= switches.keys() and cures(off))
+    if found := _bisect(min(known, key=len, default=tuple(switches)), cures):
+        asked = [first] * CONFIRMATIONS
+        again = _start(bench, [], asked)
+        if again and again.flaws:
+            _start(bench, [switches[found]], [*asked, *others])
+
+
+def _bisect(
+    names: tuple[str, ...],
+    cures: Callable[[tuple[str, ...]], bool | None],
+    *,
+    is_known: bool = False,
+) -> str | None:
+    """Where it cannot start with all of them off, it may with a half."""
+    outcome = True if is_known and len(names) > 1 else cures(names)
+    if outcome is False or len(names) == 1:
+        return names[0] if outcome else None
+    half = len(names) // 2
+    return _bisect(names[:half], cures) or _bisect(names[half:], cures, is_known=bool(outcome))
+
+
+def _start(bench: Bench, off: Sequence[Switch], asked: Sequence[Repetition]) -> Judgement | None:
+    """Returns how the first of them fares."""
+    bench.stop()
+    outcomes = [_repeat(bench, off, each) for each in asked]
+    return outcomes[0]
+
+
+def _repeat(bench: Bench, off: Sequence[Switch], repetition: Repetition) -> Judgement | None:
+    failing, kind, answer, scores = repetition.failing, PROBES[repetition.probe], None, None
+    try:
+        with bench.asking(off):
+            queries = kind.queries(bench.occasion(failing))
+        index = failing.index if kind.is_batch else -1
+        answer = bench.ask(queries, off, is_batch=kind.is_batch)[index]
+        bench.kinds_seen.add(failing.kind)
+        scores = bench.judge(failing, queries[index], answer)[0].scores
+    except WorkerError:
+        if bench.is_out_of_time:
+            raise OutOfTime from None
+    names, request = tuple(switch.name for switch in off), failing.request
+    limits = request.max_tokens, request.ignore_eos
+    trial = Switched(
+        bench.target.label, group_of(failing), failing.case.id, names, *limits, answer, scores
+    )
+    bench.recording.append(trial)
+    return judged(failing, trial)

@@ -1,0 +1,155 @@
+"""Runs a command for each of several models, one at a time, and reports on them as one."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from mm_conformance.cases.suite import all_ids, all_tags, fitting, load_selection, with_own_patterns
+from mm_conformance.config import Config
+from mm_conformance.errors import ConformanceError, InputError
+from mm_conformance.judge.verdicts import Problem, Results
+from mm_conformance.recording.file import Recording
+from mm_conformance.recording.several import folder_of, folders_in, write_index
+from mm_conformance.redaction import find_secrets, redact
+from mm_conformance.reports.context import Context
+from mm_conformance.reports.files import write_joined_reports
+from mm_conformance.reports.joining import joined
+from mm_conformance.reports.names import remove_reports
+from mm_conformance.reports.progress import Progress
+from mm_conformance.run import commands
+from mm_conformance.run.commands import Reported
+from mm_conformance.run.out_folder import claimed, set_aside_last_run
+from mm_conformance.run.plan import make_plan
+from mm_conformance.run.session import open_session
+
+Work = Callable[[Path], Reported]
+"""For one model, into the folder that it is given."""
+
+
+def run_all(
+    config: Config,
+    out: Path,
+    progress: Progress,
+    signalled: threading.Event,
+    notes: Sequence[str] = (),
+    *,
+    resume: bool = False,
+    score: bool = True,
+) -> Reported:
+    """The config's `models`, or with none itself."""
+
+    def run(model: Config, folder: Path) -> Reported:
+        session = open_session(model, folder, progress, notes)
+        return commands.run(session, resume=resume, score=score)
+
+    if not config.models:
+        return run(config, out)
+    models, left_out = checked_models(config.models)
+    works = {str(model.name): functools.partial(run, model) for model in models}
+    return _one_by_one(out, works, progress, signalled, goes_on=resume, notes=left_out)
+
+
+def from_recordings(
+    paths: Sequence[Path],
+    out: Path,
+    work: Callable[[Sequence[Path], Path], Reported],
+    progress: Progress,
+    signalled: threading.Event,
+) -> Reported:
+    """`work` gets one model's recording from each of the paths, and a folder."""
+    each = list(map(folders_in, paths))
+    if not any(each):
+        return work(paths, out)
+    for path, folders in zip(paths, each, strict=True):
+        if folders.keys() != each[0].keys():
+            raise InputError(
+                f"{paths[0]} and {path} differ in their models. Merge one run's shards."
+            )
+    works = {name: functools.partial(work, [folders[name] for folders in each]) for name in each[0]}
+    is_in_place = any(
+        folder.resolve() == folder_of(out, name).resolve()
+        for folders in each
+        for name, folder in folders.items()
+    )
+    return _one_by_one(out, works, progress, signalled, goes_on=is_in_place)
+
+
+def checked_models(models: Sequence[Config]) -> tuple[list[Config], list[str]]:
+    """Those that have a case to run, each with the patterns that fit it; and notes on the rest.
+
+    A pattern or tag that fits no model is left to each, which then says so.
+    """
+    narrowed, notes = [], []
+    tags = [_tags_of(model) for model in models]
+    for model, own, own_tags in zip(models, with_own_patterns(models), tags, strict=True):
+        others = set().union(*tags) - own_tags
+        fit = replace(own, tags=tuple(tag for tag in model.tags if tag not in others))
+        if (model.only and not fit.only) or (model.tags and not fit.tags):
+            notes.append(
+                f"{model.name} was not run, since --only or --tag chooses none of its cases."
+            )
+            continue
+        try:
+            make_plan(fit)
+        except InputError as error:
+            raise InputError(f"{model.name}: {error}") from None
+        narrowed.append(fit)
+    if not narrowed:
+        raise InputError("no case matches both --only and --tag. Widen one of them.")
+    return narrowed, notes
+
+
+def _one_by_one(
+    out: Path,
+    works: Mapping[str, Work],
+    progress: Progress,
+    signalled: threading.Event,
+    *,
+    goes_on: bool,
+    notes: Sequence[str] = (),
+) -> Reported:
+    """Unless it `goes_on` with what `out` holds, that is set aside before any model starts."""
+    folders = {name: folder_of(out, name) for name in works}
+    if goes_on and (others := folders_in(out).keys() - works.keys()):
+        raise InputError(
+            f"--out: {out} also holds {', '.join(sorted(others))}. Go on with all of its models, "
+            "or give another folder."
+        )
+    if not goes_on or not folders_in(out):
+        set_aside_last_run(out)
+    for folder in () if goes_on else folders.values():
+        set_aside_last_run(folder)
+    write_index(out, works)
+    parts, recordings = {}, {}
+    for name, work in works.items():
+        try:
+            if signalled.is_set():
+                raise KeyboardInterrupt
+            progress.say(f"== {name}")
+            with claimed(folders[name]):
+                reported = work(folders[name])
+            parts[name] = reported.results, reported.context
+            recordings[name] = Recording.open(folders[name])
+        except (ConformanceError, KeyboardInterrupt) as error:
+            text = (
+                redact(str(error), find_secrets())
+                or "the run was interrupted. Go on with --resume."
+            )
+            problem = Problem("error", text, bad_input=isinstance(error, InputError))
+            parts[name] = Results(problems=(problem,), complete=False), Context()
+        with contextlib.suppress(InputError):  # So that nothing takes them for the whole run's.
+            remove_reports(folders[name])
+    results, context = joined(parts)
+    results = replace(results, notes=(*results.notes, *notes))
+    write_joined_reports(out, results, context, recordings)
+    return Reported(results, context)
+
+
+def _tags_of(model: Config) -> set[str]:
+    if not model.tags:
+        return set()
+    everything = replace(model, only=(), tags=(), exclude=fitting(model.exclude, all_ids(model)))
+    return {tag for case in load_selection(everything).cases for tag in all_tags(case)}

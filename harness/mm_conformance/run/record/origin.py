@@ -1,0 +1,33 @@
+"""Where a running engine's code comes from."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from mm_conformance.checkout.packages import BUILD_FILES, held_by, imported_packages
+from mm_conformance.protocol.commands import Imported
+from mm_conformance.recording.entries import TargetLoaded
+from mm_conformance.run.session import Session
+
+
+def with_origin(
+    loaded: TargetLoaded,
+    session: Session,
+    adapter_module: str,
+    ask: Callable[[Imported], Mapping[str, str]],
+) -> TargetLoaded:
+    checkout, copy = Path.cwd(), session.prepared.copy if session.prepared else None
+    is_project = any(Path(name).exists() for name in BUILD_FILES)
+    held = held_by(checkout) if session.commit or copy or is_project else {}
+    packages = tuple(name for name, places in held.items() if any(map(Path.is_dir, places)))
+    paths = ask(Imported(packages))
+    # An engine names its own library first.
+    libraries = [name.replace("-", "_") for name in loaded.info.versions]
+    engines = [adapter_module.partition(".")[0], *[name for name in libraries if name in paths][:1]]
+    return replace(
+        loaded,
+        commit=session.commit,
+        packages=imported_packages(paths, engines, held, checkout, copy),
+        is_set_up=copy is not None,
+        has_python=is_project or bool(packages),
+    )
