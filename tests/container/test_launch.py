@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 from docker.errors import APIError
 
-from mm_conformance.container.daemon import connect
+from mm_conformance.container.daemon import connect, run_container
 from mm_conformance.container.image import Build, build
 from mm_conformance.container.options import create_options
 from mm_conformance.container.plan import make_plan
@@ -59,6 +59,12 @@ def finish(process):
 def test_the_harnesss_exit_code_and_log_come_through(start, code):
     script = f"echo out; printf 'no line end'; {REPORT}; exit {code}"
     assert finish(start(script)) == (code, "out\nno line end\n")
+
+
+def test_no_line_depends_on_the_daemons_log(daemon, shell_image):
+    lines, options = [], {"log_config": {"type": "none"}}
+    assert run_container(daemon, shell_image, ["run", "seq 100000"], options, lines.append) == 0
+    assert lines == [str(number + 1) for number in range(100000)]
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,28 @@
-"""A daemon whose stream of the log ends early, or never."""
+"""A container's output, however the daemon cuts it into chunks."""
 
-import threading
 from types import SimpleNamespace
 
 import pytest
 
-from mm_conformance.container.log_copy import LogCopy
+from mm_conformance.container.log_copy import copy_log
 
-WHOLE = [b"one\nt", b"wo\n10%\r20%\r\n", b"no line end"]
+OUTPUT = "one\ntwö\n10%\r20%\r\nno line end".encode()
 
 
-@pytest.mark.parametrize("hangs", [False, True])
-@pytest.mark.parametrize("followed", range(len(WHOLE) + 1))
-def test_each_line_comes_once(followed, hangs):
-    released, lines = threading.Event(), []
+def copy(chunks, log):
+    copy_log(SimpleNamespace(attach=lambda stream: chunks), log).join()
 
-    def logs(stream, follow):
-        yield from WHOLE[:followed] if follow else [b"".join(WHOLE)]
-        if follow and hangs:
-            released.wait()
 
-    LogCopy(SimpleNamespace(logs=logs), lines.append).finish(0.05)
-    released.set()
-    assert lines == ["one", "two", "20%", "no line end"]
+@pytest.mark.parametrize("size", [1, 7, len(OUTPUT)])
+def test_lines_come_whole(size):
+    lines = []
+    copy((OUTPUT[start : start + size] for start in range(0, len(OUTPUT), size)), lines.append)
+    assert lines == ["one", "twö", "20%", "no line end"]
+
+
+def test_the_output_is_drained_when_nobody_reads_the_copy():
+    def closed(line):
+        raise BrokenPipeError
+
+    copy(chunks := iter([b"one\n", b"two\n", b"three\n"]), closed)
+    assert list(chunks) == []

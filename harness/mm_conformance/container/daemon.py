@@ -12,11 +12,12 @@ import docker
 from docker.errors import APIError, DockerException, NotFound
 from docker.models.containers import Container
 
-from mm_conformance.container.log_copy import Log, LogCopy
+from mm_conformance.container.log_copy import Log, copy_log
 from mm_conformance.errors import ConformanceError
 
 # The harness writes its partial reports within 5 s. The Actions runner kills after 10.
 _GRACE_SECONDS = 6.0
+_LAST_LINES_SECONDS = 30.0
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -78,10 +79,10 @@ def run_container(
         try:
             if archive:
                 container.put_archive("/", archive)
+            copier = copy_log(container, log)
             container.start()
-            copy = LogCopy(container, log)
             code = _wait(container, signals)
-            copy.finish(0.5 if signals else 5, read_again=not signals)
+            copier.join(0.5 if signals else _LAST_LINES_SECONDS)
             if not code and not signals:
                 on_success(container)
         finally:
