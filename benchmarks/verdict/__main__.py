@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 from filelock import FileLock, Timeout
 
+from benchmarks.verdict import ledger
 from benchmarks.verdict.assets import lay_out
 from benchmarks.verdict.runs import all_runs, perform
 from benchmarks.verdict.tables import markdown
@@ -23,11 +24,15 @@ _ROOT = BUNDLED.parent
 @click.command()
 @click.argument("patterns", nargs=-1)
 @click.option("--work", type=Path, default=_ROOT / "benchmarks/work/verdict", help="For all files.")
+@click.option("--ledger", "ledger_file", type=Path, help="Of finished runs. Default: in --work.")
 @click.option("--vllm-python", type=Path, default=VLLM_PYTHON)
 @click.option("--tables/--no-tables", default=True)
-def main(patterns: tuple[str, ...], work: Path, vllm_python: Path, tables: bool) -> None:
+def main(
+    patterns: tuple[str, ...], work: Path, ledger_file: Path | None, vllm_python: Path, tables: bool
+) -> None:
     """PATTERNS choose runs, such as 'faults/tuning/*'. Several processes can share the work."""
     vllm_python = vllm_python.absolute()
+    ledger_file = (ledger_file or work / "ledger.jsonl").absolute()
     sys.path.insert(0, str(_ROOT))
     work.mkdir(parents=True, exist_ok=True)
     os.chdir(work)
@@ -38,14 +43,19 @@ def main(patterns: tuple[str, ...], work: Path, vllm_python: Path, tables: bool)
             started = time.monotonic()
             try:
                 with FileLock(f"locks/{run.name}", timeout=0):
-                    if run.is_done:
+                    if run.name in ledger.read(ledger_file):
                         continue
-                    outcome = perform(run, workers.start, str(vllm_python))
+                    text, finished = perform(run, workers.start, str(vllm_python))
+                    if finished:
+                        ledger.append(ledger_file, finished)
             except Timeout:
                 continue
-            click.echo(f"{run.name} ({time.monotonic() - started:.0f} s): {outcome}", err=True)
+            click.echo(f"{run.name} ({time.monotonic() - started:.0f} s): {text}", err=True)
     if tables:
-        click.echo(markdown([run for run in runs if run.is_done]))
+        done = ledger.read(ledger_file)
+        click.echo(markdown(runs, done))
+        if missing := [run.name for run in runs if run.name not in done]:
+            raise click.ClickException(f"the tables lack {', '.join(missing)}.")
 
 
 main()

@@ -1,6 +1,6 @@
 """What the product, and the checks in use today, make of one recording."""
 
-from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,6 @@ from mm_conformance.judge import agreement
 from mm_conformance.judge.case import judgements
 from mm_conformance.judge.request import Judgement
 from mm_conformance.judge.subject import subjects
-from mm_conformance.judge.verdicts import CaseResult, Results
 from mm_conformance.policy import Policy
 from mm_conformance.recording.entries import BEST, CHOSEN
 from mm_conformance.recording.file import Recording
@@ -20,74 +19,84 @@ from mm_conformance.recording.file import Recording
 CHECKS = ("This product", "Same text", "Top 5", "Bound of 0.08")
 
 
+class NotJudgedError(Exception):
+    """A case has no answer, or no scores."""
+
+
 @dataclass(frozen=True)
 class Judged:
     case: str
     key: str
     """Equal for two requests with the same model, prompt and media."""
-    judgement: Judgement
-
-    @property
-    def failed_checks(self) -> set[str]:
-        judgement = self.judgement
-        top_5 = agreement.top_k_flaws(judgement.answer, judgement.scores, False, 5)
-        failed = judgement.flaws, _other_text(judgement), any(top_5), _over_bound(judgement)
-        return {check for check, flag in zip(CHECKS, failed, strict=True) if flag}
+    ratio: float
+    is_touched: bool
+    """Whether the planted fault had anything to act on."""
+    failed_checks: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Outcome:
-    results: Results
+    verdict: str
+    stage: str | None
+    """Of the finding that the reports lead with."""
+    causes: tuple[str, ...]
+    modules: tuple[str, ...]
+    settings: tuple[str, ...]
+    diagnosis_seconds: float
     requests: tuple[Judged, ...]
 
     @property
     def touched(self) -> set[str]:
-        return {r.case for r in self.requests if not r.judgement.answer.statistics.get("untouched")}
+        return {request.case for request in self.requests if request.is_touched}
 
     def failing(self, check: str) -> set[str]:
         return {request.case for request in self.requests if check in request.failed_checks}
 
     @property
-    def stage(self) -> str | None:
-        """Of the finding that the reports lead with."""
-        return next((finding.stage for finding in self.results.findings), None)
-
-    @property
-    def causes(self) -> Counter[str]:
-        return Counter(finding.cause for finding in self.results.findings if finding.cause)
-
-    @property
-    def modules(self) -> list[str]:
-        return sorted({case.module for case in self._diagnosed if case.module})
-
-    @property
-    def settings(self) -> list[str]:
-        return sorted({case.setting for case in self._diagnosed if case.setting})
-
-    @property
-    def _diagnosed(self) -> list[CaseResult]:
-        return [finding.example for finding in self.results.findings]
-
-    @property
     def median_ratio(self) -> float:
-        return float(np.median([request.judgement.ratio for request in self.requests]))
+        return float(np.median([request.ratio for request in self.requests]))
+
+    @property
+    def largest_ratio(self) -> float:
+        return max(request.ratio for request in self.requests)
 
 
 def outcome_of(path: Path) -> Outcome:
     recording = Recording.open(path)
+    results = assess(recording, recording.header.config.policy)
+    diagnosed = [finding.example for finding in results.findings]
+    return Outcome(
+        verdict=results.verdict,
+        stage=next((finding.stage for finding in results.findings), None),
+        causes=tuple(dict.fromkeys(finding.cause for finding in results.findings if finding.cause)),
+        modules=tuple(sorted({case.module for case in diagnosed if case.module})),
+        settings=tuple(sorted({case.setting for case in diagnosed if case.setting})),
+        diagnosis_seconds=round(results.seconds.get("diagnosis", 0), 1),
+        requests=tuple(_requests(recording, path)),
+    )
+
+
+def _requests(recording: Recording, path: Path) -> Iterator[Judged]:
     (subject,) = subjects(recording, Policy())
-    requests = []
     for case_id in recording.header.planned:
         case = recording.case(case_id)
         judged = case and judgements(case, recording.entries_of(case_id), subject, 0)
         if not case or not judged:
-            raise RuntimeError(
-                f"{path}: {case_id} could not be judged. Delete that run, and repeat."
-            )
+            raise NotJudgedError(f"{case_id} could not be judged. Delete {path}, and repeat")
         for request, judgement in zip(case.requests, judged, strict=True):
-            key = digest([subject.config.model, request.messages, request.content().assets])
-            requests.append(Judged(case_id, key, judgement))
-    return Outcome(assess(recording, recording.header.config.policy), tuple(requests))
+            yield Judged(
+                case=case_id,
+                key=digest([subject.config.model, request.messages, request.content().assets])[:12],
+                ratio=round(float(judgement.ratio), 4),
+                is_touched=not judgement.answer.statistics.get("untouched"),
+                failed_checks=_failed_checks(judgement),
+            )
+
+
+def _failed_checks(judgement: Judgement) -> tuple[str, ...]:
+    top_5 = agreement.top_k_flaws(judgement.answer, judgement.scores, False, 5)
+    failed = judgement.flaws, _other_text(judgement), any(top_5), _over_bound(judgement)
+    return tuple(check for check, flag in zip(CHECKS, failed, strict=True) if flag)
 
 
 def _other_text(judgement: Judgement) -> bool:

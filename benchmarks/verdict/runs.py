@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock
 
 from benchmarks.verdict import experts, foreign, modules
 from benchmarks.verdict.catalogue import FAULTS, HEALTHY, MODELS, SWEEPS, Fault, Healthy
 from benchmarks.verdict.healthy_cases import requests_of
+from benchmarks.verdict.ledger import Finished
 from benchmarks.verdict.media import ASSETS, TUNING, Half
+from benchmarks.verdict.outcomes import NotJudgedError, outcome_of
 from benchmarks.verdict.triggers import CaseData, cases_for
 from benchmarks.vllm_on_cpu import VLLM_ENV, VLLM_OPTIONS
 from mm_conformance.config import Config, Target
@@ -51,10 +54,6 @@ class Run:
         """For a mixture of experts: the same answers, scored without their routing."""
         return self.out / "black-box"
 
-    @property
-    def is_done(self) -> bool:
-        return (self.out / "done").exists()
-
 
 def all_runs() -> Iterator[Run]:
     for half in FAULTS:
@@ -71,7 +70,10 @@ def all_runs() -> Iterator[Run]:
         yield from (Run("modules", half.name, fault, half) for fault in faults)
 
 
-def perform(run: Run, start_worker: Callable[..., Any], vllm_python: str) -> str:
+def perform(
+    run: Run, start_worker: Callable[..., Any], vllm_python: str
+) -> tuple[str, Finished | None]:
+    """What the product said, and the outcome unless the run must be resumed."""
     folder = Path("cases", run.name.replace("/", "-"))
     folder.mkdir(parents=True, exist_ok=True)
     for name, case in _cases(run).items():
@@ -100,9 +102,15 @@ def perform(run: Run, start_worker: Callable[..., Any], vllm_python: str) -> str
     if run.group == "experts" and results.complete:
         results = _score_as_black_box(run, replace(config, diagnosis_seconds=0), start_worker)
         texts.append(f"As a black box: {results.headline}")
-    if results.complete:
-        (run.out / "done").touch()
-    return ". ".join(texts)
+    try:
+        return ". ".join(texts), _finished(run) if results.complete else None
+    except NotJudgedError as error:
+        return ". ".join([*texts, str(error)]), None
+
+
+def _finished(run: Run) -> Finished:
+    untold = outcome_of(run.as_black_box) if run.group == "experts" else None
+    return Finished(run.name, torch.backends.cpu.get_cpu_capability(), outcome_of(run.out), untold)
 
 
 def _score_as_black_box(run: Run, config: Config, start_worker: Callable[..., Any]) -> Results:

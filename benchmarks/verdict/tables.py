@@ -1,23 +1,25 @@
 """The benchmark's results as markdown."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from benchmarks.verdict.catalogue import Fault
-from benchmarks.verdict.outcomes import CHECKS, Outcome, outcome_of
+from benchmarks.verdict.ledger import Finished
+from benchmarks.verdict.outcomes import CHECKS, Outcome
 from benchmarks.verdict.runs import Run
 
 Pairs = Sequence[tuple[Run, Outcome]]
 
 
-def markdown(runs: Sequence[Run]) -> str:
-    pairs = [(run, outcome_of(run.out)) for run in runs]
+def markdown(runs: Sequence[Run], finished: Mapping[str, Finished]) -> str:
+    pairs = [(run, finished[run.name].outcome) for run in runs if run.name in finished]
     faults, healthy, sweeps, experts, foreign, modules = (
         [pair for pair in pairs if pair[0].group == group]
         for group in ("faults", "healthy", "sweeps", "experts", "foreign", "modules")
     )
     tables = _totals(faults, healthy), _faults(faults), _healthy(healthy), _sweeps(sweeps)
-    return "\n\n".join([*tables, _experts(experts), _healthy(foreign), _modules(modules)])
+    others = _experts(experts, finished), _healthy(foreign), _modules(modules)
+    return "\n\n".join([*tables, *others])
 
 
 def interval(hits: int, count: int) -> tuple[float, float]:
@@ -88,7 +90,7 @@ def _modules(pairs: Pairs) -> str:
             *(run.part, run.entry.name, run.entry.engine, outcome.stage or ""),
             _module(_fault(run), outcome),
             ", ".join(outcome.settings) or ("**missed**" if _fault(run).settings else ""),
-            f"{outcome.results.seconds['diagnosis']:.0f}",
+            f"{outcome.diagnosis_seconds:.0f}",
         ]
         for run, outcome in pairs
     ]
@@ -112,10 +114,9 @@ def _faults(faults: Pairs) -> str:
 def _healthy(healthy: Pairs) -> str:
     rows = []
     for run, outcome in healthy:
-        largest = max(request.judgement.ratio for request in outcome.requests)
         alarms = [sum(_false_alarms([outcome], check)) for check in CHECKS]
-        ratios = f"{outcome.median_ratio:.2f}", f"{largest:.2f}"
-        verdict = outcome.results.verdict
+        ratios = f"{outcome.median_ratio:.2f}", f"{outcome.largest_ratio:.2f}"
+        verdict = outcome.verdict
         rows.append([run.part, run.entry.name, len(outcome.requests), *ratios, verdict, *alarms])
     return _table(("Half", "Variant", "Requests", "Ratio", "Largest", "Verdict", *CHECKS), rows)
 
@@ -124,24 +125,26 @@ def _sweeps(sweeps: Pairs) -> str:
     rows = [
         [
             *(run.part, run.entry.name, f"{outcome.median_ratio:.3g}"),
-            *(_cases(outcome, CHECKS[0]), outcome.results.verdict),
+            *(_cases(outcome, CHECKS[0]), outcome.verdict),
         ]
         for run, outcome in sweeps
     ]
     return _table(("Planting", "Strength", "Ratio", "Cases that fail", "Verdict"), rows)
 
 
-def _experts(pairs: Pairs) -> str:
+def _experts(pairs: Pairs, finished: Mapping[str, Finished]) -> str:
     faults, healthy = [], []
     for run, told in pairs:
-        name, ways = [run.part, run.entry.name], (told, outcome_of(run.as_black_box))
-        verdicts = [outcome.results.verdict for outcome in ways]
+        untold = finished[run.name].as_black_box
+        assert untold
+        name, ways = [run.part, run.entry.name], (told, untold)
+        verdicts = [outcome.verdict for outcome in ways]
         if isinstance(run.entry, Fault):
             cases = (f"{_cases(o, CHECKS[0])}, {v}" for o, v in zip(ways, verdicts, strict=True))
             faults.append([*name, f"{told.median_ratio:.3g}", *cases, told.stage])
             continue
         cells = (
-            f"{o.median_ratio:.2f}, {max(r.judgement.ratio for r in o.requests):.2f}, "
+            f"{o.median_ratio:.2f}, {o.largest_ratio:.2f}, "
             f"{sum(_false_alarms([o], CHECKS[0]))}, {verdict}"
             for o, verdict in zip(ways, verdicts, strict=True)
         )
@@ -161,7 +164,7 @@ def _fault(run: Run) -> Fault:
 
 
 def _is_red(outcome: Outcome, check: str) -> bool:
-    return outcome.results.verdict == "fail" if check == CHECKS[0] else bool(outcome.failing(check))
+    return outcome.verdict == "fail" if check == CHECKS[0] else bool(outcome.failing(check))
 
 
 def _false_alarms(outcomes: Iterable[Outcome], check: str) -> list[bool]:

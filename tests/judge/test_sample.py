@@ -5,17 +5,25 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.verdict import ledger
+from benchmarks.verdict.outcomes import outcome_of
+from benchmarks.verdict.runs import all_runs
+from benchmarks.verdict.tables import markdown
 from mm_conformance.diagnose.findings import assess
 from mm_conformance.policy import Policy
 from mm_conformance.recording.file import Recording
 
 
+def unpack(name, folder):
+    packed = Path(__file__).parent / "recordings" / f"{name}.jsonl.gz"
+    (folder / "recording.jsonl").write_bytes(gzip.decompress(packed.read_bytes()))
+    return folder
+
+
 @pytest.fixture
 def again(tmp_path):
     def judge(name, **policy):
-        packed = Path(__file__).parent / "recordings" / f"{name}.jsonl.gz"
-        (tmp_path / "recording.jsonl").write_bytes(gzip.decompress(packed.read_bytes()))
-        return assess(Recording.open(tmp_path), Policy(**policy))
+        return assess(Recording.open(unpack(name, tmp_path)), Policy(**policy))
 
     return judge
 
@@ -52,3 +60,13 @@ def test_a_spike_past_the_end_token_is_no_fault(again):
 def test_int8_would_fail_as_a_bias_if_no_case_did(again):
     results = again("faults-int8-undeclared", tolerance=1.2)
     assert (results.verdict, results.counts["fail"]) == ("fail", 0)
+
+
+def test_the_benchmark_makes_its_tables_from_the_ledger_alone(tmp_path):
+    for group, name in ("faults", "int8-undeclared"), ("healthy", "sdpa"):
+        outcome = outcome_of(unpack(f"{group}-{name}", tmp_path))
+        finished = ledger.Finished(f"{group}/tuning/{name}", "AVX2", outcome)
+        ledger.append(tmp_path / "ledger.jsonl", finished)
+    tables = markdown(list(all_runs()), ledger.read(tmp_path / "ledger.jsonl"))
+    assert "| int8-undeclared | 2.26 | 3/8 | 3/8 | 0/8 | 3/8 | language-model | quantis" in tables
+    assert "| sdpa | 30 | 1.05 | 1.68 | pass | 0 | 6 | 0 | 2 |" in tables
