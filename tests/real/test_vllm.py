@@ -14,11 +14,11 @@ CHUNK = 48
 
 
 @pytest.fixture(scope="module")
-def crowded(tmp_path_factory, shared_cache):
+def crowded(tmp_path_factory):
     """One start serves several tests: float32, two requests at a time, and prefills in chunks."""
     return run(
         tmp_path_factory.mktemp("crowded"),
-        *("@smoke", "@standard", f"--cache-dir={shared_cache}"),
+        *("@smoke", "@standard"),
         *only(*SMOKE, "multi/unequal-sizes", "batch/staggered", "batch/long-and-short"),
         *vllm_flags(),
         *("--device=cpu", "--dtype=float32", "--engine-option=max_num_seqs=2"),
