@@ -102,7 +102,8 @@ def _faults(faults: Pairs) -> str:
     rows = []
     for run, outcome in faults:
         fault = _fault(run)
-        stage = fault.stage + ("" if outcome.stage == fault.stage else f" (**{outcome.stage}**)")
+        named = outcome.stage or "missed"
+        stage = fault.stage + ("" if named == fault.stage else f" (**{named}**)")
         cause = ", ".join(outcome.causes) or ("**missed**" if fault.cause else "")
         name = [run.part, fault.name, f"{outcome.median_ratio:.3g}"]
         found = stage, cause, _module(fault, outcome), ", ".join(outcome.settings)
