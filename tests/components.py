@@ -8,7 +8,6 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-import pytest
 from filelock import FileLock
 
 ROOT = Path(__file__).parent.parent
@@ -32,6 +31,8 @@ VLLM_IN_ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
 def missing(what):
+    import pytest  # Only here, since the accelerator check uses this module and has no pytest.
+
     if os.environ.get("CI"):
         pytest.fail(f"{what}: CI must have every real component")
     pytest.skip(what)

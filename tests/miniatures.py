@@ -133,6 +133,35 @@ def llama(folder):
     return save(folder, t.LlamaForCausalLM(t.LlamaConfig(**_language_model(tokenizer))), tokenizer)
 
 
+def wide_llama(folder):
+    """Text only, with two layers as wide as a 1B model's, for which cuBLAS picks real kernels."""
+    import torch
+    import transformers as t
+
+    tokenizer = smollm2_tokenizer()
+    widths = {"hidden_size": 2048, "intermediate_size": 8192}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 4}
+    with torch.device("meta"):  # Every weight is seeded below.
+        model = t.LlamaForCausalLM(t.LlamaConfig(**_language_model(tokenizer) | widths | heads))
+    return save(folder, model.to_empty(device="cpu"), tokenizer)
+
+
+def with_scaled_rope(folder, family, kind):
+    """Text only. Its RoPE, `longrope` or `dynamic`, has other frequencies past 64 tokens."""
+    import transformers as t
+
+    tokenizer = smollm2_tokenizer()
+    rope = {"rope_type": kind, "rope_theta": 10000.0, "factor": 8.0}
+    lengths = {"max_position_embeddings": 64}
+    if kind == "longrope":
+        factors = {"short_factor": [1.05] * 32, "long_factor": [1.0 + n for n in range(32)]}
+        lengths = {"max_position_embeddings": 512, "original_max_position_embeddings": 64}
+        rope |= factors | {"original_max_position_embeddings": 64}
+    settings = _language_model(tokenizer) | lengths | {"rope_parameters": rope}
+    config = t.AutoConfig.for_model(family, **settings)
+    return save(folder, t.AutoModelForCausalLM.from_config(config), tokenizer)
+
+
 def gpt_oss(folder):
     """Text only, with experts that are stored transposed and attention that is never fused."""
     import transformers as t

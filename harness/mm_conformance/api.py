@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mm_conformance.cases.model import Case
-from mm_conformance.cases.suite import load_selection, shard
+from mm_conformance.cases.suite import load_selection, share_of
 from mm_conformance.codec import MalformedError, from_data, to_data
-from mm_conformance.config import Config
+from mm_conformance.config import Config, check_ranges
 from mm_conformance.diagnose.findings import assess
 from mm_conformance.errors import InputError
 from mm_conformance.judge.verdicts import Results
 from mm_conformance.policy import Policy
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.several import folders_in
+from mm_conformance.recording.superseded import refuse_superseded
 from mm_conformance.reports.context import Context
 from mm_conformance.reports.joining import joined
 from mm_conformance.reports.progress import Progress
@@ -30,7 +31,7 @@ def load_cases(config: Config) -> list[Case]:
     """The cases that a run would take, with their media checked. Loads no model."""
     config = _checked(Config, config)
     if not config.models:
-        return shard(load_selection(config).cases, config.shard)
+        return share_of(load_selection(config).cases, config)
     return [replace(c, id=f"{m.name}/{c.id}") for m in config.models for c in load_cases(m)]
 
 
@@ -56,11 +57,12 @@ def run_cases(
 
 def judge_recording(recording: str | os.PathLike[str], policy: Policy | None = None) -> Results:
     """Of a recording or its folder, by default under its own policy. Writes nothing."""
+    refuse_superseded(Path(recording))
     if folders := folders_in(Path(recording)):
         parts = {name: (judge_recording(own, policy), Context()) for name, own in folders.items()}
         return joined(parts)[0]
     source = Recording.open(Path(recording))
-    return assess(source, _checked(Policy, policy or source.header.config.policy))
+    return assess(source, _checked(Policy, policy) if policy else source.header.config.policy)
 
 
 def _checked(kind: type[T], value: T) -> T:
@@ -70,6 +72,8 @@ def _checked(kind: type[T], value: T) -> T:
         return os.fspath(item) if isinstance(item, os.PathLike) else item
 
     try:
-        return from_data(kind, to_data(value, leaf))
+        value = from_data(kind, to_data(value, leaf))
     except MalformedError as error:
         raise InputError(f"{kind.__name__}: {error}. Correct that field.") from None
+    check_ranges(value if isinstance(value, Config) else Config(policy=value))
+    return value

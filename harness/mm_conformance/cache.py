@@ -14,6 +14,8 @@ import numpy as np
 from mm_conformance.files import write_atomically
 
 FORMAT = 1
+ASSETS = "assets"
+"""The folder, beside that of the entries, which keeps downloads under their hashes."""
 _ABANDONED_SECONDS = 3600
 _BULKY = "bulky"
 
@@ -57,12 +59,13 @@ class Cache:
 
     def prune(self) -> None:
         """Drops the least recently used entries over the limit, and what killed jobs left."""
-        self._prune(f"{_BULKY}/*", self._most_bytes // 2)
-        self._prune("*/*", self._most_bytes)
+        assets = [*self.folder.parent.glob(f"{ASSETS}/{'[0-9a-f]' * 64}")]
+        self._prune([*self.folder.glob(f"{_BULKY}/*"), *assets], self._most_bytes // 2)
+        self._prune([*self.folder.glob("*/*"), *assets], self._most_bytes)
 
-    def _prune(self, pattern: str, most_bytes: int) -> None:
+    def _prune(self, paths: list[Path], most_bytes: int) -> None:
         files = []
-        for path in self.folder.glob(pattern):
+        for path in paths:
             with contextlib.suppress(OSError):
                 files.append((path.stat().st_mtime, path.stat().st_size, path))
         kept = 0

@@ -15,6 +15,7 @@ DEFAULT_ENGINE = "transformers"
 CONFIG_FILE = "mm-conformance.json"
 DEFAULT_OUT = "mm-conformance-out"
 SELF_REFERENCE = "self"
+JSONL_SUFFIXES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
 
 
 def default_cache_dir() -> str:
@@ -87,6 +88,7 @@ class Config:
     name: str | None = None
     """Of one of those."""
     reproducer: bool = False
+    show_requests: bool = False
 
     def __post_init__(self) -> None:
         names = [str(model.name).lower() for model in self.models if model.name]
@@ -98,6 +100,12 @@ class Config:
             raise ValueError("sample must be 1 or more")
         if not 1 <= self.repeat <= limits.REPEATS:
             raise ValueError(f"repeat must be from 1 to {limits.REPEATS}")
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the run has requests from a JSONL file, which no report may quote."""
+        has_lines = any(source.lower().endswith(JSONL_SUFFIXES) for source in self.cases)
+        return has_lines and not self.show_requests
 
     @property
     def cache_path(self) -> Path:
@@ -119,6 +127,27 @@ def load_config(path: str | os.PathLike[str]) -> Config:
     for name in (name for name in names if names.count(name) > 1):
         raise InputError(f"{path}: models: two are called {name!r}. Give each its own `name`.")
     return replace(_located(path, data), models=tuple(models))
+
+
+def check_ranges(config: Config) -> None:
+    """Hold a config that was made in Python to the ranges and names that a config file has."""
+    from mm_conformance.codec import json_leaf, to_data
+    from mm_conformance.jsonfile import checked, load_schema
+
+    def given(fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in fields.items() if value is not None}
+
+    # A number that is not finite becomes a word, which the schema refuses.
+    data = to_data(replace(config, models=()), json_leaf)
+    policy = given(data["policy"] | {"file": None})
+    data["known_failures"] = list(map(given, policy.pop("known_failures")))
+    data |= {"policy": policy, "targets": list(map(given, data["targets"])) or None, "models": None}
+    known = load_schema("config")["properties"]
+    checked(
+        {name: value for name, value in given(data).items() if name in known}, "config", "Config"
+    )
+    for model in config.models:
+        check_ranges(model)
 
 
 def _located(path: str | os.PathLike[str], data: dict[str, Any]) -> Config:

@@ -22,6 +22,17 @@ _STRING_OR_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)")
 _STRING_OR_TRAILING_COMMA = re.compile(rf"({_STRING})|(?<=[^\s,\[{{])\s*,(?=\s*[\]}}])")
 _STRUCTURE = re.compile(rf"({_STRING})(\s*:)?|[\[\]{{}}]|NaN|Infinity|```")
 _ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})|(\\)')
+_LIKE_A_WORD = re.compile(r"\\[bfnrt][A-Za-z]{1,20}")
+_PATH_FIELDS = ('"asset"', '"each_asset"', '"path"')
+_PACKED = {
+    b"\x1f\x8b": "gzip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\xfd7zXZ": "xz",
+    b"BZh": "bzip2",
+    b"PK\x03\x04": "zip",
+    b"PAR1": "Parquet",
+}
+_LINES_REMEDY = "If it has a request on each line, name it .jsonl."
 _LITERALS = {
     "integer": r"[+-]?[0-9]{1,15}",
     "number": r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?",
@@ -40,14 +51,33 @@ def read_checked(path: Path, schema_name: str) -> dict[str, Any]:
     return checked(_parse(path, _read_text(path)), schema_name, str(path))
 
 
-def checked(data: Any, schema_name: str, place: str) -> dict[str, Any]:
+def checked(data: Any, schema_name: str, place: str, *, quotes: bool = True) -> dict[str, Any]:
+    """Hold the data to a schema. Without `quotes`, no message repeats a value."""
     schema = load_schema(schema_name)
     data = _unquote(data, schema, schema)
     errors = list(itertools.islice(Draft202012Validator(schema).iter_errors(data), 10))
     if errors:
-        lines = dict.fromkeys(f"{place}: {_explain(error, schema)}" for error in errors)
+        lines = dict.fromkeys(f"{place}: {_explain(error, schema, quotes)}" for error in errors)
         raise InputError("\n".join(lines))
     return dict(data)
+
+
+def depth_of(data: Any) -> int:
+    """Count the levels of lists and objects. It does not recurse, so any depth is safe."""
+    depth, level = 0, [data]
+    while holders := [each for each in level if isinstance(each, dict | list)]:
+        level = [x for each in holders for x in (each.values() if isinstance(each, dict) else each)]
+        depth += 1
+    return depth
+
+
+def refuse_packed(path: Path, start: bytes) -> None:
+    """Raise if a file that begins so is compressed, and so no text at all."""
+    for name in (name for sign, name in _PACKED.items() if start.startswith(sign)):
+        raise InputError(
+            f"{path}: this is a {name} file. Unpack it. Requests that are packed with gzip are "
+            "read as they are, from a file that is named .jsonl.gz."
+        )
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -64,8 +94,11 @@ def _read_text(path: Path) -> str:
             raw = file.read(limits.JSON_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Make the file readable.") from None
+    refuse_packed(path, raw)
     if len(raw) > limits.JSON_BYTES:
-        raise InputError(f"{path}: larger than the limit of {limits.JSON_BYTES} bytes. Split it.")
+        raise InputError(
+            f"{path}: larger than the limit of {limits.JSON_BYTES} bytes. Split it. {_LINES_REMEDY}"
+        )
     try:
         text = raw.decode(json.detect_encoding(raw)).lstrip(codecs.BOM_UTF8.decode())
     except UnicodeDecodeError as error:
@@ -80,6 +113,7 @@ def _parse(path: Path, text: str) -> Any:
     text = _STRING_OR_TRAILING_COMMA.sub(_blank_unless_string, text)
     if not text.strip():
         raise InputError(f"{path}: the file holds no JSON. Fill it in, or remove it.")
+    _refuse_ambiguous_escapes(path, text)
     # A backslash that starts no escape is meant literally, as in a Windows path.
     text = _ESCAPE.sub(lambda match: "\\\\" if match[1] else match[0], text)
     try:
@@ -88,12 +122,38 @@ def _parse(path: Path, text: str) -> Any:
         json.dumps(data, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
+        if error.msg == "Extra data" and text[error.pos] == "{":
+            raise InputError(
+                f"{path}: {place}: a second object begins, as in JSON lines, and a .json file "
+                f"holds one. {_LINES_REMEDY} Otherwise give each case its own file."
+            ) from None
         raise InputError(f"{path}: {place}: {error.msg}. Correct the JSON there.") from None
     except UnicodeEncodeError:
         raise InputError(f"{path}: a \\u escape is half a character. Remove it.") from None
     except ValueError as error:
         raise InputError(f"{path}: {error!s:.80}. Use an ordinary number.") from None
     return data
+
+
+def _refuse_ambiguous_escapes(path: Path, text: str) -> None:
+    r"""Where `\alpha` shows that backslashes were not doubled, `\frac` need be no form feed.
+
+    An asset's path is never ambiguous, since no file's name holds such a character.
+    """
+    field, has_literal, doubtful = "", False, list[tuple[int, str]]()
+    for string in (match for match in _STRUCTURE.finditer(text) if match[1]):
+        field = string[1] if string[2] else field
+        for escape in () if field in _PATH_FIELDS else _ESCAPE.finditer(text, *string.span(1)):
+            has_literal = has_literal or bool(escape[1])
+            if word := _LIKE_A_WORD.match(text, escape.start()):
+                doubtful.append((word.start(), word[0]))
+    for position, word_text in doubtful if has_literal else ():
+        line = text.count("\n", 0, position) + 1
+        raise InputError(
+            f"{path}: line {line}: {word_text} is ambiguous. JSON takes {word_text[:2]} for a "
+            "control character, but other backslashes in this file can only be meant as they "
+            f"stand. Double each backslash that is, as in \\{word_text}."
+        )
 
 
 def _blank_unless_string(match: re.Match[str]) -> str:
@@ -162,7 +222,7 @@ def _types(schema: dict[str, Any]) -> list[str]:
     return [kinds] if isinstance(kinds, str) else list(kinds)
 
 
-def _explain(error: ValidationError, root: dict[str, Any]) -> str:
+def _explain(error: ValidationError, root: dict[str, Any], quotes: bool) -> str:
     steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in error.absolute_path)
     place = "".join(steps).lstrip(".")
     schema = _resolve(error.schema, root)
@@ -171,7 +231,10 @@ def _explain(error: ValidationError, root: dict[str, Any]) -> str:
         unknown = next(key for key in error.instance if key not in known)
         return f"{place and place + '.'}{unknown:.60}: unknown field. {suggest(unknown, known)}"
     shown = repr(error.instance)
-    problem = error.message.replace(shown, f"{shown:.60}")
+    # A name that is not allowed is a field's, and no value.
+    is_name = "propertyNames" in error.absolute_schema_path
+    problem = error.message.replace(shown, f"{shown:.60}" if quotes else "the value")
+    shown = shown if quotes or is_name else "the value"
     if error.validator in ("not", "pattern"):
         problem = f"{shown:.60} is not allowed"
     if error.validator == "enum" and isinstance(error.instance, str):

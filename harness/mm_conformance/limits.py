@@ -19,3 +19,5 @@ AUDIO_SAMPLES = 200_000_000
 EDGE_OPTION = 16384
 ANSWER_TOKENS = 8192
 LINE_BYTES = 512 << 20
+LINE_DEPTH = 64
+"""How deep a line of a JSONL file may be nested. A tool's schema goes deeper than a case."""

@@ -6,7 +6,8 @@ from typing import Literal
 Check = Literal["noise", "tokens", "text", "top-k"]
 
 WEAKNESSES = {
-    "tokens-only": "the target gave fewer than 5 logprobs a step, so only its tokens were judged",
+    "tokens-only": "the target gave fewer than 5 logprobs a step, so a small error in the "
+    "model could not be seen",
     "no-prompt-ids": "the target gave no prompt ids, so its prompt could not be compared",
     "floor-at-bound": "the twin is too far from the reference to give a useful noise floor",
     "coarse-floor": "4-bit rounding hides small faults: that of activations, or of declared "
@@ -55,3 +56,7 @@ class Policy:
     known_failures: tuple[KnownFailure, ...] = ()
     file: str | None = field(default=None, compare=False)
     """The file that `--known-failures` named."""
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.max_latency or self.max_first_token or self.min_tokens_per_second)

@@ -19,6 +19,8 @@ _SECRET_WORD = (
 )
 # A count of tokens is none, and neither is the shell's PWD.
 _SECRET_NAME = re.compile(rf"{_SECRET_WORD}(?<!tokens)(?<!^pwd)$|(?-i:^pwd$)", re.IGNORECASE)
+# Whoever knows such an address can use it.
+_SECRET_ADDRESS = re.compile(r"(webhook([_-]ur[il])?|(?<![a-z])dsn)$", re.IGNORECASE)
 # Within a name, as in HF_TOKEN_READ or token_budget, it takes the value to tell.
 _SECRET_WITHIN = re.compile(rf"{_SECRET_WORD}[_-]", re.IGNORECASE)
 _LIKE_A_CREDENTIAL = re.compile(r"(?=.*[A-Za-z])[\w+=-][\w+=./-]{11,}")
@@ -36,9 +38,32 @@ _SETTING = re.compile(
 )
 
 
+# What gives a credential away in an engine's output, although no setting has named it.
+_IN_HEADERS = re.compile(
+    r"""(?:authorization|cookie|api-key|auth-token)["']?(?:[:=]|, *b?(?=["'])) *b?["']?"""
+    r"""(?:(?:bearer|basic|token) +)?([^\s"']{6}[^\r\n"']*)"""
+    r"""|\bbearer +((?=[\w.~+/-]*[\d._-])[\w.~+/=-]{8,})""",
+    re.IGNORECASE,
+)
+_IN_SETTINGS = re.compile(
+    rf"""{_SECRET_WORD}(?<!tokens)["']? *[=:] *b?["']?((?=[\w+./-]*\d)[\w+./=-]{{12,}})""",
+    re.IGNORECASE,
+)
+_OF_KNOWN_SHAPE = re.compile(
+    r"\b((?:hf|gh[pousr]|github_pat)_\w{20,}|(?:sk|xox[a-z])-[\w-]{20,})"
+    r"|(?:hooks\.slack\.com/\w+|/api/webhooks|/webhookb2)/([\w/@-]+)"
+)
+# A search for these is many times quicker than the patterns, and most text holds none of them.
+_SIGNS = (
+    *("auth", "cookie", "key", "token", "bearer", "secret", "pass", "pwd", "credential", "pat"),
+    *("hook", "hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "sk-", "xox"),
+)
+
+
 def is_secret_name(name: str) -> bool:
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name)
-    return bool(_SECRET_NAME.search(words)) and not _TOKEN_OF_A_MODEL.search(words)
+    is_named = _SECRET_NAME.search(words) or _SECRET_ADDRESS.search(words)
+    return bool(is_named) and not _TOKEN_OF_A_MODEL.search(words)
 
 
 def find_secrets(*sources: Mapping[str, Any]) -> tuple[str, ...]:
@@ -72,12 +97,24 @@ def masked(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
-    """Without these secrets, and without the credentials in any URL."""
+    """Mask these secrets, and whatever else in the text has the form of a credential."""
     for secret in secrets:
         text = text.replace(secret, MASK)
+    text = without_url_credentials(text)
+    if any(map(text.lower().__contains__, _SIGNS)):
+        for pattern in (_IN_HEADERS, _IN_SETTINGS, _OF_KNOWN_SHAPE):
+            text = pattern.sub(_with_last_group_masked, text)
+    return text
+
+
+def without_url_credentials(text: str) -> str:
     for start, end in sorted(_in_urls(text), reverse=True) if "://" in text else ():
         text = text[:start] + MASK + text[end:]
     return text
+
+
+def _with_last_group_masked(match: re.Match[str]) -> str:
+    return match.string[match.start() : match.start(match.lastindex or 0)] + MASK
 
 
 def _named_values(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import textwrap
 import time
 import zlib
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 from PIL import Image
+
+from tests.fakes.forking import can_fork, run_forked
 
 TOY = Path(__file__).with_name("toy.py")
 TARGET, REFERENCE = f"{TOY}:Target", f"{TOY}:Reference"
@@ -79,6 +82,17 @@ class Project:
     def case(self, case_id, **fields):
         return self.write(f"cases/{case_id}.json", {"max_tokens": 12, **fields})
 
+    def port(self, code):
+        """Write the toy with a class `Port` of this body, and return the flag that runs it."""
+        body = textwrap.indent(textwrap.dedent(code), "    ")
+        (self.folder / "port.py").write_text(f"{TOY.read_text()}\n\nclass Port(Target):\n{body}")
+        return "--engine=port.py:Port"
+
+    def lines(self, name, *requests):
+        """Write a JSONL file."""
+        (self.folder / name).write_text("".join(f"{json.dumps(each)}\n" for each in requests))
+        return name
+
     def picture(self, name):
         path = self.folder / "pictures" / f"{name}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -88,10 +102,9 @@ class Project:
         return str(path)
 
     def start(self, *arguments, **options):
-        """Keyword arguments are the toy's engine options. No arguments means `run`."""
-        flags = [f"--engine-option={key}={json.dumps(value)}" for key, value in options.items()]
+        """Start the command in a new interpreter. Keyword arguments are the toy's options."""
         return subprocess.Popen(
-            [sys.executable, "-m", "mm_conformance", *map(str, arguments or ["run"]), *flags],
+            [sys.executable, "-m", "mm_conformance", *_words(arguments, options)],
             cwd=self.folder,
             env=self.env,
             stdin=subprocess.DEVNULL,
@@ -106,12 +119,18 @@ class Project:
             output = process.communicate(timeout=PATIENCE)[0]
         finally:
             process.kill()
-        words = process.args
-        out = self.folder / words[words.index("--out") + 1] if "--out" in words else self.out
-        return Outcome(process.returncode, output, out)
+        return self._outcome(process.args, process.returncode, output)
 
     def command(self, *arguments, **options):
-        return self.finish(self.start(*arguments, **options))
+        """Run the command to its end."""
+        if not can_fork(self.env):
+            return self.finish(self.start(*arguments, **options))
+        words = _words(arguments, options)
+        return self._outcome(words, *run_forked(words, self.folder, self.env, PATIENCE))
+
+    def _outcome(self, words, code, output):
+        out = self.folder / words[words.index("--out") + 1] if "--out" in words else self.out
+        return Outcome(code, output, out)
 
     def run(self, *arguments, **options):
         return self.command("run", *arguments, **options)
@@ -124,6 +143,12 @@ class Project:
             if (process.info["environ"] or {}).get("TOY_PROJECT") == str(self.folder)
             and process.info["status"] != psutil.STATUS_ZOMBIE
         ]
+
+
+def _words(arguments, options):
+    """No arguments means `run`."""
+    flags = [f"--engine-option={key}={json.dumps(value)}" for key, value in options.items()]
+    return [*map(str, arguments or ["run"]), *flags]
 
 
 def wait_until(condition, seconds=PATIENCE):

@@ -1,8 +1,8 @@
 """A toy model in NumPy, as a reference and as a target that misbehaves to order.
 
 Workers load this file on its own, so it imports nothing else from the tests. A model is a folder
-with a `toy.json`, which may hold `seed`, `modalities`, `context`, `can_end` and `reference` (the
-options below, for the reference).
+with a `toy.json`, which may hold `seed`, `modalities`, `context`, `can_end`, `tokenizer_end` and
+`reference` (the options below, for the reference).
 
 The target's options:
   fault    a key of FAULTS, MEDIA_FAULTS, LOGIT_FAULTS or ANSWER_FAULTS
@@ -41,7 +41,6 @@ SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprst" for vowel in "aei
 WORDS = ["<s>", "<end>", "<media>", *(f" {a}{b}" for a in SYLLABLES for b in ("", "n"))]
 WIDTH, FEATURES = 32, 48
 ROUNDING = {"float32": 0.0, "float16": 0.005, "bfloat16": 0.04}
-WARM_UP = "Hello."
 
 
 class Toy:
@@ -198,7 +197,7 @@ def misbehave(options, prompt):
             print(json.dumps(prompt), file=calls)
     fault, when = options.get("fault"), options.get("when")
     assert fault in (None, *FAULTS, *MEDIA_FAULTS, *LOGIT_FAULTS, *ANSWER_FAULTS), fault
-    if prompt in ("load", WARM_UP) and when != prompt:
+    if prompt == "load" and when != prompt:
         return None
     time.sleep(options.get("delay", 0))
     if when is not None and when not in prompt:
@@ -218,7 +217,8 @@ class Reference:
         misbehave(self.options, "load")
         self.info = EngineInfo("cpu", "float32", {"toy": "1"}, layers=setup.layers)
         modalities = self.toy.settings.get("modalities", ["text", "image", "video", "audio"])
-        self.facts = ModelFacts(tuple(modalities), len(WORDS), (END,), (), (MEDIA,), 16000, 32)
+        ends = (END,), (self.toy.settings.get("tokenizer_end", END),)
+        self.facts = ModelFacts(tuple(modalities), len(WORDS), *ends, (MEDIA,), 16000, 32)
 
     def vocabulary(self):
         return self.toy.settings.get("words", WORDS)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 from mm_conformance.config import Target
 from mm_conformance.errors import InputError
@@ -84,3 +85,14 @@ def test_cases_with_a_wrong_template_are_not_taken_for_such_a_model(judge, tmp_p
     bad = dict.fromkeys("abc", good | {"prompt_template": "{prompt}", "max_tokens": 2})
     results = judge(miniatures.llava(tmp_path / "model"), {"good": good, **bad})
     assert statuses(results, "itself") == {"good": "pass", **dict.fromkeys("abc", "error")}
+
+
+@pytest.mark.parametrize("kind", ["BertModel", "BertForSequenceClassification", "LlamaModel"])
+def test_an_embedder_or_a_reranker_is_told_that_it_does_not_generate(judge, tmp_path, kind):
+    kind, tokenizer = getattr(transformers, kind), miniatures.smollm2_tokenizer()
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = kind.config_class(vocab_size=len(tokenizer), num_hidden_layers=1, **sizes)
+    for part in (kind(config), tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    with pytest.raises(InputError, match=f"is a {kind.__name__}, which does not generate"):
+        judge(tmp_path / "model", cases_for("text"))

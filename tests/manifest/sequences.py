@@ -1,102 +1,50 @@
-"""Random sequences of commands and edits on the toy, each result held to a fresh, cold run.
+"""Random sequences of commands, edits and interruptions on the toy, each result held to an oracle.
 
-A `State` is all that a verdict can depend on. Each result folder remembers the state that its
-result claims to be about, and the oracle is a run on that state in a new folder with no cache.
+Each result folder has a `Claim`: what its result says that it is about. There are two oracles. One
+is a cold, uninterrupted run on the claimed state, in a new folder with no cache. The other is a
+count: the engine logs every answer that it gives, and the recording must have scored just those.
 """
 
+import json
 import random
 import shutil
-from dataclasses import dataclass, fields, replace
+import signal
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from PIL import Image
+from tests.manifest.world import (
+    NAMES,
+    POLICY,
+    PRIVATE,
+    READ_BY_SCORE,
+    SERVERS,
+    SWITCHES,
+    State,
+    lay_out,
+)
 
-from tests.fakes.project import TOY, Project
-
-PORT = """
-import os, sys
-sys.path.append(os.path.dirname(__file__))
-import port_kernels
-
-_Target = Target
-
-class Target(_Target):
-    def answer(self, query, fault):
-        is_broken = (
-            {is_broken}
-            or port_kernels.IS_BROKEN
-            or self.setup.options["image_token"] == "<picture>"
-            or os.environ["TOY_BACKEND"] == "new"
-            or os.environ["TOY_KERNEL"] == "new"
-        )
-        is_hit = is_broken and "birch" in prompt_of(query) or "cursed" in prompt_of(query)
-        is_dark = any(item.data.max() < 200 for item in query.media)
-        return super().answer(query, "mirrored" if is_hit or is_dark else fault)
-"""
-BROKEN_REFERENCE = """
-_features = features
-features = lambda item: -_features(item)
-"""
+_WITH_CONFIG = "--config=mm-conformance.json"
 
 
 @dataclass(frozen=True)
-class State:
-    """Everything conforms while all are false, and also with `loose` or `int8` alone."""
-
-    # What the target saw or was.
-    adapter: bool = False
-    kernels: bool = False
-    option: bool = False
-    variable: bool = False
-    inherited: bool = False
-    converted: bool = False
-    noisy: bool = False
-    int8: bool = False
-    # What `score` reads again.
-    model: bool = False
-    case: bool = False
-    media: bool = False
-    reference: bool = False
-    loose: bool = False
-    """The policy."""
-
-
-SWITCHES = [field.name for field in fields(State)]
-READ_BY_SCORE = SWITCHES[SWITCHES.index("model") :]
-
-
-def lay_out(folder, state):
-    project = Project(folder, ("apple", "cedar"), reference="reference.py:Reference")
-    project.model(seed=int(state.model))
-    project.model("converted", seed=int(state.converted))
-    picture = project.picture("birch")
-    if state.media:
-        Image.open(picture).point(lambda value: value * 3 // 4).save(picture)
-    project.case("birch", prompt=f"Describe the {'cursed ' * state.case}birch.", asset=picture)
-    toy = TOY.read_text()
-    (folder / "port.py").write_text(toy + PORT.format(is_broken=state.adapter))
-    (folder / "port_kernels.py").write_text(f"IS_BROKEN = {state.kernels}\n")
-    (folder / "reference.py").write_text(toy + BROKEN_REFERENCE * state.reference)
-    options = {"image_token": "<picture>" if state.option else "<a-photo>"}
-    target = {
-        "name": "toy",
-        "engine": "port.py:Target",
-        "model": "converted",
-        "options": options | {"noise": 3.5 if state.noisy else 1, "weights": state.int8},
-        "declare": ["int8"] * state.int8,
-        "env": {"TOY_BACKEND": "new" if state.variable else "old"},
-    }
-    project.configure(targets=[target], policy={"check": "top-k" if state.loose else "noise"})
-    project.env["TOY_KERNEL"] = "new" if state.inherited else "old"
-    return project
+class Claim:
+    state: State
+    servers: frozenset[str]
+    """The unseen faults under which its answers were given. A resumed run can have several."""
+    answers: tuple[str, ...] | None
+    """The engine's log of them. None once it cannot be known which of them the recording keeps."""
+    statuses: dict[str, str] | None = None
+    """Of a whole and finished run."""
+    verdict: str = "error"
+    is_superseded: bool = False
+    """A later `run` into its folder was mistyped or refused."""
 
 
 @dataclass(frozen=True)
 class Wrong:
     kind: str
     command: str
-    changed: tuple[str, ...]
-    """Since the recordings that the command went on from."""
+    step: int
 
 
 class Machine:
@@ -104,15 +52,22 @@ class Machine:
         self.folder, self.dice = Path(folder), random.Random(seed)
         self.state, self.claims, self.oracles = State(), {}, {}
         self.project = lay_out(self.folder / "project", self.state)
-        self.steps, self.codes, self.wrong = 0, [], []
+        self.steps, self.history, self.wrong = 0, [], []
+
+    @property
+    def codes(self):
+        return [code for _, code, _ in self.history]
 
     def walk(self, steps):
         while self.steps < steps:
-            self.dice.choice([self.go_on, self.go_on, self.in_shards])()
+            self.dice.choice([self.go_on, self.go_on, self.start_again, self.in_shards])()
             # Back to health, mostly, or no result would be green.
-            kept = {name: getattr(self.state, name) for name in ("int8", "loose")}
             if self.dice.random() < 0.85:
-                self.become(State(**kept))
+                kept = {name: getattr(self.state, name) for name in ("int8", "loose")}
+                shape = {name: self.dice.random() < 0.4 for name in ("models", "jsonl")}
+                excused = [{}, {}, {"server": "birch", "known": True}]
+                excused.append({"server": "crash", "known_crash": True})
+                self.become(State(**kept, **shape, **self.dice.choice(excused)))
         return self
 
     def go_on(self):
@@ -121,7 +76,27 @@ class Machine:
             self.start(self.dice.choice(["run", "run", "record"]), out)
         for _ in range(self.dice.randint(1, 3)):
             self.edit()
-            out = self.dice.choice([self.resume, self.score, self.score, self.judge])(out)
+            steps = [self.resume, self.score, self.score, self.judge, self.compare]
+            out = self.dice.choice(steps)(out)
+
+    def start_again(self):
+        """A run, a change that nothing shows, and a fresh run that does not get to its end."""
+        out = self.dice.choice("ab")
+        self.start("run", out)
+        self.change_the_server()
+        if self.dice.random() < 0.7:
+            place = self.dice.choice(["engine", "engine", "reference"])
+            number = self.dice.choice([signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+            order = self.project.folder / "interruption"
+            order.write_text(f"{place} {self.dice.randint(0, 3 * (place == 'engine'))} {number:d}")
+            self.start("run", out)
+            order.unlink(missing_ok=True)
+        elif out in self.claims:
+            self.command(["run", self.dice.choice(["--no-such-flag", "--only=nothing"])], out)
+            self.claims[out] = replace(self.claims[out], is_superseded=True)
+        if self.dice.random() < 0.3:
+            self.dice.choice([self.change_the_server, lambda: self.compare(out)])()
+        self.dice.choice([self.resume, self.resume, self.resume, self.judge])(out)
 
     def in_shards(self):
         verb, numbers = self.dice.choice(["run", "run", "record"]), self.dice.sample([1, 2], 2)
@@ -129,70 +104,164 @@ class Machine:
         self.edit()
         self.start(verb, "shard-2", f"--shard={numbers[1]}/2")
         shards = self.dice.sample(["shard-1", "shard-2"], 2)
-        self.command(["merge", *shards], "merged", self.state, self.claims["shard-1"])
-        if self.codes[-1] != 2:
-            self.dice.choice([self.score, self.judge])("merged")
+        one, other = (self.claims[name] for name in shards)
+        claim = Claim(other.state, one.servers | other.servers, one.answers + other.answers)
+        if self.dice.random() < 0.5:  # As a workflow's pattern finds them.
+            found = (self.project.folder / name for name in shards)
+            shards = [path for folder in found for path in folder.rglob("recording.jsonl")]
+        if self.reported(["merge", *shards], "merged", claim, one) == "merged":
+            self.dice.choice([self.score, self.judge, self.compare])("merged")
 
     def edit(self):
-        what = self.dice.choice([*SWITCHES, "int8", "loose", "noisy", "reference", "cache", None])
+        weighty = ["int8", "loose", "noisy", "reference", "known", "server", "server"]
+        what = self.dice.choice([*SWITCHES, *weighty, "cache", None])
         if what == "cache":
             self.steps += 1
             # Dice of their own, so that the number of entries does not change the sequence.
             dice = random.Random(self.dice.random())
             for entry in sorted((self.project.folder / "cache").rglob("*.npz")):
                 dice.choice([entry.unlink, lambda: None, lambda e=entry: e.write_text("?")])()
+        elif what == "server":
+            self.change_the_server()
         elif what:
             self.become(replace(self.state, **{what: not getattr(self.state, what)}))
+
+    def change_the_server(self):
+        self.become(replace(self.state, server=self.dice.choice(["", *SERVERS])))
 
     def become(self, state):
         self.steps += state != self.state
         self.state, self.project = state, lay_out(self.project.folder, state)
 
     def start(self, verb, out, *flags):
-        small = ["--cache-megabytes=1"] * self.dice.randint(0, 1)
-        self.command([verb, *flags, *small], out, self.state, self.state)
+        words = [verb, *flags, *["--cache-megabytes=1"] * self.dice.randint(0, 1)]
+        outcome, given = self.command(words, out)
+        claim = Claim(self.state, frozenset([self.state.server]), given)
+        self.claims[out] = claim
+        self.hold(outcome, out, claim, claim)
 
     def resume(self, out):
-        recording = self.project.folder / out / "recording.jsonl"
         if out == "merged":
             return out
-        if self.dice.random() < 0.4:
+        before, recording = self.claims[out], self.project.folder / out / "recording.jsonl"
+        is_torn = self.dice.random() < 0.3 and recording.exists() and not before.state.models
+        if is_torn:
             content = recording.read_bytes()
             recording.write_bytes(content[: int(len(content) * self.dice.uniform(0.5, 1))])
-        return self.command(["run", "--resume"], out, self.state, self.claims[out]) or out
+            before = self.claims[out] = replace(before, answers=None, verdict="error")
+        outcome, given = self.command(["run", "--resume"], out)
+        earlier, recorded = before.answers, _count(outcome.out)[0]
+        may_begin = before.is_superseded or before.state.models != self.state.models
+        if (before.is_superseded and before.verdict == "pass") or (
+            may_begin and recorded == len(given)
+        ):
+            earlier = ()
+        elif may_begin and self.state.models:  # Each model may have begun again, or gone on.
+            earlier = None
+        servers = {self.state.server, *(before.servers if earlier != () else ())}
+        claim = Claim(self.state, frozenset(servers), None if earlier is None else earlier + given)
+        self.hold(outcome, out, claim, before)
+        return out
 
     def score(self, source):
-        now = {name: getattr(self.state, name) for name in READ_BY_SCORE}
-        claim, out = replace(self.claims[source], **now), self.dice.choice([source, "a", "b"])
-        words = ["score", source, "--config=mm-conformance.json"]
-        return self.command(words, out, claim, self.claims[source]) or source
+        before = self.claims[source]
+        now = replace(before.state, **{name: getattr(self.state, name) for name in READ_BY_SCORE})
+        out, words = self.dice.choice([source, "a", "b"]), ["score", source, _WITH_CONFIG]
+        return self.reported(words, out, replace(before, state=now), before) or source
 
     def judge(self, source):
-        claim, words = self.claims[source], ["judge", source]
+        before, words = self.claims[source], ["judge", source]
+        state, out = before.state, self.dice.choice([source, "a", "b"])
         if self.dice.random() < 0.3:
-            claim = replace(claim, loose=self.state.loose)
-            words.append("--config=mm-conformance.json")
-        out = self.dice.choice([source, "a", "b"])
-        return self.command(words, out, claim, self.claims[source]) or source
+            state = replace(state, **{name: getattr(self.state, name) for name in POLICY})
+            words.append(_WITH_CONFIG)
+        return self.reported(words, out, replace(before, state=state), before) or source
 
-    def command(self, words, out, claim, before):
-        """Returns the folder, unless the command was refused."""
+    def compare(self, new):
+        old = self.dice.choice(sorted(self.claims))
+        before, now = self.claims[old], self.claims[new]
+        code = self.command(["compare", old, new], None)[0].code
+        if now.is_superseded and code == 0:
+            self.blame("a stale comparison")
+        if before.statuses and now.statuses and not (before.is_superseded or now.is_superseded):
+            is_worse = any(
+                now.statuses.get(c) not in (s, "pass") for c, s in before.statuses.items()
+            )
+            if code == 0 and (is_worse or (before.verdict, now.verdict) == ("pass", "fail")):
+                self.blame("kinder than the runs")
+            if code != 0 and before == now and "pass" in now.statuses.values():
+                self.blame("false alarm")
+        return new
+
+    def command(self, words, out):
+        """Return the outcome, and the answers that the engine gave meanwhile."""
         self.steps += 1
-        outcome = self.project.command(*words, "--out", out)
-        self.codes.append(outcome.code)
-        changed = tuple(n for n in SWITCHES if getattr(claim, n) != getattr(before, n))
-        name = " ".join(word for word in words if word in (words[0], "--resume"))
-        name += " of int8" * claim.int8
+        log = self.project.folder / "answers.log"
+        log.write_text("")
+        outcome = self.project.command(*words, *(["--out", out] if out else []))
+        self.history.append((" ".join(map(str, [*words, out])), outcome.code, self.state))
+        posted = (outcome.out / name for name in ("summary.md", "junit.xml"))
+        if PRIVATE in outcome.output + "".join(p.read_text() for p in posted if p.exists()):
+            self.blame("a leak")
+        if "Traceback" in outcome.output and "a bug in" in outcome.output:
+            self.blame("a bug")
+        return outcome, tuple(log.read_text().splitlines())
+
+    def reported(self, words, out, claim, before):
+        """Run a command that starts no engine. Return its folder, unless it was refused."""
+        outcome = self.command(words, out)[0]
+        if before.is_superseded and outcome.code == 0:
+            self.blame("a stale result")
+        return self.hold(outcome, out, replace(claim, is_superseded=False), before)
+
+    def hold(self, outcome, out, claim, before):
+        """Hold a command's result to the oracles. `before` is the claim that it went on from."""
         if outcome.code == 2:
-            if not changed and "dequantised weights" not in outcome.output:
-                self.wrong.append(Wrong("refused", name, changed))
+            is_changed = any(
+                getattr(claim.state, name) != getattr(before.state, name)
+                for name in NAMES
+                if name != "server"
+            )
+            is_begun = before.statuses or before.answers
+            has_cause = is_changed or before.is_superseded or not is_begun
+            if not has_cause and not any(map(outcome.output.__contains__, _FAIR_REFUSALS)):
+                self.blame("refused")
+            # Some of several models may have gone through. No claim can describe that folder.
+            if out in self.claims:
+                self.forget(out)
             return None
-        self.claims[out] = claim
-        verdict, is_whole = outcome.results["verdict"], len(outcome.cases) == 3
-        if is_whole and verdict != "error" and verdict != self.oracle(claim):
-            kind = "false green" if verdict == "pass" else "false alarm"
-            self.wrong.append(Wrong(kind, name, changed))
+        results = outcome.results
+        is_whole = results["complete"] and not results["shard"]
+        claim = replace(claim, verdict=results["verdict"])
+        self.claims[out] = replace(claim, statuses=outcome.statuses if is_whole else None)
+        recorded, scored = _count(outcome.out)
+        if claim.answers is not None and recorded != len(claim.answers):
+            self.blame("answers that were not given, or not kept")
+        if results["complete"] and scored != recorded:
+            self.blame("answers that were not judged")
+        excused = "birch" if claim.state.known else "nothing"
+        wrong = [a for a in claim.answers or () if a.startswith("wrong") and excused not in a]
+        if results["verdict"] == "pass" and wrong:
+            self.blame("false green")
+        # Which case a first answer falls on, and so whether it is excused, depends on the order.
+        if is_whole and not ("first" in claim.servers and claim.state.known):
+            expected = {self.oracle(replace(claim.state, server=each)) for each in claim.servers}
+            is_mixed = len(claim.servers) > 1 and expected != {"pass"}
+            if results["verdict"] not in expected and not is_mixed:
+                self.blame("false green" if results["verdict"] == "pass" else "false alarm")
         return out
+
+    def forget(self, out):
+        """After a refusal, a folder of one model is as it was, but may now be outdated."""
+        claim = self.claims[out]
+        if claim.state.models or self.state.models or "--resume" not in self.history[-1][0]:
+            shutil.rmtree(self.project.folder / out)
+            self.claims[out] = Claim(self.state, frozenset(), ())
+        else:
+            self.claims[out] = replace(claim, statuses=None)
+
+    def blame(self, kind):
+        self.wrong.append(Wrong(kind, self.history[-1][0], len(self.history) - 1))
 
     def oracle(self, state):
         if state not in self.oracles:
@@ -200,3 +269,24 @@ class Machine:
             self.oracles[state] = lay_out(fresh, state).run().results["verdict"]
             shutil.rmtree(fresh)
         return self.oracles[state]
+
+
+# `run` removes a target's weights after its verdict, and an interruption can come before a model
+# has a recording.
+_FAIR_REFUSALS = ("dequantised weights", "recording.jsonl: No such file")
+
+
+def _count(out):
+    """Count the answers in a folder's recordings, and those of them that have scores."""
+    answers, scores = {}, {}
+    index = out / "recording.jsonl"
+    names = json.loads(index.read_text().partition("\n")[0]).get("models") if index.exists() else ()
+    for path in [out / "models" / name / index.name for name in names] if names else [index]:
+        for line in path.read_text().split("\n")[:-1] if path.exists() else ():
+            entry = json.loads(line)
+            key = path, entry.get("case"), entry.get("attempt")
+            if given := (entry.get("answered") or entry).get("answers"):
+                answers[key] = len(given)
+            if entry["entry"] == "scores":
+                scores[key] = len(entry["readings"])
+    return sum(answers.values()), sum(scores.values())

@@ -1,12 +1,16 @@
 """The quick form of `python -m benchmarks.sequences`."""
 
-from tests.manifest.sequences import SWITCHES, Machine, State
+import pytest
+
+from tests.manifest.sequences import Machine
+from tests.manifest.world import SERVERS, SWITCHES, State
 
 
-def test_no_sequence_disagrees_with_a_fresh_run(tmp_path):
-    machine = Machine(tmp_path, seed=0).walk(60)
-    assert machine.wrong == []
-    assert {0, 1, 2} <= set(machine.codes)
+@pytest.mark.parametrize("seed", [0, 1])
+def test_no_sequence_disagrees_with_the_oracles(tmp_path, seed):
+    machine = Machine(tmp_path, seed).walk(30)
+    assert machine.wrong == [], machine.history
+    assert {0, 1} <= set(machine.codes)
 
 
 def test_every_edit_but_two_turns_a_fresh_run_red(tmp_path):
@@ -15,3 +19,10 @@ def test_every_edit_but_two_turns_a_fresh_run_red(tmp_path):
     assert (machine.oracle(State()), green) == ("pass", ["int8", "loose"])
     assert machine.oracle(State(noisy=True, loose=True)) == "pass"
     assert machine.oracle(State(noisy=True, int8=True)) == "fail"
+
+
+def test_every_unseen_fault_turns_a_fresh_run_red_unless_it_is_known(tmp_path):
+    oracle = Machine(tmp_path, seed=0).oracle
+    assert "pass" not in [oracle(State(server=s, models=s == "model-b")) for s in SERVERS]
+    assert oracle(State(server="birch", known=True, jsonl=True)) == "pass"
+    assert oracle(State(server="crash", known_crash=True)) == "pass"

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mm_conformance.engines import Setup, SetupError
+from mm_conformance.reference.formats import modelopt
 from mm_conformance.reference.transformers import TransformersReference
 from tests.quantised.checkpoints import changed, write_cases
 from tests.real.running import run
@@ -102,6 +103,12 @@ def test_modelopt_that_says_so_only_beside_the_config(stored, tmp_path):
         stored["modelopt-fp8-kv"], tmp_path, config=lambda c: c.pop("quantization_config")
     )
     assert TransformersReference(Setup(str(folder))).facts.storage.fp8_kv
+
+
+@pytest.mark.parametrize("word", ["none", "NONE", None])
+def test_modelopt_that_spells_no_quantised_cache_as_a_word(word):
+    settings = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": word}}
+    assert not modelopt.format_of(settings).storage.fp8_kv
 
 
 def test_an_unknown_format_exits_2_from_its_config_before_the_target_starts(stored, tmp_path):

@@ -61,12 +61,13 @@ def test_a_dated_template_passes_across_midnight_warm_and_cold(dated, tmp_path, 
 
 
 TOMORROW = (datetime.now(timezone.utc) + timedelta(1)).date().isoformat()
+FAR = f"{int(TOMORROW[:4]) + 4}-03-04"
 
 
 @pytest.mark.parametrize(
     ("date", "hidden", "code"),
-    [("2031-03-04", {}, 0), (TOMORROW, {"prompt_ids": None}, 0), ("2024-07-26", {}, 1)],
-    ids=["its own", "with no prompt ids", "the template's fallback"],
+    [(TOMORROW, {}, 0), (TOMORROW, {"prompt_ids": None}, 0), ("2024-07-26", {}, 1), (FAR, {}, 1)],
+    ids=["its own", "with no prompt ids", "the template's fallback", "years from today"],
 )
 def test_a_server_is_judged_with_the_date_that_it_used(dated, tmp_path, date, hidden, code):
     (tmp_path / "server.py").write_text(OWN_CLOCK.format(date=date, hidden=hidden))
@@ -77,7 +78,7 @@ def test_a_server_is_judged_with_the_date_that_it_used(dated, tmp_path, date, hi
 
 def test_a_time_of_day_is_found_too():
     template = """{{ strftime_now("%B %-d, %Y at %H:%M") }}"""
-    found = dates_in("It is March 4, 2031 at 09:05.", template, "2026-01-01")
+    found = dates_in("It is March 4, 2031 at 09:05.", template, "2031-03-03")
     assert found[0] == "2031-03-04T09:05:00"
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mm_conformance.calibrate.suite import BATCH
-from mm_conformance.judge.case import judgements, latest
+from mm_conformance.judge.attempts import latest
+from mm_conformance.judge.case import judgements
 from mm_conformance.judge.noise import nearness
 from mm_conformance.judge.subject import subjects
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, Answer, EngineInfo

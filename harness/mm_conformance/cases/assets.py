@@ -1,8 +1,12 @@
 """Finds a case's assets inside the allowed folders, and checks that they decode."""
 
 import base64
+import contextlib
+import functools
 import hashlib
+import os
 import re
+import tempfile
 import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,11 +44,20 @@ class AssetFinder:
     """Remembers what it has fetched and decoded, since many cases share an asset."""
 
     downloads: Path
+    """The folder in the cache that keeps the downloads whose hash is pinned."""
     allowed_hosts: tuple[str, ...]
     _fetched: dict[tuple[str, str | None], Path] = field(default_factory=dict)
     _inspected: dict[tuple[str, int | None, bool], _Inspection] = field(default_factory=dict)
 
-    def find(self, entry: str | dict[str, Any], folder: Path, allowed: list[Path]) -> Asset:
+    def find(
+        self,
+        entry: str | dict[str, Any],
+        folder: Path,
+        allowed: list[Path],
+        *,
+        names_it: bool = True,
+    ) -> Asset:
+        """Find and check an asset. Without `names_it`, an error leaves out its path or URL."""
         settings: dict[str, Any] = {"path": entry} if isinstance(entry, str) else entry
         if ("path" in settings) == ("url" in settings):
             raise MediaError("give exactly one of `path` and `url`.")
@@ -57,7 +70,7 @@ class AssetFinder:
         shown = name[:40].partition(",")[0] if is_inline else shown
         try:
             if is_inline:
-                path = keep(_inline(name), self.downloads)
+                path = keep(_inline(name), Path(_scratch().name))
             else:
                 path = self._fetch(name, pinned) if is_url else _locate(name, folder, allowed)
             num_frames, send = settings.get("num_frames"), settings.get("send", "decoded")
@@ -74,7 +87,7 @@ class AssetFinder:
             if track not in (None, found.modality):
                 raise MediaError(f"this {found.modality} has no {track} track. Remove `track`.")
         except MediaError as error:
-            raise MediaError(f"{shown:.200}: {error}") from None
+            raise MediaError(f"{shown:.200}: {error}" if names_it else str(error)) from None
         return Asset(
             *(shown, str(path), found.sha256, found.modality, num_frames, send),
             track="audio" if track == "audio" else None,
@@ -89,7 +102,13 @@ class AssetFinder:
         if (url, pinned) not in self._fetched:
             if len(self._fetched) > _MOST_REMEMBERED:
                 self._fetched.clear()
-            self._fetched[url, pinned] = download(url, pinned, self.downloads, self.allowed_hosts)
+            scratch = Path(_scratch().name)
+            path = download(url, pinned, self.downloads if pinned else scratch, self.allowed_hosts)
+            if pinned:  # Another job may prune the cache while this one still needs the file.
+                with contextlib.suppress(OSError):
+                    os.utime(path)
+                path = keep(read_asset(path), scratch)
+            self._fetched[url, pinned] = path
         return self._fetched[url, pinned]
 
     def _inspect(self, path: Path, num_frames: int | None, sound_track: bool) -> _Inspection:
@@ -107,6 +126,12 @@ class AssetFinder:
                 media.notes,
             )
         return self._inspected[key]
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    """Make the folder for inline and downloaded media, which is removed when the process ends."""
+    return tempfile.TemporaryDirectory(prefix="mm-conformance-assets-")
 
 
 def read_asset(path: Path) -> bytes:

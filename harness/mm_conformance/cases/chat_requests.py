@@ -1,5 +1,6 @@
 """An OpenAI-style chat request as the fields of a case."""
 
+from collections.abc import Collection
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -16,18 +17,51 @@ DETAILS = ("name", "tool_calls", "tool_call_id", "reasoning_content")
 
 _PARTS = ("text", "image_url", "video_url", "audio_url", "input_audio")
 _TAKEN = {
-    *("messages", "max_tokens", "max_completion_tokens", "ignore_eos", "tools"),
+    *("messages", "max_tokens", "max_completion_tokens", "ignore_eos", "tools", "model"),
     *("chat_template_kwargs", "reasoning_effort", "mm_processor_kwargs", "extra_body"),
+    *("add_generation_prompt", "continue_final_message", "custom_id"),
 }
-_WITHOUT_EFFECT = {
-    *("model", "custom_id", "stream", "stream_options", "logprobs", "top_logprobs"),
-    *("user", "metadata", "store", "service_tier"),
+# None of these two sets can change the prompt. A field that is in neither is refused.
+_DECODING = {
+    *("temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "n", "best_of", "stop"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty", "length_penalty"),
+    *("logit_bias", "min_tokens", "stop_token_ids", "allowed_token_ids", "bad_words"),
+    *("use_beam_search", "early_stopping", "do_sample", "repetition_detection", "watermarking"),
+    *("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice"),
+    *("guided_grammar", "guided_decoding_backend", "tool_choice", "parallel_tool_calls"),
+    *("thinking_token_budget", "prediction"),
 }
-_KINDS = {dict: "an object", list: "a list", str: "a text", int: "a whole number"}
+_BOOKKEEPING = {
+    *("stream", "stream_options", "stream_interval", "logprobs", "top_logprobs", "echo"),
+    *("prompt_logprobs", "logprob_token_ids", "include_reasoning", "include_stop_str_in_output"),
+    *("skip_special_tokens", "spaces_between_special_tokens", "return_token_ids"),
+    *("return_tokens_as_token_ids", "return_token_offsets", "return_prompt_text"),
+    *("user", "metadata", "store", "service_tier", "priority", "safety_identifier", "timeout"),
+    *("id", "request_id", "session_id", "trace_id", "timestamp", "created", "created_at"),
+    *("cache_salt", "prompt_cache_key", "prompt_cache_retention", "keep_alive"),
+}
+_BOOKKEEPING_OF_A_TURN = {"id", "annotations", "cache_control", "uuid"}
+_REMEDIES = {
+    "images": "Give each as a part of `content` with the type image_url",
+    "system": "Give it as the first of `messages`, with the role system",
+    "functions": "Give them as `tools`",
+    "function_call": "Give it among `tool_calls`, or as `tool_choice`",
+}
+_KINDS = {
+    dict: "an object",
+    list: "a list",
+    str: "a text",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+}
 
 
 def as_case(line: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
-    """With the settings that it leaves out. Raises a `MediaError` that names the place."""
+    """Return the case's fields, with the request's `model`, and the fields that are left out.
+
+    Raises a `MediaError` that names the place, and never quotes the request's text.
+    """
     if "body" in line:
         if not str(line.get("url") or "chat/completions").rstrip("/").endswith("chat/completions"):
             raise MediaError(f"url: {line['url']!r:.60} is not /v1/chat/completions. Remove it.")
@@ -36,16 +70,18 @@ def as_case(line: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
     body = {name: value for name, value in body.items() if value is not None}
     if "messages" not in body:
         raise MediaError("messages: it is missing. Write a chat request on each line.")
-    left_out = body.keys() - _TAKEN - _WITHOUT_EFFECT
+    left_out = _left_out(body, "", _TAKEN, _DECODING | _BOOKKEEPING)
     turns = enumerate(_expect(body["messages"], list, "messages"))
     case = {"messages": [_turn(turn, f"messages[{n}]", left_out) for n, turn in turns]}
-    case |= {name: body[name] for name in ("ignore_eos", "tools") if name in body}
+    as_they_are = "ignore_eos", "tools", "add_generation_prompt", "continue_final_message"
+    case |= {name: body[name] for name in as_they_are if name in body}
     switches = _expect(body.get("chat_template_kwargs", {}), dict, "chat_template_kwargs")
     if "reasoning_effort" in body:
         switches = {"reasoning_effort": body["reasoning_effort"], **switches}
     optional = {
         "chat_template_kwargs": switches,
         "processor_options": body.get("mm_processor_kwargs"),
+        "model": _expect(body.get("model", ""), str, "model"),
     }
     for name in (name for name in ("max_tokens", "max_completion_tokens") if name in body):
         if _expect(body[name], int, name) < 1:
@@ -57,13 +93,25 @@ def as_case(line: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
     return case | {name: value for name, value in optional.items() if value}, left_out
 
 
+def _left_out(
+    fields: dict[str, Any], place: str, taken: Collection[str], harmless: Collection[str]
+) -> set[str]:
+    """Name the harmless fields, and refuse any other that is neither taken nor empty."""
+    for name in (name for name in fields if name not in (*taken, *harmless) and fields[name]):
+        remedy = _REMEDIES.get(name, "Remove it, or move it into `metadata`")
+        raise MediaError(
+            f"{place}{name:.60}: this field could change the prompt, and is not read. {remedy}."
+        )
+    return {name for name in fields if name in harmless}
+
+
 def _turn(turn: Any, place: str, left_out: set[str]) -> dict[str, Any]:
     turn = {name: value for name, value in _expect(turn, dict, place).items() if value is not None}
     if (role := _expect(turn.get("role"), str, f"{place}.role")) not in ROLES:
         raise MediaError(f"{place}.role: {role!r:.60} is unknown. {suggest(role, ROLES)}")
     if "reasoning" in turn:
         turn.setdefault("reasoning_content", turn.pop("reasoning"))
-    left_out |= {name for name in turn.keys() - {"role", "content", *DETAILS} if turn[name]}
+    left_out |= _left_out(turn, f"{place}.", ("role", "content", *DETAILS), _BOOKKEEPING_OF_A_TURN)
     content = turn.get("content", "" if role == "assistant" else None)
     if not isinstance(content, str):
         parts = enumerate(_expect(content, list, f"{place}.content"))
@@ -80,13 +128,17 @@ def _part(part: Any, place: str, left_out: set[str]) -> Any:
         kind := _expect(_expect(part, dict, place).get("type"), str, f"{place}.type")
     ) not in _PARTS:
         raise MediaError(f"{place}.type: {kind!r:.60} is unknown. {suggest(kind, _PARTS)}")
+    left_out |= _left_out(part, f"{place}.", ("type", kind), _BOOKKEEPING_OF_A_TURN)
     value, place = part.get(kind), f"{place}.{kind}"
     if kind == "text":
         return _expect(value, str, place)
     if kind == "input_audio":
         data = _expect(_expect(value, dict, place).get("data"), str, f"{place}.data")
+        _left_out(_expect(value, dict, place), f"{place}.", ("data", "format"), ())
         return {"asset": {"url": f"data:audio/*;base64,{data}", "track": "audio"}}
     if isinstance(value, dict):
+        _left_out(value, f"{place}.", ("url", "detail"), ())
+        # vLLM's server ignores it too.
         left_out |= {"detail"} if value.get("detail") not in (None, "auto") else set()
         value, place = value.get("url"), f"{place}.url"
     if not (name := _expect(value, str, place)):
@@ -98,6 +150,6 @@ def _part(part: Any, place: str, left_out: set[str]) -> Any:
 
 def _expect(value: Any, kind: type[T], place: str) -> T:
     if type(value) is not kind:
-        found = "it is missing" if value is None else f"{value!r:.60} does not fit"
+        found = "it is missing" if value is None else f"it is {_KINDS[type(value)]}"
         raise MediaError(f"{place}: {found}. Give {_KINDS[kind]}.")
     return value

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from mm_conformance.config import CONFIG_FILE
+from mm_conformance.config import CONFIG_FILE, JSONL_SUFFIXES
 from mm_conformance.errors import InputError
 from mm_conformance.own_files import is_own
 
@@ -17,9 +17,8 @@ DEFAULT_SUITE = "@smoke"
 _NOT_CASES = (CONFIG_FILE, ".schema.json")
 _LIKE_CASES = (
     *(".json", ".jsonl", ".ndjson", ".json5", ".jsonc", ".yaml", ".yml", ".toml"),
-    *(".json.txt", ".json.gz", ".jsonl.gz"),
+    *(".json.txt", ".json.gz", ".jsonl.gz", ".ndjson.gz"),
 )
-_LINES = (".jsonl", ".ndjson")
 _MEDIA = (
     *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".ppm"),
     *(".heic", ".heif", ".avif", ".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".mpg", ".mpeg"),
@@ -147,13 +146,14 @@ def _discover_one(
 
 
 def _kind(file: Path) -> Literal["case", "lines", "media"]:
-    suffix = file.suffix.lower()
-    return "lines" if suffix in _LINES else "media" if suffix in _MEDIA else "case"
+    if file.name.lower().endswith(JSONL_SUFFIXES):
+        return "lines"
+    return "media" if file.suffix.lower() in _MEDIA else "case"
 
 
 def _case_id(file: Path, root: Path) -> str:
     name = os.fsencode(file.relative_to(root).as_posix()).decode(errors="replace")
-    return unicodedata.normalize("NFC", re.sub(r"(?i)\.(jsonl?|ndjson)\Z", "", name))
+    return unicodedata.normalize("NFC", re.sub(r"(?i)\.(json|(jsonl|ndjson)(\.gz)?)\Z", "", name))
 
 
 def _project_folders(folder: Path) -> Iterator[Path]:
@@ -176,12 +176,22 @@ def _files(
         if path.name.startswith(_CLUTTER) or path.name == CONFIG_FILE or _is_a_runs(path):
             continue
         is_hidden = path.name.startswith(".")
+        if not is_hidden and _leads_nowhere(path) and _kind(path) != "media":
+            raise InputError(
+                f"{path}: a link to {path.readlink()}, where there is nothing. Mount or restore "
+                "that, or remove the link."
+            )
         if path.is_dir() and not is_hidden:
             yield from _files(path, allowed, seen, unread, with_media)
         elif not is_hidden and (_is_a_case(path) or (with_media and _kind(path) == "media")):
             yield path
         elif _could_hold_cases(path) or (with_media and not is_hidden):
             unread.append(path)
+
+
+def _leads_nowhere(path: Path) -> bool:
+    """Whether it is a link to nothing, or to a folder as empty as an unused mount point is."""
+    return path.is_symlink() and (not any(path.iterdir()) if path.is_dir() else not path.exists())
 
 
 def _is_a_case(path: Path) -> bool:
@@ -200,5 +210,4 @@ def _has_another_use(path: Path) -> bool:
 def _could_hold_cases(path: Path) -> bool:
     if path.is_dir():
         return path.is_symlink() or any(path.rglob("*.json"))
-    leads_nowhere = path.is_symlink() and not path.exists()
-    return leads_nowhere or path.name.lower().endswith(_LIKE_CASES)
+    return _leads_nowhere(path) or path.name.lower().endswith(_LIKE_CASES)

@@ -57,7 +57,9 @@ def keep(content: bytes, folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(path, content)
     except OSError as error:
-        raise MediaError(f"{folder}: {error.strerror}. Give another --cache-dir.") from None
+        raise MediaError(
+            f"{folder}: {error.strerror}. Make room there, or give another --cache-dir or TMPDIR."
+        ) from None
     return path
 
 

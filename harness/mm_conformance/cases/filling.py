@@ -53,7 +53,10 @@ def filled(case: Case, sizes: Sizes, prompts: Sequence[int | str]) -> Case:
 
 def as_recorded(case: Case, recorded: Case | None) -> Case:
     """With the text that the target was given, which another tokenizer might size otherwise."""
-    if not recorded or not (case.is_sized or recorded.unfit) or recorded.digest() != case.digest():
+    if not recorded or not (case.is_sized or recorded.unfit):
+        return case
+    # Only the fillers are compared. The manifest holds the rest, which masking may have changed.
+    if [r.fillers for r in recorded.requests] != [r.fillers for r in case.requests]:
         return case
     requests = tuple(
         ours.with_fillers(lambda f, theirs=theirs: str(theirs.messages[f.message].parts[f.part]))  # type: ignore[misc]

@@ -1,10 +1,12 @@
 """Reads a JSONL file a line at a time, and gives each line an id that outlasts edits to others."""
 
 import contextlib
+import gzip
 import hashlib
 import json
 import sqlite3
 import unicodedata
+import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -12,6 +14,8 @@ from typing import Any, NoReturn
 from mm_conformance import limits
 from mm_conformance.cases.discovery import CaseFile, Line, check_link
 from mm_conformance.errors import InputError
+from mm_conformance.jsonfile import depth_of, refuse_packed
+from mm_conformance.redaction import without_url_credentials
 
 _ID_DIGITS, _LONGEST_ID = 12, 200
 
@@ -41,10 +45,13 @@ def lines_of(file: CaseFile) -> Iterator[CaseFile]:
 def _texts(file: CaseFile) -> Iterator[tuple[int, str]]:
     """Those that are not blank, with their numbers."""
     is_empty = True
+    opened: Any = gzip.open if file.path.suffix.lower() == ".gz" else open
     try:
-        with file.path.open("rb") as raw:
-            encoding = json.detect_encoding(raw.read(4))
-        with file.path.open(encoding=encoding, errors="surrogateescape") as source:
+        with opened(file.path, "rb") as raw:
+            start = raw.read(8)
+        refuse_packed(file.path, start)
+        encoding = json.detect_encoding(start)
+        with opened(file.path, "rt", encoding=encoding, errors="surrogateescape") as source:
             for number, line in enumerate(iter(lambda: source.readline(limits.LINE_BYTES), ""), 1):
                 if len(line) == limits.LINE_BYTES:
                     raise InputError(
@@ -57,6 +64,11 @@ def _texts(file: CaseFile) -> Iterator[tuple[int, str]]:
                     yield number, text
     except UnicodeError:
         raise InputError(f"{file.path}: not Unicode text. Save it as UTF-8.") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise InputError(
+            f"{file.path}: this is no whole gzip file. Copy it again, or name it .jsonl if it is "
+            "not compressed."
+        ) from None
     except OSError as error:
         raise InputError(f"{file.path}: {error.strerror}. Make the file readable.") from None
     if is_empty:
@@ -67,6 +79,8 @@ def _parsed(text: str) -> tuple[dict[str, Any], str, str]:
     """The line's object, its name, and a hash of its content."""
     try:
         data = json.loads(text, parse_constant=_no_number, object_pairs_hook=_without_repeats)
+        if depth_of(data) > limits.LINE_DEPTH:
+            raise RecursionError
         content = hashlib.sha256(json.dumps(data, ensure_ascii=False).encode()).hexdigest()
     except json.JSONDecodeError as error:
         raise ValueError(
@@ -75,7 +89,7 @@ def _parsed(text: str) -> tuple[dict[str, Any], str, str]:
     except UnicodeEncodeError:
         raise ValueError("not Unicode text. Save it as UTF-8, with whole \\u escapes.") from None
     except RecursionError:
-        raise ValueError("it is nested too deeply. Flatten it.") from None
+        raise ValueError(f"it is nested deeper than {limits.LINE_DEPTH}. Flatten it.") from None
     if not isinstance(data, dict):
         raise ValueError("it is no object. Write one request on each line, with no list around.")
     name = data.get("custom_id")
@@ -83,7 +97,11 @@ def _parsed(text: str) -> tuple[dict[str, Any], str, str]:
         return data, content[:_ID_DIGITS], content
     if not isinstance(name, str | int) or not 0 < len(str(name)) <= _LONGEST_ID:
         raise ValueError(f"custom_id: give a text of 1 to {_LONGEST_ID} characters.")
-    return data, unicodedata.normalize("NFC", str(name)), content
+    name = unicodedata.normalize("NFC", str(name))
+    # A recording would mask a URL's credentials, and then not find the case by its id.
+    if (masked := without_url_credentials(name)) != name:
+        name = f"{content[:_ID_DIGITS]} {masked}"
+    return data, name, content
 
 
 def _no_number(text: str) -> NoReturn:

@@ -13,7 +13,9 @@ from mm_conformance.protocol.query import Message, Modality
 _LATER_FIELDS = (
     *("placeholders", "tools", "chat_template_kwargs", "fillers", "details", "skip_if_too_long"),
 )
-_LATER_OVERRIDES = ("lora", "processor_options", "tiles")
+_LATER_OVERRIDES = (
+    *("lora", "processor_options", "tiles", "add_generation_prompt", "continue_final_message"),
+)
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,9 @@ class Request:
     tiles: int | None = None
     """Both in place of the case's."""
     fillers: tuple[Filler, ...] = ()
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    """Both as in a request to vLLM's server. None is the default."""
 
     def __post_init__(self) -> None:
         indices = (p for message in self.messages for p in message.parts if isinstance(p, int))
@@ -104,6 +109,8 @@ class Case:
     skip_if_too_long: bool = False
     unfit: str = ""
     """Why it is skipped on this model, once it has been sized."""
+    model: str | None = None
+    """The model or adapter that its chat request names."""
 
     def __post_init__(self) -> None:
         if not self.requests:
@@ -125,6 +132,10 @@ class Case:
     def is_sized(self) -> bool:
         return self.skip_if_too_long or any(request.fillers for request in self.requests)
 
+    def name_of(self, asset: Asset) -> str:
+        """Name an asset for a message. A name in a JSONL file is a part of a private request."""
+        return f"the {asset.modality} in {self.id}" if self.line else asset.name
+
     def sends(self, way: str) -> bool:
         return any(asset.send == way for asset in self.assets)
 
@@ -135,7 +146,7 @@ class Case:
     def digest(self) -> str:
         requests = tuple(request.content() for request in self.requests)
         content = to_data(replace(self, file=None, tags=(), requests=requests))
-        for name in ("line", "left_out", "unfit"):
+        for name in ("line", "left_out", "unfit", "model"):
             del content[name]
         turns = [message for request in content["requests"] for message in request["messages"]]
         for holder in (content, *content["requests"], *turns):

@@ -33,6 +33,8 @@ def build_query(case: Case, request: Request, engine: str) -> Query:
         tools=request.tools,
         chat_template_kwargs=request.chat_template_kwargs,
         lora=request.lora is not False,
+        add_generation_prompt=request.add_generation_prompt is not False,
+        continue_final_message=bool(request.continue_final_message),
     )
 
 

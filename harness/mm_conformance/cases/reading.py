@@ -15,12 +15,15 @@ from mm_conformance.cases.chat_requests import DETAILS, as_case
 from mm_conformance.cases.discovery import CaseFile, check_link
 from mm_conformance.cases.model import Asset, Case, Filler, Request
 from mm_conformance.errors import InputError
-from mm_conformance.jsonfile import checked, read_checked
+from mm_conformance.jsonfile import checked, depth_of, read_checked
 from mm_conformance.media.formats import MediaError
 from mm_conformance.media.images import scaled_size
 from mm_conformance.protocol.query import Message
 
 _AXES = ("each_asset", "prompt", "resize_factor")
+_OF_A_CHAT_TEMPLATE = (
+    *("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"),
+)
 _AREAS = {"shortest_edge", "longest_edge"}
 
 
@@ -50,7 +53,7 @@ def read_case(file: CaseFile, finder: AssetFinder) -> Case:
         "top_k",
         "tolerance",
     )
-    shared += ("skip_if_too_long",)
+    shared += ("skip_if_too_long", "model")
     return Case(
         id=file.id,
         file=None if file.bundled else str(file.path),
@@ -69,7 +72,8 @@ def _fields_of(file: CaseFile) -> tuple[dict[str, Any], set[str]]:
             if file.line.problem:
                 raise MediaError(file.line.problem)
             data, left_out = as_case(file.line.data)
-        return checked(data, "case", file.place), left_out
+        model = {"model": data.pop("model")} if "model" in data else {}
+        return checked(data, "case", file.place, quotes=False) | model, left_out
     check_link(file.path, file.allowed)
     if file.kind == "media":
         return {"prompt": list(file.prompts), "asset": {"path": f"./{file.path.name}"}}, set()
@@ -123,7 +127,9 @@ def _conversation(
         with _blame(file, prefix + place):
             if len(assets) == limits.ASSETS_PER_REQUEST:
                 raise MediaError(f"over the limit of {len(assets)} assets. Split the request.")
-            assets.append(finder.find(entry, file.path.parent, file.allowed))
+            assets.append(
+                finder.find(entry, file.path.parent, file.allowed, names_it=not file.line)
+            )
         return len(assets) - 1
 
     def part_of(part: Any, message: int, position: int) -> str | int:
@@ -143,11 +149,13 @@ def _conversation(
             for clash in ("prompt", "asset", "prompt_template"):
                 if clash in fields:
                     raise MediaError(f"it cannot be given with `{clash}`. Remove one of them.")
+        with _blame(file, prefix + "tool_calls"):
+            details = list(map(_details, fields["messages"]))
         messages = [
             Message(
                 turn["role"],
                 tuple(part_of(part, n, at) for at, part in enumerate(_as_list(turn["content"]))),
-                _details(turn),
+                details[n],
             )
             for n, turn in enumerate(fields["messages"])
         ]
@@ -158,8 +166,14 @@ def _conversation(
                 raise MediaError("it is missing. Give `prompt`, or `messages`.")
         messages = [Message("user", (*media, fields.get("prompt", "")))]
     with _blame(file, prefix + "prompt_template"):
-        if "prompt_template" in fields and fields.keys() & {"tools", "chat_template_kwargs"}:
-            raise MediaError("it takes no `tools` or `chat_template_kwargs`. Remove one of them.")
+        for clash in _OF_A_CHAT_TEMPLATE if "prompt_template" in fields else ():
+            if clash in fields:
+                raise MediaError(f"it takes no `{clash}`. Remove one of them.")
+    continues = fields.get("continue_final_message", False)
+    opens_a_turn = fields.get("add_generation_prompt", not continues)
+    with _blame(file, prefix + "continue_final_message"):
+        if continues and opens_a_turn:
+            raise MediaError("it cannot be true with add_generation_prompt. Make that false.")
     return Request(
         tuple(messages),
         tuple(assets),
@@ -170,13 +184,16 @@ def _conversation(
         chat_template_kwargs=fields.get("chat_template_kwargs", {}),
         lora=fields.get("lora"),
         fillers=tuple(fillers),
+        add_generation_prompt=None if opens_a_turn else False,
+        continue_final_message=continues or None,
     )
 
 
 def _whole_tool(tool: dict[str, Any]) -> dict[str, Any]:
     """Servers order and fill a tool's fields before a template prints them, and leave this be."""
     usual = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
-    given = {n: v for n, v in tool["function"].items() if n in (*usual, "strict") and v is not None}
+    kept = *usual, "strict", "defer_loading"
+    given = {n: v for n, v in tool["function"].items() if n in kept and v is not None}
     return {"type": "function", "function": usual | given}
 
 
@@ -190,8 +207,14 @@ def _details(turn: dict[str, Any]) -> dict[str, Any]:
 def _whole_call(number: int, call: dict[str, Any]) -> dict[str, Any]:
     """With its arguments as the text of an object. vLLM's server takes any other for none."""
     arguments = call["function"].get("arguments", {})
-    with suppress(ValueError, RecursionError):
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    try:
+        with suppress(ValueError):
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        is_too_deep = depth_of(arguments) > limits.LINE_DEPTH
+    except RecursionError:
+        is_too_deep = True
+    if is_too_deep:
+        raise MediaError(f"the arguments are nested deeper than {limits.LINE_DEPTH}. Flatten them.")
     text = json.dumps(arguments if isinstance(arguments, dict) else {}, ensure_ascii=False)
     function = {"name": call["function"]["name"], "arguments": text}
     return {"id": call.get("id") or f"call{number:05}", "type": "function", "function": function}

@@ -1,15 +1,18 @@
 """Loads every case of a run, and selects among them."""
 
+import glob
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
+from mm_conformance.cache import ASSETS
 from mm_conformance.cases.assets import AssetFinder
 from mm_conformance.cases.discovery import CaseFile, discover
 from mm_conformance.cases.filling import LONGEST_CONTEXT
 from mm_conformance.cases.model import Case
+from mm_conformance.cases.named_models import refuse_several_models, with_named_models
 from mm_conformance.cases.reading import read_case
 from mm_conformance.cases.sampling import Drawn, draw, members
 from mm_conformance.config import Config
@@ -35,11 +38,18 @@ class Selection:
 
 
 def load_selection(config: Config, *, checks_every_line: bool = False) -> Selection:
-    finder = AssetFinder(config.cache_path / "assets", config.allow_hosts)
+    finder = AssetFinder(config.cache_path / ASSETS, config.allow_hosts)
     files, unread = discover(config.cases, config.allow_paths, config.prompts)
+    known = [entry.case for entry in config.policy.known_failures]
+    exact = _exact_ids([*config.only, *config.exclude, *known], files)
+    only, exclude = (
+        tuple(glob.escape(pattern) if pattern in exact else pattern for pattern in patterns)
+        for patterns in (config.only, config.exclude)
+    )
+    config = replace(config, only=only, exclude=exclude)
     drawn, named = _draw([f for f in files if f.kind != "case"], config, finder, checks_every_line)
     files = [*(file for file in files if file.kind == "case"), *drawn.files]
-    found = tuple(dict.fromkeys([*(file.id for file in files), *named]))
+    found = tuple(dict.fromkeys([*(file.id for file in files), *named, *exact]))
     _check_patterns("--exclude", config.exclude, found)
     _check_patterns("--only", config.only, found)
     left_out = [file for file in files if _matches_any(file.id, config.exclude)]
@@ -51,13 +61,15 @@ def load_selection(config: Config, *, checks_every_line: bool = False) -> Select
     excluded += tuple(case_id for case_id, is_excluded in named.items() if is_excluded)
     if excluded and not any(_is_chosen(case, config.only, config.tags) for case in cases):
         raise InputError("--exclude: it leaves no case to run. Narrow it.")
-    only = [pattern for pattern in config.only if any(matches(c.id, pattern) for c in cases)]
+    only = tuple(pattern for pattern in only if any(matches(c.id, pattern) for c in cases))
     notes: tuple[str, ...] = (
         f"Not read, though among the cases: {', '.join(map(str, unread))}. A case is a .json "
         "file that is not hidden, and not named as a config or a schema is.",
     ) * bool(unread)
     cases = select(cases, only or config.only, config.tags)
-    notes += tuple(_left_out_note(cases))
+    refuse_several_models(cases, config)
+    cases = with_named_models(cases, config)
+    notes += tuple(_left_out_notes(cases, config))
     unsampled = drawn.candidates - len(drawn.files)
     return Selection(cases, found, excluded, notes, unsampled, tuple(drawn.notes))
 
@@ -75,14 +87,27 @@ def fitting(patterns: Sequence[str], ids: Iterable[str]) -> tuple[str, ...]:
 
 def load_suite(config: Config, ids: Collection[str] | None = None) -> list[Case]:
     """Every case that `config.cases` names, selected or not; or those of them with these ids."""
-    finder = AssetFinder(config.cache_path / "assets", config.allow_hosts)
+    finder = AssetFinder(config.cache_path / ASSETS, config.allow_hosts)
     files, _ = discover(config.cases, config.allow_paths, config.prompts)
-    return _read_all([file for file in members(files) if ids is None or file.id in ids], finder)
+    wanted = [file for file in members(files) if ids is None or file.id in ids]
+    return with_named_models(_read_all(wanted, finder), config)
 
 
 def matches(case_id: str, pattern: str) -> bool:
     pattern = unicodedata.normalize("NFC", pattern)  # As ids are.
     return case_id == pattern or fnmatchcase(case_id, pattern)
+
+
+def names(pattern: str, case_id: str, ids: Collection[str]) -> bool:
+    """Match as `matches` does, but let a pattern that is one of the `ids` name only that case."""
+    pattern = unicodedata.normalize("NFC", pattern)
+    return case_id == pattern or (fnmatchcase(case_id, pattern) and pattern not in ids)
+
+
+def _exact_ids(patterns: Sequence[str], files: Sequence[CaseFile]) -> list[str]:
+    """Find the patterns that look like wildcards and are ids, such as `c[1]`."""
+    wild = {pattern for pattern in patterns if glob.escape(pattern) != pattern}
+    return [file.id for file in members(files) if file.id in wild] if wild else []
 
 
 def select(cases: Sequence[Case], only: Sequence[str], tags: Sequence[str]) -> list[Case]:
@@ -109,13 +134,19 @@ def parse_shard(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
+def share_of(cases: Sequence[Case], config: Config) -> list[Case]:
+    """Choose the cases of the config's shard. One model of several may have none in it."""
+    count = parse_shard(config.shard)[1] if config.shard else 0
+    if count > len(cases) and not config.name:
+        raise InputError(f"--shard: {count} shards for {len(cases)} cases. Use fewer.")
+    return shard(cases, config.shard)
+
+
 def shard(cases: Sequence[Case], text: str | None) -> list[Case]:
     """Deal the cases out, costliest first, so that both counts and work are even."""
     if text is None:
         return list(cases)
     index, count = parse_shard(text)
-    if count > len(cases):
-        raise InputError(f"--shard: {count} shards for {len(cases)} cases. Use fewer.")
     by_cost = sorted(cases, key=lambda case: (-cost(case), case.id))
     turns = [*range(1, count + 1), *range(count, 0, -1)]
     mine = {case.id for n, case in enumerate(by_cost) if turns[n % len(turns)] == index}
@@ -172,11 +203,17 @@ def _draw(
     return drawn, named
 
 
-def _left_out_note(cases: Sequence[Case]) -> Iterator[str]:
-    if names := sorted({name for case in cases for name in case.left_out}):
+def _left_out_notes(cases: Sequence[Case], config: Config) -> Iterator[str]:
+    if fields := sorted({name for case in cases for name in case.left_out}):
         yield (
-            "Decoding is greedy and unconstrained, so these settings of the requests were left "
-            f"out: {', '.join(name[:60] for name in names[:_MOST_ERRORS_SHOWN])}."
+            "Decoding is greedy and unconstrained, and only what makes the prompt is sent. So "
+            f"these fields of the requests were left out: {', '.join(fields)}."
+        )
+    for name in {case.model for case in cases if "model" in case.left_out}:
+        adapter = f" with {config.lora}" if config.lora else ""
+        yield (
+            f"The requests name the model {name!r:.100}, and were run on {config.model}{adapter}. "
+            "If that name is a LoRA adapter's, give the adapter as --lora."
         )
 
 
@@ -217,9 +254,12 @@ def with_own_patterns(models: Sequence[Config]) -> list[Config]:
         return [*model.only, *model.exclude, *(known.case for known in model.policy.known_failures)]
 
     owns = [set(fitting(patterns_of(m), all_ids(m)) if patterns_of(m) else ()) for m in models]
+    # A pattern that is one model's id is no wildcard for another.
+    wild = {p for own in owns for p in own if glob.escape(p) != p}
+    exacts = [wild.intersection(all_ids(model)) if wild else wild for model in models]
     narrowed = []
-    for model, own in zip(models, owns, strict=True):
-        others = set().union(*owns) - own
+    for model, own, exact in zip(models, owns, exacts, strict=True):
+        others = (set().union(*owns) - own) | (set().union(*exacts) - exact)
         known = tuple(entry for entry in model.policy.known_failures if entry.case not in others)
         only, exclude = (
             tuple(p for p in ps if p not in others) for ps in (model.only, model.exclude)

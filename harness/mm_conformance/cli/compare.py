@@ -5,6 +5,8 @@ from pathlib import Path
 
 import click
 
+from mm_conformance.cli import options
+
 _RUN = click.Path(path_type=Path)
 
 
@@ -12,21 +14,33 @@ _RUN = click.Path(path_type=Path)
 @click.argument("old", type=_RUN)
 @click.argument("new", type=_RUN)
 @click.option("--exact", is_flag=True, help="Exit 1 if any token, logprob or case differs at all.")
-def compare(old: Path, new: Path, exact: bool) -> None:
+@click.option(
+    "--only", metavar="PATTERN", multiple=True, help="Compare only cases whose id matches."
+)
+@click.option("--exclude", metavar="PATTERN", multiple=True, help="Leave these cases out of both.")
+@click.option("--tag", metavar="TAG", multiple=True, help="Compare only cases with this tag.")
+@click.option("--only-model", metavar="NAME", multiple=True, help="Compare only this model.")
+@click.option("--target", metavar="NAME", multiple=True, help="Compare only this target.")
+@options.show_requests
+def compare(
+    old: Path, new: Path, exact: bool, show_requests: bool | None, **narrowing: tuple[str, ...]
+) -> None:
     """Say what has got worse, better or slower between two runs. Needs no model.
 
     OLD and NEW are recordings, or their folders. Exits 0 if NEW is no worse, 1 if it is worse, and
-    2 if they cannot be compared.
+    2 if they cannot be compared, as when NEW lacks cases that OLD has.
 
     \b
     Example:
       mm-conformance compare yesterday mm-conformance-out
     """
+    from mm_conformance.comparison.narrowing import Narrowing
     from mm_conformance.comparison.verdict import compare_runs
     from mm_conformance.reports.escape import one_line
     from mm_conformance.reports.progress import Progress
 
-    comparison, progress = compare_runs(old, new, exact=exact), Progress(sys.stdout)
+    flags, progress = Narrowing(**narrowing), Progress(sys.stdout)
+    comparison = compare_runs(old, new, flags, exact=exact, show_requests=bool(show_requests))
     for line in comparison.lines:
         progress.say("  " * line.startswith(" ") + one_line(line.lstrip()))
     progress.say(comparison.headline, label="fail" if comparison.is_worse else "pass")

@@ -302,6 +302,11 @@ workers = _group(
     ),
     _switch("Output", "--verbose", "Show the engines' own output, which is always in logs/."),
 )
+show_requests = _switch(
+    "Output",
+    "--show-requests",
+    "Let the text of JSONL requests into the terminal, the summary, JUnit and GitHub.",
+)
 accept = flag(
     "Verdict",
     "--accept",

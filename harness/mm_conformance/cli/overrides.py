@@ -1,5 +1,6 @@
 """Lays the flags over the config file."""
 
+import contextlib
 import json
 import math
 import os
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 import click
 
 from mm_conformance.cases.suite import all_ids, fitting, with_own_patterns
+from mm_conformance.cli.known_failures import for_named_cases
 from mm_conformance.config import (
     CONFIG_FILE,
     DEFAULT_ENGINE,
@@ -68,18 +70,18 @@ def config_from(flags: Flags) -> Config:
 
 
 def _under(flags: Flags, config: Config) -> Config:
-    config = _with(config, flags, skip=("exclude",))
+    own_cases, config = config.cases, _with(config, flags, skip=("exclude",))
     if flags.get("cases") and config.exclude:  # The file's patterns are for the file's cases.
         config = replace(config, exclude=fitting(config.exclude, all_ids(config)))
-    if flags.get("cases") and config.name:
-        config = replace(config, policy=_for_cases(config.policy, all_ids(config)))
     config = replace(config, exclude=(*config.exclude, *flags.get("exclude", ())))
     options = {**config.reference_options, **_options(flags, "reference_option")}
     config = replace(config, reference_options=options)
     if flags.get("no_media"):
         config = replace(config, embed_media=False)
     targets = tuple(_target(target, flags) for target in _chosen(config, flags.get("target", ())))
-    return replace(config, targets=targets, policy=policy_from(config.policy, flags))
+    config = replace(config, targets=targets, policy=policy_from(config.policy, flags))
+    known = for_named_cases(config, own_cases)
+    return replace(config, policy=replace(config.policy, known_failures=known))
 
 
 def policy_from(recorded: Policy, flags: Flags) -> Policy:
@@ -92,14 +94,30 @@ def policy_from(recorded: Policy, flags: Flags) -> Policy:
     return policy
 
 
-def judging_policy(header: Header, flags: Flags) -> Policy:
-    """The recording's own, unless a config file is named."""
+def judging_config(header: Header, flags: Flags) -> Config:
+    """Return the recording's config, with the policy and the privacy that are now asked for."""
+    file = load_config(flags["config"]) if flags.get("config") else None
+    shows = bool(flags.get("show_requests") or (file and file.show_requests))
+    return replace(header.config, policy=_judging_policy(header, file, flags), show_requests=shows)
+
+
+def _judging_policy(header: Header, file: Config | None, flags: Flags) -> Policy:
+    """Lay the flags over the recording's own policy, or over that of a named config file."""
     recorded = header.config
-    config = _for_model(load_config(flags["config"]), recorded) if flags.get("config") else recorded
+    config = _for_model(file, recorded) if file else recorded
     policy = policy_from(config.policy, flags)
-    if not recorded.name or policy.known_failures == recorded.policy.known_failures:
+    if file and not file.models and not policy.file and file.file != recorded.file:
+        policy = replace(policy, file=file.file)  # The command to repeat a case needs it.
+    if policy.known_failures == recorded.policy.known_failures:
         return policy
-    return _for_cases(policy, header.suite)
+    own_cases = (config if file else header.configured or recorded).cases
+    with contextlib.suppress(InputError):  # Judging needs no case files, so they may be absent.
+        if file and file.models and own_cases == recorded.cases and not policy.file:
+            fitted = _for_model(replace(file, models=(*with_own_patterns(file.models),)), recorded)
+            return replace(policy, known_failures=fitted.policy.known_failures)
+        known = for_named_cases(replace(recorded, policy=policy), own_cases)
+        policy = replace(policy, known_failures=known)
+    return _for_cases(policy, header.suite) if recorded.name else policy
 
 
 def _for_cases(policy: Policy, ids: Iterable[str]) -> Policy:
@@ -127,7 +145,8 @@ def scoring_config(header: Header, flags: Flags) -> Config:
         targets=recorded.targets,
         repeat=recorded.repeat,
         reference=flags.get("reference") or (recorded.reference if named else local.reference),
-        policy=judging_policy(header, flags),
+        policy=judging_config(header, flags).policy,
+        embed_media=local.embed_media and recorded.embed_media,
     )
 
 

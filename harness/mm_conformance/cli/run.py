@@ -38,12 +38,17 @@ class _Reporting(SectionCommand):
 
     def _mark_mistake(self, words: list[str], message: str) -> None:
         """A mistyped flag costs no report, and lets no earlier green one be published."""
-        from mm_conformance.run.out_folder import mark_outdated
+        from mm_conformance.run.out_folder import mark_outdated, mark_superseded
 
         lenient = self.make_context(
-            self.name, words, resilient_parsing=True, ignore_unknown_options=True
+            self.name, list(words), resilient_parsing=True, ignore_unknown_options=True
         )
-        mark_outdated(lenient.params.get("out") or Path(DEFAULT_OUT), message)
+        given, out = lenient.params, lenient.params.get("out") or Path(DEFAULT_OUT)
+        mark_outdated(out, message)
+        sources = given.get("recordings") or [*filter(None, [given.get("recording")])]
+        records = self.name in ("run", "record") and "--resume" not in words
+        if records or (sources and _are_elsewhere(sources, out)):
+            mark_superseded(out)
 
     def _overridden(self, ctx: click.Context, words: list[str]) -> Iterator[str]:
         """Notes on the values that a later one has taken the place of."""
@@ -75,6 +80,7 @@ class _Reporting(SectionCommand):
 )
 @options.policy
 @options.workers
+@options.show_requests
 @options.output
 def run(out: Path, **flags: Any) -> None:
     """Run cases on a target, and judge it against the CPU reference.
@@ -98,6 +104,7 @@ def run(out: Path, **flags: Any) -> None:
 @options.reference
 @options.policy
 @options.workers
+@options.show_requests
 @options.output
 def record(out: Path, **flags: Any) -> None:
     """Run the target alone, for `score` to finish on another machine.
@@ -125,6 +132,7 @@ def record(out: Path, **flags: Any) -> None:
 @options.scoring
 @options.policy
 @options.workers
+@options.show_requests
 @options.output
 def score(recording: Path, out: Path, **flags: Any) -> None:
     """Add the reference's scores to a recording from `record`, and judge it.
@@ -151,6 +159,7 @@ def score(recording: Path, out: Path, **flags: Any) -> None:
 @click.argument("recording", type=_RECORDING)
 @options.config_file
 @options.policy
+@options.show_requests
 @options.output
 def judge(recording: Path, out: Path, **flags: Any) -> None:
     """Judge a recording again, perhaps under another policy. Needs no model and no torch.
@@ -161,13 +170,13 @@ def judge(recording: Path, out: Path, **flags: Any) -> None:
     """
 
     def work(recordings: Sequence[Path], out: Path, _: "Progress") -> "Reported":
-        from mm_conformance.cli.overrides import judging_policy
+        from mm_conformance.cli.overrides import judging_config
         from mm_conformance.recording.file import Recording
         from mm_conformance.run import beginning, commands
 
         source = Recording.open(recordings[0])
-        policy = judging_policy(source.header, flags)
-        return commands.report(beginning.for_judging(source, policy, out), out, notes=_notes())
+        config = judging_config(source.header, flags)
+        return commands.report(beginning.for_judging(source, config, out), out, notes=_notes())
 
     _from_recordings([recording], out, flags, work)
 
@@ -176,6 +185,7 @@ def judge(recording: Path, out: Path, **flags: Any) -> None:
 @click.argument("recordings", nargs=-1, required=True, type=_RECORDING)
 @options.config_file
 @options.policy
+@options.show_requests
 @options.output
 def merge(recordings: tuple[Path, ...], out: Path, **flags: Any) -> None:
     """Join the recordings of all shards of a run into one verdict.
@@ -186,15 +196,21 @@ def merge(recordings: tuple[Path, ...], out: Path, **flags: Any) -> None:
     """
 
     def work(recordings: Sequence[Path], out: Path, _: "Progress") -> "Reported":
-        from mm_conformance.cli.overrides import judging_policy
+        from mm_conformance.cli.overrides import judging_config
         from mm_conformance.recording.file import Recording
         from mm_conformance.run import beginning, commands
 
         shards = [Recording.open(path) for path in recordings]
-        policies = [judging_policy(shard.header, flags) for shard in shards]
-        return commands.report(beginning.merged(shards, policies, out), out, notes=_notes())
+        configs = [judging_config(shard.header, flags) for shard in shards]
+        return commands.report(beginning.merged(shards, configs, out), out, notes=_notes())
 
     _from_recordings(recordings, out, flags, work)
+
+
+def _are_elsewhere(recordings: Sequence[Path], out: Path) -> bool:
+    """Whether none of them is the folder's own recording, or that of one of its models."""
+    folders = ((path if path.is_dir() else path.parent).resolve() for path in recordings)
+    return not any(out.resolve() in (folder, *folder.parents[1:2]) for folder in folders)
 
 
 def _notes() -> tuple[str, ...]:
@@ -222,7 +238,10 @@ def _from_recordings(
 
     def for_each(progress: "Progress", signalled: Event) -> "Reported":
         from mm_conformance.run.models import from_recordings
+        from mm_conformance.run.out_folder import mark_superseded
 
+        if _are_elsewhere(paths, out):
+            mark_superseded(out)
         return from_recordings(
             paths, out, lambda own, to: work(own, to, progress), progress, signalled
         )

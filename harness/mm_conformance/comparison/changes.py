@@ -17,7 +17,7 @@ class Changes:
     fixed: tuple[Case, ...]
     still_failing: tuple[Case, ...]
     unjudged: tuple[Case, ...] = ()
-    """They passed, and are now skipped or excused."""
+    """They are now skipped or excused, or pass on weaker evidence."""
     growth: tuple[str, ...] = ()
     slower: tuple[str, ...] = ()
     settings: tuple[str, ...] = ()
@@ -27,6 +27,8 @@ class Changes:
     edited: tuple[Case, ...] = ()
     alike: tuple[Pair, ...] = ()
     """The cases that both runs have with the same content, the earlier first."""
+    otherwise_failing: tuple[Pair, ...] = ()
+    """They did not pass, and now go wrong in another way."""
 
     @property
     def counts(self) -> tuple[int, int, int]:
@@ -37,6 +39,8 @@ class Changes:
         """Beside the cases' statuses and the growth."""
         return (
             *(f"no longer judged: {case.id}" for case in self.unjudged),
+            *(f"fails in another way: {case.id}" for _, case in self.otherwise_failing),
+            *(f"no longer run: {case.id}" for case in self.removed),
             *(f"slower: {text}" for text in self.slower),
             *(f"differs: {text}" for text in self.settings),
         )
@@ -59,20 +63,36 @@ def compare(results: Results, baseline: Results) -> Changes:
         # A case that is now skipped, removed or excused has not been fixed.
         fixed=tuple(case for case in known.values() if case.status == "pass"),
         still_failing=tuple(case for case in known.values() if case.is_bad),
-        unjudged=tuple(b for a, b in pairs if a.status == "pass" and b.status in ("skip", "xfail")),
-        growth=tuple(grown(passing)) if is_of_one_model(results, baseline) else (),
+        unjudged=tuple(new for old, new in pairs if _is_judged_less(old, new)),
+        growth=tuple(grown(passing)) if other_model(results, baseline) is None else (),
         slower=tuple(_slower(passing)),
         settings=tuple(_differences(baseline.settings, results.settings)),
         added=tuple(case for name, case in now.items() if name not in before),
         removed=tuple(case for name, case in before.items() if name not in now),
         edited=tuple(b for a, b in pairs if a.digest and b.digest and a.digest != b.digest),
         alike=tuple(alike),
+        otherwise_failing=tuple(pair for pair in pairs if _fails_otherwise(*pair)),
     )
 
 
-def is_of_one_model(results: Results, baseline: Results) -> bool:
-    """By its name or by its files. Runs of several models pair those by their own names."""
-    return not (results.model and baseline.model) or bool({*results.model} & {*baseline.model})
+def other_model(results: Results, baseline: Results) -> str | None:
+    """Find a model of the baseline in whose place is one with another id and other files."""
+    for name, old in baseline.models.items():
+        if old and (new := results.models.get(name)) and not {*old} & {*new}:
+            return old[0]
+    return None
+
+
+def _is_judged_less(old: Case, new: Case) -> bool:
+    if old.status == new.status == "pass":
+        return bool({*new.weaknesses} - {*old.weaknesses, "all-spikes"})
+    return new.status != old.status and new.status in ("skip", "xfail")
+
+
+def _fails_otherwise(old: Case, new: Case) -> bool:
+    if old.status != new.status:
+        return old.is_bad and old.is_finished and new.is_bad
+    return new.status != "pass" and old.trouble is not None and old.trouble != new.trouble
 
 
 def _slower(pairs: Sequence[Pair]) -> Iterator[str]:
@@ -83,5 +103,7 @@ def _slower(pairs: Sequence[Pair]) -> Iterator[str]:
 
 def _differences(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
     for name in dict.fromkeys([*old, *new]) if old and new else ():
-        if old.get(name) != new.get(name):
+        if old.get(name) != new.get(name) and " env " in name:
+            yield f"{name}, whose value is not shown"  # Any variable may hold a secret.
+        elif old.get(name) != new.get(name):
             yield f"{name}, {old.get(name, 'none')} to {new.get(name, 'none')}"

@@ -67,6 +67,8 @@ _VALIDATOR = Draft202012Validator(
                 "status",
                 id={"type": "string"},
                 status={"enum": list(STATUSES)},
+                **dict.fromkeys(("tags", "weaknesses"), _STRINGS),
+                trouble=_TEXT,
                 noise={"type": "array", "items": _NOISE},
                 **dict.fromkeys(("target", *_CASE_TEXTS), _TEXT),
             ),
@@ -92,6 +94,15 @@ class Case:
     noise: tuple[Noise, ...] = ()
     seconds: float = 0.0
     speed: float = 0.0
+    # What has gone wrong other than the answer. The results of 1.0.0 do not say.
+    trouble: str | None = None
+    tags: tuple[str, ...] = ()
+    weaknesses: tuple[str, ...] = ()
+
+    @property
+    def own_id(self) -> str:
+        """Its id without its model's name."""
+        return self.id.removeprefix(f"{self.model}/") if self.model else self.id
 
     @property
     def is_finished(self) -> bool:
@@ -123,8 +134,8 @@ class Results:
     imported: tuple[str, ...] = ()
     # `setup` has run, or the checkout holds a package of the engine's.
     tests_checkout: bool = False
-    # Its name, and its commit or hash.
-    model: tuple[str, ...] = ()
+    # Each model's id, and its commit or hash, by its name. A run of one has the empty name.
+    models: dict[str, tuple[str, ...]] = field(default_factory=dict)
     settings: dict[str, str] = field(default_factory=dict)
     problems: tuple[str, ...] = ()
     complete: bool = True
@@ -149,7 +160,7 @@ def load_results(path: Path) -> Results:
 
 
 def results_from(data: dict[str, Any], path: Path) -> Results:
-    secrets, packages, model = find_secrets(), data.get("imported", ()), data.get("model")
+    secrets, packages = find_secrets(), data.get("imported", ())
 
     def text(holder: dict[str, Any], key: str) -> str:
         return redact(holder.get(key) or "", secrets)
@@ -163,6 +174,9 @@ def results_from(data: dict[str, Any], path: Path) -> Results:
             noise=tuple(Noise(*each) for each in case.get("noise", ())),
             seconds=_number(case.get("timing"), "seconds"),
             speed=_number(case.get("timing"), "tokens_per_second"),
+            trouble=case.get("trouble"),
+            tags=tuple(case.get("tags", ())),
+            weaknesses=tuple(case.get("weaknesses", ())),
         )
         for case in data["cases"]
     )
@@ -189,20 +203,33 @@ def results_from(data: dict[str, Any], path: Path) -> Results:
         imported=tuple(f"{text(p, 'name')} from {text(p, 'path')}" for p in packages),
         tests_checkout=bool(data.get("setup"))
         or any(p.get("relation") != "none" for p in packages),
-        model=tuple(str(each) for each in model.values() if each)
-        if isinstance(model, dict)
-        else (),
+        models=_models(data),
         settings={n: redact(value, secrets) for n, value in data.get("settings", {}).items()},
         shard=data.get("shard")
         or next((m[1] for m in map(_SHARD_NOTE.match, data.get("notes", ())) if m), None),
     )
 
 
+def _models(data: dict[str, Any]) -> dict[str, tuple[str, ...]]:
+    if isinstance(model := data.get("model"), dict):
+        return {"": tuple(str(each) for each in model.values() if each)}
+    settings, names = data.get("settings", {}), {case.get("model") for case in data["cases"]}
+    return {
+        name: tuple(filter(None, map(settings.get, (f"{name}: model", f"{name}: model files"))))
+        for name in filter(None, names)
+    }
+
+
+def outdating_mistake(path: Path) -> str | None:
+    """Say how a later command for the folder of these results was mistyped, if one was."""
+    mark = (path if path.is_dir() else path.parent) / OUTDATED
+    return mark.read_text("utf-8", "replace") if mark.is_file() else None
+
+
 def current_results(path: Path) -> Results:
     """As `load_results`, but no pass that a later command for the same folder has outdated."""
-    results, mark = load_results(path), (path if path.is_dir() else path.parent) / OUTDATED
-    if results.verdict == "pass" and mark.is_file():
-        why = mark.read_text("utf-8", "replace")
+    results = load_results(path)
+    if results.verdict == "pass" and (why := outdating_mistake(path)) is not None:
         return Results("error", f"these results are older than a command that did not start: {why}")
     return results
 
@@ -243,5 +270,5 @@ def _flaws_of_a_pass(data: dict[str, Any], cases: tuple[Case, ...]) -> Iterator[
         yield "the run is incomplete"
     if any(case.is_bad for case in cases):
         yield "a case did not pass"
-    if all(case.status == "skip" for case in cases):
+    if all(case.status == "skip" for case in cases) and not data.get("shard"):
         yield "no case was judged"

@@ -6,13 +6,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mm_conformance.comparison.changes import Changes, compare, is_of_one_model
-from mm_conformance.comparison.results import Case, Results, load_results, results_from
+from mm_conformance.comparison.changes import Changes, compare, other_model
+from mm_conformance.comparison.narrowing import Narrowing, narrowed
+from mm_conformance.comparison.results import (
+    Case,
+    Results,
+    load_results,
+    outdating_mistake,
+    results_from,
+)
 from mm_conformance.diagnose.findings import assess
 from mm_conformance.errors import InputError
+from mm_conformance.own_files import is_own
 from mm_conformance.recording import FILE_NAME
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.several import folders_in
+from mm_conformance.recording.superseded import refuse_superseded
 from mm_conformance.reports.context import describe
 from mm_conformance.reports.joining import joined
 from mm_conformance.reports.results_json import results_json
@@ -29,9 +38,12 @@ class Comparison:
     lines: tuple[str, ...]
 
 
-def compare_runs(old: Path, new: Path, *, exact: bool = False) -> Comparison:
+def compare_runs(
+    old: Path, new: Path, flags: Narrowing, *, exact: bool = False, show_requests: bool = False
+) -> Comparison:
     """Each is a recording, its folder or a results.json. Raises if they cannot be compared."""
-    before, now = _read(old), _read(new)
+    before, now = narrowed([_read(old, show_requests), _read(new, show_requests)], flags)
+    _refuse_outdated(new)
     changes = compare(now, before)
     for path, run in ((old, before), (new, now)):
         for case in run.cases:
@@ -40,28 +52,63 @@ def compare_runs(old: Path, new: Path, *, exact: bool = False) -> Comparison:
         if not run.complete and not exact:
             why = [*run.problems, "it is incomplete"][0].rstrip(".")
             raise InputError(f"{path}: {why:.300}. Finish that run first.")
-    if not is_of_one_model(now, before):
-        raise InputError(f"{old} is of {before.model[0]}, and {new} of another model. Give one.")
+    if model := other_model(now, before):
+        raise InputError(f"{old} is of {model}, and {new} of another model. Give one.")
     if exact:
         return _exactly(changes, old, new)
-    if not any(a.status == "pass" or {a.status, b.status} <= _JUDGED for a, b in changes.alike):
-        raise InputError(f"{old} and {new} have judged no case in common. Run the same cases.")
-    is_redder = _WORST_LAST.index(now.verdict) > _WORST_LAST.index(before.verdict)
+    _refuse_missing_cases(changes, before, now, new)
+    # The verdicts are of the whole runs, so they say nothing of a part.
+    is_whole = flags == Narrowing()
+    is_redder = is_whole and _WORST_LAST.index(now.verdict) > _WORST_LAST.index(before.verdict)
     known = set(map(_kind_of, before.problems))
     sections = {
         "Newly failing": [f"{_name(c)}: {c.explanation}" for c in changes.newly_failing],
+        "Failing in another way": [
+            f"{_name(b)}: from {a.status} to {b.status}: {b.explanation}"
+            for a, b in changes.otherwise_failing
+        ],
         "The run as a whole": [text for text in now.problems if _kind_of(text) not in known],
-        "No longer judged": [f"{_name(case)}: {case.reason}" for case in changes.unjudged],
+        "No longer judged": [
+            f"{_name(case)}: {case.reason or 'accepted as ' + ', '.join(case.weaknesses)}"
+            for case in changes.unjudged
+        ],
         "The error has grown": changes.growth,
     }
     is_worse = is_redder or any(sections.values())
+    if not is_worse and not any({a.status, b.status} <= _JUDGED for a, b in changes.alike):
+        raise InputError(f"{old} and {new} have judged no case in common. Run the same cases.")
     sections |= {
         "Fixed": list(map(_name, changes.fixed)),
         "Still failing": list(map(_name, changes.still_failing)),
         "Slower, which does not count as worse": changes.slower,
+        "Cautions of the new run": now.cautions,
     }
     headline = f"{'Worse' if is_worse else 'No worse'} ({len(changes.alike)} compared)"
     return Comparison(is_worse, headline, tuple(_lines(sections | _circumstances(changes))))
+
+
+def _refuse_missing_cases(changes: Changes, before: Results, now: Results, new: Path) -> None:
+    """A case that was not run may be the one that has broken."""
+    if now.shard not in (None, before.shard):
+        raise InputError(f"{new} is only shard {now.shard}. Join all shards with `merge` first.")
+    if missing := changes.removed:
+        more = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise InputError(
+            f"{new} lacks {_name(missing[0])}{more}, which the old run has. Run the same cases, or "
+            "narrow both with --only, --exclude, --tag, --only-model or --target."
+        )
+
+
+def _refuse_outdated(path: Path) -> None:
+    """The last command for the run's folder must be the one that has left this run there."""
+    refuse_superseded(path)
+    if not path.is_dir() and path.name not in (FILE_NAME, "results.json"):
+        return
+    if (why := outdating_mistake(path)) is not None:
+        raise InputError(f"{path}: it is older than a command that did not start: {why}")
+    report = (path if path.is_dir() else path.parent) / "results.json"
+    if is_own(report) and not (last := load_results(report)).cases and last.problems:
+        raise InputError(f"{path}: the last command there gave no result: {last.problems[0]:.300}")
 
 
 def _exactly(changes: Changes, old: Path, new: Path) -> Comparison:
@@ -107,12 +154,13 @@ def _name(case: Case) -> str:
     return f"{case.id} on {case.target}"
 
 
-def _read(path: Path) -> Results:
+def _read(path: Path, show_requests: bool) -> Results:
     if path.suffix == ".json" or (path.is_dir() and not (path / FILE_NAME).exists()):
         return load_results(path)
     parts = {}
     for name, folder in (folders_in(path) or {"": path}).items():
         recording = Recording.open(folder)
+        recording.show_requests(show_requests)
         policy = recording.header.config.policy
         parts[name] = assess(recording, policy), describe(recording, policy)
     return results_from(json.loads(results_json(*parts.get("") or joined(parts))), path)

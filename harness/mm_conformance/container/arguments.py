@@ -39,7 +39,7 @@ def target_settings(arguments: Sequence[str], field: str) -> list[str | None]:
     if given := value_of(arguments, f"--{field}"):
         return [given]
     chosen = values_of(arguments, "--target")
-    targets = [t for c in _configs(arguments) for t in c.targets if not chosen or t.name in chosen]
+    targets = [t for c in _configs(arguments) for t in c.targets if not chosen or t.label in chosen]
     return [getattr(target, field) for target in targets] or [None]
 
 

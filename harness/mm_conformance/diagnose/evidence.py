@@ -9,6 +9,7 @@ from mm_conformance.diagnose.failing import Failing
 from mm_conformance.diagnose.probes import PROBES, observer
 from mm_conformance.diagnose.stages import WITH_MEDIA, coarse_stage, conforms, fails, fine_stage
 from mm_conformance.diagnose.symptoms import Located, group_of, stage_from_answer
+from mm_conformance.judge.privacy import told
 from mm_conformance.judge.subject import Subject
 from mm_conformance.judge.verdicts import Inquiry
 from mm_conformance.recording.entries import Diagnosed, Modules, Probe, Switched
@@ -54,10 +55,19 @@ class Evidence:
         found = (settings.sole_setting(failing, trials, group) for group in _groups(failing))
         return next(filter(None, found), None)
 
+    def _in_its_recorded_group(self, failing: Failing) -> Failing:
+        """A known failure may be newer than the run, which then probed the request in a group."""
+        alone = [p for p in self.of_type(Probe) if p.name == "alone" and p.scores]
+        if not failing.awaited or any(probe.group == failing.group for probe in alone):
+            return failing
+        kind = failing.group.removesuffix(failing.cohort)
+        for probe in alone:
+            if probe.group.partition(",")[0] == kind and failing.was_asked_in(probe):
+                return replace(failing, cohort=probe.group.removeprefix(kind))
+        return failing
+
     def conclusion(self, failing: Failing) -> Conclusion:
-        # A known failure may be newer than the run.
-        groups = {p.group for p in self.of_type(Probe)} | {m.group for m in self.of_type(Modules)}
-        failing = failing if groups & {*_groups(failing)} else replace(failing, awaited="")
+        failing = self._in_its_recorded_group(failing)
         found, setting = self.modules(failing), self.setting(failing)
         switch = settings.switches_of(self.subject.target, self.subject.info).get(setting or "")
         endings = {each.shard: each for each in self.of_type(Diagnosed)}.values()
@@ -65,7 +75,7 @@ class Evidence:
         inquiry = Inquiry(
             (
                 *self._steps(failing, found),
-                *dict.fromkeys(gap for ending in endings for gap in ending.gaps),
+                *dict.fromkeys(self._told(gap) for ending in endings for gap in ending.gaps),
                 *["Nothing beyond reading the answer: --diagnosis-seconds is 0."] * is_off,
             ),
             is_off or any(ending.is_out_of_time for ending in endings),
@@ -77,6 +87,11 @@ class Evidence:
         )
         wrong = modules.wrong_module(found)
         return Conclusion(self.place(failing), wrong.module if wrong else None, setting, inquiry)
+
+    def _told(self, gap: str) -> str:
+        """What follows a gap's colon may be an engine's own message."""
+        what, colon, why = gap.partition(": ")
+        return what + colon + told(why, self.subject.config, may_quote=bool(colon))
 
     def _probed(self, failing: Failing) -> Located | None:
         for group in failing.groups:
@@ -96,9 +111,11 @@ class Evidence:
         for name, kind in PROBES.items():
             outcomes = (observer(failing, probes, group)(name) for group in failing.groups[::-1])
             if outcome := next(filter(None, outcomes), None):
-                clear = f"it conforms, which rules out {kind.rules_out}"
+                what, clear = kind.what, f"it conforms, which rules out {kind.rules_out}"
+                if name == "text" and failing.kind == "text":
+                    what, clear = "another text", "it conforms, so the fault needs a certain prompt"
                 result = "it fails" if fails(outcome) else clear if conforms(outcome) else "unclear"
-                yield f"Tried {kind.what}: {result}."
+                yield f"Tried {what}: {result}."
         trials = [settings.of_one_request(self.of_type(Switched), g) for g in _groups(failing)]
         yield from dict.fromkeys(_switched(failing, next(filter(None, trials), [])))
 

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from mm_conformance.cases.model import Case, Request
+from mm_conformance.judge.attempts import answered_in, attempt_count
 from mm_conformance.judge.bias import common_bias
 from mm_conformance.judge.case import judgements
 from mm_conformance.judge.excuses import awaited_diagnosis
 from mm_conformance.judge.request import Judgement, Standard, judge_numbers, judge_request
 from mm_conformance.judge.subject import Subject
 from mm_conformance.judge.verdicts import CaseResult
-from mm_conformance.recording.entries import CaseEntry, Probe, Scores, Trial
+from mm_conformance.recording.entries import BEST, CaseEntry, Probe, Scores, Trial
 from mm_conformance.recording.file import Recording
 
 # An answer that is shorter than this tells little.
@@ -26,6 +29,9 @@ class Failing:
     attempt: int = 0
     awaited: str = ""
     """What its known failure says that the diagnosis will show."""
+    cohort: str = ""
+    """Ends the name of its group. A request with such a known failure is a group by itself, since
+    only evidence about that very request may excuse it."""
 
     @property
     def request(self) -> Request:
@@ -44,13 +50,13 @@ class Failing:
     def groups(self) -> list[str]:
         """That of the single requests of its kind, and then its own."""
         kinds = [self.kind, f"{self.kind} batch"][: 1 + self.case.is_batch]
-        return [kind + self.cohort for kind in kinds]
+        return [kinds[-1] + self.cohort] if self.awaited else kinds
 
-    @property
-    def cohort(self) -> str:
-        """Sets known failures apart: they are no evidence for other cases, nor those for them."""
-        flaws = ", not finite" * self.judgement.has("not-finite")
-        return self.awaited and f", known for {self.awaited}{flaws}"
+    def was_asked_in(self, probe: Probe) -> bool:
+        """Whether the probe put this very request, as the reference's first step shows."""
+        theirs, ours = probe.scores[0], self.judgement.scores
+        firsts = theirs.reference[0, BEST], ours.reference[0, BEST]
+        return theirs.prompt_ids == ours.prompt_ids and np.allclose(*firsts, rtol=0, atol=1e-4)
 
     def own_trials(self, entries: Sequence[CaseEntry], target: str) -> list[Trial]:
         answers = (None, None), (self.attempt, self.index)
@@ -74,15 +80,35 @@ class Failing:
 def failing_request(
     result: CaseResult, case: Case, entries: Sequence[CaseEntry], subject: Subject
 ) -> Failing | None:
-    """None if the noise check finds nothing, as when a stricter check has failed on rounding."""
+    """Return the result's request, or None if there is nothing to diagnose.
+
+    That is so if the noise check finds nothing, as when a stricter check has failed on rounding,
+    or if only the engine's first answer is wrong, which no probe could narrow down.
+    """
     subject = replace(subject, policy=replace(subject.policy, check="noise"))
     case = replace(case, check=None)
     judged = judgements(case, entries, subject, result.attempt)
-    if not judged or not judged[result.request].flaws:
+    if not judged or result.request >= len(judged) or not judged[result.request].flaws:
         return None
-    awaited = awaited_diagnosis(case.id, subject) or ""
+    if result.is_first and _conforms_later(result, case, entries, subject):
+        return None
+    judgement, awaited = judged[result.request], awaited_diagnosis(case.id, subject) or ""
+    flaws = ", not finite" if judgement.has("not-finite") else ""
+    cohort = awaited and f", request {result.request + 1} of {case.id}{flaws}"
     standard = subject.standard(case)
-    return Failing(case, result.request, judged[result.request], standard, result.attempt, awaited)
+    return Failing(case, result.request, judgement, standard, result.attempt, awaited, cohort)
+
+
+def _conforms_later(
+    result: CaseResult, case: Case, entries: Sequence[CaseEntry], subject: Subject
+) -> bool:
+    later = [
+        judgements(case, entries, subject, attempt) or []
+        for attempt in range(attempt_count(entries, result.target, subject.config.repeat))
+        if (answered := answered_in(entries, result.target, attempt)) and not answered.is_first
+    ]
+    own = [judged[result.request] for judged in later if result.request < len(judged)]
+    return bool(own) and not any(judgement.flaws for judgement in own)
 
 
 def most_biased(
@@ -94,7 +120,8 @@ def most_biased(
     bias = common_bias((noise for _, noise in noises), subject.policy.tolerance)
     if not bias or any(result.status == "fail" for result in results):
         return None
-    sharing = [(r, n) for r, n in noises if bias.kind in ("all", n.source.partition(":")[0])]
+    biased = set(bias.noises)
+    sharing = [(result, noise) for result, noise in noises if noise in biased]
     result, noise = max(sharing, key=lambda p: (p[1].steps >= FEW_STEPS, p[1].ratio))
     case = recording.case(result.id)
     judged = case and judgements(case, recording.entries_of(case.id), subject, result.attempt)

@@ -109,7 +109,7 @@ def _after(occasion: Occasion) -> Sequence[Query]:
     return [*occasion.earlier(), occasion.query]
 
 
-@_probe("text", "a request without media", "the language model on text", is_shared=True)
+@_probe("text", "a request without media", "a fault that any text shows", is_shared=True)
 def _text(occasion: Occasion) -> Sequence[Query]:
     return [text_control(occasion)]
 

@@ -40,7 +40,7 @@ def coarse_stage(failing: Failing, observe: Observe) -> Located | None:
     if decode := _decode(alone[0], "prefill", observe):
         return decode
     if failing.kind == "text":
-        return Located("language-model", "it fails without media, from its prefill on")
+        return Located("language-model", "it has no media, and fails alone from its prefill on")
     return WITH_MEDIA
 
 

@@ -14,6 +14,7 @@ from mm_conformance.protocol.query import Media, Message, Query
 
 _CLOCK = "strftime_now"
 _MARK = "\0"
+_WORDS = "Hi there"
 
 
 class Chat:
@@ -23,6 +24,7 @@ class Chat:
         self._owner = next((each for each in owners if getattr(each, "chat_template", None)), None)
         self._bare_placeholder = bare_placeholder
         self._takes_lists = functools.cache(self._try_a_list)
+        self._needs_a_string = functools.cache(self._try_a_role)
 
     @property
     def has_template(self) -> bool:
@@ -86,9 +88,8 @@ class Chat:
         as_lists = all(map(self._takes_lists, {"text", *(item.modality for item in media)}))
 
         def content(message: Message) -> Any:
-            # Templates that take lists still print a tool's result as it is.
             is_text = all(isinstance(part, str) for part in message.parts)
-            if as_lists and not (message.role == "tool" and is_text and self._has_role("tool")):
+            if as_lists and not (is_text and self._needs_a_string(message.role)):
                 parts = message.parts
                 return [
                     _words(p) if isinstance(p, str) else _slot(media[p].modality) for p in parts
@@ -99,7 +100,9 @@ class Chat:
 
         turns = [{"role": m.role, "content": content(m), **_details(m)} for m in query.messages]
         tools = {"tools": list(query.tools)} if query.tools else {}
-        return self._apply(turns, query.date, {**query.chat_template_kwargs, **tools})
+        ending = {"add_generation_prompt": query.add_generation_prompt}
+        ending |= {"continue_final_message": True} if query.continue_final_message else {}
+        return self._apply(turns, query.date, {**query.chat_template_kwargs, **tools, **ending})
 
     def _apply(
         self, turns: list[dict[str, Any]], date: str | None = None, more: Mapping[str, Any] = {}
@@ -108,20 +111,36 @@ class Chat:
         is_dated = date and self.dated_template
         clock = {"chat_template": _with_clock(self.dated_template, str(date))} if is_dated else {}
         apply = self._owner.apply_chat_template
-        return str(apply(turns, tokenize=False, add_generation_prompt=True, **clock, **more))
+        return str(apply(turns, tokenize=False, **{"add_generation_prompt": True, **clock, **more}))
+
+    def _try_a_role(self, role: str) -> bool:
+        """Whether a template that takes lists from the user takes only a string in this role."""
+        if role in ("user", "tool"):
+            # Templates that know tools print a result as it is.
+            return role == "tool" and self._has_role("tool")
+
+        def prints(content: Any) -> bool:
+            user, own = {"role": "user", "content": [_words("Go")]}, {"role": role}
+            turns = [user] * (role == "assistant") + [own | {"content": content}, user]
+            try:
+                return _has_the_words(self._apply(turns))
+            except Exception:
+                return False
+
+        return not prints([_words(_WORDS)]) and prints(_WORDS)
 
     def _try_a_list(self, modality: str) -> bool:
         """One that takes only strings raises, prints the list, or leaves out a part of it."""
 
         def rendered(*parts: dict[str, str]) -> str:
-            return self._apply([{"role": "user", "content": [*parts, _words("Hi there")]}])
+            return self._apply([{"role": "user", "content": [*parts, _words(_WORDS)]}])
 
         try:
             plain = rendered()
             is_shown = modality == "text" or rendered(_slot(modality)) != plain
         except Exception:
             return False
-        return is_shown and "Hi there" in plain and not re.search("type['\"]:", plain)
+        return is_shown and _has_the_words(plain)
 
     def _pieces(self, message: Message, media: Sequence[Media]) -> list[str]:
         bare = self._bare_placeholder
@@ -168,6 +187,11 @@ def _with_clock(template: str, date: str) -> str:
     directives = sorted(set(re.findall(r"%-?[A-Za-z]", template)))
     filled = "".join(f"|replace({d!r}, {moment.strftime(d)!r})" for d in directives)
     return f"{{% macro {_CLOCK}(format) %}}{{{{ format{filled} }}}}{{% endmacro %}}\n{template}"
+
+
+def _has_the_words(prompt: str) -> bool:
+    """Whether a trial's words were printed as text, and not as the list that held them."""
+    return _WORDS in prompt and not re.search("type['\"]:", prompt)
 
 
 def _words(text: str) -> dict[str, str]:

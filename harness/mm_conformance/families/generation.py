@@ -27,10 +27,20 @@ def in_batches(
     """In as few as the model's processor allows."""
     answers: dict[int, Answer] = {}
     shapes = [_batch_shape(query, prompter) for query in queries]
+    if len(queries) > 1 and _could_switch_rope(prompter, queries):
+        shapes = list(range(len(queries)))
     for shape in dict.fromkeys(shapes):
         rows = [row for row, other in enumerate(shapes) if other == shape]
         answers.update(zip(rows, answer([queries[row] for row in rows]), strict=True))
     return [answers[row] for row in range(len(queries))]
+
+
+def _could_switch_rope(prompter: Prompter, queries: Sequence[Query]) -> bool:
+    """transformers scales RoPE for a batch's longest row, which would change the other rows."""
+    if not prompter.rope_scaling:
+        return False
+    longest = max(prompter.encode([query])["input_ids"].shape[1] for query in queries)
+    return bool(longest + max(query.max_tokens for query in queries) > prompter.rope_scaling.switch)
 
 
 def _batch_shape(query: Query, prompter: Prompter) -> object:

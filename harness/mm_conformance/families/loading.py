@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 import transformers
 
 from mm_conformance.families.prompting import Prompter
+from mm_conformance.families.rope import forget_length, rotary_modules
 from mm_conformance.protocol.engine import Setup, SetupError
 
 _AUTO_CLASSES = (
@@ -75,6 +77,7 @@ def refuse_missing_weights(setup: Setup, report: dict[str, Any]) -> None:
 
 
 def auto_class(config: Any) -> Any:
+    _refuse_unless_it_generates(config)
     remote = getattr(config, "auto_map", None) or {}
     for name in _AUTO_CLASSES:
         kind = getattr(transformers, name, None)
@@ -82,7 +85,26 @@ def auto_class(config: Any) -> Any:
             return kind
     if "AutoModel" in remote:
         return transformers.AutoModel
-    raise SetupError(f"transformers cannot generate text with a {config.model_type} model.")
+    raise SetupError(
+        f"a {config.model_type} model does not generate text in transformers. Give one that does."
+    )
+
+
+def _refuse_unless_it_generates(config: Any) -> None:
+    """An embedder or a reranker may be of a family that has a generating class too."""
+
+    def generates(name: str) -> bool:
+        if re.search(r"For(\w*Classification|MaskedLM|Reward\w*|QuestionAnswering)$", name):
+            return False
+        kind = getattr(transformers, name, None) if name.endswith("Model") else None
+        return kind is None or bool(kind.can_generate())
+
+    names = getattr(config, "architectures", None)
+    if names and not any(map(generates, names)):
+        raise SetupError(
+            f"{config.name_or_path} is a {names[0]}, which does not generate text. Embedders, "
+            "rerankers and classifiers cannot be checked. Give a model that generates."
+        )
 
 
 def cache_keyword(model: Any) -> str:
@@ -90,7 +112,9 @@ def cache_keyword(model: Any) -> str:
 
 
 def forget_positions(model: Any) -> None:
-    """Qwen's models keep the last request's position offsets."""
+    """Drop what a model keeps of the last request: Qwen's position offsets, and RoPE's scale."""
+    for rotary in rotary_modules(model):
+        forget_length(rotary)
     for module in (model, getattr(model, "model", None)):
         if getattr(module, "rope_deltas", None) is not None:
             module.rope_deltas = None  # type: ignore[union-attr]

@@ -15,6 +15,7 @@ from mm_conformance.families import options as processor_options
 from mm_conformance.families.chat import Chat
 from mm_conformance.families.files import load_config, load_part, load_processor
 from mm_conformance.families.profiles import profile_of
+from mm_conformance.families.rope import RopeScaling, rope_scaling_of
 from mm_conformance.protocol.engine import Refusal, Setup, SetupError
 from mm_conformance.protocol.query import Media, Message, Query
 
@@ -96,7 +97,13 @@ class Prompter:
         return found
 
     @property
+    def rope_scaling(self) -> RopeScaling | None:
+        return rope_scaling_of(self.text_config)
+
+    @property
     def context_length(self) -> int | None:
+        if self.rope_scaling:
+            return self.rope_scaling.longest
         names = ("max_target_positions", "max_position_embeddings")
         return next(filter(None, (getattr(self.text_config, name, None) for name in names)), None)
 

@@ -21,6 +21,7 @@ def measure(setup: Setup, queries: Sequence[Query], sample: str) -> Sizes:
     slides = getattr(config, "use_sliding_window", True)
     names = ["attention_chunk_size", _ROPE_WINDOW, *["sliding_window"] * slides]
     windows = [rope.get(_ROPE_WINDOW), *(getattr(config, name, None) for name in names)]
+    windows += [prompter.rope_scaling.switch] if prompter.rope_scaling else []
     return Sizes(
         len(prompter.tokenizer.encode(sample, add_special_tokens=False)),
         tuple(_length(prompter, query) for query in queries),

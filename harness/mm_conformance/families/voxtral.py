@@ -40,7 +40,9 @@ class Processor:
             zip(own.tokenizer.all_special_tokens, own.tokenizer.all_special_ids, strict=True)
         )
 
-    def apply_chat_template(self, turns: list[dict[str, Any]], **_: Any) -> str:
+    def apply_chat_template(self, turns: list[dict[str, Any]], **more: Any) -> str:
+        ending = {"continue_final_message": True} if more.get("continue_final_message") else {}
+
         def filled(part: dict[str, str]) -> dict[str, str]:
             return self._sound(np.zeros(1600)) if part["type"] == "audio" else part
 
@@ -48,7 +50,7 @@ class Processor:
         for turn in (turn for turn in whole if turn["role"] != "user"):
             turn["content"] = "".join(part.get("text", "") for part in turn["content"])
         try:
-            text = self.tokenizer.apply_chat_template(whole, tokenize=False)
+            text = self.tokenizer.apply_chat_template(whole, tokenize=False, **ending)
         except Exception as error:
             raise Refusal(f"the model's tokenizer refuses these messages ({error})") from error
         return re.sub(f"(?:{re.escape(self.audio_token)})+", self.audio_token, text)

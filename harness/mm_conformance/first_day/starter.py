@@ -7,11 +7,18 @@ from pathlib import Path
 
 from mm_conformance.cases.discovery import bundled_root
 from mm_conformance.checkout.packages import BUILD_FILES
-from mm_conformance.config import CONFIG_FILE, DEFAULT_OUT
+from mm_conformance.config import CONFIG_FILE, DEFAULT_MODEL, DEFAULT_OUT
 from mm_conformance.errors import InputError
 from mm_conformance.github.workflow import starter_workflow
 
-_PICTURE = "assets/coffee.jpg"
+_EXAMPLES: dict[str, dict[str, str]] = {
+    "example": {
+        "prompt": "What is on the table? Describe it in detail.",
+        "asset": "assets/coffee.jpg",
+    },
+    "example-text": {"prompt": "Why is the sky blue? Explain it in detail."},
+    "example-audio": {"prompt": "What is said here?", "asset": "assets/weather-16k.wav"},
+}
 
 
 def starter_files(
@@ -28,17 +35,14 @@ def starter_files(
         "targets": [{"engine": engine, "device": device, "dtype": dtype}],
         "known_failures": [],
     }
-    case = {
-        "prompt": "What is on the table? Describe it in detail.",
-        "asset": _PICTURE,
-        "max_tokens": 32,
-    }
-    return {
-        CONFIG_FILE: f"{json.dumps(config, indent=2)}\n".encode(),
-        f"{cases}/example.json": f"{json.dumps(case, indent=2)}\n".encode(),
-        f"{cases}/{_PICTURE}": (bundled_root() / _PICTURE).read_bytes(),
-        ".github/workflows/conformance.yml": workflow.encode(),
-    }
+    files = {CONFIG_FILE: f"{json.dumps(config, indent=2)}\n".encode()}
+    # Nothing is downloaded to learn what another model takes. A run skips the cases that it lacks.
+    for name in ["example"] if model == DEFAULT_MODEL else _EXAMPLES:
+        case = {**_EXAMPLES[name], "max_tokens": 32}
+        files[f"{cases}/{name}.json"] = f"{json.dumps(case, indent=2)}\n".encode()
+        if asset := _EXAMPLES[name].get("asset"):
+            files[f"{cases}/{asset}"] = (bundled_root() / asset).read_bytes()
+    return files | {".github/workflows/conformance.yml": workflow.encode()}
 
 
 def write_new(folder: Path, files: dict[str, bytes]) -> Iterator[tuple[Path, bool]]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mm_conformance.cases.suite import all_tags, load_selection, matches, shard
+from mm_conformance.cases.suite import all_tags, load_selection, matches, share_of
 from mm_conformance.config import Config
 from mm_conformance.errors import InputError
 from mm_conformance.judge.notes import asset_notes, excluded_note
@@ -27,8 +27,8 @@ def validation(config: Config, *, names_cases: bool) -> Iterator[str]:
     is_capped = not config.sample and not config.shard
     listed = replace(config, sample=_MOST_LISTED) if is_capped else config
     selection = load_selection(listed, checks_every_line=True)
-    cases, more = shard(selection.cases, config.shard), selection.unsampled * is_capped
-    width = max(len(case.id) for case in cases)
+    cases, more = share_of(selection.cases, config), selection.unsampled * is_capped
+    width = max((len(case.id) for case in cases), default=0)
     for case in cases:
         requests = _counted(len(case.requests), "request")
         yield f"{case.id:<{width}}  {requests:<12}  {', '.join(all_tags(case))}"

@@ -8,6 +8,7 @@ from mm_conformance.judge.verdicts import Flaw
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.reference import KEPT_IDS
 from mm_conformance.recording.entries import BEST, CHOSEN, END, Scores
+from mm_conformance.recording.masking import unmasked
 
 
 def first_other_token(answer: Answer, scores: Scores) -> int | None:
@@ -26,7 +27,8 @@ def token_flaws(answer: Answer, scores: Scores, stopped_unseen: bool) -> Iterato
 
 
 def text_flaws(answer: Answer, scores: Scores, stopped_unseen: bool) -> Iterator[Flaw]:
-    if scores.reference_text != scores.text:
+    theirs = unmasked(scores.reference_text, scores.exact_reference_text)
+    if theirs != unmasked(scores.text, scores.exact_text):
         yield from token_flaws(answer, scores, stopped_unseen)
 
 

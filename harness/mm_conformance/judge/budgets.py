@@ -1,9 +1,10 @@
 """A case's times, and the budgets for them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mm_conformance.judge.structure import first_token_seconds
-from mm_conformance.judge.verdicts import Timing
+from mm_conformance.judge.verdicts import CaseResult, Flaw, Timing
 from mm_conformance.policy import Policy
 from mm_conformance.recording.entries import Answered
 
@@ -17,7 +18,27 @@ def timing_of(answered: Answered) -> Timing:
     return Timing(answered.seconds, slowest, speed)
 
 
-def over_budget(timing: Timing, policy: Policy) -> Iterator[str]:
+def held_to_budget(attempt: CaseResult, policy: Policy) -> CaseResult:
+    """Fail an attempt that was too slow. A known failure excuses its answer, and not its time."""
+    if attempt.timing is None or attempt.status == "fail":
+        return attempt
+    for text in _over_budget(attempt.timing, policy):
+        known = ". A known failure excuses no time" if attempt.status == "xfail" else ""
+        return replace(
+            attempt,
+            status="fail",
+            flaw=Flaw("budget", text),
+            figure=None,
+            reason=text + known,
+            trouble="the target is too slow",
+        )
+    if policy.max_first_token and attempt.timing.first_token_seconds is None:
+        reason = "the engine gives no true time for its first token. Drop that budget."
+        return replace(attempt, status="error", reason=reason)
+    return attempt
+
+
+def _over_budget(timing: Timing, policy: Policy) -> Iterator[str]:
     if policy.max_latency and not timing.seconds <= policy.max_latency:
         yield f"it took {timing.seconds:.3g} s, over the budget of {policy.max_latency:g} s"
     first, speed = timing.first_token_seconds, timing.tokens_per_second or 0

@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
 from mm_conformance.cases.model import Case, Request
 from mm_conformance.cases.suite import all_tags
 from mm_conformance.codec import digest
-from mm_conformance.config import SELF_REFERENCE, Target
-from mm_conformance.judge import agreement, noise, structure
-from mm_conformance.judge.budgets import over_budget, timing_of
+from mm_conformance.config import SELF_REFERENCE, Config, Target
+from mm_conformance.judge import itself
+from mm_conformance.judge.attempts import answered_in, attempt_count, failure_of, latest
+from mm_conformance.judge.budgets import held_to_budget, timing_of
 from mm_conformance.judge.excuses import Diagnose, excused, unless_expected_to_fail
 from mm_conformance.judge.parity import sums_of
+from mm_conformance.judge.privacy import is_private, shown_log, told
 from mm_conformance.judge.request import (
     Judgement,
     depends_on_media,
@@ -28,8 +29,6 @@ from mm_conformance.policy import WEAKNESSES, Policy
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS
 from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording.entries import Answered, CaseEntry, Failure, Rescored
-
-E = TypeVar("E", Answered, Rescored, Failure)
 
 _DIGITS, _PROMPT_END = 16, 200
 _WORST_FIRST = ("fail", "error", "xfail", "pass", "skip")
@@ -51,29 +50,19 @@ def skip_reason(case: Case, target: Target, facts: ModelFacts | None) -> str | N
     return case.unfit or None
 
 
-def latest(entries: Sequence[CaseEntry], kind: type[E], target: str, attempt: int) -> E | None:
-    found = (e for e in reversed(entries) if isinstance(e, kind))
-    return next((e for e in found if (e.target, e.attempt) == (target, attempt)), None)
-
-
-def failure_of(
-    side: str, entries: Sequence[CaseEntry], target: str, attempt: int
-) -> Failure | None:
-    of_side = [entry for entry in entries if isinstance(entry, Failure) and entry.side == side]
-    return latest(of_side, Failure, target, attempt)
-
-
 def judgements(
     case: Case, entries: Sequence[CaseEntry], subject: Subject, attempt: int
 ) -> list[Judgement] | None:
-    """Of each request, or None if the recording lacks a part of the attempt."""
-    answered = latest(entries, Answered, subject.target.label, attempt)
+    """Judge each answer of an attempt. Return None if the recording lacks a part of it."""
+    answered = answered_in(entries, subject.target.label, attempt)
     rescored = latest(entries, Rescored, subject.target.label, attempt)
     if not answered or not rescored or not subject.facts:
         return None
-    if not len(case.requests) == len(answered.answers) == len(rescored.readings):
+    is_cut_short = failure_of("target", entries, subject.target.label, attempt) is not None
+    requests = case.requests[: len(answered.answers) if is_cut_short else None]
+    if not len(requests) == len(answered.answers) == len(rescored.readings):
         return None
-    rows = list(zip(case.requests, answered.answers, rescored.readings, strict=True))
+    rows = list(zip(requests, answered.answers, rescored.readings, strict=True))
     if not all(readings and all(s.fits(answer) for s in readings) for _, answer, readings in rows):
         return None
     standard = subject.standard(case)
@@ -90,18 +79,21 @@ def judge_case(
     diagnose: Diagnose = lambda result: result,
 ) -> CaseResult:
     """The worst attempt counts, so that no retry turns red into green."""
-    attempts = [excused(each, subject, diagnose) for each in judge_attempts(case, entries, subject)]
-    result = min(attempts, key=lambda each: _WORST_FIRST.index(each.status))
-    result = replace(result, finished=all(each.finished for each in attempts))
-    for other in attempts:
-        if other.target_failed and not result.target_failed:
-            reason = f"{result.reason.rstrip('.')}. In attempt {other.attempt + 1}, {other.reason}"
-            result = replace(result, reason=reason, log_tail=other.log_tail)
-            break
-    answered = [e for e in entries if isinstance(e, Answered) and e.target == result.target]
+    attempts = [
+        held_to_budget(excused(each, subject, diagnose), subject.policy)
+        for each in judge_attempts(case, entries, subject)
+    ]
+    result = _worst_of(attempts)
+    answered = [
+        entry
+        for entry in entries
+        if isinstance(entry, Answered)
+        and entry.target == result.target
+        and entry.attempt < subject.config.repeat
+    ]
     result = replace(result, digest=case.digest()[:_DIGITS], answers=_digest_of(answered))
     if case.line and result.finished and result.status in ("fail", "error"):
-        result = replace(result, reason=f"line {case.line}: {result.reason}")
+        result = replace(result, reason=f"{case.file}: line {case.line}: {result.reason}")
     if len(answered) > 1 and result.status != "skip":
         same = all(_same_answers(answered[0], other) for other in answered[1:])
         result = replace(result, deterministic=same)
@@ -114,55 +106,108 @@ def judge_case(
 
 
 def judge_attempts(case: Case, entries: Sequence[CaseEntry], subject: Subject) -> list[CaseResult]:
-    """With nothing excused."""
+    """Judge each attempt, with no excuse and no budget.
+
+    An attempt in which the target answered and then failed has a result for each of the two.
+    """
     label = subject.target.label
-    blank = CaseResult(case.id, label, "error", file=case.file, tags=tuple(all_tags(case)))
+    blank = CaseResult(
+        case.id,
+        label,
+        "error",
+        file=case.file,
+        tags=tuple(all_tags(case)),
+        line=case.line,
+        left_out=case.left_out,
+        is_private=is_private(case, subject.config),
+    )
     return [
-        _judge_attempt(replace(blank, attempt=attempt), case, entries, subject)
-        for attempt in range(max(1, subject.config.repeat))
+        result
+        for attempt in range(attempt_count(entries, label, subject.config.repeat))
+        for result in _judge_attempt(replace(blank, attempt=attempt), case, entries, subject)
     ]
+
+
+def _worst_of(attempts: Sequence[CaseResult]) -> CaseResult:
+    result = min(attempts, key=lambda each: _WORST_FIRST.index(each.status))
+    result = replace(
+        result,
+        finished=all(each.finished for each in attempts),
+        timing=result.timing or next((each.timing for each in attempts if each.timing), None),
+    )
+    later = {each.status for each in attempts if not each.is_first}
+    if result.status == "fail" and result.is_first and later == {"pass"}:
+        reason = f"in the first answer after loading, {result.reason}. Asked again, it conforms"
+        return replace(result, reason=reason, trouble="the first answer after loading is wrong")
+    for other in attempts:
+        if other.target_failed and not result.target_failed:
+            when = "Then" if other.attempt == result.attempt else f"In attempt {other.attempt + 1},"
+            reason = f"{result.reason.rstrip('.')}. {when} {other.reason}"
+            return replace(result, reason=reason, log_tail=other.log_tail, withheld=other.withheld)
+    return result
 
 
 def _judge_attempt(
     blank: CaseResult, case: Case, entries: Sequence[CaseEntry], subject: Subject
-) -> CaseResult:
+) -> list[CaseResult]:
     failure = failure_of("target", entries, blank.target, blank.attempt)
+    answered = answered_in(entries, blank.target, blank.attempt)
     if reason := skip_reason(case, subject.target, subject.facts):
-        return _skipped(blank, reason, case, failure, subject)
-    answered = latest(entries, Answered, blank.target, blank.attempt)
-    timed = replace(blank, timing=timing_of(answered)) if answered else blank
-    if answered and len(case.requests) > 1 and not case.sequential:
-        told = [answer.batched for answer in answered.answers if answer.batched is not None]
-        timed = replace(timed, batched=any(told) if told else None)
-    if answered and (told := [a.preempted for a in answered.answers if a.preempted is not None]):
-        timed = replace(timed, preempted=any(told))
-    if answered and subject.config.reference == SELF_REFERENCE:
-        return _against_itself(timed, case, answered, subject)
-    if judged := judgements(case, entries, subject, blank.attempt):
-        return _against_reference(timed, case, judged, subject)
+        # No reference can score these answers, but each must still make sense by itself.
+        for index, flaw in itself.own_flaws(case, answered) if answered else ():
+            if flaw.kind != "stop":
+                return [_failed(replace(blank, request=index), case, flaw)]
+        return [_skipped(blank, reason, case, failure, subject)]
+    judged = _judge_answers(blank, case, answered, entries, subject) if answered else None
+    after = [_after_failure(blank, failure, subject.config)] if failure else []
+    if judged:
+        return [judged, *after]
     if references := failure_of("reference", entries, blank.target, blank.attempt):
-        result = _after_failure(blank, references)
+        result = _after_failure(blank, references, subject.config)
         if failure and failure.kind in ("crash", "timeout"):
-            reason = (
-                f"{result.reason.rstrip('.')}. Before that, {_after_failure(blank, failure).reason}"
-            )
-            return replace(result, reason=reason, log_tail=failure.log_tail)
-        return result
-    if failure:
-        return _after_failure(blank, failure)
-    trouble = "the recorded answer is not scored yet" if answered else ""
-    return replace(
-        blank, reason="not scored" if answered else "not run", trouble=trouble, finished=False
-    )
+            reason = f"{result.reason.rstrip('.')}. Before that, {after[0].reason}"
+            withheld = "\n".join(filter(None, (result.withheld, after[0].withheld)))
+            return [replace(result, reason=reason, log_tail=after[0].log_tail, withheld=withheld)]
+        return [result]
+    if answered:
+        trouble = "the recorded answer is not scored yet"
+        return [*after, replace(blank, reason="not scored", trouble=trouble, finished=False)]
+    return after or [replace(blank, reason="not run", finished=False)]
 
 
-def _after_failure(blank: CaseResult, failure: Failure) -> CaseResult:
+def _judge_answers(
+    blank: CaseResult,
+    case: Case,
+    answered: Answered,
+    entries: Sequence[CaseEntry],
+    subject: Subject,
+) -> CaseResult | None:
+    """Return None if the reference has not scored them."""
+    is_whole = not failure_of("target", entries, blank.target, blank.attempt)
+    timing = timing_of(answered) if is_whole and not answered.is_first else None
+    result = replace(blank, timing=timing, is_first=answered.is_first)
+    if case.is_batch:
+        said = [answer.batched for answer in answered.answers if answer.batched is not None]
+        result = replace(result, batched=any(said) if said else None)
+    if said := [a.preempted for a in answered.answers if a.preempted is not None]:
+        result = replace(result, preempted=any(said))
+    if any(answer.exact_text for answer in answered.answers):
+        result = replace(result, is_private=True)
+    if subject.config.reference == SELF_REFERENCE:
+        return _against_itself(result, case, answered, subject, is_whole=is_whole)
+    judged = judgements(case, entries, subject, blank.attempt)
+    return _against_reference(result, case, judged, subject) if judged else None
+
+
+def _after_failure(blank: CaseResult, failure: Failure, config: Config) -> CaseResult:
     trouble = f"the {failure.side} {_VERBS.get(failure.kind, 'crashed')}"
+    whole = f"{failure.message}\n{failure.log_tail}".strip()
     return replace(
         blank,
-        reason=f"{trouble}: {failure.message}",
+        reason=f"{trouble}: {told(failure.message, config, may_quote=failure.may_quote)}",
         trouble=trouble.removesuffix(" it") + " a request" * trouble.endswith(" it"),
-        log_tail=failure.log_tail,
+        log_tail=shown_log(failure.log_tail, config),
+        withheld=whole if config.is_private else "",
         bad_input=failure.kind == "input",
         target_failed=failure.side == "target",
     )
@@ -173,15 +218,15 @@ def _skipped(
 ) -> CaseResult:
     """A skip hides no crash, and no speech that was taken for a video."""
     if failure and failure.kind in ("crash", "timeout"):
-        crashed = _after_failure(blank, failure)
+        crashed = _after_failure(blank, failure, subject.config)
         hint = f"Since {reason}, it should refuse; --lacks keeps such cases from it."
         return replace(crashed, reason=f"{crashed.reason.rstrip('.')}. {hint}")
     heard = subject.facts.modalities if subject.facts else ()
     if "audio" in heard and "video" not in (*heard, *subject.target.lacks):
         for asset in (asset for asset in case.assets if asset.unheard_sound):
             reason = (
-                f"the model takes audio but no video, and {asset.name} has both. Give the asset "
-                '"track": "audio" to test its audio, or "track": "video" to skip it here.'
+                f"the model takes audio but no video, and {case.name_of(asset)} has both. Give "
+                'the asset "track": "audio" to test its audio, or "track": "video" to skip it here.'
             )
             return replace(blank, reason=reason, bad_input=True)
     return replace(blank, status="skip", reason=reason)
@@ -203,10 +248,16 @@ def _against_reference(
         failing_requests=tuple(failing),
         text=judged[index].scores.text,
         reference_text=judged[index].scores.reference_text,
+        is_private=result.is_private or any(j.scores.exact_text for j in judged),
         depends_on_media=any(dependence) if dependence else None,
         noise=tuple(
-            Noise(judgement.error, judgement.floor, len(judgement.steps), _source(request))
-            for request, judgement in zip(case.requests, judged, strict=True)
+            Noise(
+                *(judgement.error, judgement.floor, len(judgement.steps), _source(request)),
+                prompt=digest(request.messages)[:_DIGITS],
+                tolerance=case.tolerance or 1,
+                is_resampled=judgement.scores.second_input,
+            )
+            for request, judgement in zip(case.requests, judged, strict=False)
             if judgement.answer.top_k >= FEWEST_LOGPROBS
             and np.isfinite(judgement.error)
             and standard.policy.check == "noise"
@@ -230,50 +281,30 @@ def _against_reference(
         return replace(result, reason=_SWAMPED, trouble="the twin is as far off as the target")
     if any(judgement.broken_reference for judgement in judged):
         return replace(result, reason="the reference's own logprobs are not finite")
-    return _unless_slow_or_weak(result, subject.policy)
+    return _unless_weak(result, subject.policy)
 
 
 def _against_itself(
-    result: CaseResult, case: Case, answered: Answered, subject: Subject
+    result: CaseResult, case: Case, answered: Answered, subject: Subject, *, is_whole: bool
 ) -> CaseResult:
-    if not len(case.requests) == len(answered.answers) == len(answered.on_raw_media):
+    if is_whole and not len(case.requests) == len(answered.answers) == len(answered.on_raw_media):
         reason = 'it sends no embeddings, so --reference self has nothing to compare. Add "send".'
         return replace(result, reason=reason, bad_input=True)
-    k = case.top_k or subject.policy.top_k
-    bound = noise.floor_bound(subject.precision) * subject.policy.tolerance * (case.tolerance or 1)
-    rows = zip(case.requests, answered.answers, answered.on_raw_media, strict=True)
-    for index, (request, answer, raw) in enumerate(rows):
-        for flaw in (
-            *structure.answer_flaws(answer, request.max_tokens, request.ignore_eos, None),
-            *structure.answer_flaws(raw, request.max_tokens, request.ignore_eos, None),
-            *agreement.self_flaws(answer, raw, k, bound),
-        ):
-            return _failed(replace(result, request=index), case, flaw)
+    for index, flaw in itself.flaws_against_itself(case, answered, subject):
+        return _failed(replace(result, request=index), case, flaw)
     if any(answer.top_k < FEWEST_LOGPROBS for answer in answered.answers + answered.on_raw_media):
         result = replace(result, weaknesses=("tokens-only",))
-    return _unless_slow_or_weak(result, subject.policy)
+    result = replace(result, depends_on_media=itself.depends_on_media(case, answered, subject))
+    return _unless_weak(result, subject.policy)
 
 
 def _failed(result: CaseResult, case: Case, flaw: Flaw) -> CaseResult:
     place = f"request {result.request + 1} of {len(case.requests)}: " * (len(case.requests) > 1)
-    return replace(result, status="fail", flaw=flaw, figure=flaw.figure, reason=place + flaw.text)
+    text = (flaw.without_quotes if result.is_private else None) or flaw.text
+    return replace(result, status="fail", flaw=flaw, figure=flaw.figure, reason=place + text)
 
 
-def _unless_slow_or_weak(result: CaseResult, policy: Policy) -> CaseResult:
-    assert result.timing is not None
-    for text in over_budget(result.timing, policy):
-        return replace(
-            result,
-            status="fail",
-            flaw=Flaw("budget", text),
-            figure=None,
-            reason=text,
-            trouble="the target is too slow",
-        )
-    if policy.max_first_token and result.timing.first_token_seconds is None:
-        return replace(
-            result, reason="the engine gives no true time for its first token. Drop that budget."
-        )
+def _unless_weak(result: CaseResult, policy: Policy) -> CaseResult:
     for name in result.weaknesses:
         # A healthy engine has a few such answers, so `whole.py` weighs them against all.
         if name not in (*policy.accept, "all-spikes"):

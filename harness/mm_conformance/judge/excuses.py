@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from mm_conformance.cases.suite import matches
+from mm_conformance.cases.suite import matches, names
 from mm_conformance.judge.subject import Subject
 from mm_conformance.judge.verdicts import CaseResult
 from mm_conformance.policy import KnownFailure
@@ -29,7 +29,7 @@ def applies(known: KnownFailure, subject: Subject) -> bool:
 
 def entries_for(case_id: str, subject: Subject) -> list[KnownFailure]:
     known = subject.policy.known_failures
-    return [entry for entry in known if matches(case_id, entry.case) and applies(entry, subject)]
+    return [e for e in known if names(e.case, case_id, subject.suite) and applies(e, subject)]
 
 
 def excuses_a_crash(case_id: str, subject: Subject) -> bool:
@@ -60,7 +60,7 @@ def excused(attempt: CaseResult, subject: Subject, diagnose: Diagnose) -> CaseRe
     other = shown[covering.index(None)]
     found = KnownFailure("", "", stage=other.stage, cause=other.cause).diagnosis
     which = f" for request {other.request + 1}" * (other.request != attempt.request)
-    remedy = "" if found else " Give it time with --diagnosis-seconds, or widen the entry."
+    remedy = "" if found else " Run it with enough --diagnosis-seconds, or widen the entry."
     reason = (
         f"{attempt.reason}. Its known failure has {awaited_diagnosis(attempt.id, subject)}, and "
         f"the diagnosis shows {found or 'none'}{which}.{remedy}"
@@ -88,7 +88,7 @@ def _as_known(attempt: CaseResult, entry: KnownFailure) -> CaseResult:
 
 def _with_near_miss(attempt: CaseResult, subject: Subject) -> CaseResult:
     """Says so where an entry names a failing case, and is for something else."""
-    near = [e for e in subject.policy.known_failures if matches(attempt.id, e.case)]
+    near = [e for e in subject.policy.known_failures if names(e.case, attempt.id, subject.suite)]
     if attempt.status != "fail" or not near:
         return attempt
     scope = {name: getattr(near[0], name) for name in ("engine", "device", "model", "dtype")}

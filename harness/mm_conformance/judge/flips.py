@@ -78,7 +78,7 @@ def allowing_for(flips: Flips, steps: Steps, bound: float, *, is_strict: bool = 
     least = np.minimum(flips.levels, bound)
     level = max(usual, float(np.median(least)))
     floor = np.clip(steps.floor, least, 3 * level)
-    size = np.max([steps.error, steps.gap / 2, steps.omitted / 2], axis=0)
+    size = np.max([steps.error, steps.gap / 2, steps.omitted / 2, steps.sparse_error], axis=0)
     # What is left of other flips reaches routers that rounding alone does not.
     reach = 2 * max(1, np.median(steps.error) / usual) if steps.error.any() else np.inf
     may_spike = (np.array(flips.nearest[:-1]) < reach) & (size <= _SPIKE * flips.spike)
@@ -90,4 +90,4 @@ def allowing_for(flips: Flips, steps: Steps, bound: float, *, is_strict: bool = 
     return replace(steps, floor=floor, **cut)
 
 
-_CUT = "error", "uncentred", "gap", "omitted"
+_CUT = "error", "uncentred", "gap", "omitted", "sparse_error"

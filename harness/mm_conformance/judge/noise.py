@@ -21,6 +21,10 @@ _WHOLE_ANSWER, _SHORT_ANSWER = 1.7, 10.0
 _ONE_STEP = 6.5
 _UNCENTRED = 2.0
 _CHOICE = 10.0
+_FEW_LOGPROBS = 2.0
+# Rounding hardly moves the logprob of a token that is nearly certain, but an engine may round the
+# logprob itself.
+_LEAST_SENSITIVITY = 0.5
 
 Vector = NDArray[np.float64]
 
@@ -40,6 +44,8 @@ class Steps:
     """How far a token that the target leaves out should lie above the last that it lists."""
     past_end: NDArray[np.bool_]
     """Whether an end token came before, as under `ignore_eos`."""
+    sparse_error: Vector
+    """Where there are too few logprobs for `error`: the least error that accounts for theirs."""
 
     @staticmethod
     def joined(parts: Sequence["Steps"]) -> "Steps":
@@ -79,7 +85,9 @@ def measure(
         noise = np.zeros((count, 1)) if twin is None else (twin[:count] - reference)[:, columns]
         gap = reference.max(axis=1) - reference[:, CHOSEN]
         if not has_logprobs:
-            return Steps(zeros, noise.std(axis=1), zeros, _rms_by_row(noise), gap, zeros, past_end)
+            sparse = _sparse_error(answer, reference, twin) if answer.top_k else zeros
+            floors = noise.std(axis=1), zeros, _rms_by_row(noise)
+            return Steps(zeros, *floors, gap, zeros, past_end, sparse)
         difference = answer.top_logprobs - reference[:, TOP]
         listed = (ids[:, BEST, None] == ids[:, None, TOP]).any(axis=2)
         likeliest_absent = np.where(listed, -np.inf, reference[:, BEST]).max(axis=1)
@@ -91,7 +99,22 @@ def measure(
             gap=gap,
             omitted=np.maximum(0, likeliest_absent - reference[:, TOP].min(axis=1)),
             past_end=past_end,
+            sparse_error=zeros,
         )
+
+
+def _sparse_error(answer: Answer, reference: Vector, twin: Vector | None) -> Vector:
+    """Turn the error of one to four logprobs a step into the logits' noise that it implies.
+
+    If each logit has noise of size s, a logprob has s * sqrt(1 - 2p + the sum of all p squared).
+    What the twin is off by at the same token is allowed for as well.
+    """
+    listed = reference[:, TOP]
+    squares = np.exp(2 * reference[:, BEST]).sum(axis=1, keepdims=True)
+    sensitivity = np.sqrt(np.maximum(1 - 2 * np.exp(listed) + squares, _LEAST_SENSITIVITY**2))
+    allowed = 0 if twin is None else np.abs(twin[: len(listed), TOP] - listed)
+    excess = np.abs(answer.top_logprobs - listed) - np.nan_to_num(allowed, posinf=0)
+    return _rms_by_row(np.maximum(excess, 0) / sensitivity)
 
 
 def rms(values: Vector) -> float:
@@ -155,7 +178,12 @@ def noise_flaws(steps: Steps, bound: float, tolerance: float = 1.0) -> Iterator[
         step = _first(steps.uncentred > raw_limit * raw_floor, 0)
         text = "the logprobs are off together, by"
         yield _flaw("offset", text, step, rms(steps.uncentred) / raw_floor, raw_limit)
+    sparse, few = rms(steps.sparse_error), "its few logprobs are off by"
+    if not sparse <= _FEW_LOGPROBS * limit * floor:
+        step = int(np.argmax(steps.sparse_error))
+        yield _flaw("error", few, step, sparse / floor, _FEW_LOGPROBS * limit)
     for kind, values, what in (
+        ("step", steps.sparse_error, "gives a logprob that is off,"),
         ("choice", steps.gap, "chose a token that lies below the reference's best"),
         ("omission", steps.omitted, "leaves out a token that the reference ranks higher"),
     ):

@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from mm_conformance.cases.model import Case
 from mm_conformance.config import SELF_REFERENCE
+from mm_conformance.judge.attempts import answered_in
+from mm_conformance.judge.bias import common_bias, unproven_bias
+from mm_conformance.judge.privacy import told
 from mm_conformance.judge.structure import first_token_seconds
 from mm_conformance.judge.subject import Subject
 from mm_conformance.judge.verdicts import CaseResult
@@ -23,7 +26,7 @@ def excluded_note(ids: Sequence[str]) -> Iterator[str]:
 
 
 def asset_notes(case: Case) -> Iterator[str]:
-    return (f"{asset.name}: {note}." for asset in case.assets for note in asset.notes)
+    return (f"{case.name_of(asset)}: {note}." for asset in case.assets for note in asset.notes)
 
 
 def run_notes(recording: Recording) -> Iterator[str]:
@@ -47,19 +50,24 @@ def run_notes(recording: Recording) -> Iterator[str]:
         yield f"Both sides were cut to {config.layers} layers."
     for crash in recording.of_type(Crash):
         if crash.during == "shutting down":
-            yield f"{crash.target} crashed after its last answer: {crash.message}."
+            message = told(crash.message, config, may_quote=crash.may_quote)
+            yield f"{crash.target} crashed after its last answer: {message}."
 
 
 def case_notes(case: Case, entries: Sequence[CaseEntry], subject: Subject) -> Iterator[str]:
     yield from asset_notes(case)
     if subject.facts and {"audio", "video"} <= set(subject.facts.modalities):
         for asset in (asset for asset in case.assets if asset.unheard_sound):
-            yield f'{asset.name}: its audio is left out. Add it as an asset with "track": "audio".'
+            yield (
+                f"{case.name_of(asset)}: its audio is left out. Add it as an asset with "
+                '"track": "audio".'
+            )
     if subject.facts and (template := subject.facts.chat_template):
         for request in case.requests:
             for name in [*request.chat_template_kwargs, *["tools"] * bool(request.tools)]:
                 if not re.search(rf"\b{re.escape(name)}\b", template):
                     yield f"The model's chat template does not read {name}, so that is not tested."
+    yield from _end_token_notes(case, entries, subject)
     label, given = subject.target.label, None
     for entry in (e for e in entries if isinstance(e, Answered | Rescored) and e.target == label):
         if isinstance(entry, Answered):
@@ -70,6 +78,21 @@ def case_notes(case: Case, entries: Sequence[CaseEntry], subject: Subject) -> It
         for dates in ({scores.date for scores in readings} for readings in entry.readings):
             if given not in dates and None not in dates and dates:
                 yield f"{label} read its own clock, and was judged with its date, {dates.pop()}."
+
+
+def _end_token_notes(case: Case, entries: Sequence[CaseEntry], subject: Subject) -> Iterator[str]:
+    """transformers stops only where the generation config says, so going on is no fault."""
+    answered, facts = answered_in(entries, subject.target.label, 0), subject.facts
+    if not answered or not facts:
+        return
+    omitted = {*facts.optional_end_ids} - {*facts.end_ids}
+    for request, answer in zip(case.requests, answered.answers, strict=False):
+        if not request.ignore_eos and (passed := omitted.intersection(answer.tokens[:-1])):
+            yield (
+                f"{subject.target.label} goes on past the tokenizer's end token, {min(passed)}, "
+                "which the model's generation_config.json omits. Its users will get answers that "
+                "do not end. Add that id to eos_token_id there."
+            )
 
 
 def target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[str]:
@@ -92,19 +115,32 @@ def target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[st
     if apart := [result.id for result in results if result.batched is False]:
         yield (
             f"On {label}, no two requests of these shared a batch, so they prove nothing about "
-            f"batching: {_some(apart)}."
+            f"batching: {some(apart)}."
+        )
+    noises = [noise for r in results if r.status == "pass" for noise in r.noise]
+    tolerance = subject.policy.tolerance
+    if (bias := unproven_bias(noises, tolerance)) and not common_bias(noises, tolerance):
+        yield (
+            f"{label}'s passing requests average {bias.mean:.2f} times the noise floor, and "
+            f"{bias.requests} distinct ones are too few to tell a common bias (limit "
+            f"{bias.limit:.2f}) from chance. Add requests, on other media too."
+        )
+    if subject.facts and subject.facts.rope_switch and subject.info and subject.info.may_fix_rope:
+        yield (
+            f"This model scales RoPE by the sequence's length. {label} may fix that scale for its "
+            "whole context instead, so either way was accepted."
         )
     yield from _routing_notes(subject, results)
     yield from _pressure_notes(label, results)
     if idle := [r.id for r in results if r.depends_on_media is False and r.status == "pass"]:
         yield (
             f"On {label}, these would pass with blank media too, so they prove nothing about "
-            f"it: {_some(idle)}."
+            f"it: {some(idle)}."
         )
     if unsteady := [result.id for result in results if result.deterministic is False]:
-        yield f"{label} is not deterministic. Its attempts differ on {_some(unsteady)}."
+        yield f"{label} is not deterministic. Its attempts differ on {some(unsteady)}."
     if spiked := [r.id for r in results if r.spiked_requests and r.status == "pass"]:
-        yield f"On {label}, these prove little, being short and mostly spikes: {_some(spiked)}."
+        yield f"On {label}, these prove little, being short and mostly spikes: {some(spiked)}."
     accepted = Counter(name for r in results if r.status == "pass" for name in r.weaknesses)
     del accepted["all-spikes"]
     for name, count in accepted.items():
@@ -114,7 +150,7 @@ def target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[st
 def _pressure_notes(label: str, results: Sequence[CaseResult]) -> Iterator[str]:
     pressed = [r for r in results if "pressure" in r.tags and r.timing]
     if preempted := [result.id for result in results if result.preempted]:
-        yield f"{label} preempted requests in {_some(preempted)}."
+        yield f"{label} preempted requests in {some(preempted)}."
     elif pressed and all(result.preempted is None for result in pressed):
         yield f"{label} does not tell whether it preempted a request, so `pressure` may not have."
     elif pressed:
@@ -150,5 +186,5 @@ def _storage_note(storage: Storage) -> str:
     return f"The model is stored as {storage.format}. The reference dequantises it{twin}."
 
 
-def _some(ids: Sequence[str]) -> str:
+def some(ids: Sequence[str]) -> str:
     return ", ".join(ids[:5]) + (f" and {len(ids) - 5} more" if len(ids) > 5 else "")

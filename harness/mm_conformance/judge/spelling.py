@@ -8,6 +8,7 @@ from mm_conformance.judge.verdicts import Flaw
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording.entries import Scores
+from mm_conformance.recording.masking import unmasked
 
 _BROKEN = "\ufffd"
 # Engines and their parsers show or hide such tokens as they please.
@@ -16,7 +17,7 @@ _SHOWN = 12
 
 
 def spelling_flaws(answer: Answer, scores: Scores, facts: ModelFacts) -> Iterator[Flaw]:
-    if answer.text is None:
+    if (text := unmasked(answer.text, answer.exact_text)) is None:
         return
     pieces = list(map(scores.piece, answer.tokens))
     has_ended = answer.tokens[-1:] and answer.tokens[-1] in (
@@ -32,7 +33,7 @@ def spelling_flaws(answer: Answer, scores: Scores, facts: ModelFacts) -> Iterato
             text = text.replace(token, "")
         return text.strip()
 
-    ours, theirs = plain(answer.text), plain(scores.text)
+    ours, theirs = plain(text), plain(unmasked(scores.text, scores.exact_text) or "")
     # A stream holds back whole tokens for as long as they end in part of a character.
     held = sum(map(len, itertools.takewhile(lambda piece: _BROKEN in piece, reversed(pieces))))
     cuts = range(held + 1 if theirs.endswith(_BROKEN) else 1)
@@ -42,7 +43,11 @@ def spelling_flaws(answer: Answer, scores: Scores, facts: ModelFacts) -> Iterato
         )
         at = max(0, len(list(alike)) - 4)
         given, spelt = (text[at : at + _SHOWN] for text in (ours, theirs))
-        yield Flaw("spelling", f"its text has {given!r} where its tokens spell {spelt!r}")
+        yield Flaw(
+            "spelling",
+            f"its text has {given!r} where its tokens spell {spelt!r}",
+            without_quotes="its text is not what its tokens spell",
+        )
 
 
 def _is_alike(text: str, spelt: str, markup_tokens: int) -> bool:

@@ -56,11 +56,13 @@ def prompt_flaws(answer: Answer, scores: Scores, facts: ModelFacts) -> Iterator[
     def around(ids: Sequence[int]) -> str:
         return "".join(map(scores.piece, ids[at : at + 4]))
 
+    lengths = f"the prompt has {len(ours)} tokens and the reference's {len(theirs)}"
     yield Flaw(
         "prompt",
-        f"the prompt has {len(ours)} tokens and the reference's {len(theirs)}; from token {at} it "
-        f"reads {around(ours)!r}, and the reference's {around(theirs)!r}",
+        f"{lengths}; from token {at} it reads {around(ours)!r}, and the reference's "
+        f"{around(theirs)!r}",
         0,
+        without_quotes=f"{lengths}; they differ from token {at} on",
     )
 
 
@@ -103,7 +105,8 @@ def _ending_flaws(
         yield Flaw("stop", f"the answer has {count} tokens, over its limit of {max_tokens}", count)
     elif answer.stop not in ("stop", "length"):
         why = f"the reason {answer.stop!r:.60}" if answer.stop else "no reason"
-        yield Flaw("stop", f"the answer ends after {count} tokens with {why}", count)
+        text = f"the answer ends after {count} tokens with"
+        yield Flaw("stop", f"{text} {why}", count, without_quotes=f"{text} no known reason")
     elif count < max_tokens and (answer.stop == "length" or ignore_eos):
         yield Flaw("stop", f"the answer is cut off after {count} of {max_tokens} tokens", count)
 

@@ -1,5 +1,6 @@
 """A target, and what a run has learnt about it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from mm_conformance.cases.model import Case
@@ -20,6 +21,8 @@ class Subject:
     target: Target
     info: EngineInfo | None
     facts: ModelFacts | None
+    suite: Collection[str] = ()
+    """The ids of all cases that were found, selected or not."""
 
     @property
     def precision(self) -> Precision:
@@ -41,7 +44,8 @@ def subjects(recording: Recording, policy: Policy) -> list[Subject]:
     config = recording.header.config
     infos = {loaded.target: loaded.info for loaded in recording.of_type(TargetLoaded)}
     facts = next((loaded.facts for loaded in recording.of_type(ReferenceLoaded)), None)
-    return [Subject(config, policy, t, infos.get(t.label), facts) for t in config.targets]
+    suite = recording.header.suite
+    return [Subject(config, policy, t, infos.get(t.label), facts, suite) for t in config.targets]
 
 
 def subject_of(recording: Recording, policy: Policy, target: Target) -> Subject:

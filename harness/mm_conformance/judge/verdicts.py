@@ -38,6 +38,8 @@ class Flaw:
     step: int | None = None
     layer: int | None = None
     figure: Figure | None = None
+    without_quotes: str | None = None
+    """For a private request, in place of a `text` that quotes the prompt or the answer."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,12 @@ class Noise:
     steps: int
     source: str
     """Requests with the same source share rounding, so they are not independent."""
+    prompt: str = ""
+    """A digest of the request's text. With the same source too, two requests are one."""
+    tolerance: float = 1.0
+    """The case's own."""
+    is_resampled: bool = False
+    """Whether the target scales or resamples the media in a way of its own."""
 
     @property
     def ratio(self) -> float:
@@ -156,6 +164,15 @@ class CaseResult:
     trouble: str = ""
     """What has gone wrong other than the answer, as in "the target crashed"."""
     sums: tuple[Sums, ...] = ()
+    is_first: bool = False
+    """Whether `attempt` holds the engine's first answers after a start."""
+    line: int | None = None
+    left_out: tuple[str, ...] = ()
+    """For a request from a JSONL file: its line, and those of its fields that were not sent."""
+    is_private: bool = False
+    """Whether only report.html and results.json may show its prompt and its answer."""
+    withheld: str = ""
+    """In a private run: the engine's message and the end of its log, for report.html alone."""
 
     @property
     def failure(self) -> tuple[object, ...]:
@@ -215,6 +232,8 @@ class Results:
     """Set if these are a part of a run, whose `verdict` is not the run's."""
     models: dict[str, str] = field(default_factory=dict)
     """The verdict of each, in a run of several."""
+    loosened: tuple[str, ...] = ()
+    """A sentence for each way in which the rule of the verdict is not the default one."""
 
     @property
     def verdict(self) -> str:
@@ -250,7 +269,8 @@ class Results:
         found = {p.verdict for p in self.problems if target is None or p.target in (None, target)}
         if statuses & {"fail", "xpass"} or "fail" in found:
             return "fail"
-        judged = statuses & {"pass", "xfail"}
+        # A shard may hold nothing to judge. It is `merge` that needs a judged case.
+        judged = statuses & {"pass", "xfail"} or self.shard
         # A target's unfinished cases are errors, and another target's are not its concern.
         unfinished = target is None and not self.complete
         return "error" if found or "error" in statuses or not judged or unfinished else "pass"

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import matches, parse_shard
-from mm_conformance.config import Config, Target
+from mm_conformance.config import SELF_REFERENCE, Config, Target
 from mm_conformance.judge.bias import common_bias
 from mm_conformance.judge.case import judge_case, weak_evidence
 from mm_conformance.judge.excuses import applies, excuses_a_crash
+from mm_conformance.judge.loosening import has_own_rule, loosened
 from mm_conformance.judge.notes import case_notes, run_notes, target_notes
+from mm_conformance.judge.privacy import shown_log, told
 from mm_conformance.judge.subject import Subject, subjects
 from mm_conformance.judge.verdicts import CaseResult, Problem, Results
 from mm_conformance.policy import Policy
@@ -45,10 +47,12 @@ def judge_whole(
     """Without a `diagnosis`, no known failure that names a stage or a cause applies."""
     header, everyone = recording.header, subjects(recording, policy)
     by_target: dict[str, list[CaseResult]] = {subject.target.label: [] for subject in everyone}
-    notes = dict.fromkeys(run_notes(recording))
+    notes, with_own_rule = dict.fromkeys(run_notes(recording)), []
     for case_id in header.planned:
         entries = recording.entries_of(case_id)
         case = next((entry.content for entry in entries if isinstance(entry, Planned)), None)
+        if case and has_own_rule(case):
+            with_own_rule.append(case_id)
         for subject in everyone:
             label = subject.target.label
             result = CaseResult(case_id, label, "error", "not run", finished=False)
@@ -79,6 +83,7 @@ def judge_whole(
         seconds=seconds,
         excluded=header.excluded,
         shard=shard,
+        loosened=tuple(loosened(policy, with_own_rule)),
     )
 
 
@@ -89,7 +94,12 @@ def _halts(recording: Recording, cases: Sequence[CaseResult]) -> Iterator[Proble
         if not is_old or any(
             not case.finished and halt.target in (None, case.target) for case in cases
         ):
-            yield Problem("error", halt.message, halt.target, halt.bad_input, halt.log_tail)
+            text, log_tail, config = halt.message, halt.log_tail, recording.header.config
+            # A target halts only as it loads, or in our words. The reference has seen requests.
+            if halt.target is None and not halt.bad_input and config.is_private:
+                why = told(text.partition(": ")[2], config, may_quote=True)
+                text, log_tail = f"the reference could not go on: {why}", ""
+            yield Problem("error", text, halt.target, halt.bad_input, log_tail)
 
 
 def _crashes(
@@ -101,8 +111,12 @@ def _crashes(
     for crash in recording.of_type(Crash):
         if crash.target == label and crash.during != "shutting down" and crash.case not in known:
             when = "during" if crash.during == "the diagnosis" else "while"
-            text = f"{label} failed {when} {crash.during}: {crash.message}"
-            yield Problem("error", text, label, log_tail=crash.log_tail)
+            message, log_tail = crash.message, crash.log_tail
+            if crash.during != "loading":
+                message = told(message, subject.config, may_quote=crash.may_quote)
+                log_tail = shown_log(log_tail, subject.config)
+            text = f"{label} failed {when} {crash.during}: {message}"
+            yield Problem("error", text, label, log_tail=log_tail)
 
 
 def _target_problems(
@@ -138,7 +152,7 @@ def _problems_of_all_cases(subject: Subject, results: Sequence[CaseResult]) -> I
         scope = "" if bias.kind == "all" else f" {bias.kind}"
         yield Problem(
             "fail",
-            f"no case fails alone, but {bias.sources} distinct{scope} inputs share an error of "
+            f"no case fails alone, but {bias.requests} distinct{scope} inputs share an error of "
             f"at least {bias.lowest:.2f} times the noise floor (limit {bias.limit:.2f}). Look for "
             "undeclared quantisation, or a small difference in preprocessing.",
             label,
@@ -151,6 +165,8 @@ def _problems_of_all_cases(subject: Subject, results: Sequence[CaseResult]) -> I
     if is_spiky and "all-spikes" not in policy.accept:
         yield Problem("error", weak_evidence("all-spikes"), label)
     multimodal = subject.facts and set(subject.facts.modalities) != {"text"}
+    if subject.config.reference == SELF_REFERENCE:
+        multimodal = any(result.depends_on_media is not None for result in results)
     proven = any(result.depends_on_media for result in results if result.status == "pass")
     all_green = "pass" in statuses and statuses <= {"pass", "xfail", "skip"}
     if multimodal and all_green and not proven and "no-media" not in policy.accept:

@@ -98,6 +98,9 @@ class EngineInfo:
     """What a diagnosis may turn off, beside the user's own options and variables."""
     fixed: tuple[str, ...] = ()
     """The options and variables that a diagnosis must leave as they are."""
+    may_fix_rope: bool = False
+    """Whether it may scale LongRoPE or dynamic RoPE for the whole context from the first token on,
+    as vLLM does. transformers scales them for the length of the sequence so far."""
 
 
 def _no_ids() -> IdTable:
@@ -131,6 +134,8 @@ class Answer:
     """What the engine's own detokeniser made of the tokens, if it has one."""
     preempted: bool | None = None
     """Whether the engine preempted any of the requests that it was given with this one."""
+    exact_text: tuple[int, ...] | None = None
+    """The code points of `text`, where the recording has masked a secret. No engine sets it."""
 
     def __post_init__(self) -> None:
         if self.routing is not None:

@@ -65,6 +65,12 @@ class Query:
     """Both as in an OpenAI-style request."""
     lora: bool = True
     """Whether it takes the `Setup`'s adapter, if there is one."""
+    add_generation_prompt: bool = True
+    """Whether the prompt ends by opening the assistant's turn."""
+    continue_final_message: bool = False
+    """Whether the last turn is left open, for the answer to go on with it."""
+    cache_salt: str | None = None
+    """If set, the engine's caches should match it only with queries that have the same salt."""
 
     @property
     def for_the_template(self) -> str:

@@ -47,6 +47,8 @@ class ModelFacts:
     """The modalities that its processor scales with each filter."""
     chat_template: str | None = None
     """Its source, if the reference tells."""
+    rope_switch: int | None = None
+    """The length past which its RoPE has other frequencies, as with LongRoPE or dynamic scaling."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,8 @@ class Job:
     """As (tokens, layers): a router that is nearer than this to a tie goes the other way."""
     float_resizer: bool = False
     """Pictures are scaled in floats, as some releases of torchvision do with a bilinear filter."""
+    fixed_rope: bool = False
+    """RoPE is scaled for the model's longest context, however short the sequence is."""
 
 
 @dataclass(frozen=True)

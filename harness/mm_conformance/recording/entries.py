@@ -10,9 +10,9 @@ from mm_conformance.config import Config
 from mm_conformance.protocol.engine import Answer, EngineInfo
 from mm_conformance.protocol.modules import Blame, Point
 from mm_conformance.protocol.reference import ModelFacts
+from mm_conformance.recording import FORMAT as FORMAT
 from mm_conformance.recording.manifest import Manifest
 
-FORMAT = 1
 _LONGEST_SECONDS = 1e9
 
 # The columns of a `Scores` table.
@@ -72,6 +72,9 @@ class Scores:
     routers: Routers | None = None
     own_routers: Routers | None = None
     """For a mixture of experts: those of `reference`, and those of `own`."""
+    exact_text: tuple[int, ...] | None = None
+    exact_reference_text: tuple[int, ...] | None = None
+    """The code points of `text` and `reference_text`, where the recording has masked a secret."""
 
     def __post_init__(self) -> None:
         routers = [each for each in (self.routers, self.own_routers) if each]
@@ -115,6 +118,8 @@ class Header:
     notes: tuple[str, ...] = ()
     commit: Commit | None = None
     """Of the folder in which the run began."""
+    configured: Config | None = None
+    """What the config file alone said, so that a report can tell what the flags have changed."""
 
     def __post_init__(self) -> None:
         if not self.config.targets:
@@ -164,7 +169,9 @@ class Crash:
     message: str
     log_tail: str = ""
     case: str | None = None
-    """The case whose request it was warming up on."""
+    """The case whose request it was warming up on. Only recordings of 1.0.0 have a warm-up."""
+    may_quote: bool = True
+    """Whether the message is the engine's own, which may repeat a request."""
 
 
 @dataclass(frozen=True)
@@ -196,6 +203,10 @@ class Answered:
     """The date that the target was given. Shards that begin around midnight differ in it."""
     asked_on: str | None = None
     """The day in UTC, which a server that reads its own clock was near."""
+    is_first: bool = False
+    """Whether these are the engine's first answers since it started. They are not timed."""
+    on_blank_media: tuple[Answer, ...] = ()
+    """With `--reference self`, the same engine's answers once that media is blanked."""
 
 
 @dataclass(frozen=True)
@@ -216,6 +227,10 @@ class Failure:
     kind: str
     message: str
     log_tail: str = ""
+    answered: Answered | None = None
+    """The answers that the target gave to the case's first requests, before it failed."""
+    may_quote: bool = True
+    """Whether the message is the engine's own, which may repeat a request."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -90,6 +90,12 @@ class Recording:
     @property
     def header(self) -> Header:
         return next(entry for entry in self._run_entries if isinstance(entry, Header))
+
+    def show_requests(self, shows: bool) -> None:
+        """Choose whether results may quote JSONL requests. The file stays as it is."""
+        header, place = self.header, self._run_entries.index(self.header)
+        config = replace(header.config, show_requests=shows)
+        self._run_entries[place] = replace(header, config=config)
 
     def of_type(self, kind: type[T]) -> list[T]:
         return [entry for entry in self._run_entries if isinstance(entry, kind)]

@@ -27,7 +27,7 @@ _HARMLESS = {
     *("cases", "only", "tags", "exclude", "prompts", "sample", "reference_python"),
     *("models", "name"),
     # These change how a recording is judged or shown, and not what was observed.
-    *("policy", "reference_answer", "diagnosis_seconds", "reproducer"),
+    *("policy", "reference_answer", "diagnosis_seconds", "reproducer", "show_requests"),
     *("allow_paths", "allow_hosts", "load_timeout", "case_timeout", "overlap"),
     *("cache_dir", "cache_megabytes", "reference_gigabytes", "file"),
 }
@@ -41,6 +41,10 @@ _PLACING = re.compile(
 # These expire, and another one opens the same door.
 _CREDENTIAL = re.compile(r"(HF|HUGGING_FACE_HUB|GITHUB)_TOKEN|\w+_API_KEY")
 _DIGITS = 16
+# Each file and each package that an engine has loaded is a group of its own.
+_OF_A_PROCESS = re.compile(r"(.+?)'s (file|code in) .+")
+WRITTEN = "written"
+"""Stands for the hash of a file that an engine wrote as it loaded, such as a compiler's cache."""
 
 
 @dataclass(frozen=True)
@@ -71,14 +75,31 @@ def is_placing(variable: str) -> bool:
 
 
 def difference(one: Manifest, other: Manifest, *parts: Part) -> Difference | None:
-    """The first in these parts. A group that only one side has come to know is not compared."""
+    """Find the first difference in these parts.
+
+    A group that only one side has is left out, unless the other side had the chance to have it.
+    """
     for part in parts:
+        ours: Groups = getattr(one, part)
         theirs: Groups = getattr(other, part)
-        for group, ours in getattr(one, part).items():
-            for name in sorted({*ours, *theirs[group]}) if group in theirs else ():
-                if ours.get(name) != theirs[group].get(name):
+        for group in {**ours, **theirs}:
+            if group not in ours or group not in theirs:
+                has_it, lacks_it = (ours, theirs) if group in ours else (theirs, ours)
+                if _would_have(lacks_it, group) and WRITTEN not in has_it[group].values():
+                    return Difference(part, group)
+                continue
+            for name in sorted({*ours[group], *theirs[group]}):
+                digests = ours[group].get(name), theirs[group].get(name)
+                if digests[0] != digests[1] and WRITTEN not in digests:
                     return Difference(part, f"{group} {name}".rstrip())
     return None
+
+
+def _would_have(groups: Groups, group: str) -> bool:
+    """Whether the group is a file or a package of a process that these groups describe too."""
+    if not (match := _OF_A_PROCESS.fullmatch(group)):
+        return False
+    return any(f"{match[1]}'s {sign}" in groups for sign in ("inherited variable", "code in"))
 
 
 def of_settings(config: Config) -> Manifest:
@@ -160,7 +181,10 @@ def of_engine_process(
 
 
 def of_files(label: str, hashes: Mapping[str, str]) -> Groups:
-    return _singles({f"{label}'s file {name}": value for name, value in hashes.items()})
+    return {
+        f"{label}'s file {name}": {"": WRITTEN} if value == WRITTEN else _group({"": value})
+        for name, value in hashes.items()
+    }
 
 
 def of_weights(label: str, weights: str | None) -> Manifest:

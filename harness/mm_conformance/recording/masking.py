@@ -1,34 +1,47 @@
-"""Masks secrets in an entry's text, and leaves alone what is compared or parsed."""
+"""Masks secrets in an entry's text, in such a way that no verdict changes."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from mm_conformance.redaction import redact
+from mm_conformance.redaction import redact, without_url_credentials
 
 # The fields that hold what users, engines and models wrote.
 _TEXT_FIELDS = {
     *("options", "env", "reason", "parts", "templates", "placeholders"),
     *("message", "log_tail", "notes", "lacks", "versions", "stop", "text", "reference_text"),
-    *("details", "tools", "chat_template_kwargs"),
+    *("details", "tools", "chat_template_kwargs", "gaps"),
 }
 # Large, and only numbers or pictures.
 _WITHOUT_TEXT = {
     *("tokens", "prompt_ids", "top_ids", "top_logprobs", "ids", "ranks", "uris", "manifest"),
     *("twin", "own", "own_twin", "blank", "pieces", "routing", "routers", "own_routers"),
 }
+# The judge compares these texts letter by letter. So if one is masked, its code points are kept
+# beside it. That gives nothing away which the answer's token ids do not.
+_COMPARED = ("text", "reference_text")
+_STOP_REASONS = ("stop", "length")
 
 
 def without_secrets(data: Any, secrets: Sequence[str], *, is_text: bool = False) -> Any:
-    """`data` is an entry as plain data. A URL loses its credentials wherever it stands."""
+    """Mask an entry that is given as plain data. A URL loses its credentials in every field."""
     if isinstance(data, str):
-        return redact(data, secrets if is_text else ())
+        return redact(data, secrets) if is_text else without_url_credentials(data)
     if isinstance(data, list):
         return [without_secrets(item, secrets, is_text=is_text) for item in data]
-    if isinstance(data, dict):
-        return {
-            name: item
-            if name in _WITHOUT_TEXT and not is_text
-            else without_secrets(item, secrets, is_text=is_text or name in _TEXT_FIELDS)
-            for name, item in data.items()
-        }
-    return data
+    if not isinstance(data, dict):
+        return data
+    masked = {
+        name: item
+        if not is_text and (name in _WITHOUT_TEXT or (name == "stop" and item in _STOP_REASONS))
+        else without_secrets(item, secrets, is_text=is_text or name in _TEXT_FIELDS)
+        for name, item in data.items()
+    }
+    for name in _COMPARED:
+        if not is_text and masked.get(name) != data.get(name) and not data[f"exact_{name}"]:
+            masked[f"exact_{name}"] = list(map(ord, data[name]))
+    return masked
+
+
+def unmasked(text: str | None, code_points: Sequence[int] | None) -> str | None:
+    """Return an answer's text as it was before masking. It is for comparing, never for showing."""
+    return text if code_points is None else "".join(chr(point % 0x110000) for point in code_points)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import parse_shard
+from mm_conformance.config import Config
 from mm_conformance.errors import InputError
 from mm_conformance.policy import Policy
 from mm_conformance.recording import manifest
@@ -76,9 +77,9 @@ def check_shards(shards: Sequence[Recording], policies: Sequence[Policy]) -> Non
         raise InputError(f"several shards hold {case}. Merge shards that were all cut in one way.")
 
 
-def merge(shards: Sequence[Recording], policy: Policy, path: Path) -> None:
+def merge(shards: Sequence[Recording], config: Config, path: Path) -> None:
     header = shards[0].header
-    config = replace(header.config, shard=None, policy=policy)
+    config = replace(config, shard=None)
     whole = replace(
         header,
         config=config,

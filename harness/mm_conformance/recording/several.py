@@ -8,19 +8,26 @@ from pathlib import Path
 
 from mm_conformance.errors import InputError
 from mm_conformance.files import write_atomically
-from mm_conformance.recording import FILE_NAME
-from mm_conformance.recording.entries import FORMAT
+from mm_conformance.recording import FILE_NAME, FORMAT
 
+MODELS = "models"
 _START = f'{{"entry":"header","format":{FORMAT},"models":'
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 
 
 def folder_of(out: Path, name: str) -> Path:
-    return out / "models" / name
+    return out / MODELS / name
 
 
 def write_index(out: Path, names: Iterable[str]) -> None:
     write_atomically(out / FILE_NAME, f"{_START}{json.dumps(list(names))}}}\n")
+
+
+def model_folders(out: Path) -> list[Path]:
+    """List the folders of a run's models. A damaged list of them counts as empty."""
+    with contextlib.suppress(InputError):
+        return list(folders_in(out).values())
+    return []
 
 
 def folders_in(path: Path) -> dict[str, Path]:

@@ -45,6 +45,7 @@ from mm_conformance.reference.modules.passes import Hooks, Passes
 from mm_conformance.reference.modules.profile import Measured, measure
 from mm_conformance.reference.prompted import PromptedReference
 from mm_conformance.reference.recent import Recent
+from mm_conformance.reference.rope import logits_as_decoded
 from mm_conformance.reference.routing import Routers, experts_of
 from mm_conformance.reference.self_check import few_layers
 from mm_conformance.reference.shelf import Shelf
@@ -94,6 +95,7 @@ class TransformersReference(PromptedReference):
             facts,
             storage=loading.stored.storage if loading.stored else None,
             experts=experts_of(self.model, prompter.active_experts),
+            rope_switch=prompter.rope_scaling.switch if prompter.rope_scaling else None,
         )
 
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
@@ -184,7 +186,18 @@ class TransformersReference(PromptedReference):
                 cache = self._prefixes.get(key, lambda: forward.prefix_cache(model, inputs, length))
                 inputs = forward.after_prefix(model, inputs, length, cache)
                 begin_again()
-            return forward.answer_logits(model, inputs, job.tokens, self.facts.placeholder_ids)
+            return self._answer_logits(model, inputs, job)
+
+    def _answer_logits(self, model: Any, inputs: dict[str, Any], job: Job) -> Any:
+        def logits_of(tokens: Sequence[int]) -> Any:
+            return forward.answer_logits(model, inputs, tokens, self.facts.placeholder_ids)
+
+        if not (scaling := self.prompter.rope_scaling):
+            return logits_of(job.tokens)
+        length = inputs[forward.prompt_key(inputs)].shape[1]
+        return logits_as_decoded(
+            model, scaling, length, job.tokens, logits_of, is_fixed=job.fixed_rope
+        )
 
     def profile(self, traced: Traced, seconds: float) -> Profile:
         self._measured = measure(self._passes(traced, seconds), self.model)
@@ -215,7 +228,7 @@ class TransformersReference(PromptedReference):
             hooks(model),
             self._arithmetic(model, job.precision),
         ):
-            logits = forward.answer_logits(model, inputs, tokens, self.facts.placeholder_ids)
+            logits = self._answer_logits(model, inputs, replace(job, tokens=tokens))
         return logits, routers
 
     def _model_for(self, job: Job) -> tuple[Any, str]:
@@ -273,7 +286,7 @@ class TransformersReference(PromptedReference):
 
     def _shared_length(self, inputs: dict[str, Any]) -> int:
         """Depends on the request alone, so that a score does not depend on what came before."""
-        if not self.prompter.profile.plain_positions:
+        if not self.prompter.profile.plain_positions or self.prompter.rope_scaling:
             return 0
         ids = inputs["input_ids"][0].numpy()
         length = int(np.flatnonzero(np.isin(ids, self.facts.placeholder_ids)).max(initial=-1)) + 1

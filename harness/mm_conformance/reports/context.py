@@ -1,20 +1,23 @@
 """What every report says about the run: who ran what, and how to repeat a case."""
 
+import glob
 import json
 import re
 import shlex
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mm_conformance.config import DEFAULT_ENGINE, DEFAULT_MODEL, DEFAULT_OUT, Config, Target
-from mm_conformance.judge.verdicts import CaseResult
+from mm_conformance.config import DEFAULT_OUT, Config, Target
+from mm_conformance.judge.verdicts import CaseResult, Results
 from mm_conformance.policy import Policy
 from mm_conformance.protocol.engine import EngineInfo
 from mm_conformance.recording.entries import ReferenceLoaded, TargetLoaded
 from mm_conformance.recording.file import Recording
 from mm_conformance.redaction import MASK
 from mm_conformance.reports.tested import Tested, tested_in
+
+_OF_A_RUN = ("reference", "reference_device", "repeat", "case_timeout", "load_timeout")
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,10 @@ class Context:
         own = [(f"{n}, {title.lower()}", s) for n, p in self.parts.items() for title, s in p._sides]
         return [*self.tested.facts, *((title, s.description) for title, s in own or self._sides)]
 
+    def cautions(self, results: Results) -> tuple[str, ...]:
+        """List what a reader must know before relying on the verdict."""
+        return *results.loosened, *self.tested.cautions
+
     @property
     def _sides(self) -> list[tuple[str, Side]]:
         several = len(self.targets) > 1
@@ -68,7 +75,7 @@ class Context:
         if case.status == "pass":
             return self.run_command(case.target, case.model)
         command = self.parts.get(case.model or "", self).commands.get(case.target)
-        return command and f"{command} {_flag('only', _as_pattern(case.own_id))}"
+        return command and f"{command} {_flag('only', glob.escape(case.own_id))}"
 
     def run_command(self, target: str | None, model: str | None = None) -> str | None:
         """For the run's own choice of cases on that target, or on the first."""
@@ -115,7 +122,12 @@ def describe(recording: Recording | None, policy: Policy) -> Context:
         None,
     )
     out = _flag("out", _another_folder(recording.path))
-    commands = {t.label: " ".join((*_command(config, t, policy), out)) for t in config.targets}
+    commands = {
+        target.label: " ".join(
+            (*_command(config, recording.header.configured, target, policy), out)
+        )
+        for target in config.targets
+    }
     revision = recording.header.model_identity or (reference.revision if reference else None)
     return Context(config, revision, tuple(targets), reference, commands, tested_in(recording))
 
@@ -132,47 +144,57 @@ def _side(
     return Side(*names, identity, info.device, info.dtype, declare, info.versions)
 
 
-def _command(config: Config, target: Target, policy: Policy) -> Iterator[str]:
+def _command(
+    config: Config, configured: Config | None, target: Target, policy: Policy
+) -> Iterator[str]:
+    """Yield the words of the command that runs one target again. `configured` is its file's."""
     yield "mm-conformance run"
     yield from (shlex.quote(f"./{s}" if s.startswith("-") else s) for s in config.cases)
-    plain, default = Policy(), Config()
-    flags = {
+    default, file = Config(), configured or Config()
+    # Under --engine, a target with no name has another label than it has in the file.
+    alike = [each for each in file.targets if each.label == target.label] or file.targets
+    # The first recordings do not say which variables are the file's, so none is shown.
+    own = alike[0] if configured or not config.file else replace(Target(), env=target.env)
+
+    def unless_usual(name: str, *holders: object) -> list[object]:
+        """A flag can be left out only if the default and the file both have its value."""
+        value, *usual = (getattr(holder, name) for holder in holders)
+        return [] if all(value == each for each in usual) else [value]
+
+    awaits_diagnosis = any(entry.diagnosis for entry in policy.known_failures)
+    flags: dict[str, Sequence[object]] = {
         "config": [config.file],
         "only-model": [config.name],
         "target": [target.label] if config.file and len(config.targets) > 1 else [target.name],
-        "model": [config.model] * (config.model != DEFAULT_MODEL),
+        "model": unless_usual("model", config, default, file),
         "revision": [config.revision],
         "lora": [config.lora],
         "prompt": config.prompts,
         "sample": [config.sample],
         "exclude": config.exclude,
         "target-model": [target.model],
-        "engine": [target.engine_name] * (target.engine_name != DEFAULT_ENGINE),
+        "engine": unless_usual("engine_name", target, Target(), own),
         "device": [target.device],
         "dtype": [target.dtype],
         "declare": target.declare,
         "lacks": target.lacks,
         "engine-python": [target.python],
-        "engine-option": _options(target.options),
-        "engine-env": _settings(target.env),
+        "engine-option": _options(target.options, own.options),
+        "engine-env": _settings({n: v for n, v in target.env.items() if own.env.get(n) != v}),
         "layers": [config.layers],
-        "reference": [config.reference] * (config.reference != default.reference),
         "reference-python": [config.reference_python],
-        "reference-option": _options(config.reference_options),
-        "reference-device": [config.reference_device] * (config.reference_device != "cpu"),
+        "reference-option": _options(config.reference_options, file.reference_options),
         "allow-path": config.allow_paths,
         "allow-host": config.allow_hosts,
-        "repeat": [config.repeat] * (config.repeat > 1),
-        "case-timeout": [config.case_timeout] * (config.case_timeout != default.case_timeout),
-        "load-timeout": [config.load_timeout] * (config.load_timeout != default.load_timeout),
+        **{name.replace("_", "-"): unless_usual(name, config, default, file) for name in _OF_A_RUN},
+        "diagnosis-seconds": unless_usual("diagnosis_seconds", config, file) * awaits_diagnosis,
         "reference-gigabytes": [config.reference_gigabytes],
         "accept": policy.accept,
         "known-failures": [policy.file],
         **{
-            name.replace("_", "-"): [getattr(policy, name)]
-            for name in vars(plain)
+            name.replace("_", "-"): unless_usual(name, policy, default.policy, file.policy)
+            for name in vars(policy)
             if name not in ("accept", "known_failures", "file")
-            and getattr(policy, name) != getattr(plain, name)
         },
     }
     if not config.file:
@@ -185,8 +207,10 @@ def _command(config: Config, target: Target, policy: Policy) -> Iterator[str]:
         yield "--no-media"
 
 
-def _options(options: Mapping[str, object]) -> list[str]:
-    return _settings({name: _as_typed(value) for name, value in options.items()})
+def _options(options: Mapping[str, object], in_the_file: Mapping[str, object]) -> list[str]:
+    """The command names the config file, and so need not publish what that holds."""
+    given = {n: v for n, v in options.items() if n not in in_the_file or in_the_file[n] != v}
+    return _settings({name: _as_typed(value) for name, value in given.items()})
 
 
 def _as_typed(value: object) -> str:
@@ -201,7 +225,3 @@ def _settings(settings: Mapping[str, str]) -> list[str]:
 
 def _flag(name: str, value: str) -> str:
     return f"--{name}{'=' if value.startswith('-') else ' '}{shlex.quote(value)}"
-
-
-def _as_pattern(case_id: str) -> str:
-    return "".join(f"[{letter}]" if letter in "*?[" else letter for letter in case_id)

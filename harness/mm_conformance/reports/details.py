@@ -25,6 +25,22 @@ def _lines(case: CaseResult, context: Context) -> Iterator[str]:
     if command := context.repeat_command(case):
         yield f"Repeat: {command}"
     yield from rest
+    if case.left_out:
+        yield f"Left out of the request: {', '.join(case.left_out)}."
+    if not case.is_private:
+        yield from _prompt_and_answer(case)
+    elif case.line:
+        yield "The request is private. report.html has its text, and --show-requests puts it here."
+    if case.log_tail:
+        yield from ("", "The end of its log:", case.log_tail)
+    if case.inquiry.tried:
+        yield from ("", "What the diagnosis did:")
+        yield from (f"- {step}" for step in case.inquiry.tried)
+    if command := context.further_command(case):
+        yield f"Go further: {command}"
+
+
+def _prompt_and_answer(case: CaseResult) -> Iterator[str]:
     if case.prompt:
         yield from ("", f"Prompt: {case.prompt!r}")
     if case.divergence:
@@ -33,13 +49,6 @@ def _lines(case: CaseResult, context: Context) -> Iterator[str]:
         yield ""
         yield f"Target's answer:    {shorten(repr(case.text), _LONGEST_ANSWER)}"
         yield f"Reference's answer: {shorten(repr(case.reference_text), _LONGEST_ANSWER)}"
-    if case.log_tail:
-        yield from ("", "The end of its log:", case.log_tail)
-    if case.inquiry.tried:
-        yield from ("", "What the diagnosis did:")
-        yield from (f"- {step}" for step in case.inquiry.tried)
-    if command := context.further_command(case):
-        yield f"Go further: {command}"
 
 
 def _where(case: CaseResult) -> Iterator[str]:

@@ -19,7 +19,7 @@ def _results(runs: Mapping[str, Results]) -> Results:
     seconds = dict.fromkeys((phase for run in runs.values() for phase in run.seconds), 0.0)
     for run in runs.values():
         seconds |= {phase: seconds[phase] + more for phase, more in run.seconds.items()}
-    each, notes = runs.items(), Counter(note for run in runs.values() for note in {*run.notes})
+    each = runs.items()
     return Results(
         tuple(_named(name, case) for name, run in each for case in run.cases),
         tuple(
@@ -38,19 +38,25 @@ def _results(runs: Mapping[str, Results]) -> Results:
             for name, run in each
             for f in run.findings
         ),
-        tuple(
-            dict.fromkeys(
-                note if notes[note] == len(runs) else f"{name}: {note}"
-                for name, run in each
-                for note in run.notes
-            )
-        ),
+        _told_once({name: run.notes for name, run in each}),
         all(run.complete for run in runs.values()),
         seconds,
         tuple(f"{name}/{case}" for name, run in each for case in run.excluded),
         next((run.shard for run in runs.values() if run.shard), None),
         {name: run.verdict for name, run in each},
+        _told_once({name: run.loosened for name, run in each}),
     )
+
+
+def _told_once(by_model: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
+    """Put the model's name before each sentence, unless all models have that sentence."""
+    counts = Counter(text for texts in by_model.values() for text in {*texts})
+    named = (
+        text if counts[text] == len(by_model) else f"{name}: {text}"
+        for name, texts in by_model.items()
+        for text in texts
+    )
+    return tuple(dict.fromkeys(named))
 
 
 def _named(model: str, case: CaseResult) -> CaseResult:

@@ -16,7 +16,7 @@ _COUNTS = ("tests", "failures", "errors")
 
 
 def junit(results: Results, context: Context) -> str:
-    cautions = context.tested.cautions
+    cautions = context.cautions(results)
     suites = [
         junit_xml.TestSuite(
             one_line(target),

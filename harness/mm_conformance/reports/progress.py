@@ -35,6 +35,8 @@ class Progress:
         self._echoed: dict[Path, int] = {}
         self._downloads: dict[str, tuple[float, int]] = {}  # By size: when first seen, and how far.
         self.names_targets = False
+        self.is_private = False
+        """Whether an engine's output may quote private requests."""
 
     def loading(self, what: str) -> None:
         self.waiting_for(what)
@@ -76,6 +78,11 @@ class Progress:
     def echo(self, log: Path) -> None:
         """With --verbose, shows the log's new lines."""
         if not self._verbose:
+            return
+        if self.is_private:
+            if log not in self._echoed:
+                self._echoed[log] = 0
+                self.say(f"{log} may quote private requests. To see it here, pass --show-requests.")
             return
         start = min(self._echoed.get(log, 0), log_size(log))  # A long log gets cut.
         fresh = _read_from(log, start)

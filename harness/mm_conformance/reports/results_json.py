@@ -27,7 +27,7 @@ def results_json(results: Results, context: Context) -> str:
         "commits": to_data(context.tested.commits),
         "imported": to_data(context.tested.packages),
         "setup": context.tested.is_set_up,
-        "cautions": context.tested.cautions,
+        "cautions": context.cautions(results),
         "reference": to_data(context.reference),
         "targets": [
             {**to_data(side), "verdict": results.verdict_of(side.name)} for side in context.targets
@@ -71,10 +71,14 @@ def _case(case: CaseResult, context: Context) -> dict[str, Any]:
         "target": case.target,
         "model": case.model,
         "file": case.file,
+        "line": case.line,
+        "left_out": case.left_out,
+        "tags": case.tags,
         "digest": case.digest,
         "answers": case.answers,
         "status": case.status,
         "reason": case.reason,
+        "trouble": case.trouble,
         "stage": case.stage,
         "cause": case.cause,
         "module": case.module,

@@ -26,7 +26,7 @@ def summary(results: Results, context: Context) -> str:
         blocks.append(_span(start.where))
         blocks.append(f"Repeat: {code_span(start.repeat)}" if start.repeat else "")
     blocks.append(_span(results.headline.replace(f": {results.reason} (", " (")))
-    blocks += [f"⚠️ {_span(caution)}" for caution in context.tested.cautions[:20]]
+    blocks += [f"⚠️ {_span(caution)}" for caution in context.cautions(results)[:20]]
     blocks.append(_bullets([remark.text for remark in remarks(results)[1:]], "findings"))
     blocks += [code_block(p.log_tail) for p in results.problems[:5] if p.log_tail]
     facts = [*context.facts, *parity_facts(results)][:50]

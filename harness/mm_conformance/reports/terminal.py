@@ -26,7 +26,7 @@ def closing_lines(results: Results, context: Context, out: Path) -> Iterator[str
     yield ""
     yield from (f"{title}: {text}" for title, text in (*context.facts, *parity_facts(results)))
     yield from (f"Note: {note}" for note in results.notes)
-    yield from (f"Caution: {caution}" for caution in context.tested.cautions)
+    yield from (f"Caution: {caution}" for caution in context.cautions(results))
     yield f"Reports: {out}"
     # A terminal is read from its end, so what matters most comes last, above the headline.
     for remark in reversed(remarks(results)):

@@ -5,15 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from mm_conformance.cases.model import Case
+from mm_conformance.config import Config
+from mm_conformance.diagnose.findings import assess
 from mm_conformance.errors import InputError
 from mm_conformance.own_files import is_own
-from mm_conformance.policy import Policy
 from mm_conformance.recording import manifest
 from mm_conformance.recording.entries import (
     Entry,
     Halt,
     Header,
     Planned,
+    Preview,
     ReferenceLoaded,
     TargetLoaded,
     is_the_references,
@@ -22,6 +24,7 @@ from mm_conformance.recording.file import FILE_NAME, Recording
 from mm_conformance.recording.manifest import Manifest
 from mm_conformance.recording.merging import check_shards, merge, share
 from mm_conformance.recording.provenance import manifest_of
+from mm_conformance.recording.superseded import is_superseded
 from mm_conformance.redaction import masked
 from mm_conformance.run.out_folder import PREVIOUS, replacing_recording, set_aside_last_run
 from mm_conformance.run.own_weights import carry_weights, find_weights, missing_weights
@@ -49,6 +52,7 @@ def begin(
             return not isinstance(entry, Halt) and not (is_stale and is_the_references(entry))
 
         recording = _continued(session, earlier, header, keeps)
+        session.progress.say(f"--resume: the answers that {path} holds are not asked for again.")
     else:
         set_aside_last_run(session.out)
         recording = Recording.create(path, header, session.secrets)
@@ -75,6 +79,8 @@ def for_scoring(
         reference=config.reference,
         reference_options=masked(config.reference_options),
         reference_device=config.reference_device,
+        embed_media=config.embed_media,
+        show_requests=config.show_requests,
     )
     named = Manifest(reference=manifest.of_settings(config).reference)
     header = replace(header, config=recorded, manifest=header.manifest and header.manifest | named)
@@ -82,40 +88,47 @@ def for_scoring(
 
     def keeps(entry: Entry) -> bool:
         is_outdated = is_the_references(entry) and (is_stale or isinstance(entry, Halt))
+        if isinstance(entry, Preview) and not config.embed_media:
+            return False
         return not is_outdated and (is_shared is None or is_shared(entry))
 
     return _continued(session, source, header, keeps)
 
 
-def for_judging(source: Recording, policy: Policy, out: Path) -> Recording:
-    """So that `out` holds the recording that its reports are about, with their policy."""
+def for_judging(source: Recording, config: Config, out: Path) -> Recording:
+    """Copy the recording to `out`, with the config that it is now to be judged by."""
     carry_weights(source, out)
     with replacing_recording(out) as draft:
-        config = replace(source.header.config, policy=policy)
         source.write_copy(draft, replace(source.header, config=config))
     return Recording.open(out)
 
 
-def merged(shards: Sequence[Recording], policies: Sequence[Policy], out: Path) -> Recording:
-    check_shards(shards, policies)
+def merged(shards: Sequence[Recording], configs: Sequence[Config], out: Path) -> Recording:
+    """`configs` are those that each shard would be judged by."""
+    check_shards(shards, [config.policy for config in configs])
     if any(shard.path.resolve() == (out / FILE_NAME).resolve() for shard in shards):
         raise InputError(f"--out: {out} holds one of the shards. Give another folder.")
     for shard in shards:
         carry_weights(shard, out)
     with replacing_recording(out) as draft:
-        merge(shards, policies[0], draft)
+        merge(shards, configs[0], draft)
     return Recording.open(out)
 
 
 def _to_resume(session: Session, now: Header) -> Recording | None:
-    path = session.out / FILE_NAME
-    # A command that could not start has set the last recording aside, and put none in its place.
-    source = path if path.exists() else session.out / PREVIOUS
+    """Find the recording to go on with. Raise if it is of another run.
+
+    Once a fresh run has been asked for, the one before it is over. But if that command was only
+    refused, the earlier run goes on as long as it has no pass to hand down.
+    """
+    path, was_refused = session.out / FILE_NAME, is_superseded(session.out)
+    source = session.out / PREVIOUS if was_refused and not path.exists() else path
     if source.exists() and is_own(source) and _has_a_header(source):
         earlier = Recording.open(source, session.secrets)
-        if not (found := _difference(earlier, now)):
+        found = _difference(earlier, now)
+        if not found and not (was_refused and assess(earlier, now.config.policy).verdict == "pass"):
             return earlier
-        if source == path:
+        if not was_refused:
             raise InputError(
                 f"--resume: {path} was begun with a difference in {found}. "
                 "Undo that change, or run again without --resume."

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from mm_conformance.cases.filling import as_recorded
 from mm_conformance.cases.model import Case
-from mm_conformance.cases.suite import shard
+from mm_conformance.cases.suite import share_of
 from mm_conformance.config import SELF_REFERENCE, Config, Target
 from mm_conformance.diagnose.findings import assess
 from mm_conformance.errors import ConformanceError, InputError
+from mm_conformance.judge.privacy import shown_log, told
 from mm_conformance.judge.verdicts import Problem, Results
 from mm_conformance.recording.entries import TargetLoaded
 from mm_conformance.recording.file import Recording
@@ -55,7 +56,7 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Report
     problems: list[Problem] = []
     with _using(session, reference):
         is_needed = score and config.reference != SELF_REFERENCE
-        with _starting_the_reference():
+        with _starting_the_reference(config):
             with stopwatch.timing("reference"):
                 plan = _with_the_model(session, plan, reference, is_needed)
                 plan = replace(plan, cases=sized(session, reference, plan.cases))
@@ -86,12 +87,12 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Report
 
 def score(session: Session, source: Recording) -> Reported:
     config, problems, stopwatch = session.config, list[Problem](), Stopwatch()
-    cases = shard(cases_on_this_machine(source, config), config.shard)
+    cases = share_of(cases_on_this_machine(source, config), config)
     recorded = _recorded_identity(source)
     reference = CachedReference(session, hub_commit(recorded))
     with _using(session, reference):
         is_needed = config.reference != SELF_REFERENCE
-        with _starting_the_reference():
+        with _starting_the_reference(config):
             with stopwatch.timing("reference"):
                 now = of_model(reference.identity if is_needed else None)
             if difference(of_model(recorded), now, "target"):
@@ -178,14 +179,16 @@ def _partial_results(
 
 
 @contextmanager
-def _starting_the_reference() -> Iterator[None]:
+def _starting_the_reference(config: Config) -> Iterator[None]:
     try:
         yield
     except WorkerError as error:
         if error.kind == "usage":
             flag = "" if str(error).startswith("--") else "--model: "
             raise InputError(f"{flag}{error}") from None
-        raise ConformanceError(f"the reference cannot start: {error}\n{error.log_tail}") from None
+        why = told(str(error), config, may_quote=error.may_quote)
+        log_tail = shown_log(error.log_tail, config)
+        raise ConformanceError(f"the reference cannot start: {why}\n{log_tail}") from None
 
 
 def _with_the_model(

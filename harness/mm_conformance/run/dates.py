@@ -6,7 +6,6 @@ from datetime import date, datetime, timedelta, timezone
 
 _FORMAT = re.compile(r"""strftime_now\s*\(\s*(["'])(.*?)\1""")
 _TIME_OF_DAY = re.compile(r"(%-?[HIMSpRTX](?:.*%-?[HIMSpRTX])?)")
-_FURTHEST_DAYS = 20 * 366
 _SECONDS_A_DAY = 86400
 _MOST_CANDIDATES = 3
 
@@ -25,8 +24,9 @@ def days_around(day_in_utc: str) -> list[str]:
 
 
 def dates_in(prompt: str, template: str, near: str) -> list[str]:
-    """The dates that best account for a prompt's text, the nearest first.
+    """Find the dates and times that best account for a prompt's text, the nearest first.
 
+    Only a date that some clock showed on the day `near` counts: any other is a fault.
     A date that stands in the template itself is none of them: that is what a template prints
     for an engine that gives it no clock, which is a fault.
     """
@@ -34,7 +34,7 @@ def dates_in(prompt: str, template: str, near: str) -> list[str]:
     day_formats = [piece for split in pieces for piece in split[::2] if "%" in piece]
     time_formats = [piece for split in pieces for piece in split[1::2]]
     start = datetime.fromisoformat(near)
-    days = [start + timedelta(n) for n in sorted(range(-_FURTHEST_DAYS, _FURTHEST_DAYS), key=abs)]
+    days = list(map(datetime.fromisoformat, days_around(near)))
     moments = _best(days, day_formats, prompt, template) or [start]
     if time_formats:
         seconds = [moments[0] + timedelta(seconds=n) for n in range(_SECONDS_A_DAY)]

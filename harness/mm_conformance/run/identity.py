@@ -13,6 +13,7 @@ from mm_conformance.cache import Cache
 from mm_conformance.capacity import usable_cores
 from mm_conformance.codec import digest
 from mm_conformance.own_files import is_own
+from mm_conformance.recording.manifest import WRITTEN
 from mm_conformance.worker.client import WorkerError
 
 _FOLDER_PREFIX = "sha256:"
@@ -74,7 +75,11 @@ def file_hash(path: Path) -> str:
 
 
 def hashes_of(paths: Mapping[str, str]) -> dict[str, str]:
-    return {name: file_hash(Path(p)) if Path(p).is_file() else "" for name, p in paths.items()}
+    """Hash the files that a worker has read. One that it wrote itself has no path."""
+    return {
+        name: WRITTEN if not path else file_hash(Path(path)) if Path(path).is_file() else ""
+        for name, path in paths.items()
+    }
 
 
 def _files(path: Path, seen: set[Path]) -> Iterator[Path]:

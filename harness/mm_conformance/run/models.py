@@ -11,8 +11,9 @@ from mm_conformance.cases.suite import all_ids, all_tags, fitting, load_selectio
 from mm_conformance.config import Config
 from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.judge.verdicts import Problem, Results
-from mm_conformance.recording.file import Recording
+from mm_conformance.recording.file import FILE_NAME, Recording
 from mm_conformance.recording.several import folder_of, folders_in, write_index
+from mm_conformance.recording.superseded import MARK, refuse_superseded
 from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.context import Context
 from mm_conformance.reports.files import write_joined_reports
@@ -60,6 +61,11 @@ def from_recordings(
     signalled: threading.Event,
 ) -> Reported:
     """`work` gets one model's recording from each of the paths, and a folder."""
+    for path in paths:
+        refuse_superseded(path)
+    # A pattern such as shards/**/recording.jsonl also finds each model's own recording.
+    listed = {(own / FILE_NAME).resolve() for path in paths for own in folders_in(path).values()}
+    paths = [path for path in paths if not {path.resolve(), path.resolve() / FILE_NAME} & listed]
     each = list(map(folders_in, paths))
     if not any(each):
         return work(paths, out)
@@ -118,11 +124,15 @@ def _one_by_one(
             f"--out: {out} also holds {', '.join(sorted(others))}. Go on with all of its models, "
             "or give another folder."
         )
-    if not goes_on or not folders_in(out):
+    listed = folders_in(out) if goes_on else {}
+    if not listed and (out / FILE_NAME).exists():
         set_aside_last_run(out)
-    for folder in () if goes_on else folders.values():
-        set_aside_last_run(folder)
+    for name, folder in folders.items():
+        # What the index does not list is left over from some run before the last.
+        if not goes_on or (name not in listed and (folder / FILE_NAME).exists()):
+            set_aside_last_run(folder)
     write_index(out, works)
+    (out / MARK).unlink(missing_ok=True)
     parts, recordings = {}, {}
     for name, work in works.items():
         try:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -13,6 +13,8 @@ from mm_conformance.config import DEFAULT_ENGINE
 from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.own_files import is_own, refuse_to_overwrite
 from mm_conformance.recording import FILE_NAME
+from mm_conformance.recording.several import MODELS, model_folders
+from mm_conformance.recording.superseded import MARK, is_superseded
 from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.names import OUTDATED, remove_reports
 
@@ -34,8 +36,7 @@ def claimed(out: Path, *, records_afresh: bool = False) -> Iterator[None]:
             if is_new and any((out / "logs").glob("*")):
                 (out / _LOGS_BESIDE_THE_USERS).mkdir(exist_ok=True)
             remove_reports(out)
-            if records_afresh:
-                set_aside_last_run(out)
+            earlier = set_aside_last_run(out) if records_afresh else []
         except Timeout:
             problem = f"another run is writing to {out}. Give each its own."
             raise InputError(f"--out: {problem}") from None
@@ -46,6 +47,8 @@ def claimed(out: Path, *, records_afresh: bool = False) -> Iterator[None]:
             _leave(out, "the run has not finished: it is under way, or was killed")
             yield
         except BaseException as error:
+            if isinstance(error, InputError) and not (out / FILE_NAME).exists():
+                _mark_superseded(earlier)  # So that a mistake costs no unfinished run.
             text = str(error) or "the run was interrupted"
             with contextlib.suppress(ConformanceError):
                 _leave(out, redact(text, find_secrets()), bad_input=isinstance(error, InputError))
@@ -57,6 +60,19 @@ def mark_outdated(out: Path, why: str) -> None:
     with contextlib.suppress(OSError):
         if is_own(out / "results.json"):
             (out / OUTDATED).write_text(redact(why, find_secrets()), "utf-8", "backslashreplace")
+
+
+def mark_superseded(out: Path) -> None:
+    """Say that the folder's recording is about to be replaced. Replacing it removes the mark."""
+    with contextlib.suppress(OSError):
+        if is_own(out / FILE_NAME):
+            _mark_superseded([out, *model_folders(out)])
+
+
+def _mark_superseded(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            (folder / MARK).touch()
 
 
 def log_path(out: Path, name: str) -> Path:
@@ -77,14 +93,27 @@ def replacing_recording(out: Path) -> Iterator[Path]:
         if path.exists() and not _holds_all_of(draft, path):
             set_aside_last_run(out)
         draft.replace(path)
+        (out / MARK).unlink(missing_ok=True)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def set_aside_last_run(out: Path) -> None:
-    """No recording is ever deleted, since one can hold hours on an accelerator."""
-    if not (out / FILE_NAME).exists():
-        return
+def set_aside_last_run(out: Path) -> list[Path]:
+    """Rename the folder's recording, and that of each of its models. Return their folders.
+
+    No recording is ever deleted, since one can hold hours on an accelerator.
+    """
+    marked = [mark.parent for mark in out.glob(f"{MODELS}/*/{MARK}")]
+    folders = dict.fromkeys([*model_folders(out), *marked, out])
+    held = [each for each in folders if (each / FILE_NAME).exists() or is_superseded(each)]
+    for folder in held:
+        if (folder / FILE_NAME).exists():
+            _set_aside(folder)
+        (folder / MARK).unlink(missing_ok=True)
+    return held
+
+
+def _set_aside(out: Path) -> None:
     for log in filter(Path.exists, _logs_of(out / FILE_NAME)):
         (log.parent / "previous").mkdir(exist_ok=True)
         log.replace(log.parent / "previous" / log.name)

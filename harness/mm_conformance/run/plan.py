@@ -1,13 +1,14 @@
 """What a run will do, checked before any model loads."""
 
+import contextlib
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mm_conformance.cases.model import Case
-from mm_conformance.cases.suite import load_selection, shard
+from mm_conformance.cases.suite import load_selection, share_of
 from mm_conformance.codec import digest
-from mm_conformance.config import SELF_REFERENCE, Config, Target
+from mm_conformance.config import SELF_REFERENCE, Config, Target, load_config
 from mm_conformance.errors import InputError
 from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.recording import manifest
@@ -31,7 +32,7 @@ def make_plan(config: Config) -> Plan:
     for target in config.targets:
         find_python(target.python, "engine")
     selection = load_selection(config)
-    cases = [_unless_it_lacks_a_lora(case, config) for case in shard(selection.cases, config.shard)]
+    cases = [_unless_it_lacks_a_lora(case, config) for case in share_of(selection.cases, config)]
     if config.reference == SELF_REFERENCE:
         for case in cases:
             if not case.sends_embeddings:
@@ -45,11 +46,7 @@ def make_plan(config: Config) -> Plan:
     header = Header(
         FORMAT,
         VERSION,
-        replace(
-            config,
-            targets=tuple(map(_without_secrets, config.targets)),
-            reference_options=masked(config.reference_options),
-        ),
+        _without_secrets(config),
         planned=tuple(case.id for case in cases),
         selected=selected,
         suite=selection.found,
@@ -62,6 +59,7 @@ def make_plan(config: Config) -> Plan:
         date=today(),
         excluded=selection.excluded,
         notes=(*selection.notes, *selection.samples),
+        configured=_configured(config),
     )
     return Plan(header, cases)
 
@@ -80,8 +78,20 @@ def _adapter_source(target: Target) -> list[str]:
     return sorted(file_hash(path) for path in files if path.is_file())
 
 
-def _without_secrets(target: Target) -> Target:
-    return replace(target, options=masked(target.options), env=masked(target.env))
+def _without_secrets(config: Config) -> Config:
+    targets = (replace(t, options=masked(t.options), env=masked(t.env)) for t in config.targets)
+    options = masked(config.reference_options)
+    return replace(config, targets=tuple(targets), reference_options=options)
+
+
+def _configured(config: Config) -> Config | None:
+    """Read what the config file alone says of this model."""
+    with contextlib.suppress(InputError):
+        if config.file:
+            whole = load_config(config.file)
+            own = (model for model in whole.models if model.name == config.name)
+            return _without_secrets(next(own, replace(whole, models=())))
+    return None
 
 
 def check_targets(config: Config) -> None:

@@ -95,6 +95,7 @@ def open_session(
         holders.append(set_up.variables)
     cache = Cache(config.cache_path, config.cache_megabytes)
     progress.names_targets = len(config.targets) > 1
+    progress.is_private = config.is_private
     return Session(
         config,
         out,

@@ -51,9 +51,12 @@ class WorkerError(Exception):
     Otherwise it is `usage`, `input`, `refusal`, or `other` where the harness has given it up.
     """
 
-    def __init__(self, kind: str, message: str, log_tail: str = "") -> None:
+    def __init__(
+        self, kind: str, message: str, log_tail: str = "", *, may_quote: bool = False
+    ) -> None:
+        """`may_quote` says that the message is the engine's own, and so may repeat a request."""
         super().__init__(message)
-        self.kind, self.log_tail = kind, log_tail
+        self.kind, self.log_tail, self.may_quote = kind, log_tail, may_quote
 
     @property
     def is_fatal(self) -> bool:
@@ -190,7 +193,8 @@ class Worker:
                 self._guardian.wait(_EXIT_SECONDS)
             raise self._fatal("crash", f"its process {_describe_status(self.kill())}") from None
         except MalformedError as error:
-            raise self._fatal("crash", f"its reply makes no sense ({error})") from None
+            problem = redact(f"its reply makes no sense ({error})", self._launch.secrets)
+            raise self._fatal("crash", problem, may_quote=True) from None
         except BaseException:
             self.kill()
             raise
@@ -232,12 +236,13 @@ class Worker:
                 f"or name one that has it with --{role}-python.",
             )
         if kind in ("usage", "input", "refusal"):
-            return WorkerError(kind, message)
-        return self._fatal("crash", message)
+            return WorkerError(kind, message, may_quote=True)
+        return self._fatal("crash", message, may_quote=True)
 
-    def _fatal(self, kind: str, message: str) -> WorkerError:
+    def _fatal(self, kind: str, message: str, *, may_quote: bool = False) -> WorkerError:
         self.kill()
-        return WorkerError(kind, message, log_tail(self._launch.log, self._log_start))
+        tail = log_tail(self._launch.log, self._log_start)
+        return WorkerError(kind, message, tail, may_quote=may_quote)
 
     def _write(self, data: bytes, deadline: float) -> None:
         rest = memoryview(data)

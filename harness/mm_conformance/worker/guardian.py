@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import json
 import os
+import runpy
 import select
 import signal
 import subprocess
@@ -22,8 +23,10 @@ from typing import IO, Any
 import psutil
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_LARGEST_LOG = 16 << 20
+_LARGEST_LOG, _LONGEST_LINE = 16 << 20, 1 << 20
 _KILL_SECONDS, _STACK_SECONDS = 3, 0.3
+# By its path, since this script may run in an interpreter that cannot import the package.
+_redact = runpy.run_path(str(Path(__file__).parents[1] / "redaction.py"))["redact"]
 
 
 def _prctl(option: int, value: int) -> None:
@@ -31,19 +34,19 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def _keep_log(source: IO[bytes], path: Path, secrets: list[bytes]) -> None:
+def _keep_log(source: IO[bytes], path: Path, secrets: list[str]) -> None:
+    """Copy the worker's output to its log, masked. A line waits for its end, as a secret may."""
     held = b""
     while True:
         chunk = os.read(source.fileno(), 1 << 16)
         text = held + chunk
-        for secret in secrets:
-            text = text.replace(secret, b"***")
-        # The start of a secret waits for the rest of it.
-        starts = (n for s in secrets for n in range(1, len(s)) if chunk and text.endswith(s[:n]))
-        cut = len(text) - max(starts, default=0)
+        cut = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1 if chunk else len(text)
+        if len(text) - cut > _LONGEST_LINE:
+            cut = text.rfind(b" ", cut + 1) + 1 or len(text)
         held = text[cut:]
+        masked = _redact(text[:cut].decode(errors="surrogateescape"), secrets)
         with contextlib.suppress(OSError):  # A full disk must not block the engine.
-            _append(path, text[:cut])
+            _append(path, masked.encode(errors="surrogateescape"))
         if not chunk:
             return
 
@@ -92,8 +95,7 @@ def _guard(order: dict[str, Any], is_stopped: Callable[[], bool]) -> int | None:
     try:
         for descriptor in order["fds"]:
             os.close(descriptor)
-        secrets = [secret.encode(errors="surrogateescape") for secret in order["secrets"]]
-        arguments = worker.stdout, Path(order["log"]), secrets
+        arguments = worker.stdout, Path(order["log"]), order["secrets"]
         logger = threading.Thread(target=_keep_log, args=arguments, daemon=True)
         logger.start()
         while worker.poll() is None and not is_stopped():

@@ -29,15 +29,24 @@ def watching() -> Iterator[dict[str, bool]]:
 def settings_files(
     opened: Mapping[str, bool], adapter_location: str | None, options: Mapping[str, Any]
 ) -> dict[str, str]:
-    """By a name for each, those that lie beside the adapter or that an option or variable names."""
-    read = {path for path, only_read in opened.items() if only_read and Path(path).is_file()}
+    """Name the files that lie beside the adapter, or that an option or a variable names.
+
+    Each name has the file's path. It has none if the adapter wrote the file, as it may write a
+    cache at its first start and only read it at the next.
+    """
+    used = {path: path if only_read else "" for path, only_read in opened.items()}
+    used = {path: read for path, read in used.items() if Path(path).is_file()}
     folder = Path(adapter_location).parent if adapter_location else None
-    found = {Path(p).name: p for p in read if Path(p).parent == folder and not p.endswith(".py")}
+    found = {
+        Path(path).name: read
+        for path, read in used.items()
+        if Path(path).parent == folder and not path.endswith(".py")
+    }
     # The system's own files, such as its certificates, differ from runner to runner.
     variables = {name: value for name, value in os.environ.items() if not _SYSTEM.search(name)}
     for name, value in _leaves("", {**variables, **options}):
-        if "\0" not in value and (path := os.path.realpath(value)) in read:
-            found[f"that {name} names"] = path
+        if "\0" not in value and (path := os.path.realpath(value)) in used:
+            found[f"that {name} names"] = used[path]
     return found
 
 

@@ -19,7 +19,8 @@ def installed(role: Role) -> dict[str, str]:
 
 def find_adapter(name: str, role: Role) -> Adapter:
     """`name` is an entry point, `module:Class` or `file.py:Class`."""
-    known = installed(role)
+    # Listing the entry points reads every installed package's metadata, and a file needs none.
+    known = {} if name.rpartition(":")[0].endswith(".py") else installed(role)
     module, _, attribute = known.get(name, name).rpartition(":")
     if name.rstrip(":").endswith(".py"):
         raise InputError(f"--{role}: name the class too, as in {name.rstrip(':')}:MyClass.")

@@ -92,7 +92,8 @@ def chat_answer(reply: Reply, vocabulary: Vocabulary, top_k: int) -> Answer:
                 f"the server gave no usable token ids, and its text has {len(tokens)} tokens where "
                 f"it counts {reply.usage['completion_tokens']}, so its answer cannot be scored"
             )
-    rows = [_candidates(step, vocabulary)[:top_k] for step in reply.steps] if has_steps else []
+    steps = zip(tokens, reply.steps, strict=True) if has_steps else ()
+    rows = [_candidates(step, vocabulary)[:top_k] or _chosen(token, step) for token, step in steps]
     width = min(map(len, rows), default=0)
     table = np.array([row[:width] for row in rows if width], float).reshape(-1, width or 1, 2)
     return Answer(
@@ -119,8 +120,12 @@ def _sglangs_steps(choice: dict[str, Any]) -> list[dict[str, Any]]:
     meta = choice.get("meta_info") or {}
     chosen, tops = meta.get("output_token_logprobs") or (), meta.get("output_top_logprobs") or ()
     return [
-        {"id": token[1], "top_logprobs": [{"logprob": t[0], "id": t[1]} for t in top or ()]}
-        for token, top in zip(chosen, tops, strict=False)
+        {
+            "id": token[1],
+            "logprob": token[0],
+            "top_logprobs": [{"logprob": each[0], "id": each[1]} for each in top or ()],
+        }
+        for token, top in zip(chosen, tops or [None] * len(chosen), strict=False)
     ]
 
 
@@ -132,6 +137,13 @@ def _adds_up(tokens: list[int], reply: Reply) -> bool:
     """A server may count an end token that it does not show."""
     unseen = reply.usage.get("completion_tokens", len(tokens)) - len(tokens)
     return bool(unseen == 0 or (unseen == 1 and _stop(reply) == "stop"))
+
+
+def _chosen(token: int, step: dict[str, Any]) -> list[tuple[int, float]]:
+    """Read the chosen token's own logprob, for a server that lists no candidates."""
+    if "logprob" not in step:
+        return []
+    return [(token, np.nan if step["logprob"] is None else step["logprob"])]
 
 
 def _candidates(step: dict[str, Any], vocabulary: Vocabulary) -> list[tuple[int, float]]:

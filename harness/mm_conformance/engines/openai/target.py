@@ -57,6 +57,7 @@ class OpenAiEngine:
             device=UNKNOWN,
             dtype=UNKNOWN,
             decodes=("image", "audio"),
+            may_fix_rope=True,
             fixed=("base_url", "command", "served_model"),
             notes=(f"A server does not tell its dtype. It was held to {setup.dtype}.",),
         )

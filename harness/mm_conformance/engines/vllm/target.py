@@ -14,7 +14,7 @@ import vllm
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.platforms import current_platform
 
-from mm_conformance.codec import Array
+from mm_conformance.codec import Array, digest
 from mm_conformance.engines.vllm import lora, media, release, starting, switches, tower
 from mm_conformance.engines.vllm.answers import answers_of
 from mm_conformance.families.prompting import Prompter
@@ -67,6 +67,7 @@ class VllmEngine:
             lora=bool(setup.lora and self.llm.llm_engine.vllm_config.lora_config),
             switches=switches.that_are_on(self.llm.llm_engine.vllm_config, device),
             fixed=switches.FIXED,
+            may_fix_rope=True,
         )
         if "audio" in self.prompter.modalities:
             self.info = self._with_what_it_can_do_for_audio(self.info)
@@ -103,14 +104,14 @@ class VllmEngine:
         return layers.arguments_for(self.setup.layers, self.setup.options)
 
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
-        return self._generate(queries, {})
+        return self._generate(queries)
 
     def embed(self, query: Query) -> dict[str, Array]:
         """Listens while vLLM answers it, under names that none of its caches knows."""
         self.prompter.text(query)  # It refuses media for which the model has no tower to tap.
         self.llm.collective_rpc("mm_conformance_tap")
         try:
-            self._generate([replace(query, max_tokens=1)], _unknown_to_caches(query))
+            self._generate([_unknown_to_caches(replace(query, max_tokens=1))])
         finally:
             tapped = self.llm.collective_rpc("mm_conformance_untap")[0]
         if not tapped:
@@ -125,7 +126,7 @@ class VllmEngine:
             raise Refusal(f"vLLM's workers cannot be traced on Ray, or with another {_EXTENSION}")
         self.llm.collective_rpc("mm_conformance_trace", args=(folder, list(inside)))
         try:
-            (answer,) = self._generate([query], _unknown_to_caches(query))
+            (answer,) = self._generate([_unknown_to_caches(query)])
         finally:
             problem = self.llm.collective_rpc("mm_conformance_end_trace")[0]
         if problem:
@@ -169,11 +170,14 @@ class VllmEngine:
         note = f"This vLLM cannot {' or '.join(spared)} all audio, so the harness did that for it."
         return replace(info, notes=(*info.notes, note)) if spared else info
 
-    def _generate(self, queries: Sequence[Query], more: dict[str, Any]) -> list[Answer]:
+    def _generate(self, queries: Sequence[Query]) -> list[Answer]:
         texts, specials = self.prompter.texts(queries)
         can_omit_specials = release.takes(self.llm.generate, "tokenization_kwargs")
         as_ids = not specials and not can_omit_specials
-        prompts = [self._prompt(*pair, as_ids) | more for pair in zip(texts, queries, strict=True)]
+        prompts = [
+            self._prompt(text, query, as_ids) | _salted(query)
+            for text, query in zip(texts, queries, strict=True)
+        ]
         parameters = [
             vllm.SamplingParams(
                 temperature=0,
@@ -253,8 +257,16 @@ class VllmEngine:
         return {name: f"vLLM takes no {name} for this model" for name in missing}
 
 
-def _unknown_to_caches(query: Query) -> dict[str, Any]:
+def _unknown_to_caches(query: Query) -> Query:
+    return replace(query, cache_salt=uuid.uuid4().hex)
+
+
+def _salted(query: Query) -> dict[str, Any]:
+    """Give the fields of a prompt that keep vLLM's caches from matching it with another salt's."""
+    if query.cache_salt is None:
+        return {}
     names: dict[str, list[str]] = {}
     for item in query.media:
-        names.setdefault(item.modality, []).append(uuid.uuid4().hex)
-    return {"cache_salt": uuid.uuid4().hex} | ({"multi_modal_uuids": names} if names else {})
+        content = query.cache_salt, item, query.processor_options, query.tiles, query.lora
+        names.setdefault(item.modality, []).append(digest(content))
+    return {"cache_salt": query.cache_salt} | ({"multi_modal_uuids": names} if names else {})

@@ -23,12 +23,14 @@ _NVFP4 = Rounding(4, is_float=True, group=16, scale_format="fp8")
 def format_of(settings: dict[str, Any]) -> Format:
     settings = settings.get("quantization") or settings
     layers = (settings.get("quantized_layers") or {}).values()
-    algorithms = sorted({str(each["quant_algo"]) for each in layers or [settings]})
+    algorithms = sorted({str(each["quant_algo"]).upper() for each in layers or [settings]})
     for name in (name for name in algorithms if name not in _ACTIVATION_BITS):
         raise FormatError(f"ModelOpt's {name} is none of {', '.join(_ACTIVATION_BITS)}")
     cache = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
     if isinstance(cache, dict):
         cache = f"{'FP' if cache['type'] == 'float' else 'INT'}{cache['num_bits']}"
+    # ModelOpt spells "no quantisation" as null, or as a word.
+    cache = None if str(cache).lower() in ("none", "null", "") else str(cache).upper()
     if cache not in (None, "FP8"):
         raise FormatError(f"its KV cache is {cache}, and only FP8 has a twin")
     bits = min(filter(None, map(_ACTIVATION_BITS.get, algorithms)), default=None)

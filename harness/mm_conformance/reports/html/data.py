@@ -171,7 +171,7 @@ def _outcome(case: CaseResult, context: Context) -> dict[str, Any]:
         "seconds": case.timing and number(case.timing.seconds),
         "idle": case.depends_on_media is False,
         "unsteady": case.deterministic is False,
-        "log": visible(case.log_tail[-_LONGEST_TEXT:]),
+        "log": visible((case.withheld or case.log_tail)[-_LONGEST_TEXT:]),
         "repeat": visible(context.repeat_command(case) or ""),
     }
 

@@ -59,7 +59,7 @@ def _findings(results: Results, context: Context) -> Iterator[str]:
                 f'<button type="button" data-finding="{number}" aria-pressed="false">Show</button>'
             )
             yield f"<li>{_text(remark.text)}. {show}{repeat}</li>"
-    yield from (f"<li>⚠️ {_text(caution)}</li>" for caution in context.tested.cautions)
+    yield from (f"<li>⚠️ {_text(caution)}</li>" for caution in context.cautions(results))
 
 
 def _command(command: str) -> str:

@@ -64,6 +64,9 @@ def investigate(
         if not failures and not biased:
             continue
         session.progress.loading(f"the diagnosis of {label}")
+        # The verdict hangs on each known failure's own diagnosis, so each has the whole budget.
+        known = {failing.cohort for failing in failures if failing.awaited}
+        deadline += config.diagnosis_seconds * max(0, len(known) - 1)
         bench = Bench(session, evidence, reference, cases, deadline)
         bench.has_target = probe_targets
         if not probe_targets and not evidence.of_type(Probe):

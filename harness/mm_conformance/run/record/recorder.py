@@ -1,21 +1,25 @@
 """Puts every case to a target, and records what comes back."""
 
 import functools
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.queries import build_query
 from mm_conformance.config import SELF_REFERENCE, Config, Target
 from mm_conformance.errors import ConformanceError, InputError
-from mm_conformance.judge.case import failure_of, latest, skip_reason
+from mm_conformance.judge.attempts import attempt_count
+from mm_conformance.judge.case import skip_reason
 from mm_conformance.judge.excuses import excuses_a_crash
 from mm_conformance.judge.subject import subject_of
 from mm_conformance.media.blank import blanked
-from mm_conformance.protocol.engine import TOP_K, EngineInfo
+from mm_conformance.protocol.engine import TOP_K, Answer, EngineInfo
 from mm_conformance.protocol.precision import parse_precision
-from mm_conformance.protocol.query import Media, Message, Query
+from mm_conformance.protocol.query import Media, Query
 from mm_conformance.recording.entries import Answered, Failure, Halt, TargetLoaded
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.manifest import Manifest, difference, of_weights
@@ -68,30 +72,27 @@ def record_target(
     It is started even with no case left, or resuming would give an old verdict for a new engine.
     """
     config = session.config
-    pending = {case.id: _attempts_left(recording, case, target, config.repeat) for case in cases}
-    todo = [case for case in cases if pending[case.id]]
+    todo = [case for case in cases if _next_attempt(recording, case, target) is not None]
     is_resumed = any(each.target == target.label for each in recording.of_type(TargetLoaded))
-    top_k = max(TOP_K, config.policy.top_k, *(case.top_k or 0 for case in cases))
+    top_k = max((_width(case, config) for case in cases), default=TOP_K)
     running = RunningTarget(session, recording, target, top_k)
     with timed(recording, "target"):
         try:
             if todo or is_resumed:
                 _announce(session, recording, running, todo)
-            for case in cases:
-                if not pending[case.id]:
-                    on_case(case)
-            if todo:
-                _warm_up(session, running, todo[0])
-                session.progress.begin(target.label, len(todo))
+            waiting = {case.id for case in todo}
+            for case in (case for case in cases if case.id not in waiting):
+                on_case(case)
             subject, failures = subject_of(recording, config.policy, target), 0
+            if todo:
+                session.progress.begin(target.label, len(todo))
             for case in todo:
-                for attempt in pending[case.id]:
-                    if not running.is_loaded:
-                        _warm_up(session, running, case)
-                    entry = _attempt(running, case, attempt, reference, config)
-                    if isinstance(entry, Answered):
-                        entry = replace(entry, date=recording.header.date, asked_on=today_in_utc())
-                    recording.append(entry)
+                while (attempt := _next_attempt(recording, case, target)) is not None:
+                    blank = Answered(case.id, target.label, attempt, (), 0.0)
+                    blank = replace(blank, date=recording.header.date, asked_on=today_in_utc())
+                    recording.append(entry := _attempt(running, case, blank, reference, config))
+                    if isinstance(entry, Failure) and entry.side == "reference":
+                        break  # It could not make the embeddings, so there is nothing to send.
                     is_news = not excuses_a_crash(case.id, subject)
                     failures = 0 if running.is_loaded else failures + is_news
                     if failures >= MOST_FAILURES_IN_A_ROW and case is not todo[-1]:
@@ -110,17 +111,24 @@ def record_target(
             running.close(at_once=True)
 
 
-def _attempts_left(recording: Recording, case: Case, target: Target, repeat: int) -> list[int]:
+def _next_attempt(recording: Recording, case: Case, target: Target) -> int | None:
     """A crash is not tried again on resuming, since a retry must not turn it into a pass."""
     if skip_reason(case, target, None):
-        return []
-    entries = recording.entries_of(case.id)
-    return [
-        attempt
-        for attempt in range(repeat)
-        if not latest(entries, Answered, target.label, attempt)
-        and not failure_of("target", entries, target.label, attempt)
-    ]
+        return None
+    entries, label = recording.entries_of(case.id), target.label
+    made = {
+        entry.attempt
+        for entry in entries
+        if (isinstance(entry, Answered) or (isinstance(entry, Failure) and entry.side == "target"))
+        and entry.target == label
+    }
+    count = attempt_count(entries, label, recording.header.config.repeat)
+    return next((attempt for attempt in range(count) if attempt not in made), None)
+
+
+def _width(case: Case, config: Config) -> int:
+    """Count the logprobs that the case needs at each step."""
+    return max(TOP_K, config.policy.top_k, case.top_k or 0)
 
 
 def _announce(
@@ -162,51 +170,56 @@ def _inabilities(info: EngineInfo, case: Case) -> Iterator[str]:
         yield "this engine gives no embeddings of its own. Leave such cases out with --exclude."
 
 
-def _warm_up(session: Session, running: RunningTarget, case: Case) -> None:
-    """So that no case's time holds the engine's first-call work."""
-    info, policy = running.load(), session.config.policy
-    query, borrowed_from = Query((Message("user", ("Hello.",)),), max_tokens=2), None
-    # On a CPU an encoder takes seconds, which is worth it only where time is judged.
-    budgeted = policy.max_latency or policy.max_first_token or policy.min_tokens_per_second
-    if budgeted or info.device != "cpu":
-        first = build_query(case, case.requests[0], running.target.engine_name)
-        query = replace(first, media=tuple(map(blanked, first.media)), max_tokens=2)
-        borrowed_from = case.id
-    try:
-        running.generate([query])
-    except WorkerError as error:  # No case asked for this request, so the run is charged for it.
-        if error.is_fatal:
-            running.record_crash("warming up", error, borrowed_from)
-    running.load()
-
-
 def _attempt(
-    running: RunningTarget, case: Case, attempt: int, reference: CachedReference, config: Config
+    running: RunningTarget, case: Case, blank: Answered, reference: CachedReference, config: Config
 ) -> Answered | Failure:
-    label, engine = running.target.label, running.target.engine_name
-    for text in _inabilities(running.load(), case):
-        return Failure(case.id, label, attempt, "target", "refusal", text)
+    """Put the case to the target once. `blank` is the entry to fill with its answers."""
+    info, engine = running.load(), running.target.engine_name
+    place = case.id, blank.target, blank.attempt
+    for text in _inabilities(info, case):
+        return Failure(*place, "target", "refusal", text, may_quote=False)
     try:
-        queries = target_queries(case, engine, reference, running.load())
+        queries = target_queries(case, engine, reference, info)
     except WorkerError as error:
-        return Failure(case.id, label, attempt, "reference", error.kind, str(error), error.log_tail)
-    try:
-        queries = with_embeddings(case, queries, "own-embeddings", running.embed)
-        answered = Answered(case.id, label, attempt, (), 0.0)
-        for batch in _batches(case, queries):
+        details = error.kind, str(error), error.log_tail
+        return Failure(*place, "reference", *details, may_quote=error.may_quote)
+    if blank.attempt >= config.repeat and config.policy.has_budget:
+        # This attempt is made for its time, which what the first left in a cache would shorten.
+        salt = secrets.token_hex(8)
+        queries = [replace(query, cache_salt=salt) for query in queries]
+    answered = replace(blank, is_first=not running.has_answered)
+
+    def ask(asked: list[Query], field: str) -> None:
+        nonlocal answered
+        for batch in _batches(case, asked):
             generated = running.generate(batch)
-            answers, seconds = (
-                answered.answers + generated.answers,
-                answered.seconds + generated.seconds,
-            )
-            answered = replace(answered, answers=answers, seconds=seconds)
+            answers = (_narrowed(a, _width(case, config), running.top_k) for a in generated.answers)
+            changes: dict[str, Any] = {field: (*getattr(answered, field), *answers)}
+            if field == "answers":
+                changes["seconds"] = answered.seconds + generated.seconds
+            answered = replace(answered, **changes)
+
+    try:
+        ask(with_embeddings(case, queries, "own-embeddings", running.embed), "answers")
         if config.reference == SELF_REFERENCE and case.sends_embeddings:
-            batches = _batches(case, raw_queries(case, engine))
-            raw = tuple(answer for batch in batches for answer in running.generate(batch).answers)
-            answered = replace(answered, on_raw_media=raw)
+            raw = raw_queries(case, engine)
+            ask(raw, "on_raw_media")
+            ask([replace(q, media=tuple(map(blanked, q.media))) for q in raw], "on_blank_media")
     except WorkerError as error:
-        return Failure(case.id, label, attempt, "target", error.kind, str(error), error.log_tail)
+        details, so_far = (error.kind, str(error), error.log_tail), answered.answers and answered
+        return Failure(*place, "target", *details, so_far or None, error.may_quote)
     return answered
+
+
+def _narrowed(answer: Answer, width: int, asked: int) -> Answer:
+    """Drop the logprobs that were asked for only because another case needs them."""
+    if width >= min(asked, answer.top_k) or not np.isfinite(answer.top_logprobs).all():
+        return answer
+    best = np.argsort(-answer.top_logprobs, axis=1, kind="stable")[:, :width]
+    ids = np.take_along_axis(answer.top_ids, best, 1)
+    return replace(
+        answer, top_ids=ids, top_logprobs=np.take_along_axis(answer.top_logprobs, best, 1)
+    )
 
 
 def _batches(case: Case, queries: list[Query]) -> list[list[Query]]:

@@ -70,10 +70,12 @@ class RunningTarget:
     ) -> None:
         self._off = off
         self._session, self._config, self.target = session, session.config, target
-        self._recording, self._top_k = recording, top_k
+        self._recording, self.top_k = recording, top_k
         self._model = target.model or self._config.model
         self._worker: Worker | None = None
         self._loaded: TargetLoaded | None = None
+        self.has_answered = False
+        """Whether it has since it last started."""
 
     @property
     def is_loaded(self) -> bool:
@@ -107,10 +109,11 @@ class RunningTarget:
                 raise
         return self._loaded.info
 
-    def record_crash(self, during: During, error: WorkerError, case: str | None = None) -> None:
+    def record_crash(self, during: During, error: WorkerError) -> None:
         if not self._off:
+            details = str(error), error.log_tail
             self._recording.append(
-                Crash(self.target.label, during, str(error), error.log_tail, case)
+                Crash(self.target.label, during, *details, may_quote=error.may_quote)
             )
 
     def generate(self, queries: Sequence[Query], seconds: float | None = None) -> Generated:
@@ -118,6 +121,7 @@ class RunningTarget:
         if (count := len(generated.answers)) != len(queries):
             self.close(at_once=True)
             raise WorkerError("crash", f"it gave {count} answers to {len(queries)} requests")
+        self.has_answered = True
         return generated
 
     def embed(self, item: Media, query: Query, seconds: float | None = None) -> dict[str, Array]:
@@ -142,6 +146,7 @@ class RunningTarget:
 
     def close(self, *, at_once: bool = False) -> None:
         worker, self._worker, self._loaded = self._worker, None, None
+        self.has_answered = False
         if worker:
             if at_once:
                 worker.kill()
@@ -180,7 +185,7 @@ class RunningTarget:
             _options(target, self._off),
             config.trust_remote_code,
             config.layers,
-            self._top_k,
+            self.top_k,
             lora=lora.model if lora else None,
         )
         adapter = find_adapter(target.engine_name, "engine")

@@ -8,7 +8,8 @@ from pathlib import Path
 from mm_conformance.cases.model import Case
 from mm_conformance.config import SELF_REFERENCE, Target
 from mm_conformance.judge.agreement import first_other_token
-from mm_conformance.judge.case import failure_of, latest, skip_reason
+from mm_conformance.judge.attempts import answered_in, attempt_count, failure_of, latest
+from mm_conformance.judge.case import skip_reason
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.protocol.query import Query
@@ -44,8 +45,10 @@ class _Attempt:
     case: Case
     target: Target
     number: int
-    is_answered: bool = False
-    """If not, the passes only show whether the reference takes the request."""
+    is_last: bool
+    answers: int = 0
+    """How many requests have an answer to score. For the others, the passes only show whether the
+    reference takes them."""
     planned: list[tuple[int, Passes]] = field(default_factory=list)
     """With the index of its request."""
     outcomes: list[Outcome] = field(default_factory=list)
@@ -111,20 +114,19 @@ class ScoringQueue:
     def _plan_case(self, case: Case, target: Target) -> Iterator[_Attempt]:
         entries, label = self._recording.entries_of(case.id), target.label
         is_skipped = skip_reason(case, target, self._reference.loaded.facts)
-        for number in range(self._session.config.repeat):
-            attempt = _Attempt(case, target, number)
-            answered, failure = (
-                latest(entries, Answered, label, number),
-                failure_of("target", entries, label, number),
-            )
+        count = attempt_count(entries, label, self._session.config.repeat)
+        for number in range(count):
+            attempt = _Attempt(case, target, number, is_last=number == count - 1)
+            answered = answered_in(entries, label, number)
+            if is_skipped or self._is_scored(case, latest(entries, Rescored, label, number)):
+                yield attempt
+                continue
             try:
-                if is_skipped or self._is_scored(case, latest(entries, Rescored, label, number)):
-                    pass
-                elif answered:
-                    attempt.is_answered = True
-                    attempt.planned = list(self._plan_answers(case, target, answered))
-                elif failure:
-                    attempt.planned = list(self._plan_requests(case, target))
+                if answered:
+                    attempt.answers = len(answered.answers)
+                    attempt.planned += self._plan_answers(case, target, answered)
+                if failure_of("target", entries, label, number):
+                    attempt.planned += self._plan_requests(case, target, attempt.answers)
             except WorkerError as error:
                 attempt.error = self._unless_final(error)
             yield attempt
@@ -133,7 +135,7 @@ class ScoringQueue:
         self, case: Case, target: Target, answered: Answered
     ) -> Iterator[tuple[int, Passes]]:
         pairing = replace(self._pairing(target), weights=self._own_weights(target))
-        pairs = zip(raw_queries(case, target.engine_name), answered.answers, strict=True)
+        pairs = zip(raw_queries(case, target.engine_name), answered.answers, strict=False)
         for index, (undated, answer) in enumerate(pairs):
             query, day = replace(undated, date=answered.date or today()), answered.asked_on
             check_media(self._reference, pairing, query)
@@ -142,10 +144,12 @@ class ScoringQueue:
             ):
                 yield from ((index, p) for p in pairing.readings(dated, answer, with_blank=True))
 
-    def _plan_requests(self, case: Case, target: Target) -> Iterator[tuple[int, Passes]]:
+    def _plan_requests(
+        self, case: Case, target: Target, first: int
+    ) -> Iterator[tuple[int, Passes]]:
         """If the reference refuses too, the fault is the case's, and it says why."""
         pairing = self._pairing(target)
-        for index, query in enumerate(raw_queries(case, target.engine_name)):
+        for index, query in enumerate(raw_queries(case, target.engine_name)[first:], first):
             check_media(self._reference, pairing, query)
             longest = Answer((0,) * query.max_tokens, "length")
             yield index, pairing.alone(pairing.job(query, longest), longest)
@@ -179,22 +183,29 @@ class ScoringQueue:
         case, label = attempt.case, attempt.target.label
         errors = (outcome for outcome in attempt.outcomes if isinstance(outcome, WorkerError))
         error = attempt.error or next(errors, None)
-        if attempt.is_answered and not error:
+        if attempt.answers and not error:
             try:
                 readings = self._readings(attempt, vocabulary)
                 self._recording.append(Rescored(case.id, label, attempt.number, readings))
                 self._failures = 0
             except WorkerError as late:
                 error = self._unless_final(late)
-        if error and (attempt.is_answered or not error.is_fatal):
-            details = error.kind, str(error), error.log_tail
-            self._recording.append(Failure(case.id, label, attempt.number, "reference", *details))
-        if attempt.number == self._session.config.repeat - 1:
+        if error and (attempt.answers or not error.is_fatal):
+            # The built-in references say in their own words why a request does not fit the model.
+            is_ours = error.kind == "input" and self._reference.is_built_in
+            place, details = (case.id, label, attempt.number), (str(error), error.log_tail)
+            may_quote = error.may_quote and not is_ours
+            self._recording.append(
+                Failure(*place, "reference", error.kind, *details, may_quote=may_quote)
+            )
+        if attempt.is_last:
             self._on_case(case, attempt.target)
 
     def _readings(self, attempt: _Attempt, vocabulary: list[str]) -> tuple[tuple[Scores, ...], ...]:
-        readings: list[list[Scores]] = [[] for _ in attempt.case.requests]
+        readings: list[list[Scores]] = [[] for _ in range(attempt.answers)]
         for (index, passes), tables in zip(attempt.planned, attempt.outcomes, strict=True):
+            if index >= attempt.answers:
+                break
             assert not isinstance(tables, WorkerError)
             scores = assemble(passes, tables, self._reference.loaded.facts, vocabulary)
             if self._wants_text(attempt.case):

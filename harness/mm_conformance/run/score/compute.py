@@ -136,7 +136,7 @@ def _ask(
     def arrived(part: Computed) -> None:
         nonlocal latest
         key = order[part.index]
-        known[key] = part.scored or WorkerError(part.error, part.message)
+        known[key] = part.scored or WorkerError(part.error, part.message, may_quote=True)
         if part.scored:
             reference.remember(key, part.scored)
         job, seconds, latest = misses[key].job, time.monotonic() - latest, time.monotonic()

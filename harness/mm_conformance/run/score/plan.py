@@ -54,7 +54,11 @@ class Pairing:
     """The file of the target's own weights."""
 
     def readings(self, query: Query, answer: Answer, *, with_blank: bool = False) -> list[Passes]:
-        """The processor's own reading of the media, and for transparency also a viewer's."""
+        """Plan each correct way to compute the answer.
+
+        Transparency may be flattened as the processor does it, or as a viewer does. On some
+        engines, RoPE may be scaled for the sequence or for the whole context.
+        """
         queries = [query]
         if any(item.data.shape[-1] == 4 for item in query.media_of("image")):
             flat = (
@@ -62,12 +66,16 @@ class Pairing:
                 for m in query.media
             )
             queries.append(replace(query, media=tuple(flat)))
-        planned = [self.with_twins(self.job(each, answer), answer) for each in queries]
+        jobs = [self.job(each, answer) for each in queries]
+        if self.reference.facts.rope_switch and self.target.may_fix_rope:
+            jobs += [replace(job, fixed_rope=True) for job in jobs]
+        planned = [self.with_twins(job, answer) for job in jobs]
         if not with_blank or not query.media:
             return planned
         empty = self.job(replace(query, media=tuple(map(blanked, query.media))), answer)
-        blank = self.at_model_rate(empty)
-        return [replace(each, others={**each.others, "blank": blank}) for each in planned]
+        blanks = (self.at_model_rate(replace(empty, fixed_rope=job.fixed_rope)) for job in jobs)
+        pairs = zip(planned, blanks, strict=True)
+        return [replace(each, others={**each.others, "blank": blank}) for each, blank in pairs]
 
     def job(self, query: Query, answer: Answer) -> Job:
         query = scaled_as_on(self.target, self.reference.facts, query)

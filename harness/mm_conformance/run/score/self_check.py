@@ -8,7 +8,9 @@ from mm_conformance.capacity import free_memory
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import cost
 from mm_conformance.codec import digest
+from mm_conformance.config import Config
 from mm_conformance.judge.case import skip_reason
+from mm_conformance.judge.privacy import told
 from mm_conformance.media.audio import to_mono
 from mm_conformance.protocol.reference import CHECK_ITSELF
 from mm_conformance.run.record.recorder import raw_queries
@@ -36,7 +38,7 @@ def check_itself(session: Session, reference: CachedReference, cases: Sequence[C
             cheapest = sorted(alike, key=lambda case: (_is_special(case), cost(case), case.id))[
                 :_TRIES
             ]
-            if held := _first_that_it_takes(reference, cheapest, kind):
+            if held := _first_that_it_takes(reference, cheapest, kind, config):
                 session.cache.put(key, {})
                 megabytes = held
     return config.reference_device != "cpu" or 8e6 * megabytes > (free_memory() or 0)
@@ -47,7 +49,9 @@ def _is_special(case: Case) -> bool:
     return bool(case.processor_options) or any(r.templates or r.placeholders for r in case.requests)
 
 
-def _first_that_it_takes(reference: CachedReference, cases: Sequence[Case], kind: str) -> int:
+def _first_that_it_takes(
+    reference: CachedReference, cases: Sequence[Case], kind: str, config: Config
+) -> int:
     """0 if each of these cases is at fault itself, which its own result will say."""
     facts, refusal = reference.loaded.facts, None
     for case in cases:
@@ -64,7 +68,8 @@ def _first_that_it_takes(reference: CachedReference, cases: Sequence[Case], kind
             if error.kind == "timeout":
                 raise
             if error.kind == "usage" or (error.kind != "input" and not _is_special(case)):
-                refusal = f"the reference cannot drive it with {kind}, as in {case.id}: {error}"
+                why = told(str(error), config, may_quote=error.may_quote and case.line is not None)
+                refusal = f"the reference cannot drive it with {kind}, as in {case.id}: {why}"
             if error.kind == "usage":
                 break
     if refusal:

@@ -1,0 +1,51 @@
+"""Fits a config file's known failures to the cases that a command names instead of the file's."""
+
+import contextlib
+import glob
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mm_conformance.cases.discovery import CaseFile, discover
+from mm_conformance.cases.sampling import members
+from mm_conformance.cases.suite import all_ids, fitting, names
+from mm_conformance.config import Config
+from mm_conformance.errors import InputError
+from mm_conformance.policy import KnownFailure
+
+
+def for_named_cases(named: Config, own_cases: tuple[str, ...]) -> tuple[KnownFailure, ...]:
+    """Return the entries that go for `named.cases`, given the config file's `own_cases`.
+
+    An entry is written for the ids that cases have in the config file's suite, and a case that is
+    named by a deeper path has a shorter id. An entry for a case that was not named is left out.
+    One that fits no case at all stays, so that the run reports it.
+    """
+    entries = named.policy.known_failures
+    if not entries or named.cases == own_cases:
+        return entries
+    own = replace(named, cases=own_cases, prompts=named.prompts)
+    patterns, own_files, own_ids = [entry.case for entry in entries], [], set[str]()
+    with contextlib.suppress(InputError):  # The config file's own cases need not be here.
+        own_files, own_ids = discover(own.cases, own.allow_paths, own.prompts)[0], {*all_ids(own)}
+    in_suite = dict(_ids_in_the_suite(named, own_files))
+    known_ids = own_ids | {*in_suite.values()}
+    # Single files, or another model's cases, do not show that an entry is stale.
+    may_be_elsewhere = bool(named.name) or (not own_cases and all(map(os.path.isfile, named.cases)))
+    elsewhere = set(patterns if may_be_elsewhere else fitting(patterns, own_ids))
+    fitted = []
+    for entry in entries:
+        hits = {n for n, suite_id in in_suite.items() if names(entry.case, suite_id, known_ids)}
+        if hits != {n for n in in_suite if names(entry.case, n, in_suite)}:
+            fitted += [replace(entry, case=glob.escape(case_id)) for case_id in sorted(hits)]
+        elif hits or entry.case not in elsewhere:
+            fitted.append(entry)
+    return tuple(fitted)
+
+
+def _ids_in_the_suite(named: Config, own_files: list[CaseFile]) -> Iterator[tuple[str, str]]:
+    """Pair each named case's id with the one that it has among the config file's cases."""
+    own_ids = {os.path.realpath(file.path): file.id for file in own_files}
+    for file in discover(named.cases, named.allow_paths, named.prompts)[0]:
+        start = own_ids.get(os.path.realpath(file.path), file.id)
+        yield from ((each.id, start + each.id.removeprefix(file.id)) for each in members([file]))

@@ -1,0 +1,31 @@
+"""Keeps requests from a JSONL file out of what a run prints and posts.
+
+An engine can quote a request in any spelling, and long after it has answered it. So no attempt is
+made to find quotations: in a private run, all that an engine has said is withheld.
+"""
+
+import re
+
+from mm_conformance.cases.model import Case
+from mm_conformance.config import Config
+
+_EXCEPTION = re.compile(r"[A-Z]\w{0,40}(Error|Exception)(?=:)")
+
+
+def is_private(case: Case, config: Config) -> bool:
+    return case.line is not None and not config.show_requests
+
+
+def told(message: str, config: Config, *, may_quote: bool) -> str:
+    """Return an error's message, or in a private run what stands in for it."""
+    if not may_quote or not config.is_private:
+        return message
+    kind = f"{match[0]}; " if (match := _EXCEPTION.match(message)) else ""
+    return (
+        f"{kind}the message is withheld, since it may quote a private request. Read it in logs/, "
+        "or pass --show-requests"
+    )
+
+
+def shown_log(log_tail: str, config: Config) -> str:
+    return "" if config.is_private else log_tail

@@ -1,0 +1,1 @@
+from tests.survival.conftest import project  # noqa: F401

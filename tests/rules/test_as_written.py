@@ -1,0 +1,96 @@
+"""What is tested is what the user wrote."""
+
+import json
+
+import pytest
+
+from mm_conformance import Config, InputError, load_cases
+from mm_conformance.cases.queries import build_query
+from mm_conformance.run.dates import dates_in
+
+HELLO = {"role": "user", "content": "Hello."}
+
+
+def read(project, *requests, **settings):
+    return load_cases(Config((project.folder / project.lines("a.jsonl", *requests),), **settings))
+
+
+@pytest.mark.parametrize(
+    ("line", "field"),
+    [
+        ({"messages": [HELLO | {"images": ["iVBORw0KGgo="]}]}, r"messages\[0\].images"),
+        ({"messages": [HELLO | {"function_call": {"name": "f"}}]}, "function_call"),
+        ({"messages": [HELLO], "system": "Be brief."}, "system"),
+        ({"messages": [HELLO], "functions": [{"name": "f"}]}, "functions"),
+        ({"messages": [HELLO], "extra_body": {"documents": [{"text": "A"}]}}, "documents"),
+        ({"messages": [HELLO], "truncate_prompt_tokens": 4}, "truncate_prompt_tokens"),
+        ({"messages": [HELLO], "of_next_year": 1}, "of_next_year"),
+        ({"messages": [HELLO | {"content": [{"type": "text", "text": "A", "fps": 2}]}]}, "fps"),
+    ],
+)
+def test_a_field_that_could_change_the_prompt_is_refused(project, line, field):
+    with pytest.raises(InputError, match=f"line 1: .*{field}: this field could change the prompt"):
+        read(project, line)
+
+
+@pytest.mark.parametrize(
+    ("fields", "ending"),
+    [
+        ({}, (True, False)),
+        ({"add_generation_prompt": False}, (False, False)),
+        ({"continue_final_message": True}, (False, True)),
+    ],
+)
+def test_how_the_prompt_ends_reaches_the_engine(project, fields, ending):
+    (case,) = read(project, {"messages": [HELLO], **fields})
+    query = build_query(case, case.requests[0], "any")
+    assert (query.add_generation_prompt, query.continue_final_message) == ending
+
+
+def test_each_case_says_what_it_left_out(project):
+    first = {"custom_id": "a", "messages": [HELLO], "temperature": 1, "model": "sql-adapter"}
+    file = project.lines("a.jsonl", first, {"custom_id": "b", "messages": [HELLO], "functions": []})
+    outcome = project.run(file, "--accept=no-media")
+    assert [case["left_out"] for case in outcome.cases.values()] == [["model", "temperature"], []]
+    assert "name the model 'sql-adapter'" in outcome.output
+
+
+def test_a_line_that_names_an_adapter_gets_it_or_is_refused(project):
+    lines = [{"messages": [HELLO], "model": name} for name in ("org/base", "sql")]
+    with pytest.raises(InputError, match="line 2: model: 'sql' is neither --model nor --lora"):
+        read(project, *lines, model="org/base")
+    cases = read(project, *lines, model="org/base", lora="adapters/sql")
+    assert [build_query(case, case.requests[0], "any").lora for case in cases] == [False, True]
+
+
+@pytest.mark.parametrize("has_mount_point", [False, True])
+def test_a_link_to_a_folder_that_is_not_mounted(project, has_mount_point):
+    if has_mount_point:
+        (project.folder / "share").mkdir()
+    (project.folder / "cases/more").symlink_to(project.folder / "share")
+    outcome = project.run()
+    assert (outcome.code, "cases/more: a link to" in outcome.output) == (2, True)
+
+
+def test_single_backslashes_that_can_be_read_in_two_ways(project):
+    file = project.folder / "cases/apple.json"
+    file.write_text(r'{"prompt": "Simplify \frac \alpha 2"}')
+    with pytest.raises(InputError, match=r"line 1: \\frac is ambiguous"):
+        load_cases(Config((file,)))
+    for typed, meant in ((r"\alpha \gamma", r"\alpha \gamma"), (r"\\frac\nof", "\\frac\nof")):
+        file.write_text(f'{{"prompt": "{typed}"}}')
+        assert load_cases(Config((file,)))[0].requests[0].messages[0].parts == (meant,)
+
+
+def test_only_a_date_that_some_clock_shows_is_taken_for_the_targets():
+    template = "Today is {{ strftime_now('%d %b %Y') }}."
+    assert dates_in("Today is 01 Jan 2027.", template, "2026-12-31") == ["2027-01-01"]
+    assert "2031-03-04" not in dates_in("Today is 04 Mar 2031.", template, "2026-12-31")
+
+
+def test_going_on_past_an_end_token_that_the_generation_config_omits(project):
+    project.run("--only=apple")
+    entries = map(json.loads, (project.out / "recording.jsonl").read_text().splitlines())
+    first = next(entry for entry in entries if entry["entry"] == "answers")["answers"][0]["tokens"]
+    project.model(tokenizer_end=first[0])
+    assert f"past the tokenizer's end token, {first[0]}" in project.run("--only=apple").output

@@ -1,0 +1,107 @@
+"""An excuse covers only what it names, and a loosened rule is never invisible."""
+
+import shlex
+from dataclasses import replace
+
+import pytest
+
+from mm_conformance import Config, InputError, KnownFailure, Policy, judge_recording, load_cases
+from mm_conformance.reports.names import REPORTS
+from tests.formats.test_format_1 import SAMPLES
+
+TWO_FAULTS = """
+def answer(self, query, fault):
+    name = prompt_of(query).rstrip(".").split()[-1]
+    return super().answer(query, {"apple": "channels-swapped", "birch": self.second}.get(name))
+
+@property
+def second(self):
+    return self.setup.options["second"]
+"""
+
+
+def known(*cases, **fields):
+    return [{"case": case, "reason": "Known.", **fields} for case in cases]
+
+
+@pytest.mark.parametrize(("second", "status"), [("drift", "fail"), ("half-swapped", "xfail")])
+def test_no_case_inherits_the_stage_of_another(project, second, status):
+    engine = project.port(TWO_FAULTS)
+    project.configure(known_failures=known("apple", "birch", stage="media"))
+    outcome = project.run(engine, "--diagnosis-seconds=60", second=second, noise=0.5)
+    assert (outcome.statuses["apple"], outcome.statuses["birch"]) == ("xfail", status)
+
+
+def test_nor_when_the_known_failures_are_newer_than_the_run(project):
+    first = project.run(project.port(TWO_FAULTS), "--diagnosis-seconds=60", second="drift")
+    entries = known("apple", "birch", stage=first.cases["birch"]["stage"])
+    file = project.write("known.json", {"known_failures": entries})
+    outcome = project.command("judge", project.out, "--known-failures", file)
+    assert (outcome.statuses["apple"], outcome.statuses["birch"]) == ("fail", "xfail")
+
+
+def test_an_id_is_no_pattern(project):
+    for name in ("c[1]", "c1"):
+        project.case(name, prompt=f"Describe elm {name}.", asset=project.picture(name))
+    project.configure(known_failures=known("c[1]"))
+    outcome = project.run(fault="mirrored", when="elm")
+    assert (outcome.statuses["c[1]"], outcome.statuses["c1"]) == ("xfail", "fail")
+    assert project.run("cases/c1.json", fault="mirrored").statuses == {"c1": "fail"}
+    assert project.run("--exclude=c[1]", fault="mirrored", when="elm").statuses["c1"] == "fail"
+
+
+def test_an_entry_follows_its_case_to_a_shorter_id(project):
+    for name in ("apple", "elm"):
+        project.case(f"more/{name}", prompt=f"More of the {name}.", asset=project.picture(name))
+    project.configure(known_failures=known("apple", "more/elm"))
+    assert project.run("cases/more", fault="mirrored").statuses == {"apple": "fail", "elm": "xfail"}
+
+
+@pytest.mark.parametrize("fault", ["mirrored", None])
+def test_a_known_failure_excuses_no_time(project, fault):
+    project.configure(known_failures=known("birch"))
+    outcome = project.run("--max-latency=1e-9", fault=fault, when="birch")
+    assert (outcome.statuses["birch"], "budget" in outcome.cases["birch"]["reason"]) == ("fail", 1)
+
+
+def test_every_report_names_a_rule_that_was_loosened(project):
+    project.case("loose", prompt="Count.", tolerance=3)
+    assert project.run(noise=4).code == 1
+    assert project.command("judge", project.out, "--tolerance=4").code == 0
+    outcome = project.command("judge", project.out)
+    posted = project.command("publish", project.out, "--dry-run").output
+    for text in (outcome.output, posted, *((project.out / name).read_text() for name in REPORTS)):
+        assert "--tolerance 4" in text and "own tolerance or check: loose" in text
+
+
+def test_the_repeat_line_undoes_what_the_config_loosens(project):
+    project.configure(policy={"tolerance": 4, "check": "top-k"})
+    outcome = project.run("--tolerance=1", "--check=noise", noise=4)
+    again = project.command(*shlex.split(outcome.cases["apple"]["repeat"])[1:])
+    assert (outcome.code, again.code) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("policy", "field"),
+    [
+        (Policy(tolerance=10), "tolerance"),
+        (Policy(tolerance=float("nan")), "tolerance"),
+        (Policy(top_k=1000), "top_k"),
+        (Policy(max_latency=0), "max_latency"),
+        (Policy(accept=("all",)), "accept"),
+        (Policy(known_failures=(KnownFailure("a", "b", stage="medai"),)), "stage"),
+    ],
+)
+def test_python_has_the_ranges_that_the_flags_have(policy, field):
+    with pytest.raises(InputError, match=field):
+        judge_recording(SAMPLES, policy)
+    with pytest.raises(InputError, match=field):
+        load_cases(Config(models=(replace(Config(name="a"), policy=policy),)))
+
+
+def test_one_cases_top_k_changes_no_other_case(project):
+    alone = project.run().cases["apple"]
+    project.case("wide", prompt="Count.", check="top-k", top_k=20)
+    outcome = project.run()
+    assert outcome.statuses["wide"] == "pass"
+    assert [outcome.cases["apple"][name] == alone[name] for name in ("answers", "noise")] == [1, 1]

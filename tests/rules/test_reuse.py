@@ -1,0 +1,67 @@
+"""A result is reused only if nothing that it depends on has changed."""
+
+import signal
+
+import pytest
+
+from tests.manifest.world import State, lay_out
+
+READS_A_FILE = """
+def __init__(self, setup):
+    super().__init__(setup)
+    if Path("tuning.json").exists():
+        Path("tuning.json").read_text()
+    elif setup.options.get("tunes"):
+        Path("tuning.json").write_text("{}")
+"""
+
+
+@pytest.mark.parametrize(
+    ("models", "server", "place"), [(True, "model-b", "engine"), (False, "birch", "reference")]
+)
+def test_resuming_takes_nothing_from_the_run_before_a_fresh_one(tmp_path, models, server, place):
+    assert lay_out(tmp_path, State(models=models)).run().code == 0
+    project = lay_out(tmp_path, State(models=models, server=server))
+    (tmp_path / "interruption").write_text(f"{place} 0 {signal.SIGINT:d}")
+    assert project.run("--cache-dir=cold").code == 3
+    assert project.run("--resume").code == 1
+
+
+@pytest.mark.parametrize("mistake", ["--no-such-flag", "--only=nothing"])
+def test_nothing_hands_down_a_pass_from_before_a_mistaken_command(tmp_path, mistake):
+    assert lay_out(tmp_path, State()).run().code == 0
+    project = lay_out(tmp_path, State(server="birch"))
+    assert project.command("judge", project.out, "--out", "yesterday").code == 0
+    assert project.run(mistake).code == 2
+    for words in (["compare", "yesterday"], ["merge", "--out", "x"], ["score", "--out", "x"]):
+        assert project.command(*words, project.out).code == 2
+    assert project.run("--resume").code == 1
+
+
+def test_compare_takes_no_recording_that_a_refused_resume_has_left(project):
+    assert project.run("--out", "old").code == project.run().code == 0
+    assert project.run("--resume", version=2).code == 2
+    assert project.command("compare", "old", project.out).code == 2
+
+
+def test_a_refused_score_leaves_no_old_shard_to_merge(project):
+    assert project.run().code == 0
+    assert project.command("score", "nowhere", "--out", project.out).code == 2
+    assert project.command("merge", project.out, "--out", "merged").code == 2
+
+
+def test_a_file_that_only_one_shards_engine_read(project):
+    engine = project.port(READS_A_FILE)
+    assert project.run(engine, "--shard=1/2", "--out", "s1").code == 0
+    project.write("tuning.json", {})
+    assert project.run(engine, "--shard=2/2", "--out", "s2").code == 0
+    for words in (["merge", "s1", "s2"], ["run", engine, "--shard=1/2", "--resume", "--out", "s1"]):
+        outcome = project.command(*words)
+        assert (outcome.code, "tuning.json" in outcome.output) == (2, True)
+
+
+def test_a_file_that_the_engine_writes_at_its_first_start_is_no_difference(project):
+    engine = project.port(READS_A_FILE)
+    for n in (1, 2):
+        assert project.run(engine, f"--shard={n}/2", "--out", f"s{n}", tunes=True).code == 0
+    assert project.command("merge", "s1", "s2").code == 0
