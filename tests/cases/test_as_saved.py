@@ -79,7 +79,7 @@ def test_paths_from_any_system(folder, on_disk, spelt):
         ('/* one\ntwo */ {"prompt": "a" "asset": "b"}', "line 2, column 23"),
         ('{"prompt": "a",, }', "line 1, column 16"),
         ('{"prompt": "a", "tags": [,]}', "line 1, column 26"),
-        ('{"prompt": "a"} {"prompt": "b"}', "Extra data"),
+        ('{"prompt": "a"} {"prompt": "b"}', "a second object begins"),
         ('{"prompt": "a', "Unterminated string"),
         ("", "holds no JSON"),
         ('```json\n{"prompt": "a"}\n```', "line 1, column 1: ``` is a Markdown fence"),

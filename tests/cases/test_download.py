@@ -146,10 +146,11 @@ def test_an_allowed_host_is_fetched(folder, site, path):
 def test_only_a_pinned_asset_comes_from_the_cache(folder, site):
     url, sha256 = f"{site.url}/a.png", hashlib.sha256(PICTURE).hexdigest()
     counts = []
-    for case in (ask(url), ask(url), ask(url, sha256=sha256)):
-        kept = folder.read(case, **ALLOWED).requests[0].assets[0].path
+    for case in (ask(url, sha256=sha256), ask(url), ask(url), ask(url, sha256=sha256)):
+        folder.read(case, **ALLOWED)
         counts.append(len(site.seen))
-    assert counts == [1, 2, 2]
+    assert counts == [1, 2, 3, 3]
+    (kept,) = folder.path.parent.rglob(f"assets/{sha256}")
     folder.write(b"damaged", kept)
     assert folder.read(ask(url, sha256=sha256), **ALLOWED).modalities == {"image"}
 

@@ -17,9 +17,9 @@ def test_what_looks_like_cases_and_is_not_read_is_noted(project):
     names = ["requests.jsonl", "more.yaml", "saved.json.txt", ".drafts/a.json", "a.schema.json"]
     for name in names:
         project.write(f"cases/{name}", {"prompt": "Count."})
-    (project.folder / "cases/moved").symlink_to("nowhere")
+    (project.folder / "cases/.moved").symlink_to("nowhere")
     (note,) = project.run().results["notes"]
-    assert [name for name in (*names, "moved") if name.partition("/")[0] not in note] == []
+    assert [name for name in (*names, ".moved") if name.partition("/")[0] not in note] == []
     assert note in project.command("validate").output
 
 

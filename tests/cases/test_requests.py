@@ -129,11 +129,11 @@ def test_texts_in_a_row_are_one_so_that_every_side_gets_the_same(folder):
 
 def test_sampling_settings_get_one_note(folder):
     lines = [
-        asking("A", temperature=0.7, model="m"),
+        asking("A", temperature=0.7),
         asking("B", top_p=0.9, stop=["\n"], stream=True),
     ]
     (note,) = select(folder, jsonl(lines)).notes
-    assert note.endswith("were left out: stop, temperature, top_p.")
+    assert note.endswith("were left out: stop, stream, temperature, top_p.")
 
 
 @pytest.mark.parametrize(

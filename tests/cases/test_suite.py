@@ -4,7 +4,7 @@ import unicodedata
 
 import pytest
 
-from mm_conformance.cases.suite import load_suite, select, shard
+from mm_conformance.cases.suite import load_suite, select, shard, share_of
 from mm_conformance.config import Config, Target, load_config
 from mm_conformance.errors import InputError
 from mm_conformance.policy import KnownFailure, Policy
@@ -113,7 +113,7 @@ def test_shards_cover_every_case_once_and_evenly():
 @pytest.mark.parametrize("text", ["0/2", "3/2", "2", "a/b", "1/4"])
 def test_a_bad_shard_is_refused(cases, text):
     with pytest.raises(InputError, match="--shard"):
-        shard(cases, text)
+        share_of(cases, Config(shard=text))
 
 
 def test_paths_in_a_config_are_relative_to_it(folder):

@@ -9,6 +9,8 @@ from mm_conformance.calibrate.plantings import plant_in_weights
 from tests.components import ROOT
 from tests.fakes.project import Project
 
+pytestmark = pytest.mark.lengthy
+
 FUSSY = """
 from tests.fakes.toy import Target
 

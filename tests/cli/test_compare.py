@@ -66,9 +66,10 @@ def test_what_newly_fails_and_what_is_fixed(project):
 
 
 def test_slower_and_missing_cases_are_listed(project):
-    code, said = compare(project, "old", "fewer")
-    assert code == 0 and "Slower" in said and "Only in the old run:\n  case-0" in said
-    assert compare(project, "old", "fewer", "--exact")[0] == 1
+    code, said = compare(project, "old", "fewer", "--only=case-1*")
+    assert code == 0 and "Slower" in said
+    code, said = compare(project, "old", "fewer", "--exact")
+    assert code == 1 and "Only in the old run:\n  case-0" in said
 
 
 def test_an_unscored_recording_serves_only_exact(project):

@@ -20,7 +20,7 @@ def test_what_init_writes_can_be_run(command, tmp_path):
     project = Project(tmp_path, ())
     Path("mm-conformance.json").unlink()
     assert command("init", "--engine", TARGET, "--model", "model", "--device", "cpu").exit_code == 0
-    assert project.run("--reference", REFERENCE).statuses == {"example": "pass"}
+    assert project.run("--reference", REFERENCE).results["counts"]["pass"] == 3
 
 
 def test_init_writes_for_the_device_and_overwrites_nothing(command):

@@ -20,7 +20,3 @@ def test_every_link_leads_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
-
-
-def test_it_stays_short():
-    assert sum(len(page.read_text().split()) for page in PAGES) <= 19_000

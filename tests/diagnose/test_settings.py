@@ -4,6 +4,8 @@ import pytest
 
 from tests.fakes.project import TOY, Project
 
+pytestmark = pytest.mark.lengthy
+
 
 @pytest.fixture
 def run(tmp_path):

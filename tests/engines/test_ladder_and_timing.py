@@ -41,13 +41,11 @@ def slow_engine(tmp_path_factory):
     return project, project.run(delay=0.3, calls=str(calls)), calls
 
 
-def test_time_is_reported_after_a_warm_up_and_fails_nothing(slow_engine):
+def test_time_is_reported_for_a_second_attempt_and_fails_nothing(slow_engine):
     _, outcome, calls = slow_engine
     timing = outcome.cases["apple"]["timing"]
     assert outcome.code == 0
-    *warm_up, timed = calls.read_text().splitlines()
-    assert "apple" in timed
-    assert any("Hello" in line for line in warm_up)
+    assert calls.read_text().count("apple") == 2
     assert 0 < timing["first_token_seconds"] < timing["seconds"]
     assert timing["seconds"] >= 0.3
     assert timing["tokens_per_second"] == pytest.approx(12 / timing["seconds"], rel=0.01)

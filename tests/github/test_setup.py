@@ -11,6 +11,8 @@ import pytest
 from tests.fakes.checkout import commit, engine_checkout, git, write_package
 from tests.github.step import step
 
+pytestmark = pytest.mark.lengthy
+
 ON_THE_PATH = 'export PYTHONPATH="$PWD/src"'
 
 

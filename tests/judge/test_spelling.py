@@ -12,7 +12,7 @@ PIECES = ["</s>", "Hi", " there", "\ufffd", "<think>", "<|pad|>", "ж\ufffd"]
 
 
 def flaws(tokens, spelt, text):
-    scores = Plain(text=spelt, piece=PIECES.__getitem__)
+    scores = Plain(text=spelt, exact_text=None, piece=PIECES.__getitem__)
     return list(
         spelling_flaws(Answer(tokens, "length", text=text), scores, ModelFacts((), 6, (0,)))
     )

@@ -10,7 +10,9 @@ from mm_conformance import Config
 from mm_conformance.recording import manifest
 from tests.fakes.checks import assert_not_green, wait_for_log
 from tests.fakes.project import TOY
-from tests.manifest.sequences import BROKEN_REFERENCE, State, lay_out
+from tests.manifest.world import BROKEN_REFERENCE, State, lay_out
+
+pytestmark = pytest.mark.lengthy
 
 FIELDS = {
     "adapter": "the target's adapter",

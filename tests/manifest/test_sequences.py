@@ -5,6 +5,8 @@ import pytest
 from tests.manifest.sequences import Machine
 from tests.manifest.world import SERVERS, SWITCHES, State
 
+pytestmark = pytest.mark.lengthy
+
 
 @pytest.mark.parametrize("seed", [0, 1])
 def test_no_sequence_disagrees_with_the_oracles(tmp_path, seed):

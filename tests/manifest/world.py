@@ -57,12 +57,13 @@ class Target(_Target):
         self.has_answered = True
         with open("answers.log", "a") as log:
             print("wrong" if is_nan else "right", prompt, file=log)
-        return super().answer(query, "nan" if is_nan else "mirrored" if is_hit or is_dark else fault)
+        fault = "nan" if is_nan else "mirrored" if is_hit or is_dark else fault
+        return super().answer(query, fault)
 """
 _REFERENCE = """
 interrupt_if_due("reference")
 """
-_BROKEN_REFERENCE = """
+BROKEN_REFERENCE = """
 _features = features
 features = lambda item: -_features(item)
 """
@@ -111,7 +112,7 @@ def lay_out(folder, state):
     toy = TOY.read_text() + _BOTH
     (folder / "port.py").write_text(toy + _PORT.format(is_broken=state.adapter))
     (folder / "port_kernels.py").write_text(f"IS_BROKEN = {state.kernels}\n")
-    (folder / "reference.py").write_text(toy + _REFERENCE + _BROKEN_REFERENCE * state.reference)
+    (folder / "reference.py").write_text(toy + _REFERENCE + BROKEN_REFERENCE * state.reference)
     options = {"image_token": "<picture>" if state.option else "<a-photo>"}
     target = {
         "name": "toy",

@@ -12,32 +12,39 @@ from tests.formats.test_format_1 import SAMPLES
 TWO_FAULTS = """
 def answer(self, query, fault):
     name = prompt_of(query).rstrip(".").split()[-1]
-    return super().answer(query, {"apple": "channels-swapped", "birch": self.second}.get(name))
-
-@property
-def second(self):
-    return self.setup.options["second"]
+    fault = {"apple": "channels-swapped", "birch": self.setup.options["second"]}.get(name)
+    head, spoil = self.toy.head, np.random.default_rng(0).normal(size=self.toy.head.shape)
+    self.toy.head = head + 0.1 * spoil * (fault == "head")
+    answer, self.toy.head = super().answer(query, fault), head
+    return answer
 """
+
+
+def with_two_faults(project):
+    """The birch's answer is the shorter, so the diagnosis begins with the apple."""
+    project.case(
+        "birch", prompt="Describe the birch.", asset=project.picture("birch"), max_tokens=7
+    )
+    return project.port(TWO_FAULTS)
 
 
 def known(*cases, **fields):
     return [{"case": case, "reason": "Known.", **fields} for case in cases]
 
 
-@pytest.mark.parametrize(("second", "status"), [("drift", "fail"), ("half-swapped", "xfail")])
+@pytest.mark.parametrize(("second", "status"), [("head", "fail"), ("half-swapped", "xfail")])
 def test_no_case_inherits_the_stage_of_another(project, second, status):
-    engine = project.port(TWO_FAULTS)
+    engine = with_two_faults(project)
     project.configure(known_failures=known("apple", "birch", stage="media"))
-    outcome = project.run(engine, "--diagnosis-seconds=60", second=second, noise=0.5)
+    outcome = project.run(engine, "--diagnosis-seconds=60", second=second)
     assert (outcome.statuses["apple"], outcome.statuses["birch"]) == ("xfail", status)
 
 
 def test_nor_when_the_known_failures_are_newer_than_the_run(project):
-    first = project.run(project.port(TWO_FAULTS), "--diagnosis-seconds=60", second="drift")
-    entries = known("apple", "birch", stage=first.cases["birch"]["stage"])
-    file = project.write("known.json", {"known_failures": entries})
+    assert project.run(with_two_faults(project), "--diagnosis-seconds=60", second="head").code == 1
+    file = project.write("known.json", {"known_failures": known("apple", "birch", stage="media")})
     outcome = project.command("judge", project.out, "--known-failures", file)
-    assert (outcome.statuses["apple"], outcome.statuses["birch"]) == ("fail", "xfail")
+    assert (outcome.statuses["apple"], outcome.statuses["birch"]) == ("xfail", "fail")
 
 
 def test_an_id_is_no_pattern(project):

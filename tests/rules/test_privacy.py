@@ -25,7 +25,7 @@ def asking(*content, **more):
 
 
 def public(project, outcome):
-    """All that is printed or posted: the terminal, the summary, JUnit, the comment and the check."""
+    """Gather the terminal, the summary, JUnit, and the comment with the check."""
     files = ((outcome.out / name).read_text() for name in ("summary.md", "junit.xml"))
     posted = project.command("publish", outcome.out, "--dry-run").output
     return [outcome.output, *files, posted]
@@ -97,7 +97,8 @@ def test_the_config_files_variables_stay_in_that_file(project):
 def test_credentials_that_only_the_engine_knows(project):
     engine = project.port("""
         def answer(self, query, fault):
-            print("GET https://me:hush1@host/a?X-Amz-Signature=hush2 Authorization: Bearer hush3456")
+            print("GET https://me:hush1@host/a?X-Amz-Signature=hush2")
+            print("Authorization: Bearer hush3456")
             print({"x-api-key": "hush4567", "session_token": "hush5678901234"})
             raise KeyError("401 for {'Authorization': 'Basic aHVzaDhush6=='}")
     """)

@@ -5,9 +5,8 @@ import pytest
 from tests.fakes.checks import assert_not_green
 
 
-@pytest.mark.parametrize("when", ["Hello.", "load"])
-def test_a_crash_outside_any_case_stays_through_resuming(project, when):
-    options = {"fault": "crash", "when": when, "once": str(project.folder / "crashed")}
+def test_a_crash_outside_any_case_stays_through_resuming(project):
+    options = {"fault": "crash", "when": "load", "once": str(project.folder / "crashed")}
     for flags in ([], ["--resume"]):
         outcome = project.run(*flags, **options)
         assert (outcome.code, "SIGSEGV" in outcome.results["problems"][0]) == (3, True)

@@ -83,5 +83,6 @@ def test_it_refuses_after_a_change_even_with_nothing_left_to_run(finished, chang
     assert_not_green(project.out)
 
 
+@pytest.mark.lengthy
 def test_the_soak_command_finds_nothing_in_one_round(tmp_path):
     assert [each.trouble for each in soak(tmp_path, rounds=1, seed=1)] == [None]

@@ -57,7 +57,7 @@ def test_a_secret_that_arrives_in_two_pieces_is_masked(tmp_path, monkeypatch, cu
     pieces = iter([text[:cut], text[cut:], b""])
     with monkeypatch.context() as patch, io.FileIO(os.devnull) as source:
         patch.setattr(os, "read", lambda *_: next(pieces))
-        guardian._keep_log(source, tmp_path / "log", [b"s3cr3t-s3cr3t"])
+        guardian._keep_log(source, tmp_path / "log", ["s3cr3t-s3cr3t"])
     assert (tmp_path / "log").read_bytes() == b"a *** b"
 
 

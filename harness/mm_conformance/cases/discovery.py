@@ -178,8 +178,8 @@ def _files(
         is_hidden = path.name.startswith(".")
         if not is_hidden and _leads_nowhere(path) and _kind(path) != "media":
             raise InputError(
-                f"{path}: a link to {path.readlink()}, where there is nothing. Mount or restore "
-                "that, or remove the link."
+                f"{path}: a link to {path.readlink()}, where there is nothing. Mend the link, "
+                "mount what it leads to, or remove it."
             )
         if path.is_dir() and not is_hidden:
             yield from _files(path, allowed, seen, unread, with_media)

@@ -24,11 +24,14 @@ def for_named_cases(named: Config, own_cases: tuple[str, ...]) -> tuple[KnownFai
     entries = named.policy.known_failures
     if not entries or named.cases == own_cases:
         return entries
-    own = replace(named, cases=own_cases, prompts=named.prompts)
+    own = replace(named, cases=own_cases)
     patterns, own_files, own_ids = [entry.case for entry in entries], [], set[str]()
     with contextlib.suppress(InputError):  # The config file's own cases need not be here.
         own_files, own_ids = discover(own.cases, own.allow_paths, own.prompts)[0], {*all_ids(own)}
-    in_suite = dict(_ids_in_the_suite(named, own_files))
+    try:
+        in_suite = dict(_ids_in_the_suite(named, own_files))
+    except InputError:  # A run reports that itself, and judging needs no case files.
+        return entries
     known_ids = own_ids | {*in_suite.values()}
     # Single files, or another model's cases, do not show that an entry is stale.
     may_be_elsewhere = bool(named.name) or (not own_cases and all(map(os.path.isfile, named.cases)))

@@ -111,12 +111,12 @@ def _judging_policy(header: Header, file: Config | None, flags: Flags) -> Policy
     if policy.known_failures == recorded.policy.known_failures:
         return policy
     own_cases = (config if file else header.configured or recorded).cases
-    with contextlib.suppress(InputError):  # Judging needs no case files, so they may be absent.
-        if file and file.models and own_cases == recorded.cases and not policy.file:
+    if file and file.models and own_cases == recorded.cases and not policy.file:
+        with contextlib.suppress(InputError):  # Judging needs no case files, so they may be absent.
             fitted = _for_model(replace(file, models=(*with_own_patterns(file.models),)), recorded)
             return replace(policy, known_failures=fitted.policy.known_failures)
-        known = for_named_cases(replace(recorded, policy=policy), own_cases)
-        policy = replace(policy, known_failures=known)
+    known = for_named_cases(replace(recorded, policy=policy), own_cases)
+    policy = replace(policy, known_failures=known)
     return _for_cases(policy, header.suite) if recorded.name else policy
 
 
