@@ -43,7 +43,5 @@ def shared_cache(tmp_path_factory):
     # Each of pytest-xdist's processes has a folder within that of the whole session.
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "reference-cache"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(
-            "MM_CONFORMANCE_CACHE_DIR", os.environ.get("MMC_TEST_CACHE_DIR") or str(folder)
-        )
+        patch.setenv("MM_CONFORMANCE_CACHE_DIR", str(folder))
         yield
