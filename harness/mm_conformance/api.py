@@ -21,7 +21,7 @@ from mm_conformance.reports.context import Context
 from mm_conformance.reports.joining import joined
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run.interruption import interruptible
-from mm_conformance.run.models import run_all
+from mm_conformance.run.models import for_its_model, run_all
 from mm_conformance.run.out_folder import claimed
 
 T = TypeVar("T", Config, Policy)
@@ -44,7 +44,10 @@ def run_cases(
     later is in the results. An interruption is raised once the partial reports are written.
     """
     progress = Progress(None if quiet else sys.stdout)
-    with interruptible() as signalled, claimed(Path(out), records_afresh=not resume):
+    with (
+        interruptible() as signalled,
+        claimed(Path(out), records_afresh=not resume, resumes=resume),
+    ):
         try:
             config = _checked(Config, config)
             results = run_all(config, Path(out), progress, signalled, resume=resume).results
@@ -62,7 +65,9 @@ def judge_recording(recording: str | os.PathLike[str], policy: Policy | None = N
         parts = {name: (judge_recording(own, policy), Context()) for name, own in folders.items()}
         return joined(parts)[0]
     source = Recording.open(Path(recording))
-    return assess(source, _checked(Policy, policy) if policy else source.header.config.policy)
+    if policy is None:
+        return assess(source, source.header.config.policy)
+    return assess(source, for_its_model(_checked(Policy, policy), source))
 
 
 def _checked(kind: type[T], value: T) -> T:

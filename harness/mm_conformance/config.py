@@ -89,6 +89,8 @@ class Config:
     """Of one of those."""
     reproducer: bool = False
     show_requests: bool = False
+    beside_private_requests: bool = False
+    """Set by a run of several models if one has a JSONL file, since they may share a server."""
 
     def __post_init__(self) -> None:
         names = [str(model.name).lower() for model in self.models if model.name]
@@ -102,10 +104,15 @@ class Config:
             raise ValueError(f"repeat must be from 1 to {limits.REPEATS}")
 
     @property
+    def has_private_requests(self) -> bool:
+        """Whether the run has requests from a JSONL file."""
+        has_own = any(Path(name).name.lower().endswith(JSONL_SUFFIXES) for name in self.cases)
+        return has_own or self.beside_private_requests
+
+    @property
     def is_private(self) -> bool:
-        """Whether the run has requests from a JSONL file, which no report may quote."""
-        has_lines = any(source.lower().endswith(JSONL_SUFFIXES) for source in self.cases)
-        return has_lines and not self.show_requests
+        """Whether the reports must quote neither such requests nor the engines."""
+        return self.has_private_requests and not self.show_requests
 
     @property
     def cache_path(self) -> Path:

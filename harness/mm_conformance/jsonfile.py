@@ -23,6 +23,7 @@ _STRING_OR_TRAILING_COMMA = re.compile(rf"({_STRING})|(?<=[^\s,\[{{])\s*,(?=\s*[
 _STRUCTURE = re.compile(rf"({_STRING})(\s*:)?|[\[\]{{}}]|NaN|Infinity|```")
 _ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})|(\\)')
 _LIKE_A_WORD = re.compile(r"\\[bfnrt][A-Za-z]{1,20}")
+_LIKE_LATEX = re.compile(r"\\(frac|forall|beta|begin|binom|boxed|bmod|bf)(?![A-Za-z])|\\bar\{")
 _PATH_FIELDS = ('"asset"', '"each_asset"', '"path"')
 _PACKED = {
     b"\x1f\x8b": "gzip",
@@ -136,23 +137,23 @@ def _parse(path: Path, text: str) -> Any:
 
 
 def _refuse_ambiguous_escapes(path: Path, text: str) -> None:
-    r"""Where `\alpha` shows that backslashes were not doubled, `\frac` need be no form feed.
+    r"""Refuse `\times` and its like in a file whose `\alpha` or `\frac` shows single backslashes.
 
     An asset's path is never ambiguous, since no file's name holds such a character.
     """
     field, has_literal, doubtful = "", False, list[tuple[int, str]]()
-    for string in (match for match in _STRUCTURE.finditer(text) if match[1]):
-        field = string[1] if string[2] else field
-        for escape in () if field in _PATH_FIELDS else _ESCAPE.finditer(text, *string.span(1)):
-            has_literal = has_literal or bool(escape[1])
+    for token in _STRUCTURE.finditer(text):
+        field = token[1] if token[2] else "" if token[0] == "}" else field
+        for escape in () if field in _PATH_FIELDS else _ESCAPE.finditer(text, *token.span()):
+            has_literal = has_literal or bool(escape[1] or _LIKE_LATEX.match(text, escape.start()))
             if word := _LIKE_A_WORD.match(text, escape.start()):
                 doubtful.append((word.start(), word[0]))
     for position, word_text in doubtful if has_literal else ():
         line = text.count("\n", 0, position) + 1
         raise InputError(
             f"{path}: line {line}: {word_text} is ambiguous. JSON takes {word_text[:2]} for a "
-            "control character, but other backslashes in this file can only be meant as they "
-            f"stand. Double each backslash that is, as in \\{word_text}."
+            "control character, but this file seems to mean its backslashes as they stand. Double "
+            f"each that is meant so, as in \\{word_text}."
         )
 
 

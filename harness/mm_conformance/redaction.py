@@ -28,8 +28,8 @@ _TOKEN_OF_A_MODEL = re.compile(
     r"(^|[_-])(image|video|audio|bos|eos|pad|unk|sep|mask|start|end|stop|first|per)[_-]token$",
     re.IGNORECASE,
 )
-_URL_USER = re.compile(r"""://([^/\s:@]*)(?::(?!\d+/)([^\s"']*))?@""")
-_URL_PARAMETER = re.compile(r"[?&]([\w.-]+)=([^&#\s\"']+)")
+_URL_USER = re.compile(r""":\\?/\\?/([^/\s:@]*)(?::(?!\d+/)([^\s"']*))?@""")
+_URL_PARAMETER = re.compile(r"(?:[?&]|&amp;)([\w.-]+)=([^&#\s\"']+)")
 _SECRET_PARAMETERS = re.compile(r"(key|sig|signature|auth)$", re.IGNORECASE)
 _VALUE = r"""(?:"([^"]*)"|'([^']*)'|((?:(?i:Bearer|Basic|Token) +)?[^\s&"']+))"""
 # `--name value`, `NAME=value` and `Name: value`. They may nest, so a match takes only the name.
@@ -40,7 +40,7 @@ _SETTING = re.compile(
 
 # What gives a credential away in an engine's output, although no setting has named it.
 _IN_HEADERS = re.compile(
-    r"""(?:authorization|cookie|api-key|auth-token)["']?(?:[:=]|, *b?(?=["'])) *b?["']?"""
+    r"""(?:authorization|cookie|api-key|auth-token)\\*["']?(?:[:=]|, *b?(?=["'])) *b?\\*["']?"""
     r"""(?:(?:bearer|basic|token) +)?([^\s"']{6}[^\r\n"']*)"""
     r"""|\bbearer +((?=[\w.~+/-]*[\d._-])[\w.~+/=-]{8,})""",
     re.IGNORECASE,
@@ -100,7 +100,8 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
     """Mask these secrets, and whatever else in the text has the form of a credential."""
     for secret in secrets:
         text = text.replace(secret, MASK)
-    text = without_url_credentials(text)
+    # An HTTP client's error may give only the path and the query of its URL.
+    text = _without_what_urls_hold(text) if "=" in text or "@" in text else text
     if any(map(text.lower().__contains__, _SIGNS)):
         for pattern in (_IN_HEADERS, _IN_SETTINGS, _OF_KNOWN_SHAPE):
             text = pattern.sub(_with_last_group_masked, text)
@@ -108,7 +109,11 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
 
 
 def without_url_credentials(text: str) -> str:
-    for start, end in sorted(_in_urls(text), reverse=True) if "://" in text else ():
+    return _without_what_urls_hold(text) if "://" in text else text
+
+
+def _without_what_urls_hold(text: str) -> str:
+    for start, end in sorted(_in_urls(text), reverse=True):
         text = text[:start] + MASK + text[end:]
     return text
 

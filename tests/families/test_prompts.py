@@ -48,3 +48,11 @@ def test_the_request_says_how_its_prompt_ends(model, fields, end):
     prompter, query = Prompter(Setup(str(model))), Query(TURNS, **fields)
     assert prompter.text(query).endswith(end)
     assert fields.items() <= chat_body(query, prompter, 5).items()
+
+
+def test_and_so_does_one_that_takes_only_a_string_beside_tools(tmp_path):
+    model = miniatures.llama(tmp_path)
+    template = STRING_IN_ONE_ROLE.replace("'ROLE'", "'system' and tools")
+    (model / "chat_template.jinja").write_text(template)
+    tools = ({"type": "function", "function": {"name": "f"}},)
+    assert "system: Be brief.<" in Prompter(Setup(str(model))).text(Query(TURNS, tools=tools))

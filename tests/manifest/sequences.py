@@ -36,8 +36,10 @@ class Claim:
     statuses: dict[str, str] | None = None
     """Of a whole and finished run."""
     verdict: str = "error"
+    is_answered: bool = False
+    """Whether the engine has answered every case, with no crash."""
     is_superseded: bool = False
-    """A later `run` into its folder was mistyped or refused."""
+    """A later `run` into its folder, fresh or resumed, was mistyped or refused."""
 
 
 @dataclass(frozen=True)
@@ -148,13 +150,11 @@ class Machine:
         if is_torn:
             content = recording.read_bytes()
             recording.write_bytes(content[: int(len(content) * self.dice.uniform(0.5, 1))])
-            before = self.claims[out] = replace(before, answers=None, verdict="error")
+            before = self.claims[out] = replace(before, answers=None, is_answered=False)
         outcome, given = self.command(["run", "--resume"], out)
         earlier, recorded = before.answers, _count(outcome.out)[0]
         may_begin = before.is_superseded or before.state.models != self.state.models
-        if (before.is_superseded and before.verdict == "pass") or (
-            may_begin and recorded == len(given)
-        ):
+        if (before.is_superseded and before.is_answered) or (may_begin and recorded == len(given)):
             earlier = ()
         elif may_begin and self.state.models:  # Each model may have begun again, or gone on.
             earlier = None
@@ -232,7 +232,10 @@ class Machine:
             return None
         results = outcome.results
         is_whole = results["complete"] and not results["shard"]
-        claim = replace(claim, verdict=results["verdict"])
+        is_answered = not results["problems"] and not any(
+            case["reason"] == "not run" or "SIGSEGV" in case["reason"] for case in results["cases"]
+        )
+        claim = replace(claim, verdict=results["verdict"], is_answered=is_answered)
         self.claims[out] = replace(claim, statuses=outcome.statuses if is_whole else None)
         recorded, scored = _count(outcome.out)
         if claim.answers is not None and recorded != len(claim.answers):
@@ -258,7 +261,7 @@ class Machine:
             shutil.rmtree(self.project.folder / out)
             self.claims[out] = Claim(self.state, frozenset(), ())
         else:
-            self.claims[out] = replace(claim, statuses=None)
+            self.claims[out] = replace(claim, statuses=None, is_superseded=True)
 
     def blame(self, kind):
         self.wrong.append(Wrong(kind, self.history[-1][0], len(self.history) - 1))

@@ -1,6 +1,7 @@
 """What is tested is what the user wrote."""
 
 import json
+import textwrap
 
 import pytest
 
@@ -24,6 +25,7 @@ def read(project, *requests, **settings):
         ({"messages": [HELLO], "functions": [{"name": "f"}]}, "functions"),
         ({"messages": [HELLO], "extra_body": {"documents": [{"text": "A"}]}}, "documents"),
         ({"messages": [HELLO], "truncate_prompt_tokens": 4}, "truncate_prompt_tokens"),
+        ({"messages": [HELLO], "enable_thinking": False}, "enable_thinking"),
         ({"messages": [HELLO], "of_next_year": 1}, "of_next_year"),
         ({"messages": [HELLO | {"content": [{"type": "text", "text": "A", "fps": 2}]}]}, "fps"),
     ],
@@ -63,10 +65,28 @@ def test_a_line_that_names_an_adapter_gets_it_or_is_refused(project):
     assert [build_query(case, case.requests[0], "any").lora for case in cases] == [False, True]
 
 
+def test_an_adapter_that_no_line_gets_is_no_pass_and_can_be_scored_anywhere(project):
+    project.model("sql")
+    project.model("copy")
+    lora = (
+        "def __init__(self, setup):\n"
+        "    super().__init__(setup)\n"
+        "    self.info = replace(self.info, lora=True)"
+    )
+    flags = project.port(lora), "--lora=sql", "--accept=no-media", "--reference=port.py:Adapted"
+    with (project.folder / "port.py").open("a") as port:
+        port.write(f"\n\nclass Adapted(Reference):\n{textwrap.indent(lora, '    ')}")
+    lines = [{"messages": [HELLO], "model": name} for name in ("model", "sql")]
+    outcome = project.run(project.lines("a.jsonl", lines[0]), *flags)
+    assert (outcome.code, "adapter was not tested" in outcome.output) == (2, True)
+    assert project.command("record", project.lines("a.jsonl", *lines), *flags).code == 0
+    assert project.command("score", project.out, "--model=copy", flags[-1]).code == 0
+
+
 @pytest.mark.parametrize("has_mount_point", [False, True])
 def test_a_link_to_a_folder_that_is_not_mounted(project, has_mount_point):
     if has_mount_point:
-        (project.folder / "share").mkdir()
+        project.write("share/.gitkeep", "")
     (project.folder / "cases/more").symlink_to(project.folder / "share")
     outcome = project.run()
     assert (outcome.code, "cases/more: a link to" in outcome.output) == (2, True)
@@ -74,9 +94,11 @@ def test_a_link_to_a_folder_that_is_not_mounted(project, has_mount_point):
 
 def test_single_backslashes_that_can_be_read_in_two_ways(project):
     file = project.folder / "cases/apple.json"
-    file.write_text(r'{"prompt": "Simplify \frac \alpha 2"}')
-    with pytest.raises(InputError, match=r"line 1: \\frac is ambiguous"):
-        load_cases(Config((file,)))
+    turn = r'{"role": "user", "content": [{"asset": "a.png"}, "Simplify \frac \alpha"]}'
+    for typed in (r'"prompt": "Simplify \frac{1}{2}"', f'"messages": [{turn}]'):
+        file.write_text(f"{{{typed}}}")
+        with pytest.raises(InputError, match=r"line 1: \\frac is ambiguous"):
+            load_cases(Config((file,)))
     for typed, meant in ((r"\alpha \gamma", r"\alpha \gamma"), (r"\\frac\nof", "\\frac\nof")):
         file.write_text(f'{{"prompt": "{typed}"}}')
         assert load_cases(Config((file,)))[0].requests[0].messages[0].parts == (meant,)

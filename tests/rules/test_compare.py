@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from mm_conformance.cli.main import main
-from tests.fakes.project import Project
+from tests.fakes.project import TARGET, Project
 
 STATUSES = ("pass", "fail", "error", "skip", "xfail", "xpass")
 
@@ -60,3 +60,20 @@ def test_another_model_under_the_same_name_or_none(project):
     for new in ("new", "new/results.json", "one"):
         assert project.command("compare", "old", new).code == 2
         assert project.command("compare", "old", new, "--only-model=b").code == 0
+
+
+def test_a_problem_belongs_to_its_target(project):
+    project.configure(cases=["cases/apple.json"])
+    for out, unknown in (("old", "x"), ("new", "y")):
+        targets = [{"name": name, "engine": TARGET, "device": "cpu"} for name in "xy"]
+        targets["xy".index(unknown)]["options"] = {"device": "unknown"}
+        project.configure(targets=targets)
+        assert project.run("--out", out).code == 3
+    flags = [], ["--target=y"], ["--target=x"]
+    assert [project.command("compare", "old", "new", *each).code for each in flags] == [1, 1, 0]
+
+
+def test_a_wrong_answer_that_becomes_nan(runs):
+    for fault in ("drift", "nan"):
+        runs.run("--out", fault, fault=fault, when="birch")
+    assert "in another way" in runs.command("compare", "drift", "nan").output

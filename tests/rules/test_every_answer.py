@@ -106,3 +106,36 @@ def test_a_bias_of_many_requests_on_few_pictures(project, noise, code):
 
 def test_too_few_requests_for_a_bias_are_not_passed_over_in_silence(project):
     assert "too few to tell a common bias" in project.run(noise=1.6).output
+
+
+def test_a_known_failure_does_not_take_the_first_answer(project):
+    project.configure(known_failures=[{"case": "apple", "reason": "Known."}])
+    engine = project.port(FIRST_ANSWER.format(first="None", is_nan=True))
+    outcome = project.run(engine, fault="mirrored", when="apple")
+    assert outcome.statuses == {"apple": "xfail", "birch": "fail", "cedar": "pass"}
+
+
+@pytest.mark.parametrize("repeat", [1, 2])
+def test_the_timed_attempt_is_not_served_from_the_first_ones_cache(project, repeat):
+    engine = project.port("""
+        def answer(self, query, fault):
+            with open("salts", "a") as salts:
+                print(query.cache_salt, file=salts)
+            return super().answer(query, fault)
+    """)
+    project.command("record", engine, "--only=apple", f"--repeat={repeat}")
+    assert len(set((project.folder / "salts").read_text().split())) == 2
+
+
+def test_a_bias_that_only_repeated_requests_have(project):
+    ask_about(project, 12, 1)
+    engine = project.port("""
+        seen = set()
+
+        def answer(self, query, fault):
+            key = query.media[0].data.tobytes()
+            self.setup.options["noise"] = 1.6 if key in self.seen else 1
+            self.seen.add(key)
+            return super().answer(query, fault)
+    """)
+    assert "share a bias" in project.run(engine, "--repeat=2").results["headline"]

@@ -112,3 +112,35 @@ def test_one_cases_top_k_changes_no_other_case(project):
     outcome = project.run()
     assert outcome.statuses["wide"] == "pass"
     assert [outcome.cases["apple"][name] == alone[name] for name in ("answers", "noise")] == [1, 1]
+
+
+def test_no_attempt_inherits_the_stage_of_another(project):
+    project.configure(known_failures=known("birch", stage="media"))
+    engine = with_two_faults(project)
+    with (project.folder / "port.py").open("a") as port:
+        port.write("""
+    def generate(self, queries):
+        is_once = "birch" in prompt_of(queries[0]) and not Path("once").exists()
+        self.setup.options["second"] = "head" if is_once else "half-swapped"
+        if is_once:
+            Path("once").touch()
+        return super().generate(queries)
+""")
+    flags = engine, "--exclude=apple", "--repeat=2", "--diagnosis-seconds=60"
+    assert [project.run(*flags).statuses["birch"] for _ in range(2)] == ["fail", "xfail"]
+
+
+def test_a_cases_own_top_k_is_named_too(project):
+    project.case("wide", prompt="Count.", top_k=20)
+    assert "own tolerance or check: wide" in project.run("--check=top-k").output
+
+
+def test_under_models_every_way_to_judge_finds_the_same_entries_stale(project):
+    few = {"name": "few", "model": "model", "cases": ["cases/apple.json"]}
+    project.configure(models=[{"model": "model"}, few])
+    assert project.run(fault="mirrored", when="birch").code == 1
+    for cases, code in ((["birch"], 0), (["birch", "gone"], 1)):
+        file = project.write("known.json", {"known_failures": known(*cases)})
+        policy = Policy(known_failures=tuple(KnownFailure(case, "Known.") for case in cases))
+        assert judge_recording(project.out, policy).exit_code == code
+        assert project.command("judge", project.out, "--known-failures", file).code == code

@@ -80,6 +80,26 @@ def test_nor_by_a_refusal_of_its_line(project, line):
     assert (outcome.code, "line 1" in outcome.output, "Okonkwo" in outcome.output) == (2, 1, 0)
 
 
+def test_nor_by_another_model_or_a_restart_of_their_shared_server(project):
+    engine = project.port("""
+        def __init__(self, setup):
+            super().__init__(setup)
+            if setup.options.get("restart") and Path("seen").exists():
+                raise SetupError(Path("seen").read_text())
+
+        def answer(self, query, fault):
+            with open("seen", "a") as seen:
+                print(prompt_of(query), file=seen)
+            raise KeyError(Path("seen").read_text())
+    """)
+    file = project.lines("traffic.jsonl", asking(PRIVATE), asking("Hi"))
+    restarted = project.run(f"{file}/", engine, "--out", "restarted", restart=True)
+    own = {"name": "own", "model": "model", "cases": [file]}
+    project.configure(models=[own, {"model": "model", "cases": ["cases/apple.json"]}])
+    for outcome in (restarted, project.run(engine)):
+        assert outcome.code and not any("Okonkwo" in text for text in public(project, outcome))
+
+
 def test_the_config_files_variables_stay_in_that_file(project):
     def run(out, value, **options):
         env = {"SLACK_WEBHOOK_URL": f"https://hooks.example/{value}", "TEAM_ROOM": value}
@@ -100,7 +120,9 @@ def test_credentials_that_only_the_engine_knows(project):
             print("GET https://me:hush1@host/a?X-Amz-Signature=hush2")
             print("Authorization: Bearer hush3456")
             print({"x-api-key": "hush4567", "session_token": "hush5678901234"})
-            raise KeyError("401 for {'Authorization': 'Basic aHVzaDhush6=='}")
+            print(r'https:\\/\\/me:hush7@h /a?b=1&amp;sig=hush8')
+            print(r'\\"Authorization\\": \\"Basic hush9ab\\"')
+            raise KeyError("/k.png?X-Amz-Signature=hush0 {'Authorization': 'Basic aHhush6=='}")
     """)
     outcome = project.run(engine, "--only=apple")
     written = "".join(path.read_text() for path in project.out.rglob("*") if path.is_file())

@@ -38,10 +38,13 @@ def test_nothing_hands_down_a_pass_from_before_a_mistaken_command(tmp_path, mist
     assert project.run("--resume").code == 1
 
 
-def test_compare_takes_no_recording_that_a_refused_resume_has_left(project):
+@pytest.mark.parametrize("is_seen_at_once", [True, False])
+def test_nothing_takes_a_recording_that_a_refused_resume_has_left(project, is_seen_at_once):
     assert project.run("--out", "old").code == project.run().code == 0
-    assert project.run("--resume", version=2).code == 2
-    assert project.command("compare", "old", project.out).code == 2
+    project.env["TOY_VERSION"] = "2"
+    assert project.run("--resume", *["--dtype=float16"] * is_seen_at_once).code == 2
+    for words in (["compare", "old"], ["merge", "--out", "merged"]):
+        assert project.command(*words, project.out).code == 2
 
 
 def test_a_refused_score_leaves_no_old_shard_to_merge(project):
@@ -65,3 +68,27 @@ def test_a_file_that_the_engine_writes_at_its_first_start_is_no_difference(proje
     for n in (1, 2):
         assert project.run(engine, f"--shard={n}/2", "--out", f"s{n}", tunes=True).code == 0
     assert project.command("merge", "s1", "s2").code == 0
+
+
+def test_nor_the_answers_of_a_finished_record(tmp_path):
+    assert lay_out(tmp_path, State()).command("record").code == 0
+    project = lay_out(tmp_path, State(server="birch"))
+    assert [project.command("record", flag).code for flag in ("--typo", "--resume")] == [2, 0]
+    assert project.command("score", project.out).code == 1
+
+
+def test_a_mistake_after_an_interruption_revives_no_model_of_the_run_before(tmp_path):
+    assert lay_out(tmp_path, State(models=True, server="model-b")).run().code == 1
+    project = lay_out(tmp_path, State(models=True))
+    (tmp_path / "interruption").write_text(f"engine 2 {signal.SIGINT:d}")
+    assert [project.run(*flags).code for flags in ([], ["--typo"], ["--resume"])] == [3, 2, 0]
+
+
+def test_a_file_that_the_engine_writes_as_it_answers_does_not_stop_its_restart(project):
+    project.configure(known_failures=[{"case": "birch", "status": "error", "reason": "Known."}])
+    tunes = (
+        "def answer(self, *given):\n"
+        "    Path('tuning.json').touch()\n"
+        "    return super().answer(*given)"
+    )
+    assert project.run(project.port(READS_A_FILE + tunes), fault="crash", when="birch").code == 0

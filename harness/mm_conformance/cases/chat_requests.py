@@ -65,6 +65,8 @@ def as_case(line: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
     if "body" in line:
         if not str(line.get("url") or "chat/completions").rstrip("/").endswith("chat/completions"):
             raise MediaError(f"url: {line['url']!r:.60} is not /v1/chat/completions. Remove it.")
+        for name in line.keys() & ({*_TAKEN, *_REMEDIES} - {"custom_id", "model"}):
+            raise MediaError(f"{name}: it stands beside `body`, and is not read. Move it in there.")
         line = _expect(line["body"], dict, "body")
     body = line | _expect(line.get("extra_body") or {}, dict, "extra_body")
     body = {name: value for name, value in body.items() if value is not None}
@@ -97,7 +99,10 @@ def _left_out(
     fields: dict[str, Any], place: str, taken: Collection[str], harmless: Collection[str]
 ) -> set[str]:
     """Name the harmless fields, and refuse any other that is neither taken nor empty."""
-    for name in (name for name in fields if name not in (*taken, *harmless) and fields[name]):
+    for name, value in fields.items():
+        is_empty = value in (None, "", [], {}) or (name, value) == ("add_special_tokens", False)
+        if name in taken or name in harmless or is_empty:
+            continue
         remedy = _REMEDIES.get(name, "Remove it, or move it into `metadata`")
         raise MediaError(
             f"{place}{name:.60}: this field could change the prompt, and is not read. {remedy}."
@@ -108,7 +113,7 @@ def _left_out(
 def _turn(turn: Any, place: str, left_out: set[str]) -> dict[str, Any]:
     turn = {name: value for name, value in _expect(turn, dict, place).items() if value is not None}
     if (role := _expect(turn.get("role"), str, f"{place}.role")) not in ROLES:
-        raise MediaError(f"{place}.role: {role!r:.60} is unknown. {suggest(role, ROLES)}")
+        raise MediaError(f"{place}.role: it is unknown. {suggest(role, ROLES)}")
     if "reasoning" in turn:
         turn.setdefault("reasoning_content", turn.pop("reasoning"))
     left_out |= _left_out(turn, f"{place}.", ("role", "content", *DETAILS), _BOOKKEEPING_OF_A_TURN)
@@ -127,7 +132,7 @@ def _part(part: Any, place: str, left_out: set[str]) -> Any:
     if (
         kind := _expect(_expect(part, dict, place).get("type"), str, f"{place}.type")
     ) not in _PARTS:
-        raise MediaError(f"{place}.type: {kind!r:.60} is unknown. {suggest(kind, _PARTS)}")
+        raise MediaError(f"{place}.type: it is unknown. {suggest(kind, _PARTS)}")
     left_out |= _left_out(part, f"{place}.", ("type", kind), _BOOKKEEPING_OF_A_TURN)
     value, place = part.get(kind), f"{place}.{kind}"
     if kind == "text":

@@ -191,7 +191,9 @@ def _files(
 
 def _leads_nowhere(path: Path) -> bool:
     """Whether it is a link to nothing, or to a folder as empty as an unused mount point is."""
-    return path.is_symlink() and (not any(path.iterdir()) if path.is_dir() else not path.exists())
+    if path.is_symlink() and path.is_dir():
+        return all(child.name.startswith(".") for child in path.iterdir())
+    return path.is_symlink() and not path.exists()
 
 
 def _is_a_case(path: Path) -> bool:

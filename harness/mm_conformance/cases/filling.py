@@ -52,7 +52,11 @@ def filled(case: Case, sizes: Sizes, prompts: Sequence[int | str]) -> Case:
 
 
 def as_recorded(case: Case, recorded: Case | None) -> Case:
-    """With the text that the target was given, which another tokenizer might size otherwise."""
+    """Give the case what was settled when it was recorded, and might now be settled otherwise.
+
+    That is whether it takes the adapter, and the text of its fillers.
+    """
+    case = replace(case, on_base_model=recorded.on_base_model) if recorded else case
     if not recorded or not (case.is_sized or recorded.unfit):
         return case
     # Only the fillers are compared. The manifest holds the rest, which masking may have changed.

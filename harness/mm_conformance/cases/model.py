@@ -111,6 +111,8 @@ class Case:
     """Why it is skipped on this model, once it has been sized."""
     model: str | None = None
     """The model or adapter that its chat request names."""
+    on_base_model: bool = False
+    """Whether that name keeps it from the run's adapter."""
 
     def __post_init__(self) -> None:
         if not self.requests:
@@ -146,7 +148,7 @@ class Case:
     def digest(self) -> str:
         requests = tuple(request.content() for request in self.requests)
         content = to_data(replace(self, file=None, tags=(), requests=requests))
-        for name in ("line", "left_out", "unfit", "model"):
+        for name in ("line", "left_out", "unfit", "model", "on_base_model"):
             del content[name]
         turns = [message for request in content["requests"] for message in request["messages"]]
         for holder in (content, *content["requests"], *turns):

@@ -17,9 +17,7 @@ def with_named_models(cases: Sequence[Case], config: Config) -> list[Case]:
             return case
         if (takes_adapter := _takes_adapter(case.model, config)) is None:
             return replace(case, left_out=tuple(sorted({*case.left_out, "model"})))
-        if config.lora and not takes_adapter:
-            return replace(case, requests=tuple(replace(r, lora=False) for r in case.requests))
-        return case
+        return replace(case, on_base_model=bool(config.lora) and not takes_adapter)
 
     return list(map(resolved, cases))
 
@@ -33,21 +31,18 @@ def refuse_several_models(cases: Sequence[Case], config: Config) -> None:
             raise InputError(
                 f"{case.file}: line {case.line}: model: {name!r:.100} is neither --model nor "
                 f"--lora, and other requests name {other!r:.100}. Give an adapter of that name as "
-                "--lora, or put each model's requests in a file of their own."
+                "--lora, or put each model's requests in a run of their own."
             )
 
 
 def _takes_adapter(name: str, config: Config) -> bool | None:
     """Return None for a name that is neither the adapter's nor the model's."""
-
-    def is_among(*known: object) -> bool:
-        return _short(name) in (_short(str(each)) for each in known if each)
-
-    if is_among(config.lora):
-        return True
     served = (each for t in config.targets for each in (t.model, t.options.get("served_model")))
-    return False if is_among(config.model, *served) else None
-
-
-def _short(name: str) -> str:
-    return PurePath(name).name.casefold()
+    known = [(str(each), False) for each in (config.model, *served) if each]
+    known += [(config.lora, True)] if config.lora else []
+    # A server often gives a model the last part of its path as its name.
+    for spelling in (str, lambda path: PurePath(path).name):
+        found = {takes for path, takes in known if spelling(path).casefold() == name.casefold()}
+        if len(found) == 1:
+            return found.pop()
+    return None

@@ -193,7 +193,8 @@ def _whole_tool(tool: dict[str, Any]) -> dict[str, Any]:
     """Servers order and fill a tool's fields before a template prints them, and leave this be."""
     usual = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
     kept = *usual, "strict", "defer_loading"
-    given = {n: v for n, v in tool["function"].items() if n in kept and v is not None}
+    fields = tool["function"] | {"defer_loading": tool.get("defer_loading"), **tool["function"]}
+    given = {n: v for n, v in fields.items() if n in kept and v is not None}
     return {"type": "function", "function": usual | given}
 
 

@@ -90,7 +90,7 @@ def load_suite(config: Config, ids: Collection[str] | None = None) -> list[Case]
     finder = AssetFinder(config.cache_path / ASSETS, config.allow_hosts)
     files, _ = discover(config.cases, config.allow_paths, config.prompts)
     wanted = [file for file in members(files) if ids is None or file.id in ids]
-    return with_named_models(_read_all(wanted, finder), config)
+    return _read_all(wanted, finder)
 
 
 def matches(case_id: str, pattern: str) -> bool:

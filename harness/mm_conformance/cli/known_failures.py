@@ -33,7 +33,7 @@ def for_named_cases(named: Config, own_cases: tuple[str, ...]) -> tuple[KnownFai
     except InputError:  # A run reports that itself, and judging needs no case files.
         return entries
     known_ids = own_ids | {*in_suite.values()}
-    # Single files, or another model's cases, do not show that an entry is stale.
+    # Single files of no suite, or one model's cases, do not show that an entry is stale.
     may_be_elsewhere = bool(named.name) or (not own_cases and all(map(os.path.isfile, named.cases)))
     elsewhere = set(patterns if may_be_elsewhere else fitting(patterns, own_ids))
     fitted = []

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,7 +24,8 @@ from mm_conformance.config import (
 from mm_conformance.errors import InputError
 from mm_conformance.jsonfile import suggest
 from mm_conformance.policy import Policy
-from mm_conformance.recording.entries import Header
+from mm_conformance.recording.file import Recording
+from mm_conformance.run.models import for_its_model
 from mm_conformance.worker.registry import installed
 
 T = TypeVar("T", Config, Target, Policy)
@@ -94,16 +95,17 @@ def policy_from(recorded: Policy, flags: Flags) -> Policy:
     return policy
 
 
-def judging_config(header: Header, flags: Flags) -> Config:
+def judging_config(recording: Recording, flags: Flags) -> Config:
     """Return the recording's config, with the policy and the privacy that are now asked for."""
     file = load_config(flags["config"]) if flags.get("config") else None
     shows = bool(flags.get("show_requests") or (file and file.show_requests))
-    return replace(header.config, policy=_judging_policy(header, file, flags), show_requests=shows)
+    policy = _judging_policy(recording, file, flags)
+    return replace(recording.header.config, policy=policy, show_requests=shows)
 
 
-def _judging_policy(header: Header, file: Config | None, flags: Flags) -> Policy:
+def _judging_policy(recording: Recording, file: Config | None, flags: Flags) -> Policy:
     """Lay the flags over the recording's own policy, or over that of a named config file."""
-    recorded = header.config
+    header, recorded = recording.header, recording.header.config
     config = _for_model(file, recorded) if file else recorded
     policy = policy_from(config.policy, flags)
     if file and not file.models and not policy.file and file.file != recorded.file:
@@ -116,20 +118,12 @@ def _judging_policy(header: Header, file: Config | None, flags: Flags) -> Policy
             fitted = _for_model(replace(file, models=(*with_own_patterns(file.models),)), recorded)
             return replace(policy, known_failures=fitted.policy.known_failures)
     known = for_named_cases(replace(recorded, policy=policy), own_cases)
-    policy = replace(policy, known_failures=known)
-    return _for_cases(policy, header.suite) if recorded.name else policy
+    return for_its_model(replace(policy, known_failures=known), recording)
 
 
-def _for_cases(policy: Policy, ids: Iterable[str]) -> Policy:
-    """Without the known failures that match none of them, and so may be another model's."""
-    own = fitting([entry.case for entry in policy.known_failures], ids)
-    known = tuple(entry for entry in policy.known_failures if entry.case in own)
-    return replace(policy, known_failures=known)
-
-
-def scoring_config(header: Header, flags: Flags) -> Config:
+def scoring_config(recording: Recording, flags: Flags) -> Config:
     """A recording says what was run. What may be opened or executed is this machine's word."""
-    recorded = header.config
+    recorded = recording.header.config
     local = _under(flags, _for_model(_config_file(flags), recorded))
     named = recorded.reference in (*installed("reference"), SELF_REFERENCE)
     return replace(
@@ -145,7 +139,8 @@ def scoring_config(header: Header, flags: Flags) -> Config:
         targets=recorded.targets,
         repeat=recorded.repeat,
         reference=flags.get("reference") or (recorded.reference if named else local.reference),
-        policy=judging_config(header, flags).policy,
+        policy=judging_config(recording, flags).policy,
+        beside_private_requests=recorded.has_private_requests,
         embed_media=local.embed_media and recorded.embed_media,
     )
 

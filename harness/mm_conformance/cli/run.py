@@ -47,7 +47,8 @@ class _Reporting(SectionCommand):
         mark_outdated(out, message)
         sources = given.get("recordings") or [*filter(None, [given.get("recording")])]
         records = self.name in ("run", "record") and "--resume" not in words
-        if records or (sources and _are_elsewhere(sources, out)):
+        reads = self.name in ("score", "merge") or bool(sources)
+        if records or (reads and _are_elsewhere(sources, out)):
             mark_superseded(out)
 
     def _overridden(self, ctx: click.Context, words: list[str]) -> Iterator[str]:
@@ -149,7 +150,7 @@ def score(recording: Path, out: Path, **flags: Any) -> None:
         from mm_conformance.run.session import open_session
 
         source = Recording.open(recordings[0])
-        config = scoring_config(source.header, flags)
+        config = scoring_config(source, flags)
         return commands.score(open_session(config, out, progress, _notes()), source)
 
     _from_recordings([recording], out, flags, work)
@@ -175,7 +176,7 @@ def judge(recording: Path, out: Path, **flags: Any) -> None:
         from mm_conformance.run import beginning, commands
 
         source = Recording.open(recordings[0])
-        config = judging_config(source.header, flags)
+        config = judging_config(source, flags)
         return commands.report(beginning.for_judging(source, config, out), out, notes=_notes())
 
     _from_recordings([recording], out, flags, work)
@@ -201,7 +202,7 @@ def merge(recordings: tuple[Path, ...], out: Path, **flags: Any) -> None:
         from mm_conformance.run import beginning, commands
 
         shards = [Recording.open(path) for path in recordings]
-        configs = [judging_config(shard.header, flags) for shard in shards]
+        configs = [judging_config(shard, flags) for shard in shards]
         return commands.report(beginning.merged(shards, configs, out), out, notes=_notes())
 
     _from_recordings(recordings, out, flags, work)
@@ -260,7 +261,10 @@ def _in_folder(
     from mm_conformance.run.interruption import interruptible
     from mm_conformance.run.out_folder import claimed
 
-    with interruptible() as signalled, claimed(out, records_afresh=records_afresh):
+    with (
+        interruptible() as signalled,
+        claimed(out, records_afresh=records_afresh, resumes=bool(flags.get("resume"))),
+    ):
         from mm_conformance.reports.progress import Progress
         from mm_conformance.reports.terminal import closing_lines
 

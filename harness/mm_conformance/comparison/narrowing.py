@@ -1,6 +1,6 @@
 """The flags with which `compare` looks at only a part of both runs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from mm_conformance.cases.suite import names
@@ -20,32 +20,48 @@ class Narrowing:
 
 
 def narrowed(runs: Sequence[Results], flags: Narrowing) -> list[Results]:
-    """Keep only the chosen cases of each run. Raise if a flag fits no case of either."""
+    """Keep only the chosen part of each run. Raise if a flag fits no case of either."""
     cases = [case for run in runs for case in run.cases]
-    ids = {name for case in cases for name in (case.id, case.own_id)}
+    ids = _ids_of(cases)
+    for flag, values in vars(flags).items():
+        for value in (v for v in values if not any(_fits(flag, v, case, ids) for case in cases)):
+            raise InputError(f"--{flag.replace('_', '-')}: {value!r} fits no case of either run.")
+    return [part_of(run, flags, ids) for run in runs]
 
-    def fits(flag: str, value: str, case: Case) -> bool:
-        if flag in ("only", "exclude"):
-            return names(value, case.id, ids) or names(value, case.own_id, ids)
-        return (
-            value in {"tag": case.tags, "only_model": [case.model], "target": [case.target]}[flag]
-        )
 
-    def is_chosen(case: Case) -> bool:
-        return all(
-            any(fits(flag, value, case) for value in values) != (flag == "exclude")
+def part_of(run: Results, flags: Narrowing, ids: Collection[str] = ()) -> Results:
+    """`ids` are those that a pattern may name exactly."""
+    if flags == Narrowing():
+        return run
+    chosen = tuple(
+        case
+        for case in run.cases
+        if all(
+            any(_fits(flag, value, case, ids) for value in values) != (flag == "exclude")
             for flag, values in vars(flags).items()
             if values
         )
+    )
+    problems = tuple(
+        problem
+        for problem in run.problems
+        if problem.model in (None, *(flags.only_model or [problem.model]))
+        and problem.target in (None, *(flags.target or [problem.target]))
+    )
+    return replace(
+        run,
+        cases=chosen,
+        problems=problems,
+        complete=run.complete or (not problems and all(case.is_finished for case in chosen)),
+        models={n: m for n, m in run.models.items() if n in (flags.only_model or run.models)},
+    )
 
-    for flag, values in vars(flags).items():
-        for value in (v for v in values if not any(fits(flag, v, case) for case in cases)):
-            raise InputError(f"--{flag.replace('_', '-')}: {value!r} fits no case of either run.")
-    return [
-        replace(
-            run,
-            cases=tuple(filter(is_chosen, run.cases)),
-            models={n: m for n, m in run.models.items() if n in (flags.only_model or run.models)},
-        )
-        for run in runs
-    ]
+
+def _ids_of(cases: Sequence[Case]) -> set[str]:
+    return {name for case in cases for name in (case.id, case.own_id)}
+
+
+def _fits(flag: str, value: str, case: Case, ids: Collection[str]) -> bool:
+    if flag in ("only", "exclude"):
+        return names(value, case.id, ids) or names(value, case.own_id, ids)
+    return value in {"tag": case.tags, "only_model": [case.model], "target": [case.target]}[flag]

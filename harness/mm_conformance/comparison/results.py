@@ -56,6 +56,7 @@ _VALIDATOR = Draft202012Validator(
             "excluded": _STRINGS,
             "notes": _STRINGS,
             "problems": _STRINGS,
+            "problem_scopes": _objects(model=_TEXT, target=_TEXT),
             "cautions": _STRINGS,
             "settings": {"type": "object", "additionalProperties": {"type": "string"}},
             "commits": _objects("sha", sha={"type": "string"}, merges=_STRINGS),
@@ -119,6 +120,15 @@ class Case:
 
 
 @dataclass(frozen=True)
+class Problem:
+    """What is wrong with a run as a whole. Without a model or a target, it is so for all."""
+
+    text: str
+    model: str | None = None
+    target: str | None = None
+
+
+@dataclass(frozen=True)
 class Results:
     verdict: str
     headline: str
@@ -137,7 +147,7 @@ class Results:
     # Each model's id, and its commit or hash, by its name. A run of one has the empty name.
     models: dict[str, tuple[str, ...]] = field(default_factory=dict)
     settings: dict[str, str] = field(default_factory=dict)
-    problems: tuple[str, ...] = ()
+    problems: tuple[Problem, ...] = ()
     complete: bool = True
     repeat: str = ""
 
@@ -183,6 +193,7 @@ def results_from(data: dict[str, Any], path: Path) -> Results:
     if data["verdict"] == "pass" and (flaw := next(_flaws_of_a_pass(data, cases), None)):
         raise InputError(f"{path}: verdict is 'pass' although {flaw}; run again")
     problems = tuple(redact(problem, secrets) for problem in data.get("problems", []))
+    scopes: list[dict[str, str]] = [*data.get("problem_scopes", ()), *[{}] * len(problems)]
     findings = [text(finding, "text") for finding in data.get("findings", [])]
     remarks = (*findings, *problems) if data["verdict"] == "fail" else (*problems, *findings)
     return Results(
@@ -190,7 +201,10 @@ def results_from(data: dict[str, Any], path: Path) -> Results:
         headline=text(data, "headline"),
         remarks=tuple(dict.fromkeys(filter(None, (text(data, "where"), *remarks)))),
         repeat=text(data, "repeat"),
-        problems=problems,
+        problems=tuple(
+            Problem(problem, scope.get("model"), scope.get("target"))
+            for problem, scope in zip(problems, scopes, strict=False)
+        ),
         complete=data.get("complete", True),
         targets=tuple(
             ", ".join(filter(None, (text(target, key) for key in _TARGET_TEXTS)))

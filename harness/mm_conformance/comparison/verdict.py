@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mm_conformance.comparison.changes import Changes, compare, other_model
-from mm_conformance.comparison.narrowing import Narrowing, narrowed
+from mm_conformance.comparison.narrowing import Narrowing, narrowed, part_of
 from mm_conformance.comparison.results import (
     Case,
+    Problem,
     Results,
     load_results,
     outdating_mistake,
@@ -17,12 +18,13 @@ from mm_conformance.comparison.results import (
 )
 from mm_conformance.diagnose.findings import assess
 from mm_conformance.errors import InputError
+from mm_conformance.judge import verdicts
 from mm_conformance.own_files import is_own
 from mm_conformance.recording import FILE_NAME
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.several import folders_in
 from mm_conformance.recording.superseded import refuse_superseded
-from mm_conformance.reports.context import describe
+from mm_conformance.reports.context import Context, describe
 from mm_conformance.reports.joining import joined
 from mm_conformance.reports.results_json import results_json
 
@@ -43,14 +45,14 @@ def compare_runs(
 ) -> Comparison:
     """Each is a recording, its folder or a results.json. Raises if they cannot be compared."""
     before, now = narrowed([_read(old, show_requests), _read(new, show_requests)], flags)
-    _refuse_outdated(new)
+    _refuse_outdated(new, flags)
     changes = compare(now, before)
     for path, run in ((old, before), (new, now)):
         for case in run.cases:
             if not case.is_finished and not (exact and case.answers):
                 raise InputError(f"{path}: {case.id} is {case.reason}. Finish that run first.")
         if not run.complete and not exact:
-            why = [*run.problems, "it is incomplete"][0].rstrip(".")
+            why = [*(p.text for p in run.problems), "it is incomplete"][0].rstrip(".")
             raise InputError(f"{path}: {why:.300}. Finish that run first.")
     if model := other_model(now, before):
         raise InputError(f"{old} is of {model}, and {new} of another model. Give one.")
@@ -60,14 +62,13 @@ def compare_runs(
     # The verdicts are of the whole runs, so they say nothing of a part.
     is_whole = flags == Narrowing()
     is_redder = is_whole and _WORST_LAST.index(now.verdict) > _WORST_LAST.index(before.verdict)
-    known = set(map(_kind_of, before.problems))
     sections = {
         "Newly failing": [f"{_name(c)}: {c.explanation}" for c in changes.newly_failing],
         "Failing in another way": [
             f"{_name(b)}: from {a.status} to {b.status}: {b.explanation}"
             for a, b in changes.otherwise_failing
         ],
-        "The run as a whole": [text for text in now.problems if _kind_of(text) not in known],
+        "The run as a whole": [p.text for p in now.problems if _is_new(p, before, now)],
         "No longer judged": [
             f"{_name(case)}: {case.reason or 'accepted as ' + ', '.join(case.weaknesses)}"
             for case in changes.unjudged
@@ -99,7 +100,7 @@ def _refuse_missing_cases(changes: Changes, before: Results, now: Results, new: 
         )
 
 
-def _refuse_outdated(path: Path) -> None:
+def _refuse_outdated(path: Path, flags: Narrowing) -> None:
     """The last command for the run's folder must be the one that has left this run there."""
     refuse_superseded(path)
     if not path.is_dir() and path.name not in (FILE_NAME, "results.json"):
@@ -107,8 +108,10 @@ def _refuse_outdated(path: Path) -> None:
     if (why := outdating_mistake(path)) is not None:
         raise InputError(f"{path}: it is older than a command that did not start: {why}")
     report = (path if path.is_dir() else path.parent) / "results.json"
-    if is_own(report) and not (last := load_results(report)).cases and last.problems:
-        raise InputError(f"{path}: the last command there gave no result: {last.problems[0]:.300}")
+    # An interruption is in the reports alone, and the recording may look finished.
+    if is_own(report) and not (last := part_of(load_results(report), flags)).complete:
+        for problem in last.problems:
+            raise InputError(f"{path}: {problem.text.rstrip('.'):.300}. Finish that run first.")
 
 
 def _exactly(changes: Changes, old: Path, new: Path) -> Comparison:
@@ -145,9 +148,17 @@ def _lines(sections: dict[str, Sequence[str]]) -> Iterator[str]:
             yield from [f"  and {len(lines) - _MOST_LINES} more"] * (len(lines) > _MOST_LINES)
 
 
-def _kind_of(problem: str) -> str:
-    """Without its figures, which change from run to run."""
-    return re.sub(r"[\d.]+", "", problem)[:80]
+def _is_new(problem: Problem, before: Results, now: Results) -> bool:
+    def kind_of(text: str) -> str:
+        """Leave out its figures, which change from run to run."""
+        return re.sub(r"(?<![\w'])[\d.]+", "", text)[:80]
+
+    has_targets = any(len({case.target for case in run.cases}) > 1 for run in (before, now))
+    return not any(
+        kind_of(old.text) == kind_of(problem.text)
+        and (not has_targets or old.target in (None, problem.target))
+        for old in before.problems
+    )
 
 
 def _name(case: Case) -> str:
@@ -159,6 +170,10 @@ def _read(path: Path, show_requests: bool) -> Results:
         return load_results(path)
     parts = {}
     for name, folder in (folders_in(path) or {"": path}).items():
+        if name and not (folder / FILE_NAME).exists():
+            unstarted = verdicts.Problem("error", "it has no recording")
+            parts[name] = verdicts.Results(problems=(unstarted,), complete=False), Context()
+            continue
         recording = Recording.open(folder)
         recording.show_requests(show_requests)
         policy = recording.header.config.policy

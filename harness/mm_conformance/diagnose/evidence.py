@@ -16,6 +16,7 @@ from mm_conformance.recording.entries import Diagnosed, Modules, Probe, Switched
 from mm_conformance.recording.file import Recording
 
 E = TypeVar("E", Probe, Modules, Switched, Diagnosed)
+_REPETITIONS = ("alone", "together", "after")
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,12 @@ class Evidence:
             if probe.group.partition(",")[0] == kind and failing.was_asked_in(probe):
                 return replace(failing, cohort=probe.group.removeprefix(kind))
         return failing
+
+    def reproduces(self, failing: Failing) -> bool:
+        """Whether the target gave an answer like this one when its request was put again."""
+        group = self._in_its_recorded_group(failing).group
+        probes = (p for p in self.of_type(Probe) if p.group == group and p.name in _REPETITIONS)
+        return any(failing.resembles(answer) for probe in probes for answer in probe.answers)
 
     def conclusion(self, failing: Failing) -> Conclusion:
         failing = self._in_its_recorded_group(failing)

@@ -10,10 +10,12 @@ from mm_conformance.judge.attempts import answered_in, attempt_count
 from mm_conformance.judge.bias import common_bias
 from mm_conformance.judge.case import judgements
 from mm_conformance.judge.excuses import awaited_diagnosis
+from mm_conformance.judge.noise import rms
 from mm_conformance.judge.request import Judgement, Standard, judge_numbers, judge_request
 from mm_conformance.judge.subject import Subject
 from mm_conformance.judge.verdicts import CaseResult
-from mm_conformance.recording.entries import BEST, CaseEntry, Probe, Scores, Trial
+from mm_conformance.protocol.engine import Answer
+from mm_conformance.recording.entries import BEST, CHOSEN, TOP, CaseEntry, Probe, Scores, Trial
 from mm_conformance.recording.file import Recording
 
 # An answer that is shorter than this tells little.
@@ -58,10 +60,32 @@ class Failing:
         firsts = theirs.reference[0, BEST], ours.reference[0, BEST]
         return theirs.prompt_ids == ours.prompt_ids and np.allclose(*firsts, rtol=0, atol=1e-4)
 
+    def resembles(self, other: Answer) -> bool:
+        """Whether another answer is far nearer to this one than this one is to the reference."""
+        own, distances = self.judgement.answer, []
+        if not own.top_k or not other.top_k:
+            return own.tokens == other.tokens
+        for step, (ours, theirs) in enumerate(zip(own.tokens, other.tokens, strict=False)):
+            ids = own.top_ids[step], other.top_ids[step]
+            _, left, right = np.intersect1d(*ids, return_indices=True)
+            gaps = own.top_logprobs[step, left] - other.top_logprobs[step, right]
+            distances.append(gaps.std() if len(gaps) else np.inf)
+            if ours != theirs:
+                break
+        error = rms(self.judgement.steps.error[: len(distances)])
+        return not rms(np.array(distances)) > max(0.5 * error, 2 * self.judgement.floor)
+
     def own_trials(self, entries: Sequence[CaseEntry], target: str) -> list[Trial]:
-        answers = (None, None), (self.attempt, self.index)
-        trials = (entry for entry in entries if isinstance(entry, Trial))
-        return [t for t in trials if t.target == target and (t.attempt, t.request) in answers]
+        """Find the trials of this answer. One of another attempt with the same tokens will do."""
+
+        def is_own(trial: Trial) -> bool:
+            if (trial.attempt, trial.request) in ((None, None), (self.attempt, self.index)):
+                return True
+            theirs, ours = trial.scores.ids, self.judgement.scores.ids
+            is_alike = all(np.array_equal(theirs[:, c], ours[:, c]) for c in (CHOSEN, TOP))
+            return trial.request == self.index and is_alike
+
+        return [e for e in entries if isinstance(e, Trial) and e.target == target and is_own(e)]
 
     def against(self, scores: Scores) -> Judgement:
         answer, request = self.judgement.answer, self.request

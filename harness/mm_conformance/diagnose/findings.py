@@ -11,9 +11,10 @@ from mm_conformance.diagnose.failing import Failing, failing_request, most_biase
 from mm_conformance.diagnose.hypotheses import HYPOTHESES
 from mm_conformance.diagnose.settings import fails_without
 from mm_conformance.diagnose.symptoms import group_of, stage_from_answer
+from mm_conformance.judge.attempts import attempt_count
 from mm_conformance.judge.headline import counted
 from mm_conformance.judge.subject import Subject, subjects
-from mm_conformance.judge.verdicts import CaseResult, Finding, Results
+from mm_conformance.judge.verdicts import CaseResult, Finding, Inquiry, Results
 from mm_conformance.judge.whole import judge_whole
 from mm_conformance.policy import Policy
 from mm_conformance.recording.entries import CaseEntry, Switched, Trial
@@ -61,6 +62,13 @@ def assess(recording: Recording, policy: Policy) -> Results:
         case: Case, entries: Sequence[CaseEntry], subject: Subject, result: CaseResult
     ) -> CaseResult:
         failing = failing_request(result, case, entries, subject)
+        if (
+            failing
+            and failing.awaited
+            and _probes_are_of_another(failing, result, entries, Evidence(recording, subject))
+        ):
+            result = _with_place(result, failing, Conclusion(None, None, None, Inquiry()))
+            return _with_cause(result, failing, failing.own_trials(entries, result.target))
         return explained(result, failing, entries) if failing else result
 
     results, cases = judge_whole(recording, policy, diagnosis), []
@@ -78,6 +86,17 @@ def assess(recording: Recording, policy: Policy) -> Results:
             example = explained(result, failing, recording.entries_of(result.id))
             findings.append(_finding("The common bias", [example], len(everyone) > 1))
     return replace(results, cases=tuple(cases), findings=tuple(findings))
+
+
+def _probes_are_of_another(
+    failing: Failing, result: CaseResult, entries: Sequence[CaseEntry], evidence: Evidence
+) -> bool:
+    """Whether the probes show what went wrong in another attempt, and not in this one."""
+    subject = evidence.subject
+    count = attempt_count(entries, result.target, subject.config.repeat)
+    attempts = (replace(result, attempt=n, is_first=False) for n in range(count))
+    others = filter(None, (failing_request(a, failing.case, entries, subject) for a in attempts))
+    return not evidence.reproduces(failing) and any(map(evidence.reproduces, others))
 
 
 def _with_place(result: CaseResult, failing: Failing, conclusion: Conclusion) -> CaseResult:

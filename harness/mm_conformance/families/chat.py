@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from mm_conformance.protocol.query import Media, Message, Query
 _CLOCK = "strftime_now"
 _MARK = "\0"
 _WORDS = "Hi there"
+_PRINTED_LIST = re.compile(r"""\[\{["']type["']: ["']text["']""")
 
 
 class Chat:
@@ -87,9 +89,9 @@ class Chat:
         media = query.media
         as_lists = all(map(self._takes_lists, {"text", *(item.modality for item in media)}))
 
-        def content(message: Message) -> Any:
+        def content(message: Message, as_strings: set[str]) -> Any:
             is_text = all(isinstance(part, str) for part in message.parts)
-            if as_lists and not (is_text and self._needs_a_string(message.role)):
+            if as_lists and not (is_text and message.role in as_strings):
                 parts = message.parts
                 return [
                     _words(p) if isinstance(p, str) else _slot(media[p].modality) for p in parts
@@ -98,11 +100,30 @@ class Chat:
             has_media = any(isinstance(part, int) for part in message.parts)
             return "\n"[:has_media].join(filter(None, self._pieces(message, media)))
 
-        turns = [{"role": m.role, "content": content(m), **_details(m)} for m in query.messages]
         tools = {"tools": list(query.tools)} if query.tools else {}
         ending = {"add_generation_prompt": query.add_generation_prompt}
         ending |= {"continue_final_message": True} if query.continue_final_message else {}
-        return self._apply(turns, query.date, {**query.chat_template_kwargs, **tools, **ending})
+
+        def rendered(as_strings: set[str]) -> str:
+            turns = [
+                {"role": m.role, "content": content(m, as_strings), **_details(m)}
+                for m in query.messages
+            ]
+            return self._apply(turns, query.date, {**query.chat_template_kwargs, **tools, **ending})
+
+        def printed_lists(as_strings: set[str]) -> float:
+            try:
+                return len(_PRINTED_LIST.findall(rendered(as_strings)))
+            except Exception:  # As when a template adds a list to a string.
+                return math.inf
+
+        roles = sorted({message.role for message in query.messages})
+        as_strings = set(filter(self._needs_a_string, roles))
+        # A template may take only a string in one of its branches, such as that for tools.
+        for role in roles if as_lists and (len(roles) > 1 or tools) else ():
+            if (now := printed_lists(as_strings)) and printed_lists(as_strings | {role}) < now:
+                as_strings.add(role)
+        return rendered(as_strings)
 
     def _apply(
         self, turns: list[dict[str, Any]], date: str | None = None, more: Mapping[str, Any] = {}

@@ -1,5 +1,6 @@
 """RoPE whose frequencies depend on the sequence's length: LongRoPE, and dynamic scaling."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,5 +50,5 @@ def computes_its_cache_again(model: Any) -> bool:
 
     Other models keep the keys that they have rotated with the earlier frequencies.
     """
-    prepare = type(model).prepare_inputs_for_generation
+    prepare = inspect.unwrap(type(model).prepare_inputs_for_generation)
     return _ORIGINAL in prepare.__code__.co_names and hasattr(model.config, _ORIGINAL)

@@ -84,6 +84,8 @@ def judge_case(
         for each in judge_attempts(case, entries, subject)
     ]
     result = _worst_of(attempts)
+    if subject.config.repeat > 1:
+        result = replace(result, last_noise=attempts[-1].noise)
     answered = [
         entry
         for entry in entries
@@ -143,7 +145,8 @@ def _worst_of(attempts: Sequence[CaseResult]) -> CaseResult:
         if other.target_failed and not result.target_failed:
             when = "Then" if other.attempt == result.attempt else f"In attempt {other.attempt + 1},"
             reason = f"{result.reason.rstrip('.')}. {when} {other.reason}"
-            return replace(result, reason=reason, log_tail=other.log_tail, withheld=other.withheld)
+            result = replace(result, log_tail=other.log_tail, withheld=other.withheld)
+            return replace(result, reason=reason, failed_later=True)
     return result
 
 

@@ -7,8 +7,9 @@ from mm_conformance.judge.notes import some
 from mm_conformance.policy import Policy
 
 
-def has_own_rule(case: Case) -> bool:
-    return (case.tolerance or 1) > 1 or case.check not in (None, "noise")
+def has_own_rule(case: Case, policy: Policy) -> bool:
+    is_wider = (case.tolerance or 1) > 1 or (case.top_k or 0) > policy.top_k
+    return is_wider or case.check not in (None, "noise")
 
 
 def loosened(policy: Policy, with_own_rule: Sequence[str]) -> Iterator[str]:

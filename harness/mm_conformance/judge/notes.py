@@ -95,6 +95,16 @@ def _end_token_notes(case: Case, entries: Sequence[CaseEntry], subject: Subject)
             )
 
 
+def first_answer_notes(case: Case, entries: Sequence[CaseEntry], label: str) -> Iterator[str]:
+    """Say so if a skipped case has taken an engine's first answers."""
+    if any(isinstance(e, Answered) and e.target == label and e.is_first for e in entries):
+        yield (
+            f"{label} answered {case.id}, which the model does not take, so its first answers "
+            "after loading could not be scored. It should refuse such requests; --lacks keeps them "
+            "from it."
+        )
+
+
 def target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[str]:
     label, precision = subject.target.label, subject.precision
     yield from subject.info.notes if subject.info else ()

@@ -164,6 +164,10 @@ class CaseResult:
     trouble: str = ""
     """What has gone wrong other than the answer, as in "the target crashed"."""
     sums: tuple[Sums, ...] = ()
+    last_noise: tuple[Noise, ...] = ()
+    """That of its last attempt, under `--repeat`."""
+    failed_later: bool = False
+    """Whether the target also crashed, hung or refused, after what `reason` begins with."""
     is_first: bool = False
     """Whether `attempt` holds the engine's first answers after a start."""
     line: int | None = None
@@ -179,6 +183,13 @@ class CaseResult:
         """Equal for cases that go wrong in the same way."""
         place = self.stage, self.cause, self.module, self.setting
         return self.target, self.status, self.trouble, *place
+
+    @property
+    def way(self) -> str:
+        """Say how it goes wrong, beyond an answer that is merely off."""
+        is_not_finite = self.flaw is not None and self.flaw.kind == "not-finite"
+        parts = [self.trouble, "a logprob is not finite" if is_not_finite else ""]
+        return "; ".join(filter(None, [*parts, "the target then failed" * self.failed_later]))
 
     @property
     def own_id(self) -> str:

@@ -10,19 +10,31 @@ from mm_conformance.judge.bias import common_bias
 from mm_conformance.judge.case import judge_case, weak_evidence
 from mm_conformance.judge.excuses import applies, excuses_a_crash
 from mm_conformance.judge.loosening import has_own_rule, loosened
-from mm_conformance.judge.notes import case_notes, run_notes, target_notes
+from mm_conformance.judge.notes import case_notes, first_answer_notes, run_notes, target_notes
 from mm_conformance.judge.privacy import shown_log, told
 from mm_conformance.judge.subject import Subject, subjects
 from mm_conformance.judge.verdicts import CaseResult, Problem, Results
 from mm_conformance.policy import Policy
 from mm_conformance.protocol.device_names import same_device
 from mm_conformance.protocol.engine import EngineInfo
-from mm_conformance.recording.entries import CaseEntry, Crash, Halt, Planned, Time
+from mm_conformance.recording.entries import (
+    CaseEntry,
+    Crash,
+    Halt,
+    Planned,
+    ReferenceLoaded,
+    TargetLoaded,
+    Time,
+)
 from mm_conformance.recording.file import Recording
 
 Diagnosis = Callable[[Case, Sequence[CaseEntry], Subject, CaseResult], CaseResult]
 
 _MOST_SPIKED = 0.2
+_ADAPTER_IS_UNUSED = (
+    "--lora: every request names the base model, so the adapter was not tested. Name the adapter "
+    "in a request's `model`, or remove that field."
+)
 
 
 def mismatch(target: Target, info: EngineInfo, config: Config) -> str | None:
@@ -48,10 +60,12 @@ def judge_whole(
     header, everyone = recording.header, subjects(recording, policy)
     by_target: dict[str, list[CaseResult]] = {subject.target.label: [] for subject in everyone}
     notes, with_own_rule = dict.fromkeys(run_notes(recording)), []
+    is_adapter_used = False
     for case_id in header.planned:
         entries = recording.entries_of(case_id)
         case = next((entry.content for entry in entries if isinstance(entry, Planned)), None)
-        if case and has_own_rule(case):
+        is_adapter_used = is_adapter_used or not (case and case.on_base_model)
+        if case and has_own_rule(case, policy):
             with_own_rule.append(case_id)
         for subject in everyone:
             label = subject.target.label
@@ -61,10 +75,14 @@ def judge_whole(
                 result = judge_case(case, entries, subject, diagnose)
             if case and result.status != "skip":
                 notes |= dict.fromkeys(case_notes(case, entries, subject))
+            elif case:
+                notes |= dict.fromkeys(first_answer_notes(case, entries, label))
             by_target[label].append(result)
     cases = tuple(result for results in by_target.values() for result in results)
     problems = list(_halts(recording, cases))
     shard = header.config.shard if parse_shard(header.config.shard or "1/1")[1] > 1 else None
+    if header.config.lora and not is_adapter_used and not shard:
+        problems.append(Problem("error", _ADAPTER_IS_UNUSED, bad_input=True))
     for subject in everyone:
         results = by_target[subject.target.label]
         problems += _crashes(recording, subject, results)
@@ -95,11 +113,21 @@ def _halts(recording: Recording, cases: Sequence[CaseResult]) -> Iterator[Proble
             not case.finished and halt.target in (None, case.target) for case in cases
         ):
             text, log_tail, config = halt.message, halt.log_tail, recording.header.config
-            # A target halts only as it loads, or in our words. The reference has seen requests.
-            if halt.target is None and not halt.bad_input and config.is_private:
-                why = told(text.partition(": ")[2], config, may_quote=True)
-                text, log_tail = f"the reference could not go on: {why}", ""
+            if config.is_private and _has_seen_requests(recording, halt.target):
+                why, log_tail = told(text, config, may_quote=halt.may_quote), ""
+                text = (
+                    text
+                    if why == text
+                    else f"{halt.target or 'the reference'} could not go on: {why}"
+                )
             yield Problem("error", text, halt.target, halt.bad_input, log_tail)
+
+
+def _has_seen_requests(recording: Recording, target: str | None) -> bool:
+    """Whether a target, or with None the reference, has ever started. Until then it quotes none."""
+    if target is None:
+        return bool(recording.of_type(ReferenceLoaded))
+    return any(loaded.target == target for loaded in recording.of_type(TargetLoaded))
 
 
 def _crashes(
@@ -112,7 +140,7 @@ def _crashes(
         if crash.target == label and crash.during != "shutting down" and crash.case not in known:
             when = "during" if crash.during == "the diagnosis" else "while"
             message, log_tail = crash.message, crash.log_tail
-            if crash.during != "loading":
+            if _has_seen_requests(recording, label):
                 message = told(message, subject.config, may_quote=crash.may_quote)
                 log_tail = shown_log(log_tail, subject.config)
             text = f"{label} failed {when} {crash.during}: {message}"
@@ -145,9 +173,14 @@ def _problems_of_all_cases(subject: Subject, results: Sequence[CaseResult]) -> I
         yield Problem("error", f"no case was judged on {label}: every one was skipped", label)
     elif statuses <= {"skip", "xfail"}:
         yield Problem("error", f"no case passed on {label}: every one is a known failure", label)
-    passing = (noise for result in results if result.status == "pass" for noise in result.noise)
+    passed = [result for result in results if result.status == "pass"]
+    # A cache can make an engine noisier on the requests that it has seen before.
+    firsts, repeats = (
+        (n for r in passed for n in r.noise),
+        (n for r in passed for n in r.last_noise),
+    )
     if not any(r.status == "fail" for r in results) and (
-        bias := common_bias(passing, policy.tolerance)
+        bias := common_bias(firsts, policy.tolerance) or common_bias(repeats, policy.tolerance)
     ):
         scope = "" if bias.kind == "all" else f" {bias.kind}"
         yield Problem(
@@ -159,7 +192,6 @@ def _problems_of_all_cases(subject: Subject, results: Sequence[CaseResult]) -> I
             is_bias=True,
             summary="the cases pass one by one, but share a bias",
         )
-    passed = [result for result in results if result.status == "pass"]
     requests = sum(max(len(result.noise), 1) for result in passed)
     is_spiky = sum(result.spiked_requests for result in passed) > _MOST_SPIKED * requests
     if is_spiky and "all-spikes" not in policy.accept:

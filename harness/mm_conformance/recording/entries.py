@@ -158,6 +158,8 @@ class Halt:
     message: str
     bad_input: bool = False
     log_tail: str = ""
+    may_quote: bool = True
+    """Whether the message holds the engine's own, which may repeat a request."""
 
 
 @dataclass(frozen=True)

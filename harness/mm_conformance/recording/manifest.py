@@ -25,7 +25,7 @@ Groups = dict[str, dict[str, str]]
 _HARMLESS = {
     # These count by the cases that they select, or by what a worker reports having loaded.
     *("cases", "only", "tags", "exclude", "prompts", "sample", "reference_python"),
-    *("models", "name"),
+    *("models", "name", "beside_private_requests"),
     # These change how a recording is judged or shown, and not what was observed.
     *("policy", "reference_answer", "diagnosis_seconds", "reproducer", "show_requests"),
     *("allow_paths", "allow_hosts", "load_timeout", "case_timeout", "overlap"),
@@ -74,10 +74,13 @@ def is_placing(variable: str) -> bool:
     return bool(_PLACING.search(variable))
 
 
-def difference(one: Manifest, other: Manifest, *parts: Part) -> Difference | None:
+def difference(
+    one: Manifest, other: Manifest, *parts: Part, only_shared: bool = False
+) -> Difference | None:
     """Find the first difference in these parts.
 
     A group that only one side has is left out, unless the other side had the chance to have it.
+    With `only_shared` it is always left out.
     """
     for part in parts:
         ours: Groups = getattr(one, part)
@@ -85,7 +88,8 @@ def difference(one: Manifest, other: Manifest, *parts: Part) -> Difference | Non
         for group in {**ours, **theirs}:
             if group not in ours or group not in theirs:
                 has_it, lacks_it = (ours, theirs) if group in ours else (theirs, ours)
-                if _would_have(lacks_it, group) and WRITTEN not in has_it[group].values():
+                is_lacking = _would_have(lacks_it, group) and WRITTEN not in has_it[group].values()
+                if is_lacking and not only_shared:
                     return Difference(part, group)
                 continue
             for name in sorted({*ours[group], *theirs[group]}):

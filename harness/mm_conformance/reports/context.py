@@ -153,8 +153,10 @@ def _command(
     default, file = Config(), configured or Config()
     # Under --engine, a target with no name has another label than it has in the file.
     alike = [each for each in file.targets if each.label == target.label] or file.targets
-    # The first recordings do not say which variables are the file's, so none is shown.
-    own = alike[0] if configured or not config.file else replace(Target(), env=target.env)
+    # A recording of 1.0.0 does not say what the file held. Its command then gives the whole policy,
+    # and no variable.
+    is_file_unknown = bool(config.file and not configured)
+    own = replace(Target(), env=target.env) if is_file_unknown else alike[0]
 
     def unless_usual(name: str, *holders: object) -> list[object]:
         """A flag can be left out only if the default and the file both have its value."""
@@ -193,6 +195,7 @@ def _command(
         "known-failures": [policy.file],
         **{
             name.replace("_", "-"): unless_usual(name, policy, default.policy, file.policy)
+            or [getattr(policy, name)] * is_file_unknown
             for name in vars(policy)
             if name not in ("accept", "known_failures", "file")
         },

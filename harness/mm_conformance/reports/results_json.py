@@ -40,6 +40,7 @@ def results_json(results: Results, context: Context) -> str:
         "excluded": results.excluded,
         "findings": [_finding(finding, context) for finding in results.findings],
         "problems": [problem.text for problem in results.problems],
+        "problem_scopes": [{"model": p.model, "target": p.target} for p in results.problems],
         "notes": results.notes,
         "seconds": {
             phase: round(results.seconds.get(phase, 0.0), 3)
@@ -78,7 +79,7 @@ def _case(case: CaseResult, context: Context) -> dict[str, Any]:
         "answers": case.answers,
         "status": case.status,
         "reason": case.reason,
-        "trouble": case.trouble,
+        "trouble": case.way,
         "stage": case.stage,
         "cause": case.cause,
         "module": case.module,

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from mm_conformance.cases.model import Case
 from mm_conformance.config import Config
-from mm_conformance.diagnose.findings import assess
 from mm_conformance.errors import InputError
+from mm_conformance.judge.whole import judge_whole
 from mm_conformance.own_files import is_own
 from mm_conformance.recording import manifest
 from mm_conformance.recording.entries import (
+    Crash,
     Entry,
     Halt,
     Header,
@@ -24,7 +25,7 @@ from mm_conformance.recording.file import FILE_NAME, Recording
 from mm_conformance.recording.manifest import Manifest
 from mm_conformance.recording.merging import check_shards, merge, share
 from mm_conformance.recording.provenance import manifest_of
-from mm_conformance.recording.superseded import is_superseded
+from mm_conformance.recording.superseded import has_ended
 from mm_conformance.redaction import masked
 from mm_conformance.run.out_folder import PREVIOUS, replacing_recording, set_aside_last_run
 from mm_conformance.run.own_weights import carry_weights, find_weights, missing_weights
@@ -119,16 +120,16 @@ def _to_resume(session: Session, now: Header) -> Recording | None:
     """Find the recording to go on with. Raise if it is of another run.
 
     Once a fresh run has been asked for, the one before it is over. But if that command was only
-    refused, the earlier run goes on as long as it has no pass to hand down.
+    refused, the earlier run goes on if it has cases left to ask or a crash to keep.
     """
-    path, was_refused = session.out / FILE_NAME, is_superseded(session.out)
+    path, was_refused = session.out / FILE_NAME, has_ended(session.out)
     source = session.out / PREVIOUS if was_refused and not path.exists() else path
     if source.exists() and is_own(source) and _has_a_header(source):
         earlier = Recording.open(source, session.secrets)
         found = _difference(earlier, now)
-        if not found and not (was_refused and assess(earlier, now.config.policy).verdict == "pass"):
+        if not found and (not was_refused or _is_worth_keeping(earlier, now)):
             return earlier
-        if not was_refused:
+        if found and source == path:
             raise InputError(
                 f"--resume: {path} was begun with a difference in {found}. "
                 "Undo that change, or run again without --resume."
@@ -137,7 +138,16 @@ def _to_resume(session: Session, now: Header) -> Recording | None:
     return None
 
 
+def _is_worth_keeping(earlier: Recording, now: Header) -> bool:
+    cases = judge_whole(earlier, now.config.policy).cases
+    has_crashed = any(case.finished and case.status == "error" for case in cases)
+    is_unasked = any(not case.finished and not case.trouble for case in cases)
+    return has_crashed or is_unasked or any(c.during == "loading" for c in earlier.of_type(Crash))
+
+
 def _difference(earlier: Recording, now: Header) -> object:
+    if earlier.header.version != now.version:
+        return f"the version of mm-conformance, which was {earlier.header.version}"
     if now.config.case_timeout < earlier.header.config.case_timeout:
         return "--case-timeout, which was longer"
     parts: tuple[manifest.Part, ...] = "share", "cases", "target"

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,8 +12,9 @@ from mm_conformance.cases.suite import all_ids, all_tags, fitting, load_selectio
 from mm_conformance.config import Config
 from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.judge.verdicts import Problem, Results
+from mm_conformance.policy import Policy
 from mm_conformance.recording.file import FILE_NAME, Recording
-from mm_conformance.recording.several import folder_of, folders_in, write_index
+from mm_conformance.recording.several import folder_of, folders_in, model_folders, write_index
 from mm_conformance.recording.superseded import MARK, refuse_superseded
 from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.context import Context
@@ -22,7 +24,7 @@ from mm_conformance.reports.names import remove_reports
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run import commands
 from mm_conformance.run.commands import Reported
-from mm_conformance.run.out_folder import claimed, set_aside_last_run
+from mm_conformance.run.out_folder import claimed, mark_superseded, set_aside_last_run
 from mm_conformance.run.plan import make_plan
 from mm_conformance.run.session import open_session
 
@@ -44,11 +46,22 @@ def run_all(
 
     def run(model: Config, folder: Path) -> Reported:
         session = open_session(model, folder, progress, notes)
-        return commands.run(session, resume=resume, score=score)
+        try:
+            reported = commands.run(session, resume=resume, score=score)
+        except InputError:
+            if resume:
+                mark_superseded(folder, by_resuming=True)
+            raise
+        if resume and any(problem.bad_input for problem in reported.results.problems):
+            # The engine has changed, so its answers so far are outdated.
+            mark_superseded(folder, by_resuming=True)
+        return reported
 
     if not config.models:
         return run(config, out)
     models, left_out = checked_models(config.models)
+    if any(model.has_private_requests for model in models):
+        models = [replace(model, beside_private_requests=True) for model in models]
     works = {str(model.name): functools.partial(run, model) for model in models}
     return _one_by_one(out, works, progress, signalled, goes_on=resume, notes=left_out)
 
@@ -81,6 +94,25 @@ def from_recordings(
         for name, folder in folders.items()
     )
     return _one_by_one(out, works, progress, signalled, goes_on=is_in_place)
+
+
+def for_its_model(policy: Policy, recording: Recording) -> Policy:
+    """Leave out the known failures that fit only the cases of another model of the same run."""
+    header, folder = recording.header, recording.path.parent.resolve()
+    if not header.config.name:
+        return policy
+    patterns, siblings = (
+        [e.case for e in policy.known_failures],
+        model_folders(folder.parent.parent),
+    )
+    others = set(patterns)  # A model's recording on its own cannot show that an entry is stale.
+    if folder in siblings:
+        with contextlib.suppress(InputError):
+            suites = [Recording.open(each).header.suite for each in siblings if each != folder]
+            others = set(fitting(patterns, itertools.chain(*suites)))
+    others -= set(fitting(patterns, header.suite))
+    known = tuple(entry for entry in policy.known_failures if entry.case not in others)
+    return replace(policy, known_failures=known)
 
 
 def checked_models(models: Sequence[Config]) -> tuple[list[Config], list[str]]:

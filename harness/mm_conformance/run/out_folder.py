@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,7 +14,7 @@ from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.own_files import is_own, refuse_to_overwrite
 from mm_conformance.recording import FILE_NAME
 from mm_conformance.recording.several import MODELS, model_folders
-from mm_conformance.recording.superseded import MARK, is_superseded
+from mm_conformance.recording.superseded import MARK, is_superseded, mark
 from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.names import OUTDATED, remove_reports
 
@@ -25,7 +25,7 @@ _LOCK = ".mm-conformance.lock"
 
 
 @contextlib.contextmanager
-def claimed(out: Path, *, records_afresh: bool = False) -> Iterator[None]:
+def claimed(out: Path, *, records_afresh: bool = False, resumes: bool = False) -> Iterator[None]:
     """From here on, the reports in `out` are this run's, however it ends."""
     with contextlib.ExitStack() as stack:
         try:
@@ -48,7 +48,9 @@ def claimed(out: Path, *, records_afresh: bool = False) -> Iterator[None]:
             yield
         except BaseException as error:
             if isinstance(error, InputError) and not (out / FILE_NAME).exists():
-                _mark_superseded(earlier)  # So that a mistake costs no unfinished run.
+                mark(earlier)  # So that a mistake costs no unfinished run.
+            elif isinstance(error, InputError) and resumes:
+                mark_superseded(out, by_resuming=True)
             text = str(error) or "the run was interrupted"
             with contextlib.suppress(ConformanceError):
                 _leave(out, redact(text, find_secrets()), bad_input=isinstance(error, InputError))
@@ -62,17 +64,11 @@ def mark_outdated(out: Path, why: str) -> None:
             (out / OUTDATED).write_text(redact(why, find_secrets()), "utf-8", "backslashreplace")
 
 
-def mark_superseded(out: Path) -> None:
+def mark_superseded(out: Path, *, by_resuming: bool = False) -> None:
     """Say that the folder's recording is about to be replaced. Replacing it removes the mark."""
     with contextlib.suppress(OSError):
-        if is_own(out / FILE_NAME):
-            _mark_superseded([out, *model_folders(out)])
-
-
-def _mark_superseded(folders: Iterable[Path]) -> None:
-    for folder in folders:
-        with contextlib.suppress(OSError):
-            (folder / MARK).touch()
+        folders = [each for each in (out, *model_folders(out)) if is_own(each / FILE_NAME)]
+        mark(folders, by_resuming=by_resuming)
 
 
 def log_path(out: Path, name: str) -> Path:
@@ -103,7 +99,7 @@ def set_aside_last_run(out: Path) -> list[Path]:
 
     No recording is ever deleted, since one can hold hours on an accelerator.
     """
-    marked = [mark.parent for mark in out.glob(f"{MODELS}/*/{MARK}")]
+    marked = [file.parent for file in out.glob(f"{MODELS}/*/{MARK}")]
     folders = dict.fromkeys([*model_folders(out), *marked, out])
     held = [each for each in folders if (each / FILE_NAME).exists() or is_superseded(each)]
     for folder in held:

@@ -41,7 +41,8 @@ def make_plan(config: Config) -> Plan:
                     'media. Give the asset "send": "embeddings", or leave the case out with --only.'
                 )
     selected = tuple(case.id for case in selection.cases)
-    cases_digest = digest([case.digest() for case in selection.cases])
+    on_base_model = [case.id for case in selection.cases if case.on_base_model]
+    cases_digest = digest([*(case.digest() for case in selection.cases), *on_base_model])
     adapters_digest = digest([_adapter_source(target) for target in config.targets])
     header = Header(
         FORMAT,

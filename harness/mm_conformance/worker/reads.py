@@ -51,8 +51,10 @@ def settings_files(
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    opened = _watches[0] if event == "open" and _watches else None
-    if opened is not None and isinstance(arguments[0], str | os.PathLike):
+    opened = _watches[0] if event in ("open", "os.rename") and _watches else None
+    if opened is not None and event == "os.rename":  # As a file is written in one step.
+        opened[os.path.realpath(os.fsdecode(arguments[1]))] = False
+    elif opened is not None and isinstance(arguments[0], str | os.PathLike):
         path = os.path.realpath(arguments[0])
         opened[path] = opened.get(path, True) and not arguments[2] & _WRITING
 

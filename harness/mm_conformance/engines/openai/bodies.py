@@ -53,7 +53,6 @@ def chat_body(query: Query, prompter: Prompter, top_k: int) -> dict[str, Any]:
         "tools": list(query.tools) or None,
         "add_generation_prompt": None if query.add_generation_prompt else False,
         "continue_final_message": query.continue_final_message or None,
-        "cache_salt": query.cache_salt,
     }
     if clips := query.media_of("video"):
         if any(timing(clip) != timing(clips[0]) for clip in clips):

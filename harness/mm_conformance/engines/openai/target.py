@@ -72,7 +72,10 @@ class OpenAiEngine:
             server.stop(self._server)
 
     def _chat(self, query: Query) -> Answer:
-        body = self._completed(bodies.chat_body(query, self._prompter, self._top_k) | self._dialect)
+        # Only the servers that have a dialect here are known to take a salt.
+        salt = {"cache_salt": query.cache_salt} if self._dialect else {}
+        body = bodies.chat_body(query, self._prompter, self._top_k) | self._dialect | salt
+        body = self._completed(body)
         if not body.get("stream"):
             body.pop("stream_options", None)
         if not query.tools:

@@ -266,7 +266,8 @@ def _salted(query: Query) -> dict[str, Any]:
     if query.cache_salt is None:
         return {}
     names: dict[str, list[str]] = {}
-    for item in query.media:
+    # Embeddings pass by the encoder, and may be sent as one item for several pieces of media.
+    for item in () if any(item.embeddings for item in query.media) else query.media:
         content = query.cache_salt, item, query.processor_options, query.tiles, query.lora
         names.setdefault(item.modality, []).append(digest(content))
     return {"cache_salt": query.cache_salt} | ({"multi_modal_uuids": names} if names else {})

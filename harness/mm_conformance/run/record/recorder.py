@@ -2,6 +2,7 @@
 
 import functools
 import secrets
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,8 +15,8 @@ from mm_conformance.config import SELF_REFERENCE, Config, Target
 from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.judge.attempts import attempt_count
 from mm_conformance.judge.case import skip_reason
-from mm_conformance.judge.excuses import excuses_a_crash
-from mm_conformance.judge.subject import subject_of
+from mm_conformance.judge.excuses import awaited_diagnosis, excuses_a_crash
+from mm_conformance.judge.subject import Subject, subject_of
 from mm_conformance.media.blank import blanked
 from mm_conformance.protocol.engine import TOP_K, Answer, EngineInfo
 from mm_conformance.protocol.precision import parse_precision
@@ -86,16 +87,25 @@ def record_target(
             subject, failures = subject_of(recording, config.policy, target), 0
             if todo:
                 session.progress.begin(target.label, len(todo))
-            for case in todo:
+            for case in _in_order(todo, running, subject):
+                salt = None
+                waiting.remove(case.id)
                 while (attempt := _next_attempt(recording, case, target)) is not None:
                     blank = Answered(case.id, target.label, attempt, (), 0.0)
                     blank = replace(blank, date=recording.header.date, asked_on=today_in_utc())
-                    recording.append(entry := _attempt(running, case, blank, reference, config))
+                    entry = _attempt(running, case, blank, reference, config, salt)
+                    recording.append(entry)
+                    # The next attempt is timed, and what this one left in a cache would shorten it.
+                    salt = (
+                        secrets.token_hex(8)
+                        if isinstance(entry, Answered) and entry.is_first
+                        else None
+                    )
                     if isinstance(entry, Failure) and entry.side == "reference":
                         break  # It could not make the embeddings, so there is nothing to send.
                     is_news = not excuses_a_crash(case.id, subject)
                     failures = 0 if running.is_loaded else failures + is_news
-                    if failures >= MOST_FAILURES_IN_A_ROW and case is not todo[-1]:
+                    if failures >= MOST_FAILURES_IN_A_ROW and waiting:
                         raise WorkerError("other", f"it failed {failures} times in a row")
                 session.progress.advance(case.id)
                 on_case(case)
@@ -104,11 +114,24 @@ def record_target(
             usage = error.kind == "usage"
             text = str(error) if usage else f"{target.label} could not go on: {error}"
             if not error.is_fatal:  # That is in the recording already.
-                recording.append(Halt(target.label, text, usage, error.log_tail))
+                recording.append(Halt(target.label, text, usage, error.log_tail, error.may_quote))
             if not todo:
                 raise (InputError if usage else ConformanceError)(text) from None
         finally:
             running.close(at_once=True)
+
+
+def _in_order(cases: Sequence[Case], running: RunningTarget, subject: Subject) -> Iterator[Case]:
+    """Yield the cases in their order, but keep an engine's first answers from a known failure.
+
+    Its excuse would hide a fault that only a first answer has.
+    """
+    left = deque(cases)
+    while left:
+        plain = (n for n, case in enumerate(left) if awaited_diagnosis(case.id, subject) is None)
+        index = 0 if running.has_answered else next(plain, 0)
+        yield left[index]
+        del left[index]
 
 
 def _next_attempt(recording: Recording, case: Case, target: Target) -> int | None:
@@ -171,7 +194,12 @@ def _inabilities(info: EngineInfo, case: Case) -> Iterator[str]:
 
 
 def _attempt(
-    running: RunningTarget, case: Case, blank: Answered, reference: CachedReference, config: Config
+    running: RunningTarget,
+    case: Case,
+    blank: Answered,
+    reference: CachedReference,
+    config: Config,
+    cache_salt: str | None,
 ) -> Answered | Failure:
     """Put the case to the target once. `blank` is the entry to fill with its answers."""
     info, engine = running.load(), running.target.engine_name
@@ -183,10 +211,7 @@ def _attempt(
     except WorkerError as error:
         details = error.kind, str(error), error.log_tail
         return Failure(*place, "reference", *details, may_quote=error.may_quote)
-    if blank.attempt >= config.repeat and config.policy.has_budget:
-        # This attempt is made for its time, which what the first left in a cache would shorten.
-        salt = secrets.token_hex(8)
-        queries = [replace(query, cache_salt=salt) for query in queries]
+    queries = [replace(query, cache_salt=cache_salt) for query in queries]
     answered = replace(blank, is_first=not running.has_answered)
 
     def ask(asked: list[Query], field: str) -> None:

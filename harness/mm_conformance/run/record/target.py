@@ -206,7 +206,8 @@ class RunningTarget:
         now |= of_engine_process(target.label, info, code, variables)
         read = worker.call(FilesRead(with_modules=False), seconds)
         now |= Manifest(target=of_files(target.label, hashes_of(read)))
-        found = difference(manifest_of(self._recording), now, "target", "share")
+        # A file that is new since this command's first start is the engine's own, as a tuner's is.
+        found = difference(manifest_of(self._recording), now, "target", "share", only_shared=True)
         if found and not self._off:
             raise AnotherEngine(found.field)
         loaded = TargetLoaded(target.label, identity, info, manifest=now)

@@ -94,7 +94,7 @@ class ScoringQueue:
         except WorkerError as error:
             self._is_halted, usage = True, error.kind == "usage"
             text = str(error) if usage else f"the reference could not go on: {error}"
-            self._recording.append(Halt(None, text, usage, error.log_tail))
+            self._recording.append(Halt(None, text, usage, error.log_tail, error.may_quote))
 
     def _next_batch(self) -> deque[_Attempt]:
         if not self._recording.of_type(ReferenceLoaded):
