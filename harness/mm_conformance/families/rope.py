@@ -13,6 +13,7 @@ class RopeScaling:
     """Up to this many tokens, a sequence has the frequencies that the model was trained with."""
     longest: int
     """The context that the scaling gives the model."""
+    is_dynamic: bool = False
 
 
 def rope_scaling_of(config: Any) -> RopeScaling | None:
@@ -23,7 +24,7 @@ def rope_scaling_of(config: Any) -> RopeScaling | None:
         kind = own.get("rope_type") or own.get("type")
         if kind == "dynamic" and "alpha" not in own:
             trained = config.max_position_embeddings
-            return RopeScaling(trained, int(trained * own.get("factor", 1)))
+            return RopeScaling(trained, int(trained * own.get("factor", 1)), is_dynamic=True)
         if kind == "longrope" and (switch := own.get(_ORIGINAL) or getattr(config, _ORIGINAL, 0)):
             return RopeScaling(switch, config.max_position_embeddings)
     return None

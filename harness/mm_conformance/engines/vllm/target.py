@@ -88,6 +88,9 @@ class VllmEngine:
 
     def limits(self) -> dict[str, Any]:
         """Without one, vLLM stops unless the model's whole context fits the card."""
+        # vLLM would end the context where LongRoPE switches, and cut off an answer that crosses it.
+        if (rope := self.prompter.rope_scaling) and not rope.is_dynamic:
+            return {"max_model_len": min(rope.longest, max(_LONGEST_CONTEXT, 2 * rope.switch))}
         if release.fits_the_context():
             return {"max_model_len": -1}
         is_long = (self.prompter.context_length or 0) > _LONGEST_CONTEXT
