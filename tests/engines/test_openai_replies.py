@@ -155,3 +155,9 @@ def test_a_server_that_does_not_come_up(command, kind, message):
 def test_a_bad_address(url):
     with pytest.raises(SetupError, match="base_url"):
         Client(url)
+
+
+@pytest.mark.parametrize(("logprob", "listed"), [(-1.0, 1), (-1.5, 0)])
+def test_a_chosen_token_that_ties_with_the_only_listed_one_takes_its_place(logprob, listed):
+    answer = _answer("b", [_step("a") | {"token": "b", "logprob": logprob}], 1)
+    assert (answer.tokens, answer.top_ids.tolist()) == ((1,), [[listed]])

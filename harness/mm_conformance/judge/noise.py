@@ -183,7 +183,7 @@ def noise_flaws(steps: Steps, bound: float, tolerance: float = 1.0) -> Iterator[
         step = int(np.argmax(steps.sparse_error))
         yield _flaw("error", few, step, sparse / floor, _FEW_LOGPROBS * limit)
     for kind, values, what in (
-        ("step", steps.sparse_error, "gives a logprob that is off,"),
+        ("step", steps.sparse_error, "gives a logprob that is off"),
         ("choice", steps.gap, "chose a token that lies below the reference's best"),
         ("omission", steps.omitted, "leaves out a token that the reference ranks higher"),
     ):

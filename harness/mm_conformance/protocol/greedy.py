@@ -35,6 +35,8 @@ class Transcript:
             self._first_token_seconds = time.perf_counter() - self._started
         logits = np.asarray(logits, np.float32).reshape(-1)
         best = int(logits.argmax())
+        if token is not None and 0 <= token < len(logits) and logits[token] == logits[best]:
+            best = token  # Of tokens that tie, the engine's choice must be among those listed.
         top = np.argpartition(-logits, self._top_k - 1)[: self._top_k]
         if best not in top:  # NaN sorts last, and must not vanish from the report.
             top[-1] = best

@@ -93,7 +93,7 @@ def chat_answer(reply: Reply, vocabulary: Vocabulary, top_k: int) -> Answer:
                 f"it counts {reply.usage['completion_tokens']}, so its answer cannot be scored"
             )
     steps = zip(tokens, reply.steps, strict=True) if has_steps else ()
-    rows = [_candidates(step, vocabulary)[:top_k] or _chosen(token, step) for token, step in steps]
+    rows = [_row(token, step, vocabulary, top_k) for token, step in steps]
     width = min(map(len, rows), default=0)
     table = np.array([row[:width] for row in rows if width], float).reshape(-1, width or 1, 2)
     return Answer(
@@ -137,6 +137,16 @@ def _adds_up(tokens: list[int], reply: Reply) -> bool:
     """A server may count an end token that it does not show."""
     unseen = reply.usage.get("completion_tokens", len(tokens)) - len(tokens)
     return bool(unseen == 0 or (unseen == 1 and _stop(reply) == "stop"))
+
+
+def _row(
+    token: int, step: dict[str, Any], vocabulary: Vocabulary, top_k: int
+) -> list[tuple[int, float]]:
+    """List a step's best tokens. The chosen one comes first if it ties with the best."""
+    listed, chosen = _candidates(step, vocabulary)[:top_k], _chosen(token, step)
+    if listed and chosen and token not in dict(listed) and chosen[0][1] == listed[0][1]:
+        return (chosen + listed)[: len(listed)]
+    return listed or chosen
 
 
 def _chosen(token: int, step: dict[str, Any]) -> list[tuple[int, float]]:
