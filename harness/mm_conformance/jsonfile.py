@@ -23,7 +23,10 @@ _STRING_OR_TRAILING_COMMA = re.compile(rf"({_STRING})|(?<=[^\s,\[{{])\s*,(?=\s*[
 _STRUCTURE = re.compile(rf"({_STRING})(\s*:)?|[\[\]{{}}]|NaN|Infinity|```")
 _ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})|(\\)')
 _LIKE_A_WORD = re.compile(r"\\[bfnrt][A-Za-z]{1,20}")
-_LIKE_LATEX = re.compile(r"\\(frac|forall|beta|begin|binom|boxed|bmod|bf)(?![A-Za-z])|\\bar\{")
+_LIKE_LATEX = re.compile(
+    r"\\(frac|forall|beta|begin|binom|boxed|bmod|bf|theta|times|nabla|rightarrow)(?![A-Za-z])"
+    r"|\\(bar|text|textbf)\{"
+)
 _PATH_FIELDS = ('"asset"', '"each_asset"', '"path"')
 _PACKED = {
     b"\x1f\x8b": "gzip",

@@ -61,8 +61,16 @@ def test_a_line_that_names_an_adapter_gets_it_or_is_refused(project):
     lines = [{"messages": [HELLO], "model": name} for name in ("org/base", "sql")]
     with pytest.raises(InputError, match="line 2: model: 'sql' is neither --model nor --lora"):
         read(project, *lines, model="org/base")
-    cases = read(project, *lines, model="org/base", lora="adapters/sql")
-    assert [build_query(case, case.requests[0], "any").lora for case in cases] == [False, True]
+    for model in ("org/base", "/copies/base"):
+        cases = read(project, *lines, model=model, lora="adapters/sql")
+        assert [build_query(case, case.requests[0], "any").lora for case in cases] == [False, True]
+
+
+def test_fields_beside_a_batch_lines_body(project):
+    line = {"body": {"messages": [HELLO]}, "tools": None, "model": "sql"}
+    assert read(project, line)[0].model == "sql"
+    with pytest.raises(InputError, match="documents: it stands beside `body`"):
+        read(project, line | {"documents": [{"text": "A"}]})
 
 
 def test_an_adapter_that_no_line_gets_is_no_pass_and_can_be_scored_anywhere(project):
@@ -76,9 +84,10 @@ def test_an_adapter_that_no_line_gets_is_no_pass_and_can_be_scored_anywhere(proj
     flags = project.port(lora), "--lora=sql", "--accept=no-media", "--reference=port.py:Adapted"
     with (project.folder / "port.py").open("a") as port:
         port.write(f"\n\nclass Adapted(Reference):\n{textwrap.indent(lora, '    ')}")
-    lines = [{"messages": [HELLO], "model": name} for name in ("model", "sql")]
+    lines = [{"custom_id": name, "messages": [HELLO], "model": name} for name in ("model", "sql")]
     outcome = project.run(project.lines("a.jsonl", lines[0]), *flags)
     assert (outcome.code, "adapter was not tested" in outcome.output) == (2, True)
+    assert project.run(project.lines("a.jsonl", *lines), *flags, "--only=a/model").code == 0
     assert project.command("record", project.lines("a.jsonl", *lines), *flags).code == 0
     assert project.command("score", project.out, "--model=copy", flags[-1]).code == 0
 
@@ -99,6 +108,9 @@ def test_single_backslashes_that_can_be_read_in_two_ways(project):
         file.write_text(f"{{{typed}}}")
         with pytest.raises(InputError, match=r"line 1: \\frac is ambiguous"):
             load_cases(Config((file,)))
+    file.write_text(r'{"prompt": "Solve \theta \times 2"}')
+    with pytest.raises(InputError, match=r"line 1: \\theta is ambiguous"):
+        load_cases(Config((file,)))
     for typed, meant in ((r"\alpha \gamma", r"\alpha \gamma"), (r"\\frac\nof", "\\frac\nof")):
         file.write_text(f'{{"prompt": "{typed}"}}')
         assert load_cases(Config((file,)))[0].requests[0].messages[0].parts == (meant,)

@@ -77,3 +77,19 @@ def test_a_wrong_answer_that_becomes_nan(runs):
     for fault in ("drift", "nan"):
         runs.run("--out", fault, fault=fault, when="birch")
     assert "in another way" in runs.command("compare", "drift", "nan").output
+
+
+def test_a_problem_belongs_to_its_model_even_if_names_differ_only_in_a_number(project):
+    project.model("other", seed=1)
+    models = [{"name": "toy-1", "model": "model"}, {"name": "toy-2", "model": "other"}]
+    project.configure(cases=["cases/apple.json"], models=models)
+    engine = project.port("""
+        def __init__(self, setup):
+            super().__init__(setup)
+            if Path(setup.model).name in Path("unknown").read_text():
+                self.info = replace(self.info, device="unknown")
+    """)
+    for out, unknown in (("old", "model"), ("new", "model other")):
+        project.write("unknown", unknown)
+        assert project.run(engine, "--device=cpu", "--out", out).code == 3
+    assert [project.command("compare", "old", new).code for new in ("new", "old")] == [1, 0]

@@ -124,7 +124,9 @@ def test_the_timed_attempt_is_not_served_from_the_first_ones_cache(project, repe
             return super().answer(query, fault)
     """)
     project.command("record", engine, "--only=apple", f"--repeat={repeat}")
-    assert len(set((project.folder / "salts").read_text().split())) == 2
+    salts = (project.folder / "salts").read_text().split()
+    # A repeat that the user asked for must still be able to meet a stale cache.
+    assert [salt != "None" for salt in salts] == [False, True, *[False] * (repeat - 1)]
 
 
 def test_a_bias_that_only_repeated_requests_have(project):

@@ -149,3 +149,27 @@ def test_scoring_adds_no_media_to_a_recording_without_and_can_take_it_out(projec
         texts = ((outcome.out / name).read_text() for name in ("recording.jsonl", "report.html"))
         assert outcome.code == 0 and not any("data:image/webp" in text for text in texts)
     assert "data:image/webp" in (project.out / "recording.jsonl").read_text()
+
+
+@pytest.mark.parametrize("second", ["resumed", "target", "model"])
+def test_nor_by_a_shared_server_that_refuses_the_next_start(project, second):
+    engine = project.port("""
+        def __init__(self, setup):
+            super().__init__(setup)
+            if Path("seen").exists():
+                raise RuntimeError(Path("seen").read_text())
+
+        def answer(self, query, fault):
+            Path("seen").write_text(prompt_of(query))
+            return super().answer(query, fault)
+    """).removeprefix("--engine=")
+    project.configure(
+        cases=[project.lines("traffic.jsonl", asking(PRIVATE))],
+        targets=[{"name": name, "engine": engine} for name in "xy"[: 1 + (second == "target")]],
+        **{"models": [{"name": n, "model": "model"} for n in "ab"]} if second == "model" else {},
+    )
+    outcome = project.run("--accept=no-media")
+    if second == "resumed":
+        outcome = project.run("--accept=no-media", "--resume")
+    assert (outcome.code, "RuntimeError" in outcome.output) == (3, True)
+    assert not any("Okonkwo" in text for text in public(project, outcome))

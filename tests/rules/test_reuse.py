@@ -92,3 +92,27 @@ def test_a_file_that_the_engine_writes_as_it_answers_does_not_stop_its_restart(p
         "    return super().answer(*given)"
     )
     assert project.run(project.port(READS_A_FILE + tunes), fault="crash", when="birch").code == 0
+
+
+def test_a_mistyped_resume_leaves_no_old_pass_to_merge_and_can_be_corrected(project):
+    assert [project.run(*flags).code for flags in ([], ["--resume", "--typo"])] == [0, 2]
+    assert project.command("merge", project.out, "--out", "merged").code == 2
+    assert project.run("--resume").code == 0
+
+
+def test_a_mistake_in_reading_a_recording_does_not_lock_it(project):
+    assert project.run().code == 0
+    for words in (["judge", "--tolerence", "2", project.out], ["score"]):
+        assert project.command(*words).code == 2
+    assert project.command("judge", project.out).code == 0
+
+
+def test_a_failure_of_the_reference_is_no_reason_to_keep_an_ended_run(project):
+    engine = project.port("""
+        def answer(self, query, fault):
+            return super().answer(query, "mirrored" if Path("broken").exists() else None)
+    """)
+    project.model(reference={"fault": "raise", "when": "birch", "once": str(project.folder / "x")})
+    assert project.run(engine).code == 3
+    project.write("broken", "")
+    assert [project.run(engine, flag).code for flag in ("--typo", "--resume")] == [2, 1]

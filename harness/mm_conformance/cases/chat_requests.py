@@ -47,6 +47,7 @@ _REMEDIES = {
     "functions": "Give them as `tools`",
     "function_call": "Give it among `tool_calls`, or as `tool_choice`",
 }
+_ONLY_IN_A_BODY = {*_TAKEN, *_REMEDIES, "chat_template", "documents"} - {"custom_id", "model"}
 _KINDS = {
     dict: "an object",
     list: "a list",
@@ -65,9 +66,9 @@ def as_case(line: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
     if "body" in line:
         if not str(line.get("url") or "chat/completions").rstrip("/").endswith("chat/completions"):
             raise MediaError(f"url: {line['url']!r:.60} is not /v1/chat/completions. Remove it.")
-        for name in line.keys() & ({*_TAKEN, *_REMEDIES} - {"custom_id", "model"}):
+        for name in (name for name in line if name in _ONLY_IN_A_BODY and line[name] is not None):
             raise MediaError(f"{name}: it stands beside `body`, and is not read. Move it in there.")
-        line = _expect(line["body"], dict, "body")
+        line = {"model": line.get("model")} | _expect(line["body"], dict, "body")
     body = line | _expect(line.get("extra_body") or {}, dict, "extra_body")
     body = {name: value for name, value in body.items() if value is not None}
     if "messages" not in body:

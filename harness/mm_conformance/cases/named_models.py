@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from mm_conformance.cases.model import Case
 from mm_conformance.config import Config
@@ -41,8 +41,11 @@ def _takes_adapter(name: str, config: Config) -> bool | None:
     known = [(str(each), False) for each in (config.model, *served) if each]
     known += [(config.lora, True)] if config.lora else []
     # A server often gives a model the last part of its path as its name.
-    for spelling in (str, lambda path: PurePath(path).name):
-        found = {takes for path, takes in known if spelling(path).casefold() == name.casefold()}
+    short = [(PurePath(path).name, takes) for path, takes in known]
+    # And a local copy often has the last part of the name on the hub, which is `owner/model`.
+    local = [(PurePath(p).name, t) for p, t in known if p.count("/") != 1 or Path(p).is_dir()]
+    for wanted, among in ((name, known), (name, short), (PurePath(name).name, local)):
+        found = {takes for each, takes in among if each.casefold() == wanted.casefold()}
         if len(found) == 1:
             return found.pop()
     return None

@@ -41,15 +41,22 @@ class _Reporting(SectionCommand):
         from mm_conformance.run.out_folder import mark_outdated, mark_superseded
 
         lenient = self.make_context(
-            self.name, list(words), resilient_parsing=True, ignore_unknown_options=True
+            self.name,
+            list(words),
+            resilient_parsing=True,
+            ignore_unknown_options=True,
+            allow_extra_args=True,
         )
         given, out = lenient.params, lenient.params.get("out") or Path(DEFAULT_OUT)
         mark_outdated(out, message)
         sources = given.get("recordings") or [*filter(None, [given.get("recording")])]
-        records = self.name in ("run", "record") and "--resume" not in words
-        reads = self.name in ("score", "merge") or bool(sources)
-        if records or (reads and _are_elsewhere(sources, out)):
+        if self.name in ("run", "record"):
+            mark_superseded(out, by_resuming="--resume" in words)
+        # An unknown flag takes the recording's place, and pushes that among the extra words.
+        elif sources and _are_elsewhere([*sources, *map(Path, lenient.args)], out):
             mark_superseded(out)
+        elif not sources and any(word.split("=")[0] == "--out" for word in words):
+            mark_superseded(out)  # A pipeline's list of recordings has come out empty.
 
     def _overridden(self, ctx: click.Context, words: list[str]) -> Iterator[str]:
         """Notes on the values that a later one has taken the place of."""

@@ -151,11 +151,12 @@ def _lines(sections: dict[str, Sequence[str]]) -> Iterator[str]:
 def _is_new(problem: Problem, before: Results, now: Results) -> bool:
     def kind_of(text: str) -> str:
         """Leave out its figures, which change from run to run."""
-        return re.sub(r"(?<![\w'])[\d.]+", "", text)[:80]
+        return re.sub(r"(?<![\w'])[\d.]+", "", text.removeprefix(f"{problem.model}: "))[:80]
 
     has_targets = any(len({case.target for case in run.cases}) > 1 for run in (before, now))
     return not any(
         kind_of(old.text) == kind_of(problem.text)
+        and (problem.model is None or old.text.startswith(f"{problem.model}: "))
         and (not has_targets or old.target in (None, problem.target))
         for old in before.problems
     )

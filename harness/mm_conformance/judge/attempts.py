@@ -1,8 +1,8 @@
 """Finds a case's attempts among its entries.
 
 A case is attempted `--repeat` times. An engine's first answers after a start are judged like any
-others, but their time holds compilation. So a case whose only attempts were first answers gets
-one attempt more, which is timed.
+others, but their time holds compilation. So each attempt that was a first answer is followed by
+an extra one, which is timed.
 """
 
 from collections.abc import Sequence
@@ -33,9 +33,5 @@ def answered_in(entries: Sequence[CaseEntry], target: str, attempt: int) -> Answ
 
 def attempt_count(entries: Sequence[CaseEntry], target: str, repeat: int) -> int:
     """Count the attempts that the case needs on that target, made or not."""
-    count = max(1, repeat)
-    while all(
-        (each := latest(entries, Answered, target, n)) and each.is_first for n in range(count)
-    ):
-        count += 1
-    return count
+    answered = (each for each in entries if isinstance(each, Answered) and each.target == target)
+    return max(1, repeat) + len({each.attempt for each in answered if each.is_first})

@@ -81,7 +81,7 @@ def judge_whole(
     cases = tuple(result for results in by_target.values() for result in results)
     problems = list(_halts(recording, cases))
     shard = header.config.shard if parse_shard(header.config.shard or "1/1")[1] > 1 else None
-    if header.config.lora and not is_adapter_used and not shard:
+    if header.config.lora and not (is_adapter_used or shard or header.config.only):
         problems.append(Problem("error", _ADAPTER_IS_UNUSED, bad_input=True))
     for subject in everyone:
         results = by_target[subject.target.label]
@@ -124,10 +124,13 @@ def _halts(recording: Recording, cases: Sequence[CaseResult]) -> Iterator[Proble
 
 
 def _has_seen_requests(recording: Recording, target: str | None) -> bool:
-    """Whether a target, or with None the reference, has ever started. Until then it quotes none."""
+    """Whether a target, or with None the reference, may have been sent a request yet.
+
+    Targets and models can share a server, so a request to any of them counts for all.
+    """
     if target is None:
         return bool(recording.of_type(ReferenceLoaded))
-    return any(loaded.target == target for loaded in recording.of_type(TargetLoaded))
+    return bool(recording.of_type(TargetLoaded)) or recording.header.config.beside_private_requests
 
 
 def _crashes(

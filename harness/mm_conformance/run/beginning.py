@@ -13,6 +13,7 @@ from mm_conformance.recording import manifest
 from mm_conformance.recording.entries import (
     Crash,
     Entry,
+    Failure,
     Halt,
     Header,
     Planned,
@@ -140,7 +141,8 @@ def _to_resume(session: Session, now: Header) -> Recording | None:
 
 def _is_worth_keeping(earlier: Recording, now: Header) -> bool:
     cases = judge_whole(earlier, now.config.policy).cases
-    has_crashed = any(case.finished and case.status == "error" for case in cases)
+    crashed = {each.case for each in earlier.of_type(Failure) if each.side == "target"}
+    has_crashed = any(case.id in crashed and case.status == "error" for case in cases)
     is_unasked = any(not case.finished and not case.trouble for case in cases)
     return has_crashed or is_unasked or any(c.during == "loading" for c in earlier.of_type(Crash))
 

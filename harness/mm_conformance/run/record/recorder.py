@@ -16,6 +16,7 @@ from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.judge.attempts import attempt_count
 from mm_conformance.judge.case import skip_reason
 from mm_conformance.judge.excuses import awaited_diagnosis, excuses_a_crash
+from mm_conformance.judge.privacy import told
 from mm_conformance.judge.subject import Subject, subject_of
 from mm_conformance.media.blank import blanked
 from mm_conformance.protocol.engine import TOP_K, Answer, EngineInfo
@@ -112,11 +113,13 @@ def record_target(
             running.close()
         except WorkerError as error:
             usage = error.kind == "usage"
-            text = str(error) if usage else f"{target.label} could not go on: {error}"
+            prefix = "" if usage else f"{target.label} could not go on: "
+            text = f"{prefix}{error}"
             if not error.is_fatal:  # That is in the recording already.
                 recording.append(Halt(target.label, text, usage, error.log_tail, error.may_quote))
             if not todo:
-                raise (InputError if usage else ConformanceError)(text) from None
+                why = told(str(error), config, may_quote=error.may_quote)
+                raise (InputError if usage else ConformanceError)(prefix + why) from None
         finally:
             running.close(at_once=True)
 
