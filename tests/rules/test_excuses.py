@@ -12,7 +12,8 @@ from tests.formats.test_format_1 import SAMPLES
 TWO_FAULTS = """
 def answer(self, query, fault):
     name = prompt_of(query).rstrip(".").split()[-1]
-    fault = {"apple": "channels-swapped", "birch": self.setup.options["second"]}.get(name)
+    first = self.setup.options.get("first", "channels-swapped")
+    fault = {"apple": first, "birch": self.setup.options["second"]}.get(name)
     head, spoil = self.toy.head, np.random.default_rng(0).normal(size=self.toy.head.shape)
     self.toy.head = head + 0.1 * spoil * (fault == "head")
     answer, self.toy.head = super().answer(query, fault), head
@@ -32,16 +33,19 @@ def known(*cases, **fields):
     return [{"case": case, "reason": "Known.", **fields} for case in cases]
 
 
+@pytest.mark.parametrize("first", ["channels-swapped", "half-swapped"])
 @pytest.mark.parametrize(("second", "status"), [("head", "fail"), ("half-swapped", "xfail")])
-def test_no_case_inherits_the_stage_of_another(project, second, status):
+def test_no_case_inherits_the_stage_of_another(project, first, second, status):
+    """The diagnosis knows a cause for swapped channels, and only a stage for the other fault."""
     engine = with_two_faults(project)
     project.configure(known_failures=known("apple", "birch", stage="media"))
-    outcome = project.run(engine, "--diagnosis-seconds=60", second=second)
+    outcome = project.run(engine, "--diagnosis-seconds=60", first=first, second=second)
     assert (outcome.statuses["apple"], outcome.statuses["birch"]) == ("xfail", status)
 
 
 def test_nor_when_the_known_failures_are_newer_than_the_run(project):
-    assert project.run(with_two_faults(project), "--diagnosis-seconds=60", second="head").code == 1
+    faults = {"first": "half-swapped", "second": "head"}
+    assert project.run(with_two_faults(project), "--diagnosis-seconds=60", **faults).code == 1
     file = project.write("known.json", {"known_failures": known("apple", "birch", stage="media")})
     outcome = project.command("judge", project.out, "--known-failures", file)
     assert (outcome.statuses["apple"], outcome.statuses["birch"]) == ("xfail", "fail")

@@ -141,8 +141,8 @@ def _to_resume(session: Session, now: Header) -> Recording | None:
 
 def _is_worth_keeping(earlier: Recording, now: Header) -> bool:
     cases = judge_whole(earlier, now.config.policy).cases
-    crashed = {each.case for each in earlier.of_type(Failure) if each.side == "target"}
-    has_crashed = any(case.id in crashed and case.status == "error" for case in cases)
+    in_error = (e for case in cases if case.status == "error" for e in earlier.entries_of(case.id))
+    has_crashed = any(isinstance(entry, Failure) and entry.side == "target" for entry in in_error)
     is_unasked = any(not case.finished and not case.trouble for case in cases)
     return has_crashed or is_unasked or any(c.during == "loading" for c in earlier.of_type(Crash))
 
