@@ -216,7 +216,7 @@ class Machine:
 
     def hold(self, outcome, out, claim, before):
         """Hold a command's result to the oracles. `before` is the claim that it went on from."""
-        if outcome.code == 2:
+        if outcome.code == 2 or _has_a_refused_model(outcome):
             is_changed = any(
                 getattr(claim.state, name) != getattr(before.state, name)
                 for name in NAMES
@@ -277,6 +277,14 @@ class Machine:
 # `run` removes a target's weights after its verdict, and an interruption can come before a model
 # has a recording.
 _FAIR_REFUSALS = ("dequantised weights", "recording.jsonl: No such file")
+
+
+def _has_a_refused_model(outcome):
+    """A command that is refused for one model still exits 1 if another model fails."""
+    if outcome.code != 1 or "interrupted" in outcome.output:
+        return False
+    judged = {case["id"].partition("/")[0] for case in outcome.results["cases"]}
+    return any(scope["model"] not in (None, *judged) for scope in outcome.results["problem_scopes"])
 
 
 def _count(out):
