@@ -56,7 +56,3 @@ class Policy:
     known_failures: tuple[KnownFailure, ...] = ()
     file: str | None = field(default=None, compare=False)
     """The file that `--known-failures` named."""
-
-    @property
-    def has_budget(self) -> bool:
-        return bool(self.max_latency or self.max_first_token or self.min_tokens_per_second)

@@ -115,11 +115,8 @@ def _halts(recording: Recording, cases: Sequence[CaseResult]) -> Iterator[Proble
             text, log_tail, config = halt.message, halt.log_tail, recording.header.config
             if config.is_private and _has_seen_requests(recording, halt.target):
                 why, log_tail = told(text, config, may_quote=halt.may_quote), ""
-                text = (
-                    text
-                    if why == text
-                    else f"{halt.target or 'the reference'} could not go on: {why}"
-                )
+                if why != text:
+                    text = f"{halt.target or 'the reference'} could not go on: {why}"
             yield Problem("error", text, halt.target, halt.bad_input, log_tail)
 
 

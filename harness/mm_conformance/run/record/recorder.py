@@ -13,7 +13,7 @@ from mm_conformance.cases.model import Case
 from mm_conformance.cases.queries import build_query
 from mm_conformance.config import SELF_REFERENCE, Config, Target
 from mm_conformance.errors import ConformanceError, InputError
-from mm_conformance.judge.attempts import attempt_count
+from mm_conformance.judge.attempts import attempt_count, failure_of, latest
 from mm_conformance.judge.case import skip_reason
 from mm_conformance.judge.excuses import awaited_diagnosis, excuses_a_crash
 from mm_conformance.judge.privacy import told
@@ -142,14 +142,10 @@ def _next_attempt(recording: Recording, case: Case, target: Target) -> int | Non
     if skip_reason(case, target, None):
         return None
     entries, label = recording.entries_of(case.id), target.label
-    made = {
-        entry.attempt
-        for entry in entries
-        if (isinstance(entry, Answered) or (isinstance(entry, Failure) and entry.side == "target"))
-        and entry.target == label
-    }
-    count = attempt_count(entries, label, recording.header.config.repeat)
-    return next((attempt for attempt in range(count) if attempt not in made), None)
+    for n in range(attempt_count(entries, label, recording.header.config.repeat)):
+        if not latest(entries, Answered, label, n) and not failure_of("target", entries, label, n):
+            return n
+    return None
 
 
 def _width(case: Case, config: Config) -> int:
