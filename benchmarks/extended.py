@@ -17,8 +17,8 @@ from mm_conformance import Config, Policy, Target
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run import commands
 from mm_conformance.run.session import open_session
-from tests import miniatures
-from tests.families import catalogue
+from testbed import miniatures
+from testbed.families import catalogue
 
 _PLANTED = "benchmarks.verdict.engine:PlantedEngine"
 _SMALL_POOL = {"max_model_len": 8192, "num_gpu_blocks_override": 70, "block_size": 128}

@@ -17,13 +17,13 @@ import click
 
 from benchmarks.verdict.workers import Workers
 from benchmarks.vllm_on_cpu import VLLM_ENV, VLLM_OPTIONS, VLLM_PYTHON
-from mm_conformance.config import Config, Target
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run import commands
 from mm_conformance.run.session import open_session
-from tests import miniatures
-from tests.components import ROOT, SMOLLM2, downloaded
-from tests.quantised import checkpoints
+from mm_conformance.settings.config import Config, Target
+from testbed import miniatures
+from testbed.components import ROOT, SMOLLM2, downloaded
+from testbed.quantised import checkpoints
 
 _NAMES = (
     *("ct-fp8", "ct-fp8-static-kv", "ct-int8", "ct-int4", "ct-nvfp4-weights", "ct-nvfp4"),

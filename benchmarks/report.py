@@ -28,8 +28,8 @@ from mm_conformance.recording.entries import (
     preview_key,
 )
 from mm_conformance.recording.file import Recording
-from tests.fakes.project import Project
-from tests.reports.browser import chromium
+from testbed.browser import chromium
+from testbed.fakes.project import Project
 
 _DISTINCT_PICTURES = 1000
 _AFTER_FIRST_PAINT = """

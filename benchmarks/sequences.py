@@ -10,8 +10,8 @@ from collections import Counter
 
 import click
 
-from tests.manifest.sequences import Machine
-from tests.manifest.world import State
+from testbed.sequences.machine import Machine
+from testbed.sequences.world import State
 
 _STEPS_SHOWN = 4
 

@@ -19,8 +19,8 @@ from typing import Any
 
 import click
 
-from tests.fakes.checks import judged
-from tests.fakes.project import TARGET, Project
+from testbed.fakes.checks import judged
+from testbed.fakes.project import TARGET, Project
 
 _SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 _FAULTS = {"forking": "fork", "swapping": "channels-swapped", "crashing": "crash"}

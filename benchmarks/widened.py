@@ -16,8 +16,8 @@ import torch
 from safetensors.torch import load_file
 
 from mm_conformance import Config, Target, run_cases
-from tests import miniatures
-from tests.components import SMOLVLM, downloaded
+from testbed import miniatures
+from testbed.components import SMOLVLM, downloaded
 
 _WIDE_AXES = {"gate_proj": 0, "up_proj": 0, "down_proj": 1}
 

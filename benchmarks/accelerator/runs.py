@@ -16,15 +16,15 @@ import click
 
 from benchmarks import accelerator
 from mm_conformance import Config, Results, Target, judge_recording
-from mm_conformance.capacity import usable_cores
 from mm_conformance.judge.noise import ratio_limit
 from mm_conformance.protocol.precision import DTYPES
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run import commands
 from mm_conformance.run.out_folder import claimed
 from mm_conformance.run.session import open_session
+from mm_conformance.worker.capacity import usable_cores
 from mm_conformance.worker.kept import KeptWorkers
-from tests import miniatures
+from testbed import miniatures
 
 _WIDE = "dense-2048"
 _MODELS: dict[str, Callable[[Path], Path]] = {

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 from benchmarks.speed.measuring import Measured, measure
 from benchmarks.vllm_on_cpu import VLLM_ENV, VLLM_OPTIONS, VLLM_PYTHON
-from mm_conformance.config import DEFAULT_MODEL
+from mm_conformance.settings.config import DEFAULT_MODEL
 
 _HERE = Path(__file__).resolve().parent
 _ROOT = _HERE.parents[1]

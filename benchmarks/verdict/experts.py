@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.verdict.catalogue import Fault, Healthy
 from benchmarks.verdict.media import HELD_OUT, TUNING, Half
-from tests import miniatures
+from testbed import miniatures
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MINIATURES = {

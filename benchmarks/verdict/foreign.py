@@ -7,7 +7,7 @@ from filelock import FileLock
 from benchmarks import openvino_exports
 from benchmarks.verdict.catalogue import MODELS, Healthy
 from benchmarks.verdict.media import HELD_OUT, TUNING, Half
-from mm_conformance.config import Target
+from mm_conformance.settings.config import Target
 
 ENGINES = ("openvino", "onnxruntime", "llama.cpp")
 
@@ -65,8 +65,8 @@ def target_for(entry: Healthy) -> Target:
 
 
 def _export(entry: Healthy, python: str) -> Path:
-    from tests.components import downloaded
-    from tests.engines import onnx_export
+    from testbed import onnx_export
+    from testbed.components import downloaded
 
     name, model = f"{entry.engine}-{entry.kind}", MODELS[entry.kind]
     with FileLock(f"locks/{name}"):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mm_conformance.codec import digest
+from mm_conformance.protocol.codec import digest
 from mm_conformance.reference.memo import _fingerprint
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.verdict.outcomes import Outcome
-from mm_conformance.codec import from_data, json_leaf, to_data
+from mm_conformance.protocol.codec import from_data, json_leaf, to_data
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from mm_conformance.codec import digest
 from mm_conformance.diagnose.findings import assess
 from mm_conformance.judge import agreement
 from mm_conformance.judge.case import judgements
 from mm_conformance.judge.request import Judgement
 from mm_conformance.judge.subject import subjects
-from mm_conformance.policy import Policy
+from mm_conformance.protocol.codec import digest
 from mm_conformance.recording.entries import BEST, CHOSEN
 from mm_conformance.recording.file import Recording
+from mm_conformance.settings.policy import Policy
 
 CHECKS = ("This product", "Same text", "Top 5", "Bound of 0.08")
 

@@ -18,13 +18,13 @@ from benchmarks.verdict.media import ASSETS, TUNING, Half
 from benchmarks.verdict.outcomes import NotJudgedError, outcome_of
 from benchmarks.verdict.triggers import CaseData, cases_for
 from benchmarks.vllm_on_cpu import VLLM_ENV, VLLM_OPTIONS
-from mm_conformance.config import Config, Target
 from mm_conformance.judge.verdicts import Results
-from mm_conformance.policy import Policy
 from mm_conformance.recording.file import FILE_NAME, Recording
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run import commands
 from mm_conformance.run.session import open_session
+from mm_conformance.settings.config import Config, Target
+from mm_conformance.settings.policy import Policy
 
 _ENGINE = "benchmarks.verdict.engine:PlantedEngine"
 _VLLM = "benchmarks.verdict.planted_vllm:PlantedVllm"

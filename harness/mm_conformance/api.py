@@ -8,12 +8,10 @@ from typing import Any, TypeVar
 
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import load_selection, share_of
-from mm_conformance.codec import MalformedError, from_data, to_data
-from mm_conformance.config import Config, check_ranges
 from mm_conformance.diagnose.findings import assess
 from mm_conformance.errors import InputError
 from mm_conformance.judge.verdicts import Results
-from mm_conformance.policy import Policy
+from mm_conformance.protocol.codec import MalformedError, from_data, to_data
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.several import folders_in
 from mm_conformance.recording.superseded import refuse_superseded
@@ -23,6 +21,8 @@ from mm_conformance.reports.progress import Progress
 from mm_conformance.run.interruption import interruptible
 from mm_conformance.run.models import for_its_model, run_all
 from mm_conformance.run.out_folder import claimed
+from mm_conformance.settings.config import Config, check_ranges
+from mm_conformance.settings.policy import Policy
 
 T = TypeVar("T", Config, Policy)
 

@@ -15,7 +15,7 @@ from mm_conformance.protocol.device_names import same_device
 from mm_conformance.protocol.engine import UNKNOWN, Answer, EngineInfo, Setup
 from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.protocol.query import Media, Message, Query
-from mm_conformance.redaction import find_secrets
+from mm_conformance.storage.redaction import find_secrets
 from mm_conformance.worker.client import Launch, Worker, WorkerError
 from mm_conformance.worker.registry import find_adapter
 

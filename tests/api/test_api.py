@@ -1,6 +1,5 @@
 """The Python API, and the example of it in the docs."""
 
-import importlib.util
 import os
 import re
 import signal
@@ -11,9 +10,9 @@ import pytest
 
 import mm_conformance
 from mm_conformance import Config, InputError, Policy, Target
-from tests.components import ROOT
-from tests.fakes.checks import assert_not_green
-from tests.fakes.project import REFERENCE, TARGET, Project
+from testbed.components import ROOT
+from testbed.fakes.checks import assert_not_green
+from testbed.fakes.project import REFERENCE, TARGET, Project
 
 
 @pytest.fixture
@@ -83,11 +82,3 @@ def test_every_public_name_is_there_and_none_is_loaded_early():
     code = "import sys, mm_conformance; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert [name for name in loaded if name.startswith(("mm_", "numpy"))] == ["mm_conformance"]
-
-
-@pytest.mark.parametrize(("old", "now"), mm_conformance._NOW_AT.items())
-def test_a_module_that_has_moved_is_found_under_its_old_name(old, now):
-    assert importlib.util.find_spec(f"mm_conformance.{old}")
-    if "fms" not in old:
-        modules = [importlib.import_module(f"mm_conformance.{name}") for name in (old, now)]
-        assert modules[0] is modules[1]

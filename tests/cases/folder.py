@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from mm_conformance.cases.suite import load_suite
-from mm_conformance.config import Config
 from mm_conformance.errors import InputError
+from mm_conformance.settings.config import Config
 from tests.media.samples import animation, grey_frames, picture, saved, sound, tones
 
 

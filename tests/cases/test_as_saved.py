@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mm_conformance.errors import InputError
-from mm_conformance.jsonfile import load_schema
+from mm_conformance.inputs.jsonfile import load_schema
 
 CLEAN = """{
   "prompt": "Café, ] // /* not a comment */ \\"x\\" ,}",

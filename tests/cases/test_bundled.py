@@ -10,11 +10,11 @@ from jsonschema import Draft202012Validator
 from PIL import Image
 
 from mm_conformance.cases.suite import load_suite
-from mm_conformance.config import CONFIG_FILE, Config, load_config
-from mm_conformance.jsonfile import load_schema
+from mm_conformance.inputs.jsonfile import load_schema
 from mm_conformance.media.decode import decode
 from mm_conformance.protocol.precision import parse_precision
-from tests.components import ROOT
+from mm_conformance.settings.config import CONFIG_FILE, Config, load_config
+from testbed.components import ROOT
 
 CASES = ROOT / "cases"
 ASSETS = sorted((CASES / "assets").iterdir())

@@ -13,9 +13,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from mm_conformance import limits
 from mm_conformance.cases.download import is_public
-from tests.components import program
+from mm_conformance.inputs import limits
+from testbed.components import program
 from tests.media.samples import picture, saved
 
 PICTURE = saved(picture(), "PNG")

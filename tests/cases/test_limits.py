@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mm_conformance import limits
+from mm_conformance.inputs import limits
 from mm_conformance.media.decode import decode
 from mm_conformance.media.formats import MediaError
+from testbed.components import ROOT
 from tests.cases.folder import CaseFolder
-from tests.components import ROOT
 from tests.media.samples import animation, grey_frames, saved, sound, tones, video
 
 CAPPED_READER = """
@@ -24,7 +24,7 @@ import json, resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 from mm_conformance.cases.suite import load_suite
-from mm_conformance.config import Config
+from mm_conformance.settings.config import Config
 from mm_conformance.errors import InputError
 for file in sys.argv[1:]:
     try:

@@ -4,7 +4,7 @@ import unicodedata
 
 import pytest
 
-from tests.fakes.project import Project
+from testbed.fakes.project import Project
 from tests.media.samples import grey_frames, sound, tones, video
 
 

@@ -7,9 +7,9 @@ import tracemalloc
 import pytest
 
 from mm_conformance.cases.suite import load_selection
-from mm_conformance.config import Config
 from mm_conformance.errors import InputError
-from mm_conformance.policy import KnownFailure, Policy
+from mm_conformance.settings.config import Config
+from mm_conformance.settings.policy import KnownFailure, Policy
 
 
 def asking(*content, **more):

@@ -5,9 +5,9 @@ import unicodedata
 import pytest
 
 from mm_conformance.cases.suite import load_suite, select, shard, share_of
-from mm_conformance.config import Config, Target, load_config
 from mm_conformance.errors import InputError
-from mm_conformance.policy import KnownFailure, Policy
+from mm_conformance.settings.config import Config, Target, load_config
+from mm_conformance.settings.policy import KnownFailure, Policy
 
 TEXT = {"prompt": "x"}
 

@@ -6,13 +6,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mm_conformance.calibrate.plantings import plant_in_weights
-from tests.components import ROOT
-from tests.fakes.project import Project
+from testbed.components import ROOT
+from testbed.fakes.project import Project
 
 pytestmark = pytest.mark.lengthy
 
 FUSSY = """
-from tests.fakes.toy import Target
+from testbed.fakes.toy import Target
 
 class Fussy(Target):
     def __init__(self, setup):

@@ -5,7 +5,7 @@ import pytest
 from mm_conformance.comparison.results import load_results
 from mm_conformance.github.publish import Report, changes_since, preview
 from mm_conformance.github.rows import Job
-from tests.fakes.project import Project
+from testbed.fakes.project import Project
 from tests.github.samples import context
 
 RUNS = {

@@ -11,9 +11,9 @@ from jsonschema import Draft202012Validator
 from mm_conformance import Config, InputError, KnownFailure, Policy, Target, load_config
 from mm_conformance.cli.overrides import config_from
 from mm_conformance.cli.run import run
-from mm_conformance.jsonfile import load_schema
-from mm_conformance.policy import WEAKNESSES
-from tests.fakes.project import TARGET, Project
+from mm_conformance.inputs.jsonfile import load_schema
+from mm_conformance.settings.policy import WEAKNESSES
+from testbed.fakes.project import TARGET, Project
 
 SETTINGS = {
     "format": "1",

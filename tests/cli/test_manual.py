@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.components import ROOT
+from testbed.components import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import mm_conformance
-from tests.fakes.project import TARGET, Project
+from testbed.fakes.project import TARGET, Project
 
 DRIFTING = {"name": "card", "engine": TARGET, "options": {"fault": "drift"}}
 

@@ -15,8 +15,8 @@ import pytest
 from mm_conformance.cli.main import main
 from mm_conformance.reports import progress as progress_module
 from mm_conformance.reports.progress import Progress
-from tests.components import ROOT, program
-from tests.fakes.project import Project
+from testbed.components import ROOT, program
+from testbed.fakes.project import Project
 
 COMMANDS = [name for name, each in main.commands.items() if not each.hidden]
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")

@@ -1,3 +1,3 @@
-from tests.container.podman import bare_image, base_image, daemon
+from testbed.podman import bare_image, base_image, daemon
 
 __all__ = ["bare_image", "base_image", "daemon"]

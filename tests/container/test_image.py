@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from tests.components import SMOLVLM, downloaded, interpreter, missing, program
-from tests.container.podman import BUILD_ARGS, build, derive, lent_cache, output_of
+from testbed.components import SMOLVLM, downloaded, interpreter, missing, program
+from testbed.podman import BUILD_ARGS, build, derive, lent_cache, output_of
 
 pytestmark = pytest.mark.real
 

@@ -4,8 +4,8 @@ import zipfile
 
 import pytest
 
-from tests.components import ROOT
-from tests.container.podman import output_of
+from testbed.components import ROOT
+from testbed.podman import output_of
 
 pytestmark = pytest.mark.real
 

@@ -16,8 +16,8 @@ from mm_conformance.container.image import Build, build
 from mm_conformance.container.options import create_options
 from mm_conformance.container.plan import make_plan
 from mm_conformance.container.sharing import with_stand_ins
-from tests.components import program
-from tests.container.podman import derive, output_of, wait_until
+from testbed.components import program
+from testbed.podman import derive, output_of, wait_until
 
 pytestmark = pytest.mark.real
 

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from mm_conformance.github.rows import from_marker
-from tests.components import program
-from tests.container.podman import BUILD_ARGS, derive, lent_cache, output_of
-from tests.fakes.checkout import INSTALL, commit, engine_checkout, write_package
+from testbed.components import program
+from testbed.fakes.checkout import INSTALL, commit, engine_checkout, write_package
+from testbed.podman import BUILD_ARGS, derive, lent_cache, output_of
 from tests.github.act import act, make_workspace
 from tests.github.conftest import github, outside_actions  # noqa: F401
 from tests.github.samples import pull_request_event

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from tests.components import SMOLVLM, downloaded
+from testbed.components import SMOLVLM, downloaded
+from testbed.miniatures import with_fault
 from tests.engines.running import IMAGE, TEXT, ladder
-from tests.miniatures import with_fault
 
 
 @pytest.mark.real

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fakes.project import TOY, Project
+from testbed.fakes.project import TOY, Project
 
 pytestmark = pytest.mark.lengthy
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.fakes.project import Project
+from testbed.fakes.project import Project
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 import pytest
 
-from tests import miniatures
+from testbed import miniatures
 from tests.engines import models
 
 

@@ -4,8 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
-from tests import miniatures
-from tests.miniatures import _language_model, chat_template, save, smollm2_tokenizer
+from testbed import miniatures
+from testbed.miniatures import _language_model, chat_template, save, smollm2_tokenizer
 
 
 def llama(folder):

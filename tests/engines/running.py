@@ -2,7 +2,7 @@
 
 import json
 
-from tests.components import ROOT
+from testbed.components import ROOT
 from tests.real.running import run
 
 ASSETS = ROOT / "cases" / "assets"

@@ -9,8 +9,8 @@ import psutil
 from mm_conformance.engines.openai import server
 from mm_conformance.engines.openai.client import Client
 from mm_conformance.engines.ports import LOOPBACK, free_port
-from tests.components import VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, interpreter
-from tests.fakes.project import wait_until
+from testbed.components import VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, interpreter
+from testbed.fakes.project import wait_until
 
 KEY = "sk-not-for-any-output-0123456789"
 VLLM_ENV = VLLM_VARIABLES | VLLM_IN_ONE_PROCESS | {"VLLM_API_KEY": KEY}

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from mm_conformance.worker.registry import installed
-from tests.components import VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, interpreter
+from testbed.components import VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, interpreter
 from tests.engines.contracts import PASSED, check_engine
 
 CARELESS = f"{Path(__file__).with_name('careless.py')}:Engine"

@@ -2,7 +2,8 @@ import shutil
 
 import pytest
 
-from tests.components import SMOLLM2, interpreter
+from testbed.components import SMOLLM2, interpreter
+from testbed.miniatures import with_fault
 from tests.engines.contracts import check_engine
 from tests.engines.running import (
     TEXT_BATCH,
@@ -13,7 +14,6 @@ from tests.engines.running import (
     described,
     ladder,
 )
-from tests.miniatures import with_fault
 
 pytestmark = pytest.mark.real
 

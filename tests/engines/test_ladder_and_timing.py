@@ -1,7 +1,7 @@
 import pytest
 
+from testbed.fakes.project import TARGET, Project
 from tests.engines.test_contract import CARELESS
-from tests.fakes.project import TARGET, Project
 
 
 def _ladder(folder, **rungs):

@@ -4,7 +4,8 @@ import subprocess
 
 import pytest
 
-from tests.components import ROOT, SMOLVLM, downloaded, interpreter
+from testbed.components import ROOT, SMOLVLM, downloaded, interpreter
+from testbed.miniatures import with_fault
 from tests.engines.contracts import check_engine
 from tests.engines.running import (
     IMAGE,
@@ -15,7 +16,6 @@ from tests.engines.running import (
     ladder,
     statuses_of,
 )
-from tests.miniatures import with_fault
 
 pytestmark = pytest.mark.real
 # Norms are never quantised, and this moves the answer less than int4 does.

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.components import SMOLVLM, WHISPER, downloaded, interpreter
+from testbed.components import SMOLVLM, WHISPER, downloaded, interpreter
 from tests.engines.contracts import check_engine
 from tests.engines.running import (
     CASES,
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.real
 
 @pytest.fixture(scope="module")
 def exporter():
-    from tests.engines import onnx_export
+    from testbed import onnx_export
 
     return onnx_export
 

@@ -5,7 +5,7 @@ import os
 import psutil
 import pytest
 
-from tests.components import SMOLVLM, WHISPER, missing, program
+from testbed.components import SMOLVLM, WHISPER, missing, program
 from tests.engines.contracts import check_engine
 from tests.engines.running import (
     ASSETS,

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from benchmarks.openvino_exports import export
-from tests.components import SMOLVLM, WHISPER, interpreter
-from tests.container.podman import output_of
+from testbed.components import SMOLVLM, WHISPER, interpreter
+from testbed.podman import output_of
 from tests.engines.contracts import check_engine
 from tests.engines.running import (
     BATCH,

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests import miniatures
-from tests.components import SMOLLM2, missing
+from testbed import miniatures
+from testbed.components import SMOLLM2, missing
 from tests.engines import models
 from tests.engines.contracts import check_engine
 from tests.engines.running import (

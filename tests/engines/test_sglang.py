@@ -12,7 +12,7 @@ import pytest
 from mm_conformance.engines import Setup
 from mm_conformance.engines.openai.target import OpenAiEngine
 from mm_conformance.engines.ports import LOOPBACK
-from tests.components import sources_of
+from testbed.components import sources_of
 from tests.families.cases import query_of
 
 pytestmark = pytest.mark.real

@@ -3,8 +3,9 @@ import shlex
 
 import pytest
 
-from tests.components import ROOT, VLLM_VARIABLES, interpreter, program
-from tests.container.podman import output_of
+from testbed.components import ROOT, VLLM_VARIABLES, interpreter, program
+from testbed.miniatures import with_fault
+from testbed.podman import output_of
 from tests.engines.contracts import check_engine
 from tests.engines.running import (
     WRONG_PROJECTOR,
@@ -14,7 +15,6 @@ from tests.engines.running import (
     described,
     ladder,
 )
-from tests.miniatures import with_fault
 from tests.real.running import answers
 
 pytestmark = [pytest.mark.real, pytest.mark.slow]

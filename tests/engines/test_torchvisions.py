@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests import miniatures
-from tests.components import ROOT, SMOLVLM, interpreter
+from testbed import miniatures
+from testbed.components import ROOT, SMOLVLM, interpreter
+from testbed.fakes.project import Project
 from tests.engines.running import ASSETS, IMAGE, assert_passes, described, ladder
-from tests.fakes.project import Project
 
 BILINEAR = {"processor_options": {"resample": 2}}
 VIDEO = IMAGE | {"asset": {"path": str(ASSETS / "pan.mp4"), "num_frames": 2}}
@@ -13,7 +13,7 @@ FALLING_BACK = """
 from dataclasses import replace
 import numpy as np
 from PIL import Image
-from tests.fakes import toy
+from testbed.fakes import toy
 
 def scaled(query, fallback=Image.LANCZOS):
     how = query.processor_options.get("resample", fallback)

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from tests.components import ROOT, SMOLVLM
+from testbed.components import ROOT, SMOLVLM
+from testbed.miniatures import with_fault
 from tests.engines.running import WRONG_PROJECTOR
-from tests.miniatures import with_fault
 from tests.real.running import assert_conforms, start
 
 PAGE = (ROOT / "docs" / "plugins.md").read_text()

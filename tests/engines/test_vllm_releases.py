@@ -9,7 +9,7 @@ from unittest.mock import MagicMock
 import pytest
 
 from mm_conformance.engines import Refusal, Setup, SetupError
-from tests.components import sources_of
+from testbed.components import sources_of
 from tests.engines.outline import Outline
 from tests.families.cases import query_of
 

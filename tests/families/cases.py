@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mm_conformance import Config, load_cases
 from mm_conformance.run.record.recorder import raw_queries
-from tests.components import ROOT
+from testbed.components import ROOT
 
 
 def asset(name, **settings):

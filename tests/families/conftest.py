@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.verdict.workers import Workers
-from mm_conformance.config import Config, Target
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run import commands
 from mm_conformance.run.session import open_session
-from tests.components import ROOT
-from tests.families import catalogue
+from mm_conformance.settings.config import Config, Target
+from testbed.components import ROOT
+from testbed.families import catalogue
 
 
 @pytest.fixture(scope="session")

@@ -6,9 +6,9 @@ import pytest
 import transformers
 
 from benchmarks.verdict.experts import MINIATURES
-from mm_conformance.config import Target
-from tests import miniatures
-from tests.components import VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, interpreter
+from mm_conformance.settings.config import Target
+from testbed import miniatures
+from testbed.components import VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, interpreter
 from tests.families.cases import reasons, statuses
 
 pytestmark = pytest.mark.real

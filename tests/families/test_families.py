@@ -2,11 +2,11 @@
 
 import pytest
 
-from mm_conformance.config import Target
-from tests import miniatures
-from tests.components import VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, interpreter
+from mm_conformance.settings.config import Target
+from testbed import miniatures
+from testbed.components import VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, interpreter
+from testbed.families.catalogue import NAMED
 from tests.families.cases import asset, cases_for, reasons, statuses
-from tests.families.catalogue import NAMED
 
 pytestmark = pytest.mark.real
 

@@ -1,7 +1,7 @@
 """The quick tests' one run of the real transformers target and the real reference."""
 
-from mm_conformance.config import Target
-from tests import miniatures
+from mm_conformance.settings.config import Target
+from testbed import miniatures
 from tests.families.cases import cases_for, reasons, statuses
 
 

@@ -8,9 +8,9 @@ from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from mm_conformance.engines import Setup
 from mm_conformance.families.prompting import Prompter
-from tests import miniatures
+from testbed import miniatures
+from testbed.families.catalogue import tekken_file
 from tests.families.cases import reasons, statuses
-from tests.families.catalogue import tekken_file
 from tests.families.test_families import vllm
 
 pytestmark = pytest.mark.real

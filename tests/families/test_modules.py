@@ -12,12 +12,12 @@ from safetensors import safe_open
 
 from benchmarks.verdict.experts import MINIATURES
 from mm_conformance import Policy
-from mm_conformance.config import Target
-from mm_conformance.policy import KnownFailure
-from tests import miniatures
-from tests.components import ROOT
+from mm_conformance.settings.config import Target
+from mm_conformance.settings.policy import KnownFailure
+from testbed import miniatures
+from testbed.components import ROOT
+from testbed.families.catalogue import NAMED
 from tests.families.cases import cases_for, reasons
-from tests.families.catalogue import NAMED
 from tests.families.test_families import TAKES, vllm
 
 pytestmark = pytest.mark.real

@@ -4,15 +4,15 @@ import pytest
 import torch
 import transformers
 
-from mm_conformance.config import Target
 from mm_conformance.errors import InputError
 from mm_conformance.protocol.engine import Setup, SetupError
 from mm_conformance.protocol.reference import Job
 from mm_conformance.reference import forward
 from mm_conformance.reference.transformers import TransformersReference
-from tests import miniatures
+from mm_conformance.settings.config import Target
+from testbed import miniatures
+from testbed.families.catalogue import SEEING
 from tests.families.cases import cases_for, query_of, statuses
-from tests.families.catalogue import SEEING
 
 pytestmark = pytest.mark.real
 

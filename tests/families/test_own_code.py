@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from mm_conformance.config import Target
-from tests import miniatures
-from tests.components import interpreter, missing
+from mm_conformance.settings.config import Target
+from testbed import miniatures
+from testbed.components import interpreter, missing
 from tests.families.cases import cases_for, reasons, statuses
 
 pytestmark = [pytest.mark.real, pytest.mark.slow]

@@ -4,7 +4,7 @@ import pytest
 
 from mm_conformance.engines import Message, Prompter, Query, Setup
 from mm_conformance.engines.openai.bodies import chat_body
-from tests import miniatures
+from testbed import miniatures
 
 pytestmark = pytest.mark.real
 STRING_IN_ONE_ROLE = (

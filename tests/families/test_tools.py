@@ -5,8 +5,8 @@ import json
 import pytest
 
 from mm_conformance.engines import Message, Prompter, Query, Setup
-from tests import miniatures
-from tests.components import VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, interpreter
+from testbed import miniatures
+from testbed.components import VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, interpreter
 from tests.engines.running import assert_passes, cases_of, ladder
 from tests.engines.servers import KEY, VLLM_ENV, vllm_command
 

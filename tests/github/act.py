@@ -10,8 +10,8 @@ from pathlib import Path
 
 import yaml
 
-from tests.components import ROOT, program
-from tests.fakes.checkout import commit, git
+from testbed.components import ROOT, program
+from testbed.fakes.checkout import commit, git
 from tests.github.stand_in import REPOSITORY, TOKEN
 
 _FOLDERS = ("harness", "cases", "scripts", "publish")

@@ -7,7 +7,7 @@ import re
 
 from jsonschema import Draft4Validator
 
-from tests.components import ROOT, missing
+from testbed.components import ROOT, missing
 
 
 @functools.cache

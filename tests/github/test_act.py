@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from mm_conformance.github.rows import from_marker
-from tests.components import ROOT, SMOLVLM, downloaded
+from testbed.components import ROOT, SMOLVLM, downloaded
+from testbed.miniatures import with_fault
 from tests.github.act import act, make_workspace
 from tests.github.samples import SHA, pull_request_event, workflow_run_event, write_results
-from tests.miniatures import with_fault
 
 pytestmark = pytest.mark.real
 

@@ -8,7 +8,7 @@ import yaml
 
 from mm_conformance.github.action import publish_step
 from mm_conformance.github.workflow import starter_workflow
-from tests.components import ROOT, program
+from testbed.components import ROOT, program
 from tests.github.act import make_workspace, run_workflows
 from tests.github.description import example_event
 from tests.github.samples import (

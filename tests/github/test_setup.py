@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.fakes.checkout import commit, engine_checkout, git, write_package
+from testbed.fakes.checkout import commit, engine_checkout, git, write_package
 from tests.github.step import step
 
 pytestmark = pytest.mark.lengthy

@@ -9,8 +9,8 @@ from mm_conformance.cli.main import main
 from mm_conformance.container.presets import PRESETS
 from mm_conformance.github.inputs import container_arguments, harness_arguments, read_inputs
 from mm_conformance.github.workflow import starter_workflow
-from tests.components import ROOT, program
-from tests.container.podman import output_of
+from testbed.components import ROOT, program
+from testbed.podman import output_of
 
 ACTIONS = {
     "org/mm-conformance@v1": "action.yml",

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mm_conformance.cases.model import Asset, Case, Request
-from mm_conformance.config import Config, Target
 from mm_conformance.diagnose.findings import assess
-from mm_conformance.policy import Policy
 from mm_conformance.protocol.engine import Answer, EngineInfo
 from mm_conformance.protocol.query import Message
 from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording import entries
 from mm_conformance.recording.file import Recording
+from mm_conformance.settings.config import Config, Target
+from mm_conformance.settings.policy import Policy
 
 SIZE, END, PLACEHOLDER = 200, 0, 1
 PROMPT = (5, PLACEHOLDER, PLACEHOLDER, 6, 7)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from mm_conformance import Policy, judge_recording
-from tests.fakes.project import Project
+from testbed.fakes.project import Project
 from tests.judge.making import exchange, judged
 
 CHECKS = ["noise", "tokens", "text", "top-k"]

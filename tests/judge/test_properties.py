@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mm_conformance.judge.request import Standard, judge_request
-from mm_conformance.policy import Policy
 from mm_conformance.protocol.precision import Precision
+from mm_conformance.settings.policy import Policy
 from tests.judge.making import FACTS, exchange
 
 seeded = settings(derandomize=True, deadline=None, max_examples=80, database=None)

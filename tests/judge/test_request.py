@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mm_conformance.policy import KnownFailure, Policy
+from mm_conformance.settings.policy import KnownFailure, Policy
 from tests.judge.making import END, PROMPT, SIZE, exchange
 
 

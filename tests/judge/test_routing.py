@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mm_conformance.codec import from_data, json_leaf, to_data
 from mm_conformance.judge.routing import count_flaws, routing_flaws
+from mm_conformance.protocol.codec import from_data, json_leaf, to_data
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.routing import Experts, replayable
 from mm_conformance.recording.entries import Routers

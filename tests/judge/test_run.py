@@ -2,7 +2,7 @@
 
 import pytest
 
-from mm_conformance.policy import KnownFailure, Policy
+from mm_conformance.settings.policy import KnownFailure, Policy
 from tests.judge.making import ROUNDING, exchange
 
 

@@ -10,8 +10,8 @@ from benchmarks.verdict.outcomes import outcome_of
 from benchmarks.verdict.runs import all_runs
 from benchmarks.verdict.tables import markdown
 from mm_conformance.diagnose.findings import assess
-from mm_conformance.policy import Policy
 from mm_conformance.recording.file import Recording
+from mm_conformance.settings.policy import Policy
 
 
 def unpack(name, folder):

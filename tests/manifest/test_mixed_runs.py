@@ -8,9 +8,9 @@ import pytest
 
 from mm_conformance import Config
 from mm_conformance.recording import manifest
-from tests.fakes.checks import assert_not_green, wait_for_log
-from tests.fakes.project import TOY
-from tests.manifest.world import BROKEN_REFERENCE, State, lay_out
+from testbed.fakes.checks import assert_not_green, wait_for_log
+from testbed.fakes.project import TOY
+from testbed.sequences.world import BROKEN_REFERENCE, State, lay_out
 
 pytestmark = pytest.mark.lengthy
 

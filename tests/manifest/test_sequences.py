@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.manifest.sequences import Machine
-from tests.manifest.world import SERVERS, SWITCHES, State
+from testbed.sequences.machine import Machine
+from testbed.sequences.world import SERVERS, SWITCHES, State
 
 pytestmark = pytest.mark.lengthy
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from mm_conformance.media.decode import decode
 from mm_conformance.media.formats import MediaError
-from tests.components import program
+from testbed.components import program
 from tests.media.samples import distance, grey_frames, picture, pitches, saved, sound, tones, video
 
 PATTERN = "-f lavfi -i testsrc=size=96x64:rate=30:duration=3"

@@ -1,9 +1,9 @@
 import pytest
 
-from tests import miniatures
-from tests.components import interpreter
-from tests.quantised import checkpoints
-from tests.quantised.writers import WRITERS
+from testbed import miniatures
+from testbed.components import interpreter
+from testbed.quantised import checkpoints
+from testbed.quantised.writers import WRITERS
 
 
 @pytest.fixture(scope="session")

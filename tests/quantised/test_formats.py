@@ -12,9 +12,9 @@ from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.reference import Job
 from mm_conformance.reference.transformers import TransformersReference
 from mm_conformance.reference.weights import Weight
-from tests import miniatures
-from tests.quantised.checkpoints import as_its_library_reads, changed
-from tests.quantised.writers import WRITERS
+from testbed import miniatures
+from testbed.quantised.checkpoints import as_its_library_reads, changed
+from testbed.quantised.writers import WRITERS
 from tests.reference.test_plain_pass import IDS, TOKENS, plain_logprobs, query
 
 pytestmark = pytest.mark.real

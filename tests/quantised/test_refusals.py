@@ -8,7 +8,7 @@ import torch
 from mm_conformance.engines import Setup, SetupError
 from mm_conformance.reference.formats import modelopt
 from mm_conformance.reference.transformers import TransformersReference
-from tests.quantised.checkpoints import changed, write_cases
+from testbed.quantised.checkpoints import changed, write_cases
 from tests.real.running import run
 
 pytestmark = pytest.mark.real

@@ -6,10 +6,10 @@ from mm_conformance.engines import Setup
 from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.protocol.reference import Job
 from mm_conformance.reference.transformers import TransformersReference
-from tests import miniatures
-from tests.components import SMOLLM2, downloaded, interpreter, vllm_flags
+from testbed import miniatures
+from testbed.components import SMOLLM2, downloaded, interpreter, vllm_flags
+from testbed.quantised import checkpoints
 from tests.engines.running import assert_passes, ladder, statuses_of
-from tests.quantised import checkpoints
 from tests.real.running import assert_conforms, run
 from tests.reference.test_plain_pass import IDS, TOKENS, query
 

@@ -5,7 +5,7 @@ import sys
 
 from mm_conformance.recording.entries import Answered
 from mm_conformance.recording.file import FILE_NAME, Recording
-from tests.fakes.project import Outcome
+from testbed.fakes.project import Outcome
 
 # It only keeps a broken test from hanging.
 _PATIENCE = 1500

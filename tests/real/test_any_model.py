@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests import miniatures
-from tests.components import SMOLLM2, vllm_flags
+from testbed import miniatures
+from testbed.components import SMOLLM2, vllm_flags
 from tests.real.running import assert_conforms, run
 
 pytestmark = [pytest.mark.real, pytest.mark.slow]

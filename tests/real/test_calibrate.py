@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.components import interpreter, vllm_flags
+from testbed.components import interpreter, vllm_flags
 from tests.real.running import start
 
 pytestmark = [pytest.mark.real, pytest.mark.slow]

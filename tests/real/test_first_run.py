@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.components import ROOT, program
-from tests.container.podman import output_of
+from testbed.components import ROOT, program
+from testbed.podman import output_of
 from tests.real.running import assert_conforms, start
 
 pytestmark = pytest.mark.real

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from mm_conformance.run.dates import dates_in
-from tests import miniatures
-from tests.components import SMOLLM2, WHISPER, downloaded
+from testbed import miniatures
+from testbed.components import SMOLLM2, WHISPER, downloaded
 from tests.media.samples import sound
 from tests.real.running import answers, assert_conforms, run
 

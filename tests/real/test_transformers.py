@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.components import SMOLVLM, SMOLVLM2, WHISPER, downloaded
-from tests.miniatures import with_fault
+from testbed.components import SMOLVLM, SMOLVLM2, WHISPER, downloaded
+from testbed.miniatures import with_fault
 from tests.real.running import assert_conforms, only, run
 
 pytestmark = pytest.mark.real

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from tests.components import SMOLLM2, WHISPER, vllm_flags
+from testbed.components import SMOLLM2, WHISPER, vllm_flags
 from tests.real.running import answers, assert_conforms, only, run
 
 pytestmark = pytest.mark.real

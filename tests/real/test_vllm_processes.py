@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests import miniatures
-from tests.components import VLLM_VARIABLES, WHISPER, interpreter
+from testbed import miniatures
+from testbed.components import VLLM_VARIABLES, WHISPER, interpreter
 from tests.engines.running import (
     ASSETS,
     IMAGE,

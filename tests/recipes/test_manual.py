@@ -5,7 +5,7 @@ import shlex
 
 from mm_conformance.cli.main import main
 from mm_conformance.cli.overrides import config_from
-from tests.components import ROOT
+from testbed.components import ROOT
 
 
 def test_every_recipe_has_a_command_that_names_its_model(monkeypatch):

@@ -7,8 +7,8 @@ from functools import partial
 
 import pytest
 
-from tests import miniatures
-from tests.components import ROOT, interpreter, vllm_flags
+from testbed import miniatures
+from testbed.components import ROOT, interpreter, vllm_flags
 from tests.real.running import answers, assert_conforms, only, run
 
 pytestmark = pytest.mark.real

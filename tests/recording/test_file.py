@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from mm_conformance.codec import json_leaf, to_data
 from mm_conformance.errors import InputError
+from mm_conformance.protocol.codec import json_leaf, to_data
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.recording.entries import Answered, Failure, Halt, Preview
 from mm_conformance.recording.file import Recording

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from mm_conformance.cache import Cache
-from tests.fakes.project import Project
+from mm_conformance.storage.cache import Cache
+from testbed.fakes.project import Project
 
 KEY = "ab" * 32
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mm_conformance.config import Config
 from mm_conformance.protocol.commands import HubCommit, Load, Score
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Media, Message, Query
@@ -16,9 +15,10 @@ from mm_conformance.run.score.plan import Passes
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.score.rounds import compute_one
 from mm_conformance.run.session import open_session
+from mm_conformance.settings.config import Config
 from mm_conformance.worker.client import Worker
-from tests.fakes.project import TOY
-from tests.fakes.toy import Toy
+from testbed.fakes.project import TOY
+from testbed.fakes.toy import Toy
 
 PIXELS = np.arange(192, dtype=np.uint8).reshape(8, 8, 3)
 JOB = Job(Query((Message("user", (0, "What is it?")),), (Media("image", PIXELS),)), (5, 6, 7))

@@ -1,6 +1,6 @@
 import pytest
 
-from mm_conformance.capacity import are_cores_idle, free_memory, usable_cores
+from mm_conformance.worker.capacity import are_cores_idle, free_memory, usable_cores
 
 
 def machine(root, files):

@@ -10,7 +10,7 @@ from mm_conformance.protocol.reference import Job
 from mm_conformance.reference import device
 from mm_conformance.reference.rounding import as_tf32
 from mm_conformance.reference.transformers import TransformersReference
-from tests import miniatures
+from testbed import miniatures
 from tests.real.running import run
 from tests.reference.test_plain_pass import IDS, TOKENS, query
 

@@ -14,8 +14,8 @@ from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.reference import Job
 from mm_conformance.reference import forward, products
 from mm_conformance.reference.transformers import TransformersReference
-from tests import miniatures
-from tests.components import ROOT, SMOLVLM, WHISPER
+from testbed import miniatures
+from testbed.components import ROOT, SMOLVLM, WHISPER
 
 TOKENS = tuple(range(300, 312))
 IDS = np.zeros((len(TOKENS) + 1, 1), np.int64)

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.fakes.project import Project, wait_until
+from testbed.fakes.project import Project, wait_until
 
 NAMES = ("apple", "birch", "cedar", "daisy", "elder")
 FAULT = {"fault": "drift", "when": "cedar"}

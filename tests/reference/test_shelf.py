@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from mm_conformance.cache import Cache
 from mm_conformance.engines import Setup
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.reference import Job
 from mm_conformance.reference.transformers import TransformersReference
-from tests import miniatures
-from tests.components import WHISPER
+from mm_conformance.storage.cache import Cache
+from testbed import miniatures
+from testbed.components import WHISPER
 from tests.reference.test_plain_pass import IDS, TOKENS, query
 
 

@@ -16,8 +16,8 @@ from mm_conformance.protocol.reference import Job, TooLongError
 from mm_conformance.reference import arithmetic, loading, products
 from mm_conformance.reference.transformers import TransformersReference
 from mm_conformance.reference.weights import Weight, held
-from tests import miniatures
-from tests.components import SMOLVLM, WHISPER
+from testbed import miniatures
+from testbed.components import SMOLVLM, WHISPER
 from tests.real.running import run
 from tests.reference.test_plain_pass import IDS, TOKENS, query
 

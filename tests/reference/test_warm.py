@@ -1,7 +1,7 @@
 import pytest
 
-from tests import miniatures
-from tests.fakes.project import Project
+from testbed import miniatures
+from testbed.fakes.project import Project
 
 
 @pytest.mark.real

@@ -1,10 +1,10 @@
 import pytest
 
 from mm_conformance.cases.discovery import bundled_root
-from tests.components import program
-from tests.fakes.project import TARGET, Project
-from tests.fakes.toy import WORDS
-from tests.reports.browser import Page, chromium, requested
+from testbed.browser import Page, chromium, requested
+from testbed.components import program
+from testbed.fakes.project import TARGET, Project
+from testbed.fakes.toy import WORDS
 
 HOSTILE = (
     '</script><script>document.title="owned"</script><img src=x onerror="document.title=1">'

@@ -4,7 +4,7 @@ import pytest
 from selenium.webdriver import Keys
 
 from mm_conformance.reports.escape import visible
-from tests.fakes.project import TARGET, Project, wait_until
+from testbed.fakes.project import TARGET, Project, wait_until
 
 pytestmark = pytest.mark.real
 

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from mm_conformance.cases.suite import matches
-from mm_conformance.config import Config
 from mm_conformance.judge.verdicts import (
     Candidate,
     CaseResult,
@@ -30,6 +29,7 @@ from mm_conformance.reports.progress import Progress
 from mm_conformance.reports.results_json import results_json
 from mm_conformance.reports.summary import summary
 from mm_conformance.reports.terminal import closing_lines
+from mm_conformance.settings.config import Config
 
 PIECES = [
     *("`", "```", "~~~", "\n", "\r", "|", "\\", "@octocat", "[a](b)", "\n# ", " ", "\t", "*", "'"),

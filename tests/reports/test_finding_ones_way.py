@@ -10,12 +10,12 @@ from selenium.webdriver import Keys
 from mm_conformance.cases.discovery import bundled_root
 from mm_conformance.diagnose.findings import assess
 from mm_conformance.judge.verdicts import CaseResult, Inquiry
-from mm_conformance.policy import Policy
 from mm_conformance.protocol.modules import Point
 from mm_conformance.recording.file import Recording
 from mm_conformance.reports.files import write_reports
-from tests.fakes.project import TARGET, Project, wait_until
-from tests.fakes.toy import WORDS
+from mm_conformance.settings.policy import Policy
+from testbed.fakes.project import TARGET, Project, wait_until
+from testbed.fakes.toy import WORDS
 
 pytestmark = pytest.mark.real
 

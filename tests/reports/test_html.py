@@ -8,7 +8,7 @@ from mm_conformance.recording.entries import Preview
 from mm_conformance.recording.file import Recording
 from mm_conformance.reports.html import data
 from mm_conformance.run.commands import report
-from tests.fakes.project import Project
+from testbed.fakes.project import Project
 
 
 def embedded(page, name):

@@ -7,7 +7,7 @@ import shlex
 import pytest
 from junitparser import JUnitXml
 
-from tests.fakes.project import TARGET, Project
+from testbed.fakes.project import TARGET, Project
 
 
 def lines_of(text):

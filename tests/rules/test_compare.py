@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from mm_conformance.cli.main import main
-from tests.fakes.project import TARGET, Project
+from testbed.fakes.project import TARGET, Project
 
 STATUSES = ("pass", "fail", "error", "skip", "xfail", "xpass")
 

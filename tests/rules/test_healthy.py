@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fakes.project import TARGET
+from testbed.fakes.project import TARGET
 
 SPELLS_ITS_ANSWER = """
 def answer(self, query, fault):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.fakes.project import TARGET
+from testbed.fakes.project import TARGET
 
 PRIVATE = "Mrs Okonkwo has a rash"
 QUOTES_ITS_REQUEST = """

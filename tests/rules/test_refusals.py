@@ -9,7 +9,7 @@ import pytest
 from mm_conformance import Config, InputError, load_cases
 from mm_conformance.container.arguments import target_settings
 from mm_conformance.github.inputs import harness_arguments
-from tests.fakes.project import REFERENCE, TARGET
+from testbed.fakes.project import REFERENCE, TARGET
 
 LINE = json.dumps({"custom_id": "a", "messages": [{"role": "user", "content": "Hi"}]}).encode()
 

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.manifest.world import State, lay_out
+from testbed.sequences.world import State, lay_out
 
 READS_A_FILE = """
 def __init__(self, setup):

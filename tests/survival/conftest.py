@@ -3,7 +3,7 @@ import contextlib
 import psutil
 import pytest
 
-from tests.fakes.project import Project
+from testbed.fakes.project import Project
 
 
 @pytest.fixture

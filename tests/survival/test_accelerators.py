@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fakes.project import Project
+from testbed.fakes.project import Project
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from mm_conformance.worker.logs import log_tail
-from tests.fakes.checks import assert_not_green, wait_for_log
-from tests.fakes.project import wait_until
+from testbed.fakes.checks import assert_not_green, wait_for_log
+from testbed.fakes.project import wait_until
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 from mm_conformance.recording.file import FILE_NAME
 from mm_conformance.run.interruption import interruptible
-from tests.fakes.checks import assert_not_green, wait_for_log, wait_until
+from testbed.fakes.checks import assert_not_green, wait_for_log, wait_until
 
 
 @pytest.mark.parametrize(

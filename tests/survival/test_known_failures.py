@@ -9,7 +9,7 @@ from mm_conformance import KnownFailure, Policy, judge_recording
 from mm_conformance.diagnose.findings import _STAGE_SENTENCES
 from mm_conformance.diagnose.hypotheses import HYPOTHESES
 from mm_conformance.reports.names import REPORTS
-from tests.fakes.project import TARGET, TOY, Project
+from testbed.fakes.project import TARGET, TOY, Project
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fakes.checks import assert_not_green
+from testbed.fakes.checks import assert_not_green
 
 
 def test_a_crash_outside_any_case_stays_through_resuming(project):

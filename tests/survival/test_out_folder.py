@@ -7,8 +7,8 @@ import pytest
 
 from mm_conformance.comparison.results import current_results
 from mm_conformance.reports.names import REPORTS
-from tests.fakes.checks import assert_not_green, judged, wait_for_log
-from tests.fakes.project import wait_until
+from testbed.fakes.checks import assert_not_green, judged, wait_for_log
+from testbed.fakes.project import wait_until
 
 
 @pytest.mark.parametrize("mistake", [["missing-cases"], ["--engine", "absent"]])

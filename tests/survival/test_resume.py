@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from benchmarks.soak import soak
-from tests.fakes.checks import assert_not_green, judged
-from tests.fakes.project import TOY, Project
+from testbed.fakes.checks import assert_not_green, judged
+from testbed.fakes.project import TOY, Project
 
 
 def cut_within(recording, start):

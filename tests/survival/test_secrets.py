@@ -6,9 +6,9 @@ import re
 
 import pytest
 
-from mm_conformance.redaction import find_secrets, masked, redact
+from mm_conformance.storage.redaction import find_secrets, masked, redact
 from mm_conformance.worker import guardian
-from tests.fakes.project import TOY
+from testbed.fakes.project import TOY
 
 SECRETS = {
     "inherited": "hf_inherited0123",

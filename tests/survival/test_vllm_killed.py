@@ -3,9 +3,9 @@
 import psutil
 import pytest
 
-from tests.components import SMOLLM2, vllm_flags
-from tests.fakes.checks import assert_not_green
-from tests.fakes.project import wait_until
+from testbed.components import SMOLLM2, vllm_flags
+from testbed.fakes.checks import assert_not_green
+from testbed.fakes.project import wait_until
 
 pytestmark = [pytest.mark.real, pytest.mark.slow]
 STARTUP_SECONDS = 900

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from mm_conformance.calibrate.measures import Measures
-from mm_conformance.config import Target
 from mm_conformance.errors import EXIT_CODES
 from mm_conformance.judge.verdicts import Results
+from mm_conformance.settings.config import Target
 
 
 @dataclass(frozen=True)

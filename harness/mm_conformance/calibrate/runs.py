@@ -11,10 +11,8 @@ from pathlib import Path
 from mm_conformance.calibrate import plantings, suite
 from mm_conformance.calibrate.measures import measure
 from mm_conformance.calibrate.outcome import Calibration, Sweep
-from mm_conformance.config import Config, Target
 from mm_conformance.errors import InputError
 from mm_conformance.judge.verdicts import Results
-from mm_conformance.policy import Policy
 from mm_conformance.protocol.commands import Snapshot
 from mm_conformance.recording.file import Recording
 from mm_conformance.reports.progress import Progress
@@ -23,6 +21,8 @@ from mm_conformance.run.interruption import interruptible
 from mm_conformance.run.out_folder import claimed
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.session import Session, open_session
+from mm_conformance.settings.config import Config, Target
+from mm_conformance.settings.policy import Policy
 from mm_conformance.worker.client import WorkerError
 from mm_conformance.worker.kept import KeptWorkers
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mm_conformance.cases.discovery import bundled_root
-from mm_conformance.config import DEFAULT_MODEL
+from mm_conformance.settings.config import DEFAULT_MODEL
 
 MODELS = {DEFAULT_MODEL: "image", "openai/whisper-tiny": "audio"}
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

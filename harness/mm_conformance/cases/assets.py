@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 
-from mm_conformance import limits
 from mm_conformance.cases.discovery import is_inside, real_path
 from mm_conformance.cases.download import download, keep
 from mm_conformance.cases.model import Asset
+from mm_conformance.inputs import limits
 from mm_conformance.media.decode import decode, has_sound
 from mm_conformance.media.formats import MediaError
 from mm_conformance.protocol.query import Modality

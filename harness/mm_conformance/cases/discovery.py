@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from mm_conformance.config import CONFIG_FILE, JSONL_SUFFIXES
 from mm_conformance.errors import InputError
-from mm_conformance.own_files import is_own
+from mm_conformance.settings.config import CONFIG_FILE, JSONL_SUFFIXES
+from mm_conformance.storage.own_files import is_own
 
 DEFAULT_SUITE = "@smoke"
 _NOT_CASES = (CONFIG_FILE, ".schema.json")

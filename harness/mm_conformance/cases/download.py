@@ -14,9 +14,9 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
-from mm_conformance import limits
-from mm_conformance.files import write_atomically
+from mm_conformance.inputs import limits
 from mm_conformance.media.formats import MediaError, reject_impostors
+from mm_conformance.storage.atomic import write_atomically
 from mm_conformance.version import VERSION
 
 _MOST_REDIRECTS = 5

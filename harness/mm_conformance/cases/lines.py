@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from mm_conformance import limits
 from mm_conformance.cases.discovery import CaseFile, Line, check_link
 from mm_conformance.errors import InputError
-from mm_conformance.jsonfile import depth_of, refuse_packed
-from mm_conformance.redaction import without_url_credentials
+from mm_conformance.inputs import limits
+from mm_conformance.inputs.jsonfile import depth_of, refuse_packed
+from mm_conformance.storage.redaction import without_url_credentials
 
 _ID_DIGITS, _LONGEST_ID = 12, 200
 

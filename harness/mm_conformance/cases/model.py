@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from mm_conformance.codec import digest, to_data
-from mm_conformance.policy import Check
+from mm_conformance.protocol.codec import digest, to_data
 from mm_conformance.protocol.query import Message, Modality
+from mm_conformance.settings.policy import Check
 
 # A case without these must keep the digest that earlier releases recorded.
 _LATER_FIELDS = (

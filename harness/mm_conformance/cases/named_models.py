@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path, PurePath
 
 from mm_conformance.cases.model import Case
-from mm_conformance.config import Config
 from mm_conformance.errors import InputError
+from mm_conformance.settings.config import Config
 
 
 def with_named_models(cases: Sequence[Case], config: Config) -> list[Case]:

@@ -9,13 +9,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from mm_conformance import limits
 from mm_conformance.cases.assets import AssetFinder
 from mm_conformance.cases.chat_requests import DETAILS, as_case
 from mm_conformance.cases.discovery import CaseFile, check_link
 from mm_conformance.cases.model import Asset, Case, Filler, Request
 from mm_conformance.errors import InputError
-from mm_conformance.jsonfile import checked, depth_of, read_checked
+from mm_conformance.inputs import limits
+from mm_conformance.inputs.jsonfile import checked, depth_of, read_checked
 from mm_conformance.media.formats import MediaError
 from mm_conformance.media.images import scaled_size
 from mm_conformance.protocol.query import Message

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from mm_conformance.cache import ASSETS
 from mm_conformance.cases.assets import AssetFinder
 from mm_conformance.cases.discovery import CaseFile, discover
 from mm_conformance.cases.filling import LONGEST_CONTEXT
@@ -15,9 +14,10 @@ from mm_conformance.cases.model import Case
 from mm_conformance.cases.named_models import refuse_several_models, with_named_models
 from mm_conformance.cases.reading import read_case
 from mm_conformance.cases.sampling import Drawn, draw, members
-from mm_conformance.config import Config
 from mm_conformance.errors import InputError
-from mm_conformance.jsonfile import suggest
+from mm_conformance.inputs.jsonfile import suggest
+from mm_conformance.settings.config import Config
+from mm_conformance.storage.cache import ASSETS
 
 _MOST_ERRORS_SHOWN = 20
 

@@ -35,8 +35,8 @@ def calibrate(out: Path, **flags: Any) -> None:
     from mm_conformance.calibrate import page, runs
     from mm_conformance.calibrate.outcome import exit_code_of
     from mm_conformance.cli.overrides import config_from
-    from mm_conformance.redaction import find_secrets, redact
     from mm_conformance.reports.progress import Progress
+    from mm_conformance.storage.redaction import find_secrets, redact
 
     try:
         (out / page.FILE_NAME).unlink(missing_ok=True)

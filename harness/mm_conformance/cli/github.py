@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from mm_conformance.config import DEFAULT_OUT
 from mm_conformance.errors import EXIT_CODES
+from mm_conformance.settings.config import DEFAULT_OUT
 
 
 @click.command()
@@ -53,7 +53,6 @@ def publish(
     """
     from dataclasses import replace
 
-    from mm_conformance.codec import digest
     from mm_conformance.comparison.results import current_results
     from mm_conformance.errors import ConformanceError, InputError
     from mm_conformance.github import publish as posting
@@ -61,6 +60,7 @@ def publish(
     from mm_conformance.github.context import read_context, read_event
     from mm_conformance.github.inputs import job_of
     from mm_conformance.github.place import located
+    from mm_conformance.protocol.codec import digest
 
     loaded = current_results(results)
     if loaded.is_no_verdict:

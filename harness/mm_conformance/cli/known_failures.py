@@ -9,9 +9,9 @@ from dataclasses import replace
 from mm_conformance.cases.discovery import CaseFile, discover
 from mm_conformance.cases.sampling import members
 from mm_conformance.cases.suite import all_ids, fitting, names
-from mm_conformance.config import Config
 from mm_conformance.errors import InputError
-from mm_conformance.policy import KnownFailure
+from mm_conformance.settings.config import Config
+from mm_conformance.settings.policy import KnownFailure
 
 
 def for_named_cases(named: Config, own_cases: tuple[str, ...]) -> tuple[KnownFailure, ...]:

@@ -8,12 +8,12 @@ import click
 from mm_conformance.cli.calibrate import calibrate
 from mm_conformance.cli.compare import compare
 from mm_conformance.cli.container import container
-from mm_conformance.cli.first_day import completion, doctor, init, validate
+from mm_conformance.cli.getting_started import completion, doctor, init, validate
 from mm_conformance.cli.github import action_step, publish
 from mm_conformance.cli.run import judge, merge, record, run, score
 from mm_conformance.errors import ConformanceError
-from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.escape import log_safe
+from mm_conformance.storage.redaction import find_secrets, redact
 from mm_conformance.version import VERSION
 
 

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
-from mm_conformance import limits
 from mm_conformance.cli.container import PRESET_NAMES
 from mm_conformance.cli.sections import Section, SectionOption
-from mm_conformance.config import (
+from mm_conformance.inputs import limits
+from mm_conformance.protocol.precision import DECLARATIONS, DTYPES
+from mm_conformance.settings.config import (
     CONFIG_FILE,
     DEFAULT_ENGINE,
     DEFAULT_MODEL,
@@ -17,8 +18,7 @@ from mm_conformance.config import (
     Config,
     Target,
 )
-from mm_conformance.policy import WEAKNESSES, Check
-from mm_conformance.protocol.precision import DECLARATIONS, DTYPES
+from mm_conformance.settings.policy import WEAKNESSES, Check
 
 if TYPE_CHECKING:
     from mm_conformance.worker.registry import Role

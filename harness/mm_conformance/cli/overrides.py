@@ -13,7 +13,11 @@ import click
 
 from mm_conformance.cases.suite import all_ids, fitting, with_own_patterns
 from mm_conformance.cli.known_failures import for_named_cases
-from mm_conformance.config import (
+from mm_conformance.errors import InputError
+from mm_conformance.inputs.jsonfile import suggest
+from mm_conformance.recording.file import Recording
+from mm_conformance.run.models import for_its_model
+from mm_conformance.settings.config import (
     CONFIG_FILE,
     DEFAULT_ENGINE,
     SELF_REFERENCE,
@@ -21,11 +25,7 @@ from mm_conformance.config import (
     Target,
     load_config,
 )
-from mm_conformance.errors import InputError
-from mm_conformance.jsonfile import suggest
-from mm_conformance.policy import Policy
-from mm_conformance.recording.file import Recording
-from mm_conformance.run.models import for_its_model
+from mm_conformance.settings.policy import Policy
 from mm_conformance.worker.registry import installed
 
 T = TypeVar("T", Config, Target, Policy)

@@ -14,7 +14,7 @@ import click
 
 from mm_conformance.cli import options
 from mm_conformance.cli.sections import SectionCommand
-from mm_conformance.config import DEFAULT_OUT
+from mm_conformance.settings.config import DEFAULT_OUT
 
 if TYPE_CHECKING:
     from mm_conformance.reports.progress import Progress

@@ -12,9 +12,9 @@ from jsonschema import Draft202012Validator
 
 from mm_conformance.errors import EXIT_CODES, InputError
 from mm_conformance.judge.verdicts import Noise
-from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.escape import shorten
 from mm_conformance.reports.names import OUTDATED
+from mm_conformance.storage.redaction import find_secrets, redact
 
 STATUSES = ("fail", "error", "xpass", "pass", "xfail", "skip")
 _BAD_STATUSES = STATUSES[:3]

@@ -19,7 +19,6 @@ from mm_conformance.comparison.results import (
 from mm_conformance.diagnose.findings import assess
 from mm_conformance.errors import InputError
 from mm_conformance.judge import verdicts
-from mm_conformance.own_files import is_own
 from mm_conformance.recording import FILE_NAME
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.several import folders_in
@@ -27,6 +26,7 @@ from mm_conformance.recording.superseded import refuse_superseded
 from mm_conformance.reports.context import Context, describe
 from mm_conformance.reports.joining import joined
 from mm_conformance.reports.results_json import results_json
+from mm_conformance.storage.own_files import is_own
 
 _MOST_LINES = 30
 _JUDGED = {"pass", "fail", "xfail", "xpass"}

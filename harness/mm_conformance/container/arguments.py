@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mm_conformance.config import CONFIG_FILE, Config, load_config
 from mm_conformance.errors import InputError
+from mm_conformance.settings.config import CONFIG_FILE, Config, load_config
 
 REPORTING_COMMANDS = ("run", "record", "score", "judge", "merge")
 TARGET_COMMANDS = ("run", "record", "calibrate")

@@ -12,7 +12,7 @@ from mm_conformance.container.image import ENTRYPOINT
 from mm_conformance.container.mounts import bind
 from mm_conformance.container.plan import Plan
 from mm_conformance.container.setup import FOLDER, image_name
-from mm_conformance.redaction import redact
+from mm_conformance.storage.redaction import redact
 
 
 def shell_commands(plan: Plan, image: str) -> str:

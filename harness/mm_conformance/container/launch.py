@@ -14,7 +14,6 @@ from typing import Any
 import docker
 from docker.errors import DockerException
 
-from mm_conformance.capacity import IMAGES_THREADS
 from mm_conformance.checkout.setup import SETUP_VARIABLE
 from mm_conformance.container import daemon, setup
 from mm_conformance.container.daemon import Kind, explain, handling_signals, run_container
@@ -37,9 +36,10 @@ from mm_conformance.container.presets import missing_device
 from mm_conformance.container.sharing import with_stand_ins
 from mm_conformance.container.volume import INSTALLER, volume_for
 from mm_conformance.errors import ConformanceError
-from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.escape import log_safe
 from mm_conformance.reports.names import remove_reports
+from mm_conformance.storage.redaction import find_secrets, redact
+from mm_conformance.worker.capacity import IMAGES_THREADS
 
 _HINTS = {
     "could not select device driver": "install the NVIDIA Container Toolkit",

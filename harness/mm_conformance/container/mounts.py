@@ -9,7 +9,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from mm_conformance.config import default_cache_dir
 from mm_conformance.container.arguments import (
     TARGET_COMMANDS,
     flags_and_values,
@@ -18,6 +17,7 @@ from mm_conformance.container.arguments import (
 )
 from mm_conformance.container.flags import Flag
 from mm_conformance.errors import InputError
+from mm_conformance.settings.config import default_cache_dir
 
 # The image has its own. Mounting the host's over them would replace the engine under test.
 _SYSTEM_FOLDERS = {

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mm_conformance.checkout.commit import COMMIT_VARIABLE, as_variable, current_commit
-from mm_conformance.config import DEFAULT_OUT
 from mm_conformance.container.arguments import (
     REPORTING_COMMANDS,
     TARGET_COMMANDS,
@@ -21,7 +20,8 @@ from mm_conformance.container.mounts import absolute, bind, caches, named_files,
 from mm_conformance.container.options import create_options, mount_target
 from mm_conformance.container.presets import PRESETS, for_podman, preset_flags, preset_for
 from mm_conformance.errors import InputError
-from mm_conformance.redaction import find_secrets
+from mm_conformance.settings.config import DEFAULT_OUT
+from mm_conformance.storage.redaction import find_secrets
 
 HELPER = "-setup"
 """Ends the name of a container that prepares the run's."""

@@ -14,7 +14,6 @@ from docker.errors import APIError
 
 from mm_conformance.checkout.setup import SCRIPT, pack
 from mm_conformance.checkout.setup_script import FAILED
-from mm_conformance.codec import digest
 from mm_conformance.container.arguments import engine_python, reference_python
 from mm_conformance.container.daemon import run_container
 from mm_conformance.container.flags import Flag
@@ -23,6 +22,7 @@ from mm_conformance.container.log_copy import Log
 from mm_conformance.container.options import create_options
 from mm_conformance.container.plan import Plan
 from mm_conformance.errors import ConformanceError
+from mm_conformance.protocol.codec import digest
 
 FOLDER = Path("/mm-conformance-setup")
 

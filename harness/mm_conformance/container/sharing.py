@@ -9,13 +9,13 @@ from pathlib import Path
 from docker import DockerClient
 from docker.errors import APIError
 
-from mm_conformance.codec import digest
 from mm_conformance.container.daemon import remove
 from mm_conformance.container.flags import Flag
 from mm_conformance.container.log_copy import Log
 from mm_conformance.container.mounts import NAMED_FILES, bind
 from mm_conformance.container.options import create_options, host_path, mount_target
 from mm_conformance.container.plan import Plan
+from mm_conformance.protocol.codec import digest
 
 
 def with_stand_ins(client: DockerClient, image: str, plan: Plan, log: Log) -> Plan:

@@ -14,7 +14,6 @@ from docker.errors import APIError
 from docker.utils.build import exclude_paths
 
 from mm_conformance.checkout.archive import add_file
-from mm_conformance.codec import digest
 from mm_conformance.container.daemon import run_container
 from mm_conformance.container.flags import Flag
 from mm_conformance.container.image import HARNESS, Build
@@ -22,6 +21,7 @@ from mm_conformance.container.log_copy import Log
 from mm_conformance.container.options import create_options
 from mm_conformance.container.plan import Plan
 from mm_conformance.errors import ConformanceError
+from mm_conformance.protocol.codec import digest
 
 INSTALLER = "scripts/install-volume"
 

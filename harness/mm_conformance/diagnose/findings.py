@@ -16,9 +16,9 @@ from mm_conformance.judge.headline import counted
 from mm_conformance.judge.subject import Subject, subjects
 from mm_conformance.judge.verdicts import CaseResult, Finding, Inquiry, Results
 from mm_conformance.judge.whole import judge_whole
-from mm_conformance.policy import Policy
 from mm_conformance.recording.entries import CaseEntry, Switched, Trial
 from mm_conformance.recording.file import Recording
+from mm_conformance.settings.policy import Policy
 
 _STAGE_SENTENCES = {
     "media": "the target prepares media differently",

@@ -4,14 +4,14 @@ import json
 import re
 from collections.abc import Sequence
 
-from mm_conformance.config import Target
 from mm_conformance.diagnose.causes import has_fallen
 from mm_conformance.diagnose.failing import Failing
 from mm_conformance.judge.request import Judgement, judge_request
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, EngineInfo, Switch
 from mm_conformance.recording.entries import Switched
 from mm_conformance.recording.manifest import is_placing
-from mm_conformance.redaction import is_secret_name
+from mm_conformance.settings.config import Target
+from mm_conformance.storage.redaction import is_secret_name
 
 # So often a request is put at each confirming start, since a flaky engine passes by chance.
 CONFIRMATIONS = 3

@@ -8,10 +8,10 @@ import torch
 from torchao import quantization
 from torchao.utils import TorchAOBaseTensor
 
-from mm_conformance.codec import Array
 from mm_conformance.engines.low_bit import kept_modules
 from mm_conformance.engines.transformers.target import TransformersEngine
 from mm_conformance.families.loading import load_model
+from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import Setup, SetupError, read_options, versions_of
 from mm_conformance.protocol.precision import Precision
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from mm_conformance.codec import Array
 from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.codec import Array
 
 
 class _Embedded(Exception):

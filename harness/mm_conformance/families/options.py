@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mm_conformance.limits import EDGE_OPTION
+from mm_conformance.inputs.limits import EDGE_OPTION
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import UnfitError
 

@@ -23,9 +23,9 @@ from mm_conformance.github.place import located
 from mm_conformance.github.publish import Report, changes_since, connect, publish
 from mm_conformance.github.rows import Job
 from mm_conformance.judge import verdicts
-from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.files import write_reports
 from mm_conformance.reports.names import remove_reports
+from mm_conformance.storage.redaction import find_secrets, redact
 
 _FILES = {
     "results": "results.json",

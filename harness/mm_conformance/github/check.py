@@ -11,8 +11,8 @@ from mm_conformance.github.api import Api
 from mm_conformance.github.context import Context
 from mm_conformance.github.markdown import check_output, title
 from mm_conformance.github.rows import Row, from_marker, listed_cases
-from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.escape import one_line, shorten, visible
+from mm_conformance.storage.redaction import find_secrets, redact
 
 _STATES = {"pass": "success", "fail": "failure", "error": "error"}
 # What a status's link tells of the row that it was posted for. Earlier ones end at the attempt.

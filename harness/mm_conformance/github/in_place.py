@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from mm_conformance.capacity import IMAGES_THREADS
 from mm_conformance.checkout.setup import SCRIPT, SETUP_VARIABLE, pack
 from mm_conformance.container.arguments import (
     engine_python,
@@ -19,6 +18,7 @@ from mm_conformance.container.mounts import absolute, caches
 from mm_conformance.errors import ConformanceError
 from mm_conformance.github.inputs import Inputs
 from mm_conformance.github.runner import say, stream
+from mm_conformance.worker.capacity import IMAGES_THREADS
 
 _ENGINE, _REFERENCE = "MM_CONFORMANCE_ENGINE_PYTHON", "MM_CONFORMANCE_REFERENCE_PYTHON"
 

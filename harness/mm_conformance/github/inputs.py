@@ -6,12 +6,12 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 
-from mm_conformance.config import CONFIG_FILE, DEFAULT_OUT
 from mm_conformance.container.arguments import REPORTING_COMMANDS, target_settings, value_of
 from mm_conformance.container.flags import split_words
 from mm_conformance.errors import InputError
 from mm_conformance.github.publish import WHAT
 from mm_conformance.github.rows import UNNAMED, Job
+from mm_conformance.settings.config import CONFIG_FILE, DEFAULT_OUT
 
 Inputs = Mapping[str, str]
 

@@ -8,12 +8,12 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 
-from mm_conformance.codec import digest
 from mm_conformance.comparison.changes import Changes
 from mm_conformance.comparison.results import Case, Results
 from mm_conformance.github.context import Context
-from mm_conformance.redaction import find_secrets, redact
+from mm_conformance.protocol.codec import digest
 from mm_conformance.reports.escape import one_line, shorten
+from mm_conformance.storage.redaction import find_secrets, redact
 
 MARKER = "<!-- mm-conformance:1 "
 MOST_CASES = 50

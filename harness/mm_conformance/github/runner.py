@@ -12,8 +12,8 @@ from mm_conformance.container.daemon import handling_signals
 from mm_conformance.github.check import Annotation
 from mm_conformance.github.markdown import VERDICTS, case_line, changes_line
 from mm_conformance.github.rows import MOST_CASES, listed_cases
-from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.escape import code_span, log_safe, shorten
+from mm_conformance.storage.redaction import find_secrets, redact
 
 # The runner drops a larger summary whole, and shows ten errors a step. One is its own.
 LARGEST_SUMMARY = 2**20

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from mm_conformance.judge.structure import first_token_seconds
 from mm_conformance.judge.verdicts import CaseResult, Flaw, Timing
-from mm_conformance.policy import Policy
 from mm_conformance.recording.entries import Answered
+from mm_conformance.settings.policy import Policy
 
 
 def timing_of(answered: Answered) -> Timing:

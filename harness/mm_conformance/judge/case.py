@@ -7,8 +7,6 @@ import numpy as np
 
 from mm_conformance.cases.model import Case, Request
 from mm_conformance.cases.suite import all_tags
-from mm_conformance.codec import digest
-from mm_conformance.config import SELF_REFERENCE, Config, Target
 from mm_conformance.judge import itself
 from mm_conformance.judge.attempts import answered_in, attempt_count, failure_of, latest
 from mm_conformance.judge.budgets import held_to_budget, timing_of
@@ -25,10 +23,12 @@ from mm_conformance.judge.request import (
 )
 from mm_conformance.judge.subject import Subject
 from mm_conformance.judge.verdicts import CaseResult, Flaw, Noise
-from mm_conformance.policy import WEAKNESSES, Policy
+from mm_conformance.protocol.codec import digest
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS
 from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording.entries import Answered, CaseEntry, Failure, Rescored
+from mm_conformance.settings.config import SELF_REFERENCE, Config, Target
+from mm_conformance.settings.policy import WEAKNESSES, Policy
 
 _DIGITS, _PROMPT_END = 16, 200
 _WORST_FIRST = ("fail", "error", "xfail", "pass", "skip")

@@ -7,8 +7,8 @@ from dataclasses import replace
 from mm_conformance.cases.suite import matches, names
 from mm_conformance.judge.subject import Subject
 from mm_conformance.judge.verdicts import CaseResult
-from mm_conformance.policy import KnownFailure
 from mm_conformance.protocol.device_names import same_device
+from mm_conformance.settings.policy import KnownFailure
 
 Diagnose = Callable[[CaseResult], CaseResult]
 """Gives a failing attempt the stage and cause of its `request`, as far as they were shown."""

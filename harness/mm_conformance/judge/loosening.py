@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from mm_conformance.cases.model import Case
 from mm_conformance.judge.notes import some
-from mm_conformance.policy import Policy
+from mm_conformance.settings.policy import Policy
 
 
 def has_own_rule(case: Case, policy: Policy) -> bool:

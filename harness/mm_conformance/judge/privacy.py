@@ -7,7 +7,7 @@ made to find quotations: in a private run, all that an engine has said is withhe
 import re
 
 from mm_conformance.cases.model import Case
-from mm_conformance.config import Config
+from mm_conformance.settings.config import Config
 
 _EXCEPTION = re.compile(r"[A-Z]\w{0,40}(Error|Exception)(?=:)")
 

@@ -9,11 +9,11 @@ from mm_conformance.judge import agreement, noise, routing, structure
 from mm_conformance.judge.flips import SHORT_ANSWER, Flips, allowing_for, flips_of
 from mm_conformance.judge.spelling import spelling_flaws
 from mm_conformance.judge.verdicts import Candidate, Divergence, Figure, Flaw
-from mm_conformance.policy import Policy
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, Answer
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording.entries import BEST, BEST_COUNT, TOP, Routers, Scores
+from mm_conformance.settings.policy import Policy
 
 # The error between the answers to unrelated inputs. A twin that is further off is broken.
 _UNRELATED = 5.0

@@ -4,14 +4,14 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from mm_conformance.cases.model import Case
-from mm_conformance.config import Config, Target
 from mm_conformance.judge.request import Standard
-from mm_conformance.policy import Policy
 from mm_conformance.protocol.engine import EngineInfo
 from mm_conformance.protocol.precision import Precision, parse_precision
 from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording.entries import ReferenceLoaded, TargetLoaded
 from mm_conformance.recording.file import Recording
+from mm_conformance.settings.config import Config, Target
+from mm_conformance.settings.policy import Policy
 
 
 @dataclass(frozen=True)

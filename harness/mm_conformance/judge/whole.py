@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import matches, parse_shard
-from mm_conformance.config import SELF_REFERENCE, Config, Target
 from mm_conformance.judge.bias import common_bias
 from mm_conformance.judge.case import judge_case, weak_evidence
 from mm_conformance.judge.excuses import applies, excuses_a_crash
@@ -14,7 +13,6 @@ from mm_conformance.judge.notes import case_notes, first_answer_notes, run_notes
 from mm_conformance.judge.privacy import shown_log, told
 from mm_conformance.judge.subject import Subject, subjects
 from mm_conformance.judge.verdicts import CaseResult, Problem, Results
-from mm_conformance.policy import Policy
 from mm_conformance.protocol.device_names import same_device
 from mm_conformance.protocol.engine import EngineInfo
 from mm_conformance.recording.entries import (
@@ -27,6 +25,8 @@ from mm_conformance.recording.entries import (
     Time,
 )
 from mm_conformance.recording.file import Recording
+from mm_conformance.settings.config import SELF_REFERENCE, Config, Target
+from mm_conformance.settings.policy import Policy
 
 Diagnosis = Callable[[Case, Sequence[CaseEntry], Subject, CaseResult], CaseResult]
 

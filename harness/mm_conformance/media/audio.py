@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_conformance import limits
+from mm_conformance.inputs import limits
 from mm_conformance.media.formats import MediaError, cut_off, open_container
 from mm_conformance.media.playback import Playback, damage_notes
 from mm_conformance.protocol.query import Media

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from mm_conformance import limits
+from mm_conformance.inputs import limits
 from mm_conformance.media.formats import MediaError, cut_off
 from mm_conformance.protocol.query import Media
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageSequence
 
-from mm_conformance import limits
+from mm_conformance.inputs import limits
 from mm_conformance.media.formats import MediaError, cut_off, open_container
 from mm_conformance.media.images import check_pixels, on_white
 from mm_conformance.media.playback import Playback, damage_notes

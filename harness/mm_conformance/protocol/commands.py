@@ -4,7 +4,7 @@ import typing
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
-from mm_conformance.codec import Array
+from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import Answer, EngineInfo, Setup
 from mm_conformance.protocol.modules import Blame, Profile, Traced
 from mm_conformance.protocol.query import Query

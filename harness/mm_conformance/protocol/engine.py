@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from mm_conformance.codec import Array, IdTable, LogprobTable, MalformedError, from_data
+from mm_conformance.protocol.codec import Array, IdTable, LogprobTable, MalformedError, from_data
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Modality, Query
 from mm_conformance.protocol.routing import compact

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from mm_conformance.codec import Array
+from mm_conformance.protocol.codec import Array
 
 T = TypeVar("T")
 Modality = Literal["image", "video", "audio"]

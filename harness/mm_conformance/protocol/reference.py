@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from mm_conformance.codec import Array, IdTable
+from mm_conformance.protocol.codec import Array, IdTable
 from mm_conformance.protocol.engine import Answer, EngineInfo
 from mm_conformance.protocol.precision import Precision, Storage
 from mm_conformance.protocol.query import Query

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mm_conformance.codec import MalformedError, to_data
+from mm_conformance.protocol.codec import MalformedError, to_data
 
 _MAGIC = b"mmc1"
 _PREFIX = struct.Struct("<4sQ")

@@ -5,13 +5,13 @@ from typing import Literal
 
 from mm_conformance.cases.model import Asset, Case
 from mm_conformance.checkout.origin import Commit, Package
-from mm_conformance.codec import Array, IdTable, LogprobTable
-from mm_conformance.config import Config
+from mm_conformance.protocol.codec import Array, IdTable, LogprobTable
 from mm_conformance.protocol.engine import Answer, EngineInfo
 from mm_conformance.protocol.modules import Blame, Point
 from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording import FORMAT as FORMAT
 from mm_conformance.recording.manifest import Manifest
+from mm_conformance.settings.config import Config
 
 _LONGEST_SECONDS = 1e9
 

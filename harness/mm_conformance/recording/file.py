@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from mm_conformance.cases.model import Case
-from mm_conformance.codec import MalformedError, from_data, json_leaf, to_data
 from mm_conformance.errors import ConformanceError, InputError
+from mm_conformance.protocol.codec import MalformedError, from_data, json_leaf, to_data
 from mm_conformance.recording import FILE_NAME as FILE_NAME
 from mm_conformance.recording.entries import (
     ENTRY_TYPES,

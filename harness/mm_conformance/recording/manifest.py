@@ -12,10 +12,10 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from mm_conformance.cases.model import Case
-from mm_conformance.codec import digest
-from mm_conformance.config import SELF_REFERENCE, Config, Target
+from mm_conformance.protocol.codec import digest
 from mm_conformance.protocol.engine import EngineInfo
-from mm_conformance.redaction import is_secret_name, masked
+from mm_conformance.settings.config import SELF_REFERENCE, Config, Target
+from mm_conformance.storage.redaction import is_secret_name, masked
 
 Part = Literal["cases", "target", "reference", "share"]
 Groups = dict[str, dict[str, str]]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mm_conformance.redaction import redact, without_url_credentials
+from mm_conformance.storage.redaction import redact, without_url_credentials
 
 # The fields that hold what users, engines and models wrote.
 _TEXT_FIELDS = {

@@ -8,9 +8,7 @@ from pathlib import Path
 
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import parse_shard
-from mm_conformance.config import Config
 from mm_conformance.errors import InputError
-from mm_conformance.policy import Policy
 from mm_conformance.recording import manifest
 from mm_conformance.recording.entries import (
     CaseEntry,
@@ -25,6 +23,8 @@ from mm_conformance.recording.entries import (
 )
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.provenance import manifest_of
+from mm_conformance.settings.config import Config
+from mm_conformance.settings.policy import Policy
 
 
 def share(

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mm_conformance.errors import InputError
-from mm_conformance.files import write_atomically
 from mm_conformance.recording import FILE_NAME, FORMAT
+from mm_conformance.storage.atomic import write_atomically
 
 MODELS = "models"
 _START = f'{{"entry":"header","format":{FORMAT},"models":'

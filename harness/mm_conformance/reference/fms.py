@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from mm_conformance.codec import Array
 from mm_conformance.engines.fms.generation import generate
 from mm_conformance.engines.fms.loading import (
     decoder_input,
@@ -17,6 +16,7 @@ from mm_conformance.engines.fms.loading import (
 from mm_conformance.engines.fms.target import Options, describe
 from mm_conformance.families.loading import moved
 from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import TOP_K, Answer, Refusal, Setup, SetupError, read_options
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Query

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from mm_conformance.capacity import usable_cores
 from mm_conformance.families.prompting import Prompter
 from mm_conformance.protocol.engine import Setup
 from mm_conformance.protocol.query import Query
@@ -15,6 +14,7 @@ from mm_conformance.reference import forward, products
 from mm_conformance.reference.loading import Loading, check_files, plan_loading
 from mm_conformance.reference.routing import experts_of
 from mm_conformance.reference.twin import is_experts
+from mm_conformance.worker.capacity import usable_cores
 
 # The share of one large product's rate that a whole pass reaches.
 _EFFICIENCY = 0.65

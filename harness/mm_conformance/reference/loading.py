@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from mm_conformance.capacity import free_memory
 from mm_conformance.families.loading import (
     adapted,
     auto_class,
@@ -32,6 +31,7 @@ from mm_conformance.reference.leftovers import (
 )
 from mm_conformance.reference.twin import is_experts
 from mm_conformance.reference.weights import Weight, held
+from mm_conformance.worker.capacity import free_memory
 
 _LIBRARY_BYTES = 800_000_000
 _RESIDENT_BYTES = 4.4

@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from mm_conformance.capacity import usable_cores
-from mm_conformance.codec import IdTable
 from mm_conformance.families.cuts import refuse_cut_media
 from mm_conformance.families.prompting import Prompter
 from mm_conformance.families.sizes import measure
+from mm_conformance.protocol.codec import IdTable
 from mm_conformance.protocol.engine import Answer, Refusal, Setup, SetupError
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import (
@@ -29,6 +28,7 @@ from mm_conformance.protocol.reference import (
 from mm_conformance.reference import forward, self_check
 from mm_conformance.reference.facts import vocabulary
 from mm_conformance.reference.routing import Routers
+from mm_conformance.worker.capacity import usable_cores
 
 T = TypeVar("T")
 

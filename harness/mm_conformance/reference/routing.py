@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from mm_conformance.codec import Array
 from mm_conformance.families.routers import expert_blocks
+from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.reference import Job
 from mm_conformance.protocol.routing import Experts, compact, replayable
 

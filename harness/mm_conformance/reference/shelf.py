@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from mm_conformance.cache import Cache
-from mm_conformance.codec import digest
+from mm_conformance.protocol.codec import digest
+from mm_conformance.storage.cache import Cache
 
 
 class Shelf:

@@ -14,12 +14,12 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 
-from mm_conformance.codec import Array, IdTable, digest
 from mm_conformance.families.devices import devices_of, dtype_of
 from mm_conformance.families.embedding import embeddings_of
 from mm_conformance.families.generation import generate
 from mm_conformance.families.loading import moved
 from mm_conformance.families.routers import choosing
+from mm_conformance.protocol.codec import Array, IdTable, digest
 from mm_conformance.protocol.engine import (
     TOP_K,
     Answer,

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mm_conformance.config import DEFAULT_OUT, Config, Target
 from mm_conformance.judge.verdicts import CaseResult, Results
-from mm_conformance.policy import Policy
 from mm_conformance.protocol.engine import EngineInfo
 from mm_conformance.recording.entries import ReferenceLoaded, TargetLoaded
 from mm_conformance.recording.file import Recording
-from mm_conformance.redaction import MASK
 from mm_conformance.reports.tested import Tested, tested_in
+from mm_conformance.settings.config import DEFAULT_OUT, Config, Target
+from mm_conformance.settings.policy import Policy
+from mm_conformance.storage.redaction import MASK
 
 _OF_A_RUN = ("reference", "reference_device", "repeat", "case_timeout", "load_timeout")
 

@@ -4,10 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from mm_conformance.errors import ConformanceError
-from mm_conformance.files import write_atomically
 from mm_conformance.judge.verdicts import Results
-from mm_conformance.own_files import refuse_to_overwrite
-from mm_conformance.policy import Policy
 from mm_conformance.recording.file import Recording
 from mm_conformance.reports.context import Context, describe
 from mm_conformance.reports.html.data import Source, Sources
@@ -16,6 +13,9 @@ from mm_conformance.reports.junit import junit
 from mm_conformance.reports.names import remove_reports
 from mm_conformance.reports.results_json import results_json
 from mm_conformance.reports.summary import summary
+from mm_conformance.settings.policy import Policy
+from mm_conformance.storage.atomic import write_atomically
+from mm_conformance.storage.own_files import refuse_to_overwrite
 
 
 def write_reports(

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mm_conformance.own_files import refuse_to_overwrite
+from mm_conformance.storage.own_files import refuse_to_overwrite
 
 REPORTS = ("results.json", "junit.xml", "summary.md", "report.html")
 OUTDATED = ".mm-conformance-outdated"

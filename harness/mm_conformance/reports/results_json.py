@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from mm_conformance.codec import digest, json_leaf, to_data
 from mm_conformance.judge.verdicts import CaseResult, Finding, Noise, Results
+from mm_conformance.protocol.codec import digest, json_leaf, to_data
 from mm_conformance.reports.context import Context
 from mm_conformance.reports.details import BAD_STATUSES
 from mm_conformance.reports.opening import opening

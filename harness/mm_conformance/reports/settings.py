@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from mm_conformance.codec import to_data
+from mm_conformance.protocol.codec import to_data
 from mm_conformance.reports.context import Context
 
 _OF_THE_RUN = ("model", "lora", "layers", "repeat", "sample", "reference", "reference_options")

@@ -5,10 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from mm_conformance.cases.model import Case
-from mm_conformance.config import Config
 from mm_conformance.errors import InputError
 from mm_conformance.judge.whole import judge_whole
-from mm_conformance.own_files import is_own
 from mm_conformance.recording import manifest
 from mm_conformance.recording.entries import (
     Crash,
@@ -27,12 +25,14 @@ from mm_conformance.recording.manifest import Manifest
 from mm_conformance.recording.merging import check_shards, merge, share
 from mm_conformance.recording.provenance import manifest_of
 from mm_conformance.recording.superseded import has_ended
-from mm_conformance.redaction import masked
 from mm_conformance.run.out_folder import PREVIOUS, replacing_recording, set_aside_last_run
 from mm_conformance.run.own_weights import carry_weights, find_weights, missing_weights
 from mm_conformance.run.plan import Plan
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.session import Session
+from mm_conformance.settings.config import Config
+from mm_conformance.storage.own_files import is_own
+from mm_conformance.storage.redaction import masked
 
 
 def begin(

@@ -12,7 +12,6 @@ from pathlib import Path
 from mm_conformance.cases.filling import as_recorded
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import share_of
-from mm_conformance.config import SELF_REFERENCE, Config, Target
 from mm_conformance.diagnose.findings import assess
 from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.judge.privacy import shown_log, told
@@ -21,7 +20,6 @@ from mm_conformance.recording.entries import TargetLoaded
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.manifest import Manifest, difference, of_embeddings, of_lora, of_model
 from mm_conformance.recording.provenance import manifest_of
-from mm_conformance.redaction import redact
 from mm_conformance.reports.context import Context, describe
 from mm_conformance.reports.files import write_reports
 from mm_conformance.run import beginning
@@ -40,6 +38,8 @@ from mm_conformance.run.scoreboard import Scoreboard
 from mm_conformance.run.session import Session, may_overlap
 from mm_conformance.run.sizing import sized
 from mm_conformance.run.stopwatch import Stopwatch
+from mm_conformance.settings.config import SELF_REFERENCE, Config, Target
+from mm_conformance.storage.redaction import redact
 from mm_conformance.worker.client import WorkerError
 
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
-from mm_conformance.cache import Cache
-from mm_conformance.capacity import usable_cores
-from mm_conformance.codec import digest
-from mm_conformance.own_files import is_own
+from mm_conformance.protocol.codec import digest
 from mm_conformance.recording.manifest import WRITTEN
+from mm_conformance.storage.cache import Cache
+from mm_conformance.storage.own_files import is_own
+from mm_conformance.worker.capacity import usable_cores
 from mm_conformance.worker.client import WorkerError
 
 _FOLDER_PREFIX = "sha256:"

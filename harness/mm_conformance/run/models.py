@@ -9,14 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from mm_conformance.cases.suite import all_ids, all_tags, fitting, load_selection, with_own_patterns
-from mm_conformance.config import Config
 from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.judge.verdicts import Problem, Results
-from mm_conformance.policy import Policy
 from mm_conformance.recording.file import FILE_NAME, Recording
 from mm_conformance.recording.several import folder_of, folders_in, model_folders, write_index
 from mm_conformance.recording.superseded import MARK, refuse_superseded
-from mm_conformance.redaction import find_secrets, redact
 from mm_conformance.reports.context import Context
 from mm_conformance.reports.files import write_joined_reports
 from mm_conformance.reports.joining import joined
@@ -27,6 +24,9 @@ from mm_conformance.run.commands import Reported
 from mm_conformance.run.out_folder import claimed, mark_superseded, set_aside_last_run
 from mm_conformance.run.plan import make_plan
 from mm_conformance.run.session import open_session
+from mm_conformance.settings.config import Config
+from mm_conformance.settings.policy import Policy
+from mm_conformance.storage.redaction import find_secrets, redact
 
 Work = Callable[[Path], Reported]
 """For one model, into the folder that it is given."""

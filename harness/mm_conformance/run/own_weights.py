@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from mm_conformance.cache import Cache
 from mm_conformance.recording.entries import TargetLoaded
 from mm_conformance.recording.file import Recording
+from mm_conformance.storage.cache import Cache
 
 
 def weights_path(folder: Path, name: str) -> Path:

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import load_selection, share_of
-from mm_conformance.codec import digest
-from mm_conformance.config import SELF_REFERENCE, Config, Target, load_config
 from mm_conformance.errors import InputError
+from mm_conformance.protocol.codec import digest
 from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.recording import manifest
 from mm_conformance.recording.entries import FORMAT, Header
-from mm_conformance.redaction import masked
 from mm_conformance.run.dates import today
 from mm_conformance.run.identity import file_hash
+from mm_conformance.settings.config import SELF_REFERENCE, Config, Target, load_config
+from mm_conformance.storage.redaction import masked
 from mm_conformance.version import VERSION
 from mm_conformance.worker.client import find_python
 from mm_conformance.worker.registry import find_adapter

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.queries import load_media
-from mm_conformance.config import Target
 from mm_conformance.judge.case import judge_case
 from mm_conformance.judge.subject import subject_of
 from mm_conformance.judge.verdicts import CaseResult
@@ -13,6 +12,7 @@ from mm_conformance.media.previews import preview
 from mm_conformance.recording.entries import Preview, preview_key
 from mm_conformance.recording.file import Recording
 from mm_conformance.run.session import Session
+from mm_conformance.settings.config import Target
 
 
 @dataclass

@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from mm_conformance.cache import Cache
-from mm_conformance.capacity import usable_cores
 from mm_conformance.checkout.commit import current_commit
 from mm_conformance.checkout.origin import Commit
 from mm_conformance.checkout.setup import Prepared, prepared
-from mm_conformance.config import Config
 from mm_conformance.protocol.commands import Snapshot
 from mm_conformance.recording.entries import Time
 from mm_conformance.recording.file import Recording
-from mm_conformance.redaction import find_secrets
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run.identity import ModelFiles, model_files
 from mm_conformance.run.out_folder import log_path
+from mm_conformance.settings.config import Config
+from mm_conformance.storage.cache import Cache
+from mm_conformance.storage.redaction import find_secrets
+from mm_conformance.worker.capacity import usable_cores
 from mm_conformance.worker.client import Launch, Worker, WorkerError
 
 MOST_FAILURES_IN_A_ROW = 3

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from mm_conformance.cases.filling import SAMPLE_SENTENCES, filled, filler_text
 from mm_conformance.cases.model import Case
-from mm_conformance.codec import MalformedError, digest, from_data, to_data
+from mm_conformance.protocol.codec import MalformedError, digest, from_data, to_data
 from mm_conformance.protocol.reference import Sizes
 from mm_conformance.run.record.recorder import raw_queries
 from mm_conformance.run.score.reference import CachedReference

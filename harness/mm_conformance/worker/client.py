@@ -15,11 +15,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from mm_conformance.codec import MalformedError, from_data
 from mm_conformance.errors import InputError
 from mm_conformance.protocol import wire
+from mm_conformance.protocol.codec import MalformedError, from_data
 from mm_conformance.protocol.commands import Close, Command, Computed
-from mm_conformance.redaction import redact
+from mm_conformance.storage.redaction import redact
 from mm_conformance.worker.logs import log_size, log_tail
 from mm_conformance.worker.spinning import spin_variables
 

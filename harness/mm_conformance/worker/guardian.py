@@ -26,7 +26,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LARGEST_LOG, _LONGEST_LINE = 16 << 20, 1 << 20
 _KILL_SECONDS, _STACK_SECONDS = 3, 0.3
 # By its path, since this script may run in an interpreter that cannot import the package.
-_redact = runpy.run_path(str(Path(__file__).parents[1] / "redaction.py"))["redact"]
+_redact = runpy.run_path(str(Path(__file__).parents[1] / "storage/redaction.py"))["redact"]
 
 
 def _prctl(option: int, value: int) -> None:

@@ -8,8 +8,8 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from mm_conformance.codec import from_data
 from mm_conformance.protocol import progress, wire
+from mm_conformance.protocol.codec import from_data
 from mm_conformance.protocol.commands import COMMANDS
 from mm_conformance.worker.host import Host, describe_error
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 
-from mm_conformance.capacity import are_cores_idle
+from mm_conformance.worker.capacity import are_cores_idle
 
 _COUNT, _MAY_GROW = "GOMP_SPINCOUNT", "MM_CONFORMANCE_MAY_SPIN"
 # The default is 300,000, which stalls a runner that is shared. On one that is not, waking a thread

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from mm_conformance.codec import Array
+from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import Refusal, SetupError
 
 _SUFFIX = "ExecutionProvider"

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from mm_conformance.codec import Array
 from mm_conformance.engines.onnxruntime import layout
 from mm_conformance.engines.onnxruntime.graph import Graph, Provider, find_provider
 from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.device_names import DEVICE_NAMES
 from mm_conformance.protocol.engine import (
     UNKNOWN,

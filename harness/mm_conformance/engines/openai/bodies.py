@@ -8,8 +8,8 @@ from typing import Any
 
 from PIL import Image
 
-from mm_conformance.codec import Array
 from mm_conformance.families.prompting import Prompter, timing
+from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import Refusal
 from mm_conformance.protocol.query import Media, Message, Query
 

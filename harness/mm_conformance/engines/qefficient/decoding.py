@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mm_conformance.codec import Array
 from mm_conformance.engines.qefficient.program import Program
+from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.greedy import Transcript
 
 _PADDING = -1

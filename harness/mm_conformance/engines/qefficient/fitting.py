@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mm_conformance.codec import Array
+from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import Refusal
 
 

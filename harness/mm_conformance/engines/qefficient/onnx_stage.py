@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from mm_conformance.codec import Array
 from mm_conformance.engines.onnxruntime.graph import Graph, Provider
 from mm_conformance.engines.qefficient.program import Program, Shapes
+from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import SetupError
 
 _SKIPPED_INDEX = np.iinfo(np.int32).max

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from mm_conformance.codec import Array
+from mm_conformance.protocol.codec import Array
 
 
 class Graph(Protocol):

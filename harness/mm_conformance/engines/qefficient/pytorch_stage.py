@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from QEfficient.utils import get_padding_shape_from_config
 
-from mm_conformance.codec import Array
 from mm_conformance.engines.qefficient.loading import text_config
 from mm_conformance.engines.qefficient.program import Program, Shapes
+from mm_conformance.protocol.codec import Array
 
 
 def pytorch_program(model: Any, shapes: Shapes, *, kv_offload: bool) -> Program:

@@ -8,10 +8,10 @@ import numpy as np
 from QEfficient.generation import cloud_infer
 from QEfficient.generation.text_generation_inference import get_compilation_dims
 
-from mm_conformance.codec import Array
 from mm_conformance.engines.qefficient.fitting import fitted
 from mm_conformance.engines.qefficient.options import Options
 from mm_conformance.engines.qefficient.program import Program, Shapes
+from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import UNKNOWN, SetupError
 
 _RETAINED = "RetainedState"

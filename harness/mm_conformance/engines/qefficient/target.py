@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import QEfficient
 
-from mm_conformance.codec import Array
 from mm_conformance.engines.qefficient import qaic_stage
 from mm_conformance.engines.qefficient.decoding import Request, decode
 from mm_conformance.engines.qefficient.loading import export, fresh_folder, load_model
@@ -18,6 +17,7 @@ from mm_conformance.engines.qefficient.options import Options, paths
 from mm_conformance.engines.qefficient.program import Program, Shapes
 from mm_conformance.engines.qefficient.pytorch_stage import pytorch_program
 from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import (
     Answer,
     EngineInfo,

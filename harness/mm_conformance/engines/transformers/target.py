@@ -6,7 +6,6 @@ from typing import Any
 
 import transformers
 
-from mm_conformance.codec import Array
 from mm_conformance.families.devices import (
     allow_tf32,
     devices_of,
@@ -17,6 +16,7 @@ from mm_conformance.families.embedding import embeddings_of
 from mm_conformance.families.generation import generate, in_batches
 from mm_conformance.families.loading import load_model, moved, transformers_version
 from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import (
     Answer,
     EngineInfo,

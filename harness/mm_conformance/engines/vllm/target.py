@@ -14,10 +14,10 @@ import vllm
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.platforms import current_platform
 
-from mm_conformance.codec import Array, digest
 from mm_conformance.engines.vllm import lora, media, release, starting, switches, tower
 from mm_conformance.engines.vllm.answers import answers_of
 from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.codec import Array, digest
 from mm_conformance.protocol.device_names import same_device
 from mm_conformance.protocol.engine import (
     Answer,

@@ -10,12 +10,12 @@ from mm_conformance.cases.model import Request
 from mm_conformance.judge.case import judgements
 from mm_conformance.judge.subject import subjects
 from mm_conformance.judge.verdicts import CaseResult, Results
-from mm_conformance.policy import Policy
 from mm_conformance.recording.entries import Planned, preview_key
 from mm_conformance.recording.file import Recording
 from mm_conformance.reports.context import Context
 from mm_conformance.reports.escape import shorten, visible
 from mm_conformance.reports.html.answers import answer_data, number
+from mm_conformance.settings.policy import Policy
 
 _ALL_BYTES, _DETAIL_BYTES = 18_000_000, 8_000_000
 # A cancelled job has only seconds left for its reports.

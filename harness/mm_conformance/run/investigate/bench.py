@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.queries import build_query
-from mm_conformance.codec import Array
 from mm_conformance.diagnose.evidence import Evidence
 from mm_conformance.diagnose.failing import Failing
 from mm_conformance.diagnose.probes import Occasion
 from mm_conformance.judge.request import Judgement, judge_numbers
+from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import Answer, Switch
 from mm_conformance.protocol.query import Media, Query
 from mm_conformance.recording.entries import Probe

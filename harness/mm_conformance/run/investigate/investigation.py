@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mm_conformance.cases.model import Case
-from mm_conformance.config import SELF_REFERENCE
 from mm_conformance.diagnose import modules
 from mm_conformance.diagnose.evidence import Evidence
 from mm_conformance.diagnose.failing import FEW_STEPS, Failing, failing_request, most_biased
@@ -28,6 +27,7 @@ from mm_conformance.run.investigate.settings import Repetition, find_setting
 from mm_conformance.run.investigate.trials import TrialRunner
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.scoreboard import Scoreboard
+from mm_conformance.settings.config import SELF_REFERENCE
 from mm_conformance.worker.client import WorkerError
 
 _LANGUAGE_MODEL = "language-model"

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from mm_conformance.cases.queries import build_query
-from mm_conformance.codec import digest
 from mm_conformance.diagnose.causes import fits, is_promising, sole_cause
 from mm_conformance.diagnose.failing import Failing
 from mm_conformance.diagnose.hypotheses import HYPOTHESES, Hypothesis, Scene
 from mm_conformance.media.images import decode_image, open_image
+from mm_conformance.protocol.codec import digest
 from mm_conformance.protocol.query import Media, Query
 from mm_conformance.protocol.reference import Job
 from mm_conformance.recording.entries import TOP, Scores, Trial

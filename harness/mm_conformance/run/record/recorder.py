@@ -11,7 +11,6 @@ import numpy as np
 
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.queries import build_query
-from mm_conformance.config import SELF_REFERENCE, Config, Target
 from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.judge.attempts import attempt_count, failure_of, latest
 from mm_conformance.judge.case import skip_reason
@@ -30,6 +29,7 @@ from mm_conformance.run.dates import today_in_utc
 from mm_conformance.run.record.target import AnotherEngine, RunningTarget
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.session import MOST_FAILURES_IN_A_ROW, Session, timed
+from mm_conformance.settings.config import SELF_REFERENCE, Config, Target
 from mm_conformance.worker.client import WorkerError
 
 

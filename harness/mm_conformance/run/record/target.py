@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from mm_conformance.codec import Array
-from mm_conformance.config import Target
 from mm_conformance.judge.whole import mismatch
 from mm_conformance.media.audio import to_mono
+from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.commands import (
     Command,
     Embed,
@@ -40,6 +39,7 @@ from mm_conformance.run.identity import changed_under_way, file_hash, hashes_of,
 from mm_conformance.run.own_weights import weights_path
 from mm_conformance.run.record.origin import with_origin
 from mm_conformance.run.session import Session
+from mm_conformance.settings.config import Target
 from mm_conformance.worker.client import Worker, WorkerError
 from mm_conformance.worker.registry import find_adapter
 

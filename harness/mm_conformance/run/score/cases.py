@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mm_conformance.cases.model import Case
-from mm_conformance.config import SELF_REFERENCE, Target
 from mm_conformance.judge.agreement import first_other_token
 from mm_conformance.judge.attempts import answered_in, attempt_count, failure_of, latest
 from mm_conformance.judge.case import skip_reason
@@ -33,6 +32,7 @@ from mm_conformance.run.score.plan import MOST_MEDIA_BYTES, Pairing, Passes
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.score.rounds import compute_in_rounds
 from mm_conformance.run.session import MOST_FAILURES_IN_A_ROW, Session
+from mm_conformance.settings.config import SELF_REFERENCE, Target
 from mm_conformance.worker.client import WorkerError
 
 _MOST_READINGS = 64

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from mm_conformance.capacity import usable_cores
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import cost
-from mm_conformance.codec import digest
+from mm_conformance.protocol.codec import digest
 from mm_conformance.run.record.recorder import raw_queries
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.session import Session
+from mm_conformance.worker.capacity import usable_cores
 
 _SAMPLES = 5
 _WORTH_SAYING_SECONDS = 600

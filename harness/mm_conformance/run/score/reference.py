@@ -10,8 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from mm_conformance.codec import Array, MalformedError, digest, from_data, to_data
-from mm_conformance.config import SELF_REFERENCE
+from mm_conformance.protocol.codec import Array, MalformedError, digest, from_data, to_data
 from mm_conformance.protocol.commands import (
     BlameModule,
     CheckItself,
@@ -42,6 +41,7 @@ from mm_conformance.recording.entries import ReferenceLoaded
 from mm_conformance.recording.manifest import Manifest, of_files, of_reference
 from mm_conformance.run.identity import ModelFiles, changed_under_way, hashes_of, hub_commit
 from mm_conformance.run.session import Session
+from mm_conformance.settings.config import SELF_REFERENCE
 from mm_conformance.worker.client import Worker, WorkerError
 from mm_conformance.worker.registry import find_adapter
 

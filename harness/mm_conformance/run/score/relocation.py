@@ -3,11 +3,11 @@
 from mm_conformance.cases.filling import as_recorded
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import load_suite
-from mm_conformance.config import Config
 from mm_conformance.errors import InputError
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.manifest import difference, of_cases
 from mm_conformance.recording.provenance import manifest_of
+from mm_conformance.settings.config import Config
 
 
 def cases_on_this_machine(recording: Recording, config: Config) -> list[Case]:

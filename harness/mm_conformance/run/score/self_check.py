@@ -4,18 +4,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mm_conformance.capacity import free_memory
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import cost
-from mm_conformance.codec import digest
-from mm_conformance.config import Config
 from mm_conformance.judge.case import skip_reason
 from mm_conformance.judge.privacy import told
 from mm_conformance.media.audio import to_mono
+from mm_conformance.protocol.codec import digest
 from mm_conformance.protocol.reference import CHECK_ITSELF
 from mm_conformance.run.record.recorder import raw_queries
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.session import Session
+from mm_conformance.settings.config import Config
+from mm_conformance.worker.capacity import free_memory
 from mm_conformance.worker.client import WorkerError
 
 _TRIES = 3

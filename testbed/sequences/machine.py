@@ -12,7 +12,7 @@ import signal
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tests.manifest.world import (
+from testbed.sequences.world import (
     NAMES,
     POLICY,
     PRIVATE,

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import transformers as t
 
-from tests.families import building
-from tests.families.building import Family
+from testbed.families import building
+from testbed.families.building import Family
 
 _FEW_PIXELS = {"size": {"shortest_edge": 4 * 32 * 32, "longest_edge": 64 * 32 * 32}}
 _FEW_IN_A_CLIP = {"size": {"shortest_edge": 4 * 32 * 32, "longest_edge": 128 * 32 * 32}}

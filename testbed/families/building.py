@@ -9,7 +9,7 @@ import transformers as t
 from transformers.models import auto
 
 from mm_conformance.families.loading import auto_class
-from tests import miniatures
+from testbed import miniatures
 
 # With heads of 128, the families' own divisions of a head among three axes still hold.
 _SMALL = {

@@ -13,8 +13,8 @@ from typing import Any
 
 from jsonschema import Draft202012Validator, ValidationError
 
-from mm_conformance import limits
 from mm_conformance.errors import InputError
+from mm_conformance.inputs import limits
 
 # An unclosed string matches too: a search that started again at each quote would take hours.
 _STRING = r'"[^"\\]*(?:\\[\s\S]?[^"\\]*)*"?'
@@ -46,7 +46,7 @@ _LITERALS = {
 
 @functools.cache
 def load_schema(name: str) -> dict[str, Any]:
-    text = (Path(__file__).parent / "schemas" / f"{name}.schema.json").read_text("utf-8")
+    text = (Path(__file__).parents[1] / "schemas" / f"{name}.schema.json").read_text("utf-8")
     return dict(json.loads(text))
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from mm_conformance import limits
 from mm_conformance.errors import InputError
-from mm_conformance.policy import KnownFailure, Policy
+from mm_conformance.inputs import limits
+from mm_conformance.settings.policy import KnownFailure, Policy
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_ENGINE = "transformers"
@@ -122,7 +122,7 @@ class Config:
 def load_config(path: str | os.PathLike[str]) -> Config:
     """Read a config file. Paths in it are relative to the file."""
     # Imported here because the command line shows this module's defaults in --help.
-    from mm_conformance.jsonfile import read_checked
+    from mm_conformance.inputs.jsonfile import read_checked
 
     data = read_checked(Path(path), "config")
     entries, models = data.pop("models", []), []
@@ -138,8 +138,8 @@ def load_config(path: str | os.PathLike[str]) -> Config:
 
 def check_ranges(config: Config) -> None:
     """Hold a config that was made in Python to the ranges and names that a config file has."""
-    from mm_conformance.codec import json_leaf, to_data
-    from mm_conformance.jsonfile import checked, load_schema
+    from mm_conformance.inputs.jsonfile import checked, load_schema
+    from mm_conformance.protocol.codec import json_leaf, to_data
 
     def given(fields: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in fields.items() if value is not None}
@@ -158,7 +158,7 @@ def check_ranges(config: Config) -> None:
 
 
 def _located(path: str | os.PathLike[str], data: dict[str, Any]) -> Config:
-    from mm_conformance.codec import from_data
+    from mm_conformance.protocol.codec import from_data
 
     known = [KnownFailure(**entry) for entry in data.pop("known_failures", [])]
     for number, entry in enumerate(known):

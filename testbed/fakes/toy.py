@@ -31,10 +31,10 @@ from pathlib import Path
 
 import numpy as np
 
-# By its first name, so that the toy also runs on earlier releases.
-from mm_conformance.engines.scoring import KEPT_IDS, ModelFacts, Scored, TooLongError
-
 from mm_conformance.engines import Answer, EngineInfo, Refusal, SetupError, greedy_decode
+
+# By its first name, so that the toy also runs on earlier releases.
+from mm_conformance.protocol.reference import KEPT_IDS, ModelFacts, Scored, TooLongError
 
 START, END, MEDIA = 0, 1, 2
 SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprst" for vowel in "aeiou"]

@@ -5,7 +5,7 @@ import json
 from junitparser import JUnitXml
 
 from mm_conformance.reports.names import REPORTS
-from tests.fakes.project import wait_until
+from testbed.fakes.project import wait_until
 
 
 def assert_not_green(out):

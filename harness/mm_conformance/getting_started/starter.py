@@ -7,9 +7,9 @@ from pathlib import Path
 
 from mm_conformance.cases.discovery import bundled_root
 from mm_conformance.checkout.packages import BUILD_FILES
-from mm_conformance.config import CONFIG_FILE, DEFAULT_MODEL, DEFAULT_OUT
 from mm_conformance.errors import InputError
 from mm_conformance.github.workflow import starter_workflow
+from mm_conformance.settings.config import CONFIG_FILE, DEFAULT_MODEL, DEFAULT_OUT
 
 _EXAMPLES: dict[str, dict[str, str]] = {
     "example": {

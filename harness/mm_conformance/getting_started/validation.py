@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mm_conformance.cases.suite import all_tags, load_selection, matches, share_of
-from mm_conformance.config import Config
 from mm_conformance.errors import InputError
 from mm_conformance.judge.notes import asset_notes, excluded_note
 from mm_conformance.run.models import checked_models
 from mm_conformance.run.plan import check_targets
+from mm_conformance.settings.config import Config
 
 # Of a JSONL file or a folder of media. All are checked, but only these are held in memory.
 _MOST_LISTED = 1000

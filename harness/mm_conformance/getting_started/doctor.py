@@ -11,10 +11,10 @@ from pathlib import Path
 import docker
 from docker.errors import DockerException
 
-from mm_conformance.capacity import free_memory, usable_cores
-from mm_conformance.config import SELF_REFERENCE, Config, Target
 from mm_conformance.container.presets import PRESETS, missing_device, preset_for
 from mm_conformance.errors import InputError
+from mm_conformance.settings.config import SELF_REFERENCE, Config, Target
+from mm_conformance.worker.capacity import free_memory, usable_cores
 from mm_conformance.worker.client import find_python
 from mm_conformance.worker.registry import Role, find_adapter, installed
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mm_conformance.files import write_atomically
+from mm_conformance.storage.atomic import write_atomically
 
 FORMAT = 1
 ASSETS = "assets"

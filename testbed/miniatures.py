@@ -10,7 +10,7 @@ import shutil
 import zlib
 from pathlib import Path
 
-from tests.components import SMOLLM2
+from testbed.components import SMOLLM2
 
 HIDDEN = 128
 _PATCH = 14

@@ -11,9 +11,9 @@ import pytest
 import yaml
 
 from mm_conformance import Config, Target, load_config
-from mm_conformance.first_day import doctor
+from mm_conformance.getting_started import doctor
 from mm_conformance.worker.registry import installed
-from tests.fakes.project import REFERENCE, TARGET, Project
+from testbed.fakes.project import REFERENCE, TARGET, Project
 
 
 def test_what_init_writes_can_be_run(command, tmp_path):

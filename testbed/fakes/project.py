@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from tests.fakes.forking import can_fork, run_forked
+from testbed.fakes.forking import can_fork, run_forked
 
 TOY = Path(__file__).with_name("toy.py")
 TARGET, REFERENCE = f"{TOY}:Target", f"{TOY}:Reference"

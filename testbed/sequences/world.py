@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 
 from PIL import Image
 
-from tests.fakes.project import TOY, Project
+from testbed.fakes.project import TOY, Project
 
 PRIVATE = "confidential"
 """A word that stands only in the request from a JSONL file."""

@@ -9,9 +9,15 @@ import click
 from click.shell_completion import get_completion_class
 
 from mm_conformance.cli import options
-from mm_conformance.config import CONFIG_FILE, DEFAULT_ENGINE, DEFAULT_MODEL, DEFAULT_OUT, Target
 from mm_conformance.errors import ConformanceError
 from mm_conformance.reports.escape import log_safe, one_line
+from mm_conformance.settings.config import (
+    CONFIG_FILE,
+    DEFAULT_ENGINE,
+    DEFAULT_MODEL,
+    DEFAULT_OUT,
+    Target,
+)
 
 
 @click.command()
@@ -29,8 +35,8 @@ def init(
     Example:
       mm-conformance init --engine vllm --device cuda
     """
-    from mm_conformance.first_day.doctor import accelerators
-    from mm_conformance.first_day.starter import ignore_output, starter_files, write_new
+    from mm_conformance.getting_started.doctor import accelerators
+    from mm_conformance.getting_started.starter import ignore_output, starter_files, write_new
     from mm_conformance.github.workflow import ORG_HINT
     from mm_conformance.worker.registry import find_adapter
 
@@ -67,7 +73,7 @@ def doctor(**flags: Any) -> None:
       mm-conformance doctor --engine vllm --device cuda --engine-python /opt/vllm/bin/python
     """
     from mm_conformance.cli.overrides import config_from
-    from mm_conformance.first_day.doctor import examine
+    from mm_conformance.getting_started.doctor import examine
 
     config = config_from(flags)
     if config.models:
@@ -96,7 +102,7 @@ def validate(**flags: Any) -> None:
       mm-conformance validate @standard --tag video
     """
     from mm_conformance.cli.overrides import config_from
-    from mm_conformance.first_day.validation import validation
+    from mm_conformance.getting_started.validation import validation
 
     for line in validation(config_from(flags), names_cases=bool(flags["cases"])):
         _say(line)

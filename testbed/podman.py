@@ -11,7 +11,7 @@ from pathlib import Path
 import docker
 import pytest
 
-from tests.components import ROOT, missing, program
+from testbed.components import ROOT, missing, program
 
 BASE_IMAGE = "localhost/mm-conformance-test:debian"
 BARE_IMAGE = "localhost/mm-conformance-test:bare"

@@ -2,8 +2,8 @@
 
 import shutil
 
-from tests.container.podman import output_of
-from tests.fakes.project import TOY, Project
+from testbed.fakes.project import TOY, Project
+from testbed.podman import output_of
 
 INSTALL = "pip install --quiet -e ."
 _PYPROJECT = """

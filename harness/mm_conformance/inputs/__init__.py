@@ -1,0 +1,1 @@
+"""Reads the JSON that people write, and holds the upper bounds on all input."""

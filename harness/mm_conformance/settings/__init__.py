@@ -1,0 +1,1 @@
+"""Declares each setting once, and reads and checks the config file."""

@@ -1,0 +1,1 @@
+"""Models, fake engines and drivers that the tests and the benchmarks share."""

@@ -1,0 +1,1 @@
+"""Builds a miniature of each model family that the harness supports."""

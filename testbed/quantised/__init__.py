@@ -1,0 +1,1 @@
+"""Writes checkpoints in each quantised format."""
