@@ -20,7 +20,8 @@ from benchmarks.vllm_on_cpu import VLLM_ENV, VLLM_OPTIONS, VLLM_PYTHON
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run import commands
 from mm_conformance.run.session import open_session
-from mm_conformance.settings.config import Config, Target
+from mm_conformance.settings.config import Config
+from mm_conformance.settings.target import Target
 from testbed import miniatures
 from testbed.components import ROOT, SMOLLM2, downloaded
 from testbed.quantised import checkpoints

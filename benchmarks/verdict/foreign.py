@@ -7,7 +7,7 @@ from filelock import FileLock
 from benchmarks import openvino_exports
 from benchmarks.verdict.catalogue import MODELS, Healthy
 from benchmarks.verdict.media import HELD_OUT, TUNING, Half
-from mm_conformance.settings.config import Target
+from mm_conformance.settings.target import Target
 
 ENGINES = ("openvino", "onnxruntime", "llama.cpp")
 

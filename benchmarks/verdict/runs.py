@@ -23,8 +23,9 @@ from mm_conformance.recording.file import FILE_NAME, Recording
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run import commands
 from mm_conformance.run.session import open_session
-from mm_conformance.settings.config import Config, Target
+from mm_conformance.settings.config import Config
 from mm_conformance.settings.policy import Policy
+from mm_conformance.settings.target import Target
 
 _ENGINE = "benchmarks.verdict.engine:PlantedEngine"
 _VLLM = "benchmarks.verdict.planted_vllm:PlantedVllm"

@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from mm_conformance.cases.model import Case
     from mm_conformance.errors import ConformanceError, InputError
     from mm_conformance.judge.verdicts import CaseResult, Results
-    from mm_conformance.settings.config import Config, Target, load_config
+    from mm_conformance.settings.config import Config
+    from mm_conformance.settings.loading import load_config
     from mm_conformance.settings.policy import KnownFailure, Policy
+    from mm_conformance.settings.target import Target
 else:
 
     def __getattr__(name):
@@ -38,4 +40,12 @@ __all__ = [
     "load_config",
     "run_cases",
 ]
-_HOMES = ("errors", "settings.policy", "settings.config", "judge.verdicts", "cases.model", "api")
+_HOMES = (
+    "errors",
+    "settings.policy",
+    "settings.config",
+    "settings.loading",
+    "judge.verdicts",
+    "cases.model",
+    "api",
+)

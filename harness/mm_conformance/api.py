@@ -4,14 +4,11 @@ import os
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
 
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import load_selection, share_of
 from mm_conformance.diagnose.findings import assess
-from mm_conformance.errors import InputError
 from mm_conformance.judge.verdicts import Results
-from mm_conformance.protocol.codec import MalformedError, from_data, to_data
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.several import folders_in
 from mm_conformance.recording.superseded import refuse_superseded
@@ -21,15 +18,14 @@ from mm_conformance.reports.progress import Progress
 from mm_conformance.run.interruption import interruptible
 from mm_conformance.run.models import for_its_model, run_all
 from mm_conformance.run.out_folder import claimed
-from mm_conformance.settings.config import Config, check_ranges
+from mm_conformance.settings.config import Config
+from mm_conformance.settings.loading import checked_settings
 from mm_conformance.settings.policy import Policy
-
-T = TypeVar("T", Config, Policy)
 
 
 def load_cases(config: Config) -> list[Case]:
     """The cases that a run would take, with their media checked. Loads no model."""
-    config = _checked(Config, config)
+    config = checked_settings(Config, config)
     if not config.models:
         return share_of(load_selection(config).cases, config)
     return [replace(c, id=f"{m.name}/{c.id}") for m in config.models for c in load_cases(m)]
@@ -49,7 +45,7 @@ def run_cases(
         claimed(Path(out), records_afresh=not resume, resumes=resume),
     ):
         try:
-            config = _checked(Config, config)
+            config = checked_settings(Config, config)
             results = run_all(config, Path(out), progress, signalled, resume=resume).results
         finally:
             progress.finish()
@@ -67,18 +63,4 @@ def judge_recording(recording: str | os.PathLike[str], policy: Policy | None = N
     source = Recording.open(Path(recording))
     if policy is None:
         return assess(source, source.header.config.policy)
-    return assess(source, for_its_model(_checked(Policy, policy), source))
-
-
-def _checked(kind: type[T], value: T) -> T:
-    """Lists and paths are welcome where the annotations say tuples and strings."""
-
-    def leaf(item: Any) -> Any:
-        return os.fspath(item) if isinstance(item, os.PathLike) else item
-
-    try:
-        value = from_data(kind, to_data(value, leaf))
-    except MalformedError as error:
-        raise InputError(f"{kind.__name__}: {error}. Correct that field.") from None
-    check_ranges(value if isinstance(value, Config) else Config(policy=value))
-    return value
+    return assess(source, for_its_model(checked_settings(Policy, policy), source))

@@ -10,10 +10,12 @@ from jsonschema import Draft202012Validator
 from PIL import Image
 
 from mm_conformance.cases.suite import load_suite
-from mm_conformance.inputs.jsonfile import load_schema
+from mm_conformance.inputs.schemas import case_schema
 from mm_conformance.media.decode import decode
 from mm_conformance.protocol.precision import parse_precision
-from mm_conformance.settings.config import CONFIG_FILE, Config, load_config
+from mm_conformance.settings.config import CONFIG_FILE, Config
+from mm_conformance.settings.loading import load_config
+from mm_conformance.settings.schema import file_schema
 from testbed.components import ROOT
 
 CASES = ROOT / "cases"
@@ -99,12 +101,12 @@ def standard():
 
 
 def test_files_are_plain_json_that_an_editor_validates():
-    for name in ("case", "config"):
-        Draft202012Validator.check_schema(load_schema(name))
+    for schema in (case_schema(), file_schema()):
+        Draft202012Validator.check_schema(schema)
     for file in CASES.rglob("*.json"):
         data = json.loads(file.read_text("utf-8"))
         is_config = file.name == CONFIG_FILE
-        Draft202012Validator(load_schema("config" if is_config else "case")).validate(data)
+        Draft202012Validator(file_schema() if is_config else case_schema()).validate(data)
         assert is_config or data["description"], file
 
 

@@ -6,8 +6,10 @@ import pytest
 
 from mm_conformance.cases.suite import load_suite, select, shard, share_of
 from mm_conformance.errors import InputError
-from mm_conformance.settings.config import Config, Target, load_config
+from mm_conformance.settings.config import Config
+from mm_conformance.settings.loading import load_config
 from mm_conformance.settings.policy import KnownFailure, Policy
+from mm_conformance.settings.target import Target
 
 TEXT = {"prompt": "x"}
 

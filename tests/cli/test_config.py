@@ -2,17 +2,16 @@
 
 import json
 import shlex
-from dataclasses import fields
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
 from jsonschema import Draft202012Validator
 
-from mm_conformance import Config, InputError, KnownFailure, Policy, Target, load_config
+from mm_conformance import InputError, KnownFailure, Policy, Target, load_config
 from mm_conformance.cli.overrides import config_from
 from mm_conformance.cli.run import run
-from mm_conformance.inputs.jsonfile import load_schema
-from mm_conformance.settings.policy import WEAKNESSES
+from mm_conformance.settings.schema import file_schema
 from testbed.fakes.project import TARGET, Project
 
 SETTINGS = {
@@ -84,17 +83,11 @@ def test_adapters_and_interpreters_are_found_from_the_file(tmp_path):
     assert (config.policy.known_failures[0].engine, config.reference_python) == (engine, "python3")
 
 
-def test_the_schema_and_the_code_agree():
-    def names(kind):
-        return {field.name for field in fields(kind)}
-
-    Draft202012Validator.check_schema(schema := load_schema("config"))
-    top = schema["properties"]
-    assert {*top} - names(Config) == {"$schema", "format", "known_failures"}
-    assert {*top["targets"]["items"]["properties"]} == names(Target)
-    assert {*top["known_failures"]["items"]["properties"]} == names(KnownFailure)
-    assert {*top["policy"]["properties"], "known_failures", "file"} == names(Policy)
-    assert top["policy"]["properties"]["accept"]["items"]["enum"] == list(WEAKNESSES)
+def test_the_published_schema_is_the_one_that_the_declarations_give():
+    """To renew it: python -m mm_conformance.settings.schema > .../schemas/config.schema.json"""
+    Draft202012Validator.check_schema(file_schema())
+    published = files("mm_conformance") / "schemas/config.schema.json"
+    assert json.loads(published.read_text()) == file_schema()
 
 
 def test_the_command_in_a_report_repeats_the_failure(tmp_path):

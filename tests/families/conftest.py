@@ -10,7 +10,8 @@ from benchmarks.verdict.workers import Workers
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run import commands
 from mm_conformance.run.session import open_session
-from mm_conformance.settings.config import Config, Target
+from mm_conformance.settings.config import Config
+from mm_conformance.settings.target import Target
 from testbed.components import ROOT
 from testbed.families import catalogue
 

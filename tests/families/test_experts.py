@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from benchmarks.verdict.experts import MINIATURES
-from mm_conformance.settings.config import Target
+from mm_conformance.settings.target import Target
 from testbed import miniatures
 from testbed.components import VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, interpreter
 from tests.families.cases import reasons, statuses

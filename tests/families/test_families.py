@@ -2,7 +2,7 @@
 
 import pytest
 
-from mm_conformance.settings.config import Target
+from mm_conformance.settings.target import Target
 from testbed import miniatures
 from testbed.components import VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, interpreter
 from testbed.families.catalogue import NAMED

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from mm_conformance.errors import InputError
-from mm_conformance.settings.config import Target
+from mm_conformance.settings.target import Target
 from testbed import miniatures
 from tests.families.cases import asset, reasons, statuses
 from tests.families.test_families import vllm

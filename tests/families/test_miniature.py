@@ -1,6 +1,6 @@
 """The quick tests' one run of the real transformers target and the real reference."""
 
-from mm_conformance.settings.config import Target
+from mm_conformance.settings.target import Target
 from testbed import miniatures
 from tests.families.cases import cases_for, reasons, statuses
 

@@ -12,8 +12,8 @@ from safetensors import safe_open
 
 from benchmarks.verdict.experts import MINIATURES
 from mm_conformance import Policy
-from mm_conformance.settings.config import Target
 from mm_conformance.settings.policy import KnownFailure
+from mm_conformance.settings.target import Target
 from testbed import miniatures
 from testbed.components import ROOT
 from testbed.families.catalogue import NAMED

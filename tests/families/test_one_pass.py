@@ -9,7 +9,7 @@ from mm_conformance.protocol.engine import Setup, SetupError
 from mm_conformance.protocol.reference import Job
 from mm_conformance.reference import forward
 from mm_conformance.reference.transformers import TransformersReference
-from mm_conformance.settings.config import Target
+from mm_conformance.settings.target import Target
 from testbed import miniatures
 from testbed.families.catalogue import SEEING
 from tests.families.cases import cases_for, query_of, statuses

@@ -4,7 +4,7 @@ import pytest
 
 from mm_conformance.engines import Prompter, Setup
 from mm_conformance.protocol.reference import UnfitError
-from mm_conformance.settings.config import Target
+from mm_conformance.settings.target import Target
 from testbed import miniatures
 from testbed.components import VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, WHISPER, interpreter
 from tests.families.cases import asset, query_of, reasons, statuses

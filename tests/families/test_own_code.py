@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from mm_conformance.settings.config import Target
+from mm_conformance.settings.target import Target
 from testbed import miniatures
 from testbed.components import interpreter, missing
 from tests.families.cases import cases_for, reasons, statuses

@@ -11,8 +11,9 @@ from mm_conformance.protocol.query import Message
 from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording import entries
 from mm_conformance.recording.file import Recording
-from mm_conformance.settings.config import Config, Target
+from mm_conformance.settings.config import Config
 from mm_conformance.settings.policy import Policy
+from mm_conformance.settings.target import Target
 
 SIZE, END, PLACEHOLDER = 200, 0, 1
 PROMPT = (5, PLACEHOLDER, PLACEHOLDER, 6, 7)

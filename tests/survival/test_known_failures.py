@@ -1,7 +1,6 @@
 """Known failures still run, and nothing that is tried again turns green."""
 
-import json
-from importlib.resources import files
+from typing import get_args
 
 import pytest
 
@@ -9,6 +8,7 @@ from mm_conformance import KnownFailure, Policy, judge_recording
 from mm_conformance.diagnose.findings import _STAGE_SENTENCES
 from mm_conformance.diagnose.hypotheses import HYPOTHESES
 from mm_conformance.reports.names import REPORTS
+from mm_conformance.settings.policy import Cause, Stage
 from testbed.fakes.project import TARGET, TOY, Project
 
 
@@ -183,11 +183,9 @@ def test_excluding_all_or_nothing_is_a_mistake(project, pattern):
     assert (outcome.code, "--exclude" in outcome.output) == (2, True)
 
 
-def test_the_schema_knows_every_stage_and_cause():
-    schema = json.loads((files("mm_conformance") / "schemas/config.schema.json").read_text())
-    entry = schema["properties"]["known_failures"]["items"]["properties"]
-    assert set(entry["cause"]["enum"]) == set(HYPOTHESES)
-    assert set(entry["stage"]["enum"]) == set(_STAGE_SENTENCES)
+def test_a_known_failure_can_name_every_stage_and_cause():
+    assert set(get_args(Cause)) == set(HYPOTHESES)
+    assert set(get_args(Stage)) == set(_STAGE_SENTENCES)
 
 
 def test_a_configs_exclusion_does_not_bar_other_cases(project):

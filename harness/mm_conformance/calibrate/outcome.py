@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from mm_conformance.calibrate.measures import Measures
 from mm_conformance.errors import EXIT_CODES
 from mm_conformance.judge.verdicts import Results
-from mm_conformance.settings.config import Target
+from mm_conformance.settings.target import Target
 
 
 @dataclass(frozen=True)

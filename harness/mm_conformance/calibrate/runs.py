@@ -21,8 +21,9 @@ from mm_conformance.run.interruption import interruptible
 from mm_conformance.run.out_folder import claimed
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.session import Session, open_session
-from mm_conformance.settings.config import Config, Target
+from mm_conformance.settings.config import Config
 from mm_conformance.settings.policy import Policy
+from mm_conformance.settings.target import Target
 from mm_conformance.worker.client import WorkerError
 from mm_conformance.worker.kept import KeptWorkers
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from mm_conformance.inputs import limits
-from mm_conformance.inputs.jsonfile import suggest
+from mm_conformance.inputs.schemas import suggest
 from mm_conformance.media.formats import MediaError
 from mm_conformance.protocol.query import with_texts_joined
 

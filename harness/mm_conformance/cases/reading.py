@@ -15,7 +15,8 @@ from mm_conformance.cases.discovery import CaseFile, check_link
 from mm_conformance.cases.model import Asset, Case, Filler, Request
 from mm_conformance.errors import InputError
 from mm_conformance.inputs import limits
-from mm_conformance.inputs.jsonfile import checked, depth_of, read_checked
+from mm_conformance.inputs.jsonfile import depth_of, read_json
+from mm_conformance.inputs.schemas import case_schema, checked
 from mm_conformance.media.formats import MediaError
 from mm_conformance.media.images import scaled_size
 from mm_conformance.protocol.query import Message
@@ -73,11 +74,11 @@ def _fields_of(file: CaseFile) -> tuple[dict[str, Any], set[str]]:
                 raise MediaError(file.line.problem)
             data, left_out = as_case(file.line.data)
         model = {"model": data.pop("model")} if "model" in data else {}
-        return checked(data, "case", file.place, quotes=False) | model, left_out
+        return checked(data, case_schema(), file.place, quotes=False) | model, left_out
     check_link(file.path, file.allowed)
     if file.kind == "media":
         return {"prompt": list(file.prompts), "asset": {"path": f"./{file.path.name}"}}, set()
-    return read_checked(file.path, "case"), set()
+    return checked(read_json(file.path), case_schema(), str(file.path)), set()
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from mm_conformance.cases.named_models import refuse_several_models, with_named_
 from mm_conformance.cases.reading import read_case
 from mm_conformance.cases.sampling import Drawn, draw, members
 from mm_conformance.errors import InputError
-from mm_conformance.inputs.jsonfile import suggest
+from mm_conformance.inputs.schemas import suggest
 from mm_conformance.settings.config import Config
 from mm_conformance.storage.cache import ASSETS
 

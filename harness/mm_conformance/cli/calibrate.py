@@ -13,14 +13,11 @@ from mm_conformance.errors import InputError
 
 
 @click.command(cls=SectionCommand)
+@options.settings("calibrate")
+@options.only_target
 @options.config_file
-@options.model
-@options.each_target
-@options.reference
-@options.accept
-@options.cache_dir
-@options.workers
-@options.output
+@options.verbose
+@options.out
 def calibrate(out: Path, **flags: Any) -> None:
     """Show that the verdict holds on your engine and device, before you require the check.
 

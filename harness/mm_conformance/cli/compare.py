@@ -21,7 +21,7 @@ _RUN = click.Path(path_type=Path)
 @click.option("--tag", metavar="TAG", multiple=True, help="Compare only cases with this tag.")
 @click.option("--only-model", metavar="NAME", multiple=True, help="Compare only this model.")
 @click.option("--target", metavar="NAME", multiple=True, help="Compare only this target.")
-@options.show_requests
+@options.settings("compare")
 def compare(
     old: Path, new: Path, exact: bool, show_requests: bool | None, **narrowing: tuple[str, ...]
 ) -> None:

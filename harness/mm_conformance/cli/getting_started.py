@@ -11,20 +11,19 @@ from click.shell_completion import get_completion_class
 from mm_conformance.cli import options
 from mm_conformance.errors import ConformanceError
 from mm_conformance.reports.escape import log_safe, one_line
-from mm_conformance.settings.config import (
-    CONFIG_FILE,
-    DEFAULT_ENGINE,
-    DEFAULT_MODEL,
-    DEFAULT_OUT,
-    Target,
-)
+from mm_conformance.settings.config import CONFIG_FILE, DEFAULT_MODEL, DEFAULT_OUT
+from mm_conformance.settings.target import DEFAULT_ENGINE, Target
 
 
 @click.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default=".")
-@options.engine
-@options.device("The device to test. Default: cuda, rocm or ascend if there is one, else cpu.")
-@options.dtype
+@options.settings("init")
+@options.flag(
+    "Target",
+    "--device",
+    "NAME",
+    "The device to test. Default: cuda, rocm or ascend if there is one, else cpu.",
+)
 @click.option("--model", metavar="ID_OR_DIR", help=f"The model. Default: {DEFAULT_MODEL}.")
 def init(
     folder: Path, engine: str | None, device: str | None, dtype: str | None, model: str | None
@@ -58,11 +57,8 @@ def init(
 
 
 @click.command()
+@options.settings("doctor")
 @options.config_file
-@options.engine
-@options.device("Also look for this device.")
-@options.engine_python
-@options.reference_python
 def doctor(**flags: Any) -> None:
     """Say which engines, devices, memory and Docker there are, and how to get what is missing.
 
@@ -92,7 +88,10 @@ def doctor(**flags: Any) -> None:
 
 
 @click.command()
-@options.selection
+@options.cases
+@options.settings("validate")
+@options.only_model
+@options.config_file
 def validate(**flags: Any) -> None:
     """Check the config file, the cases and their media, and list the cases. Needs no model.
 

@@ -1,98 +1,60 @@
-"""Lays the flags over the config file."""
+"""Works out a command's settings from its flags, the config file and any recording."""
 
 import contextlib
-import json
-import math
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
 
 import click
 
 from mm_conformance.cases.suite import all_ids, fitting, with_own_patterns
+from mm_conformance.cli.flags import Flags, with_flags
 from mm_conformance.cli.known_failures import for_named_cases
 from mm_conformance.errors import InputError
-from mm_conformance.inputs.jsonfile import suggest
+from mm_conformance.inputs.schemas import suggest
 from mm_conformance.recording.file import Recording
 from mm_conformance.run.models import for_its_model
-from mm_conformance.settings.config import (
-    CONFIG_FILE,
-    DEFAULT_ENGINE,
-    SELF_REFERENCE,
-    Config,
-    Target,
-    load_config,
-)
+from mm_conformance.settings.config import CONFIG_FILE, SELF_REFERENCE, Config
+from mm_conformance.settings.declaration import settings_of
+from mm_conformance.settings.loading import load_config
 from mm_conformance.settings.policy import Policy
+from mm_conformance.settings.target import DEFAULT_ENGINE, Target
 from mm_conformance.worker.registry import installed
-
-T = TypeVar("T", Config, Target, Policy)
-Flags = Mapping[str, Any]
-
-_FIELD_OF_FLAG = {
-    "tag": "tags",
-    "prompt": "prompts",
-    "allow_path": "allow_paths",
-    "allow_host": "allow_hosts",
-}
 
 
 def config_from(flags: Flags) -> Config:
-    """The flags go for each of its `models` that they leave."""
+    """Return the config file's settings with the flags laid over them.
+
+    If the file has several `models`, the flags go for each one that `--only-model` leaves.
+    """
     config, names = _config_file(flags), flags.get("only_model", ())
     if not config.file and not flags.get("engine"):
         _warn_of_config_above()
     known = [str(model.name) for model in config.models]
-    for name in (name for name in names if name not in known):
-        remedy = suggest(name, known) if known else "Use --model."
-        raise InputError(f"--only-model: the config has no {name!r}. {remedy}")
+    for name in names:
+        if name not in known:
+            remedy = suggest(name, known) if known else "Use --model."
+            raise InputError(f"--only-model: the config has no {name!r}. {remedy}")
     everyone = (
         config.models if flags.get("cases") or not names else with_own_patterns(config.models)
     )
     if not (models := [model for model in everyone if not names or model.name in names]):
-        return _under(flags, config)
+        return _overridden(config, flags)
     for flag in ("model", "revision", "lora", "target_model"):
         if flags.get(flag) and len(models) > 1:
             raise InputError(
                 f"--{flag.replace('_', '-')}: {config.file} has several models. Choose one with "
                 "--only-model."
             )
-    labels = list(dict.fromkeys(target.label for model in models for target in model.targets))
-    for name in (name for name in flags.get("target", ()) if name not in labels):
-        raise InputError(f"--target: the config has no {name!r}. {suggest(name, labels)}")
+    wanted = flags.get("target", ())
+    _refuse_unknown_targets(wanted, [target for model in models for target in model.targets])
     chosen = []
     for model in models:
-        own = tuple(t.label for t in model.targets if t.label in flags.get("target", ()))
-        if own or not flags.get("target"):
-            chosen.append(_under({**flags, "target": own}, model))
+        own = tuple(target.label for target in model.targets if target.label in wanted)
+        if own or not wanted:
+            chosen.append(_overridden(model, {**flags, "target": own}))
     return replace(config, models=tuple(chosen))
-
-
-def _under(flags: Flags, config: Config) -> Config:
-    own_cases, config = config.cases, _with(config, flags, skip=("exclude",))
-    if flags.get("cases") and config.exclude:  # The file's patterns are for the file's cases.
-        config = replace(config, exclude=fitting(config.exclude, all_ids(config)))
-    config = replace(config, exclude=(*config.exclude, *flags.get("exclude", ())))
-    options = {**config.reference_options, **_options(flags, "reference_option")}
-    config = replace(config, reference_options=options)
-    if flags.get("no_media"):
-        config = replace(config, embed_media=False)
-    targets = tuple(_target(target, flags) for target in _chosen(config, flags.get("target", ())))
-    config = replace(config, targets=targets, policy=policy_from(config.policy, flags))
-    known = for_named_cases(config, own_cases)
-    return replace(config, policy=replace(config.policy, known_failures=known))
-
-
-def policy_from(recorded: Policy, flags: Flags) -> Policy:
-    policy = _with(recorded, flags, skip=("known_failures", "accept"))
-    policy = replace(
-        policy, accept=tuple(dict.fromkeys((*policy.accept, *flags.get("accept", ()))))
-    )
-    if file := flags.get("known_failures"):
-        policy = replace(policy, known_failures=load_config(file).policy.known_failures, file=file)
-    return policy
 
 
 def judging_config(recording: Recording, flags: Flags) -> Config:
@@ -103,11 +65,59 @@ def judging_config(recording: Recording, flags: Flags) -> Config:
     return replace(recording.header.config, policy=policy, show_requests=shows)
 
 
+def scoring_config(recording: Recording, flags: Flags) -> Config:
+    """Return the settings for `score`.
+
+    The recording says what the target ran. Only this machine's flags and config file say what may
+    be opened or executed, since a recording can come from anyone.
+    """
+    recorded = recording.header.config
+    local = _overridden(_for_model(_config_file(flags), recorded), flags)
+    as_recorded = {
+        each.name: getattr(recorded, each.name)
+        for each in settings_of(Config)
+        if "target" in each.affects and not each.runs_code and not flags.get(each.flag_key)
+    }
+    is_installed = recorded.reference in (*installed("reference"), SELF_REFERENCE)
+    reference = recorded.reference if is_installed else local.reference
+    return replace(
+        replace(local, **as_recorded),
+        cases=tuple(flags.get("cases") or recorded.cases),
+        prompts=recorded.prompts,
+        name=recorded.name,
+        targets=recorded.targets,
+        reference=flags.get("reference") or reference,
+        policy=judging_config(recording, flags).policy,
+        beside_private_requests=recorded.has_private_requests,
+        embed_media=local.embed_media and recorded.embed_media,
+    )
+
+
+def _overridden(file: Config, flags: Flags) -> Config:
+    """Lay the flags over one model's settings, its targets and its policy."""
+    config = replace(with_flags(file, flags), cases=flags.get("cases") or file.cases)
+    if flags.get("cases") and file.exclude:  # The file's patterns are for the file's cases.
+        kept = fitting(file.exclude, all_ids(config))
+        config = replace(config, exclude=(*kept, *flags.get("exclude", ())))
+    chosen = _chosen_targets(config, flags.get("target", ()))
+    targets = tuple(with_flags(target, flags) for target in chosen)
+    config = replace(config, targets=targets, policy=_policy_from(config.policy, flags))
+    known = for_named_cases(config, file.cases)
+    return replace(config, policy=replace(config.policy, known_failures=known))
+
+
+def _policy_from(policy: Policy, flags: Flags) -> Policy:
+    policy = with_flags(policy, flags)
+    if file := flags.get("known_failures"):
+        return replace(policy, known_failures=load_config(file).policy.known_failures)
+    return policy
+
+
 def _judging_policy(recording: Recording, file: Config | None, flags: Flags) -> Policy:
     """Lay the flags over the recording's own policy, or over that of a named config file."""
     header, recorded = recording.header, recording.header.config
     config = _for_model(file, recorded) if file else recorded
-    policy = policy_from(config.policy, flags)
+    policy = _policy_from(config.policy, flags)
     if file and not file.models and not policy.file and file.file != recorded.file:
         policy = replace(policy, file=file.file)  # The command to repeat a case needs it.
     if policy.known_failures == recorded.policy.known_failures:
@@ -121,33 +131,10 @@ def _judging_policy(recording: Recording, file: Config | None, flags: Flags) -> 
     return for_its_model(replace(policy, known_failures=known), recording)
 
 
-def scoring_config(recording: Recording, flags: Flags) -> Config:
-    """A recording says what was run. What may be opened or executed is this machine's word."""
-    recorded = recording.header.config
-    local = _under(flags, _for_model(_config_file(flags), recorded))
-    named = recorded.reference in (*installed("reference"), SELF_REFERENCE)
-    return replace(
-        local,
-        cases=tuple(flags.get("cases") or recorded.cases),
-        model=flags.get("model") or recorded.model,
-        revision=flags.get("revision") or recorded.revision,
-        lora=flags.get("lora") or recorded.lora,
-        prompts=recorded.prompts,
-        name=recorded.name,
-        shard=flags.get("shard"),
-        layers=recorded.layers,
-        targets=recorded.targets,
-        repeat=recorded.repeat,
-        reference=flags.get("reference") or (recorded.reference if named else local.reference),
-        policy=judging_config(recording, flags).policy,
-        beside_private_requests=recorded.has_private_requests,
-        embed_media=local.embed_media and recorded.embed_media,
-    )
-
-
-def _for_model(config: Config, recorded: Config) -> Config:
-    own = (model for model in config.models if model.name == recorded.name)
-    return next(own, replace(config, models=()))
+def _for_model(file: Config, recorded: Config) -> Config:
+    """Return the config file's entry for the recorded model, or else its top-level settings."""
+    own = (model for model in file.models if model.name == recorded.name)
+    return next(own, replace(file, models=()))
 
 
 def _config_file(flags: Flags) -> Config:
@@ -157,7 +144,7 @@ def _config_file(flags: Flags) -> Config:
 
 
 def _warn_of_config_above() -> None:
-    """In a subfolder, the default engine would pass in place of the project's."""
+    """Warn if a parent folder has a config file, whose engine the user probably meant to test."""
     above = (Path(*[".."] * (depth + 1), CONFIG_FILE) for depth in range(len(Path.cwd().parents)))
     if file := next(filter(os.path.isfile, above), None):
         click.echo(
@@ -167,52 +154,16 @@ def _warn_of_config_above() -> None:
         )
 
 
-def _with(holder: T, flags: Flags, skip: Sequence[str] = ()) -> T:
-    names = {field.name for field in fields(holder)} - set(skip)
-    given = {_FIELD_OF_FLAG.get(flag, flag): v for flag, v in flags.items() if v not in (None, ())}
-    for name, value in given.items():
-        if isinstance(value, float) and not math.isfinite(value):
-            raise InputError(f"--{name.replace('_', '-')}: {value} is no number. Give one.")
-    return replace(holder, **{name: value for name, value in given.items() if name in names})
+def _chosen_targets(config: Config, names: Sequence[str]) -> Sequence[Target]:
+    _refuse_unknown_targets(names, config.targets)
+    if not names:
+        return config.targets
+    # Each gets its label as its name, so that the command to repeat a case picks the same one.
+    return [replace(each, name=each.label) for each in config.targets if each.label in names]
 
 
-def _chosen(config: Config, names: Sequence[str]) -> list[Target]:
-    labels = [target.label for target in config.targets]
+def _refuse_unknown_targets(names: Sequence[str], targets: Sequence[Target]) -> None:
+    labels = {target.label for target in targets}
     for name in names:
         if name not in labels:
             raise InputError(f"--target: the config has no {name!r}. {suggest(name, labels)}")
-    chosen = [target for target in config.targets if not names or target.label in names]
-    # Named, so that the command to repeat a case picks the same one.
-    return [replace(target, name=target.label) if names else target for target in chosen]
-
-
-def _target(target: Target, flags: Flags) -> Target:
-    own = {**flags, "model": flags.get("target_model"), "python": flags.get("engine_python")}
-    declare = tuple(word.strip() for text in flags.get("declare", ()) for word in text.split(","))
-    return replace(
-        _with(target, {**own, "declare": declare}),
-        options={**target.options, **_options(flags, "engine_option")},
-        env={**target.env, **_pairs(flags, "engine_env")},
-    )
-
-
-def _options(flags: Flags, name: str) -> dict[str, Any]:
-    return {key: _as_json(text) for key, text in _pairs(flags, name).items()}
-
-
-def _pairs(flags: Flags, name: str) -> dict[str, str]:
-    pairs = {}
-    for text in flags.get(name, ()):
-        key, equals, pairs[key] = text.partition("=")
-        if not key or not equals:
-            raise InputError(f"--{name.replace('_', '-')}: a value has no `=`. Write KEY=VALUE.")
-    return pairs
-
-
-def _as_json(text: str) -> Any:
-    # As a string, "False" would be true.
-    spelt = {"True": "true", "False": "false", "None": "null"}.get(text, text)
-    try:
-        return json.loads(spelt, parse_constant=str)
-    except (ValueError, RecursionError):
-        return text

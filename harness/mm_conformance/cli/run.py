@@ -74,22 +74,14 @@ class _Reporting(SectionCommand):
 
 
 @click.command(cls=_Reporting)
-@options.selection
-@options.model
-@options.target
-@options.reference
-@options.scoring
-@options.flag(
-    "Running",
-    "--overlap/--no-overlap",
-    None,
-    "Score while the target runs. Default: on an accelerator, given 4 cores.",
-    default=None,
-)
-@options.policy
-@options.workers
-@options.show_requests
-@options.output
+@options.cases
+@options.settings("run")
+@options.only_model
+@options.only_target
+@options.config_file
+@options.resume
+@options.verbose
+@options.out
 def run(out: Path, **flags: Any) -> None:
     """Run cases on a target, and judge it against the CPU reference.
 
@@ -106,14 +98,14 @@ def run(out: Path, **flags: Any) -> None:
 
 
 @click.command(cls=_Reporting)
-@options.selection
-@options.model
-@options.target
-@options.reference
-@options.policy
-@options.workers
-@options.show_requests
-@options.output
+@options.cases
+@options.settings("record")
+@options.only_model
+@options.only_target
+@options.config_file
+@options.resume
+@options.verbose
+@options.out
 def record(out: Path, **flags: Any) -> None:
     """Run the target alone, for `score` to finish on another machine.
 
@@ -132,16 +124,10 @@ def record(out: Path, **flags: Any) -> None:
 @options.flag(
     "Cases", "--cases", "PATH", "Where its cases are now.", multiple=True, type=click.Path()
 )
-@options.shard
+@options.settings("score")
 @options.config_file
-@options.assets
-@options.model
-@options.reference
-@options.scoring
-@options.policy
-@options.workers
-@options.show_requests
-@options.output
+@options.verbose
+@options.out
 def score(recording: Path, out: Path, **flags: Any) -> None:
     """Add the reference's scores to a recording from `record`, and judge it.
 
@@ -165,10 +151,9 @@ def score(recording: Path, out: Path, **flags: Any) -> None:
 
 @click.command(cls=_Reporting)
 @click.argument("recording", type=_RECORDING)
+@options.settings("judge")
 @options.config_file
-@options.policy
-@options.show_requests
-@options.output
+@options.out
 def judge(recording: Path, out: Path, **flags: Any) -> None:
     """Judge a recording again, perhaps under another policy. Needs no model and no torch.
 
@@ -191,10 +176,9 @@ def judge(recording: Path, out: Path, **flags: Any) -> None:
 
 @click.command(cls=_Reporting)
 @click.argument("recordings", nargs=-1, required=True, type=_RECORDING)
+@options.settings("merge")
 @options.config_file
-@options.policy
-@options.show_requests
-@options.output
+@options.out
 def merge(recordings: tuple[Path, ...], out: Path, **flags: Any) -> None:
     """Join the recordings of all shards of a run into one verdict.
 

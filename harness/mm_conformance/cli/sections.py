@@ -1,13 +1,11 @@
-"""--help with its flags in titled sections."""
+"""Lists a command's flags in titled sections in its --help."""
 
 from collections import defaultdict
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import click
 
-Section = Literal[
-    "Cases", "Model", "Target", "Reference", "Verdict", "Diagnosis", "Running", "Output"
-]
+from mm_conformance.settings.declaration import Section
 
 
 class SectionOption(click.Option):

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mm_conformance.errors import InputError
-from mm_conformance.settings.config import CONFIG_FILE, Config, load_config
+from mm_conformance.settings.config import CONFIG_FILE, Config
+from mm_conformance.settings.loading import load_config
 
 REPORTING_COMMANDS = ("run", "record", "score", "judge", "merge")
 TARGET_COMMANDS = ("run", "record", "calibrate")

@@ -10,7 +10,7 @@ from mm_conformance.judge.request import Judgement, judge_request
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, EngineInfo, Switch
 from mm_conformance.recording.entries import Switched
 from mm_conformance.recording.manifest import is_placing
-from mm_conformance.settings.config import Target
+from mm_conformance.settings.target import Target
 from mm_conformance.storage.redaction import is_secret_name
 
 # So often a request is put at each confirming start, since a flaky engine passes by chance.

@@ -13,7 +13,8 @@ from docker.errors import DockerException
 
 from mm_conformance.container.presets import PRESETS, missing_device, preset_for
 from mm_conformance.errors import InputError
-from mm_conformance.settings.config import SELF_REFERENCE, Config, Target
+from mm_conformance.settings.config import SELF_REFERENCE, Config
+from mm_conformance.settings.target import Target
 from mm_conformance.worker.capacity import free_memory, usable_cores
 from mm_conformance.worker.client import find_python
 from mm_conformance.worker.registry import Role, find_adapter, installed

@@ -1,17 +1,11 @@
-"""Reads JSON as people save it, and checks it against one of the published schemas."""
+"""Reads JSON as people save it, and says where and why a file cannot be read."""
 
 import codecs
-import difflib
-import functools
-import itertools
 import json
 import math
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-
-from jsonschema import Draft202012Validator, ValidationError
 
 from mm_conformance.errors import InputError
 from mm_conformance.inputs import limits
@@ -37,33 +31,11 @@ _PACKED = {
     b"PAR1": "Parquet",
 }
 _LINES_REMEDY = "If it has a request on each line, name it .jsonl."
-_LITERALS = {
-    "integer": r"[+-]?[0-9]{1,15}",
-    "number": r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?",
-    "boolean": r"(?i)true|false",
-}
 
 
-@functools.cache
-def load_schema(name: str) -> dict[str, Any]:
-    text = (Path(__file__).parents[1] / "schemas" / f"{name}.schema.json").read_text("utf-8")
-    return dict(json.loads(text))
-
-
-def read_checked(path: Path, schema_name: str) -> dict[str, Any]:
-    """The file's object, with numbers in quotes made numbers."""
-    return checked(_parse(path, _read_text(path)), schema_name, str(path))
-
-
-def checked(data: Any, schema_name: str, place: str, *, quotes: bool = True) -> dict[str, Any]:
-    """Hold the data to a schema. Without `quotes`, no message repeats a value."""
-    schema = load_schema(schema_name)
-    data = _unquote(data, schema, schema)
-    errors = list(itertools.islice(Draft202012Validator(schema).iter_errors(data), 10))
-    if errors:
-        lines = dict.fromkeys(f"{place}: {_explain(error, schema, quotes)}" for error in errors)
-        raise InputError("\n".join(lines))
-    return dict(data)
+def read_json(path: Path) -> Any:
+    """Read a JSON file. Comments, trailing commas and any encoding of Unicode are welcome."""
+    return _parse(path, _read_text(path))
 
 
 def depth_of(data: Any) -> int:
@@ -76,18 +48,12 @@ def depth_of(data: Any) -> int:
 
 
 def refuse_packed(path: Path, start: bytes) -> None:
-    """Raise if a file that begins so is compressed, and so no text at all."""
-    for name in (name for sign, name in _PACKED.items() if start.startswith(sign)):
+    """Raise if the first bytes of a file show that it is compressed, and so is no text."""
+    if name := next((name for sign, name in _PACKED.items() if start.startswith(sign)), None):
         raise InputError(
             f"{path}: this is a {name} file. Unpack it. Requests that are packed with gzip are "
             "read as they are, from a file that is named .jsonl.gz."
         )
-
-
-def suggest(word: str, choices: Iterable[str]) -> str:
-    known = sorted(choices)
-    close = difflib.get_close_matches(word.strip().lower(), known, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Use one of: {', '.join(known)}."
 
 
 def _read_text(path: Path) -> str:
@@ -161,7 +127,7 @@ def _refuse_ambiguous_escapes(path: Path, text: str) -> None:
 
 
 def _blank_unless_string(match: re.Match[str]) -> str:
-    """Spaces keep every later line and column where the user sees it."""
+    """Replace a comment or a comma with spaces, so that later text keeps its line and column."""
     return match[1] or re.sub(r"[^\n]", " ", match[0])
 
 
@@ -190,57 +156,3 @@ def _check_structure(text: str) -> None:
                 message = f"{key!r} is given twice, and only one can hold"
                 raise json.JSONDecodeError(message, text, match.start())
             open_keys[-1].add(key)
-
-
-def _resolve(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(schema, dict):
-        return {}
-    if "$ref" not in schema:
-        return schema
-    _, group, name = schema["$ref"].split("/")
-    return _resolve(root[group][name], root) | schema
-
-
-def _unquote(value: Any, schema: Any, root: dict[str, Any]) -> Any:
-    schema = _resolve(schema, root)
-    if isinstance(value, dict):
-        known, other = schema.get("properties", {}), schema.get("additionalProperties")
-        return {key: _unquote(item, known.get(key, other), root) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_unquote(item, schema.get("items"), root) for item in value]
-    kinds = _types(schema)
-    if isinstance(value, float) and "integer" in kinds and value.is_integer():
-        return int(value)
-    if isinstance(value, str) and "string" not in kinds:
-        text = value.strip()
-        for kind, literal in _LITERALS.items():
-            if kind in kinds and re.fullmatch(literal, text):
-                if kind == "boolean":
-                    return text.lower() == "true"
-                return int(text) if kind == "integer" else float(text)
-    return value
-
-
-def _types(schema: dict[str, Any]) -> list[str]:
-    kinds = schema.get("type", [])
-    return [kinds] if isinstance(kinds, str) else list(kinds)
-
-
-def _explain(error: ValidationError, root: dict[str, Any], quotes: bool) -> str:
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in error.absolute_path)
-    place = "".join(steps).lstrip(".")
-    schema = _resolve(error.schema, root)
-    if error.validator == "additionalProperties" and isinstance(error.instance, dict):
-        known = schema["properties"]
-        unknown = next(key for key in error.instance if key not in known)
-        return f"{place and place + '.'}{unknown:.60}: unknown field. {suggest(unknown, known)}"
-    shown = repr(error.instance)
-    # A name that is not allowed is a field's, and no value.
-    is_name = "propertyNames" in error.absolute_schema_path
-    problem = error.message.replace(shown, f"{shown:.60}" if quotes else "the value")
-    shown = shown if quotes or is_name else "the value"
-    if error.validator in ("not", "pattern"):
-        problem = f"{shown:.60} is not allowed"
-    if error.validator == "enum" and isinstance(error.instance, str):
-        return f"{place}: {shown:.60} is unknown. {suggest(error.instance, schema['enum'])}"
-    return f"{place or 'top level'}: {problem}. {schema.get('description', '')}".strip()

@@ -27,8 +27,9 @@ from mm_conformance.protocol.codec import digest
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS
 from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording.entries import Answered, CaseEntry, Failure, Rescored
-from mm_conformance.settings.config import SELF_REFERENCE, Config, Target
+from mm_conformance.settings.config import SELF_REFERENCE, Config
 from mm_conformance.settings.policy import WEAKNESSES, Policy
+from mm_conformance.settings.target import Target
 
 _DIGITS, _PROMPT_END = 16, 200
 _WORST_FIRST = ("fail", "error", "xfail", "pass", "skip")

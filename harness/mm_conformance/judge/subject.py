@@ -10,8 +10,9 @@ from mm_conformance.protocol.precision import Precision, parse_precision
 from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording.entries import ReferenceLoaded, TargetLoaded
 from mm_conformance.recording.file import Recording
-from mm_conformance.settings.config import Config, Target
+from mm_conformance.settings.config import Config
 from mm_conformance.settings.policy import Policy
+from mm_conformance.settings.target import Target
 
 
 @dataclass(frozen=True)

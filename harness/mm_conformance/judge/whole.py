@@ -25,8 +25,9 @@ from mm_conformance.recording.entries import (
     Time,
 )
 from mm_conformance.recording.file import Recording
-from mm_conformance.settings.config import SELF_REFERENCE, Config, Target
+from mm_conformance.settings.config import SELF_REFERENCE, Config
 from mm_conformance.settings.policy import Policy
+from mm_conformance.settings.target import Target
 
 Diagnosis = Callable[[Case, Sequence[CaseEntry], Subject, CaseResult], CaseResult]
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 from mm_conformance.cases.model import Asset, Case
 from mm_conformance.checkout.origin import Commit, Package
+from mm_conformance.inputs import limits
 from mm_conformance.protocol.codec import Array, IdTable, LogprobTable
 from mm_conformance.protocol.engine import Answer, EngineInfo
 from mm_conformance.protocol.modules import Blame, Point
@@ -124,6 +125,8 @@ class Header:
     def __post_init__(self) -> None:
         if not self.config.targets:
             raise ValueError("a run needs a target")
+        if not 1 <= self.config.repeat <= limits.REPEATS:  # Judging goes through every attempt.
+            raise ValueError(f"repeat must be from 1 to {limits.REPEATS}")
 
 
 @dataclass(frozen=True)

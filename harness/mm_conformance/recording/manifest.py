@@ -14,7 +14,8 @@ from typing import Any, Literal
 from mm_conformance.cases.model import Case
 from mm_conformance.protocol.codec import digest
 from mm_conformance.protocol.engine import EngineInfo
-from mm_conformance.settings.config import SELF_REFERENCE, Config, Target
+from mm_conformance.settings.config import SELF_REFERENCE, Config
+from mm_conformance.settings.target import Target
 from mm_conformance.storage.redaction import is_secret_name, masked
 
 Part = Literal["cases", "target", "reference", "share"]

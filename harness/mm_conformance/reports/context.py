@@ -13,8 +13,9 @@ from mm_conformance.protocol.engine import EngineInfo
 from mm_conformance.recording.entries import ReferenceLoaded, TargetLoaded
 from mm_conformance.recording.file import Recording
 from mm_conformance.reports.tested import Tested, tested_in
-from mm_conformance.settings.config import DEFAULT_OUT, Config, Target
+from mm_conformance.settings.config import DEFAULT_OUT, Config
 from mm_conformance.settings.policy import Policy
+from mm_conformance.settings.target import Target
 from mm_conformance.storage.redaction import MASK
 
 _OF_A_RUN = ("reference", "reference_device", "repeat", "case_timeout", "load_timeout")

@@ -38,7 +38,8 @@ from mm_conformance.run.scoreboard import Scoreboard
 from mm_conformance.run.session import Session, may_overlap
 from mm_conformance.run.sizing import sized
 from mm_conformance.run.stopwatch import Stopwatch
-from mm_conformance.settings.config import SELF_REFERENCE, Config, Target
+from mm_conformance.settings.config import SELF_REFERENCE, Config
+from mm_conformance.settings.target import Target
 from mm_conformance.storage.redaction import redact
 from mm_conformance.worker.client import WorkerError
 

@@ -14,7 +14,7 @@ from mm_conformance.recording import FILE_NAME
 from mm_conformance.recording.several import MODELS, model_folders
 from mm_conformance.recording.superseded import MARK, is_superseded, mark
 from mm_conformance.reports.names import OUTDATED, remove_reports
-from mm_conformance.settings.config import DEFAULT_ENGINE
+from mm_conformance.settings.target import DEFAULT_ENGINE
 from mm_conformance.storage.own_files import is_own, refuse_to_overwrite
 from mm_conformance.storage.redaction import find_secrets, redact
 

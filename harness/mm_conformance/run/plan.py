@@ -14,7 +14,9 @@ from mm_conformance.recording import manifest
 from mm_conformance.recording.entries import FORMAT, Header
 from mm_conformance.run.dates import today
 from mm_conformance.run.identity import file_hash
-from mm_conformance.settings.config import SELF_REFERENCE, Config, Target, load_config
+from mm_conformance.settings.config import SELF_REFERENCE, Config
+from mm_conformance.settings.loading import load_config
+from mm_conformance.settings.target import Target
 from mm_conformance.storage.redaction import masked
 from mm_conformance.version import VERSION
 from mm_conformance.worker.client import find_python

@@ -12,7 +12,7 @@ from mm_conformance.media.previews import preview
 from mm_conformance.recording.entries import Preview, preview_key
 from mm_conformance.recording.file import Recording
 from mm_conformance.run.session import Session
-from mm_conformance.settings.config import Target
+from mm_conformance.settings.target import Target
 
 
 @dataclass

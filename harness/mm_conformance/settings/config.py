@@ -1,17 +1,25 @@
-"""Everything that says how to run, from the config file or from flags."""
+"""The settings that say what to run, and how. declaration.py explains how each is declared."""
 
 import os
-import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mm_conformance.errors import InputError
 from mm_conformance.inputs import limits
-from mm_conformance.settings.policy import KnownFailure, Policy
+from mm_conformance.settings.declaration import (
+    JUDGING,
+    LOADING_MODELS,
+    RECORDING,
+    SCORING,
+    SELECTING,
+    Flag,
+    documented,
+    setting,
+)
+from mm_conformance.settings.policy import Policy
+from mm_conformance.settings.target import Target
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-DEFAULT_ENGINE = "transformers"
 CONFIG_FILE = "mm-conformance.json"
 DEFAULT_OUT = "mm-conformance-out"
 SELF_REFERENCE = "self"
@@ -23,85 +31,273 @@ def default_cache_dir() -> str:
     return os.environ.get("MM_CONFORMANCE_CACHE_DIR") or str(Path(base) / "mm-conformance")
 
 
-@dataclass(frozen=True)
-class Target:
-    """An engine under test. None stands for the default of the matching flag."""
-
-    name: str | None = None
-    engine: str | None = None
-    device: str | None = None
-    dtype: str = "bfloat16"
-    model: str | None = None
-    python: str | None = None
-    options: dict[str, Any] = field(default_factory=dict)
-    env: dict[str, str] = field(default_factory=dict)
-    declare: tuple[str, ...] = ()
-    lacks: tuple[str, ...] = ()
-
-    @property
-    def engine_name(self) -> str:
-        return self.engine or DEFAULT_ENGINE
-
-    @property
-    def label(self) -> str:
-        return self.name or self.engine_name
-
-
+@documented
 @dataclass(frozen=True)
 class Config:
-    """The fields are named as the flags of `mm-conformance run` are."""
+    """All settings of a run. The fields are named as the flags of `mm-conformance run` are."""
 
-    cases: tuple[str, ...] = ()
-    only: tuple[str, ...] = ()
-    tags: tuple[str, ...] = ()
-    shard: str | None = None
-    model: str = DEFAULT_MODEL
-    revision: str | None = None
-    trust_remote_code: bool = False
-    layers: int | None = None
-    targets: tuple[Target, ...] = (Target(),)
-    reference: str = "transformers"
-    reference_python: str | None = None
-    reference_answer: bool = False
-    policy: Policy = field(default_factory=Policy)
-    repeat: int = 1
-    allow_paths: tuple[str, ...] = ()
-    allow_hosts: tuple[str, ...] = ()
-    load_timeout: float = 1800.0
-    case_timeout: float = 600.0
-    diagnosis_seconds: float = 180.0
-    embed_media: bool = True
-    overlap: bool | None = None
-    cache_dir: str | None = None
-    cache_megabytes: int = 2048
-    file: str | None = None
-    """The config file that this was read from."""
-    exclude: tuple[str, ...] = ()
-    reference_gigabytes: float | None = None
-    reference_options: dict[str, Any] = field(default_factory=dict)
-    reference_device: str = "cpu"
-    prompts: tuple[str, ...] = ()
-    sample: int | None = None
-    lora: str | None = None
-    models: tuple["Config", ...] = ()
-    """If there are any, these are run in place of this one."""
-    name: str | None = None
-    """Of one of those."""
-    reproducer: bool = False
-    show_requests: bool = False
-    beside_private_requests: bool = False
-    """Set by a run of several models if one has a JSONL file, since they may share a server."""
-
-    def __post_init__(self) -> None:
-        names = [str(model.name).lower() for model in self.models if model.name]
-        if len({name for name in names if re.fullmatch(r"[a-z0-9][a-z0-9._-]*", name)}) < len(
-            self.models
-        ):
-            raise ValueError("each of models needs a name of its own, of letters and digits")
-        if self.sample is not None and self.sample < 1:
-            raise ValueError("sample must be 1 or more")
-        if not 1 <= self.repeat <= limits.REPEATS:
-            raise ValueError(f"repeat must be from 1 to {limits.REPEATS}")
+    # Users pass these by position too, so a new field goes at the end.
+    # The settings that choose cases affect nothing: the manifest holds the chosen cases themselves.
+    cases: tuple[str, ...] = setting(
+        (),
+        "Case files, JSONL files of chat requests, folders, @smoke, @standard or @extended.",
+        path="cases",
+        affects=(),
+    )
+    only: tuple[str, ...] = setting(
+        (),
+        "Only cases whose id matches, such as 'video/*'.",
+        Flag("Cases", SELECTING, "PATTERN"),
+        places=(),
+        affects=(),
+        repeated="never",
+    )
+    tags: tuple[str, ...] = setting(
+        (),
+        "Only cases with this tag or modality.",
+        Flag("Cases", SELECTING, "TAG", "--tag"),
+        places=(),
+        affects=(),
+        repeated="never",
+    )
+    shard: str | None = setting(
+        None,
+        "Only one of several even parts of the cases, such as 2/4; see `merge`.",
+        Flag("Cases", (*SELECTING, "score"), "I/N"),
+        places=(),
+        affects=("share",),
+        repeated="never",
+    )
+    # The reference's part of the manifest holds the model's files, and not the name or revision.
+    model: str = setting(
+        DEFAULT_MODEL,
+        "The model that the reference runs: a Hugging Face id or a folder.",
+        Flag("Model", LOADING_MODELS, "ID_OR_DIR"),
+        path="model",
+        affects=("target",),
+        is_listed=True,
+    )
+    revision: str | None = setting(
+        None,
+        "The model's branch, tag or commit on the hub.",
+        Flag("Model", LOADING_MODELS, "NAME"),
+        affects=("target",),
+    )
+    trust_remote_code: bool = setting(
+        False, "Let the model run its own code.", Flag("Model", LOADING_MODELS), runs_code=True
+    )
+    layers: int | None = setting(
+        None,
+        "Cut every side to this many language-model layers.",
+        Flag("Model", RECORDING, "N"),
+        least=1,
+        is_listed=True,
+    )
+    targets: tuple[Target, ...] = setting(
+        (Target(),), "The engines to test, in the order of the port's stages.", least=1, affects=()
+    )
+    # The manifest holds this one apart, since `self` shares the cache of `transformers`.
+    reference: str = setting(
+        "transformers",
+        "The engine to trust. `self` compares embeddings with raw media.",
+        Flag("Reference", LOADING_MODELS, "NAME"),
+        path="adapter",
+        affects=(),
+        is_listed=True,
+    )
+    # The manifest holds the code that the interpreter has loaded.
+    reference_python: str | None = setting(
+        None,
+        "The interpreter that has the reference.",
+        Flag("Reference", (*LOADING_MODELS, "doctor"), "PATH"),
+        path="program",
+        affects=(),
+    )
+    reference_answer: bool = setting(
+        False,
+        "Also show the reference's own whole answer.",
+        Flag("Output", SCORING),
+        places=(),
+        affects=(),
+        repeated="never",
+    )
+    policy: Policy = setting(Policy(), "The rule by which the run is judged.", affects=())
+    repeat: int = setting(
+        1,
+        "How many times each case runs. The worst attempt counts.",
+        Flag("Running", RECORDING, "N"),
+        least=1,
+        most=limits.REPEATS,
+        places=("top",),
+        affects=("target",),
+        is_listed=True,
+    )
+    allow_paths: tuple[str, ...] = setting(
+        (),
+        "Allow assets in this folder too.",
+        Flag("Cases", (*SELECTING, "score"), "DIR", "--allow-path"),
+        path="path",
+        places=("top",),
+        affects=(),
+    )
+    allow_hosts: tuple[str, ...] = setting(
+        (),
+        "Allow assets from this private host.",
+        Flag("Cases", (*SELECTING, "score"), "HOST", "--allow-host"),
+        places=("top",),
+        affects=(),
+    )
+    load_timeout: float = setting(
+        1800.0,
+        "The seconds that loading a model may take.",
+        Flag("Running", LOADING_MODELS, "SECONDS"),
+        above=0,
+        affects=(),
+    )
+    case_timeout: float = setting(
+        600.0,
+        "The seconds that each case may take.",
+        Flag("Running", LOADING_MODELS, "SECONDS"),
+        above=0,
+        affects=(),
+    )
+    diagnosis_seconds: float = setting(
+        180.0,
+        "The seconds that the diagnosis of a failure may take; 0 switches it off.",
+        Flag("Diagnosis", SCORING, "N"),
+        least=0,
+        places=("top",),
+        affects=(),
+        repeated="never",
+    )
+    embed_media: bool = setting(
+        True,
+        "Keep previews of the media in the recording and the report.",
+        Flag(
+            "Output",
+            SCORING,
+            name="--no-media",
+            help="Keep media out of the recording and the report.",
+        ),
+        places=("top",),
+        affects=("share",),
+    )
+    overlap: bool | None = setting(
+        None,
+        "Score while the target runs. Default: on an accelerator, given 4 cores.",
+        Flag("Running", ("run",), name="--overlap/--no-overlap"),
+        places=(),
+        affects=(),
+        repeated="never",
+    )
+    cache_dir: str | None = setting(
+        None,
+        "Where the reference's results are cached. Default: ~/.cache/mm-conformance.",
+        Flag("Reference", (*LOADING_MODELS, "validate"), "DIR"),
+        path="path",
+        places=(),
+        affects=(),
+        repeated="never",
+    )
+    cache_megabytes: int = setting(
+        2048,
+        "The cache's size limit.",
+        Flag("Reference", LOADING_MODELS, "N"),
+        least=1,
+        places=(),
+        affects=(),
+        repeated="never",
+    )
+    file: str | None = setting(
+        None, "The config file that these settings were read from.", places=(), affects=()
+    )
+    exclude: tuple[str, ...] = setting(
+        (),
+        "Leave out cases whose id matches, such as 'video/*'. Every report lists them.",
+        Flag("Cases", SELECTING, "PATTERN", adds=True),
+        affects=(),
+    )
+    reference_gigabytes: float | None = setting(
+        None,
+        "The most memory for the reference. It streams weights that do not fit. "
+        "Default: what is free.",
+        Flag("Reference", LOADING_MODELS, "N"),
+        above=0,
+        affects=(),
+    )
+    reference_options: dict[str, Any] = setting(
+        {},
+        "Pass an option, such as head_dim, to the reference.",
+        Flag("Reference", LOADING_MODELS, name="--reference-option"),
+        affects=("reference",),
+        is_listed=True,
+    )
+    reference_device: str = setting(
+        "cpu",
+        "The reference's device. Name only an accelerator that you trust to compute float32.",
+        Flag("Reference", LOADING_MODELS, "NAME"),
+        least=1,
+        affects=("reference",),
+    )
+    prompts: tuple[str, ...] = setting(
+        (),
+        "Ask this about each file of media among the cases.",
+        Flag("Cases", SELECTING, "TEXT", "--prompt"),
+        affects=(),
+    )
+    sample: int | None = setting(
+        None,
+        "Only this many cases of each JSONL file or folder of media: always the same ones.",
+        Flag("Cases", SELECTING, "N"),
+        least=1,
+        affects=(),
+        is_listed=True,
+    )
+    lora: str | None = setting(
+        None,
+        "A LoRA adapter for both sides: a Hugging Face id or a folder.",
+        Flag("Model", LOADING_MODELS, "ID_OR_DIR"),
+        least=1,
+        path="model",
+        affects=("target",),
+        is_listed=True,
+    )
+    models: tuple["Config", ...] = setting(
+        (),
+        "The settings of each of several models. If there are any, only those models are run.",
+        most=256,
+        places=("top",),
+        affects=(),
+    )
+    name: str | None = setting(
+        None,
+        "The model's name in reports, for an entry of `models`: letters, digits, dots and dashes.",
+        pattern="^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$",
+        places=("model",),
+        affects=(),
+    )
+    reproducer: bool = setting(
+        False,
+        "Save the first wrong module's inputs and outputs beside the reports.",
+        Flag("Diagnosis", SCORING),
+        places=(),
+        affects=(),
+        repeated="never",
+    )
+    show_requests: bool = setting(
+        False,
+        "Let the text of JSONL requests into the terminal, the summary, JUnit and GitHub.",
+        Flag("Output", (*JUDGING, "compare")),
+        places=("top",),
+        affects=(),
+        repeated="never",
+    )
+    beside_private_requests: bool = setting(
+        False,
+        "A run of several models sets this if any has a JSONL file, since they may share a server.",
+        places=(),
+        affects=(),
+    )
 
     @property
     def has_private_requests(self) -> bool:
@@ -111,99 +307,9 @@ class Config:
 
     @property
     def is_private(self) -> bool:
-        """Whether the reports must quote neither such requests nor the engines."""
+        """Whether the reports must quote neither the JSONL requests nor what the engines say."""
         return self.has_private_requests and not self.show_requests
 
     @property
     def cache_path(self) -> Path:
         return Path(self.cache_dir or default_cache_dir())
-
-
-def load_config(path: str | os.PathLike[str]) -> Config:
-    """Read a config file. Paths in it are relative to the file."""
-    # Imported here because the command line shows this module's defaults in --help.
-    from mm_conformance.inputs.jsonfile import read_checked
-
-    data = read_checked(Path(path), "config")
-    entries, models = data.pop("models", []), []
-    for entry in entries:
-        name = re.sub(r"[^A-Za-z0-9._-]+", "-", Path(entry["model"]).name).strip(".-") or "model"
-        policy = data.get("policy", {}) | entry.get("policy", {})
-        models.append(_located(path, {"name": name} | data | entry | {"policy": policy}))
-    names = [str(model.name).lower() for model in models]
-    for name in (name for name in names if names.count(name) > 1):
-        raise InputError(f"{path}: models: two are called {name!r}. Give each its own `name`.")
-    return replace(_located(path, data), models=tuple(models))
-
-
-def check_ranges(config: Config) -> None:
-    """Hold a config that was made in Python to the ranges and names that a config file has."""
-    from mm_conformance.inputs.jsonfile import checked, load_schema
-    from mm_conformance.protocol.codec import json_leaf, to_data
-
-    def given(fields: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in fields.items() if value is not None}
-
-    # A number that is not finite becomes a word, which the schema refuses.
-    data = to_data(replace(config, models=()), json_leaf)
-    policy = given(data["policy"] | {"file": None})
-    data["known_failures"] = list(map(given, policy.pop("known_failures")))
-    data |= {"policy": policy, "targets": list(map(given, data["targets"])) or None, "models": None}
-    known = load_schema("config")["properties"]
-    checked(
-        {name: value for name, value in given(data).items() if name in known}, "config", "Config"
-    )
-    for model in config.models:
-        check_ranges(model)
-
-
-def _located(path: str | os.PathLike[str], data: dict[str, Any]) -> Config:
-    from mm_conformance.protocol.codec import from_data
-
-    known = [KnownFailure(**entry) for entry in data.pop("known_failures", [])]
-    for number, entry in enumerate(known):
-        if entry.status == "error" and entry.diagnosis:
-            raise InputError(
-                f"{path}: known_failures[{number}]: an error has no stage and no cause. "
-                "Remove those, or `status`."
-            )
-    config = from_data(Config, {k: v for k, v in data.items() if k not in ("$schema", "format")})
-
-    def beside(name: str) -> str:
-        return os.path.normpath(Path(path).parent / name)
-
-    def local(name: str) -> str:
-        return beside(name) if os.path.exists(beside(name)) else name  # noqa: PTH110 (never raises)
-
-    def program(name: str | None) -> str | None:
-        """A bare name is looked up on PATH, as in a shell."""
-        if not name or "/" not in name or name.startswith("~"):
-            return name
-        return beside(name) if "/" in beside(name) else f"./{beside(name)}"
-
-    def adapter(name: str) -> str:
-        file, _, kind = name.rpartition(":")
-        return f"{beside(file)}:{kind}" if file.endswith(".py") else name
-
-    def located(target: Target) -> Target:
-        model, engine = target.model and local(target.model), target.engine
-        return replace(
-            target, model=model, python=program(target.python), engine=engine and adapter(engine)
-        )
-
-    def narrowed(entry: KnownFailure) -> KnownFailure:
-        engine, model = entry.engine and adapter(entry.engine), entry.model and local(entry.model)
-        return replace(entry, engine=engine, model=model)
-
-    return replace(
-        config,
-        file=str(path),
-        cases=tuple(name if name.startswith("@") else beside(name) for name in config.cases),
-        model=local(config.model),
-        lora=config.lora and local(config.lora),
-        targets=tuple(map(located, config.targets)),
-        reference=adapter(config.reference),
-        reference_python=program(config.reference_python),
-        allow_paths=tuple(map(beside, config.allow_paths)),
-        policy=replace(config.policy, known_failures=tuple(map(narrowed, known))),
-    )

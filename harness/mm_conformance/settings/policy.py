@@ -1,9 +1,20 @@
-"""The choices that turn a recording into a verdict."""
+"""The settings that turn a recording into a verdict."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
+
+from mm_conformance.protocol.precision import DTYPES
+from mm_conformance.settings.declaration import (
+    JUDGING,
+    REQUIRED,
+    Flag,
+    Setting,
+    documented,
+    setting,
+)
 
 Check = Literal["noise", "tokens", "text", "top-k"]
+"""The ways of comparing an answer with the reference, from which `--check` chooses."""
 
 WEAKNESSES = {
     "tokens-only": "the target gave fewer than 5 logprobs a step, so a small error in the "
@@ -17,42 +28,125 @@ WEAKNESSES = {
     "unknown-device": "the target does not tell its device, so --device could not be checked",
     "no-media": "no passing case depends on its media",
 }
+"""The ways in which evidence can be too weak for a pass, by the id that `--accept` takes."""
+
+Stage = Literal[
+    "media", "prompt", "encoder", "language-model", "routing", "decode", "batch", "cache", "output"
+]
+"""The parts of an engine in which a diagnosis can locate a fault."""
+
+Cause = Literal[
+    "channels-swapped",
+    "mirrored",
+    "resize-filter",
+    "normalisation",
+    "exif-ignored",
+    "alpha-dropped",
+    "frames-reordered",
+    "sample-rate",
+    "audio-channels",
+    "images-reordered",
+    "start-token-doubled",
+    "previous-media",
+    "quantisation",
+]
+"""The known mistakes that a diagnosis can name. diagnose/hypotheses.py has a function for each."""
 
 
+@documented
 @dataclass(frozen=True)
 class KnownFailure:
-    """Excuses the cases that match `case`. Every further field that is given narrows it."""
+    """A failure that is expected, and so does not turn the run red.
 
-    case: str
-    reason: str
-    engine: str | None = None
-    device: str | None = None
-    status: Literal["fail", "error"] = "fail"
-    """`error` excuses the target's crash, hang or refusal, and not a wrong answer."""
-    stage: str | None = None
-    cause: str | None = None
-    model: str | None = None
-    dtype: str | None = None
+    It excuses the cases that match `case`. Every further field that is given narrows it.
+    """
+
+    case: str = setting(REQUIRED, "A case's id, or a pattern such as video/*.", least=1)
+    reason: str = setting(REQUIRED, "Why the case fails.", least=1)
+    engine: str | None = setting(
+        None, "Excuse only this engine, or the target of this name.", path="adapter"
+    )
+    device: str | None = setting(None, "Excuse the case only on this device.")
+    status: Literal["fail", "error"] = setting(
+        "fail", "`fail` excuses a wrong answer, and `error` a crash, a hang or a refusal."
+    )
+    stage: str | None = setting(
+        None, "Excuse the case only if the diagnosis shows this stage.", choices=get_args(Stage)
+    )
+    cause: str | None = setting(
+        None, "Excuse the case only if the diagnosis shows this cause.", choices=get_args(Cause)
+    )
+    model: str | None = setting(
+        None,
+        "Excuse only this model: a Hugging Face id, a pattern such as org/*, or a folder.",
+        path="model",
+    )
+    dtype: str | None = setting(None, "Excuse the case only in this dtype.", choices=DTYPES)
 
     @property
     def diagnosis(self) -> str:
-        """What the diagnosis must show for it to apply, in words. Empty if nothing."""
+        """The stage and the cause that this entry asks for, in words. It is empty if neither."""
         named = (("stage", self.stage), ("cause", self.cause))
         return " and ".join(f"{kind} {name}" for kind, name in named if name)
 
 
+@documented
 @dataclass(frozen=True)
 class Policy:
-    check: Check = "noise"
-    top_k: int = 5
-    """The k of the `top-k` check."""
-    tolerance: float = 1.0
-    """Multiplies every limit of the `noise` check."""
-    accept: tuple[str, ...] = ()
-    max_latency: float | None = None
-    """Seconds that a case may take on the target."""
-    max_first_token: float | None = None
-    min_tokens_per_second: float | None = None
-    known_failures: tuple[KnownFailure, ...] = ()
-    file: str | None = field(default=None, compare=False)
-    """The file that `--known-failures` named."""
+    """The rule by which a recording is judged. It changes nothing that is observed."""
+
+    check: Check = setting("noise", "How answers are compared.", Flag("Verdict", JUDGING))
+    top_k: int = setting(
+        5,
+        "How many top tokens the top-k check compares.",
+        Flag("Verdict", JUDGING, "K"),
+        least=1,
+        most=20,
+    )
+    tolerance: float = setting(
+        1.0,
+        "A factor that scales every limit of the noise check.",
+        Flag("Verdict", JUDGING, "FACTOR"),
+        least=0.1,
+        most=4,
+    )
+    accept: tuple[str, ...] = setting(
+        (),
+        f"Let weak evidence pass: {', '.join(WEAKNESSES)}.",
+        Flag("Verdict", (*JUDGING, "calibrate"), "WEAKNESS", adds=True),
+        choices=tuple(WEAKNESSES),
+    )
+    max_latency: float | None = setting(
+        None,
+        "Fail a case that takes more seconds than this on the target.",
+        Flag("Verdict", JUDGING, "SECONDS"),
+        above=0,
+    )
+    max_first_token: float | None = setting(
+        None,
+        "Fail a case whose first token takes more seconds than this.",
+        Flag("Verdict", JUDGING, "SECONDS"),
+        above=0,
+    )
+    min_tokens_per_second: float | None = setting(
+        None,
+        "Fail a case that gives fewer tokens a second than this.",
+        Flag("Verdict", JUDGING, "N"),
+        above=0,
+    )
+    known_failures: tuple[KnownFailure, ...] = setting(
+        (), "The failures that are expected, each with `case` and `reason`.", places=()
+    )
+    # Two policies that hold the same entries are equal, whichever file those came from.
+    file: str | None = field(
+        default=None,
+        compare=False,
+        metadata={
+            "setting": Setting(
+                "Expect the failures that this file lists under `known_failures`.",
+                Flag("Verdict", JUDGING, "FILE", "--known-failures"),
+                path="path",
+                places=(),
+            )
+        },
+    )

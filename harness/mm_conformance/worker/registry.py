@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from mm_conformance.errors import InputError
-from mm_conformance.inputs.jsonfile import suggest
+from mm_conformance.inputs.schemas import suggest
 from mm_conformance.protocol.commands import Adapter
 
 Role = Literal["engine", "reference"]

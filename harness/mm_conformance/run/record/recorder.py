@@ -29,7 +29,8 @@ from mm_conformance.run.dates import today_in_utc
 from mm_conformance.run.record.target import AnotherEngine, RunningTarget
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.session import MOST_FAILURES_IN_A_ROW, Session, timed
-from mm_conformance.settings.config import SELF_REFERENCE, Config, Target
+from mm_conformance.settings.config import SELF_REFERENCE, Config
+from mm_conformance.settings.target import Target
 from mm_conformance.worker.client import WorkerError
 
 

@@ -39,7 +39,7 @@ from mm_conformance.run.identity import changed_under_way, file_hash, hashes_of,
 from mm_conformance.run.own_weights import weights_path
 from mm_conformance.run.record.origin import with_origin
 from mm_conformance.run.session import Session
-from mm_conformance.settings.config import Target
+from mm_conformance.settings.target import Target
 from mm_conformance.worker.client import Worker, WorkerError
 from mm_conformance.worker.registry import find_adapter
 

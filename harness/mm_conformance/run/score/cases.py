@@ -32,7 +32,8 @@ from mm_conformance.run.score.plan import MOST_MEDIA_BYTES, Pairing, Passes
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.score.rounds import compute_in_rounds
 from mm_conformance.run.session import MOST_FAILURES_IN_A_ROW, Session
-from mm_conformance.settings.config import SELF_REFERENCE, Target
+from mm_conformance.settings.config import SELF_REFERENCE
+from mm_conformance.settings.target import Target
 from mm_conformance.worker.client import WorkerError
 
 _MOST_READINGS = 64

@@ -1,0 +1,61 @@
+"""Lays the values of the flags over a `Config`, a `Target` or a `Policy`."""
+
+import json
+import math
+import typing
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from mm_conformance.errors import InputError
+from mm_conformance.settings.config import Config
+from mm_conformance.settings.declaration import Setting, settings_of
+from mm_conformance.settings.policy import Policy
+from mm_conformance.settings.target import Target
+
+T = TypeVar("T", Config, Target, Policy)
+
+Flags = Mapping[str, Any]
+"""A command's parameters as click passes them. One that was not given is None or empty."""
+
+
+def with_flags(holder: T, flags: Flags) -> T:
+    """Return the settings with the value of every flag that was given for one of their fields."""
+    changes = {
+        each.name: _new_value(each, getattr(holder, each.name), flags[each.flag_key])
+        for each in settings_of(type(holder))
+        if each.flag and flags.get(each.flag_key) not in (None, ())
+    }
+    return replace(holder, **changes)
+
+
+def _new_value(setting: Setting, old: Any, given: Any) -> Any:
+    assert setting.flag is not None
+    if setting.kind is bool and setting.default is True:
+        return not given  # Its flag switches it off, as --no-media does.
+    if setting.kind is dict:
+        return {**old, **dict(_pair(setting, text) for text in given)}
+    if separator := setting.flag.separator:
+        given = tuple(word.strip() for text in given for word in text.split(separator))
+    if setting.flag.adds:
+        return tuple(dict.fromkeys((*old, *given)))
+    if isinstance(given, float) and not math.isfinite(given):
+        raise InputError(f"{setting.flag_name}: {given} is no number. Give one.")
+    return given
+
+
+def _pair(setting: Setting, text: str) -> tuple[str, Any]:
+    """Split `KEY=VALUE`. The value is read as JSON, unless the setting holds only strings."""
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise InputError(f"{setting.flag_name}: a value has no `=`. Write KEY=VALUE.")
+    return key, value if typing.get_args(setting.annotation)[1] is str else _as_json(value)
+
+
+def _as_json(text: str) -> Any:
+    # As a string, "False" would be true.
+    spelt = {"True": "true", "False": "false", "None": "null"}.get(text, text)
+    try:
+        return json.loads(spelt, parse_constant=str)
+    except (ValueError, RecursionError):
+        return text
