@@ -15,18 +15,27 @@ from mm_conformance.protocol.query import Media, Message, Query
 
 _CLOCK = "strftime_now"
 _MARK = "\0"
-_WORDS = "Hi there"
+_PROBE_WORDS = "Hi there"
 _PRINTED_LIST = re.compile(r"""\[\{["']type["']: ["']text["']""")
 
 
 class Chat:
+    """Writes the prompt text for a query's messages, with the model's chat template if it has one.
+
+    Some templates take a message's content as a list of parts, and others only as a string. This
+    class finds out which by rendering small test conversations.
+    """
+
     def __init__(self, owners: Sequence[Any], bare_placeholder: Callable[[str], str]) -> None:
-        """The first of `owners` that has a template is used. `bare_placeholder` gives what stands
-        for a modality in the text that the processor takes."""
+        """Use the template of the first of `owners`, such as a processor, that has a template.
+
+        `bare_placeholder` takes a modality, and returns the token that stands for such media in the
+        processor's input text, such as `<image>`.
+        """
         self._owner = next((each for each in owners if getattr(each, "chat_template", None)), None)
         self._bare_placeholder = bare_placeholder
-        self._takes_lists = functools.cache(self._try_a_list)
-        self._needs_a_string = functools.cache(self._try_a_role)
+        self._takes_lists = functools.cache(self._probe_takes_lists)
+        self._needs_a_string = functools.cache(self._probe_needs_a_string)
 
     @property
     def has_template(self) -> bool:
@@ -34,13 +43,15 @@ class Chat:
 
     @functools.cached_property
     def source(self) -> str:
-        """Of all of its templates."""
+        """The chat template's Jinja source, or that of all its templates if the model has
+        several."""
         template = getattr(self._owner, "chat_template", "")
         return "\n".join(template.values()) if isinstance(template, dict) else str(template)
 
     @functools.cached_property
     def dated_template(self) -> str:
-        """The chat template if it reads the clock, or else nothing."""
+        """The chat template's source if the template reads today's date, or else an empty
+        string."""
         template = getattr(self._owner, "chat_template", "")
         source = template.get("default", "") if isinstance(template, dict) else str(template)
         return source if _CLOCK in source else ""
@@ -49,7 +60,10 @@ class Chat:
         return bool(re.search(f"[\"']{role}[\"']", self.source))
 
     def text(self, query: Query) -> str:
-        """With the query's own placeholder, if it has one, in place of the model's."""
+        """Return the prompt text for the query.
+
+        If the query sets `placeholder`, that text replaces the model's usual media placeholders.
+        """
         text = self._text(query)
         if query.placeholder is not None:
             for usual in filter(None, {self._placeholder(item) for item in query.media}):
@@ -61,7 +75,7 @@ class Chat:
             return self._fill(query.template, query)
         if not self.has_template:
             return "\n".join("".join(self._pieces(m, query.media)) for m in query.messages)
-        import jinja2  # A model without a template does not need it.
+        import jinja2  # Imported late, since a model without a template does not need jinja2.
 
         try:
             return self._render(query := self._with_known_roles(query))
@@ -74,18 +88,23 @@ class Chat:
         return self._text(replace(query, messages=folded))
 
     def _with_known_roles(self, query: Query) -> Query:
-        """As in vLLM's server: without a `developer` role, those turns join one system turn."""
+        """Return the query without `developer` turns, unless the template knows that role.
+
+        The developer and system turns are then merged into one system turn, as vLLM's server does.
+        """
         has_developer = any(message.role == "developer" for message in query.messages)
         if not has_developer or self._has_role("developer"):
             return query
-        orders = [m for m in query.messages if m.role in ("system", "developer")]
-        parts = [part for message in orders for part in ("\n\n", *message.parts)][1:]
+        instructions = [m for m in query.messages if m.role in ("system", "developer")]
+        parts = [part for message in instructions for part in ("\n\n", *message.parts)][1:]
         if all(isinstance(part, str) for part in parts):
             parts = ["".join(map(str, parts))]
-        others = (message for message in query.messages if message not in orders)
+        others = (message for message in query.messages if message not in instructions)
         return replace(query, messages=(Message("system", tuple(parts)), *others))
 
     def _render(self, query: Query) -> str:
+        """Apply the chat template, giving each message's content in the form that the template
+        takes: a list of parts, or one string."""
         media = query.media
         as_lists = all(map(self._takes_lists, {"text", *(item.modality for item in media)}))
 
@@ -94,11 +113,13 @@ class Chat:
             if as_lists and not (is_text and message.role in as_strings):
                 parts = message.parts
                 return [
-                    _words(p) if isinstance(p, str) else _slot(media[p].modality) for p in parts
+                    _text_part(p) if isinstance(p, str) else _media_part(media[p].modality)
+                    for p in parts
                 ]
-            # As vLLM's server does, with a line for each piece of media.
+            # Each piece of media gets a line of its own, as in vLLM's server.
             has_media = any(isinstance(part, int) for part in message.parts)
-            return "\n"[:has_media].join(filter(None, self._pieces(message, media)))
+            separator = "\n" if has_media else ""
+            return separator.join(filter(None, self._pieces(message, media)))
 
         tools = {"tools": list(query.tools)} if query.tools else {}
         ending = {"add_generation_prompt": query.add_generation_prompt}
@@ -106,7 +127,7 @@ class Chat:
 
         def rendered(as_strings: set[str]) -> str:
             turns = [
-                {"role": m.role, "content": content(m, as_strings), **_details(m)}
+                {"role": m.role, "content": content(m, as_strings), **_template_fields(m)}
                 for m in query.messages
             ]
             return self._apply(turns, query.date, {**query.chat_template_kwargs, **tools, **ending})
@@ -134,40 +155,46 @@ class Chat:
         apply = self._owner.apply_chat_template
         return str(apply(turns, tokenize=False, **{"add_generation_prompt": True, **clock, **more}))
 
-    def _try_a_role(self, role: str) -> bool:
-        """Whether a template that takes lists from the user takes only a string in this role."""
+    def _probe_needs_a_string(self, role: str) -> bool:
+        """Return whether the template needs this role's content as a string, even though it takes a
+        list of parts from the user."""
         if role in ("user", "tool"):
-            # Templates that know tools print a result as it is.
+            # A template that knows the tool role prints a tool's result as it is, even a list.
             return role == "tool" and self._has_role("tool")
 
         def prints(content: Any) -> bool:
-            user, own = {"role": "user", "content": [_words("Go")]}, {"role": role}
-            turns = [user] * (role == "assistant") + [own | {"content": content}, user]
+            user, own = {"role": "user", "content": [_text_part("Go")]}, {"role": role}
+            opening = [user] if role == "assistant" else []
+            turns = [*opening, own | {"content": content}, user]
             try:
-                return _has_the_words(self._apply(turns))
+                return _shows_probe_words(self._apply(turns))
             except Exception:
                 return False
 
-        return not prints([_words(_WORDS)]) and prints(_WORDS)
+        return not prints([_text_part(_PROBE_WORDS)]) and prints(_PROBE_WORDS)
 
-    def _try_a_list(self, modality: str) -> bool:
-        """One that takes only strings raises, prints the list, or leaves out a part of it."""
+    def _probe_takes_lists(self, modality: str) -> bool:
+        """Return whether the template takes content as a list that has a part of this modality.
+
+        A template that takes only strings raises an error, prints the list, or leaves out a part.
+        """
 
         def rendered(*parts: dict[str, str]) -> str:
-            return self._apply([{"role": "user", "content": [*parts, _words(_WORDS)]}])
+            return self._apply([{"role": "user", "content": [*parts, _text_part(_PROBE_WORDS)]}])
 
         try:
             plain = rendered()
-            is_shown = modality == "text" or rendered(_slot(modality)) != plain
+            is_shown = modality == "text" or rendered(_media_part(modality)) != plain
         except Exception:
             return False
-        return is_shown and _has_the_words(plain)
+        return is_shown and _shows_probe_words(plain)
 
     def _pieces(self, message: Message, media: Sequence[Media]) -> list[str]:
         bare = self._bare_placeholder
         return [p if isinstance(p, str) else bare(media[p].modality) for p in message.parts]
 
     def _fill(self, template: str, query: Query) -> str:
+        """Return a case's own prompt template with `{prompt}` and `{media}` filled in."""
         values = {
             "{prompt}": "".join(p for m in query.messages for p in m.parts if isinstance(p, str)),
             "{media}": "".join(self._placeholder(item) for item in query.media)
@@ -177,7 +204,8 @@ class Chat:
         return re.sub(r"\{prompt\}|\{media\}", lambda match: values[match[0]], template)
 
     def _placeholder(self, item: Media) -> str:
-        """What the chat template writes for media, with any markers around it."""
+        """Return the text that the chat template writes for this piece of media, with any start and
+        end markers. If that text cannot be found, return the processor's bare placeholder."""
         if self.has_template and self._takes_lists(item.modality):
             text = self._render(Query((Message("user", (_MARK, 0, _MARK)),), (item,)))
             if text.count(_MARK) == 2 and (between := text.split(_MARK)[1].strip()):
@@ -185,8 +213,12 @@ class Chat:
         return self._bare_placeholder(item.modality)
 
 
-def _details(message: Message) -> dict[str, Any]:
-    """Templates take a call's arguments as an object, and reasoning under either name."""
+def _template_fields(message: Message) -> dict[str, Any]:
+    """Return a message's extra fields, such as `tool_calls`, in the form that templates expect.
+
+    A tool call's arguments are parsed from JSON. `reasoning_content` is also given as `reasoning`,
+    since templates use either name.
+    """
     details = copy.deepcopy(message.details)
     for function in (call["function"] for call in details.get("tool_calls", ())):
         function["arguments"] = json.loads(function["arguments"])
@@ -196,29 +228,37 @@ def _details(message: Message) -> dict[str, Any]:
 
 
 def _without_system_turn(messages: Sequence[Message]) -> tuple[Message, ...] | None:
-    """With its words at the start of the next turn, as the makers of such models advise."""
+    """Return the messages with the system turn's text moved to the start of the first user turn.
+
+    The makers of models that have no system role advise this. Return None if the messages do not
+    begin with a system turn and a user turn.
+    """
     if len(messages) < 2 or (messages[0].role, messages[1].role) != ("system", "user"):
         return None
     return Message("user", (*messages[0].parts, "\n\n", *messages[1].parts)), *messages[2:]
 
 
 def _with_clock(template: str, date: str) -> str:
-    """The template with a clock of its own, since transformers passes no function into one."""
+    """Return the chat template with a macro in front that makes `strftime_now` give `date`.
+
+    A macro is needed because transformers cannot pass a function into a template.
+    """
     moment = datetime.fromisoformat(date)
     directives = sorted(set(re.findall(r"%-?[A-Za-z]", template)))
     filled = "".join(f"|replace({d!r}, {moment.strftime(d)!r})" for d in directives)
     return f"{{% macro {_CLOCK}(format) %}}{{{{ format{filled} }}}}{{% endmacro %}}\n{template}"
 
 
-def _has_the_words(prompt: str) -> bool:
-    """Whether a trial's words were printed as text, and not as the list that held them."""
-    return _WORDS in prompt and not re.search("type['\"]:", prompt)
+def _shows_probe_words(prompt: str) -> bool:
+    """Return whether a rendered test prompt shows the probe words as plain text, and not as the
+    printed Python list that held them."""
+    return _PROBE_WORDS in prompt and not re.search("type['\"]:", prompt)
 
 
-def _words(text: str) -> dict[str, str]:
+def _text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
-def _slot(modality: str) -> dict[str, str]:
-    # Qwen2-Audio's template looks for the key, and the others for the type.
+def _media_part(modality: str) -> dict[str, str]:
+    # Qwen2-Audio's template looks for a key named after the modality. Other templates read `type`.
     return {"type": modality, modality: ""}

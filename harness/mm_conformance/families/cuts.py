@@ -1,7 +1,7 @@
-"""Finds media whose end a model's processor would cut off.
+"""Detects audio or video whose end a model's processor would cut off.
 
-Processors name their limits in many ways, and some split long media instead. So this changes the
-end of each sound and clip, and sees whether the model's inputs change.
+Processors name their limits in many ways, and some split long media instead. So this module changes
+the end of each sound and video, and checks whether the model's inputs change.
 """
 
 import bisect
@@ -14,12 +14,16 @@ from mm_conformance.families.prompting import Prompter
 from mm_conformance.protocol.query import Media, Query
 from mm_conformance.protocol.reference import TooLongError
 
-# Framing drops a few milliseconds of any sound, and some models pool frames on top of that.
+# Audio is tested in steps of a tenth of a second. A finer test would raise false alarms, since
+# framing drops a few milliseconds of any sound, and some models also pool frames.
 _STEPS_A_SECOND = 10
 
 
 def refuse_cut_media(prompter: Prompter, query: Query) -> None:
-    """Sound must be at the model's rate."""
+    """Raise `TooLongError` if the processor would drop the end of a sound or video in the query.
+
+    The query's audio must already be at the model's sampling rate.
+    """
     whole = prompter.encode([query])
     for index, item in enumerate(query.media):
         if item.modality == "image":
@@ -45,6 +49,7 @@ def refuse_cut_media(prompter: Prompter, query: Query) -> None:
 
 
 def _changed_from(item: Media, start: int) -> Media:
+    """Return a copy of a sound or video whose content differs from sample or frame `start` on."""
     data = item.data.copy()
     if item.modality == "audio":
         data[:, start:] = np.random.default_rng(0).uniform(-1, 1, data[:, start:].shape)

@@ -1,4 +1,4 @@
-"""Finds the torch device that was asked for, and never another."""
+"""Finds the torch device that the user asked for, and reports where a model's weights are."""
 
 import contextlib
 import importlib
@@ -9,12 +9,16 @@ import torch
 from mm_conformance.protocol.device_names import DEVICE_NAMES
 from mm_conformance.protocol.engine import SetupError
 
-# Importing these is what tells torch about the device.
+# torch knows these kinds of device only once their module has been imported.
 _PLUGINS = {"npu": "torch_npu", "hpu": "habana_frameworks.torch"}
 _ALIASES = {**DEVICE_NAMES, "rocm": "cuda"}
 
 
 def find_device(name: str | None) -> Any:
+    """Return the torch device with this name, or the CPU for None.
+
+    Raise `SetupError` if the device cannot hold a tensor. There is no fallback to another device.
+    """
     kind, colon, index = (name or "cpu").partition(":")
     kind = _ALIASES.get(kind, kind)
     if kind in _PLUGINS:
@@ -34,7 +38,10 @@ def find_device(name: str | None) -> Any:
 
 
 def devices_of(model: Any) -> str:
-    """Where the weights are. A model that spilt over shows as `cpu+cuda:0`."""
+    """Return the name of the device that holds the model's weights.
+
+    A model that is spread over several devices gives a name such as `cpu+cuda:0`.
+    """
     names = sorted({str(parameter.device) for parameter in model.parameters()})
     text = "+".join(names)
     return text.replace("cuda", "rocm") if getattr(torch.version, "hip", None) else text
@@ -45,6 +52,7 @@ def dtype_of(model: Any) -> str:
 
 
 def allow_tf32(allowed: bool) -> None:
+    """Allow or forbid TF32, NVIDIA's reduced precision, in convolutions and matrix products."""
     # torch's default lets convolutions use TF32, which a float32 target has not declared.
     torch.backends.cudnn.allow_tf32 = allowed
     torch.backends.cuda.matmul.allow_tf32 = allowed

@@ -1,4 +1,4 @@
-"""What a model's tower gives its language model for one piece of media."""
+"""Captures the embeddings that a model's tower, its media encoder, gives the language model."""
 
 import contextlib
 from typing import Any
@@ -11,10 +11,15 @@ from mm_conformance.protocol.codec import Array
 
 
 class _Embedded(Exception):
-    """Ends the pass before the language model."""
+    """Raised by a hook to stop the forward pass once the language model's input is captured."""
 
 
 def embeddings_of(model: Any, prompter: Prompter, inputs: dict[str, Any]) -> dict[str, Array]:
+    """Run the model as far as its language model, and return one request's media embeddings.
+
+    `embeds` has a row for each placeholder token in the prompt. `grid_thw`, the media's size in
+    patches, is included if the processor gives it.
+    """
     seen = []
 
     def intercept(_: Any, __: Any, kwargs: dict[str, Any]) -> None:

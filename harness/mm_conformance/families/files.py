@@ -1,15 +1,19 @@
-"""Loads a model's config and processor, and says what is missing if they do not load."""
+"""Loads a model's config and processor, with an error that names the remedy if loading fails."""
 
 from typing import Any
 
 import transformers
 
-from mm_conformance.families.profiles import Profile
+from mm_conformance.families.profiles import FamilyProfile
 from mm_conformance.protocol.engine import Setup, SetupError
 
 
 def load_config(setup: Setup) -> Any:
-    """Of a model that also speaks, only the part that writes."""
+    """Load the model's config.
+
+    For a model that can also produce speech, return only the config of its "thinker", which is the
+    part that produces text.
+    """
     config = load_part(transformers.AutoConfig, setup)
     if (thinker := getattr(config, "thinker_config", None)) is None:
         return config
@@ -18,20 +22,26 @@ def load_config(setup: Setup) -> Any:
     return thinker
 
 
-def load_processor(setup: Setup, config: Any, profile: Profile) -> Any:
+def load_processor(setup: Setup, config: Any, profile: FamilyProfile) -> Any:
+    """Load the model's processor, or the replacement that the family's profile names."""
     if profile.override:
-        return profile.overrides().processor(setup, config)
-    # Mistral's own tokenizer, which is taken where it is installed, reads placeholders as words.
+        return profile.override_module().processor(setup, config)
+    # transformers prefers Mistral's own tokenizer if it is installed, but that tokenizer reads
+    # media placeholders as ordinary words.
     settings = {"mistral_format": False} if "stral" in config.model_type else {}
     if settings and transformers.utils.has_file(
         setup.model, "tekken.json", revision=setup.revision
     ):
-        # Its conversions split some words otherwise than it does.
+        # Without this fix, the converted tokenizer splits some words differently from Mistral's.
         settings["fix_mistral_regex"] = True
     return load_part(transformers.AutoProcessor, setup, **settings)
 
 
 def load_part(kind: Any, setup: Setup, **more: Any) -> Any:
+    """Call `kind.from_pretrained` for the setup's model, and turn a failure into a `SetupError`.
+
+    `kind` is a transformers class such as `AutoConfig`.
+    """
     try:
         return kind.from_pretrained(setup.model, **setup.hub_options, **more)
     except (OSError, ValueError, ImportError) as error:

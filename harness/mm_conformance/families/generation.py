@@ -1,4 +1,7 @@
-"""A real `generate` call, with its raw logits and nothing from the model's generation config."""
+"""Decodes greedily with transformers' `generate`, and records the raw logits of every step.
+
+The model's own generation config is ignored, so that no sampling or penalty applies.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -18,33 +21,42 @@ from mm_conformance.protocol.query import Query
 
 
 def generate(model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int) -> list[Answer]:
-    return in_batches(prompter, queries, lambda batch: _with_routing(model, prompter, batch, top_k))
+    """Answer the queries greedily with a transformers model, in as few batches as possible."""
+    return in_batches(
+        prompter, queries, lambda batch: _decode_with_routing(model, prompter, batch, top_k)
+    )
 
 
 def in_batches(
     prompter: Prompter, queries: Sequence[Query], answer: Callable[[Sequence[Query]], list[Answer]]
 ) -> list[Answer]:
-    """In as few as the model's processor allows."""
+    """Group the queries into batches that can run together, and call `answer` on each batch.
+
+    Return the answers in the order of `queries`.
+    """
     answers: dict[int, Answer] = {}
-    shapes = [_batch_shape(query, prompter) for query in queries]
+    keys = [_batch_key(query, prompter) for query in queries]
     if len(queries) > 1 and _could_switch_rope(prompter, queries):
-        shapes = list(range(len(queries)))
-    for shape in dict.fromkeys(shapes):
-        rows = [row for row, other in enumerate(shapes) if other == shape]
+        keys = list(range(len(queries)))
+    for key in dict.fromkeys(keys):
+        rows = [row for row, other in enumerate(keys) if other == key]
         answers.update(zip(rows, answer([queries[row] for row in rows]), strict=True))
     return [answers[row] for row in range(len(queries))]
 
 
 def _could_switch_rope(prompter: Prompter, queries: Sequence[Query]) -> bool:
-    """transformers scales RoPE for a batch's longest row, which would change the other rows."""
+    """Return whether a batch of these queries could reach the length at which RoPE is rescaled.
+
+    transformers scales RoPE for a batch's longest row, which would change the other rows' answers.
+    """
     if not prompter.rope_scaling:
         return False
     longest = max(prompter.encode([query])["input_ids"].shape[1] for query in queries)
     return bool(longest + max(query.max_tokens for query in queries) > prompter.rope_scaling.switch)
 
 
-def _batch_shape(query: Query, prompter: Prompter) -> object:
-    """Processors cannot batch requests that differ in this."""
+def _batch_key(query: Query, prompter: Prompter) -> object:
+    """Return a key that is equal for queries that the processor can put into one batch."""
     kinds = {(item.modality, item.embeddings is None) for item in query.media}
     frames = tuple(len(clip.data) for clip in query.media_of("video"))
     sounds = query.media_of("audio") if prompter.profile.unmasked_sound else ()
@@ -61,7 +73,10 @@ def decode(
     top_k: int,
     after_step: Callable[[], None] = lambda: None,
 ) -> list[Answer]:
-    """One batch, on anything that has transformers' `generate`."""
+    """Decode one batch greedily, on any model that has transformers' `generate` method.
+
+    `inputs` are the encoded queries. `after_step` is called after each forward pass.
+    """
     ids, mask = _prompts(prompter, inputs)
     transcripts = [
         Transcript(query, row[kept].tolist(), prompter.end_ids, top_k)
@@ -101,15 +116,17 @@ def decode(
 
 
 def _prompts(prompter: Prompter, inputs: dict[str, Any]) -> tuple[Any, Any]:
-    """Their ids, and which of those are no padding."""
+    """Return a batch's prompt ids, and a mask that is False where an id is padding."""
     ids = inputs["decoder_input_ids" if prompter.is_encoder_decoder else "input_ids"]
     is_padded = "attention_mask" in inputs and not prompter.is_encoder_decoder
     return ids, (inputs["attention_mask"] if is_padded else torch.ones_like(ids)).bool()
 
 
-def _with_routing(
+def _decode_with_routing(
     model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int
 ) -> list[Answer]:
+    """Decode one batch. For a mixture of experts, add to each answer the experts that its tokens
+    were routed to."""
     embedding, log = model.get_input_embeddings().weight, RoutingLog(model)
     inputs = moved(prompter.encode(queries), embedding.device, embedding.dtype)
     with log.watching(), _embeddings_in_place(model, prompter, queries, inputs):
@@ -130,7 +147,11 @@ def _with_routing(
 def _embeddings_in_place(
     model: Any, prompter: Prompter, queries: Sequence[Query], inputs: dict[str, Any]
 ) -> Iterator[None]:
-    """Takes the pixels out of `inputs`, and writes embeddings over the placeholders."""
+    """Make the model use the queries' precomputed media embeddings, if the queries have any.
+
+    The pixels are deleted from `inputs`. Inside the context, a hook writes the given embeddings
+    over those of the placeholder tokens.
+    """
     media = [item for query in queries for item in query.media]
     given = [item.embeddings["embeds"] for item in media if item.embeddings]
     if not given:

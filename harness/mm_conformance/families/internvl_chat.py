@@ -1,4 +1,7 @@
-"""InternVL's own code, which comes with no processor, and with a `forward` that is for training."""
+"""Supports InternVL checkpoints that use their own remote code.
+
+That code comes with no processor, and its `forward` is written for training.
+"""
 
 import types
 from typing import Any
@@ -13,12 +16,16 @@ _START, _CONTEXT, _END = "<img>", "<IMG_CONTEXT>", "</img>"
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 
 
-def processor(setup: Setup, config: Any) -> "Processor":
-    return Processor(load_part(transformers.AutoTokenizer, setup), config)
+def processor(setup: Setup, config: Any) -> "InternVlProcessor":
+    return InternVlProcessor(load_part(transformers.AutoTokenizer, setup), config)
 
 
-class Processor:
-    """Tiles as the model's card does, which transformers has for InternVL's `-hf` checkpoints."""
+class InternVlProcessor:
+    """A processor for InternVL's remote-code checkpoints, which ship with only a tokenizer.
+
+    Images are cut into tiles as the model card describes, by the image processor that transformers
+    has for InternVL's `-hf` checkpoints.
+    """
 
     image_token = "<image>"
 
@@ -27,7 +34,7 @@ class Processor:
         edge = config.force_image_size or config.vision_config.image_size
         patches = edge // config.vision_config.patch_size
         self._tokens_a_tile = int((patches * config.downsample_ratio) ** 2)
-        # The card scales with Pillow. In transformers 4, the plain class is that one.
+        # The model card scales with Pillow. In transformers 4, the class without a suffix does so.
         kind = getattr(transformers, "GotOcr2ImageProcessorPil", transformers.GotOcr2ImageProcessor)
         self.image_processor = kind(
             size={"height": edge, "width": edge},
@@ -61,7 +68,9 @@ class Processor:
         return {**inputs, "pixel_values": tiled["pixel_values"]} if flat else inputs
 
 
-def adapt(model: Any, processor: Processor) -> None:
+def adapt(model: Any, processor: InternVlProcessor) -> None:
+    """Change a loaded InternVL model in place, so that it can be called like a transformers
+    model."""
     model.img_context_token_id = processor.image_token_id
     # Some releases of the code build the projector in bfloat16, whatever is asked for.
     model.mlp1.to(model.vision_model.dtype)
@@ -72,6 +81,8 @@ def adapt(model: Any, processor: Processor) -> None:
 
 
 def _forward(model: Any, input_ids: Any, pixel_values: Any = None, **more: Any) -> Any:
+    """Run InternVL for inference: put the image features at the placeholders, and call the language
+    model."""
     embeddings = model.get_input_embeddings()(input_ids)
     if pixel_values is not None:
         features = model.extract_feature(pixel_values).flatten(0, 1)

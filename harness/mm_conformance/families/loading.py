@@ -28,13 +28,17 @@ def transformers_version() -> tuple[int, ...]:
 
 
 def load_model(setup: Setup, prompter: Prompter, **options: Any) -> Any:
+    """Load the setup's model for inference, and raise if the checkpoint lacks any weight.
+
+    `options` are passed to `from_pretrained`.
+    """
     model, report = load_reporting(setup, prompter, **options)
     refuse_missing_weights(setup, report)
     return model
 
 
 def load_reporting(setup: Setup, prompter: Prompter, **options: Any) -> tuple[Any, dict[str, Any]]:
-    """With transformers' report of the weights that were missing or left over."""
+    """Load the model, and return it with transformers' report of missing and unused weights."""
     dtype_keyword = "dtype" if transformers_version() >= (4, 56) else "torch_dtype"
     arguments = {**setup.hub_options, dtype_keyword: getattr(torch, setup.dtype), **options}
     with naming_wrong_options(setup):
@@ -45,13 +49,15 @@ def load_reporting(setup: Setup, prompter: Prompter, **options: Any) -> tuple[An
 
 
 def adapted(model: Any, prompter: Prompter) -> Any:
-    if adapt := getattr(prompter.profile.overrides(), "adapt", None):
+    """Return the model after the family's override module, if there is one, has changed it."""
+    if adapt := getattr(prompter.profile.override_module(), "adapt", None):
         adapt(model, prompter.processor)
     return model
 
 
 @contextlib.contextmanager
 def naming_wrong_options(setup: Setup) -> Iterator[None]:
+    """Turn a `ValueError` or `TypeError` that mentions an `--engine-option` into a `SetupError`."""
     try:
         yield
     except ValueError as error:
@@ -77,6 +83,7 @@ def refuse_missing_weights(setup: Setup, report: dict[str, Any]) -> None:
 
 
 def auto_class(config: Any) -> Any:
+    """Return the transformers `AutoModel...` class that loads this config as a text generator."""
     _refuse_unless_it_generates(config)
     remote = getattr(config, "auto_map", None) or {}
     for name in _AUTO_CLASSES:
@@ -91,7 +98,10 @@ def auto_class(config: Any) -> Any:
 
 
 def _refuse_unless_it_generates(config: Any) -> None:
-    """An embedder or a reranker may be of a family that has a generating class too."""
+    """Raise `SetupError` if none of the checkpoint's architectures generates text.
+
+    The `model_type` does not tell: an embedder or a reranker may share it with a generating model.
+    """
 
     def generates(name: str) -> bool:
         if re.search(r"For(\w*Classification|MaskedLM|Reward\w*|QuestionAnswering)$", name):
@@ -108,11 +118,13 @@ def _refuse_unless_it_generates(config: Any) -> None:
 
 
 def cache_keyword(model: Any) -> str:
+    """Return the name of the argument through which the model's `forward` takes its KV cache."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def forget_positions(model: Any) -> None:
-    """Drop what a model keeps of the last request: Qwen's position offsets, and RoPE's scale."""
+    """Reset the state that a model keeps from the previous request: Qwen's position offsets, and
+    RoPE frequencies that were scaled for that request's length."""
     for rotary in rotary_modules(model):
         forget_length(rotary)
     for module in (model, getattr(model, "model", None)):
@@ -121,6 +133,7 @@ def forget_positions(model: Any) -> None:
 
 
 def moved(inputs: dict[str, Any], device: Any, dtype: Any) -> dict[str, Any]:
+    """Return the inputs with every tensor on `device`, and the floating-point ones in `dtype`."""
     return {
         name: value.to(device, dtype if value.is_floating_point() else None)
         if torch.is_tensor(value)

@@ -1,4 +1,4 @@
-"""The processor options that mean more than a value for the processor."""
+"""Handles those of a case's `processor_options` that need more than passing to the processor."""
 
 from typing import Any
 
@@ -9,8 +9,10 @@ from mm_conformance.protocol.reference import UnfitError
 SOUND_IN_VIDEO = "use_audio_in_video"
 
 
-def speech(query: Query, tokenizer: Any) -> dict[str, str]:
-    """Whisper's `language`, as its code, and its `task`."""
+def language_and_task(query: Query, tokenizer: Any) -> dict[str, str]:
+    """Return the `language` code and the `task` for a Whisper prompt, by default English and
+    `transcribe`. Raise `UnfitError` if the query asks for a value that the model has no token for.
+    """
     from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
     language = str(query.processor_options.get("language", "en")).lower()
@@ -28,7 +30,10 @@ def speech(query: Query, tokenizer: Any) -> dict[str, str]:
 
 
 def has_sound_in_video(query: Query) -> bool:
-    """Whether each of its sounds is the sound of a video, to be heard along with its frames."""
+    """Return whether the query's sounds are its videos' sound tracks (`use_audio_in_video`).
+
+    Raise `UnfitError` if that option is set, but the videos and sounds differ in number.
+    """
     clips, sounds = query.media_of("video"), query.media_of("audio")
     if not query.processor_options.get(SOUND_IN_VIDEO) or not clips:
         return False
@@ -41,7 +46,10 @@ def has_sound_in_video(query: Query) -> bool:
 
 
 def refuse_long_edges(options: dict[str, Any], image_processor: Any) -> None:
-    """Qwen's processors take the edges of `size` for areas. To others they are lengths."""
+    """Raise `UnfitError` if the `size` option asks for an image edge that is over the limit.
+
+    Qwen's processors are exempt, since they read `shortest_edge` and `longest_edge` as areas.
+    """
     size = options.get("size")
     if isinstance(size, dict) and image_processor and not hasattr(image_processor, "merge_size"):
         for name in ("shortest_edge", "longest_edge"):

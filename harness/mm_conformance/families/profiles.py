@@ -1,4 +1,4 @@
-"""What a model family needs beyond its own files, by `model_type`."""
+"""Reads `profiles.json`, which holds what a model family needs beyond its checkpoint's files."""
 
 import importlib
 import json
@@ -8,31 +8,43 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Profile:
-    tile_edge: int | None = None
-    """The processor scales every image up to many tiles of this size, unless it is limited."""
-    separate_tiles: bool = False
-    """The encoder sees one tile at a time."""
-    plain_positions: bool = False
-    """Positions count tokens, and attention is causal, so a prompt can be cut anywhere."""
-    decoder_prompt: str | None = None
-    """Takes the place of a chat template. `{language}` and `{task}` are filled in."""
-    override: str | None = None
-    """A module of this package. Its `processor(setup, config)` takes the place of the model's own,
-    and its `adapt(model, processor)`, if it has that, changes the loaded model."""
-    prompt_as_ids: bool = False
-    """Its tokenizer reads no special token from text, so engines get the prompt's ids."""
-    plain_generate: bool = False
-    """Its own `generate` hides the logits, and that of any model will do."""
-    flat_images: bool = False
-    """Its processor refuses a list of images for each request."""
-    unmasked_sound: bool = False
-    """Its encoder hears the padding of a batch, so only sounds of one length go together."""
+class FamilyProfile:
+    """The special handling that one model family needs. Most families need only the defaults."""
 
-    def overrides(self) -> Any:
+    tile_edge: int | None = None
+    """The edge of an image tile in pixels, for a processor that would scale every image up to many
+    tiles. The harness then limits the image to `Query.tiles` tiles a side. None sets no limit."""
+    separate_tiles: bool = False
+    """Whether the vision encoder handles each tile of an image independently of the other tiles."""
+    plain_positions: bool = False
+    """Whether positions simply count tokens and attention is causal. If so, a prompt can be split
+    at any token and computed in parts."""
+    decoder_prompt: str | None = None
+    """The text with which a transcription model's decoder starts, in place of a chat template.
+    `{language}` and `{task}` are filled in. With None, the decoder gets only its start token."""
+    override: str | None = None
+    """The name of a module in this package that has special code for the family, or None.
+
+    The module's `processor(setup, config)` returns a replacement for the model's processor. Its
+    optional `adapt(model, processor)` changes the loaded model.
+    """
+    prompt_as_ids: bool = False
+    """Whether vLLM must be sent the prompt as token ids, because the family's tokenizer does not
+    recognise special tokens in text."""
+    plain_generate: bool = False
+    """Whether to decode with transformers' generic `generate`, because the model's own version of
+    that method hides the logits."""
+    flat_images: bool = False
+    """Whether the processor needs a batch's images as one flat list, and not a list per request."""
+    unmasked_sound: bool = False
+    """Whether padding changes the audio encoder's output. If so, only sounds of equal length may
+    share a batch."""
+
+    def override_module(self) -> Any:
+        """Import and return the module that `override` names, or None if the family has none."""
         return self.override and importlib.import_module(f"{__package__}.{self.override}")
 
 
-def profile_of(model_type: str) -> Profile:
+def profile_of(model_type: str) -> FamilyProfile:
     profiles = json.loads(Path(__file__).with_suffix(".json").read_text("utf-8"))
-    return Profile(**profiles.get(model_type, {}))
+    return FamilyProfile(**profiles.get(model_type, {}))

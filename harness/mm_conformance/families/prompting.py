@@ -1,4 +1,4 @@
-"""Turns a query into a model's inputs, with its own chat template and processor."""
+"""Turns a query into a model's inputs, with the model's own chat template and processor."""
 
 import contextlib
 import copy
@@ -29,7 +29,29 @@ _TEXT_CONFIGS = ("text_config", "llm_config")
 
 
 class Prompter:
+    """Turns queries into a model's prompts and input tensors, exactly as the reference does.
+
+    An engine plugin builds a `Prompter(setup)` once, and then mostly needs these members:
+
+    - `encode(queries)` returns the model's inputs, such as `input_ids` and `pixel_values`.
+    - `text(query)` returns the prompt as a string, for an engine that does its own preprocessing.
+      `adds_special_tokens(text)` says how to tokenise that string, and `options(query)` gives the
+      keyword arguments for the engine's processor.
+    - `end_ids` are the tokens that end an answer, as `greedy_decode` takes them.
+    - `resizer` and `audio_rate` belong in the `EngineInfo` of an engine that uses `encode`.
+    - `config`, `processor` and `tokenizer` are the model's transformers objects. `text_config` is
+      the language model's part of `config`, and `is_encoder_decoder` is the config's flag.
+
+    Prefer your engine's own preprocessing where it has any, since only then is that code tested.
+    The interpreter needs transformers for this class.
+    """
+
     def __init__(self, setup: Setup) -> None:
+        """Load the config, processor and tokenizer of `setup.model`, but no weights.
+
+        If `setup.layers` is set, the config is cut to that many layers. Raise `SetupError` if the
+        model's files cannot be loaded.
+        """
         self._setup = setup
         self.config = load_config(setup)
         self.profile = profile_of(self.config.model_type)
@@ -48,7 +70,11 @@ class Prompter:
 
     @functools.cached_property
     def modalities(self) -> tuple[str, ...]:
-        # Gemma 4's processor takes sound even where the model has no tower for it.
+        """The kinds of input that the model takes, among `text`, `image`, `video` and `audio`.
+
+        `text` is listed only if the model can answer a request that has no media.
+        """
+        # Gemma 4's processor takes audio even if the model has no audio encoder.
         towers = (name for name in _PROCESSOR_PARTS if getattr(self.config, f"{name}_config", True))
         media = [name for name in towers if self._part_for(name)]
         if self.transcribes or (media and not self._chat.has_template and not self._takes_text):
@@ -57,16 +83,20 @@ class Prompter:
 
     @property
     def transcribes(self) -> bool:
-        """Its encoder takes one sound and no text, as Whisper's does."""
+        """Whether the model is an encoder-decoder that takes one sound and no text, like
+        Whisper."""
         return self.is_encoder_decoder and self._part_for("audio") is not None
 
     @property
     def audio_rate(self) -> int | None:
+        """The sampling rate in Hz that the model's audio must have, or None if it takes no
+        audio."""
         extractor = self._part_for("audio")
         return getattr(getattr(extractor, "feature_extractor", extractor), "sampling_rate", None)
 
     @property
     def resizer(self) -> str:
+        """The library with which `encode` scales images: `torchvision`, or else `other`."""
         names = {kind.__name__ for kind in type(self._part_for("image")).__mro__}
         return (
             "torchvision" if names & {"TorchvisionBackend", "BaseImageProcessorFast"} else "other"
@@ -74,6 +104,10 @@ class Prompter:
 
     @functools.cached_property
     def end_ids(self) -> tuple[int, ...]:
+        """The ids of the tokens that end an answer.
+
+        They come from the generation config, or else the model's config, or else the tokenizer.
+        """
         ends = None
         with contextlib.suppress(OSError):
             ends = transformers.GenerationConfig.from_pretrained(
@@ -87,10 +121,11 @@ class Prompter:
 
     @functools.cached_property
     def placeholder_ids(self) -> dict[str, int]:
+        """The id of the token that holds the place of media in a prompt, by modality."""
         found = {}
         for modality in _PROCESSOR_PARTS:
             names = f"{modality}_token_index", f"{modality}_token_id"
-            owners = [self.config, self.processor][: 1 + bool(self._part_for(modality))]
+            owners = [self.config, self.processor] if self._part_for(modality) else [self.config]
             tokens = (getattr(owner, name, None) for owner in owners for name in names)
             if (token := next((t for t in tokens if isinstance(t, int)), None)) is not None:
                 found[modality] = token
@@ -98,10 +133,14 @@ class Prompter:
 
     @property
     def rope_scaling(self) -> RopeScaling | None:
+        """How the model's RoPE frequencies depend on the sequence's length, or None if they do
+        not."""
         return rope_scaling_of(self.text_config)
 
     @property
     def context_length(self) -> int | None:
+        """The most tokens that a prompt and its answer may have, or None if the config does not
+        say."""
         if self.rope_scaling:
             return self.rope_scaling.longest
         names = ("max_target_positions", "max_position_embeddings")
@@ -109,55 +148,81 @@ class Prompter:
 
     @property
     def active_experts(self) -> int | None:
-        """How many experts a token takes, if the config names that."""
+        """The number of experts that each token is routed to, in a mixture of experts.
+
+        None if the config gives no such number, or if the number differs between layers.
+        """
         found = (getattr(self.text_config, name, None) for name in _ACTIVE_EXPERTS)
         count = next(filter(None, found), None)
-        # Hunyuan gives one for each layer.
+        # Hunyuan's config has a list, with a count for each layer.
         first, *others = set(count) if isinstance(count, list) else [count]
         return first if isinstance(first, int) and not others else None
 
     @property
     def dated_template(self) -> str:
-        """The chat template if it reads the clock, or else nothing."""
+        """The chat template's source if the template reads today's date, or else an empty
+        string."""
         return self._chat.dated_template
 
     @property
     def chat_template(self) -> str:
+        """The chat template's Jinja source, or that of all its templates if the model has
+        several."""
         return self._chat.source
 
     def text(self, query: Query) -> str:
-        """The prompt, with one placeholder for each piece of media."""
+        """Return the query's prompt as a string, with one placeholder for each piece of media.
+
+        Raise `Refusal` if the model does not take the query's modalities or messages.
+        """
         for modality in [str(item.modality) for item in query.media] or ["text"]:
             if modality not in self.modalities:
                 raise Refusal(f"the model takes no {modality}")
         if self.transcribes and query.template is None:
             start = self.profile.decoder_prompt or self.tokenizer.decode(self._decoder_start)
             return (
-                start.format(**processor_options.speech(query, self.tokenizer)) + query.answer_start
+                start.format(**processor_options.language_and_task(query, self.tokenizer))
+                + query.answer_start
             )
         if self.is_encoder_decoder and not self.transcribes:
             return self._chat.text(query)
         if processor_options.has_sound_in_video(query):
-            query = replace(query, messages=tuple(_unheard(m, query) for m in query.messages))
+            query = replace(
+                query, messages=tuple(_without_audio_parts(m, query) for m in query.messages)
+            )
         return self._chat.text(query) + query.answer_start
 
     def adds_special_tokens(self, text: str) -> bool:
-        """A template that writes the start token must not get a second one."""
+        """Return whether this prompt text should be tokenised with `add_special_tokens=True`.
+
+        A prompt that already begins with the start token must not get a second one, and a
+        transcription model's prompt is complete as it is.
+        """
         start = self.tokenizer.bos_token
         return not self.transcribes and not (start and text.startswith(start))
 
     def texts(self, queries: Sequence[Query]) -> tuple[list[str], bool]:
-        """A batch's prompts, and whether the tokenizer adds its special tokens to them all."""
+        """Return a batch's prompt texts, and the `add_special_tokens` value that suits them all.
+
+        If only some prompts need the special tokens, the tokens are written into those prompts'
+        text, and the value is False.
+        """
         texts = [self.text(query) for query in queries]
         if all(map(self.adds_special_tokens, texts)):
             return texts, True
         start = self.tokenizer.decode(self.tokenizer.encode(""))
-        return [start * self.adds_special_tokens(text) + text for text in texts], False
+        return [start + text if self.adds_special_tokens(text) else text for text in texts], False
 
     def token_ids(self, text: str) -> list[int]:
+        """Tokenise a prompt text. Media placeholders are not expanded, as `encode` expands them."""
         return list(self.tokenizer.encode(text, add_special_tokens=self.adds_special_tokens(text)))
 
     def options(self, query: Query) -> dict[str, Any]:
+        """Return the keyword arguments that the processor should get for this query.
+
+        These are the query's `processor_options`, and for a family that tiles images, a `size` that
+        keeps to `query.tiles`.
+        """
         options = copy.deepcopy(query.processor_options)
         processor_options.refuse_long_edges(options, self._part_for("image"))
         if self.profile.tile_edge and query.media_of("image"):
@@ -167,7 +232,15 @@ class Prompter:
     def encode(
         self, queries: Sequence[Query], tensors: str = "pt", *, pillow_resizer: bool = False
     ) -> dict[str, Any]:
-        """One batch, padded on the left. Sound must be mono, at `audio_rate`."""
+        """Return the model's inputs for a batch of queries, such as `input_ids` and `pixel_values`.
+
+        `tensors` is `pt` for torch tensors, or `np` for NumPy arrays. With `pillow_resizer`, images
+        are scaled by Pillow even if the processor would use torchvision.
+
+        Prompts are padded on the left. An encoder-decoder model's are padded on the right, and the
+        start of its answer is in `decoder_input_ids`. Audio must be mono, at `audio_rate`. The
+        whole batch gets the processor options of the first query that has media.
+        """
         texts, specials = self.texts(queries)
         if self.transcribes:
             return self._for_transcribing(queries, texts, tensors)
@@ -218,7 +291,9 @@ class Prompter:
         if clips := [item for query in queries for item in query.media_of("video")]:
             options["videos"] = [[m.data for m in query.media_of("video")] for query in queries]
             if hasattr(transformers, "video_utils"):
-                metadata = [transformers.video_utils.VideoMetadata(**timing(m)) for m in clips]
+                metadata = [
+                    transformers.video_utils.VideoMetadata(**video_metadata(m)) for m in clips
+                ]
                 options.update(video_metadata=metadata, do_sample_frames=False)
         options.pop(processor_options.SOUND_IN_VIDEO, None)
         if processor_options.has_sound_in_video(first):
@@ -234,14 +309,17 @@ class Prompter:
 
     @functools.cached_property
     def _takes_text(self) -> bool:
-        """Whether the processor does, without any media."""
+        """Whether the processor accepts text without any media."""
         try:
             return "input_ids" in self.processor(text=["Hi"])
         except Exception:
             return False
 
     def _placeholder(self, modality: str) -> str:
-        """What stands for media in the processor's text: nothing, where it adds that itself."""
+        """Return the token that stands for media of this modality in the processor's input text.
+
+        Return an empty string if the processor has no such token, or inserts the token by itself.
+        """
         if modality == "image" and not self._chat.has_template:
             with contextlib.suppress(Exception):
                 inputs = self.processor(text=["Hi"], images=[Image.new("RGB", (64, 64))])
@@ -259,6 +337,8 @@ class Prompter:
         return processor
 
     def _part_for(self, modality: str) -> Any:
+        """Return the processor's component for this modality, or None if there is no such
+        component."""
         parts = (getattr(self.processor, name, None) for name in _PROCESSOR_PARTS[modality])
         return next((part for part in parts if part is not None), None)
 
@@ -268,7 +348,9 @@ def as_image(item: Media) -> Image.Image:
     return Image.fromarray(item.data)
 
 
-def timing(clip: Media) -> dict[str, Any]:
+def video_metadata(clip: Media) -> dict[str, Any]:
+    """Return a video's frame count, rate, duration and sampled frames, under the names that
+    transformers' `VideoMetadata` uses."""
     return {
         "total_num_frames": clip.total_frames,
         "fps": clip.rate,
@@ -277,13 +359,17 @@ def timing(clip: Media) -> dict[str, Any]:
     }
 
 
-def _unheard(message: Message, query: Query) -> Message:
-    """Without its sounds, whose place is their videos'."""
+def _without_audio_parts(message: Message, query: Query) -> Message:
+    """Return the message without its audio parts.
+
+    A video's sound track needs no placeholder, since the processor puts it at the video's place.
+    """
     parts = (p for p in message.parts if isinstance(p, str) or query.media[p].modality != "audio")
     return replace(message, parts=tuple(parts))
 
 
 def cut_layers(config: Any, layers: int) -> None:
+    """Change a language model's config in place, so that it has only its first `layers` layers."""
     if layers > config.num_hidden_layers:
         raise SetupError(f"--layers: the model has only {config.num_hidden_layers}. Ask for fewer.")
     config.num_hidden_layers = layers

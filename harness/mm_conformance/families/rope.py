@@ -1,4 +1,7 @@
-"""RoPE whose frequencies depend on the sequence's length: LongRoPE, and dynamic scaling."""
+"""Handles rotary position embeddings (RoPE) whose frequencies depend on the sequence's length.
+
+There are two such kinds: LongRoPE and dynamic scaling.
+"""
 
 import inspect
 from dataclasses import dataclass
@@ -9,15 +12,20 @@ _ORIGINAL = "original_max_position_embeddings"
 
 @dataclass(frozen=True)
 class RopeScaling:
+    """How a model's RoPE frequencies change as a sequence grows."""
+
     switch: int
     """Up to this many tokens, a sequence has the frequencies that the model was trained with."""
     longest: int
-    """The context that the scaling gives the model."""
+    """The model's context length in tokens, with the scaling applied."""
     is_dynamic: bool = False
+    """True for dynamic scaling, whose frequencies keep changing past `switch` tokens. False for
+    LongRoPE, whose frequencies change once."""
 
 
 def rope_scaling_of(config: Any) -> RopeScaling | None:
-    """Read a language model's config. Return None if its frequencies are always the same."""
+    """Return the RoPE scaling that a language model's config describes, or None if the frequencies
+    do not depend on the sequence's length."""
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     # Some models have a set of parameters for each kind of layer.
     for own in (rope, *(each for each in rope.values() if isinstance(each, dict))):
@@ -31,6 +39,7 @@ def rope_scaling_of(config: Any) -> RopeScaling | None:
 
 
 def rotary_modules(model: Any) -> list[Any]:
+    """Return the model's RoPE modules whose frequencies depend on the sequence's length."""
     return [
         module
         for module in model.modules()
@@ -39,7 +48,10 @@ def rotary_modules(model: Any) -> list[Any]:
 
 
 def forget_length(rotary: Any) -> None:
-    """Undo the scaling for the last sequence, which transformers would keep for a shorter one."""
+    """Reset a RoPE module to the frequencies that the model was trained with.
+
+    transformers would otherwise keep the previous sequence's scaling for a shorter sequence.
+    """
     for name, trained in list(rotary.named_buffers()):
         if (kind := name.removesuffix("original_inv_freq")) != name:
             setattr(rotary, f"{kind}inv_freq", trained.clone())
@@ -47,9 +59,10 @@ def forget_length(rotary: Any) -> None:
 
 
 def computes_its_cache_again(model: Any) -> bool:
-    """Whether `generate` starts over when the sequence passes the switch, as Phi-3's does.
+    """Return whether the model's `generate` recomputes the KV cache when a sequence reaches the
+    length at which RoPE is rescaled, as Phi-3's does.
 
-    Other models keep the keys that they have rotated with the earlier frequencies.
+    Other models keep the keys that were rotated with the earlier frequencies.
     """
     prepare = inspect.unwrap(type(model).prepare_inputs_for_generation)
     return _ORIGINAL in prepare.__code__.co_names and hasattr(model.config, _ORIGINAL)

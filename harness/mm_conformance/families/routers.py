@@ -1,6 +1,7 @@
-"""Finds the routers of a mixture of experts, and steps in where they choose.
+"""Observes or overrides which experts the routers of a mixture of experts choose.
 
-Routers differ from family to family, but nearly all choose with `topk`. So that is what is caught.
+Routers differ from family to family, but nearly all choose with `topk`. So this module intercepts
+the calls of `topk`.
 """
 
 import contextlib
@@ -12,12 +13,15 @@ from typing import Any
 import torch
 
 Choose = Callable[[int, Any, Any], Any]
-"""From a layer's number, its scores with a row for each token, and the ids that it would take, to
-those that it does take. None changes nothing."""
+"""A callback that can override a router's choice of experts.
+
+Its arguments are the layer's number, the router's scores with a row for each token, and the expert
+ids that the router chose. It returns the ids to use instead, or None to keep the choice.
+"""
 
 
 def expert_blocks(model: Any) -> dict[int, Any]:
-    """By the layer's number, the modules of the language model that hold a router and experts."""
+    """Return the language model's modules that hold a router and experts, by layer number."""
     blocks = {}
     for name, module in model.get_decoder().named_modules():
         number = re.search(r"(?:^|\.)(\d+)(?:\.|$)", name)
@@ -28,16 +32,21 @@ def expert_blocks(model: Any) -> dict[int, Any]:
 
 @contextlib.contextmanager
 def choosing(model: Any, choose: Choose) -> Iterator[None]:
-    """A router that first chooses among groups of experts calls `choose` for those too."""
+    """Call `choose` each time that one of the model's routers picks experts inside this context.
+
+    A router that first picks among groups of experts calls `choose` for the groups too.
+    """
     with contextlib.ExitStack() as hooks:
         for layer, block in expert_blocks(model).items():
-            mode = _Choosing(functools.partial(choose, layer))
+            mode = _TopkInterceptor(functools.partial(choose, layer))
             hooks.enter_context(block.register_forward_pre_hook(mode.begin, with_kwargs=True))
             hooks.enter_context(block.register_forward_hook(mode.end, always_call=True))
         yield
 
 
-class _Choosing(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+class _TopkInterceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Passes each per-token `topk` result to a callback, while one block of experts is running."""
+
     def __init__(self, choose: Callable[[Any, Any], Any]) -> None:
         super().__init__()
         self._choose, self._rows = choose, set[tuple[int, ...]]()
@@ -66,7 +75,7 @@ class _Choosing(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 class RoutingLog:
-    """The experts that each token of a batch takes, as the model generates."""
+    """Records which experts each token of a batch is routed to, while the model generates."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -74,14 +83,20 @@ class RoutingLog:
         self._latest: dict[int, Any] = {}
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which the routers' choices are noted."""
         return choosing(self._model, lambda layer, _, ids: self._latest.update({layer: ids}))
 
     def end_step(self) -> None:
+        """Store each layer's latest choice of experts. Call this after every forward pass."""
         for layer, steps in self._steps.items():
             steps.append(self._latest.pop(layer, None))
 
     def of_batch(self, size: int, tokens: int) -> Any:
-        """As (requests, tokens, layers, experts). None unless every token was seen everywhere."""
+        """Return the chosen expert ids in the shape (requests, tokens, layers, experts).
+
+        `size` is the number of requests. Return None unless every layer that has experts was seen
+        to route exactly `tokens` tokens of each request.
+        """
         layers = list(self._steps.values())
         if not layers or any(ids is None or len(ids) % size for each in layers for ids in each):
             return None

@@ -1,4 +1,4 @@
-"""How long a model's context, windows and prompts are, told from its config and processor."""
+"""Measures a model's context, attention windows and prompts in tokens, without loading weights."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,35 +15,48 @@ _ROPE_WINDOW = "original_max_position_embeddings"
 
 
 def measure(setup: Setup, queries: Sequence[Query], sample: str) -> Sizes:
+    """Return the token counts of the `sample` text and of each query's prompt, with the model's
+    context length and the lengths past which its attention or positions work differently."""
     prompter = Prompter(setup)
     config = prompter.text_config
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    slides = getattr(config, "use_sliding_window", True)
-    names = ["attention_chunk_size", _ROPE_WINDOW, *["sliding_window"] * slides]
+    names = ["attention_chunk_size", _ROPE_WINDOW]
+    if getattr(config, "use_sliding_window", True):
+        names.append("sliding_window")
     windows = [rope.get(_ROPE_WINDOW), *(getattr(config, name, None) for name in names)]
     windows += [prompter.rope_scaling.switch] if prompter.rope_scaling else []
     return Sizes(
         len(prompter.tokenizer.encode(sample, add_special_tokens=False)),
-        tuple(_length(prompter, query) for query in queries),
+        tuple(_prompt_length(prompter, query) for query in queries),
         prompter.context_length,
         tuple(window for window in windows if isinstance(window, int) and window > 0),
     )
 
 
-def _length(prompter: Prompter, query: Query) -> int | str:
-    query = replace(query, media=tuple(_as_long(item, prompter.audio_rate) for item in query.media))
+def _prompt_length(prompter: Prompter, query: Query) -> int | str:
+    """Return the number of tokens in the query's prompt, or 0 if the query cannot be encoded.
+
+    If the processor would cut off the query's media, return a message that says so instead.
+    """
+    query = replace(
+        query, media=tuple(_with_same_duration(item, prompter.audio_rate) for item in query.media)
+    )
     try:
         refuse_cut_media(prompter, query)
         inputs = prompter.encode([query])
     except TooLongError as error:
         return str(error).partition(", so ")[0]
-    except Exception:  # It is reported with its case, and must not stop the others.
+    except Exception:  # The error is reported when its case runs, and must not stop other cases.
         return 0
     return int(inputs["decoder_input_ids" if prompter.transcribes else "input_ids"].shape[1])
 
 
-def _as_long(item: Media, rate: int | None) -> Media:
-    """Audio at the model's rate. Only its length counts here."""
+def _with_same_duration(item: Media, rate: int | None) -> Media:
+    """Return a stand-in for a sound, with the same duration at the sampling rate `rate`.
+
+    The samples are not truly resampled, since only their number matters here. Images and videos are
+    returned unchanged.
+    """
     if item.modality != "audio" or not rate:
         return item
     length = round(item.data.shape[1] * rate / item.rate)

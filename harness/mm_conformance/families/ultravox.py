@@ -1,4 +1,4 @@
-"""Ultravox's own code, whose processor takes one request at a time."""
+"""Supports Ultravox, whose remote-code processor takes only one request at a time."""
 
 from typing import Any
 
@@ -10,15 +10,24 @@ from mm_conformance.families.files import load_part
 from mm_conformance.protocol.engine import Setup
 
 
-def processor(setup: Setup, config: Any) -> "Processor":
-    return Processor(load_part(transformers.AutoProcessor, setup), config.text_config.vocab_size)
+def processor(setup: Setup, config: Any) -> "UltravoxProcessor":
+    return UltravoxProcessor(
+        load_part(transformers.AutoProcessor, setup), config.text_config.vocab_size
+    )
 
 
-class Processor:
+class UltravoxProcessor:
+    """Wraps Ultravox's processor, so that it takes a batch and gives audio its own token id."""
+
     def __init__(self, own: Any, vocabulary_size: int) -> None:
-        self._own, self.tokenizer, self.audio_processor = own, own.tokenizer, own.audio_processor
+        self._wrapped, self.tokenizer, self.audio_processor = (
+            own,
+            own.tokenizer,
+            own.audio_processor,
+        )
         self.audio_token = own.audio_placeholder
-        # Its own filler is the end token, which would hide a wrong end token in a prompt.
+        # Ultravox fills the audio's positions with the end token, which would hide a wrong end
+        # token in a prompt. So the vocabulary's last id is used instead.
         self.audio_token_id = vocabulary_size - 1
 
     def __call__(
@@ -27,7 +36,7 @@ class Processor:
         sounds, rows, heard = iter(audio), [], []
         for each in text:
             own = [next(sounds) for _ in range(each.count(self.audio_token))]
-            heard.append(inputs := self._own(each, audio=own, sampling_rate=sampling_rate))
+            heard.append(inputs := self._wrapped(each, audio=own, sampling_rate=sampling_rate))
             rows.append(ids := inputs["input_ids"][0])
             spans = inputs.get("audio_token_start_idx", ()), inputs.get("audio_token_len", ())
             for start, length in zip(*spans, strict=True):

@@ -1,4 +1,4 @@
-"""Voxtral, whose prompts only Mistral's own tokenizer can write."""
+"""Supports Voxtral, whose prompts only Mistral's own tokenizer can write."""
 
 import base64
 import io
@@ -14,23 +14,23 @@ from mm_conformance.families.files import load_part
 from mm_conformance.protocol.engine import Refusal, Setup, SetupError
 
 
-def processor(setup: Setup, _: Any) -> "Processor":
+def processor(setup: Setup, _: Any) -> "VoxtralProcessor":
     own = load_part(transformers.AutoProcessor, setup)
     if type(own.tokenizer).__name__ != "MistralCommonBackend":
         raise SetupError(
             f"{setup.model} needs its tekken.json, and Mistral's library to read it. "
             "Run `pip install 'mistral-common[audio]'` for the reference's interpreter."
         )
-    return Processor(own)
+    return VoxtralProcessor(own)
 
 
-class Processor:
-    """Takes text with placeholders, as other processors do."""
+class VoxtralProcessor:
+    """Wraps Voxtral's processor, so that it takes text with audio placeholders as others do."""
 
     chat_template = "in the tokenizer"
 
     def __init__(self, own: Any) -> None:
-        self._own, self.tokenizer, self.feature_extractor = (
+        self._wrapped, self.tokenizer, self.feature_extractor = (
             own,
             own.tokenizer,
             own.feature_extractor,
@@ -44,11 +44,12 @@ class Processor:
         ending = {"continue_final_message": True} if more.get("continue_final_message") else {}
 
         def filled(part: dict[str, str]) -> dict[str, str]:
-            return self._sound(np.zeros(1600)) if part["type"] == "audio" else part
+            return self._audio_part(np.zeros(1600)) if part["type"] == "audio" else part
 
         whole = [{**turn, "content": list(map(filled, turn["content"]))} for turn in turns]
-        for turn in (turn for turn in whole if turn["role"] != "user"):
-            turn["content"] = "".join(part.get("text", "") for part in turn["content"])
+        for turn in whole:
+            if turn["role"] != "user":
+                turn["content"] = "".join(part.get("text", "") for part in turn["content"])
         try:
             text = self.tokenizer.apply_chat_template(whole, tokenize=False, **ending)
         except Exception as error:
@@ -57,7 +58,9 @@ class Processor:
 
     def __call__(self, text: list[str], audio: Any = (), **options: Any) -> Any:
         heard = [
-            self._own.apply_chat_template([{"role": "user", "content": [self._sound(samples)]}])
+            self._wrapped.apply_chat_template(
+                [{"role": "user", "content": [self._audio_part(samples)]}]
+            )
             for samples in audio
         ]
         if sum(each.count(self.audio_token) for each in text) != len(heard):
@@ -79,8 +82,9 @@ class Processor:
         )
         return {**inputs, **features}
 
-    def _sound(self, samples: Any) -> dict[str, str]:
-        """The tokenizer takes only files."""
+    def _audio_part(self, samples: Any) -> dict[str, str]:
+        """Return the samples as a message part that holds a WAV file, since Mistral's tokenizer
+        takes audio only as files."""
         file = io.BytesIO()
         with wave.open(file, "wb") as writer:
             writer.setparams((1, 4, self.feature_extractor.sampling_rate, 0, "NONE", ""))

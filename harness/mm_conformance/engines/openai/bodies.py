@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from mm_conformance.families.prompting import Prompter, timing
+from mm_conformance.families.prompting import Prompter, video_metadata
 from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import Refusal
 from mm_conformance.protocol.query import Media, Message, Query
@@ -55,9 +55,9 @@ def chat_body(query: Query, prompter: Prompter, top_k: int) -> dict[str, Any]:
         "continue_final_message": query.continue_final_message or None,
     }
     if clips := query.media_of("video"):
-        if any(timing(clip) != timing(clips[0]) for clip in clips):
+        if any(video_metadata(clip) != video_metadata(clips[0]) for clip in clips):
             raise Refusal("a server takes one frame rate and length for all videos of a request")
-        body["media_io_kwargs"] = {"video": {**timing(clips[0]), "num_frames": -1}}
+        body["media_io_kwargs"] = {"video": {**video_metadata(clips[0]), "num_frames": -1}}
     return body
 
 

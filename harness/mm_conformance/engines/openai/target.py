@@ -10,7 +10,7 @@ from typing import Any
 from mm_conformance.engines.openai import bodies, replies, server
 from mm_conformance.engines.openai.client import Client, ServerError
 from mm_conformance.engines.ports import LOOPBACK, free_port
-from mm_conformance.families.options import speech
+from mm_conformance.families.options import language_and_task
 from mm_conformance.families.prompting import Prompter
 from mm_conformance.protocol.engine import (
     UNKNOWN,
@@ -89,7 +89,7 @@ class OpenAiEngine:
         return replies.chat_answer(reply, self._vocabulary, self._top_k)
 
     def _transcribe(self, query: Query) -> Answer:
-        asked = speech(query, self._prompter.tokenizer)
+        asked = language_and_task(query, self._prompter.tokenizer)
         fields = bodies.transcription_fields(query, query.max_tokens + _SPARE_TOKENS)
         fields["language"] = asked["language"]
         path = "audio/translations" if asked["task"] == "translate" else "audio/transcriptions"

@@ -11,7 +11,7 @@ from vllm.multimodal import utils as vllm_media
 from vllm.multimodal.parse import MultiModalDataParser
 
 from mm_conformance.engines.vllm import release
-from mm_conformance.families.prompting import as_image, timing
+from mm_conformance.families.prompting import as_image, video_metadata
 from mm_conformance.protocol.engine import Refusal
 from mm_conformance.protocol.query import Media, Query
 
@@ -65,7 +65,11 @@ def _raw_input(item: Media) -> Any:
     if item.modality == "image":
         return as_image(item)
     if item.modality == "video":
-        return item.data, {**timing(item), "video_backend": "opencv", "do_sample_frames": False}
+        return item.data, {
+            **video_metadata(item),
+            "video_backend": "opencv",
+            "do_sample_frames": False,
+        }
     return item.data[0] if len(item.data) == 1 else item.data, int(item.rate)
 
 
