@@ -34,7 +34,7 @@ def serving(command, log, env):
     with log.open("w") as file:
         process = subprocess.Popen(words, env=os.environ | env, stdout=file, stderr=file)
     try:
-        wait_until(lambda: process.poll() is not None or server._answers(Client(url)), 900)
+        wait_until(lambda: process.poll() is not None or server._is_serving(Client(url)), 900)
         assert process.poll() is None, log.read_text()[-3000:]
         yield url
     finally:

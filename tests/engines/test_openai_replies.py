@@ -40,7 +40,7 @@ def _step(*texts):
 def _answer(text, steps, count, stop="length"):
     choice = {"message": {"content": text}, "logprobs": {"content": steps}, "finish_reason": stop}
     event = {"choices": [choice], "usage": {"prompt_tokens": 9, "completion_tokens": count}}
-    return replies.chat_answer(replies.collect([event]), replies.Vocabulary(Letters()), 10)
+    return replies.chat_answer(replies.collect([event]), replies.TokenLookup(Letters()), 10)
 
 
 def test_tokens_are_found_by_their_text_down_to_the_first_in_doubt():
@@ -82,7 +82,7 @@ def test_a_null_logprob_stays_visible():
 )
 def test_a_transcript_is_cut_at_the_limit(limit, tokens, stop):
     query = Query((Message("user", (0,)),), max_tokens=limit)
-    answer = replies.transcription_answer("ab\n", query, replies.Vocabulary(Letters()))
+    answer = replies.transcription_answer("ab\n", query, replies.TokenLookup(Letters()))
     assert (answer.tokens, answer.stop) == (tokens, stop)
 
 

@@ -22,15 +22,15 @@ class Held(VllmEngine):
 class Unheld(Held):
     """As with a release that has no `enqueue`."""
 
-    def _together(self, prompts, parameters, settings):
+    def _generate_together(self, prompts, parameters, settings):
         return self.llm.generate(prompts, parameters, **settings)
 
 
 class Dying(VllmEngine):
-    def _together(self, prompts, parameters, settings):
+    def _generate_together(self, prompts, parameters, settings):
         if len(prompts) > 1:
             for core in multiprocessing.active_children():
                 threading.Timer(0.5, core.kill).start()
             for each in parameters:
                 each.max_tokens, each.ignore_eos = 1500, True
-        return super()._together(prompts, parameters, settings)
+        return super()._generate_together(prompts, parameters, settings)

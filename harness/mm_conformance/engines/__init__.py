@@ -1,4 +1,8 @@
-"""What an engine adapter is written against. Public: `Prompter` and the names in `__all__`."""
+"""The built-in engine adapters, and the API for writing an adapter as a plugin.
+
+An adapter lets the harness drive one inference stack. The public names are `Prompter` and those in
+`__all__`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -21,13 +25,13 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        """`Prompter` loads on first use, since it needs transformers and an engine may not."""
+        """Import `Prompter` on first use, since it needs transformers, which an engine may lack."""
         if name != "Prompter":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return importlib.import_module("mm_conformance.families.prompting").Prompter
 
 
-# Without `Prompter`, which is public too, so that `import *` needs no transformers.
+# `Prompter` is public too. It is left out so that `import *` works without transformers.
 __all__ = [
     "Answer",
     "Engine",

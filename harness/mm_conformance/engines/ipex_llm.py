@@ -1,4 +1,4 @@
-"""Intel's IPEX-LLM: a transformers model with low-bit weights, on `xpu` or the CPU."""
+"""The adapter for Intel's IPEX-LLM: a transformers model with low-bit weights, on `xpu` or CPU."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,18 +18,22 @@ from mm_conformance.protocol.precision import Precision
 
 
 @dataclass(frozen=True)
-class Options:
+class IpexLlmOptions:
+    """The `--engine-option`s of the `ipex-llm` engine."""
+
     low_bit: str | None = None
-    """Such as `sym_int4`. By default, what was declared."""
+    """IPEX-LLM's name for the weight format, such as `sym_int4`. None follows `--declare`."""
     modules_to_not_convert: tuple[str, ...] | None = None
+    """Parts of the names of the layers that stay unquantised. None follows `--declare`."""
     optimize_model: bool = True
+    """Whether IPEX-LLM also applies its model-specific optimisations, such as fusing layers."""
 
 
 class IpexLlmEngine(TransformersEngine):
     takes_kernels = False
 
     def __init__(self, setup: Setup) -> None:
-        self._options = read_options(setup, Options)
+        self._options = read_options(setup, IpexLlmOptions)
         self._low_bit = self._options.low_bit or _declared_low_bit(setup.precision)
         if self._low_bit not in ggml_tensor_qtype:
             raise SetupError(
@@ -50,7 +54,7 @@ class IpexLlmEngine(TransformersEngine):
             modules_to_not_convert=kept,
             torch_dtype=getattr(torch, self.setup.dtype),
         )
-        # Moving to `xpu` repacks them, and only the CPU's packing can be read back.
+        # Moving to `xpu` repacks the weights, and only the CPU's packing can be read back.
         self._packed = {
             name: (layer.weight.data, layer.weight_shape, layer.weight.qtype)
             for name, layer in _layers(model, LowBitLinear)
@@ -60,8 +64,14 @@ class IpexLlmEngine(TransformersEngine):
         return model.to(device)
 
     def weights(self) -> Iterator[tuple[str, Array]]:
-        """None at all if a layer was reshaped in a way that cannot be undone here."""
-        rows = {name: self._rows_of(name, shape) for name, (_, shape, _) in self._packed.items()}
+        """Yield the transformers name and the dequantised weight of each quantised layer.
+
+        Yield nothing at all if IPEX-LLM has reshaped any layer in a way that cannot be undone here.
+        """
+        rows = {
+            name: self._original_row_counts(name, shape)
+            for name, (_, shape, _) in self._packed.items()
+        }
         if not all(rows.values()):
             return
         for name, (packed, shape, qtype) in self._packed.items():
@@ -70,8 +80,12 @@ class IpexLlmEngine(TransformersEngine):
                 yield part, weight[:count]
                 weight = weight[count:]
 
-    def _rows_of(self, name: str, shape: tuple[int, int]) -> dict[str, int]:
-        """By the model's own layers, since `optimize_model` joins query, key and value into one."""
+    def _original_row_counts(self, name: str, shape: tuple[int, int]) -> dict[str, int]:
+        """Return how many rows of a quantised layer belong to each original layer, by name.
+
+        `optimize_model` fuses the query, key and value layers into one. The result is empty if the
+        original layers do not add up to `shape`.
+        """
         joined = [name.replace("qkv_proj", f"{letter}_proj") for letter in "qkv"]
         parts = [name] if name in self._shapes else joined
         own = {part: self._shapes.get(part, (0, 0)) for part in parts}

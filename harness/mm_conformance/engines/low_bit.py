@@ -1,4 +1,4 @@
-"""What the engines that quantise a transformers model share."""
+"""Code shared by the engines that quantise a transformers model: `torchao` and `ipex-llm`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,12 @@ from mm_conformance.protocol.precision import Precision
 
 
 def kept_modules(model: Any, precision: Precision, asked: Sequence[str] | None) -> list[str]:
-    """Parts of the names of layers to leave unconverted. By default, those that were declared."""
+    """Return the name fragments that select the layers to leave unquantised.
+
+    `asked` is the `modules_to_not_convert` option. If it is None, the result is the `keep=` words
+    of `--declare`, and the output head unless `lm-head` was declared. Raise `SetupError` for a
+    fragment that matches no module.
+    """
     names = {module: name for name, module in model.named_modules()}
     parts = list(precision.keep if asked is None else asked)
     for part in parts:

@@ -1,4 +1,4 @@
-"""OpenVINO, on an export of Optimum Intel's and through its `generate`."""
+"""The adapter for OpenVINO, which runs a model that Optimum Intel exports and decodes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -23,27 +23,34 @@ _POSITIONS_NOTE = (
 
 
 class OpenVinoEngine:
-    """Options are OpenVINO's properties. A checkpoint that is no export is exported first."""
+    """Runs an OpenVINO export as the engine under test. A plain checkpoint is exported first.
+
+    Engine options, apart from `optimum_positions`, are passed on as OpenVINO device properties.
+    """
 
     def __init__(self, setup: Setup) -> None:
         core, device = openvino.Core(), (setup.device or "cpu").upper().replace(":", ".")
         options = dict(setup.options)
         keeps_positions = options.pop(_OPTIMUMS_POSITIONS, False)
-        properties = _properties(replace(setup, options=options), _supported(core, device))
+        properties = _properties(
+            replace(setup, options=options), _supported_properties(core, device)
+        )
         self._top_k, self._prompter = setup.top_k, Prompter(setup)
         self._model = _model_class(self._prompter).from_pretrained(
             setup.model,
             device=device,
             ov_config=properties,
-            # Or it would quantise a large model while exporting it.
+            # Optimum would otherwise quantise a large model while exporting it.
             load_in_8bit=False,
             **setup.hub_options,
         )
         is_idefics = self._prompter.config.model_type in ("idefics3", "smolvlm")
-        if places_patches := is_idefics and not keeps_positions:
-            _place_patches(self._model)
-        graphs = list(_compiled(self._model))
-        devices = {name for graph in graphs for name in _listed(graph, "EXECUTION_DEVICES")}
+        if corrects_positions := is_idefics and not keeps_positions:
+            _correct_patch_positions(self._model)
+        graphs = list(_compiled_models(self._model))
+        devices = {
+            name for graph in graphs for name in _property_as_list(graph, "EXECUTION_DEVICES")
+        }
         types = {graph.get_property(_PRECISION).get_type_name() for graph in graphs}
         dtypes = {dtype for dtype, name in _TYPES.items() if name in types} or types
         self.info = EngineInfo(
@@ -52,7 +59,7 @@ class OpenVinoEngine:
             versions=versions_of("openvino", "optimum-intel", "transformers", "torchvision"),
             audio_rate=self._prompter.audio_rate,
             resizer=self._prompter.resizer,
-            notes=(_POSITIONS_NOTE,) * places_patches,
+            notes=(_POSITIONS_NOTE,) if corrects_positions else (),
         )
 
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
@@ -63,7 +70,8 @@ class OpenVinoEngine:
         return decode(self._model, self._prompter, queries, inputs, self._top_k)
 
 
-def _supported(core: Any, device: str) -> set[str]:
+def _supported_properties(core: Any, device: str) -> set[str]:
+    """Return the names of a device's OpenVINO properties. Raise `SetupError` if it is absent."""
     present = core.available_devices
     if not any(device in (name, name.partition(".")[0], f"{name}.0") for name in present):
         raise SetupError(
@@ -74,15 +82,20 @@ def _supported(core: Any, device: str) -> set[str]:
 
 
 def _properties(setup: Setup, supported: set[str]) -> dict[str, Any]:
-    """By default it would round the KV cache, and some activations, to fewer bits than asked."""
-    # OpenVINO's cache of compiled models could hand back one from before the change under test.
+    """Return the OpenVINO properties to compile the model with. The user's options take priority.
+
+    The precisions are set explicitly, since by default OpenVINO would round the KV cache and some
+    activations to fewer bits than the user asked for.
+    """
+    # OpenVINO's cache of compiled models could return a model from before the change under test.
     own = {"CACHE_DIR": ""}
-    for name in sorted(setup.options.keys() - supported - own.keys()):
+    if unknown := setup.options.keys() - supported - own.keys():
+        name = min(unknown)
         raise SetupError(
             f"--engine-option: {name!r} is no property of this device. Use one like {_PRECISION}."
         )
     asked = dict.fromkeys([_PRECISION, "KV_CACHE_PRECISION"], _TYPES[setup.dtype])
-    group = (setup.precision.group or 32) * setup.precision.int8_activations
+    group = (setup.precision.group or 32) if setup.precision.int8_activations else 0
     asked["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = str(group)
     return own | {name: value for name, value in asked.items() if name in supported} | setup.options
 
@@ -94,8 +107,12 @@ def _model_class(prompter: Prompter) -> Any:
     return intel.OVModelForCausalLM if is_text else intel.OVModelForVisualCausalLM
 
 
-def _place_patches(model: Any) -> None:
-    """They are an input of the graph. Optimum numbers rows and columns 0, 0, 1, 2..."""
+def _correct_patch_positions(model: Any) -> None:
+    """Make the vision encoder of an Idefics3 or SmolVLM export get the correct patch positions.
+
+    The positions are an input of the graph, and Optimum Intel wrongly numbers the rows and columns
+    0, 0, 1, 2...
+    """
     tower, config = model.vision_embeddings, model.config.vision_config
     forward, side = tower.forward, config.image_size // config.patch_size
 
@@ -109,13 +126,17 @@ def _place_patches(model: Any) -> None:
     tower.forward = placed
 
 
-def _compiled(model: Any) -> Iterator[Any]:
+def _compiled_models(model: Any) -> Iterator[Any]:
+    """Yield the compiled OpenVINO model behind each component of an Optimum model."""
     for part in model.components.values() or [model]:
         is_request = isinstance(part.request, openvino.InferRequest)
         yield part.request.get_compiled_model() if is_request else part.request
 
 
-def _listed(graph: Any, name: str) -> list[str]:
-    """The NPU gives one name, where the other devices give a list."""
+def _property_as_list(graph: Any, name: str) -> list[str]:
+    """Return a property of a compiled model as a list of strings.
+
+    The NPU gives a single string where the other devices give a list.
+    """
     value = graph.get_property(name)
     return [value] if isinstance(value, str) else list(value)

@@ -1,4 +1,4 @@
-"""A port for a process that an adapter starts."""
+"""Finds a free local port for a server or another process that an adapter starts."""
 
 import socket
 

@@ -1,4 +1,4 @@
-"""IBM Spyre: vLLM with the `sendnn_inference` plugin."""
+"""The adapter for IBM's Spyre accelerator, which is vLLM with the `sendnn_inference` plugin."""
 
 import importlib.util
 import os
@@ -30,7 +30,11 @@ _EAGER_CONTEXT = 8192
 
 
 class SpyreEngine(VllmEngine):
-    """`backend` is `sendnn` or `eager`. The other options go to `vllm.LLM`."""
+    """Runs vLLM with the Spyre plugin as the engine under test.
+
+    The engine option `backend` is `sendnn` for the card, or `eager` for the CPU. The other options
+    go to `vllm.LLM`.
+    """
 
     def __init__(self, setup: Setup) -> None:
         options = dict(setup.options)
@@ -76,7 +80,7 @@ class SpyreEngine(VllmEngine):
         return _EAGER_LIMITS | {"max_model_len": context}
 
     def extension(self) -> dict[str, Any]:
-        return {"worker_extension_cls": f"{__name__}.WorkerQuestions"}
+        return {"worker_extension_cls": f"{__name__}.SpyreWorkerExtension"}
 
     def _card_notes(self) -> Iterator[str]:
         if self._is_eager:
@@ -88,7 +92,11 @@ class SpyreEngine(VllmEngine):
 
 
 def listed_limits(config: Any, options: dict[str, Any]) -> dict[str, int]:
-    """The first that the plugin lists for this model and that agree with `options`."""
+    """Return the `max_model_len` and `max_num_seqs` that the Spyre plugin lists for this model.
+
+    The first entry that agrees with the user's `options` is taken. With no such entry, the result
+    is empty.
+    """
     model = get_model_registry().find_matching_model(SimpleNamespace(hf_config=config, model=""))
     for each in model.continuous_batching_configs if model else ():
         limits = {"max_model_len": each.max_model_len, "max_num_seqs": each.max_num_seqs}
@@ -98,12 +106,16 @@ def listed_limits(config: Any, options: dict[str, Any]) -> dict[str, int]:
     return {}
 
 
-class WorkerQuestions:
-    """Mixed into vLLM's worker. The plugin ignores vLLM's dtype, so only its tensors tell."""
+class SpyreWorkerExtension:
+    """A mixin for vLLM's worker that tells the adapter where the weights are, and their dtype.
+
+    The Spyre plugin ignores vLLM's dtype setting, so the dtype must be read from the tensors.
+    """
 
     model_runner: Any
 
     def placement_of_weights(self) -> tuple[bool, str]:
+        """Return whether the model is on a Spyre card, and the name of its weights' dtype."""
         model = self.model_runner.model
         language_model = getattr(model.fms_model, "language_model", model.fms_model)
         dtype = language_model.base_model.embedding.weight.dtype

@@ -1,4 +1,4 @@
-"""transformers with weights quantised by torchao, on any torch device."""
+"""The adapter for a transformers model whose weights torchao quantises, on any torch device."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -17,18 +17,22 @@ from mm_conformance.protocol.precision import Precision
 
 
 @dataclass(frozen=True)
-class Options:
+class TorchaoOptions:
+    """The `--engine-option`s of the `torchao` engine."""
+
     config: str | None = None
-    """A class in `torchao.quantization`. By default, one that does what was declared."""
+    """The name of a config class in `torchao.quantization`. None follows `--declare`."""
     config_options: dict[str, Any] = field(default_factory=dict)
+    """The keyword arguments for the class that `config` names."""
     modules_to_not_convert: tuple[str, ...] | None = None
+    """Parts of the names of the layers that stay unquantised. None follows `--declare`."""
 
 
 class TorchaoEngine(TransformersEngine):
     takes_kernels = False
 
     def __init__(self, setup: Setup) -> None:
-        self._options = read_options(setup, Options)
+        self._options = read_options(setup, TorchaoOptions)
         super().__init__(replace(setup, options={}))
         self.info = replace(self.info, versions=versions_of("torchao") | self.info.versions)
 
@@ -66,7 +70,7 @@ def _quantised_layers(model: Any) -> Iterator[tuple[str, Any]]:
 def _dequantised(weight: Any) -> Any:
     if type(weight).dequantize is not torch.Tensor.dequantize:
         return weight.dequantize()
-    # The packed formats of accelerators can only be multiplied.
+    # An accelerator's packed format supports only products, so multiply it by the identity.
     identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
     return torch.nn.functional.linear(identity, weight).T
 
@@ -85,7 +89,7 @@ def _declared_config(precision: Precision) -> Any:
     )
 
 
-def _named_config(options: Options) -> Any:
+def _named_config(options: TorchaoOptions) -> Any:
     known = sorted(name for name in dir(quantization) if name.endswith("Config"))
     if options.config not in known:
         raise SetupError(

@@ -1,1 +1,1 @@
-"""IBM's Foundation Model Stack, as a target and as the reference."""
+"""The adapter for IBM's Foundation Model Stack (FMS). The `fms` reference shares this code."""

@@ -1,4 +1,4 @@
-"""FMS's own `generate`, on a batch that is padded on the left."""
+"""Decodes a left-padded batch greedily with FMS's own `generate`."""
 
 import contextlib
 from collections.abc import Sequence
@@ -16,7 +16,10 @@ from mm_conformance.protocol.query import Query
 
 
 class _Finished(Exception):
-    """FMS knows one end token and one limit, and each request here has its own."""
+    """Raised by a hook to leave FMS's `generate` once every request has stopped.
+
+    FMS knows only one end token and one length limit, but each request here has its own.
+    """
 
 
 def generate(model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int) -> list[Answer]:

@@ -1,4 +1,4 @@
-"""Loads a Hugging Face checkpoint into FMS, and makes sure that all of it arrived."""
+"""Loads a Hugging Face checkpoint into FMS, and checks that every weight was loaded."""
 
 import contextlib
 import logging
@@ -21,8 +21,12 @@ _VISION_NAMES = "It expects `vision_tower.vision_model.`, which transformers 5 s
 
 
 def load_model(setup: Setup, prompter: Prompter, head_dim: int | None = None) -> Any:
+    """Load the setup's model into FMS, and raise if a weight is missing or left over.
+
+    With `head_dim`, a Granite model's attention heads are padded to that size.
+    """
     folder = _folder(setup)
-    overrides = {} if head_dim is None else _expansion(folder, prompter, head_dim)
+    overrides = {} if head_dim is None else _head_dim_overrides(folder, prompter, head_dim)
     with _loaded_parameters() as loaded, _left_over_weights() as left_over:
         try:
             model = get_model(
@@ -64,14 +68,19 @@ def embedding_of(model: Any) -> Any:
 
 
 def decoder_input(model: Any, ids: Any, inputs: dict[str, Any]) -> Any:
-    """One request's ids, or for a vision model their embeddings with its images in place."""
+    """Return what FMS's language model takes as input for these token ids.
+
+    For a text model, that is the ids themselves. For a vision model, it is their embeddings, with
+    the features of the images in `inputs` at the placeholders.
+    """
     if model is language_model(model):
         return ids
     images = {name: inputs[name] for name in ("pixel_values", "image_sizes") if name in inputs}
     return model.prepare_inputs_for_generation(0, ids, images)[0]
 
 
-def _expansion(folder: str, prompter: Prompter, head_dim: int) -> dict[str, Any]:
+def _head_dim_overrides(folder: str, prompter: Prompter, head_dim: int) -> dict[str, Any]:
+    """Return the config overrides that make FMS pad Granite's attention heads to `head_dim`."""
     config = prompter.text_config
     if config.model_type != "granite":
         raise SetupError("--engine-option: head_dim expands only Granite models. Leave it out.")
@@ -80,13 +89,16 @@ def _expansion(folder: str, prompter: Prompter, head_dim: int) -> dict[str, Any]
         raise SetupError(f"--engine-option: head_dim: give an even multiple of the model's {own}.")
     if config is prompter.config:
         return {"head_dim": head_dim}
-    # Given only the one field, FMS would take the others from Granite Vision 3.2.
+    # Given only `head_dim`, FMS would take the other fields from Granite Vision 3.2.
     inferred = infer_model_configuration(folder)["text_config"]
     return {"text_config": inferred.updated(head_dim=head_dim)}
 
 
 def _folder(setup: Setup) -> str:
-    """FMS's own download takes no revision."""
+    """Return the local folder of the model's checkpoint, downloading the files if necessary.
+
+    FMS could download them itself, but it cannot be given a revision.
+    """
     if Path(setup.model).is_dir():
         return setup.model
     patterns = ["config.json", "model*.safetensors*"]
@@ -99,7 +111,10 @@ def _folder(setup: Setup) -> str:
 
 @contextlib.contextmanager
 def _loaded_parameters() -> Iterator[set[tuple[Any, str]]]:
-    """FMS assigns each parameter that it loads, and leaves the others as uninitialised memory."""
+    """Yield a set that collects the (module, name) of each parameter loaded inside the context.
+
+    FMS assigns each parameter that it loads, and leaves the others as uninitialised memory.
+    """
     loaded = set()
 
     def note(module: Any, name: str, parameter: Any) -> None:
@@ -112,7 +127,10 @@ def _loaded_parameters() -> Iterator[set[tuple[Any, str]]]:
 
 @contextlib.contextmanager
 def _left_over_weights() -> Iterator[list[str]]:
-    """Those of the checkpoint that found no place, which FMS tells only in a warning."""
+    """Yield a list that collects the names of the checkpoint's weights that FMS does not use.
+
+    FMS reports these weights only in a logged warning, so the names are read from the log.
+    """
     names: list[str] = []
 
     def note(record: logging.LogRecord) -> bool:

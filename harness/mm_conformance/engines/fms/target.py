@@ -1,4 +1,4 @@
-"""FMS as the engine under test."""
+"""Runs IBM's Foundation Model Stack (FMS) as the engine under test."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,8 +14,11 @@ from mm_conformance.protocol.query import Query
 
 @dataclass(frozen=True)
 class Options:
+    """The options of FMS, both as the engine under test and as the reference."""
+
     head_dim: int | None = None
-    """Pad Granite's attention heads with zeros to this size, as Spyre needs."""
+    """The size to which Granite's attention heads are padded with zeros, as IBM's Spyre card needs.
+    None leaves the heads as they are."""
 
 
 class FmsEngine:
@@ -31,6 +34,7 @@ class FmsEngine:
 
 
 def describe(model: Any, prompter: Prompter, setup: Setup) -> EngineInfo:
+    """Return the device, dtype and versions of a loaded FMS model, as an `EngineInfo`."""
     notes: tuple[str, ...] = ()
     if setup.options.get("head_dim"):
         size = language_model(model).config.head_dim

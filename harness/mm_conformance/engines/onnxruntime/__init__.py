@@ -1,1 +1,1 @@
-"""ONNX Runtime, on a model that is exported as those on the Hugging Face hub are."""
+"""The adapter for ONNX Runtime. It takes exports in the layout that the Hugging Face hub uses."""

@@ -1,4 +1,4 @@
-"""One ONNX graph, on the execution provider that was asked for."""
+"""Runs one ONNX graph on the requested execution provider, and refuses a silent CPU fallback."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ _SUFFIX = "ExecutionProvider"
 _CPU = f"CPU{_SUFFIX}"
 # Any other provider's device goes by the provider's own name: `openvino`, `qnn`, `dml`...
 _DEVICES = {"tensorrt": "cuda", "nvtensorrtrtx": "cuda", "migraphx": "rocm", "cann": "npu"}
-# Every provider leaves shape arithmetic to the CPU. These operators are the model itself.
+# Every provider leaves shape arithmetic to the CPU. These operators do the model's real work.
 _HEAVY = ("MatMul", "Gemm", "Conv", "Attention")
 _FROM_MEMORY = "add_external_initializers_from_files_in_memory"
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
@@ -23,17 +23,23 @@ _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
 @dataclass(frozen=True)
 class Provider:
+    """An execution provider, which is ONNX Runtime's back end for a device, with its settings."""
+
     name: str = _CPU
     options: dict[str, Any] = field(default_factory=dict)
     shares_with_cpu: bool = False
+    """Whether the user lets the CPU run operators that this provider lacks."""
 
 
 def device_of(provider: str) -> str:
+    """Return the kind of device that an execution provider runs on, such as `cuda`."""
     short = provider.removesuffix(_SUFFIX).lower()
     return _DEVICES.get(short, short)
 
 
 def find_provider(name: str | None, device_kind: str) -> str:
+    """Return the full name of the execution provider called `name`, or for None, of a provider for
+    `device_kind`. Raise `SetupError` if this ONNX Runtime has no such provider."""
     available: list[str] = onnxruntime.get_available_providers()
     if name:
         found = [each for each in available if each in (name, name + _SUFFIX)]
@@ -45,11 +51,13 @@ def find_provider(name: str | None, device_kind: str) -> str:
             f"{flag} is not in this ONNX Runtime, which has {', '.join(available)}. Name an "
             "interpreter whose build has it with --engine-python."
         )
-    # They are listed with the specialised ones first, such as TensorRT before CUDA.
+    # Take the most general provider. Specialised ones come first, such as TensorRT before CUDA.
     return found[-1]
 
 
-class Graph:
+class OnnxGraph:
+    """One ONNX file, loaded into an ONNX Runtime session on one execution provider."""
+
     def __init__(self, path: Path, provider: Provider, options: Any = None) -> None:
         self.name = path.name
         self._session = _open(path, provider, options or onnxruntime.SessionOptions())
@@ -64,18 +72,26 @@ class Graph:
         return device_of(provider) + (f":{index}" if index else "")
 
     def dtype(self, name: str) -> str:
+        """Return the NumPy dtype name of the graph's input called `name`."""
         kind = str(self.inputs[name].type).removeprefix("tensor(").removesuffix(")")
         return _NUMPY_NAMES.get(kind, kind)
 
     def run(self, values: Mapping[str, Any]) -> dict[str, Array]:
-        """Takes those of `values` that the graph has an input for."""
+        """Run the graph, and return its outputs by name.
+
+        Entries of `values` that are not inputs of the graph are ignored. Raise `Refusal` if an
+        input is missing.
+        """
         if absent := [name for name in self.inputs if name not in values]:
             raise Refusal(f"{self.name} needs the input {absent[0]}, and this request has none")
         feed = {name: np.asarray(values[name], self.dtype(name)) for name in self.inputs}
         return dict(zip(self.outputs, self._session.run(None, feed), strict=True))
 
     def operators(self) -> dict[str, set[str]] | None:
-        """By provider, where this ONNX Runtime tells."""
+        """Return the operator types that each execution provider was assigned, by provider name.
+
+        Return None if this release of ONNX Runtime does not report the assignment.
+        """
         if not _tells_assignment():
             return None
         found: dict[str, set[str]] = {}
@@ -94,13 +110,13 @@ def _open(path: Path, provider: Provider, options: Any) -> Any:
     elif provider.name != _CPU and not provider.shares_with_cpu:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     providers = [(provider.name, provider.options)]
-    # It reads these while the session is made, and keeps no reference to them.
+    # ONNX Runtime reads the weights while the session is made, and keeps no reference to them.
     if weights := _linked_weights(path, options):
         sizes = [len(each) for each in weights.values()]
         getattr(options, _FROM_MEMORY)(list(weights), list(weights.values()), sizes)
     try:
         session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=0)
-    except Exception as error:  # Its errors share no base class.
+    except Exception as error:  # ONNX Runtime's errors share no base class.
         problem = " ".join(str(error).split())[:400]
         raise SetupError(
             f"{path.name} does not load on {provider.name}: {problem} Check the file and driver."
@@ -115,7 +131,10 @@ def _open(path: Path, provider: Provider, options: Any) -> Any:
 
 
 def _linked_weights(path: Path, options: Any) -> dict[str, Array]:
-    """External weights that are links, as in the hub's cache, which it would refuse to follow."""
+    """Return the graph's external weight files that are symbolic links, memory-mapped, by name.
+
+    The Hugging Face cache stores files as links, which ONNX Runtime would refuse to follow.
+    """
     links = (file for file in path.parent.glob(f"{path.name}?*") if file.is_symlink())
     # A release that takes no weights from memory follows links.
     return {
@@ -125,7 +144,12 @@ def _linked_weights(path: Path, options: Any) -> dict[str, Array]:
     }
 
 
-def _left_to_cpu(graph: Graph, provider: Provider) -> list[str]:
+def _left_to_cpu(graph: OnnxGraph, provider: Provider) -> list[str]:
+    """Return the heavy operators, such as matrix products, that fell back to the CPU.
+
+    Raise `SetupError` if there are any, unless the user allows the fallback and the provider runs
+    some part of the graph.
+    """
     operators = graph.operators() or {}
     heavy = sorted(op for op in operators.get(_CPU, ()) if any(part in op for part in _HEAVY))
     if heavy and provider.name not in operators:

@@ -12,17 +12,24 @@ _PARTS = (DECODER, WHOLE_MODEL, EMBEDDING, VISION_ENCODER, ENCODER)
 
 
 def find_graphs(setup: Setup, variant: str | dict[str, str]) -> dict[str, Path]:
-    """By part. A model in one graph is listed as the decoder."""
+    """Return the path of each of the export's ONNX files by part, such as `DECODER`.
+
+    `variant` is the file names' suffix, or a suffix for each part. A model on the hub is
+    downloaded. A model that is a single graph is listed as the decoder.
+    """
     variants = dict.fromkeys(_PARTS, variant) if isinstance(variant, str) else variant
-    for part in variants.keys() - _PARTS:
-        raise SetupError(f"--engine-option: variant: {part!r} is unknown. Use {', '.join(_PARTS)}.")
+    for part in variants:
+        if part not in _PARTS:
+            raise SetupError(
+                f"--engine-option: variant: {part!r} is unknown. Use {', '.join(_PARTS)}."
+            )
     names = {
         part: f"{part}_{variants[part]}.onnx" if variants.get(part) else f"{part}.onnx"
         for part in _PARTS
     }
     root = Path(setup.model)
     if not root.is_dir():
-        # The star takes in external weights, such as model.onnx_data.
+        # The star also matches external weights, such as model.onnx_data.
         patterns = [f"{folder}{name}*" for name in names.values() for folder in ("onnx/", "")]
         root = Path(
             huggingface_hub.snapshot_download(

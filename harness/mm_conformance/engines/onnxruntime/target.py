@@ -1,4 +1,4 @@
-"""Decodes with an export's graphs, one request at a time."""
+"""Runs an ONNX export as the engine under test, decoding one request at a time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 
 from mm_conformance.engines.onnxruntime import layout
-from mm_conformance.engines.onnxruntime.graph import Graph, Provider, find_provider
+from mm_conformance.engines.onnxruntime.graph import OnnxGraph, Provider, find_provider
 from mm_conformance.families.prompting import Prompter
 from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.device_names import DEVICE_NAMES
@@ -29,21 +29,26 @@ _PAST, _PRESENT = "past_key_values.", "present."
 
 
 @dataclass(frozen=True)
-class Options:
+class OnnxRuntimeOptions:
+    """The `--engine-option`s of the `onnxruntime` engine."""
+
     provider: str | None = None
+    """The execution provider's name, such as `Tensorrt`. None chooses a provider for `--device`."""
     provider_options: dict[str, Any] = field(default_factory=dict)
     allow_cpu_fallback: bool = False
+    """Whether the CPU may run operators that the provider lacks."""
     variant: str | dict = ""  # type: ignore[type-arg]
-    """The files' suffix, such as `fp16`, or one for each graph."""
+    """The suffix of the ONNX files' names, such as `fp16`, or a dict with a suffix for each
+    graph."""
 
 
 class OnnxRuntimeEngine:
     def __init__(self, setup: Setup) -> None:
-        options = read_options(setup, Options)
+        options = read_options(setup, OnnxRuntimeOptions)
         provider = _provider(setup, options)
         self._top_k, self._prompter = setup.top_k, Prompter(setup)
         paths = layout.find_graphs(setup, options.variant)
-        self._graphs = {part: Graph(path, provider) for part, path in paths.items()}
+        self._graphs = {part: OnnxGraph(path, provider) for part, path in paths.items()}
         self._decoder = self._graphs[layout.DECODER]
         self._past = [name for name in self._decoder.inputs if name.startswith(_PAST)]
         self._check_graphs()
@@ -51,7 +56,7 @@ class OnnxRuntimeEngine:
         layers = len({name.split(".")[1] for name in self._past})
         self.info = EngineInfo(
             device=self._decoder.device,
-            # Some float16 exports keep float32 at their edges.
+            # Some float16 exports keep float32 for their inputs and outputs.
             dtype=UNKNOWN if dtype == "float32" and "16" in self._decoder.name else dtype,
             versions={"onnxruntime": onnxruntime.__version__, **versions_of("transformers")},
             lacks=self._lacks(),
@@ -101,6 +106,7 @@ class OnnxRuntimeEngine:
         return greedy_decode(query, prompt[0], self._prompter.end_ids, next_logits, self._top_k)
 
     def _insert_media(self, query: Query, values: dict[str, Any]) -> None:
+        """Write the media's embeddings over the placeholders in `values["inputs_embeds"]`."""
         given = [item.embeddings["embeds"] for item in query.media if item.embeddings]
         if len(given) == len(query.media):
             features = np.concatenate(given)
@@ -136,6 +142,8 @@ class OnnxRuntimeEngine:
                 raise SetupError(f"{decoder.name} needs {part}.onnx, in the same variant. Add it.")
 
     def _lacks(self) -> dict[str, str]:
+        """Return a reason for each modality that the model takes but the export has no graph
+        for."""
         sees = "pixel_values" in self._decoder.inputs or (
             layout.VISION_ENCODER in self._graphs and "inputs_embeds" in self._decoder.inputs
         )
@@ -147,7 +155,7 @@ class OnnxRuntimeEngine:
         }
 
 
-def _provider(setup: Setup, options: Options) -> Provider:
+def _provider(setup: Setup, options: OnnxRuntimeOptions) -> Provider:
     kind, _, index = (setup.device or "cpu").partition(":")
     name = find_provider(options.provider, DEVICE_NAMES.get(kind, kind))
     settings: dict[str, Any] = {"device_id": index} if index else {}

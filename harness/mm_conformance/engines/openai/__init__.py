@@ -1,1 +1,1 @@
-"""Any server with an OpenAI-style chat or transcription endpoint."""
+"""The adapter for any server that has an OpenAI-style chat or transcription endpoint."""

@@ -1,4 +1,4 @@
-"""A query as the body of a request. Media is encoded without loss."""
+"""Builds the body of an HTTP request from a query. Media is encoded without loss."""
 
 import base64
 import io
@@ -22,15 +22,23 @@ _PLAIN_GREEDY = {
     "repetition_penalty": 1,
 }
 DIALECTS: dict[str, dict[str, Any]] = {
-    # It tells ids only when it does not stream.
+    # SGLang gives token ids only when it does not stream.
     "sglang": {"stream": False, "return_meta_info": True},
-    # It then shows the tools to the model, and needs no parser for the calls.
+    # With this, vLLM still shows the tools to the model, but needs no parser for tool calls.
     "vllm": {"tool_choice": "none"},
 }
-"""By the owner that a server gives its models."""
+"""The extra fields that a chat request needs for a particular kind of server.
+
+The key is the `owned_by` value in the server's list of models, where a server names itself.
+"""
 
 
 def chat_body(query: Query, prompter: Prompter, top_k: int) -> dict[str, Any]:
+    """Return the JSON body of a greedy chat completion request, with `top_k` logprobs a step.
+
+    A field whose value is None is to be left out. Raise `Refusal` for a query that a chat endpoint
+    cannot express.
+    """
     if query.template is not None or query.answer_start:
         raise Refusal("a chat endpoint applies its own template, and takes no `prompt_template`")
     if query.placeholder is not None and query.media:
@@ -70,9 +78,9 @@ def transcription_fields(query: Query, token_limit: int) -> dict[str, Any]:
 
 
 def form(fields: dict[str, Any], sound: Media) -> tuple[bytes, str]:
-    """The body, and its content type."""
+    """Return the multipart form body that uploads `sound` with `fields`, and its content type."""
     boundary = uuid.uuid4().hex
-    content, kind = _sound(sound)
+    content, kind = _audio_file(sound)
     parts = {f'name="{name}"': str(value).encode() for name, value in fields.items()}
     parts[f'name="file"; filename="sound.{kind}"'] = content
     body = b"".join(
@@ -98,17 +106,19 @@ def _message(message: Message, query: Query) -> dict[str, Any]:
 
 def _part(item: Media) -> dict[str, Any]:
     if item.modality == "audio":
-        content, kind = _sound(item)
+        content, kind = _audio_file(item)
         return {"type": "input_audio", "input_audio": {"data": _base64(content), "format": kind}}
     if item.modality == "video":
-        # vLLM's list of frames. From a file, a server would pick other frames than the reference.
+        # This is vLLM's format for a list of frames. Given a video file, a server would sample
+        # different frames from the reference's.
         frames = ",".join(_base64(_png(frame)) for frame in item.data)
         return {"type": "video_url", "video_url": {"url": f"data:video/jpeg;base64,{frames}"}}
     content, kind = (item.file, item.mime_type) if item.file else (_png(item.data), "image/png")
     return {"type": "image_url", "image_url": {"url": f"data:{kind};base64,{_base64(content)}"}}
 
 
-def _sound(item: Media) -> tuple[bytes, str]:
+def _audio_file(item: Media) -> tuple[bytes, str]:
+    """Return a sound as the bytes of a file, and the name of the file's format, such as `wav`."""
     if item.file:
         kind = item.mime_type.rpartition("/")[2].removeprefix("x-")
         return item.file, "mp3" if kind == "mpeg" else kind

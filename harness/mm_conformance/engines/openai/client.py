@@ -1,4 +1,4 @@
-"""HTTP calls to the server, with nothing but the standard library."""
+"""Makes HTTP calls to the server under test, using only the standard library."""
 
 import http.client
 import json
@@ -16,7 +16,7 @@ _PROBE_SECONDS = 10
 
 
 class ServerError(Exception):
-    """`status` is None where no HTTP answer came."""
+    """A call to the server failed. `status` is the HTTP status, or None if no answer came."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -24,7 +24,7 @@ class ServerError(Exception):
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A redirect would carry the key to another host."""
+    """Refuses HTTP redirects, since a redirect could carry the API key to another host."""
 
     def redirect_request(self, *_: Any, **__: Any) -> None:
         return None
@@ -32,6 +32,8 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 @dataclass(frozen=True)
 class Client:
+    """Calls an OpenAI-style API at `base_url`, with `key` as the bearer token if it is set."""
+
     base_url: str
     key: str = field(default="", repr=False)
 
@@ -46,12 +48,18 @@ class Client:
             raise SetupError("the API key has characters that no header can hold. Check it.")
 
     def models(self) -> dict[str, str]:
-        """With the owner of each, as which most servers name themselves."""
+        """Return the `owned_by` value of each model that the server lists, by model id.
+
+        Most servers put their own name there, such as `vllm`.
+        """
         (listing,) = self._call("models", None, {}, _PROBE_SECONDS)
         return {str(each["id"]): str(each.get("owned_by")) for each in listing.get("data") or ()}
 
     def post(self, path: str, body: bytes, content_type: str) -> Iterator[dict[str, Any]]:
-        """The answer's events as they come, or the whole answer as one."""
+        """Send a POST request, and yield each event of a streamed reply, or else the whole reply.
+
+        Raise `Refusal` if the HTTP status says that the server does not take this request.
+        """
         try:
             yield from self._call(path, body, {"Content-Type": content_type}, None)
         except ServerError as error:
@@ -89,12 +97,16 @@ class Client:
         return document
 
     def _quote(self, content: bytes) -> str:
-        """Servers repeat a key that they reject."""
+        """Return the server's text as one short line for an error message, with the API key masked.
+
+        Some servers repeat a key that they reject.
+        """
         text = content.decode(errors="replace")
         return " ".join((text.replace(self.key, "***") if self.key else text).split())[:400]
 
 
 def _documents(reply: http.client.HTTPResponse) -> Iterator[bytes]:
+    """Yield the data of each server-sent event, or the whole body if the reply is not streamed."""
     if reply.headers.get_content_type() != "text/event-stream":
         yield reply.read()
         return

@@ -1,4 +1,4 @@
-"""A server's reply as an `Answer`, with no more in it than the server gave."""
+"""Turns a server's reply into an `Answer`, which holds only as much detail as the server gave."""
 
 import functools
 import re
@@ -15,27 +15,32 @@ from mm_conformance.protocol.query import Query
 
 @dataclass
 class Reply:
-    """The events of one chat completion, put together."""
+    """The content of one chat completion, gathered from all of its streamed events."""
 
     text: str = ""
     stop: str | None = None
     steps: list[dict[str, Any]] = field(default_factory=list)
+    """The server's logprob entry for each generated token."""
     token_ids: list[int] = field(default_factory=list)
     prompt_ids: tuple[int, ...] | None = None
     usage: dict[str, Any] = field(default_factory=dict)
     first_token_seconds: float | None = None
     is_parsed: bool = False
-    """The server has taken reasoning or calls out of the text."""
+    """Whether the server may have moved reasoning or tool calls out of `text`. If so, `text` need
+    not spell all of the tokens."""
 
 
-class Vocabulary:
-    """For servers that give text in place of ids."""
+class TokenLookup:
+    """Finds token ids for servers that report tokens as text."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
 
     def id_of(self, entry: dict[str, Any]) -> int | None:
-        """None unless exactly one token reads like this."""
+        """Return the id of the token in one of the server's logprob entries.
+
+        Return None if the entry has only text, and no token or several tokens are spelt that way.
+        """
         if isinstance(entry.get("id"), int):
             return int(entry["id"])
         if match := re.fullmatch(r"token_id:(\d+)", text := str(entry.get("token"))):
@@ -47,6 +52,7 @@ class Vocabulary:
 
     @functools.cached_property
     def _ids(self) -> dict[str, int | None]:
+        """The token id for each token's text, or None for a text that several tokens share."""
         tokens, anchor = range(len(self._tokenizer)), self.encode("a")[-1]
         decode = functools.partial(self._tokenizer.batch_decode, clean_up_tokenization_spaces=False)
         # Some tokenizers drop a token's leading space when it stands alone. Servers do either.
@@ -60,6 +66,7 @@ class Vocabulary:
 
 
 def collect(events: Iterable[dict[str, Any]]) -> Reply:
+    """Read the events of a chat completion into one `Reply`, and time the first token."""
     reply, started = Reply(), time.perf_counter()
     for event in events:
         reply.usage = event.get("usage") or reply.usage
@@ -80,20 +87,25 @@ def collect(events: Iterable[dict[str, Any]]) -> Reply:
     return reply
 
 
-def chat_answer(reply: Reply, vocabulary: Vocabulary, top_k: int) -> Answer:
-    chosen = [vocabulary.id_of(step) for step in reply.steps]
+def chat_answer(reply: Reply, lookup: TokenLookup, top_k: int) -> Answer:
+    """Turn a chat reply into an `Answer`, with up to `top_k` logprobs a step.
+
+    If the server gave no usable token ids, its text is tokenised and the answer has no logprobs.
+    Raise `Refusal` if the number of those tokens contradicts the server's own count.
+    """
+    chosen = [lookup.id_of(step) for step in reply.steps]
     known = [token for token in chosen if token is not None]
     tokens = reply.token_ids or (known if known == chosen else [])
     has_steps = len(tokens) == len(reply.steps)
-    if is_from_text := not tokens or not (reply.token_ids or _adds_up(tokens, reply)):
-        tokens, has_steps = vocabulary.encode(reply.text), False
-        if not _adds_up(tokens, reply):
+    if is_from_text := not tokens or not (reply.token_ids or _matches_token_count(tokens, reply)):
+        tokens, has_steps = lookup.encode(reply.text), False
+        if not _matches_token_count(tokens, reply):
             raise Refusal(
                 f"the server gave no usable token ids, and its text has {len(tokens)} tokens where "
                 f"it counts {reply.usage['completion_tokens']}, so its answer cannot be scored"
             )
     steps = zip(tokens, reply.steps, strict=True) if has_steps else ()
-    rows = [_row(token, step, vocabulary, top_k) for token, step in steps]
+    rows = [_step_logprobs(token, step, lookup, top_k) for token, step in steps]
     width = min(map(len, rows), default=0)
     table = np.array([row[:width] for row in rows if width], float).reshape(-1, width or 1, 2)
     return Answer(
@@ -108,15 +120,20 @@ def chat_answer(reply: Reply, vocabulary: Vocabulary, top_k: int) -> Answer:
     )
 
 
-def transcription_answer(text: str, query: Query, vocabulary: Vocabulary) -> Answer:
+def transcription_answer(text: str, query: Query, lookup: TokenLookup) -> Answer:
+    """Tokenise a transcript into an `Answer`, cut to the query's `max_tokens`."""
     # Servers strip the space that Whisper's first token has.
-    tokens = vocabulary.encode(" " + text.strip()) if text.strip() else []
+    tokens = lookup.encode(" " + text.strip()) if text.strip() else []
     stop = "length" if len(tokens) >= query.max_tokens else "stop"
     return Answer(tuple(tokens[: query.max_tokens]), stop)
 
 
 def _sglangs_steps(choice: dict[str, Any]) -> list[dict[str, Any]]:
-    """Its `logprobs` have only text. These have each token as (logprob, id, text)."""
+    """Return SGLang's logprobs as OpenAI-style entries with ids, or an empty list for other
+    servers.
+
+    SGLang's `logprobs` field has only text. Its `meta_info` has each token as (logprob, id, text).
+    """
     meta = choice.get("meta_info") or {}
     chosen, tops = meta.get("output_token_logprobs") or (), meta.get("output_top_logprobs") or ()
     return [
@@ -133,34 +150,43 @@ def _stop(reply: Reply) -> str | None:
     return "stop" if reply.stop == "tool_calls" else reply.stop
 
 
-def _adds_up(tokens: list[int], reply: Reply) -> bool:
-    """A server may count an end token that it does not show."""
+def _matches_token_count(tokens: list[int], reply: Reply) -> bool:
+    """Return whether the number of tokens agrees with the server's `completion_tokens`, if given.
+
+    The server's count may be one higher, for an end token that the server does not show.
+    """
     unseen = reply.usage.get("completion_tokens", len(tokens)) - len(tokens)
     return bool(unseen == 0 or (unseen == 1 and _stop(reply) == "stop"))
 
 
-def _row(
-    token: int, step: dict[str, Any], vocabulary: Vocabulary, top_k: int
+def _step_logprobs(
+    token: int, step: dict[str, Any], lookup: TokenLookup, top_k: int
 ) -> list[tuple[int, float]]:
-    """List a step's best tokens. The chosen one comes first if it ties with the best."""
-    listed, chosen = _candidates(step, vocabulary)[:top_k], _chosen(token, step)
+    """Return a step's best tokens as (id, logprob) pairs, or only the chosen token if none is
+    listed.
+
+    If the chosen token is not listed but ties with the best token, it is put first.
+    """
+    listed, chosen = _candidates(step, lookup)[:top_k], _chosen(token, step)
     if listed and chosen and token not in dict(listed) and chosen[0][1] == listed[0][1]:
         return (chosen + listed)[: len(listed)]
     return listed or chosen
 
 
 def _chosen(token: int, step: dict[str, Any]) -> list[tuple[int, float]]:
-    """Read the chosen token's own logprob, for a server that lists no candidates."""
+    """Return a list with the chosen token's (id, logprob), or an empty list if it has no
+    logprob."""
     if "logprob" not in step:
         return []
     return [(token, np.nan if step["logprob"] is None else step["logprob"])]
 
 
-def _candidates(step: dict[str, Any], vocabulary: Vocabulary) -> list[tuple[int, float]]:
-    """The best tokens, down to the first that cannot be told from another."""
+def _candidates(step: dict[str, Any], lookup: TokenLookup) -> list[tuple[int, float]]:
+    """Return a step's `top_logprobs` as (id, logprob) pairs, stopping before the first token whose
+    id cannot be determined."""
     found = []
     for entry in step.get("top_logprobs") or ():
-        if (token := vocabulary.id_of(entry)) is None:
+        if (token := lookup.id_of(entry)) is None:
             break
         # JSON has no NaN, so servers write null.
         found.append((token, np.nan if entry["logprob"] is None else entry["logprob"]))

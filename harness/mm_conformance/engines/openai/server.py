@@ -14,8 +14,12 @@ _LOADING = 503
 
 
 def start(command: str | list[str], port: int, client: Client) -> "subprocess.Popen[bytes]":
-    """Its output goes to the engine's log. The harness's load time-out limits the wait."""
-    if _answers(client):
+    """Start the server with `command`, and return its process once it answers `client`.
+
+    `{port}` in the command is replaced by `port`. The server's output goes to the engine's log.
+    Only the harness's time-out for loading limits the wait.
+    """
+    if _is_serving(client):
         raise SetupError(
             f"a server already answers at {client.base_url}, and would be checked in place of "
             "`command`. Stop it, or use another port."
@@ -26,7 +30,7 @@ def start(command: str | list[str], port: int, client: Client) -> "subprocess.Po
         process = subprocess.Popen(filled, stdin=subprocess.DEVNULL)
     except (OSError, ValueError, IndexError) as error:
         raise SetupError(f"--engine-option: command does not start ({error}). Check it.") from None
-    while not _answers(client):
+    while not _is_serving(client):
         if process.poll() is not None:
             raise RuntimeError(f"the server exited with code {process.returncode} while starting")
         time.sleep(_POLL_SECONDS)
@@ -34,13 +38,17 @@ def start(command: str | list[str], port: int, client: Client) -> "subprocess.Po
 
 
 def stop(process: "subprocess.Popen[bytes]") -> None:
-    """Whatever is still there afterwards ends with the worker."""
+    """Ask the server to terminate, and wait a few seconds for it to exit.
+
+    Any process that is still running afterwards is killed when the engine's worker process ends.
+    """
     process.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(_STOP_SECONDS)
 
 
-def _answers(client: Client) -> bool:
+def _is_serving(client: Client) -> bool:
+    """Return whether a server answers at the client's address and has finished loading."""
     try:
         client.models()
     except ServerError as error:

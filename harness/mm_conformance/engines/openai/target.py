@@ -1,4 +1,4 @@
-"""Puts requests to a server that is running, or that this engine starts."""
+"""Sends queries to an OpenAI-style server, which is either running already or started here."""
 
 import json
 import os
@@ -23,23 +23,30 @@ from mm_conformance.protocol.engine import (
 from mm_conformance.protocol.query import Query
 
 _MOST_LOGPROBS = 20
-# A transcript is cut here, since the server does not say whether it met the limit.
+# A transcription server does not say whether it reached the token limit. So it is allowed this many
+# tokens more, and the adapter cuts the transcript.
 _SPARE_TOKENS = 8
 
 
 @dataclass(frozen=True)
-class Options:
+class OpenAiOptions:
+    """The `--engine-option`s of the `openai` engine."""
+
     base_url: str | None = None
+    """The server's address, up to `/v1`. None means the local port that `command` is given."""
     command: str | list | None = None  # type: ignore[type-arg]
-    """Starts the server. `{port}` is a free one, here and in `base_url`."""
+    """The command that starts the server, or None if the server is already running. `{port}` is
+    replaced by a free port, both here and in `base_url`."""
     served_model: str | None = None
+    """The server's name for the model. None takes the target's model, or the server's only
+    model."""
     extra_body: dict[str, Any] = field(default_factory=dict)
-    """Replaces fields of each request. A null removes one."""
+    """Fields to add to each request's body, or to replace there. A null value removes the field."""
 
 
 class OpenAiEngine:
     def __init__(self, setup: Setup) -> None:
-        self._options = options = read_options(setup, Options)
+        self._options = options = read_options(setup, OpenAiOptions)
         if not options.base_url and "{port}" not in str(options.command):
             raise SetupError(
                 "--engine-option: give the base_url of a server, or a command with {port} in it "
@@ -49,7 +56,7 @@ class OpenAiEngine:
         url = (options.base_url or f"http://{LOOPBACK}:{{port}}/v1").replace("{port}", str(port))
         self._client = Client(url, os.environ.get("OPENAI_API_KEY", "").strip())
         self._top_k, self._prompter = min(setup.top_k, _MOST_LOGPROBS), Prompter(setup)
-        self._vocabulary = replies.Vocabulary(self._prompter.tokenizer)
+        self._token_lookup = replies.TokenLookup(self._prompter.tokenizer)
         self._server = options.command and server.start(options.command, port, self._client)
         self._model, owner = self._served_model(setup)
         self._dialect = bodies.DIALECTS.get(owner, {})
@@ -72,10 +79,10 @@ class OpenAiEngine:
             server.stop(self._server)
 
     def _chat(self, query: Query) -> Answer:
-        # Only the servers that have a dialect here are known to take a salt.
+        # Only the servers in `DIALECTS` are known to accept `cache_salt`.
         salt = {"cache_salt": query.cache_salt} if self._dialect else {}
         body = bodies.chat_body(query, self._prompter, self._top_k) | self._dialect | salt
-        body = self._completed(body)
+        body = self._final_body(body)
         if not body.get("stream"):
             body.pop("stream_options", None)
         if not query.tools:
@@ -84,25 +91,26 @@ class OpenAiEngine:
             "chat/completions", json.dumps(body).encode(), "application/json"
         )
         reply = replies.collect(events)
-        # A parser holds back what could become a call, so the text need not be whole.
+        # A server's tool parser holds back text that could become a call, so some may be missing.
         reply.is_parsed |= bool(query.tools) and body.get("tool_choice") != "none"
-        return replies.chat_answer(reply, self._vocabulary, self._top_k)
+        return replies.chat_answer(reply, self._token_lookup, self._top_k)
 
     def _transcribe(self, query: Query) -> Answer:
         asked = language_and_task(query, self._prompter.tokenizer)
         fields = bodies.transcription_fields(query, query.max_tokens + _SPARE_TOKENS)
         fields["language"] = asked["language"]
         path = "audio/translations" if asked["task"] == "translate" else "audio/transcriptions"
-        body, content_type = bodies.form(self._completed(fields), query.media[0])
+        body, content_type = bodies.form(self._final_body(fields), query.media[0])
         (reply,) = self._client.post(path, body, content_type)
-        return replies.transcription_answer(reply["text"], query, self._vocabulary)
+        return replies.transcription_answer(reply["text"], query, self._token_lookup)
 
-    def _completed(self, body: dict[str, Any]) -> dict[str, Any]:
+    def _final_body(self, body: dict[str, Any]) -> dict[str, Any]:
+        """Return the body with the model's name and `extra_body` added, and None values removed."""
         fields = {"model": self._model, **body, **self._options.extra_body}
         return {name: value for name, value in fields.items() if value is not None}
 
     def _served_model(self, setup: Setup) -> tuple[str, str]:
-        """Its name and its owner."""
+        """Return the server's name for the model under test, and that model's `owned_by` value."""
         asked = self._options.served_model
         try:
             served = self._client.models()

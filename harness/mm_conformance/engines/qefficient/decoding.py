@@ -1,6 +1,6 @@
-"""Chunked prefill and continuous batching, the same at every stage.
+"""Decodes with chunked prefill and continuous batching, in the same way at every QEfficient stage.
 
-QEfficient's own runners return tokens only, so they cannot serve here.
+QEfficient's own runners cannot be used, since they return tokens but no logits.
 """
 
 from collections.abc import Sequence
@@ -16,17 +16,22 @@ _PADDING = -1
 
 
 @dataclass(frozen=True)
-class Request:
+class DecodingRequest:
+    """One query's encoded inputs, and the transcript that collects its answer."""
+
     prompt: list[int]
     transcript: Transcript
     images: dict[str, Array]
     cross_attention_mask: Array | None = None
 
 
-def decode(program: Program, requests: Sequence[Request]) -> None:
-    """Fills each request's transcript. One that ends gives its slot to the next."""
+def decode(program: Program, requests: Sequence[DecodingRequest]) -> None:
+    """Decode all requests greedily, writing each answer into the request's transcript.
+
+    A request that finishes gives its slot in the batch to the next waiting request.
+    """
     waiting = list(requests)
-    slots: list[Request | None] = [None] * (program.shapes.slots or 1)
+    slots: list[DecodingRequest | None] = [None] * (program.shapes.slots or 1)
     while waiting or any(slots):
         for slot in range(len(slots)):
             while waiting and slots[slot] is None:
@@ -38,7 +43,8 @@ def decode(program: Program, requests: Sequence[Request]) -> None:
             slots = [each if each and not each.transcript.stop else None for each in slots]
 
 
-def _prefill(program: Program, request: Request, slot: int) -> Array:
+def _prefill(program: Program, request: DecodingRequest, slot: int) -> Array:
+    """Feed the prompt in chunks into one slot's KV cache, and return the first token's logits."""
     shapes, length = program.shapes, len(request.prompt)
     padding = -length % shapes.prompt_len
     # With slots, padding is written to an index that only the card knows to skip.
@@ -63,6 +69,8 @@ def _prefill(program: Program, request: Request, slot: int) -> Array:
 
 
 def _encoded(program: Program, images: dict[str, Array]) -> dict[str, Array]:
+    """Return the decoder's image inputs: the vision encoder's outputs, or `images` unchanged if the
+    program has no separate encoder."""
     if program.encoder is None:
         return images
     outputs = program.encoder.run(images)
@@ -71,7 +79,8 @@ def _encoded(program: Program, images: dict[str, Array]) -> dict[str, Array]:
     return outputs
 
 
-def _step(program: Program, slots: Sequence[Request | None]) -> None:
+def _step(program: Program, slots: Sequence[DecodingRequest | None]) -> None:
+    """Run the decoder once, and add a token to the transcript of each request in a slot."""
     width = program.shapes.drafts + 1
     ids = np.zeros((len(slots), width), np.int64)
     positions = np.tile(np.arange(width), (len(slots), 1))
@@ -84,8 +93,8 @@ def _step(program: Program, slots: Sequence[Request | None]) -> None:
         if request is None:
             continue
         known = request.prompt + request.transcript.tokens
-        # A speculative target gets tokens that it has accepted, the latest, and then wrong drafts.
-        # The latest moves along from step to step, so that every row of its logits is judged.
+        # With speculation, the input is some accepted tokens, the latest token, and wrong drafts.
+        # The latest token's place moves from step to step, so that every row of logits is judged.
         rows[slot] = row = len(request.transcript.tokens) % width
         ids[slot, : row + 1] = known[-row - 1 :]
         positions[slot] += len(known) - 1 - row

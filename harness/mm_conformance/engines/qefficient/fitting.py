@@ -9,7 +9,11 @@ from mm_conformance.protocol.engine import Refusal
 
 
 def fitted(pixels: Array, compiled: Sequence[Sequence[int]]) -> Array:
-    """A flat list of images or tiles is filled with blank ones, which no placeholder reads."""
+    """Return `pixels` in the smallest of the `compiled` shapes that fits, or raise `Refusal`.
+
+    A flat list of images or tiles is padded with blank ones, which no placeholder reads. An array
+    of any other layout must match a shape exactly.
+    """
     for count, *rest in sorted(map(tuple, compiled)):
         has_room = len(pixels) == count or (len(pixels) < count and pixels.ndim == 4)
         if has_room and tuple(rest) == pixels.shape[1:]:

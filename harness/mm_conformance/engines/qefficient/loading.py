@@ -1,4 +1,4 @@
-"""The model, transformed by QEfficient, and its export."""
+"""Loads a model with QEfficient's transformations applied, and exports it to ONNX."""
 
 import tempfile
 from pathlib import Path
@@ -8,7 +8,7 @@ import QEfficient
 import torch
 import transformers
 
-from mm_conformance.engines.qefficient.options import Options, paths
+from mm_conformance.engines.qefficient.options import QEfficientOptions, paths
 from mm_conformance.protocol.engine import Setup, SetupError
 
 
@@ -16,7 +16,8 @@ def text_config(config: Any) -> Any:
     return getattr(config, "llm_config", None) or getattr(config, "text_config", None) or config
 
 
-def load_model(setup: Setup, options: Options, dtype: str, *, sees: bool) -> Any:
+def load_model(setup: Setup, options: QEfficientOptions, dtype: str, *, takes_images: bool) -> Any:
+    """Load the setup's model through QEfficient. `takes_images` is true for a vision model."""
     config = transformers.AutoConfig.from_pretrained(setup.model, **setup.hub_options)
     if setup.layers:
         _cut(text_config(config), setup.layers)
@@ -25,10 +26,10 @@ def load_model(setup: Setup, options: Options, dtype: str, *, sees: bool) -> Any
         arguments["continuous_batching"] = True
     if options.num_speculative_tokens:
         arguments["qaic_config"] = {"speculative_model_type": "target"}
-    if sees:
+    if takes_images:
         arguments["kv_offload"] = options.kv_offload
     # InternVL's own code registers it as a causal language model.
-    is_causal = not sees or hasattr(config, "llm_config")
+    is_causal = not takes_images or hasattr(config, "llm_config")
     kind = "QEFFAutoModelForCausalLM" if is_causal else "QEFFAutoModelForImageTextToText"
     try:
         model = getattr(QEfficient, kind).from_pretrained(setup.model, **arguments)
@@ -36,12 +37,12 @@ def load_model(setup: Setup, options: Options, dtype: str, *, sees: bool) -> Any
         if "get_qeff" not in str(error):
             raise
         model = None
-    if model is None or (sees and not hasattr(model.model, "get_dummy_inputs")):
+    if model is None or (takes_images and not hasattr(model.model, "get_dummy_inputs")):
         raise SetupError(
             f"QEfficient has no port of {config.model_type}. Name a checkpoint of a family that "
             "it has with --target-model."
         )
-    if sees and type(model.model).__name__.startswith("QEffQwen"):
+    if takes_images and type(model.model).__name__.startswith("QEffQwen"):
         raise SetupError(
             f"{config.model_type} takes positions in three dimensions, and this engine gives only "
             "one. Check the model with another engine."
@@ -50,7 +51,10 @@ def load_model(setup: Setup, options: Options, dtype: str, *, sees: bool) -> Any
 
 
 def fresh_folder(parent: str) -> Path:
-    """For an export or a program. QEfficient's cache is keyed by neither weights nor code."""
+    """Create and return a new, empty folder in `parent`, for an export or a compiled program.
+
+    QEfficient would reuse the files in an old folder even if the weights or the code had changed.
+    """
     Path(parent).mkdir(parents=True, exist_ok=True)
     return Path(tempfile.mkdtemp(dir=parent))
 

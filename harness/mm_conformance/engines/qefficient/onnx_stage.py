@@ -1,4 +1,4 @@
-"""QEfficient's export, on ONNX Runtime's CPU provider."""
+"""The `onnx` stage, which runs QEfficient's ONNX export on ONNX Runtime's CPU provider."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from mm_conformance.engines.onnxruntime.graph import Graph, Provider
+from mm_conformance.engines.onnxruntime.graph import OnnxGraph, Provider
 from mm_conformance.engines.qefficient.program import Program, Shapes
 from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import SetupError
@@ -17,7 +17,8 @@ _SKIPPED_INDEX = np.iinfo(np.int32).max
 
 
 def onnx_program(paths: Sequence[str], shapes: Shapes, config: Any) -> Program:
-    *encoders, decoder = (_Session(Path(path), shapes, config) for path in paths)
+    """Open an export as a `Program`. The last path is the decoder, after any vision encoder."""
+    *encoders, decoder = (_OnnxSession(Path(path), shapes, config) for path in paths)
     inputs = decoder.graph.inputs
     for name, option, is_asked in (
         ("batch_index", "full_batch_size", shapes.slots),
@@ -32,14 +33,16 @@ def onnx_program(paths: Sequence[str], shapes: Shapes, config: Any) -> Program:
     return Program(encoder, decoder, shapes, graph.device, graph.dtype(keys[0]), len(keys))
 
 
-class _Session:
+class _OnnxSession:
+    """Runs one exported graph on ONNX Runtime, and keeps its KV cache between calls."""
+
     def __init__(self, path: Path, shapes: Shapes, config: Any) -> None:
         options = onnxruntime.SessionOptions()
-        # The card skips this index, and ONNX Runtime rejects it. What is read there is masked.
+        # Index 0 can stand in for an index that the card skips, since the value read is masked.
         self._zeros = dict(_skipped_indices(path))
         for name, zero in self._zeros.items():
             options.add_initializer(name, zero)
-        self.graph = Graph(path, Provider(), options)
+        self.graph = OnnxGraph(path, Provider(), options)
         sizes: dict[Any, Any] = {
             "batch_size": 1,
             "full_batch_size": shapes.slots,
@@ -61,6 +64,10 @@ class _Session:
 
 
 def _skipped_indices(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield (name, zero) for each constant of the graph that holds the largest int32.
+
+    The card skips that value as an index, but ONNX Runtime rejects it, so the zero replaces it.
+    """
     graph = onnx.load(path, load_external_data=False).graph
     constants = {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
     for name, tensor in (constants | {each.name: each for each in graph.initializer}).items():

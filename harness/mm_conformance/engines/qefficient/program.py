@@ -1,4 +1,4 @@
-"""What every stage offers: graphs with the inputs and outputs of QEfficient's export."""
+"""The interface that all QEfficient stages share: graphs with the export's inputs and outputs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,25 +7,37 @@ from typing import Protocol
 from mm_conformance.protocol.codec import Array
 
 
-class Graph(Protocol):
+class StatefulGraph(Protocol):
+    """A vision encoder or a decoder that keeps its state between calls, as it does on the card."""
+
     def run(self, values: Mapping[str, Array]) -> dict[str, Array]:
-        """As on the card, the KV cache and the inputs that are left out stay as they were."""
+        """Run the graph with these inputs, and return its outputs by name.
+
+        The KV cache, and any input that is left out, keep their values from the previous call.
+        """
 
 
 @dataclass(frozen=True)
 class Shapes:
+    """The fixed sizes that a QEfficient program is built for."""
+
     prompt_len: int
+    """The number of tokens in each chunk of a prompt's prefill."""
     ctx_len: int
+    """The number of tokens that the KV cache holds for each request."""
     slots: int | None
-    """None without continuous batching."""
+    """The number of requests that can be decoded at once, or None without continuous batching."""
     drafts: int
-    """The speculative tokens that a step takes beside the real one."""
+    """The number of speculative tokens that a decoding step takes beside the real token."""
 
 
 @dataclass(frozen=True)
 class Program:
-    encoder: Graph | None
-    decoder: Graph
+    """A model that is ready to run at one of QEfficient's stages."""
+
+    encoder: StatefulGraph | None
+    """The vision encoder, or None if the model has no separate graph for images."""
+    decoder: StatefulGraph
     shapes: Shapes
     device: str
     dtype: str

@@ -1,4 +1,4 @@
-"""The KV-transformed PyTorch model."""
+"""The `pytorch` stage, which runs the PyTorch model as QEfficient has transformed it for export."""
 
 import inspect
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ from mm_conformance.protocol.codec import Array
 
 
 def pytorch_program(model: Any, shapes: Shapes, *, kv_offload: bool) -> Program:
+    """Wrap a loaded QEfficient model as a `Program` that runs on the CPU."""
     whole = model.model
     dtype, config = next(whole.parameters()).dtype, text_config(whole.config)
     cache = {
@@ -34,6 +35,8 @@ def pytorch_program(model: Any, shapes: Shapes, *, kv_offload: bool) -> Program:
 
 
 class _Module:
+    """Runs a PyTorch module with the export's input and output names, and keeps its KV cache."""
+
     def __init__(
         self, module: Any, outputs: list[str], cache: dict[str, Any], shapes: Shapes
     ) -> None:
@@ -61,7 +64,7 @@ class _Module:
 
 
 def _flattened(value: Any) -> list[Any]:
-    """In the order in which an export names them."""
+    """Return all tensors in a module's nested output, in the order of the export's output names."""
     if torch.is_tensor(value):
         return [value]
     if hasattr(value, "layers"):

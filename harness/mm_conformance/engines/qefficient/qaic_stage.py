@@ -1,4 +1,7 @@
-"""The compiled program on Cloud AI 100. Written from QEfficient's source, and never run on one."""
+"""The `qaic` stage, which runs the compiled program on a Cloud AI 100 card.
+
+This module was written from QEfficient's source, and has never run on such a card.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +12,7 @@ from QEfficient.generation import cloud_infer
 from QEfficient.generation.text_generation_inference import get_compilation_dims
 
 from mm_conformance.engines.qefficient.fitting import fitted
-from mm_conformance.engines.qefficient.options import Options
+from mm_conformance.engines.qefficient.options import QEfficientOptions
 from mm_conformance.engines.qefficient.program import Program, Shapes
 from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import UNKNOWN, SetupError
@@ -26,8 +29,9 @@ def check_sdk() -> None:
 
 
 def compile_graphs(
-    model: Any, exported: Sequence[str], folder: Path, options: Options
+    model: Any, exported: Sequence[str], folder: Path, options: QEfficientOptions
 ) -> list[str]:
+    """Compile the exported graphs into `folder`, and return the programs' paths, decoder last."""
     names = ("vision_onnx_path", "lang_onnx_path") if options.kv_offload else ("onnx_path",)
     arguments = {
         **dict(zip(names, exported, strict=True)),
@@ -46,13 +50,17 @@ def compile_graphs(
 
 
 def qaic_program(paths: Sequence[str], device_group: Sequence[int] | None) -> Program:
-    """Its shapes are those that it was compiled for."""
+    """Open compiled graphs as a `Program`, with the shapes that they were compiled for.
+
+    The last path is the decoder, after any vision encoder. `device_group` lists the cards to use,
+    and None leaves the choice to QEfficient.
+    """
     batch_size, ctx_len, slots = get_compilation_dims(paths[-1])
     if batch_size != 1:
         raise SetupError(f"{paths[-1]} has a batch size of {batch_size}. Compile it with 1.")
     group = None if device_group is None else list(device_group)
     sessions = [cloud_infer.QAICInferenceSession(path, group, activate=False) for path in paths]
-    *encoders, decoder = (_Session(session, sessions) for session in sessions)
+    *encoders, decoder = (_QaicSession(session, sessions) for session in sessions)
     lengths = [shape[1] for shape in decoder.shapes_of("input_ids")]
     drafts = min(lengths) - 1 if "num_logits_to_keep" in decoder.inputs else 0
     keys = [name for name in decoder.inputs if Path(name).name.startswith("past_key.")]
@@ -61,13 +69,15 @@ def qaic_program(paths: Sequence[str], device_group: Sequence[int] | None) -> Pr
         decoder,
         Shapes(max(lengths), ctx_len, slots, drafts),
         "+".join(f"qaic:{index}" for index in group) if group else "qaic",
-        # Its runtime passes bfloat16 as float16, and a compressed cache as integers.
+        # The card's runtime passes bfloat16 as float16, and a compressed cache as integers.
         "float16" if decoder.is_float16(keys[0]) else UNKNOWN,
         len(keys),
     )
 
 
-class _Session:
+class _QaicSession:
+    """Runs one compiled graph on the card, after deactivating the other graphs that share it."""
+
     def __init__(self, session: Any, sharing_the_card: Sequence[Any]) -> None:
         self._session = session
         self._others = [other for other in sharing_the_card if other is not session]
@@ -79,6 +89,7 @@ class _Session:
         session.skip_buffers(retained)
 
     def shapes_of(self, name: str) -> list[list[int]]:
+        """Return every shape that the input or output called `name` was compiled for."""
         index = self._session.binding_index_map[name]
         allowed = [shapes[index][1] for shapes in self._session.allowed_shapes]
         return allowed or [list(self._binding(name).dims)]

@@ -1,4 +1,4 @@
-"""One of QEfficient's stages as the engine under test."""
+"""Runs one of QEfficient's stages (`pytorch`, `onnx` or `qaic`) as the engine under test."""
 
 import functools
 import tempfile
@@ -10,10 +10,10 @@ import numpy as np
 import QEfficient
 
 from mm_conformance.engines.qefficient import qaic_stage
-from mm_conformance.engines.qefficient.decoding import Request, decode
+from mm_conformance.engines.qefficient.decoding import DecodingRequest, decode
 from mm_conformance.engines.qefficient.loading import export, fresh_folder, load_model
 from mm_conformance.engines.qefficient.onnx_stage import onnx_program
-from mm_conformance.engines.qefficient.options import Options, paths
+from mm_conformance.engines.qefficient.options import QEfficientOptions, paths
 from mm_conformance.engines.qefficient.program import Program, Shapes
 from mm_conformance.engines.qefficient.pytorch_stage import pytorch_program
 from mm_conformance.families.prompting import Prompter
@@ -35,12 +35,15 @@ _ALONG_THE_PROMPT = ("input_ids", "attention_mask", "cross_attention_mask", "tok
 
 class QEfficientEngine:
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._options = setup, _completed(read_options(setup, Options), setup)
+        self._setup, self._options = (
+            setup,
+            _with_defaults(read_options(setup, QEfficientOptions), setup),
+        )
         processor = self._options.processor
         self._prompter = Prompter(
             replace(setup, model=processor, revision=None) if processor else setup
         )
-        self._sees = "image" in self._prompter.modalities
+        self._takes_images = "image" in self._prompter.modalities
         self._check_model()
         self._scratch = tempfile.TemporaryDirectory(prefix="mm-conformance-export-")
         self._program = program = self._build()
@@ -75,6 +78,8 @@ class QEfficientEngine:
         self._scratch.cleanup()
 
     def _build(self) -> Program:
+        """Load, export and compile the model as far as the chosen stage needs, and return the
+        result."""
         setup, options = self._setup, self._options
         shapes = Shapes(
             options.prompt_len,
@@ -88,7 +93,7 @@ class QEfficientEngine:
             return onnx_program(paths(options.onnx), shapes, self._prompter.text_config)
         # The compiler takes a float32 export, and converts it.
         dtype = "float32" if options.stage == "qaic" else setup.dtype
-        model = load_model(setup, options, dtype, sees=self._sees)
+        model = load_model(setup, options, dtype, takes_images=self._takes_images)
         if options.stage == "pytorch":
             return pytorch_program(model, shapes, kv_offload=options.kv_offload)
         folder = fresh_folder(options.export_dir or self._scratch.name)
@@ -107,19 +112,19 @@ class QEfficientEngine:
             )
         if self._prompter.is_encoder_decoder:
             raise SetupError("this engine takes no encoder-decoder model. Use another engine.")
-        if self._sees and (options.full_batch_size or options.num_speculative_tokens):
+        if self._takes_images and (options.full_batch_size or options.num_speculative_tokens):
             raise SetupError(
                 "--engine-option: full_batch_size and num_speculative_tokens are for text models. "
                 "Leave them out."
             )
-        if options.kv_offload and not self._sees:
+        if options.kv_offload and not self._takes_images:
             raise SetupError("--engine-option: kv_offload is for vision models. Leave it out.")
 
-    def _request(self, query: Query) -> Request:
+    def _request(self, query: Query) -> DecodingRequest:
         inputs, shapes = self._prompter.encode([query]), self._program.shapes
         prompt = inputs["input_ids"][0].tolist()
         padded = len(prompt) + -len(prompt) % shapes.prompt_len
-        # Padding is written to the last position, so that one stays free.
+        # Padding is written to the KV cache's last position, so that position must stay free.
         needed = max(padded, len(prompt) + query.max_tokens + shapes.drafts)
         if needed > shapes.ctx_len:
             raise Refusal(f"it needs a ctx_len of {needed}, and this one is {shapes.ctx_len}")
@@ -128,25 +133,30 @@ class QEfficientEngine:
         if not query.media and hasattr(self._prompter.text_config, "cross_attention_layers"):
             raise Refusal("QEfficient's cross-attention needs an image. Choose cases with --only")
         mask = inputs.get("cross_attention_mask")
-        return Request(
+        return DecodingRequest(
             prompt,
             Transcript(query, prompt, self._prompter.end_ids, self._setup.top_k),
-            self._unread_image if self._sees and not query.media else _images(inputs),
+            self._blank_image_inputs if self._takes_images and not query.media else _images(inputs),
             None if mask is None else mask.numpy(),
         )
 
     @functools.cached_property
-    def _unread_image(self) -> dict[str, Array]:
-        """The graphs need an image, also for a prompt that has no place for it."""
+    def _blank_image_inputs(self) -> dict[str, Array]:
+        """The encoded inputs of a blank image, for a text-only request to a vision model.
+
+        The graphs always need an image, even if the prompt has no placeholder that reads it.
+        """
         blank = Media("image", np.zeros((448, 448, 3), np.uint8))
         return _images(self._prompter.encode([Query((Message("user", (0, "")),), (blank,))]))
 
 
 def _images(inputs: dict[str, Array]) -> dict[str, Array]:
+    """Return the processor's outputs that describe the images, without the per-token ones."""
     return {n: np.asarray(v) for n, v in inputs.items() if n not in _ALONG_THE_PROMPT}
 
 
-def _completed(options: Options, setup: Setup) -> Options:
+def _with_defaults(options: QEfficientOptions, setup: Setup) -> QEfficientOptions:
+    """Return the options with defaults for `stage` and `device_group`, after checking the paths."""
     kind, _, index = (setup.device or "").partition(":")
     usual = "qaic" if kind == "qaic" or options.qpc else "onnx" if options.onnx else "pytorch"
     stage = options.stage or usual

@@ -1,1 +1,1 @@
-"""transformers as the engine under test."""
+"""The adapter for Hugging Face transformers as the engine under test."""

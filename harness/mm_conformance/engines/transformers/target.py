@@ -1,4 +1,4 @@
-"""transformers as the engine under test."""
+"""Runs a Hugging Face transformers model as the engine under test."""
 
 import importlib
 from collections.abc import Iterator, Sequence
@@ -29,10 +29,11 @@ from mm_conformance.protocol.query import Query
 
 
 class TransformersEngine:
-    """Options go to `from_pretrained`."""
+    """Answers queries with transformers' `generate`. Engine options go to `from_pretrained`."""
 
     takes_kernels = True
-    """Whether its options can choose transformers' kernels."""
+    """Whether engine options can choose transformers' attention and expert kernels. If so, a
+    diagnosis may switch those kernels to `eager`."""
 
     def __init__(self, setup: Setup) -> None:
         if transformers_version() < (4, 46):
@@ -66,6 +67,7 @@ class TransformersEngine:
                 yield Switch(name, "eager")
 
     def load(self, device: Any) -> Any:
+        """Load the model onto the device. Subclasses override this method to quantise the model."""
         model = load_model(self.setup, self.prompter, **self.setup.options)
         return model if "device_map" in self.setup.options else model.to(device)
 
@@ -81,6 +83,7 @@ class TransformersEngine:
             (self.model.enable_adapters if query.lora else self.model.disable_adapters)()
 
     def embed(self, query: Query) -> dict[str, Array]:
+        """Return the embeddings that the model's media encoder gives for the query's media."""
         self._switch_adapter(query)
         weight = self.model.get_input_embeddings().weight
         inputs = moved(self.prompter.encode([query]), weight.device, weight.dtype)
@@ -88,7 +91,7 @@ class TransformersEngine:
 
 
 def _load_adapter(model: Any, setup: Setup) -> None:
-    importlib.import_module("peft")  # So that its lack is named.
+    importlib.import_module("peft")  # If peft is missing, the error then names it.
     try:
         model.load_adapter(setup.lora)
     except (OSError, ValueError, RuntimeError) as error:

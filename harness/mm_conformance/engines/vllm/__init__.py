@@ -1,3 +1,3 @@
-"""vLLM, through `vllm.LLM`."""
+"""The adapter for vLLM, which is driven through its offline `vllm.LLM` class."""
 
 from mm_conformance.engines.vllm.target import VllmEngine as VllmEngine

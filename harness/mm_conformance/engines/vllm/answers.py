@@ -1,4 +1,4 @@
-"""vLLM's outputs as answers."""
+"""Converts vLLM's request outputs into `Answer`s."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +14,11 @@ _TIMES = ("queued_ts", "scheduled_ts", "first_token_ts", "last_token_ts")
 def answers_of(
     outputs: Sequence[Any], top_k: int, steps: float, preemptions: float | None
 ) -> list[Answer]:
-    """`steps` are the engine's for all of them, or 0 if it does not count."""
+    """Return an `Answer` for each output of one call to vLLM.
+
+    `steps` is the number of engine steps that the whole call took, or 0 if vLLM does not count
+    them. `preemptions` is the number of preemptions during the call, or None if that is unknown.
+    """
     answers = [_answer(output, top_k, steps) for output in outputs]
     preempted = None if preemptions is None else preemptions > 0
     return [
@@ -45,6 +49,10 @@ def _answer(output: Any, top_k: int, steps: float) -> Answer:
 
 
 def _is_batched(answer: Answer, answers: Sequence[Answer], steps: float) -> bool | None:
+    """Return whether this answer's request ran at the same time as another, or None if unknown.
+
+    Without timestamps, the requests count as batched if they took fewer engine steps than tokens.
+    """
     if not all({"scheduled_ts", "last_token_ts"} <= set(each.statistics) for each in answers):
         return steps < sum(len(each.tokens) for each in answers) if steps else None
     own, others = answer.statistics, (each.statistics for each in answers if each is not answer)

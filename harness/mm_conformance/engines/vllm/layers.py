@@ -1,4 +1,4 @@
-"""`--layers`: the config is cut, and the weights of the other layers are passed over."""
+"""Implements `--layers` for vLLM: cuts the config, and skips the weights of the dropped layers."""
 
 import copy
 import functools
@@ -17,7 +17,10 @@ _MOST_LAYERS = 256
 
 
 def arguments_for(layers: int, options: dict[str, Any]) -> dict[str, Any]:
-    """Those that `vllm.LLM` needs. Its workers import this module to find their extension."""
+    """Return the `vllm.LLM` arguments that load only the first `layers` layers.
+
+    Raise `SetupError` if the user's `options` set any of the same arguments.
+    """
     if not hasattr(model_loader, "register_model_loader"):
         raise SetupError("--layers: this vLLM cannot be cut. Use 0.10.1 or newer, or all layers.")
     arguments = {
@@ -25,20 +28,24 @@ def arguments_for(layers: int, options: dict[str, Any]) -> dict[str, Any]:
         "load_format": _FORMAT,
         "worker_extension_cls": f"{__name__}.Extension",
     }
-    for name in sorted(arguments.keys() & options):
-        raise SetupError(f"--layers: it needs vLLM's {name} for itself. Leave that option out.")
+    for name in sorted(arguments):
+        if name in options:
+            raise SetupError(f"--layers: it needs vLLM's {name} for itself. Leave that option out.")
     return arguments
 
 
 def _cut(layers: int, config: Any) -> Any:
-    # vLLM first shows it an empty config.
+    # vLLM first calls this function with an empty config.
     if hasattr(text := config.get_text_config(), "num_hidden_layers"):
         cut_layers(text, layers)
     return config
 
 
 class _Loader(model_loader.DefaultModelLoader):  # type: ignore[misc]
-    """Marks the other layers as another pipeline stage's, which every model knows to skip."""
+    """A vLLM model loader that skips the weights of the layers that `--layers` has cut off.
+
+    It marks those layers as belonging to another pipeline stage, which every model knows to skip.
+    """
 
     def __init__(self, load_config: Any) -> None:
         usual = copy.copy(load_config)
@@ -58,7 +65,10 @@ class _Loader(model_loader.DefaultModelLoader):  # type: ignore[misc]
 
 
 class Extension(TowerTap):
-    """As the usual one."""
+    """The usual worker extension, under a name in this module.
+
+    vLLM's workers must import this module to find the class, and the import registers the loader.
+    """
 
 
 if hasattr(model_loader, "register_model_loader"):

@@ -1,4 +1,4 @@
-"""`--lora` as vLLM takes it."""
+"""Translates `--lora` into vLLM's arguments and requests."""
 
 import json
 from pathlib import Path
@@ -13,6 +13,7 @@ _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 def arguments_for(setup: Setup) -> dict[str, Any]:
+    """Return the `vllm.LLM` arguments that enable the setup's LoRA adapter, if there is one."""
     if not setup.lora:
         return {}
     try:
@@ -24,4 +25,5 @@ def arguments_for(setup: Setup) -> dict[str, Any]:
 
 
 def request_for(setup: Setup, query: Query) -> Any:
+    """Return the `LoRARequest` for a query, or None if the query is for the base model."""
     return LoRARequest("adapter", 1, setup.lora) if query.lora else None

@@ -1,4 +1,4 @@
-"""Media as vLLM takes it."""
+"""Converts a query's media into the forms that vLLM takes."""
 
 import base64
 import io
@@ -19,12 +19,16 @@ _RATE = 8000
 
 
 def media_of(query: Query) -> dict[str, Any]:
+    """Return the query's media as the `multi_modal_data` of a vLLM prompt."""
     modalities = {item.modality for item in query.media}
     return {modality: _input(modality, query.media_of(modality)) for modality in modalities}
 
 
 def resamples() -> bool:
-    """Whether it brings any audio to a model's rate and channels. Its own image may not."""
+    """Return whether the installed vLLM can convert audio to a model's rate and channel count.
+
+    Even vLLM's own container image may lack the libraries for that.
+    """
     if not release.takes(MultiModalDataParser, "target_channels"):
         return False
     parser = MultiModalDataParser(target_sr=2 * _RATE)
@@ -36,6 +40,7 @@ def resamples() -> bool:
 
 
 def decodes_audio() -> bool:
+    """Return whether the installed vLLM has the libraries to decode an audio file."""
     with wave.open(file := io.BytesIO(), "wb") as silence:
         silence.setparams((1, 2, _RATE, 0, "NONE", ""))
         silence.writeframes(bytes(2 * _RATE))

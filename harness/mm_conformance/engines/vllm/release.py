@@ -1,4 +1,7 @@
-"""What the installed vLLM offers. Vendors backport, so this asks it and not its version."""
+"""Finds out which features the installed vLLM has.
+
+Vendors backport features, so this module inspects vLLM's code and not its version number.
+"""
 
 import dataclasses
 import importlib
@@ -24,7 +27,7 @@ def refuse_if_too_old() -> None:
 
 
 def offered(module: str, name: str) -> Any:
-    """None if this release lacks it."""
+    """Return the attribute `name` of a vLLM module, or None if this release lacks either."""
     try:
         return getattr(importlib.import_module(module), name, None)
     except ModuleNotFoundError:
@@ -32,18 +35,20 @@ def offered(module: str, name: str) -> Any:
 
 
 def options() -> set[str]:
+    """Return the names of the engine arguments that the installed vLLM accepts."""
     return {field.name for field in dataclasses.fields(vllm.EngineArgs)}
 
 
 def takes(function: Any, argument: str) -> bool:
+    """Return whether a function or class has a parameter called `argument`."""
     return argument in inspect.signature(function).parameters
 
 
 def rejection() -> type[Exception]:
-    """What it raises for a request that it does not take."""
+    """Return the exception class that the installed vLLM raises for a request that it rejects."""
     return offered("vllm.exceptions", "VLLMClientError") or ValueError
 
 
-def fits_the_context() -> bool:
-    """Whether it takes a `max_model_len` of -1 as the longest that fits the card."""
+def can_fit_context() -> bool:
+    """Return whether vLLM reads `max_model_len=-1` as the longest context that fits in memory."""
     return offered("vllm.engine.arg_utils", "human_readable_int_or_auto") is not None

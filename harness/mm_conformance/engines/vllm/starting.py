@@ -1,4 +1,4 @@
-"""Starts `vllm.LLM` on the card that was asked for, and names an option that it rejects."""
+"""Starts `vllm.LLM` on the requested card, explains rejected options, and watches vLLM's core."""
 
 import dataclasses
 import inspect
@@ -14,12 +14,16 @@ from mm_conformance.engines.vllm import release
 from mm_conformance.protocol.engine import SetupError
 
 _LISTS_OF_CARDS = ("VISIBLE_DEVICES", "VISIBLE_CHIPS", "VISIBLE_MODULES", "AFFINITY_MASK")
-# Time for vLLM to raise an error of its own, which says more.
+# After its core dies, vLLM gets this long to raise its own error, which is more informative.
 _GRACE_SECONDS = 3
 
 
 def choose_cards(first: str, options: dict[str, Any]) -> None:
-    """Hides those before `first`, since vLLM takes no index and begins with card 0."""
+    """Make only the cards that vLLM needs visible, starting at the card with the index `first`.
+
+    vLLM takes no device index and always begins with card 0, so this sets a variable such as
+    `CUDA_VISIBLE_DEVICES`.
+    """
     variable = str(current_platform.device_control_env_var)
     if not first.isdecimal() or not variable.endswith(_LISTS_OF_CARDS):
         raise SetupError(
@@ -35,12 +39,13 @@ def choose_cards(first: str, options: dict[str, Any]) -> None:
         raise SetupError(
             f"--device: {variable} has no card {wanted[-1]}. Count from 0 among those."
         )
-    # On ROCm, vLLM wants the two to agree.
+    # On ROCm, vLLM requires HIP_VISIBLE_DEVICES to agree with the platform's variable.
     for name in {variable, *{"HIP_VISIBLE_DEVICES"} & set(os.environ)}:
         os.environ[name] = ",".join(visible[index] for index in wanted)
 
 
 def start(arguments: dict[str, Any]) -> Any:
+    """Return `vllm.LLM(**arguments)`, and turn an error about an argument into a `SetupError`."""
     try:
         return vllm.LLM(**arguments)
     except (TypeError, ValueError, release.rejection()) as error:
@@ -59,8 +64,12 @@ def start(arguments: dict[str, Any]) -> Any:
         raise SetupError(f"--engine-option: vLLM rejects its options. {error}") from error
 
 
-def end_with_the_core(closing: threading.Event) -> None:
-    """Ends this process when vLLM's core dies, for whose answer vLLM would wait for ever."""
+def exit_when_core_dies(closing: threading.Event) -> None:
+    """Start a thread that exits this process if vLLM's engine core process dies.
+
+    vLLM would otherwise wait for the core's answer for ever. Set `closing` before a normal
+    shutdown.
+    """
     cores = {p.sentinel: p for p in multiprocessing.active_children() if "EngineCore" in p.name}
 
     def watch() -> None:
@@ -74,7 +83,10 @@ def end_with_the_core(closing: threading.Event) -> None:
 
 
 def _not_numbers(arguments: dict[str, Any]) -> list[str]:
-    """vLLM computes with some options before it validates them."""
+    """Return the names of the arguments that vLLM declares as numbers but that have other values.
+
+    vLLM computes with some arguments before it validates them, so its error does not name them.
+    """
     fields = dataclasses.fields(vllm.EngineArgs)
     numeric = [f.name for f in fields if f.type in (int, float, int | None, float | None)]
     return [name for name in numeric if not isinstance(arguments.get(name), int | float | None)]

@@ -1,6 +1,7 @@
-"""The features that vLLM turns on by itself, and how a diagnosis turns each off.
+"""Lists the features that vLLM turns on by itself, and how a diagnosis turns each of them off.
 
-Speculation, the KV dtype and parallelism are on only by a user's option, which is left out.
+Speculation, the KV dtype and parallelism are not listed. Only a user's option turns them on, and a
+diagnosis turns them off by leaving that option out.
 """
 
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 from mm_conformance.engines.vllm import release
 from mm_conformance.protocol.engine import Switch
 
-# Each with whether it is on, from vLLM's config and the device.
+# Each switch comes with a function of vLLM's config and the device: whether the feature is on.
 _SWITCHES: tuple[tuple[Switch, Callable[[Any, str], object]], ...] = (
     (
         Switch("enforce_eager", True, without=("compilation_config",), hides_modules=True),
@@ -42,7 +43,8 @@ _SWITCHES: tuple[tuple[Switch, Callable[[Any, str], object]], ...] = (
         lambda _, device: device.startswith(("cuda", "rocm")),
     ),
 )
-# Those that say how much of a card it may take, and those whose absence would turn a feature on.
+# The options and variables that a diagnosis must not remove: those that limit how much of a card
+# vLLM takes, and those whose absence would turn a feature on.
 FIXED = (
     *("max_model_len", "max_num_seqs", "limit_mm_per_prompt", "distributed_executor_backend"),
     *("VLLM_CPU_KVCACHE_SPACE", "VLLM_ENABLE_V1_MULTIPROCESSING", "TORCH_COMPILE_DISABLE"),
@@ -50,6 +52,8 @@ FIXED = (
 )
 
 
-def that_are_on(config: Any, device: str) -> tuple[Switch, ...]:
+def active_switches(config: Any, device: str) -> tuple[Switch, ...]:
+    """Return a `Switch` for each listed feature that is on in this vLLM config and on this
+    device."""
     known = release.options()
     return tuple(each for each, is_on in _SWITCHES if each.name in known and is_on(config, device))

@@ -1,4 +1,4 @@
-"""vLLM as the engine under test."""
+"""Runs vLLM as the engine under test."""
 
 import contextlib
 import gc
@@ -31,12 +31,12 @@ from mm_conformance.protocol.query import Query
 
 _ROUTING, _EXTENSION = "enable_return_routed_experts", "worker_extension_cls"
 _STEPS, _PREEMPTIONS = "vllm:iteration_tokens_total", "vllm:num_preemptions"
-# For a vLLM that cannot fit the context to the card by itself.
+# The default context length for LongRoPE, and for a vLLM that cannot fit the context to the card.
 _LONGEST_CONTEXT = 16384
 
 
 class VllmEngine:
-    """Options go unchanged to `vllm.LLM`."""
+    """Answers queries with `vllm.LLM`, to which the engine options are passed unchanged."""
 
     def __init__(self, setup: Setup) -> None:
         release.refuse_if_too_old()
@@ -44,8 +44,8 @@ class VllmEngine:
         device = self._chosen_device()
         self.prompter = Prompter(setup)
         arguments = {**self.defaults(), **setup.options}
-        self.llm, notes = self._started(arguments)
-        starting.end_with_the_core(self._closing)
+        self.llm, notes = self._start_llm(arguments)
+        starting.exit_when_core_dies(self._closing)
         config = self.llm.llm_engine.model_config
         self.top_k = (
             setup.top_k if config.max_logprobs < 0 else min(setup.top_k, config.max_logprobs)
@@ -65,17 +65,18 @@ class VllmEngine:
             layers=config.hf_text_config.num_hidden_layers if setup.layers else None,
             notes=notes,
             lora=bool(setup.lora and self.llm.llm_engine.vllm_config.lora_config),
-            switches=switches.that_are_on(self.llm.llm_engine.vllm_config, device),
+            switches=switches.active_switches(self.llm.llm_engine.vllm_config, device),
             fixed=switches.FIXED,
             may_fix_rope=True,
         )
         if "audio" in self.prompter.modalities:
-            self.info = self._with_what_it_can_do_for_audio(self.info)
+            self.info = self._with_audio_limits(self.info)
 
     def device(self) -> str:
         return "rocm" if current_platform.is_rocm() else str(current_platform.device_type)
 
     def defaults(self) -> dict[str, Any]:
+        """Return the arguments for `vllm.LLM` that apply unless the user's options replace them."""
         setup = self.setup
         arguments = {
             "model": setup.model,
@@ -87,19 +88,22 @@ class VllmEngine:
         return arguments | self.limits() | self.extension() | lora.arguments_for(setup)
 
     def limits(self) -> dict[str, Any]:
-        """Without one, vLLM stops unless the model's whole context fits the card."""
+        """Return the default `max_model_len` argument for `vllm.LLM`, if the model needs a limit.
+
+        Without a limit, vLLM refuses to start unless the model's whole context fits on the card.
+        """
         # vLLM would end the context where LongRoPE switches, and cut off an answer that crosses it.
         if (rope := self.prompter.rope_scaling) and not rope.is_dynamic:
             return {"max_model_len": min(rope.longest, max(_LONGEST_CONTEXT, 2 * rope.switch))}
-        if release.fits_the_context():
+        if release.can_fit_context():
             return {"max_model_len": -1}
         is_long = (self.prompter.context_length or 0) > _LONGEST_CONTEXT
         return {"max_model_len": _LONGEST_CONTEXT} if is_long else {}
 
     def extension(self) -> dict[str, Any]:
-        """The arguments that put this adapter's code into vLLM's workers."""
+        """Return the `vllm.LLM` arguments that load this adapter's code into vLLM's workers."""
         if not self.setup.layers:
-            # Ray's workers are not lent this package.
+            # Ray's workers cannot import this package unless it is installed for them.
             on_ray = self.setup.options.get("distributed_executor_backend") == "ray"
             return {} if on_ray else {_EXTENSION: tower.EXTENSION}
         from mm_conformance.engines.vllm import layers
@@ -110,8 +114,14 @@ class VllmEngine:
         return self._generate(queries)
 
     def embed(self, query: Query) -> dict[str, Array]:
-        """Listens while vLLM answers it, under names that none of its caches knows."""
-        self.prompter.text(query)  # It refuses media for which the model has no tower to tap.
+        """Return the embeddings that vLLM's media encoder gives for the query's media.
+
+        They are captured while vLLM answers the query. A fresh cache salt makes the encoder run
+        even if vLLM has seen the media before.
+        """
+        self.prompter.text(
+            query
+        )  # This raises `Refusal` if the model has no encoder for the media.
         self.llm.collective_rpc("mm_conformance_tap")
         try:
             self._generate([_unknown_to_caches(replace(query, max_tokens=1))])
@@ -125,6 +135,10 @@ class VllmEngine:
         }
 
     def trace_modules(self, query: Query, folder: str, inside: Sequence[str]) -> Answer:
+        """Answer the query while vLLM's worker records its modules' inputs and outputs in `folder`.
+
+        `inside` names the layers whose submodules are recorded too.
+        """
         if not self.info.gives_embeddings:
             raise Refusal(f"vLLM's workers cannot be traced on Ray, or with another {_EXTENSION}")
         self.llm.collective_rpc("mm_conformance_trace", args=(folder, list(inside)))
@@ -151,20 +165,25 @@ class VllmEngine:
         starting.choose_cards(index, self.setup.options)
         return f"{device}:{index}"
 
-    def _started(self, arguments: dict[str, Any]) -> tuple[Any, tuple[str, ...]]:
-        """A mixture of experts tells its routing, unless that rules out the user's settings."""
+    def _start_llm(self, arguments: dict[str, Any]) -> tuple[Any, tuple[str, ...]]:
+        """Start vLLM, and return the `vllm.LLM` with any notes for the report.
+
+        For a mixture of experts, vLLM is asked to report the routing. If vLLM does not start that
+        way with the user's settings, it is started again without, and a note says why.
+        """
         if _ROUTING not in release.options() - set(arguments) or not self.prompter.active_experts:
             return starting.start(arguments), ()
         try:
             return starting.start({**arguments, _ROUTING: True}), ()
         except Exception as error:
             traceback.print_exc()
-            # What follows in pydantic's errors is the whole config.
+            # A pydantic error prints the whole config after `[type=`, so that part is dropped.
             problem = " ".join(str(error.__cause__ or error).partition("[type=")[0].split())[:200]
         gc.collect()
         return starting.start(arguments), (f"vLLM does not start with {_ROUTING}: {problem}",)
 
-    def _with_what_it_can_do_for_audio(self, info: EngineInfo) -> EngineInfo:
+    def _with_audio_limits(self, info: EngineInfo) -> EngineInfo:
+        """Return `info`, changed so that the harness resamples or decodes audio if vLLM cannot."""
         spared = []
         if not media.resamples():
             info, spared = replace(info, audio_rate=self.prompter.audio_rate), ["resample"]
@@ -178,7 +197,7 @@ class VllmEngine:
         can_omit_specials = release.takes(self.llm.generate, "tokenization_kwargs")
         as_ids = not specials and not can_omit_specials
         prompts = [
-            self._prompt(text, query, as_ids) | _salted(query)
+            self._prompt(text, query, as_ids) | _salt_fields(query)
             for text, query in zip(texts, queries, strict=True)
         ]
         parameters = [
@@ -195,16 +214,22 @@ class VllmEngine:
             settings["tokenization_kwargs"] = {"add_special_tokens": False}
         if self.setup.lora:
             settings["lora_request"] = [lora.request_for(self.setup, query) for query in queries]
-        before = self._counts()
+        before = self._metric_totals()
         try:
-            outputs = self._together(prompts, parameters, settings)
+            outputs = self._generate_together(prompts, parameters, settings)
         except release.rejection() as error:
             raise Refusal(str(error)) from error
-        counts = {name: count - before[name] for name, count in self._counts().items()}
+        counts = {name: count - before[name] for name, count in self._metric_totals().items()}
         return answers_of(outputs, self.top_k, counts.get(_STEPS, 0), counts.get(_PREEMPTIONS))
 
-    def _together(self, prompts: list[Any], parameters: list[Any], settings: dict[str, Any]) -> Any:
-        """Holds the scheduler, or a quick card would finish one while the next is prepared."""
+    def _generate_together(
+        self, prompts: list[Any], parameters: list[Any], settings: dict[str, Any]
+    ) -> Any:
+        """Submit all prompts while vLLM's scheduler is paused, and return their outputs.
+
+        Without the pause, a fast card could finish one request while the next is being prepared,
+        and nothing would be batched. An old vLLM that cannot pause gets a plain `generate` call.
+        """
         if len(prompts) == 1 or not hasattr(self.llm, "enqueue"):
             return self.llm.generate(prompts, parameters, **settings)
         self.llm.sleep(level=0)
@@ -215,6 +240,7 @@ class VllmEngine:
         return self.llm.wait_for_completion(use_tqdm=False)
 
     def _prompt(self, text: str, query: Query, as_ids: bool) -> dict[str, Any]:
+        """Return the vLLM prompt for a query. With `as_ids`, `text` is sent as token ids."""
         prompter, items = self.prompter, media.media_of(query)
         if prompter.transcribes:
             return {
@@ -231,7 +257,7 @@ class VllmEngine:
             prompt = {"prompt_token_ids": prompter.token_ids(text)}
         if not items:
             return prompt
-        # The profile's options must not hide a mistake in the user's own.
+        # The family profile's defaults must not hide a mistake in the user's `mm_processor_kwargs`.
         users = self.setup.options.get("mm_processor_kwargs") or {}
         options = {
             name: value
@@ -240,9 +266,12 @@ class VllmEngine:
         }
         return prompt | {"multi_modal_data": items, "mm_processor_kwargs": options}
 
-    def _counts(self) -> dict[str, float]:
-        """Over all requests so far: the steps that have given a token, and the preemptions."""
-        # It asserts that it keeps statistics, and that it is not the engine from before 0.11.
+    def _metric_totals(self) -> dict[str, float]:
+        """Return vLLM's running totals of preemptions and of engine steps that produced a token.
+
+        The keys are the metrics' names. The result is empty if this vLLM keeps no metrics.
+        """
+        # `get_metrics` fails an assertion if statistics are off, or on the engine from before 0.11.
         with contextlib.suppress(AssertionError):
             metrics = self.llm.get_metrics()
             return {
@@ -252,24 +281,27 @@ class VllmEngine:
         return {}
 
     def _lacks(self, config: Any) -> dict[str, str]:
+        """Return a reason for each modality that the model takes but vLLM's port of it does not."""
         try:
             supported = MULTIMODAL_REGISTRY.get_processing_info(config).get_supported_mm_limits()
-        except Exception:  # This only warns early: vLLM still refuses each such request.
+        except Exception:  # This check is only an early warning: vLLM still refuses the requests.
             return {}
         missing = set(self.prompter.modalities) - {"text", *supported}
         return {name: f"vLLM takes no {name} for this model" for name in missing}
 
 
 def _unknown_to_caches(query: Query) -> Query:
+    """Return the query with a random cache salt, so that none of vLLM's caches can match it."""
     return replace(query, cache_salt=uuid.uuid4().hex)
 
 
-def _salted(query: Query) -> dict[str, Any]:
-    """Give the fields of a prompt that keep vLLM's caches from matching it with another salt's."""
+def _salt_fields(query: Query) -> dict[str, Any]:
+    """Return the prompt fields that keep vLLM's caches from matching this query with a query that
+    has a different `cache_salt`. The result is empty if the query has no salt."""
     if query.cache_salt is None:
         return {}
     names: dict[str, list[str]] = {}
-    # Embeddings pass by the encoder, and may be sent as one item for several pieces of media.
+    # Embeddings bypass the encoder, and may be sent as one item for several pieces of media.
     for item in () if any(item.embeddings for item in query.media) else query.media:
         content = query.cache_salt, item, query.processor_options, query.tiles, query.lora
         names.setdefault(item.modality, []).append(digest(content))

@@ -1,4 +1,5 @@
-"""Takes what vLLM's own tower, or each of its modules, gives for one request."""
+"""Captures tensors inside vLLM's workers: the output of the tower (the media encoder), or a trace
+of the model's modules."""
 
 import contextlib
 from pathlib import Path
@@ -16,12 +17,19 @@ _METHODS = ("embed_multimodal", "get_multimodal_embeddings")
 
 
 class TowerTap:
-    """Mixed into vLLM's worker. Only plain values can be sent from there."""
+    """A mixin for vLLM's worker, whose methods the adapter calls through `collective_rpc`.
+
+    The methods return only plain values, since nothing else can be sent back from a worker.
+    """
 
     get_model: Any
 
     def mm_conformance_trace(self, folder: str, inside: list[str]) -> None:
-        """Between layers, every card of a tensor-parallel group has the same numbers."""
+        """Start recording the inputs and outputs of the model's modules into `folder`.
+
+        `inside` names the layers whose submodules are recorded too. Only the first worker records,
+        since between layers every card of a tensor-parallel group holds the same numbers.
+        """
         self._tracing = contextlib.ExitStack()
         # A module that vLLM could compile goes straight to `forward`, past its hooks.
         eager = (m for m in self.get_model().modules() if getattr(m, "do_not_compile", False))
@@ -31,7 +39,7 @@ class TowerTap:
             self._tracing.enter_context(tracing(self.get_model(), Path(folder), inside))
 
     def mm_conformance_end_trace(self) -> str:
-        """Why it has failed, if it has."""
+        """Stop the trace. Return the reason why it failed, or an empty string if it succeeded."""
         try:
             self._tracing.close()
         except Refusal as error:
@@ -39,6 +47,7 @@ class TowerTap:
         return ""
 
     def mm_conformance_tap(self) -> None:
+        """Wrap the model's method that embeds media, so that its latest output is kept."""
         model = self.get_model()
         name = next(name for name in _METHODS if hasattr(model, name))
         embed, self._tapped = getattr(model, name), dict[str, Any]()
@@ -46,13 +55,15 @@ class TowerTap:
         def tapped(**inputs: Any) -> Any:
             outputs = embed(**inputs)
             self._tapped = {"embeds": outputs[0].float()}
-            for grid in (value for key, value in inputs.items() if key.endswith("grid_thw")):
-                self._tapped["grid_thw"] = grid.reshape(1, 3)
+            for key, value in inputs.items():
+                if key.endswith("grid_thw"):
+                    self._tapped["grid_thw"] = value.reshape(1, 3)
             return outputs
 
         setattr(model, name, tapped)
 
     def mm_conformance_untap(self) -> dict[str, tuple[str, tuple[int, ...], bytes]]:
+        """Remove the wrapper, and return each captured array as (dtype, shape, bytes), by name."""
         for name in _METHODS:
             vars(self.get_model()).pop(name, None)
         arrays = {name: np.asarray(value.cpu()) for name, value in self._tapped.items()}
