@@ -1,1 +1,4 @@
-"""What crosses a process boundary. It needs only NumPy, so any interpreter can take part."""
+"""The data that passes between the harness and its worker processes.
+
+It imports no engine's library, so any engine's interpreter can take part.
+"""

@@ -1,10 +1,11 @@
-"""The several names of one device."""
+"""Compares device names, since the same device can have several."""
 
 DEVICE_NAMES = {"gaudi": "hpu", "ascend": "npu"}
+"""The name that torch uses for each device that also goes by a product name."""
 
 
 def same_device(asked: str, actual: str) -> bool:
-    """Whether every device in `actual` (such as `cuda:0+cuda:1`) is the one that was asked for."""
+    """Return whether every device in `actual`, such as `cuda:0+cuda:1`, is the device `asked`."""
 
     def parse(name: str) -> tuple[str, str]:
         kind, _, index = name.lower().partition(":")

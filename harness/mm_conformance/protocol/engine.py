@@ -13,15 +13,19 @@ from mm_conformance.protocol.query import Modality, Query
 from mm_conformance.protocol.routing import compact
 
 TOP_K = 10
+"""The number of best logprobs that an engine reports at each step, unless more are asked for."""
 FEWEST_LOGPROBS = 5
-"""With fewer a step, an answer has no error that can be measured."""
+"""The fewest logprobs at each step from which an answer's error can be measured."""
 UNKNOWN = "unknown"
 
 T = TypeVar("T")
 
 
 class SetupError(Exception):
-    """The engine cannot start as it was asked to. The message ends with the remedy."""
+    """The engine cannot start with the settings that it was given.
+
+    The message ends with the remedy.
+    """
 
 
 class Refusal(Exception):
@@ -30,6 +34,26 @@ class Refusal(Exception):
 
 @dataclass(frozen=True)
 class Setup:
+    """The settings from which an engine or a reference is built.
+
+    Attributes:
+        model: The model's name on the Hugging Face hub, or its local folder.
+        revision: The hub branch, tag or commit to load. None means the default.
+        device: The device to run on, such as `cuda:1`. None leaves the choice to the engine.
+        precision: The dtype to compute in, and any coarser arithmetic that the user has declared.
+        options: The values of `--engine-option`, or for a reference of `--reference-option`, by
+            name. `read_options` checks them.
+        trust_remote_code: Whether code from the model's own repository may be run.
+        layers: The number of the language model's layers to keep. None keeps them all.
+        top_k: The number of best logprobs to report at each step of an answer.
+        most_bytes: The memory that a reference may use, in bytes. None means whatever is free.
+        keeps_in: Where a reference may cache its work: the cache's folder, and a key that
+            identifies this reference's model, code and settings. None means that it keeps nothing
+            on disk.
+        lora: The folder of a LoRA adapter, which applies to each query whose `lora` is true. None
+            means that there is no adapter.
+    """
+
     model: str
     revision: str | None = None
     device: str | None = None
@@ -37,70 +61,94 @@ class Setup:
     options: dict[str, Any] = field(default_factory=dict)
     trust_remote_code: bool = False
     layers: int | None = None
-    """Keep only this many of the language model's layers."""
     top_k: int = TOP_K
     most_bytes: int | None = None
-    """The memory that a reference may hold. None is what is free."""
     keeps_in: tuple[str, str] | None = None
-    """Where a reference may keep its work: the cache's folder, and a key for all that it is."""
     lora: str | None = None
-    """The folder of a LoRA adapter, for each query whose `lora` is set."""
 
     @property
     def dtype(self) -> str:
+        """The name of the dtype to compute in: `float32`, `bfloat16` or `float16`."""
         return self.precision.dtype
 
     @property
     def hub_options(self) -> dict[str, Any]:
-        """For `from_pretrained`."""
+        """The `revision` and `trust_remote_code` keyword arguments for `from_pretrained`."""
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
 
 @dataclass(frozen=True)
 class Switch:
-    """A feature that is on, and the option or variable that turns it off."""
+    """An engine's feature that is on, and the option or variable that turns the feature off.
+
+    A diagnosis turns features off to find the setting that causes a failure.
+
+    Attributes:
+        name: The name of the engine option or environment variable.
+        off: The value that turns the feature off. None means that the option or variable is left
+            out instead.
+        is_variable: Whether `name` is an environment variable, rather than an engine option.
+        without: The other options that must be removed when the feature is turned off.
+        hides_modules: Whether the feature keeps torch's hooks from running, so that it must be off
+            while modules are traced.
+    """
 
     name: str
     off: Any = None
-    """The value that does so. None leaves it out."""
     is_variable: bool = False
     without: tuple[str, ...] = ()
-    """The options that cannot stay when it is off."""
     hides_modules: bool = False
-    """Hooks do not run while it is on."""
 
 
 @dataclass(frozen=True)
 class EngineInfo:
-    """What a loaded engine is, read from its tensors or platform and never from the `Setup`."""
+    """What a loaded engine reports about itself.
+
+    Read these values from the engine's tensors or platform, and never copy them from the `Setup`.
+
+    Attributes:
+        device: The device that the engine computes on, or `unknown` if the engine does not tell.
+        dtype: The dtype that the engine computes in, or `unknown` if the engine does not tell.
+        versions: The version of each library that the engine runs on, by the library's name.
+        lacks: The reason why the engine cannot take `image`, `video` or `audio`, for each of these
+            modalities that the model has and the engine lacks.
+        takes_embeddings: Whether the engine accepts `Media.embeddings` in place of the media's
+            data.
+        decodes: The modalities whose files the engine can decode itself. For the other modalities
+            it is only sent decoded data.
+        audio_rate: The sample rate at which the harness must send audio, in mono. None means that
+            the engine resamples audio itself.
+        resizer: The library that scales the engine's images: `torchvision` or `other`. If it
+            differs from the reference's, the verdict allows for that.
+        layers: The number of layers that the language model was cut to. None means that it is
+            whole.
+        notes: Sentences about the engine that the reports should show.
+        gives_embeddings: Whether the engine has an `embed(query)` method, which returns its own
+            encoder's output in the form of `Media.embeddings`.
+        lora: Whether the engine has loaded the LoRA adapter that the `Setup` names.
+        switches: The features that a diagnosis may turn off, besides the user's own options and
+            variables.
+        fixed: The names of the options and variables that a diagnosis must leave as they are.
+        may_fix_rope: Whether the engine may scale LongRoPE or dynamic RoPE for the whole context
+            from the first token on, as vLLM does. transformers scales them for the length of the
+            sequence so far.
+    """
 
     device: str
     dtype: str
-    """Either is `unknown` where the engine does not tell."""
     versions: dict[str, str] = field(default_factory=dict)
     lacks: dict[str, str] = field(default_factory=dict)
-    """Why it cannot take `image`, `video` or `audio`, for each that the model has and it lacks."""
     takes_embeddings: bool = False
     decodes: tuple[Modality, ...] = ()
-    """The files that it has a decoder for. It is sent the others decoded."""
     audio_rate: int | None = None
-    """If set, the harness sends mono sound at this rate. If not, the engine resamples."""
     resizer: str = "other"
-    """`torchvision` if that scales its images, as it does the reference's."""
     layers: int | None = None
-    """The number of layers that it was cut to."""
     notes: tuple[str, ...] = ()
     gives_embeddings: bool = False
-    """Its `embed(query)` gives its own tower's output, in the form that it takes embeddings in."""
     lora: bool = False
-    """It has loaded the `Setup`'s adapter."""
     switches: tuple[Switch, ...] = ()
-    """What a diagnosis may turn off, beside the user's own options and variables."""
     fixed: tuple[str, ...] = ()
-    """The options and variables that a diagnosis must leave as they are."""
     may_fix_rope: bool = False
-    """Whether it may scale LongRoPE or dynamic RoPE for the whole context from the first token on,
-    as vLLM does. transformers scales them for the length of the sequence so far."""
 
 
 def _no_ids() -> IdTable:
@@ -109,33 +157,48 @@ def _no_ids() -> IdTable:
 
 @dataclass(frozen=True)
 class Answer:
+    """What an engine generated for one query.
+
+    Attributes:
+        tokens: The ids of the generated tokens, including the end token if the engine reports it.
+        stop: Why the answer ended: `stop` after an end token, `length` at the limit of tokens, or
+            else the engine's own word. None means that the engine gave no reason.
+        prompt_ids: The token ids of the prompt as the engine built it. None if the engine does not
+            tell.
+        top_ids: The ids of the likeliest tokens at each step. It has a row for each of `tokens`, or
+            no rows at all.
+        top_logprobs: The raw logprobs of `top_ids`, in the same shape.
+        first_token_seconds: The time until the first token came. None if it was not measured.
+        statistics: The engine's own figures about scheduling. They are recorded, and never judged.
+        prompt_length: The number of tokens in the prompt, from an engine that counts them but does
+            not give `prompt_ids`. Otherwise None.
+        routing: For a mixture of experts, the ids of the experts that each token took, in the shape
+            (tokens, layers, experts). The tokens are the prompt's and the answer's, with or without
+            the last. The layers are all of the language model's, or only the layers that have
+            experts. None if the engine does not tell.
+        batched: Whether another request shared the engine's batch with this request. None if the
+            engine does not tell.
+        text: The text that the engine's own detokeniser made of the tokens. None if the engine has
+            no detokeniser.
+        preempted: Whether the engine preempted any of the requests that it was given together with
+            this request. None if the engine does not tell.
+        exact_text: The code points of the original `text`, if the recording has masked a secret in
+            it. Engines leave this None.
+    """
+
     tokens: tuple[int, ...]
-    """With the end token, where the engine reports it."""
     stop: str | None
-    """`stop` after an end token, `length` at the limit, or the engine's own word."""
     prompt_ids: tuple[int, ...] | None = None
     top_ids: IdTable = field(default_factory=_no_ids)
     top_logprobs: LogprobTable = field(default_factory=lambda: np.zeros((0, 0)))
-    """Raw logprobs of `top_ids`: a row for each token, or no rows at all."""
     first_token_seconds: float | None = None
     statistics: dict[str, float] = field(default_factory=dict)
-    """What the engine says about scheduling. Recorded, and never judged."""
     prompt_length: int | None = None
-    """For an engine that counts its prompt's tokens, and does not give them."""
     routing: Array | None = None
-    """For a mixture of experts: the ids that each token took, as (tokens, layers, experts).
-
-    The tokens are the prompt's and the answer's, with or without the last. The layers are all of
-    the language model's, or those that have experts.
-    """
     batched: bool | None = None
-    """Whether another request was in the engine's batch meanwhile. None if it does not tell."""
     text: str | None = None
-    """What the engine's own detokeniser made of the tokens, if it has one."""
     preempted: bool | None = None
-    """Whether the engine preempted any of the requests that it was given with this one."""
     exact_text: tuple[int, ...] | None = None
-    """The code points of `text`, where the recording has masked a secret. No engine sets it."""
 
     def __post_init__(self) -> None:
         if self.routing is not None:
@@ -146,15 +209,19 @@ class Answer:
 
     @property
     def top_k(self) -> int:
+        """The number of logprobs that the answer has at each step, which is 0 if it has none."""
         return int(self.top_ids.shape[1]) if self.top_ids.size else 0
 
 
 class Engine(Protocol):
-    """Built from a `Setup`, in a process of its own.
+    """The interface of an engine under test, which is built from a `Setup` in its own process.
 
-    It may also have `close()`, and `weights()`, which yields the name and the dequantised
-    float32 array of each quantised linear layer. A `torch.nn.Module` in its `model` lets a
-    diagnosis name the first wrong module.
+    An engine may also have `close()`, and `weights()`, which yields the name and the dequantised
+    float32 array of each quantised linear layer. A `torch.nn.Module` in its `model` attribute lets
+    a diagnosis name the first wrong module.
+
+    Attributes:
+        info: What the loaded engine reports about itself, such as its device and dtype.
     """
 
     info: EngineInfo
@@ -164,7 +231,7 @@ class Engine(Protocol):
 
 
 def versions_of(*distributions: str) -> dict[str, str]:
-    """Those that are installed, without importing them."""
+    """Return the version of each of these packages that is installed, without importing any."""
     found = {}
     for name in distributions:
         try:
@@ -175,6 +242,7 @@ def versions_of(*distributions: str) -> dict[str, str]:
 
 
 def reject_unknown_options(setup: Setup, *known: str) -> None:
+    """Raise a `SetupError` if the setup has an option whose name is not among `known`."""
     for name in setup.options:
         if name not in known:
             remedy = f"Use one of: {', '.join(known)}." if known else "This engine has none."
@@ -182,7 +250,11 @@ def reject_unknown_options(setup: Setup, *known: str) -> None:
 
 
 def read_options(setup: Setup, kind: type[T]) -> T:
-    """The options as a dataclass, whose fields give their names, types and defaults."""
+    """Return the setup's options as an instance of the dataclass `kind`.
+
+    The dataclass's fields give the options' names, types and defaults. An unknown option, or a
+    value of the wrong type, raises a `SetupError`.
+    """
     reject_unknown_options(setup, *(each.name for each in fields(kind)))  # type: ignore[arg-type]
     try:
         return from_data(kind, setup.options)

@@ -12,7 +12,7 @@ from mm_conformance.protocol.query import Query
 
 
 class Transcript:
-    """One request's answer, a step at a time."""
+    """Builds the `Answer` to one request from the logits of each decoding step."""
 
     def __init__(
         self, query: Query, prompt_ids: Sequence[int], end_ids: Collection[int], top_k: int = TOP_K
@@ -28,7 +28,10 @@ class Transcript:
         self.stop: str | None = None
 
     def add(self, logits: NDArray[Any], token: int | None = None) -> None:
-        """`token` is the engine's own choice, where it makes one."""
+        """Record one step's token and its best logprobs, unless the answer has already ended.
+
+        `token` is the token that the engine chose. None takes the token with the highest logit.
+        """
         if self.stop:
             return
         if not self.tokens:
@@ -71,7 +74,11 @@ def greedy_decode(
     next_logits: Callable[[list[int]], NDArray[Any]],
     top_k: int = TOP_K,
 ) -> Answer:
-    """`next_logits` gets the answer so far, which is empty for the prefill."""
+    """Decode the query greedily, until an end token or its limit of tokens, and return the answer.
+
+    `next_logits` is called with the answer's tokens so far, and returns the logits of the next
+    token. In the first call, which is the prefill, the list of tokens is empty.
+    """
     transcript = Transcript(query, prompt_ids, end_ids, top_k)
     while not transcript.stop:
         transcript.add(next_logits(transcript.tokens))

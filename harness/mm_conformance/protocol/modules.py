@@ -6,57 +6,82 @@ from typing import Literal
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.reference import Job
 
-# Multiples of a module's floor. One that lies between them is neither cleared nor named.
+# Limits on a module's error, in multiples of its noise floor. A module whose error lies between the
+# two limits is neither cleared nor named as wrong.
 CONFORMS, WRONG = 2.0, 4.0
 RAISED = 1.4
-"""A fault in all layers, such as undeclared int8, raises the error of each about this far."""
+"""The multiple of its noise floor to which a layer's error rises, roughly, under a fault that is in
+all layers, such as undeclared int8."""
 NOT_FINITE = 1e100
-"""The ratio of a row that is not finite. No finite one comes near it."""
+"""The ratio of error to noise floor that is given to a tensor's row with NaN or infinity in it.
+
+No finite row comes near this value.
+"""
 
 
 @dataclass(frozen=True)
 class Traced:
-    """An answer of the target, and the folder with what its modules took and gave meanwhile."""
+    """An answer of the target, with a trace of its modules' inputs and outputs meanwhile."""
 
     folder: str
+    """The folder that holds the trace's tensors."""
     answer: Answer
     job: Job
+    """The reference's forward pass over the same request and answer."""
     twin: Job | None
+    """The same pass at the target's precision. None if no twin differs from the reference."""
     error: float
-    """Of the answer's logprobs."""
+    """The error of the answer's logprobs against the reference's."""
 
 
 @dataclass(frozen=True)
 class Point:
-    """A tensor of the target, against what the reference makes of the target's earlier ones."""
+    """The comparison of one tensor of the target with the reference's.
+
+    The reference computes its tensor from the target's earlier tensors, so an earlier error does
+    not carry over.
+    """
 
     module: str
     kind: Literal["media", "input", "output", "answer"]
-    """The pixels or features, what a layer takes, what a module gives, or the logprobs."""
+    """Which tensor is compared: the pixels or audio features (`media`), a layer's `input`, a
+    module's `output`, or the logprobs of the `answer`."""
     ratio: float
-    """The error over its floor."""
+    """The tensor's error divided by its noise floor, which is the error of rounding alone."""
     in_language_model: bool
     only_decoding: bool = False
-    """The prefill's tokens conform."""
+    """Whether the tensor is off only in the decode steps, while the prefill's tokens conform."""
 
 
 @dataclass(frozen=True)
 class Profile:
+    """The errors of a target's tensors, layer by layer, and the place at which a fault enters."""
+
     points: tuple[Point, ...]
-    """In the order in which the model computes them."""
+    """The compared tensors, in the order in which the model computes them."""
     suspect: int | None = None
-    """The point at which the fault enters."""
+    """The index of the point at which the fault enters. None if every point conforms."""
     inside: tuple[str, ...] = ()
-    """The target's name for the layer whose own modules must be traced next."""
+    """The target's name for the layer whose inner modules must be traced next.
+
+    It is empty unless the suspect is a layer's output.
+    """
     gap: int | None = None
-    """How many points come before a tower or another stack that could not be compared."""
+    """The number of points that come before a stack of layers, such as a vision tower, that could
+    not be compared. None if every stack was compared."""
 
 
 @dataclass(frozen=True)
 class Blame:
-    """What accounts for a suspect."""
+    """The explanation of why a profile's suspect tensor is off."""
 
     kind: Literal["media", "module", "between", "side-input", "unmatched"]
+    """What is at fault.
+
+    `media`: the pixels or features differ. `module`: one module computes wrongly. `between`: the
+    fault lies between modules. `side-input`: a module is given another argument, such as a mask.
+    `unmatched`: the target holds the tensor in a form that cannot be compared.
+    """
     point: Point
     argument: str = ""
-    """For `side-input`, the module's argument that differs."""
+    """The name of the module's argument that differs, if `kind` is `side-input`."""

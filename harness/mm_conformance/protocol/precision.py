@@ -1,4 +1,4 @@
-"""How an engine computes: its dtype, and what it declares beyond that."""
+"""The precision that an engine computes at: its dtype, and any coarser arithmetic declared."""
 
 import re
 from collections.abc import Iterable
@@ -20,7 +20,8 @@ _SWITCHES = (
     "tf32",
     "split-sums",
 )
-# For cuBLAS, cuDNN and TensorRT; for Triton; and for torch, which NVIDIA's images switch on.
+# The variables that switch TF32 off: for cuBLAS, cuDNN and TensorRT; for Triton; and for torch, in
+# which NVIDIA's images switch it on.
 _WITHOUT_TF32 = {
     "NVIDIA_TF32_OVERRIDE": "0",
     "TRITON_F32_DEFAULT": "ieee",
@@ -30,38 +31,48 @@ _WITHOUT_TF32 = {
 
 @dataclass(frozen=True)
 class Storage:
-    """What a quantised checkpoint asks of the engines that run it."""
+    """The format of a quantised checkpoint, and the rounding that it asks engines to do."""
 
     format: str
     activation_bits: int | None = None
-    """The fewest that it rounds any layer's inputs to."""
+    """The fewest bits to which any layer's inputs are rounded. None if no inputs are rounded."""
     fp8_kv: bool = False
+    """Whether the checkpoint asks for a KV cache in FP8."""
 
 
 @dataclass(frozen=True)
 class Precision:
+    """A dtype, and the coarser arithmetic that `--declare` or a quantised checkpoint adds to it."""
+
     dtype: str = "float32"
     weight_bits: int | None = None
+    """The number of bits that linear layers' weights are rounded to. None if none was declared."""
     group: int | None = None
-    """Weights that share a scale. None is a whole row."""
+    """The number of weights that share a quantisation scale. None means a whole row."""
     asymmetric: bool = False
     keep: tuple[str, ...] = ()
-    """Linear layers whose name holds one of these are not quantised."""
+    """Parts of layer names. A linear layer whose name contains any of them is not quantised."""
     lm_head: bool = False
+    """Whether the output head is quantised too."""
     fp8_kv: bool = False
     tf32: bool = False
     int8_activations: bool = False
-    """The inputs of quantised layers are rounded too, in groups of the same size."""
+    """Whether quantised layers' inputs are rounded to int8, in groups as large as the weights'."""
     fp8_weights: bool = False
-    """The 8 `weight_bits` are a float's."""
+    """Whether the 8-bit weights are FP8 floats, rather than integers."""
     fp8_activations: bool = False
     stored_activation_bits: int | None = None
-    """If set, inputs are rounded where and as the checkpoint says."""
+    """The fewest bits to which a quantised checkpoint rounds layers' inputs.
+
+    If it is not None, inputs are rounded at the layers and in the way that the checkpoint says.
+    """
     split_sums: bool = False
-    """A linear layer's sums are taken in parts, which are added in the dtype."""
+    """Whether a linear layer's sums are taken in parts that are then added in the dtype, as
+    cuBLAS's split-K may do."""
 
     @property
     def is_coarse(self) -> bool:
+        """Whether the declared weights, or the checkpoint's activations, have only 4 bits."""
         return 4 in (self.weight_bits, self.stored_activation_bits)
 
     @property
@@ -70,16 +81,23 @@ class Precision:
 
     @property
     def variables(self) -> dict[str, str]:
-        """Those with which an engine's libraries multiply float32 as float32."""
+        """The environment variables that keep an engine's libraries from using TF32 for float32.
+
+        There are none if the dtype is not float32, or if TF32 is declared.
+        """
         return _WITHOUT_TF32 if self.dtype == "float32" and not self.tf32 else {}
 
     def without_quantised_weights(self) -> "Precision":
+        """Return this precision without the rounding of weights. Activations stay as declared."""
         group = self.group if self.int8_activations or self.fp8_activations else None
         unset = {"asymmetric": False, "lm_head": False, "fp8_weights": False}
         return replace(self, weight_bits=None, group=group, keep=(), **unset)  # type: ignore[arg-type]
 
     def on(self, storage: Storage | None) -> "Precision":
-        """With what the model's checkpoint adds to that which was declared."""
+        """Return this precision with the rounding that a quantised checkpoint asks for added.
+
+        `storage` is None for a checkpoint that is not quantised.
+        """
         if storage is None:
             return self
         fp8_kv = self.fp8_kv or storage.fp8_kv
@@ -87,6 +105,10 @@ class Precision:
 
 
 def parse_precision(dtype: str, declared: Iterable[str]) -> Precision:
+    """Return the precision that `--dtype` and the words of `--declare` describe.
+
+    Raise an `InputError` if a word is unknown, or if the words do not go together.
+    """
     if dtype not in DTYPES:
         raise InputError(f"--dtype: {dtype!r} is unknown. Use one of {', '.join(DTYPES)}.")
     precision = Precision(dtype)

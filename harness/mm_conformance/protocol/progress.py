@@ -1,4 +1,4 @@
-"""Lets long work in a worker say how far it is. Each report starts its deadline anew."""
+"""Lets long work in a worker report its progress. Each report restarts the command's deadline."""
 
 from collections.abc import Callable
 
@@ -11,4 +11,5 @@ def report(text: str) -> None:
 
 
 def listen(listener: Callable[[str], None]) -> None:
+    """Send every later progress report to `listener`, in place of any earlier listener."""
     _listeners[:] = [listener]

@@ -10,14 +10,18 @@ from mm_conformance.protocol.precision import Precision, Storage
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.routing import Experts
 
-# Enough that a target whose near-ties fall differently still finds its ids in the cache.
+# The number of the reference's best ids that are scored at each step. It is large enough that a
+# target whose near-ties fall differently still finds its ids in the cache.
 KEPT_IDS = 64
 CHECK_ITSELF = "check_itself"
-"""An option of the built-in references, which the harness keeps for itself."""
+"""The name of the option that can switch off a built-in reference's self-check.
+
+The harness reads this option, and does not pass it on to the reference.
+"""
 
 
 class UnfitError(Exception):
-    """A case asks what this model cannot do. The message ends with the remedy."""
+    """A case asks for something that this model cannot do. The message ends with the remedy."""
 
 
 class TooLongError(UnfitError):
@@ -26,105 +30,142 @@ class TooLongError(UnfitError):
 
 @dataclass(frozen=True)
 class ModelFacts:
+    """What the reference tells the harness about its model."""
+
     modalities: tuple[str, ...]
-    """Of `text`, `image`, `video` and `audio`. Whisper has no `text`."""
+    """Which of `text`, `image`, `video` and `audio` the model takes. Whisper takes no `text`."""
     vocabulary_size: int
     end_ids: tuple[int, ...]
-    """Every engine stops at these."""
+    """The ids of the end tokens, at which every engine must stop."""
     optional_end_ids: tuple[int, ...] = ()
-    """Some engines stop at these too."""
+    """The ids of further end tokens, at which an engine may either stop or go on."""
     placeholder_ids: tuple[int, ...] = ()
+    """The ids of the tokens that stand for media in a prompt."""
     audio_rate: int | None = None
     image_edge: int = 448
-    """A square of this size needs no scaling, as far as the processor tells."""
+    """The edge, in pixels, of a square image that the processor is not expected to scale."""
     dated_template: str = ""
-    """The chat template, if it reads the clock. Only then does a score depend on the date."""
+    """The source of the chat template if the template reads the clock, and otherwise empty.
+
+    Only with such a template does a score depend on the date.
+    """
     storage: Storage | None = None
-    """For a checkpoint that is stored quantised."""
+    """How the checkpoint is quantised. None if it is not quantised."""
     experts: Experts | None = None
     lanczos: tuple[str, ...] = ()
+    """The modalities that the model's processor scales with a Lanczos filter."""
     bilinear: tuple[str, ...] = ()
-    """The modalities that its processor scales with each filter."""
+    """The modalities that the model's processor scales with a bilinear filter."""
     chat_template: str | None = None
-    """Its source, if the reference tells."""
+    """The source of the model's chat template. None if the reference does not tell."""
     rope_switch: int | None = None
-    """The length past which its RoPE has other frequencies, as with LongRoPE or dynamic scaling."""
+    """The sequence length past which the model's RoPE has other frequencies, as with LongRoPE or
+    dynamic scaling. None if the frequencies never change."""
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """In tokens."""
+    """The lengths, in tokens, of some prompts and of the model's context and attention windows."""
 
     sample_tokens: int
+    """The number of tokens in the sample text that was sent to be measured."""
     prompts: tuple[int | str, ...]
-    """For each query: its prompt's length, or why the model would cut its media."""
+    """For each query, the length of its prompt, or else the reason why the model would cut its
+    media. The length is 0 if the prompt cannot be built."""
     context: int | None = None
     windows: tuple[int, ...] = ()
-    """The lengths past which attention or positions work otherwise."""
+    """The sequence lengths past which attention or positions work differently, such as the size of
+    a sliding window."""
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """What a reference expects of itself, before it has loaded any weight."""
+    """A reference's estimate of its own running time, made before it has loaded any weight."""
 
     seconds: tuple[float, ...]
-    """For one pass over each of the queries that it was shown, with its longest answer. 0 for
-    one that it does not take."""
+    """For each query, the estimated time of one pass over the prompt and the longest answer.
+
+    It is 0 for a query that the reference does not take.
+    """
     is_streamed: bool
+    """Whether the weights do not fit in memory, and so will be read from disk as they are used."""
 
 
 @dataclass(frozen=True)
 class Job:
-    """One forward pass over a request and an answer to it."""
+    """The description of one forward pass of the reference, over a request and a given answer."""
 
     query: Query
     tokens: tuple[int, ...]
     precision: Precision = field(default_factory=Precision)
     pillow_resizer: bool = False
+    """Whether images are scaled with Pillow instead of torchvision."""
     double_start: bool = False
+    """Whether the prompt gets an extra start token in front, to imitate that mistake of engines."""
     weights: str | None = None
-    """An .npz file, named by its hash, of linear layers that replace the model's."""
+    """The path of an .npz file, named by its hash, with linear layers that replace the model's.
+
+    None keeps the model's own weights.
+    """
     routing: Array | None = None
-    """The target's, to be replayed if it can be."""
+    """The experts that the target took for each token, which the pass replays if it can.
+
+    None lets the reference's routers choose.
+    """
     flips: Array | None = None
-    """As (tokens, layers): a router that is nearer than this to a tie goes the other way."""
+    """A margin for each token and each layer with experts.
+
+    A router that is nearer to a tie than its margin takes the other expert. None flips no router.
+    """
     float_resizer: bool = False
-    """Pictures are scaled in floats, as some releases of torchvision do with a bilinear filter."""
+    """Whether pictures are scaled in floats, as by some torchvision releases' bilinear filter."""
     fixed_rope: bool = False
-    """RoPE is scaled for the model's longest context, however short the sequence is."""
+    """Whether RoPE is scaled for the model's longest context, however short the sequence is."""
 
 
 @dataclass(frozen=True)
 class Pass:
-    """A job, and the ids whose logprobs are wanted."""
+    """A forward pass for the reference to run, and the token ids whose logprobs are wanted."""
 
     job: Job
     ids: IdTable
     like: tuple[int, ...] = ()
-    """Earlier passes of the same command, whose ids are wanted too."""
+    """The indices of earlier passes in the same command.
+
+    The ids that those passes scored are wanted from this pass too.
+    """
 
 
 @dataclass(frozen=True)
 class Scored:
-    """A row for each token, and one for what would follow the last."""
+    """The reference's logprobs for an answer.
+
+    `ids` and `logprobs` have a row for each token of the answer, and a last row for the token that
+    would follow.
+    """
 
     prompt_ids: tuple[int, ...]
     ids: IdTable
-    """The ids that were asked for, then the best `KEPT_IDS`."""
+    """At each step, the ids that were asked for, and then the reference's best `KEPT_IDS` ids."""
     logprobs: Array
     text: str
     leads: Array | None = None
-    """For each token and each layer with experts: how far the best expert that was left out lies
-    above the worst that was taken."""
+    """For each token and each layer with experts, how far the best expert that was left out scores
+    above the worst expert that was taken. None if no routers were followed."""
     routing: Array | None = None
-    """What it took, if it replayed nothing."""
+    """The experts that the reference's routers took.
+
+    None if the pass replayed the target's routing, or followed no routers.
+    """
     is_replayed: bool = False
+    """Whether the pass took the target's experts, instead of choosing its own."""
 
 
 class Reference(Protocol):
-    """Built from a `Setup`, in a process of its own, in float32 on the `Setup`'s device.
+    """The interface of a reference, which scores a target's answers in float32.
 
-    It may also have:
+    A reference is built from a `Setup` in its own process, and runs on the `Setup`'s device. It
+    may also have:
 
     - `check(query)`, which raises if the model would not get all of the media;
     - `prompt_ids(query)`, which it needs if its facts have a `dated_template`;
@@ -136,11 +177,12 @@ class Reference(Protocol):
     facts: ModelFacts
 
     def vocabulary(self) -> list[str]:
-        """How each token reads."""
+        """Return the text of each token, in the order of the ids."""
 
-    def score(self, job: Job, ids: IdTable) -> Scored: ...
+    def score(self, job: Job, ids: IdTable) -> Scored:
+        """Run the job's forward pass, and return the logprobs of `ids` and of the best tokens."""
 
     def embed(self, query: Query) -> dict[str, Array]:
-        """The encoder's output for the query's one piece of media."""
+        """Return the encoder's output for the query's only piece of media."""
 
     def generate(self, queries: Sequence[Query]) -> list[Answer]: ...

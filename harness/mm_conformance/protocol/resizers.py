@@ -1,4 +1,4 @@
-"""How two sides' torchvisions differ in scaling pictures."""
+"""The differences between the target's and the reference's torchvision in scaling pictures."""
 
 import re
 from dataclasses import replace
@@ -13,24 +13,31 @@ FIRST_WITH_LANCZOS = 0, 27
 
 
 def torchvision_of(info: EngineInfo) -> tuple[int, ...]:
-    """Its major and minor version, or nothing if the engine does not tell."""
+    """Return the major and minor version of the engine's torchvision, or () if it does not tell."""
     return tuple(map(int, re.findall(r"\d+", info.versions.get("torchvision", ""))[:2]))
 
 
 def have_two_torchvisions(target: EngineInfo, reference: EngineInfo) -> bool:
+    """Return whether the two sides report different major or minor versions of torchvision."""
     return len({torchvision_of(target), torchvision_of(reference)} - {()}) > 1
 
 
 def bicubic_for_lanczos(target: EngineInfo, facts: ModelFacts) -> set[str]:
-    """The modalities for which transformers falls back to that filter, on this target."""
+    """Return the modalities that this target scales with a bicubic filter instead of Lanczos.
+
+    transformers falls back to bicubic when its torchvision is too old to have a Lanczos filter.
+    """
     if not () < torchvision_of(target) < FIRST_WITH_LANCZOS:
         return set()
-    # Only images have a second back end.
+    # Only images can be scaled by Pillow instead, which does have the filter.
     return set(facts.lanczos) - ({"image"} if target.resizer != "torchvision" else set())
 
 
 def scaled_as_on(target: EngineInfo, facts: ModelFacts, query: Query) -> Query:
-    """With the filter that the target falls back to, if it does."""
+    """Return the query with a bicubic filter if the target falls back to that from Lanczos.
+
+    Otherwise return the query unchanged.
+    """
     seen = {item.modality for item in query.media} - {"audio"}
     asks = query.processor_options.get("resample", Resampling.LANCZOS) == Resampling.LANCZOS
     if not (seen and asks and seen <= bicubic_for_lanczos(target, facts)):

@@ -1,4 +1,4 @@
-"""The experts that an engine says it took, as far as they can be replayed."""
+"""Checks the experts that an engine says its tokens took, so that the reference can replay them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,14 +12,18 @@ class Experts:
     """The shape of a mixture of experts."""
 
     layers: tuple[int, ...]
-    """Those of the language model that have experts."""
+    """The numbers of the language model's layers that have experts."""
     count: int
+    """The number of experts in each layer that has experts."""
     active: int
-    """How many a token takes in each of those layers. 0 if the routers cannot be followed."""
+    """The number of experts that a token takes in a layer. 0 if the routers cannot be followed."""
 
 
 def compact(routing: Any) -> NDArray[Any]:
-    """In the narrowest type, since a long prompt has millions of them."""
+    """Return the experts' ids in the narrowest integer type, since a long prompt has millions.
+
+    An id that is negative or too large for int16 becomes -1.
+    """
     ids = np.asarray(routing)
     if ids.ndim != 3 or ids.dtype.kind not in "iu":
         raise ValueError("routing must be integers, in the shape (tokens, layers, experts)")
@@ -29,10 +33,11 @@ def compact(routing: Any) -> NDArray[Any]:
 
 
 def told(routing: NDArray[Any] | None, experts: Experts) -> NDArray[np.int64] | None:
-    """For each token and each layer with experts: the ids, highest first and padded with -1.
+    """Return the experts that an engine reports, for each token and each layer with experts.
 
-    None if that is no routing of this model. Ids that it lacks are left out, since engines that
-    fuse their shared experts list those too.
+    The ids are sorted from the highest down, and padded with -1. Ids that the model lacks are left
+    out, since engines that fuse their shared experts list those too. Return None if `routing` is
+    missing, or cannot be a routing of this model.
     """
     if routing is None or not routing.size or not experts.active:
         return None
@@ -45,7 +50,8 @@ def told(routing: NDArray[Any] | None, experts: Experts) -> NDArray[np.int64] | 
     ids = routing.astype(np.int64)
     ids = -np.sort(-np.where(ids < experts.count, ids, -1))
     has_repeats = ((ids[..., 1:] == ids[..., :-1]) & (ids[..., 1:] >= 0)).any()
-    # For a token that it has not recorded an engine gives zeros, which look like one active expert.
+    # An engine gives zeros for a token that it has not recorded, and those look like one active
+    # expert.
     is_blank = (ids[..., 0] < 0).any() or (ids[..., 0] == 0).all(axis=1).any()
     return None if has_repeats or is_blank else ids
 
@@ -53,7 +59,10 @@ def told(routing: NDArray[Any] | None, experts: Experts) -> NDArray[np.int64] | 
 def replayable(
     routing: NDArray[Any] | None, experts: Experts, tokens: int
 ) -> NDArray[np.int64] | None:
-    """For a pass over this many tokens. An engine has not routed the last that it chose."""
+    """Return the engine's routing if a pass over this many tokens can replay it, and else None.
+
+    The routing may be one token short, since an engine has not routed the last token that it chose.
+    """
     ids = told(routing, experts)
     if ids is None or len(ids) not in (tokens - 1, tokens):
         return None

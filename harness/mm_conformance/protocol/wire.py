@@ -1,4 +1,4 @@
-"""Messages on a worker's pipes: a length, JSON, and then the raw bytes of each array."""
+"""The format of messages on a worker's pipes: a length, JSON, and each array's raw bytes."""
 
 import json
 import math
@@ -18,6 +18,7 @@ _BLOB = "\0blob"
 
 
 def pack(message: Any) -> list[bytes]:
+    """Return the pieces to write for a message: its length and JSON, then each array's bytes."""
     blobs: list[bytes] = []
 
     def leaf(value: Any) -> Any:
@@ -36,7 +37,10 @@ def pack(message: Any) -> list[bytes]:
 
 
 def unpack(read: Callable[[int], bytearray]) -> Any:
-    """`read` gives exactly that many bytes, or raises."""
+    """Read one message, and return it as plain data with its arrays restored.
+
+    `read(n)` must return exactly `n` bytes, or raise.
+    """
 
     def read_part(size: int) -> bytearray:
         if not 0 <= size <= _LARGEST_PART:
