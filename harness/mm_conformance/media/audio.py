@@ -1,4 +1,4 @@
-"""Sound: decoding at its own rate and channels, and two independent resamplers."""
+"""Decodes sound at its own rate and channels, and resamples it with either of two libraries."""
 
 import itertools
 import math
@@ -19,12 +19,12 @@ _RIFF_BYTE_ORDERS: dict[bytes, Literal["little", "big"]] = {
     b"RIFFWAVE": "little",
     b"RIFXWAVE": "big",
 }
-# A program that writes to a pipe leaves at least this in place of the size.
+# A program that writes a WAV to a pipe cannot know the size, and states at least this much.
 _RIFF_UNKNOWN_SIZE = 0x7FFF0000
 
 
 def decode_audio(content: bytes) -> Media:
-    """The first sound track, at the rate and in the channels that it starts with."""
+    """Decode the file's first sound track, at the rate and in the channels that it starts with."""
     with open_container(content) as container:
         stream = container.streams.audio[0]
         name = container.format.name.split(",")[0]
@@ -55,7 +55,8 @@ def decode_audio(content: bytes) -> Media:
         if (tracks := len(container.streams.audio)) > 1:
             notes += (f"it has {tracks} audio tracks, and only the first is used",)
     if order := _RIFF_BYTE_ORDERS.get(content[:4] + content[8:12]):
-        # FFmpeg passes over a WAV's size, and calls the end of one that states none corrupt.
+        # FFmpeg ignores the size that a WAV states, and calls the end of a WAV that states no size
+        # corrupt. So the size is checked here.
         size = int.from_bytes(content[4:8], order)
         share = size / len(content) if size < _RIFF_UNKNOWN_SIZE else 0
         notes = damage_notes(False, samples / rate, share * samples / rate)
@@ -69,6 +70,10 @@ def decode_audio(content: bytes) -> Media:
 
 
 def to_mono(media: Media, rate: int, *, second_resampler: bool = False) -> Media:
+    """Return the audio mixed down to one channel, and resampled to `rate`.
+
+    soxr does the resampling, or FFmpeg with `second_resampler`.
+    """
     samples = media.data.mean(axis=0, dtype=np.float32)
     if media.rate != rate:
         resample = _resample_with_ffmpeg if second_resampler else _resample_with_soxr
@@ -80,7 +85,10 @@ def to_mono(media: Media, rate: int, *, second_resampler: bool = False) -> Media
 
 
 def _big_endian(decoder: Any) -> Any:
-    """FFmpeg reads a big-endian WAV's header, and then takes its samples for little-endian."""
+    """Return the big-endian counterpart of a PCM decoder, or the decoder itself if it needs none.
+
+    FFmpeg reads a big-endian WAV's header, but then takes its samples for little-endian.
+    """
     import av
 
     if not decoder.name.endswith("le"):
@@ -91,14 +99,17 @@ def _big_endian(decoder: Any) -> Any:
 
 
 def _as_floats(frames: Iterable[Any], rate: int) -> Iterator[NDArray[Any]]:
-    """(samples, channels) arrays. Joined files may change their rate or channels midway."""
+    """Yield the decoded frames as float arrays of (samples, channels), all at `rate`.
+
+    All get the first frame's channels, since joined files may change their rate or channels midway.
+    """
     import av
 
     layout = None
     for _, alike in itertools.groupby(frames, lambda f: (f.sample_rate, f.layout, f.format.name)):
         first = next(alike)
         layout = layout or first.layout
-        # Packed, because PyAV cannot hold eight planes or more.
+        # The samples are interleaved, because PyAV cannot hold eight planes or more.
         to_float = av.AudioResampler("flt", layout, rate)
         for frame in itertools.chain([first], alike, [None]):
             for converted in to_float.resample(frame):
@@ -106,7 +117,7 @@ def _as_floats(frames: Iterable[Any], rate: int) -> Iterator[NDArray[Any]]:
 
 
 def _stated_seconds(playback: Playback) -> float:
-    """The length in the file's header, or 0 where it has none for this track."""
+    """Return the track's length according to the file's header, or 0 if the header states none."""
     container, stream = playback.container, playback.stream
     if stream.duration:
         seconds = float(stream.duration * stream.time_base)

@@ -1,4 +1,4 @@
-"""Media of the same size with nothing in it."""
+"""Makes blank media, to show whether an answer depends on what the media holds."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from mm_conformance.protocol.query import Media
 
 
 def blanked(item: Media) -> Media:
-    """Mid-grey, or silence."""
+    """Return media of the same size that is all mid-grey, or for audio silent."""
     if item.modality == "audio":
         return replace(item, data=np.zeros_like(item.data), file=None, embeddings=None)
     grey = np.full((*item.data.shape[:-1], 3), 128, np.uint8)

@@ -1,4 +1,4 @@
-"""Any file's content to media, whatever its name says."""
+"""Decodes a file of any supported kind, which is told from its content and not from its name."""
 
 from dataclasses import replace
 
@@ -12,7 +12,11 @@ from mm_conformance.protocol.query import Media
 
 
 def decode(content: bytes, num_frames: int | None = None, *, sound_track: bool = False) -> Media:
-    """With `sound_track`, a video gives its sound and not its frames."""
+    """Decode a file's content as an image, a video or audio, or raise a `MediaError`.
+
+    `num_frames` is the number of frames to sample from a video, and None means the default. With
+    `sound_track`, a video gives its sound instead of its frames.
+    """
     reject_impostors(content)
     if sound_track and not has_sound(content):
         raise MediaError("it has no audio track. Remove `track`, or give a file with audio.")
@@ -36,6 +40,10 @@ def has_sound(content: bytes) -> bool:
 
 
 def resized(media: Media, factor: float) -> Media:
+    """Return an image or a video with its width and height scaled by `factor`.
+
+    Audio is unchanged.
+    """
     if media.modality == "image":
         return replace(media, data=images.resize(media.data, factor))
     if media.modality == "video":

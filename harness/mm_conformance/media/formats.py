@@ -1,4 +1,4 @@
-"""Tells from its content what a file is, and opens containers that can name no other file."""
+"""Rejects files that are not media, and opens containers so that they can name no other file."""
 
 import io
 from collections.abc import Iterator
@@ -19,6 +19,7 @@ class MediaError(Exception):
 
 
 def reject_impostors(content: bytes) -> None:
+    """Raise a `MediaError` if the file is empty, a Git LFS pointer, a playlist or an HTML page."""
     start = content[:512].lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if not content:
         raise MediaError("the file is empty. Copy it again.")
@@ -31,11 +32,13 @@ def reject_impostors(content: bytes) -> None:
 
 
 def cut_off(detail: object) -> MediaError:
+    """Return the error for a file that is cut off or damaged, with `detail` as the evidence."""
     return MediaError(f"the file is cut off or damaged ({detail}). Copy it again.")
 
 
 @contextmanager
 def open_container(content: bytes) -> Iterator["InputContainer"]:
+    """Open a video or audio file's content with PyAV, and turn PyAV's errors into `MediaError`."""
     import av  # Slow to import, and a suite of images never needs it.
 
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}

@@ -1,4 +1,4 @@
-"""Still images."""
+"""Decodes and resizes still images."""
 
 import io
 import warnings
@@ -15,12 +15,12 @@ from mm_conformance.protocol.query import Media
 
 _FORMATS = ["PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF"]
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"GIF8")
-_BITS_PER_SAMPLE = 258  # A TIFF's tag.
+_BITS_PER_SAMPLE = 258  # The number of that tag in a TIFF.
 _BRANDS = (b"ftypavif", b"ftypavis", b"ftypheic", b"ftypheix", b"ftypmif1")
 
 
 def open_image(content: bytes) -> Image.Image | None:
-    """The image, not yet decoded, or None for a file of another kind."""
+    """Open an image without decoding its pixels. Return None if the file is of another kind."""
     formats = _FORMATS
     if content[4:8] == b"ftyp":
         import pillow_heif
@@ -52,11 +52,16 @@ def is_animation(image: Image.Image) -> bool:
 
 
 def check_pixels(width: int, height: int) -> None:
+    """Raise a `MediaError` if a picture of this size is over the limit of pixels."""
     if width * height > limits.IMAGE_PIXELS:
         raise _too_large(f"{width}x{height}")
 
 
 def decode_image(image: Image.Image, *, upright: bool = True) -> Media:
+    """Decode an opened image to 8-bit RGB, or to RGBA if any pixel is transparent.
+
+    With `upright`, the image is turned as its EXIF orientation says.
+    """
     kind = "JPEG" if image.format == "MPO" else image.format
     mime_type = Image.MIME.get(kind or "", "application/octet-stream")
     bits = getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, (16,))
@@ -71,11 +76,15 @@ def decode_image(image: Image.Image, *, upright: bool = True) -> Media:
     if pixels.shape[-1] == 4 and pixels[..., 3].min() == 255:
         pixels = pixels[..., :3]
     has_pages = image.format == "TIFF" and getattr(image, "is_animated", False)
-    notes = ("it has several pages, and only the first is used",) * has_pages
+    notes = ("it has several pages, and only the first is used",) if has_pages else ()
     return Media("image", pixels, mime_type=mime_type, notes=notes)
 
 
 def scaled_size(width: int, height: int, factor: float) -> tuple[int, int]:
+    """Return the width and height scaled by `factor`.
+
+    Raise if that leaves no pixels, or too many.
+    """
     size = int(width * factor), int(height * factor)
     if min(size) < 1:
         raise MediaError(f"{factor} leaves no pixels of {width}x{height}. Use a larger factor.")
@@ -93,6 +102,10 @@ def resize(pixels: NDArray[Any], factor: float) -> NDArray[Any]:
 
 
 def on_white(pixels: NDArray[Any]) -> NDArray[Any]:
+    """Return RGBA pixels as RGB, laid over a white background.
+
+    RGB pixels are returned unchanged.
+    """
     if pixels.shape[-1] != 4:
         return pixels
     image = Image.fromarray(pixels)

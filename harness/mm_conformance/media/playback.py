@@ -10,17 +10,20 @@ _LONGEST_STATED_SECONDS = 86400
 
 @dataclass
 class Playback:
-    """One pass over a stream, and what the demuxer and the decoder said on the way."""
+    """One reading of a video or audio stream, which notes any damage that it meets on the way."""
 
     container: Any
     stream: Any
     decoder: Any = None
-    """By default the stream's own."""
+    """The PyAV decoder for the stream's packets. None means the stream's own decoder."""
     is_damaged: bool = False
     bytes_read: int = 0
 
     def packets(self, *streams: Any) -> Iterator[Any]:
-        """Of these streams, or of all."""
+        """Yield the packets of these streams, or of all streams if none is given.
+
+        An error in reading ends the packets, and sets `is_damaged`.
+        """
         import av
 
         try:
@@ -29,6 +32,7 @@ class Playback:
             self.is_damaged = True
 
     def frames(self) -> Iterator[Any]:
+        """Yield the stream's decoded frames, and skip any packet that does not decode."""
         for packet in self.packets(self.stream):
             self.is_damaged |= packet.is_corrupt
             self.bytes_read += packet.size
@@ -49,6 +53,10 @@ class Playback:
 
 
 def damage_notes(is_damaged: bool, seconds: float, stated_seconds: float = 0) -> tuple[str, ...]:
+    """Return a note for the reports if a file is damaged or plays much less than it states.
+
+    `seconds` is the length that plays. The result is empty if nothing is wrong.
+    """
     missing = stated_seconds - seconds
     # A program that writes to a pipe states a huge length, as it cannot know the true one.
     is_believable = stated_seconds < _LONGEST_STATED_SECONDS

@@ -20,17 +20,20 @@ _AUDIO_SECONDS = 60
 
 
 def preview(media: Media) -> tuple[tuple[str, ...], str]:
-    """With words for how much of it they show, if not all."""
+    """Return small copies of the media as data URIs, and words for how much of it they show.
+
+    A video gives a URI for each frame shown. The words are empty if nothing is left out.
+    """
     if media.modality == "image":
         return (_picture(media.data, _PICTURE_EDGE),), ""
     if media.modality == "video":
         count = len(media.data)
         shown = np.linspace(0, count - 1, min(count, _MOST_FRAMES)).round().astype(int)
-        share = f"{len(shown)} of {count} frames, evenly spaced" * (count > len(shown))
+        share = f"{len(shown)} of {count} frames, evenly spaced" if count > len(shown) else ""
         return tuple(_picture(media.data[n], _FRAME_EDGE) for n in shown), share
     samples = to_mono(media, _AUDIO_RATE).data
     seconds = math.ceil(samples.shape[1] / _AUDIO_RATE)
-    share = f"the first {_AUDIO_SECONDS} of {seconds} seconds" * (seconds > _AUDIO_SECONDS)
+    share = f"the first {_AUDIO_SECONDS} of {seconds} seconds" if seconds > _AUDIO_SECONDS else ""
     return (_audio(samples[:, : _AUDIO_RATE * _AUDIO_SECONDS]),), share
 
 

@@ -1,4 +1,4 @@
-"""Video and animations, sampled evenly in time."""
+"""Decodes video and animations, and samples their frames evenly in time."""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -16,13 +16,13 @@ from mm_conformance.protocol.query import Media
 
 DEFAULT_FRAMES = 8
 _COVER_ART = 0x400
-# By their transfer characteristics in ITU-T H.273.
+# The names of the HDR formats, by the number of their transfer characteristics in ITU-T H.273.
 _HDR = {16: "PQ", 18: "HLG"}
 
 
 @dataclass(frozen=True)
 class _Timeline:
-    """When each frame comes on the screen, in order, and how long the last one stays."""
+    """When each frame of a clip appears, in order, and how long the last frame stays."""
 
     starts: tuple[float, ...]
     last_seconds: float
@@ -35,15 +35,19 @@ class _Timeline:
 
 @dataclass(frozen=True)
 class _Sampling:
+    """The frames that are chosen from a clip, and the clip's average frames a second."""
+
     rate: float
     indices: tuple[int, ...]
-    """Of the frames as a clip of constant rate would have them."""
+    """The positions that the chosen frames would have if the clip had a constant frame rate."""
     shown: tuple[int, ...]
-    """The frames that are on the screen at those moments."""
+    """The positions of the frames that are really on the screen at the moments of `indices`."""
 
 
 @dataclass(frozen=True)
 class _Played:
+    """What decoding a whole video gave: each frame's start, and the pixels of the chosen frames."""
+
     starts: tuple[float, ...]
     pictures: dict[int, NDArray[Any]]
     is_damaged: bool
@@ -51,11 +55,12 @@ class _Played:
 
 
 def moving_stream(container: Any) -> Any:
-    """The first video stream that is no cover art, or None."""
+    """Return the container's first video stream that is not cover art, or None if there is none."""
     return next((s for s in container.streams.video if not int(s.disposition) & _COVER_ART), None)
 
 
 def decode_video(content: bytes, num_frames: int | None) -> Media:
+    """Decode `num_frames` evenly spaced frames of a video. None means up to `DEFAULT_FRAMES`."""
     timeline, missing_seconds = _read_packets(content)
     sampling = _sampling(timeline, num_frames)
     played = _play(content, timeline, sampling)
@@ -74,6 +79,7 @@ def decode_video(content: bytes, num_frames: int | None) -> Media:
 
 
 def decode_animation(image: Image.Image, num_frames: int | None) -> Media:
+    """Decode an animated GIF, PNG or WebP as a video of `num_frames` evenly spaced frames."""
     starts, now, is_damaged = list[float](), 0.0, False
     try:
         for frame in ImageSequence.Iterator(image):
@@ -99,7 +105,10 @@ def decode_animation(image: Image.Image, num_frames: int | None) -> Media:
 
 
 def _read_packets(content: bytes) -> tuple[_Timeline, float]:
-    """The timeline, with nothing decoded, and the seconds by which the file states more."""
+    """Work out a video's timeline from its packets, without decoding them.
+
+    Return the timeline, and the seconds by which the file's stated length exceeds its packets'.
+    """
     with open_container(content) as container:
         stream = moving_stream(container)
         if not stream.codec_context.width or not stream.codec_context.height:
@@ -126,7 +135,7 @@ def _read_packets(content: bytes) -> tuple[_Timeline, float]:
                     offset = max(starts) + last_seconds - start  # Another file was joined on.
                 last_dts = last_dts if packet.dts is None else packet.dts
                 starts.append(start + offset)
-                # MP4 gives durations in decoding order, so only the last one ends the clip.
+                # MP4 gives durations in decoding order, so only the last packet's ends the clip.
                 last_seconds = (packet.duration or 0) * tick or 1 / _rate(stream)
                 _check_length(len(starts), starts[-1] - starts[0], size, limits.VIDEO_PIXELS)
         # FFmpeg scales an AVI's duration to the bytes that are there, but not its count of ticks.
@@ -137,6 +146,7 @@ def _read_packets(content: bytes) -> tuple[_Timeline, float]:
 
 
 def _play(content: bytes, timeline: _Timeline, sampling: _Sampling) -> _Played:
+    """Decode the whole video, and keep the pixels of the frames that `sampling` has chosen."""
     (width, height), starts, pictures = timeline.size, list[float](), {}
     with open_container(content) as container:
         stream = moving_stream(container)
@@ -154,7 +164,10 @@ def _play(content: bytes, timeline: _Timeline, sampling: _Sampling) -> _Played:
 
 
 def _as_displayed(pixels: NDArray[Any], frame: Any) -> NDArray[Any]:
-    """Turned and mirrored by the display matrix, which takes (x, y) to (ax + cy, bx + dy)."""
+    """Return the pixels turned and mirrored as the frame's display matrix says, if it has any.
+
+    The matrix takes (x, y) to (ax + cy, bx + dy).
+    """
     with contextlib.suppress(KeyError):
         a, b, _, c, d = np.frombuffer(bytes(frame.side_data["DISPLAYMATRIX"]), np.int32)[
             :5
@@ -170,7 +183,7 @@ def _rate(stream: Any) -> float:
 
 
 def _start(stream: Any, timed: Any, index: int) -> float:
-    """Of a packet or a frame, in seconds."""
+    """Return the time, in seconds, at which a packet or a frame comes on the screen."""
     if timed.pts is None:
         return index / _rate(stream)
     return float(timed.pts * float(stream.time_base or 0))
