@@ -1,1 +1,1 @@
-"""The references: their weights, the plain pass and the twin."""
+"""The references, which score a target's answers in float32 and, as twins, at its precision."""

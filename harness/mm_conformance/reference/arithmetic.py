@@ -4,7 +4,9 @@ Every operation rounds its result as the target's dtype does. Products are summe
 accelerators sum them, so the twin is as quick on a CPU that has no 16-bit arithmetic.
 """
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -31,7 +33,11 @@ _SPLITS = 4
 
 
 class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Active while the reference or a twin runs."""
+    """A torch mode in which linear layers, convolutions and attention compute at a precision.
+
+    It is active while the reference or a twin runs. The caller sets `in_language_model` when the
+    pass reaches the language model.
+    """
 
     def __init__(self, precision: Precision, *, is_attention_fused: bool = True) -> None:
         super().__init__()
@@ -65,7 +71,10 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return multiply(*map(_widened, args), **named).to(dtype)
 
     def _with_cache_rounded(self, function: Any, args: Any) -> Any:
-        """And the queries, as kernels that multiply in FP8 do, with the scale of the keys."""
+        """Return the arguments with attention's keys and values rounded as in an FP8 KV cache.
+
+        The queries are rounded too, with the keys' scale, as kernels that multiply in FP8 do.
+        """
 
         def rounded(tensor: Any, scale: float) -> Any:
             return as_fp8(tensor.float() / scale) * scale
@@ -73,7 +82,8 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         scales = self._kv_scales[0], *self._kv_scales
         if function is functional.scaled_dot_product_attention:
             return *map(rounded, args[:3], scales), *args[3:]
-        # Unfused, it multiplies by the keys and then by the values. Positions are an outer product.
+        # Unfused attention multiplies by the keys and then by the values. The product that makes
+        # the positions is an outer product, and is left alone.
         is_of_heads = function in _MATRIX_PRODUCTS and args[1].dim() == 4 and args[1].shape[2] > 1
         if is_of_heads and not self._is_attention_fused:
             is_values = next(self._next_cached)
@@ -82,6 +92,10 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return args
 
     def _by_its_scheme(self, inputs: Any, weight: Weight) -> Any:
+        """Return a layer's inputs, rounded if the weight's scheme and the precision ask for that.
+
+        Also remember the scheme's KV cache scales, for the attention that follows.
+        """
         if not (scheme := weight.recipe.scheme):
             return inputs
         self._kv_scales = scheme.kv_scales or self._kv_scales
@@ -90,7 +104,10 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return inputs
 
     def _linear(self, inputs: Any, weight: Any, bias: Any = None) -> Any:
-        """A block of rows at a time, streamed or not, so that both give the same sums."""
+        """Apply a linear layer, a block of the weight's rows at a time.
+
+        Weights in memory are split like streamed weights, so that both give the same sums.
+        """
         if not inputs.numel():
             return inputs.new_empty(*inputs.shape[:-1], len(weight))
         bias = bias.read() if isinstance(bias, Weight) else bias
@@ -102,11 +119,27 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             rows = slice(start, min(start + step, len(weight)))
             block = block_of(weight, rows, in_language_model=self.in_language_model).contiguous()
             parts.append(multiply(inputs, block, None if bias is None else bias[rows]))
-            del block  # Or this pass would hold it while it waits for the next.
+            del block  # Otherwise this pass would hold the block while it waits for the next.
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
+@contextlib.contextmanager
+def computing_at(model: Any, precision: Precision) -> Iterator[None]:
+    """Make the model's products follow `precision` for the duration of the `with` block."""
+    decoder = model.get_decoder()
+    is_fused = getattr(decoder, "config", model.config)._attn_implementation != "eager"
+    arithmetic = Arithmetic(precision, is_attention_fused=is_fused)
+    with (
+        decoder.register_forward_pre_hook(
+            lambda *_: setattr(arithmetic, "in_language_model", True)
+        ),
+        arithmetic,
+    ):
+        yield
+
+
 def _in_parts(inputs: Any, weight: Any, bias: Any) -> Any:
+    """Apply a linear layer as partial sums that are added in the inputs' dtype, as split-K does."""
     pairs = zip(inputs.chunk(_SPLITS, -1), weight.chunk(_SPLITS, -1), strict=True)
     total = sum(products.linear(some.contiguous(), rows.contiguous()) for some, rows in pairs)
     return total if bias is None else total + bias.to(inputs.dtype)

@@ -34,7 +34,10 @@ _DTYPES = {
 
 
 def stored_tensors(setup: Setup, names: Sequence[str]) -> dict[str, Weight]:
-    """In the files of these names. It downloads them if it must."""
+    """Return the tensors of these safetensors files by name, without reading their numbers.
+
+    A file is downloaded if it is not yet on this machine.
+    """
     tensors: dict[str, Weight] = {}
     for name in names:
         if not (file := file_of(setup, name)):
@@ -44,7 +47,10 @@ def stored_tensors(setup: Setup, names: Sequence[str]) -> dict[str, Weight]:
 
 
 def weight_files(setup: Setup) -> list[str]:
-    """None if the model is not saved as safetensors. It downloads no weight."""
+    """Return the names of the model's safetensors files, without downloading any weights.
+
+    The list is empty if the model is not saved as safetensors.
+    """
     if is_at_hand(setup, _SINGLE):
         return [_SINGLE]
     if index := file_of(setup, f"{_SINGLE}.index.json"):
@@ -52,14 +58,20 @@ def weight_files(setup: Setup) -> list[str]:
             return sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
     if Path(setup.model).is_dir() or huggingface_hub.constants.HF_HUB_OFFLINE:
         return []
-    return [_SINGLE] * huggingface_hub.file_exists(setup.model, _SINGLE, revision=setup.revision)
+    is_on_hub = huggingface_hub.file_exists(setup.model, _SINGLE, revision=setup.revision)
+    return [_SINGLE] if is_on_hub else []
 
 
 def is_at_hand(setup: Setup, name: str) -> bool:
+    """Return whether the model's file of this name is on this machine already."""
     return bool(file_of(setup, name, local_files_only=True))
 
 
 def file_of(setup: Setup, name: str, **options: Any) -> str | None:
+    """Return the local path of a file of the model, downloading the file if necessary.
+
+    Return None if the model has no such file, or if the hub cannot be reached.
+    """
     return cached_file(  # type: ignore[no-any-return]
         setup.model,
         name,
@@ -71,7 +83,10 @@ def file_of(setup: Setup, name: str, **options: Any) -> str | None:
 
 
 def _stored_in(file: Path) -> dict[str, Weight]:
-    """Read and not mapped, since the pages of a mapping would count as this process's memory."""
+    """Return the tensors that a safetensors file lists, each of which reads its rows on demand.
+
+    The file is read and not mapped, since mapped pages would count as this process's memory.
+    """
     with _naming(file, "safetensors file"), file.open("rb") as opened:
         size = int.from_bytes(opened.read(8), "little")
         header = json.loads(opened.read(size) if size < file.stat().st_size else b"")
@@ -83,6 +98,7 @@ def _stored_in(file: Path) -> dict[str, Weight]:
 
 @contextlib.contextmanager
 def _naming(file: Path, kind: str) -> Iterator[None]:
+    """Turn an error in parsing the file into a `SetupError` that names the file."""
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError) as error:

@@ -8,12 +8,16 @@ import torch
 from mm_conformance.families.devices import find_device
 from mm_conformance.protocol.engine import SetupError
 
-# float32 is within 1e-6 here, and TF32 beyond 1e-4.
+# The limit on `product_error`. True float32 stays within 1e-6, and TF32 is beyond 1e-4.
 _MOST_ERROR = 2e-5
 
 
 def true_float32_device(name: str | None) -> Any:
-    """Refuses one that multiplies float32 in fewer bits, as many do by default and some always."""
+    """Return the torch device of this name, after switching TF32 off on an accelerator.
+
+    Raise a `SetupError` if the device still multiplies float32 in fewer bits. Many devices do so by
+    default, and some always.
+    """
     device = find_device(name)
     if device.type == "cpu":
         return device
@@ -28,7 +32,10 @@ def true_float32_device(name: str | None) -> Any:
 
 
 def product_error(device: Any) -> float:
-    """The worse of a linear layer's and a convolution's, relative to float64 on the CPU."""
+    """Return the device's relative error in float32, measured against float64 on the CPU.
+
+    It is the larger of the errors of a linear layer and a convolution.
+    """
     generator, errors = torch.Generator().manual_seed(0), []
     for multiply, shapes in (
         (torch.nn.functional.linear, [(256, 512), (256, 512)]),
@@ -42,6 +49,6 @@ def product_error(device: Any) -> float:
 
 
 def free_on(device: Any) -> float:
-    """In bytes. No limit is known for the CPU, or for a device that does not tell."""
+    """Return the device's free memory in bytes, or infinity for the CPU or if it does not tell."""
     measure = getattr(getattr(torch, device.type, None), "mem_get_info", None)
     return measure(device)[0] if measure else math.inf

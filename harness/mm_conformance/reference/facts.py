@@ -35,11 +35,16 @@ def model_facts(prompter: Prompter, vocabulary_size: int) -> ModelFacts:
 
 
 def _scaled_with(prompter: Prompter, resample: int) -> tuple[str, ...]:
+    """Return the modalities that the processor scales with the Pillow filter `resample`."""
     parts = {m: getattr(prompter.processor, f"{m}_processor", None) for m in ("image", "video")}
     return tuple(m for m, part in parts.items() if getattr(part, "resample", None) == resample)
 
 
 def vocabulary(tokenizer: Any, size: int) -> list[str]:
+    """Return the text of each token id below `size`.
+
+    An id that the tokenizer lacks reads `<id>`.
+    """
     # Decoded alone, a token would lose the space that it starts with.
     anchor = tokenizer.encode("a", add_special_tokens=False)[-1]
     pairs = [[anchor, token] for token in range(min(size, len(tokenizer)))]
@@ -51,6 +56,7 @@ def vocabulary(tokenizer: Any, size: int) -> list[str]:
 
 
 def version_warnings() -> Iterator[str]:
+    """Yield a warning for each of transformers and torchvision that is too old to be trusted."""
     if transformers_version() < (5, 12):
         yield (
             f"The reference runs on transformers {transformers.__version__}, and versions before "

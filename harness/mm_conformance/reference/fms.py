@@ -1,4 +1,4 @@
-"""FMS as the reference and its twin."""
+"""The reference that runs on IBM's Foundation Model Stack (FMS)."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,11 +27,16 @@ from mm_conformance.reference.facts import model_facts
 from mm_conformance.reference.forecast import seconds_of
 from mm_conformance.reference.loading import plan_loading
 from mm_conformance.reference.prompted import PromptedReference
-from mm_conformance.reference.routing import Routers
+from mm_conformance.reference.routing import RouterControl
 from mm_conformance.reference.twin import build_twin
 
 
 class FmsReference(PromptedReference):
+    """Scores answers with an FMS model.
+
+    It can neither stream weights nor take quantised weights.
+    """
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         options, self._device = read_options(setup, Options), true_float32_device(setup.device)
@@ -52,14 +57,15 @@ class FmsReference(PromptedReference):
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
         return [generate(self.model, self.prompter, [query], TOP_K)[0] for query in queries]
 
-    def logits(self, job: Job, inputs: dict[str, Any], routers: Routers | None) -> Any:
+    def logits(self, job: Job, inputs: dict[str, Any], routers: RouterControl | None) -> Any:
         if job.weights:
             raise Refusal("FMS cannot take the target's weights. Use --reference transformers")
         model, arithmetic = self._at(job.precision), Arithmetic(job.precision)
         inputs = moved(inputs, self._device, getattr(torch, job.precision.dtype))
         answer = torch.tensor([job.tokens], dtype=torch.int64, device=self._device)
         with arithmetic:
-            # Apart, since a placeholder in the answer is no place for an image.
+            # The prompt and the answer are embedded apart, since a placeholder token in the answer
+            # must not be filled with an image.
             parts = (
                 decoder_input(model, inputs["input_ids"], inputs),
                 decoder_input(model, answer, {}),
@@ -75,6 +81,10 @@ class FmsReference(PromptedReference):
         return {"embeds": embeddings[slots]}
 
     def _at(self, precision: Precision) -> Any:
+        """Return the model at this precision: the reference's own, or a twin.
+
+        The latest twin is kept.
+        """
         if precision == Precision():
             return self.model
         if self._latest_twin[0] != precision:
@@ -83,7 +93,7 @@ class FmsReference(PromptedReference):
 
 
 class _AsTransformers(torch.nn.Module):  # type: ignore[misc]
-    """What `build_twin` asks of a model."""
+    """Wraps an FMS model in the methods of a transformers model that `build_twin` calls."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()

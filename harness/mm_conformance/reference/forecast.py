@@ -1,4 +1,4 @@
-"""Whether the reference can run and how long it will take, told without loading a weight."""
+"""Tells whether the reference can run and how long it will take, without loading a weight."""
 
 import time
 from collections.abc import Sequence
@@ -11,24 +11,28 @@ from mm_conformance.protocol.engine import Setup
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import Forecast
 from mm_conformance.reference import forward, products
-from mm_conformance.reference.loading import Loading, check_files, plan_loading
+from mm_conformance.reference.loading import LoadingPlan, check_files, plan_loading
 from mm_conformance.reference.routing import experts_of
 from mm_conformance.reference.twin import is_experts
 from mm_conformance.worker.capacity import usable_cores
 
-# The share of one large product's rate that a whole pass reaches.
+# The speed of a whole pass, as a share of the speed of one large matrix product.
 _EFFICIENCY = 0.65
 _PATCH_NUMBERS = 3 * 14 * 14
 
 
 def forecast(setup: Setup, queries: Sequence[Query]) -> Forecast:
+    """Estimate the time of a pass over each query. Raise if the model is known not to load."""
     loading = plan_loading(setup, Prompter(setup))
     check_files(loading)
     return Forecast(seconds_of(loading, queries), bool(loading.sweep_bytes))
 
 
-def seconds_of(loading: Loading, queries: Sequence[Query]) -> tuple[float, ...]:
-    """Each weight costs a multiplication and an addition for each token or patch that meets it."""
+def seconds_of(loading: LoadingPlan, queries: Sequence[Query]) -> tuple[float, ...]:
+    """Estimate the seconds of one pass over each query, or 0 for a query that cannot be encoded.
+
+    Each weight costs a multiplication and an addition for each token or patch that meets it.
+    """
     model, prompter = loading.outline, loading.prompter
     decoder, experts = model.get_decoder(), experts_of(model, prompter.active_experts)
     share = experts.active / experts.count if experts and experts.active else 1
@@ -46,7 +50,7 @@ def seconds_of(loading: Loading, queries: Sequence[Query]) -> tuple[float, ...]:
     def seconds(query: Query) -> float:
         try:
             inputs = prompter.encode([query])
-        except Exception:  # It is reported with its case, and must not stop the others.
+        except Exception:  # The error is reported with its case, and must not stop other cases.
             return 0
         tokens = inputs[forward.prompt_key(inputs)].shape[1] + query.max_tokens
         uses = of_decoder * tokens + head.numel() * query.max_tokens
@@ -56,7 +60,10 @@ def seconds_of(loading: Loading, queries: Sequence[Query]) -> tuple[float, ...]:
 
 
 def _patches(inputs: dict[str, Any]) -> float:
-    """Roughly: a square of 14 pixels, or two frames of a spectrogram."""
+    """Estimate the number of patches that the encoder computes on.
+
+    A patch is taken to be a square of 14 pixels, or two frames of a spectrogram.
+    """
     pixels = sum(v.numel() for n, v in inputs.items() if n.startswith("pixel_values"))
     sounds = inputs.get("input_features")
     frames = 0 if sounds is None else len(sounds) * max(sounds.shape[1:])
@@ -64,7 +71,7 @@ def _patches(inputs: dict[str, Any]) -> float:
 
 
 def _rate(device: Any) -> float:
-    """Operations a second."""
+    """Measure how many floating-point operations a second the device does in a large product."""
     torch.set_num_threads(usable_cores())
     square, seconds = torch.ones(1024, 1024, device=device), []
     for _ in range(3):

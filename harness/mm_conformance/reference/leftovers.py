@@ -1,7 +1,7 @@
-"""Tensors of the checkpoint that the reference found no use for.
+"""Checks the tensors of a checkpoint that the reference's model has not used.
 
-One of them may be a scale, or a part of the architecture that this transformers does not know. The
-reference would then be wrong, and blame a healthy engine.
+Such a tensor may be a scale, or a part of the architecture that this version of transformers does
+not know. The reference would then be wrong, and blame a healthy engine.
 """
 
 import re
@@ -12,17 +12,22 @@ from typing import Any
 from mm_conformance.protocol.engine import Setup, SetupError
 
 IGNORED = "ignore_weights"
-"""The reference's option that lists patterns of names."""
+"""The name of the reference option that lists patterns of tensor names that may stay unused."""
 
 
 class LeftoverError(SetupError):
-    pass
+    """The checkpoint has a tensor that the reference does not use, and that may matter."""
 
 
 def refuse_leftovers(
     setup: Setup, model: Any, names: Iterable[str], *, is_quantised: bool
 ) -> list[str]:
-    """Returns notes on those that it lets by: whole modules of an unquantised checkpoint."""
+    """Raise a `LeftoverError` if any of the unused tensors in `names` may matter to the model.
+
+    A tensor is allowed if the user's patterns match it, or if the checkpoint is unquantised and the
+    tensor belongs to a whole module that the model lacks. Return a note if any were allowed.
+    Tensors of layers that `--layers` has cut off do not count.
+    """
     patterns = setup.options.get(IGNORED, [])
     patterns = list(map(str, patterns if isinstance(patterns, list) else [patterns]))
     modules = {name for name, _ in model.named_modules() if name}
@@ -39,10 +44,13 @@ def refuse_leftovers(
 
 
 def without_idle_biases(names: Collection[str], tensors: Mapping[str, Any]) -> list[str]:
-    """AutoGPTQ gives every layer a bias, of zeros where the model has none."""
+    """Return the names of unused tensors, without the biases that are all zeros.
+
+    AutoGPTQ gives every layer a bias, which is all zeros if the model has none.
+    """
 
     def place(name: str) -> tuple[str, ...]:
-        """What transformers' renaming leaves as it is."""
+        """Return the parts of a tensor's name that transformers' renaming leaves unchanged."""
         return *re.findall(r"\.(\d+)\.", name), *name.split(".")[-2:]
 
     places = {place(name) for name in names if name.endswith(".bias")}
@@ -57,9 +65,11 @@ def _numbered_layer(name: str) -> str | None:
 
 
 def _is_cut_off(name: str, modules: set[str]) -> bool:
+    """Return whether the tensor belongs to a numbered layer that the model does not have."""
     layer = _numbered_layer(name)
     return layer is not None and layer not in modules
 
 
 def _lies_within(name: str, modules: set[str]) -> bool:
+    """Return whether the model has the tensor's own module, or the numbered layer around it."""
     return name.rpartition(".")[0] in modules or _numbered_layer(name) in modules

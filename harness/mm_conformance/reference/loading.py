@@ -35,38 +35,51 @@ from mm_conformance.worker.capacity import free_memory
 
 _LIBRARY_BYTES = 800_000_000
 _RESIDENT_BYTES = 4.4
-"""For each parameter: float32, and a tenth for what a pass holds."""
+"""The memory needed for each parameter: four bytes, and a tenth more for what a pass holds."""
 _STREAMING_BYTES = 500_000_000
-"""The blocks that a sweep keeps, the one that it is converting, and the running pass's products."""
+"""The memory that streaming itself needs: for the blocks of weights that are kept, the block that
+is being converted, and the running pass's products."""
 _LEAST_SWEEP_BYTES = 256_000_000
-_NO_OPTIONS = (
+_REFUSED_OPTIONS = (
     *("variant", "subfolder", "revision", "use_safetensors", "gguf_file", "state_dict", "config"),
     *("dtype", "torch_dtype", "quantization_config", "device_map", "ignore_mismatched_sizes"),
 )
 
 
 @dataclass(frozen=True)
-class Loading:
-    """How a model will be loaded. It follows from the config, and needs no weight."""
+class LoadingPlan:
+    """How a model will be loaded. The plan follows from the config, and needs no weights."""
 
     setup: Setup
     prompter: Prompter
     outline: Any
-    """The model, on the meta device."""
+    """The model without its weights, built on torch's meta device."""
     device: Any
     stored: Format | None
+    """The checkpoint's quantisation format. None if the checkpoint is not quantised."""
     sweep_bytes: float
-    """What the passes of one sweep may hold together. 0 if the weights fit in memory."""
+    """The memory for all the passes that share one reading of streamed weights.
+
+    It is 0 if the weights fit in memory, and so are not streamed.
+    """
     files: list[str]
-    """Those that are read a tensor at a time. None where transformers loads the model itself."""
+    """The safetensors files to read a tensor at a time.
+
+    The list is empty if transformers loads the model itself.
+    """
 
 
-def plan_loading(setup: Setup, prompter: Prompter) -> Loading:
-    for name in (name for name in setup.options if name in _NO_OPTIONS):
-        raise SetupError(
-            f"--reference-option: {name} would change which weights are the reference, or where. "
-            "Leave it out, and give those weights as --model."
-        )
+def plan_loading(setup: Setup, prompter: Prompter) -> LoadingPlan:
+    """Decide whether the model is loaded into memory or streamed from disk, and from which files.
+
+    Raise a `SetupError` if neither is possible.
+    """
+    for name in setup.options:
+        if name in _REFUSED_OPTIONS:
+            raise SetupError(
+                f"--reference-option: {name} would change which weights are the reference, "
+                "or where. Leave it out, and give those weights as --model."
+            )
     config, device = prompter.config, true_float32_device(setup.device)
     stored = take_format(setup, config)
     # A model's own code may compute with tensors as it is built, or load other models.
@@ -85,19 +98,22 @@ def plan_loading(setup: Setup, prompter: Prompter) -> Loading:
             "to stream. Save it as safetensors, or raise --reference-gigabytes."
         )
     if is_streamed:
-        importlib.import_module("greenlet")  # So that its lack shows before a target starts.
+        importlib.import_module("greenlet")  # If it is missing, fail before a target starts.
     sweep_bytes = max(_LEAST_SWEEP_BYTES, free - _STREAMING_BYTES) if is_streamed else 0
-    return Loading(setup, prompter, outline, device, stored, sweep_bytes, files)
+    return LoadingPlan(setup, prompter, outline, device, stored, sweep_bytes, files)
 
 
 @contextlib.contextmanager
 def _without_weights() -> Iterator[None]:
-    """Only parameters go to the meta device, and none is initialised."""
+    """Put the parameters of models built in this block on the meta device, uninitialised.
+
+    Buffers and other tensors stay real.
+    """
 
     def to_meta(_: Any, __: str, weight: Any) -> Any:
         return None if weight.is_meta else torch.nn.Parameter(weight.to("meta"), False)
 
-    # It has moved in transformers 5.
+    # `no_init_weights` is in another module from transformers 5 on.
     is_old = transformers_version() < (5,)
     home = importlib.import_module(
         "transformers." + ("modeling_utils" if is_old else "initialization")
@@ -109,20 +125,24 @@ def _without_weights() -> Iterator[None]:
         yield
 
 
-def check_files(loading: Loading) -> None:
-    """Raises what loading would, as far as the headers of files that are at hand can tell."""
+def check_files(loading: LoadingPlan) -> None:
+    """Raise the error that loading would raise, as far as the weight files' headers can tell.
+
+    Nothing is checked unless all the files are on this machine already.
+    """
     try:
         files = loading.files or weight_files(loading.setup)
         if files and all(is_at_hand(loading.setup, name) for name in files):
             _checked(loading, *_on_disk(replace(loading, files=files)))
     except Exception as error:
-        # transformers may well load into memory what it cannot load in this way.
+        # If transformers is to load the model itself, it may well succeed where reading a tensor at
+        # a time has failed.
         if loading.files or isinstance(error, LeftoverError):
             raise
 
 
-def load(loading: Loading) -> tuple[Any, list[str]]:
-    """The model, and notes on it."""
+def load(loading: LoadingPlan) -> tuple[Any, list[str]]:
+    """Load the model as planned. Return the model, and notes about it for the reports."""
     setup, device = loading.setup, loading.device
     if not loading.files:
         model, notes = _checked(
@@ -138,14 +158,19 @@ def load(loading: Loading) -> tuple[Any, list[str]]:
     return model, notes
 
 
-def _options(loading: Loading) -> dict[str, Any]:
+def _options(loading: LoadingPlan) -> dict[str, Any]:
+    """Return the keyword arguments for `from_pretrained`."""
     options = {name: value for name, value in loading.setup.options.items() if name != IGNORED}
-    # Experts one by one, since that is how the twin rounds and how a sweep reads them.
+    # Experts are computed one by one, since the twin rounds and a sweep reads them that way.
     has_experts = any(is_experts(*each) for each in loading.outline.named_parameters())
     return {"experts_implementation": "eager", **options} if has_experts else options
 
 
-def _on_disk(loading: Loading) -> tuple[Any, dict[str, Any]]:
+def _on_disk(loading: LoadingPlan) -> tuple[Any, dict[str, Any]]:
+    """Build the model with weights that stay on disk.
+
+    Return it with transformers' loading report.
+    """
     tensors = stored_tensors(loading.setup, loading.files)
     if loading.stored:
         with naming_the_model(loading.setup):
@@ -164,7 +189,8 @@ def _on_disk(loading: Loading) -> tuple[Any, dict[str, Any]]:
     return adapted(model.eval(), loading.prompter), report
 
 
-def _checked(loading: Loading, model: Any, report: dict[str, Any]) -> tuple[Any, list[str]]:
+def _checked(loading: LoadingPlan, model: Any, report: dict[str, Any]) -> tuple[Any, list[str]]:
+    """Return the model and notes about it. Raise if weights are missing, or wrongly left unused."""
     names = report["unexpected_keys"]
     notes = refuse_leftovers(loading.setup, model, names, is_quantised=bool(loading.stored))
     refuse_missing_weights(loading.setup, report)
@@ -179,7 +205,10 @@ def _in_memory(name: str, tensor: Any) -> Any:
 
 
 def _change_tensors(model: Any, change: Callable[[str, Any], Any]) -> None:
-    """Tied weights stay tied. `Module.to` would keep each `Weight`'s old recipe."""
+    """Replace each parameter and buffer with `change(name, tensor)`, keeping tied weights tied.
+
+    `Module.to` cannot do this job, since it would keep each `Weight`'s old recipe.
+    """
     parameters = list(model.named_parameters(remove_duplicate=False))
     changed: dict[int, Any] = {}
     for name, tensor in parameters:

@@ -1,6 +1,7 @@
-"""A LoRA adapter, added to the output of each layer that it names.
+"""Applies a LoRA adapter by adding to the output of each layer that the adapter names.
 
-So it works alike on plain, streamed and quantised weights, and in every twin.
+The weights are not changed, so this works alike on plain, streamed and quantised weights, and in
+every twin.
 """
 
 import contextlib
@@ -18,33 +19,37 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 from mm_conformance.protocol.engine import Setup, SetupError
-from mm_conformance.reference.twin import essence
+from mm_conformance.reference.twin import layer_key
 
 _NAME = re.compile(r"(?:base_model\.)?(.+)\.lora_([AB])\.weight")
 _VARIANTS = ("use_dora", "lora_bias", "alora_invocation_tokens", "layer_replication", "use_qalora")
 
 
 @dataclass(frozen=True)
-class Update:
-    """Of one linear layer."""
+class LoraUpdate:
+    """What a LoRA adapter adds to one linear layer's output: `up(down(input)) * scale`."""
 
     down: Any
     up: Any
     scale: float
 
 
-def read_adapter(setup: Setup, model: Any, device: Any) -> dict[str, Update]:
-    """By the name that its layer has in `model`."""
+def read_adapter(setup: Setup, model: Any, device: Any) -> dict[str, LoraUpdate]:
+    """Return the updates of the setup's LoRA adapter, by the name of their layer in `model`.
+
+    The result is empty if the setup has no adapter. Raise a `SetupError` if the adapter does not
+    fit.
+    """
     if not setup.lora:
         return {}
     config, tensors = _files(Path(setup.lora))
-    linears = {essence(n): (n, m) for n, m in model.named_modules() if type(m) is torch.nn.Linear}
+    linears = {layer_key(n): (n, m) for n, m in model.named_modules() if type(m) is torch.nn.Linear}
     updates = {}
     for name in tensors:
         if not (match := _NAME.fullmatch(name)):
             raise _unfit(f"it holds {name}, which is no LoRA of a linear layer")
         down, up = (tensors.get(name.replace(f"lora_{match[2]}.", f"lora_{x}.")) for x in "AB")
-        ours, layer = linears.get(essence(match[1]), (None, None))
+        ours, layer = linears.get(layer_key(match[1]), (None, None))
         if layer is None and _is_cut_off(match[1], setup.layers):
             continue
         if layer is None or down is None or up is None:
@@ -53,14 +58,15 @@ def read_adapter(setup: Setup, model: Any, device: Any) -> dict[str, Update]:
         if (down.shape, up.shape) != ((rank, layer.in_features), (layer.out_features, rank)):
             raise _unfit(f"{match[1]} has another size than in the model")
         scale = _alpha(config, match[1]) / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        updates[str(ours)] = Update(down.float().to(device), up.float().to(device), scale)
+        updates[str(ours)] = LoraUpdate(down.float().to(device), up.float().to(device), scale)
     if not updates:
         raise _unfit("it changes no layer")
     return updates
 
 
 @contextlib.contextmanager
-def adapting(model: Any, updates: dict[str, Update]) -> Iterator[None]:
+def adapting(model: Any, updates: dict[str, LoraUpdate]) -> Iterator[None]:
+    """Add the LoRA updates to the outputs of the model's layers, inside the `with` block."""
     with contextlib.ExitStack() as hooks:
         for name, update in updates.items():
             hook = functools.partial(_add, update)
@@ -68,12 +74,13 @@ def adapting(model: Any, updates: dict[str, Update]) -> Iterator[None]:
         yield
 
 
-def _add(update: Update, _: Any, inputs: Any, output: Any) -> Any:
+def _add(update: LoraUpdate, _: Any, inputs: Any, output: Any) -> Any:
     down, up = update.down.to(output.dtype), update.up.to(output.dtype)
     return output + functional.linear(functional.linear(inputs[0], down), up) * update.scale
 
 
 def _files(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return an adapter's config and tensors. Raise a `SetupError` unless it is a plain LoRA."""
     try:
         config = dict(json.loads((folder / "adapter_config.json").read_bytes()))
         tensors = load_file(folder / "adapter_model.safetensors")
@@ -84,9 +91,10 @@ def _files(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         ) from error
     if config.get("peft_type", "LORA") != "LORA":
         raise _unfit(f"it is of the type {config['peft_type']}")
-    for name in filter(config.get, _VARIANTS):
-        raise _unfit(f"it sets {name}")
-    # Those subtract their first values from the model's own weights.
+    for name in _VARIANTS:
+        if config.get(name):
+            raise _unfit(f"it sets {name}")
+    # These methods subtract the adapter's initial values from the model's own weights.
     if re.match("pissa|olora|corda|loftq", str(config.get("init_lora_weights"))):
         raise _unfit(f"it was begun with {config['init_lora_weights']}, and never converted")
     return config, tensors

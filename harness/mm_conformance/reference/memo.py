@@ -3,25 +3,39 @@
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from mm_conformance.reference.recent import Recent, tensors_in
-from mm_conformance.reference.shelf import Shelf
+from mm_conformance.protocol.codec import digest
+from mm_conformance.protocol.query import Query
+from mm_conformance.protocol.reference import Job
+from mm_conformance.reference.encoder_disk_cache import EncoderDiskCache
+from mm_conformance.reference.recent import RecentResults, tensors_in
 
 _ENCODERS = ("get_image_features", "get_video_features", "get_audio_features")
 
 
 class EncoderMemo:
-    """The most recently used encoder outputs, up to a size, and behind them those on the shelf."""
+    """Remembers encoder outputs: the most recently used in memory, and all in any disk cache."""
 
-    def __init__(self, most_bytes: int, shelf: Shelf | None, *, separate_tiles: bool) -> None:
-        self._outputs, self._shelf, self._separate_tiles = Recent(most_bytes), shelf, separate_tiles
+    def __init__(
+        self, most_bytes: int, disk_cache: EncoderDiskCache | None, *, separate_tiles: bool
+    ) -> None:
+        self._outputs, self._disk_cache, self._separate_tiles = (
+            RecentResults(most_bytes),
+            disk_cache,
+            separate_tiles,
+        )
 
     @contextlib.contextmanager
     def serving(self, model: Any, variant: str) -> Iterator[None]:
-        """`variant` tells one twin's outputs from another's."""
+        """Make the model's encoders reuse remembered outputs, inside the `with` block.
+
+        `variant` names the model's precision, weights and adapter, so that their outputs are kept
+        apart.
+        """
         if model.config.is_encoder_decoder:
             places = [(model.get_encoder(), "forward")]
         else:
@@ -48,15 +62,31 @@ class EncoderMemo:
         return remembered
 
     def _fetched(self, key: str, encode: Callable[[], Any], device: Any) -> Any:
-        if self._shelf and (output := self._shelf.get(key, device)) is not None:
+        """Return an encoder's output from the disk cache, or else compute it and store it there."""
+        if self._disk_cache and (output := self._disk_cache.get(key, device)) is not None:
             return output
-        output = _essentials(encode())
-        if self._shelf:
-            self._shelf.put(key, output)
+        output = _without_inner_states(encode())
+        if self._disk_cache:
+            self._disk_cache.put(key, output)
         return output
 
 
+def media_key(job: Job) -> str:
+    """Return a key that is equal for jobs whose media is encoded in the same way."""
+    query = job.query
+    media = Query(
+        (),
+        query.media,
+        processor_options=query.processor_options,
+        tiles=query.tiles,
+        lora=query.lora,
+    )
+    return digest(replace(job, tokens=(), query=media, routing=None, flips=None))
+
+
 def _tile_by_tile(encode: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap an image encoder so that it is called once for each tile, and join the outputs."""
+
     def tiled(pixel_values: Any, pixel_attention_mask: Any = None, **kwargs: Any) -> Any:
         masks = pixel_attention_mask
         outputs = [
@@ -72,14 +102,19 @@ def _tile_by_tile(encode: Callable[..., Any]) -> Callable[..., Any]:
     return tiled
 
 
-def _essentials(output: Any) -> Any:
-    """Without the tower's inner states, which are far larger than what the model goes on with."""
+def _without_inner_states(output: Any) -> Any:
+    """Return an encoder's output without its hidden states and attentions.
+
+    They are far larger than the features, which are all that the language model takes.
+    """
     if not isinstance(output, dict) or output.get("pooler_output") is None:
         return output
     last, features = output.get("last_hidden_state"), tensors_in(output["pooler_output"])
-    # Qwen2.5-Omni goes on with its last state, which then is the features themselves.
+    # Qwen2.5-Omni uses the last hidden state, which in its case is the features themselves.
     is_inner = not torch.is_tensor(last) or last.numel() != sum(f.numel() for f in features)  # type: ignore[union-attr]
-    unused = "hidden_states", "attentions", *["last_hidden_state"] * is_inner
+    unused = ["hidden_states", "attentions"]
+    if is_inner:
+        unused.append("last_hidden_state")
     return type(output)(**{name: value for name, value in output.items() if name not in unused})
 
 

@@ -1,4 +1,4 @@
-"""What the references that prompt through transformers share: all but the logits."""
+"""The base class of the references that build their prompts with a transformers processor."""
 
 import abc
 import contextlib
@@ -27,21 +27,23 @@ from mm_conformance.protocol.reference import (
 )
 from mm_conformance.reference import forward, self_check
 from mm_conformance.reference.facts import vocabulary
-from mm_conformance.reference.routing import Routers
+from mm_conformance.reference.routing import RouterControl
 from mm_conformance.worker.capacity import usable_cores
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class _Passed:
+class _PassOutput:
+    """What one forward pass gave. `routers` is None if the model has no experts."""
+
     prompt_ids: tuple[int, ...]
     logits: Any
-    routers: Routers | None
+    routers: RouterControl | None
 
 
 class _ScalingInFloats(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Bytes are widened before they are interpolated, and rounded afterwards."""
+    """A torch mode that scales 8-bit pictures in floats, and rounds the result back to bytes."""
 
     def __torch_function__(
         self, function: Any, _: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -52,6 +54,8 @@ class _ScalingInFloats(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 class PromptedReference(abc.ABC):
+    """A reference that prompts and scores, and leaves computing the logits to a subclass."""
+
     facts: ModelFacts
     measure = staticmethod(measure)
 
@@ -61,8 +65,8 @@ class PromptedReference(abc.ABC):
         self.prompter = Prompter(setup)
 
     @abc.abstractmethod
-    def logits(self, job: Job, inputs: dict[str, Any], routers: Routers | None) -> Any:
-        """Before each of the job's tokens, and after the last."""
+    def logits(self, job: Job, inputs: dict[str, Any], routers: RouterControl | None) -> Any:
+        """Return the logits that predict each of the job's tokens, and the token after the last."""
 
     @abc.abstractmethod
     def generate(self, queries: Sequence[Query]) -> list[Answer]: ...
@@ -75,10 +79,14 @@ class PromptedReference(abc.ABC):
         return list(inputs[forward.prompt_key(inputs)][0].tolist())
 
     def check(self, query: Query) -> None:
+        """Raise if the model's processor would cut off a part of the query's media."""
         refuse_cut_media(self.prompter, query)
 
     def check_itself(self, query: Query) -> None:
-        """Raises a `SetupError` if it cannot be trusted with requests like this one."""
+        """Raise a `SetupError` if the reference cannot be trusted with requests like this query.
+
+        It generates a few tokens, and checks that its single scoring pass gives the same logprobs.
+        """
         query = replace(query, max_tokens=self_check.TOKENS, ignore_eos=True)
         self._inputs(Job(query, (0,) * query.max_tokens))
         try:
@@ -102,12 +110,17 @@ class PromptedReference(abc.ABC):
             ) from cause
 
     def _alone(self, work: Callable[[], T]) -> T:
+        """Run work that uses the model by itself.
+
+        A reference that streams weights overrides this.
+        """
         return work()
 
     def score(self, job: Job, ids: IdTable) -> Scored:
         return self._scored(job, functools.partial(self._pass, job), ids)
 
-    def _scored(self, job: Job, outcome: Callable[[], _Passed], ids: IdTable) -> Scored:
+    def _scored(self, job: Job, outcome: Callable[[], _PassOutput], ids: IdTable) -> Scored:
+        """Return the logprobs of `ids` and of the best tokens, in the pass `outcome()` gives."""
         passed = outcome()
         logprobs = passed.logits.float().log_softmax(-1)
         best = logprobs.topk(min(KEPT_IDS, logprobs.shape[-1])).indices
@@ -123,14 +136,19 @@ class PromptedReference(abc.ABC):
             scored, leads=leads, routing=routers.own_routing, is_replayed=routers.is_replayed
         )
 
-    def _pass(self, job: Job) -> _Passed:
+    def _pass(self, job: Job) -> _PassOutput:
         inputs, prompt_ids = self._inputs(job)
         experts = self.facts.experts
-        routers = Routers(experts, job, len(prompt_ids) + len(job.tokens)) if experts else None
-        return _Passed(prompt_ids, self.logits(job, inputs, routers).cpu(), routers)
+        routers = (
+            RouterControl(experts, job, len(prompt_ids) + len(job.tokens)) if experts else None
+        )
+        return _PassOutput(prompt_ids, self.logits(job, inputs, routers).cpu(), routers)
 
     def _inputs(self, job: Job) -> tuple[dict[str, Any], tuple[int, ...]]:
-        """With the prompt's ids."""
+        """Return the model's inputs for the job's prompt, and the prompt's token ids.
+
+        Raise a `TooLongError` if the prompt and the answer do not fit the model's context.
+        """
         with _ScalingInFloats() if job.float_resizer else contextlib.nullcontext():
             inputs = self.prompter.encode([job.query], pillow_resizer=job.pillow_resizer)
         if job.double_start:

@@ -9,8 +9,11 @@ import torch
 from mm_conformance.reference.sweep import wait_until
 
 
-class Recent:
-    """The most recently used, up to a size. The latest stays, whatever its size."""
+class RecentResults:
+    """A cache of the most recently used results, whose tensors take up to `most_bytes`.
+
+    The latest result always stays, whatever its size.
+    """
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
@@ -18,6 +21,10 @@ class Recent:
         self._under_way: set[str] = set()
 
     def get(self, key: str, compute: Callable[[], Any]) -> Any:
+        """Return the result for `key`, and compute it first if it is not cached.
+
+        If another pass of the same sweep is computing it, wait for that pass.
+        """
         wait_until(lambda: key not in self._under_way)
         if key not in self._results:
             self._under_way.add(key)
@@ -36,6 +43,7 @@ class Recent:
 
 
 def tensors_in(value: Any) -> Iterator[Any]:
+    """Yield every tensor in a value, looking into dicts, lists, tuples and transformers' caches."""
     if torch.is_tensor(value):
         yield value
     elif isinstance(value, dict | list | tuple):

@@ -27,9 +27,10 @@ def logits_as_decoded(
     *,
     is_fixed: bool,
 ) -> Any:
-    """Compute the logits before each token and after the last. `logits_of` makes a plain pass.
+    """Return the answer's logits, with each position rotated as it was during decoding.
 
-    With `is_fixed`, every position has the frequencies of the longest context, as in vLLM.
+    `logits_of(tokens)` makes a plain pass, and returns the logits before each token and after the
+    last. With `is_fixed`, every position has the frequencies of the longest context, as in vLLM.
     """
     if is_fixed:
         with _rotating(model, prompt_length, scaling.longest):
@@ -46,7 +47,10 @@ def logits_as_decoded(
 
 @contextlib.contextmanager
 def _rotating(model: Any, prompt_length: int, least_length: int) -> Iterator[None]:
-    """Rotate the prompt for its own length, and each later token for the length that it makes."""
+    """Make RoPE use the prompt's length for the prompt, and the length so far for each later token.
+
+    No length is taken to be less than `least_length`.
+    """
 
     def rotated(rotary: Any, arguments: Any, keywords: dict[str, Any], _: Any) -> Any:
         keywords = dict(keywords)
@@ -56,7 +60,8 @@ def _rotating(model: Any, prompt_length: int, least_length: int) -> Iterator[Non
         for part in positions.split(
             [prompt_length, *[1] * (positions.shape[-1] - prompt_length)], -1
         ):
-            # The module takes the length from the highest position, so one more is put beside them.
+            # The module takes the length from the highest position, so an extra position is
+            # appended to set the least length.
             last = torch.full_like(part[..., :1], least_length - 1)
             forget_length(rotary)
             tables = rotary.forward(states, torch.cat([part, last], -1), *others, **keywords)

@@ -14,23 +14,33 @@ _TINY = 1e-12
 
 @dataclass(frozen=True)
 class Rounding:
-    """To nearest, with scales that follow the numbers unless `scale` fixes one."""
+    """A way to round a tensor to the nearest 8-bit or 4-bit values. Call it on the tensor.
+
+    The scales are worked out from the tensor's numbers, unless `scale` fixes a single scale.
+    """
 
     bits: int
     is_float: bool = False
     group: int | Literal["all"] | None = None
-    """Numbers along the last dimension that share a scale. None is a whole row."""
+    """How many numbers along the last dimension share a scale.
+
+    None means a whole row, and `all` the whole tensor.
+    """
     asymmetric: bool = False
     scale: float | None = None
     zero_point: float = 0
     scale_format: Literal["exact", "fp8", "power-of-two"] = "exact"
     scale_unit: float = 1
-    """An `fp8` scale is stored as a multiple of this."""
+    """The factor by which a scale is divided before it is rounded, if `scale_format` is `fp8`."""
     outliers: float | None = None
-    """A column with a number of this size is left as it is."""
+    """The magnitude from which a number is an outlier, as in LLM.int8.
+
+    A column that holds an outlier is not rounded. None rounds all columns.
+    """
 
     def widened_for(self, other: "Rounding") -> "Rounding":
-        """Engines give layers that they fuse the largest of their fixed scales."""
+        """Return the rounding for this layer and `other` fused together, which has the larger
+        scale. Engines give the layers that they fuse the largest of their fixed scales."""
         widest = max(self, other, key=lambda each: each.scale or 0)
         return replace(widest, scale_unit=max(self.scale_unit, other.scale_unit))
 
@@ -40,7 +50,7 @@ class Rounding:
             return values.where(large, replace(self, outliers=None)(values.where(~large, 0)))
         width = values.shape[-1]
         size = values.numel() if self.group == "all" else self.group or width
-        if self.group != "all" and width % size:  # The last group is a short one.
+        if self.group != "all" and width % size:  # The last group is short.
             return self(functional.pad(values, (0, -width % size)))[..., :width]
         return self._of_rows(values.reshape(-1, size)).view(values.shape)
 
@@ -70,6 +80,7 @@ FP8 = Rounding(8, is_float=True)
 
 
 def of_declared_weights(precision: Precision, width: int) -> Rounding | None:
+    """Return the declared rounding for weights with `width` inputs, or None if none is declared."""
     if not precision.weight_bits:
         return None
     group = _whole_groups(precision, width)
@@ -77,30 +88,34 @@ def of_declared_weights(precision: Precision, width: int) -> Rounding | None:
 
 
 def of_declared_inputs(precision: Precision, width: int) -> Rounding | None:
+    """Return the declared rounding for a layer's `width` inputs, or None if none is declared."""
     if not (precision.int8_activations or precision.fp8_activations):
         return None
     return Rounding(8, precision.fp8_activations, _whole_groups(precision, width))
 
 
 def as_fp8(values: Any) -> Any:
+    """Round the values to FP8 (E4M3), clamped to its range, and return them in float32."""
     return values.clamp(-_LARGEST_FLOAT[8], _LARGEST_FLOAT[8]).to(torch.float8_e4m3fn).float()
 
 
 def as_tf32(values: Any) -> Any:
-    """Keeps 10 of the 23 bits of the mantissa."""
+    """Round float32 values to TF32, which keeps 10 of the 23 bits of the mantissa."""
     return ((values.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
 
 
 def cut_to_tf32(values: Any) -> Any:
+    """Truncate float32 values to TF32's 10 bits of mantissa, without rounding."""
     return (values.contiguous().view(torch.int32) & ~0x1FFF).view(torch.float32)
 
 
 def _as_fp4(values: Any) -> Any:
-    """E2M1 has steps of a half up to 2, of 1 up to 4, and of 2 up to 6."""
+    """Round the values to FP4 (E2M1), whose steps are a half up to 2, 1 up to 4, and 2 up to 6."""
     values = values.clamp(-_LARGEST_FLOAT[4], _LARGEST_FLOAT[4])
     step = values.abs().clamp_min(1).log2().floor().exp2() / 2
     return (values / step).round_().mul_(step)
 
 
 def _whole_groups(precision: Precision, width: int) -> int | None:
+    """Return the declared group size if it divides `width`, or else None for a whole row."""
     return precision.group if precision.group and width % precision.group == 0 else None

@@ -1,7 +1,8 @@
-"""The routers of one pass: they follow the target, flip their near-ties, or choose freely.
+"""Controls the routers of a mixture of experts during one pass of the reference.
 
-A router's *lead* is how far the best expert that it leaves out lies above the worst that it takes.
-It is negative for the router's own choice, and near zero for a near-tie.
+The routers replay the target's choices, flip their near-ties, or choose freely. A router's *lead*
+is how far the best expert that it leaves out scores above the worst expert that it takes. The lead
+is negative for the router's own choice, and near zero for a near-tie.
 """
 
 import math
@@ -18,6 +19,10 @@ _FARTHEST = 1000.0
 
 
 def experts_of(model: Any, active: int | None) -> Experts | None:
+    """Return the layers and the number of the model's experts, or None if it has no experts.
+
+    `active` is the number of experts that a token takes, if that is known.
+    """
     if not (blocks := expert_blocks(model)):
         return None
     stack = next(iter(blocks.values())).experts
@@ -28,7 +33,9 @@ def experts_of(model: Any, active: int | None) -> Experts | None:
     return Experts(tuple(blocks), count, 0 if others else active or 0)
 
 
-class Routers:
+class RouterControl:
+    """Decides which experts each token takes in one pass, and records how close each choice was."""
+
     def __init__(self, experts: Experts, job: Job, tokens: int) -> None:
         self._experts, self._tokens = experts, tokens
         self._told = replayable(job.routing, experts, tokens)
@@ -39,11 +46,15 @@ class Routers:
 
     @property
     def is_replayed(self) -> bool:
+        """Whether the pass takes the experts that the target took, instead of choosing its own."""
         return self._told is not None
 
     @property
     def leads(self) -> Array | None:
-        """As (tokens, layers). None unless every router was seen to route every token."""
+        """How far the best expert left out scores above the worst taken, as (tokens, layers).
+
+        None unless every router was seen to route every token.
+        """
         if len(self._leads) < len(self._experts.layers):
             return None
         table: Array = torch.stack(list(self._leads.values()), 1).cpu().numpy()
@@ -51,16 +62,28 @@ class Routers:
 
     @property
     def leads_by_layer(self) -> dict[int, Any]:
-        """Of those that a part of a pass has come through."""
+        """For each layer that the pass has reached so far, by its number, every token's lead.
+
+        A lead is how far the best expert left out scores above the worst expert taken.
+        """
         return {layer: leads.cpu() for layer, leads in self._leads.items()}
 
     @property
     def own_routing(self) -> Array | None:
+        """The experts that the pass took, as (tokens, layers, experts).
+
+        None if it replayed the target's routing.
+        """
         if self.is_replayed:
             return None
         return compact(torch.stack(list(self._taken.values()), 1).cpu().numpy())
 
     def choose(self, layer: int, scores: Any, own: Any) -> Any:
+        """Return the experts, or groups of experts, that each token takes in this layer.
+
+        `scores` and `own` are the input and the chosen ids of a `topk` in the layer. Return None if
+        that `topk` is not the router's choice, and so must be left alone.
+        """
         width, count = scores.shape[1], self._experts.count
         is_of_groups = self._experts.active and width < count and count % width == 0
         is_of_experts = width == count and own.shape[1] == self._experts.active
@@ -84,14 +107,14 @@ class Routers:
             most = holds.repeat_interleave(count // holds.shape[1], 1)
             left_out = torch.cat([left_out.nan_to_num(-math.inf).minimum(most), lead[:, None]], 1)
         self._leads[layer], self._taken[layer] = left_out.amax(1), taken
-        # Best first, as some models take them to be.
+        # The best expert comes first, as some models assume.
         return taken.gather(1, scores.gather(1, taken).argsort(dim=1, descending=True, stable=True))
 
     def _groups_holding(self, layer: int, scores: Any, own: Any, told: Any) -> Any:
-        """The groups of the target's experts, and then the best of the others.
+        """Return the expert groups to take: the groups of the target's experts, then the best.
 
-        The target may have had another of those. So an expert there leads by no more than its
-        group's hold on its place.
+        The target may have filled its remaining places with different groups. So the lead of an
+        expert in such a group is capped at the margin by which its group was taken.
         """
         is_known = torch.zeros_like(scores, dtype=torch.bool)
         is_known[: len(told)].scatter_(1, told, True)
@@ -103,13 +126,19 @@ class Routers:
 
 
 def _on_an_even_scale(scores: Any) -> Any:
-    """Rounding moves a probability by a share of itself, and its logarithm by a like amount."""
+    """Return the logarithms of a router's scores if they are probabilities, and else the scores.
+
+    Rounding moves a probability by a share of itself, and so moves every logarithm about equally.
+    """
     is_softmax = scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 0.02
     return scores.clamp(min=1e-30).log() if is_softmax else scores
 
 
 def _flipped(scores: Any, taken: Any, margins: Any) -> Any:
-    """The best that is left out in place of the worst that is taken, where within the margin."""
+    """Return `taken` with each token's worst expert swapped for the best expert that was left out.
+
+    A token is changed only if the two experts' scores differ by less than its margin.
+    """
     worst, best = scores.gather(1, taken).min(1), scores.scatter(1, taken, -math.inf).max(1)
     is_near = (worst.values - best.values).abs() < margins
     is_worst = torch.arange(taken.shape[1], device=taken.device) == worst.indices[:, None]

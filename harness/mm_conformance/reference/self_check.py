@@ -1,6 +1,6 @@
-"""Holds the reference's one pass to the model's own `generate`.
+"""Checks the reference's single scoring pass against the model's own `generate`.
 
-A family that the pass gets wrong would otherwise turn that mistake into the engine's failure.
+If the pass were wrong for some family of models, a healthy engine would otherwise be blamed.
 """
 
 import contextlib
@@ -13,11 +13,14 @@ import torch
 from mm_conformance.protocol.engine import Answer
 
 TOKENS = 3
-# Float32 differs by a hundredth of this. A wrong mask or position differs by ten times it or more.
+# Float32 rounding causes a hundredth of this error. A wrong mask or position causes ten times this
+# error or more.
 _MOST_ERROR = 2e-3
 
 
 def disagreement(answer: Answer, prompt_ids: tuple[int, ...], logits: Any) -> str | None:
+    """Return words for how the scoring pass differs from `generate`'s answer, or None if they
+    agree. `prompt_ids` and `logits` are the scoring pass's."""
     if answer.prompt_ids != prompt_ids:
         return "its one pass has another prompt than its own `generate`"
     ours = logits.float().log_softmax(-1)[:-1].gather(1, torch.from_numpy(answer.top_ids))
@@ -32,9 +35,10 @@ def disagreement(answer: Answer, prompt_ids: tuple[int, ...], logits: Any) -> st
 
 @contextlib.contextmanager
 def few_layers(model: Any, count: int) -> Iterator[None]:
-    """Keeps the language model's first layers, up to one of each kind.
+    """Cut the language model, inside the `with` block, to the first layers that include every kind.
 
-    Masks, positions and caches are the same in the others, which would each cost a reading.
+    `count` is the number of layers that the model has. The later layers have the same masks,
+    positions and caches, and each would cost a reading from disk.
     """
     decoder = model.get_decoder()
     lists = (each for each in decoder.modules() if isinstance(each, torch.nn.ModuleList))

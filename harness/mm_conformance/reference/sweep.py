@@ -1,8 +1,8 @@
 """Takes many passes through a streamed model together, so that each weight is read once.
 
-Each pass is a greenlet. It stops before each product, and the passes that have come least far go
-first. So they stay abreast, whatever the architecture. Threads would each start a team of OpenMP's,
-whose members would have to be woken for every operation.
+Each pass is a greenlet. A pass stops before each matrix product, and the passes that have come
+least far go first. So the passes stay abreast, whatever the architecture. Threads are not used,
+because each would start its own OpenMP team, which would have to be woken for every operation.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ import torch
 from mm_conformance.protocol import progress
 from mm_conformance.reference.weights import Weight
 
-# Enough for the reference's and a few twins' forms of the largest block.
+# These limits leave room for the largest block, as the reference and a few twins each need it.
 _KEPT_BYTES, _KEPT_BLOCKS = 256 << 20, 8
 _REPORT_SECONDS = 1.0
 _current: ContextVar["_Runner | None"] = ContextVar("runner", default=None)
@@ -29,22 +29,29 @@ _current: ContextVar["_Runner | None"] = ContextVar("runner", default=None)
 
 @dataclass(eq=False)
 class _Runner:
-    sweep: "Sweep"
+    """One forward pass in a sweep, and how far it has come."""
+
+    sweep: "WeightSweep"
     outcome: Future[Any] = field(default_factory=Future)
     can_go_on: Callable[[], bool] = lambda: True
     is_past_prefix: bool = False
     in_language_model: bool = False
     products: int = 0
-    """Since its tower or its language model began, and without the experts' own."""
+    """The number of matrix products that the pass has reached since its encoder or its language
+    model began. The experts' products are not counted."""
     expert: int = -1
     wanted: str = ""
+    """The name of the weight that the pass is waiting for."""
 
     @property
     def place(self) -> tuple[bool, bool, int, int, str]:
+        """A sort key for how far the pass has come. The pass with the lowest key runs next."""
         return self.is_past_prefix, self.in_language_model, self.products, self.expert, self.wanted
 
 
-class Sweep:
+class WeightSweep:
+    """Runs several forward passes in step, so that they share each reading of a weight."""
+
     def __init__(self, layers: int) -> None:
         import greenlet  # A reference that never streams does without it.
 
@@ -55,6 +62,7 @@ class Sweep:
         self.reads = 0
 
     def run(self, passes: Sequence[Callable[[], Any]]) -> list[Future[Any]]:
+        """Run all the passes to their end, and return a future with each pass's outcome."""
         runners = {}
         for work in passes:
             runner = _Runner(self)
@@ -68,13 +76,15 @@ class Sweep:
         return [runner.outcome for runner in runners]
 
     def pause(self) -> None:
-        # torch keeps its modes for each thread, and these are one pass's own.
+        """Suspend the calling pass until the sweep gives it another turn."""
+        # torch keeps its modes for each thread, but the active modes belong only to this pass.
         with contextlib.ExitStack() as modes:
             for _ in torch.overrides._get_current_function_mode_stack():
                 modes.enter_context(torch.overrides._pop_mode_temporarily())
             self._home.switch()
 
     def block(self, weight: Weight, rows: slice) -> Any:
+        """Return these rows of a weight, reading them unless they were read recently."""
         key = weight.recipe.key, rows.start
         if key not in self._blocks:
             room = _KEPT_BYTES - (rows.stop - rows.start) * weight.shape[1] * weight.itemsize
@@ -106,10 +116,11 @@ class Sweep:
 
 
 def _within_torch(switch: Callable[[], Any]) -> None:
-    """Calls it from inside one of torch's C++ functions.
+    """Call `switch` from inside one of torch's C++ functions.
 
-    Each of those points the thread's warning handler at its own stack frame, and a pass pauses
-    inside one. This frame stays in place through every turn, so the pointer never dangles.
+    Each such function points the thread's warning handler at its own stack frame, and a pass pauses
+    inside such a function. The frame made here stays in place for the whole turn, so the pointer
+    never dangles.
     """
 
     def turn(number: float) -> float:
@@ -128,7 +139,10 @@ def _host(runner: _Runner, work: Callable[[], Any]) -> None:
 
 
 def block_of(weight: Any, rows: slice, *, in_language_model: bool) -> Any:
-    """These rows of a linear layer's weight. In a sweep, once the other passes have caught up."""
+    """Return these rows of a linear layer's weight.
+
+    In a sweep, first wait for the other passes to catch up, so that they share the reading.
+    """
     if not isinstance(weight, Weight):
         return weight[rows]
     if (runner := _current.get()) is None:
@@ -137,19 +151,24 @@ def block_of(weight: Any, rows: slice, *, in_language_model: bool) -> Any:
         runner.in_language_model, runner.products = in_language_model, 0
     # Each pass has its own experts, so those are taken in the order of their numbers.
     runner.expert, runner.wanted = weight.recipe.expert, weight.recipe.name
-    runner.products += runner.expert < 0
+    if runner.expert < 0:
+        runner.products += 1
     runner.sweep.pause()
     return runner.sweep.block(weight, rows)
 
 
-def begin_again() -> None:
-    """This pass has its prefix, whoever computed it, and now starts at the first layer."""
+def mark_prefix_done() -> None:
+    """Tell the sweep that the calling pass has its prefix's KV cache, and restarts at the first
+    layer. Another pass may have computed that cache."""
     if runner := _current.get():
         runner.is_past_prefix, runner.products = True, 0
 
 
 def wait_until(condition: Callable[[], bool]) -> None:
-    """Lets the other passes of the sweep go on, until one of them has made this true."""
+    """Let the other passes of the sweep run until `condition` is true.
+
+    Outside a sweep, do nothing.
+    """
     if (runner := _current.get()) and not condition():
         runner.can_go_on = condition
         runner.sweep.pause()

@@ -1,4 +1,4 @@
-"""The reference's model again, at another precision and on the same float32 weights."""
+"""Builds a twin: the reference's model at another precision, on the same float32 weights."""
 
 import copy
 import functools
@@ -13,18 +13,24 @@ from torch.nn import functional
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.reference import products
 from mm_conformance.reference.rounding import of_declared_inputs, of_declared_weights
-from mm_conformance.reference.weights import Recipe, Scheme, Weight, held, rounded
+from mm_conformance.reference.weights import Recipe, Scheme, Weight, held, rounded_as_used
 
 
 def build_twin(model: Any, precision: Precision, weights_file: str | None = None) -> Any:
-    """A copy that shares the large tensors. Those in the file replace linear layers, by name."""
+    """Return a copy of the model that computes at `precision`, and shares the large tensors.
+
+    `weights_file` is an .npz file whose arrays replace the linear layers of the same names.
+    """
     dtype, head = getattr(torch, precision.dtype), model.get_output_embeddings()
     linears = {name: m for name, m in model.named_modules() if type(m) is torch.nn.Linear}
     replacements = _replacements(linears, weights_file) if weights_file else {}
     stored = {name for name, weight in model.named_parameters() if _scheme_of(weight)}
 
     def as_declared(name: str, weight: Any, *, is_head: bool, is_transposed: bool = False) -> Any:
-        """What was declared goes for the layers that the target or its checkpoint has quantised."""
+        """Return a layer's weight, with the declared rounding if the target quantises that layer.
+
+        If the weights file or the checkpoint shows which layers are quantised, only those are.
+        """
         is_kept = any(part in name for part in precision.keep) or (
             is_head and not precision.lm_head
         )
@@ -49,14 +55,16 @@ def build_twin(model: Any, precision: Precision, weights_file: str | None = None
                 is_transposed = getattr(module, "is_transposed", False)
                 weight = as_declared(name, weight, is_head=False, is_transposed=is_transposed)
                 # Rounded one by one as they are used, since they are most of the model.
-                weight = weight if isinstance(weight, Weight) else rounded(weight, name, dtype)
+                weight = (
+                    weight if isinstance(weight, Weight) else rounded_as_used(weight, name, dtype)
+                )
             copies[id(parameter)] = torch.nn.Parameter(weight.to(dtype), False)
     copies |= {id(buffer): buffer.to(dtype) for buffer in _stored_buffers(model)}
     return copy.deepcopy(model, copies)
 
 
 def _stored_buffers(model: Any) -> list[Any]:
-    """Those that transformers loads in the model's dtype, such as a batch norm's statistics."""
+    """Return the buffers that transformers loads in the model's dtype, such as a batch norm's."""
     in_float32 = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     return [
         buffer
@@ -69,11 +77,12 @@ def _stored_buffers(model: Any) -> list[Any]:
 
 
 def is_experts(name: str, parameter: Any) -> bool:
-    """Whether it is a stack of linear layers."""
+    """Return whether the parameter is the stacked weights of a mixture's experts."""
     return parameter.dim() == 3 and ("expert" in name or "moe" in name)
 
 
 def _quantised(weight: Any, name: str, precision: Precision, is_transposed: bool) -> Any:
+    """Return the weight with the declared rounding of its numbers and of its layer's inputs."""
     width = weight.shape[-2 if is_transposed else -1]
     rounding, inputs = of_declared_weights(precision, width), of_declared_inputs(precision, width)
     if (rounding or inputs) and not isinstance(weight, Weight):
@@ -91,6 +100,8 @@ def _scheme_of(weight: Any) -> Scheme | None:
 
 
 class _RoundedLinear(torch.nn.Module):  # type: ignore[misc]
+    """A linear layer that keeps the reference's weight, and rounds it to `dtype` on each use."""
+
     def __init__(self, layer: Any, weight: Any, dtype: Any) -> None:
         super().__init__()
         self.in_features, self.out_features = layer.in_features, layer.out_features
@@ -108,7 +119,8 @@ class _RoundedLinear(torch.nn.Module):  # type: ignore[misc]
         if self._is_exact:
             return self._weight
         if isinstance(self._weight, Weight):
-            # In the form that the product takes, so that a sweep converts it only once.
+            # The weight is given in the dtype of the product, so that a sweep converts it only
+            # once.
             return self.weight.to(products.operand_dtype(self._dtype))
         widened = self.weight.float()
         # Most checkpoints are stored in 16 bits, so there is nothing to round next time.
@@ -117,6 +129,8 @@ class _RoundedLinear(torch.nn.Module):  # type: ignore[misc]
 
 
 class _RoundedEmbedding(torch.nn.Module):  # type: ignore[misc]
+    """An embedding that keeps the reference's table, and rounds the looked-up rows to `dtype`."""
+
     def __init__(self, layer: Any, dtype: Any) -> None:
         super().__init__()
         self._table, self._dtype = layer.weight.data, dtype
@@ -129,21 +143,25 @@ class _RoundedEmbedding(torch.nn.Module):  # type: ignore[misc]
         return functional.embedding(input, self._table).to(self._dtype)
 
 
-def essence(name: str) -> tuple[str, ...]:
-    """Of a layer's name. Versions of transformers nest the same layers differently."""
+def layer_key(name: str) -> tuple[str, ...]:
+    """Return the parts of a layer's name without wrappers such as `model` and `language_model`.
+
+    Versions of transformers nest the same layers differently, and this key is the same in all.
+    """
     wrappers = ("model", "language_model", "text_model", "weight")
     return tuple(part for part in name.split(".") if part not in wrappers)
 
 
 def _replacements(linears: Mapping[str, Any], file: str) -> dict[str, Weight]:
+    """Return the weights of an .npz file, by the name of the model's weight that each replaces."""
     weights = np.load(file, allow_pickle=False)
 
     def rows(name: str, wanted: slice) -> Any:
         return torch.from_numpy(weights[name][wanted]).float()
 
-    ours, found = {essence(name): name for name in linears}, {}
+    ours, found = {layer_key(name): name for name in linears}, {}
     for theirs in weights:
-        if not (name := ours.get(essence(theirs))):
+        if not (name := ours.get(layer_key(theirs))):
             raise ValueError(f"the target's layer {theirs} has no counterpart in the reference")
         plain, recipe = (
             linears[name].weight,

@@ -1,7 +1,7 @@
 """Weights that stay on disk until they are used.
 
 A `Weight` is a tensor that holds no numbers, only the way to get them. transformers renames, joins,
-widens and ties these as it does any checkpoint's, so no architecture needs code here.
+widens and ties such tensors as it does any checkpoint's, so no architecture needs code here.
 """
 
 import functools
@@ -16,7 +16,8 @@ from mm_conformance.reference.rounding import Rounding
 
 _OPS = torch.ops.aten
 _IDENTITIES = {_OPS.alias.default, _OPS.detach.default, _OPS.clone.default}
-# What loading does to a checkpoint's tensors. Any other operation reads them.
+# The operations that loading applies to a checkpoint's tensors, which are put off until the numbers
+# are needed. Any other operation reads the numbers at once.
 _REARRANGING = {
     *(_OPS._to_copy.default, _OPS.cat.default, _OPS.stack.default, _OPS.select.int),
     *(_OPS.slice.Tensor, _OPS.split.Tensor, _OPS.split_with_sizes.default, _OPS.unbind.int),
@@ -30,8 +31,12 @@ class Scheme:
     """What a quantised checkpoint asks an engine to round at one layer."""
 
     inputs: Rounding | None = None
+    """How the layer's inputs are rounded. None if they are not rounded."""
     kv_scales: tuple[float, float] | None = None
-    """For the keys and the values of the attention that this layer belongs to."""
+    """The FP8 scales of the keys and of the values, in the attention that this layer belongs to.
+
+    None if the checkpoint has no such scales.
+    """
 
 
 @dataclass(frozen=True)
@@ -39,21 +44,26 @@ class Recipe:
     """How to get a weight's numbers."""
 
     name: str
-    """Of the first stored tensor that goes into it."""
+    """The name of the first stored tensor that the weight is made from."""
     key: Hashable
-    """Equal for recipes that give the same numbers."""
+    """A cache key, which is equal for recipes that give the same numbers."""
     rows: Callable[[slice], Any]
-    """Those along the first dimension. It reads no more than it must."""
+    """A function that returns a slice of the weight along its first dimension.
+
+    It reads no more from disk than it must.
+    """
     expert: int = -1
-    """Its place in a stack of weights, if it was taken from one."""
+    """The weight's index in the stack of experts that it was taken from, or -1 if there is none."""
     scheme: Scheme | None = None
     narrower: "Weight | None" = None
-    """The same numbers in fewer bits, if it was only widened from those."""
+    """The 16-bit weight that this float32 weight was only widened from. None if there is none."""
     wider: Any = None
-    """The same numbers in float32, if they are in memory so."""
+    """A float32 tensor in memory that holds the same numbers. None if there is none."""
 
 
 class Weight(torch.Tensor):  # type: ignore[misc]
+    """A tensor that holds no numbers, only a recipe with which to read them when they are used."""
+
     __torch_function__ = torch._C._disabled_torch_function_impl
     recipe: Recipe
 
@@ -78,7 +88,10 @@ class Weight(torch.Tensor):  # type: ignore[misc]
         return Weight(self.shape, self.dtype, replace(self.recipe, scheme=scheme), self.device)
 
     def by_rows(self, step: Hashable, change: Callable[[Any], Any], dtype: Any) -> "Weight":
-        """With a change that treats each row by itself. `step` names it."""
+        """Return a weight of `dtype` that applies `change` to this weight's rows as they are read.
+
+        `change` must treat each row by itself. `step` identifies the change in the cache key.
+        """
         key = self.recipe.key, step
         changed = replace(self.recipe, key=key, rows=lambda rows: change(self.read(rows)))
         return Weight(self.shape, dtype, replace(changed, narrower=None, wider=None), self.device)
@@ -102,13 +115,13 @@ class Weight(torch.Tensor):  # type: ignore[misc]
 
 
 def held(tensor: Any, name: str, scheme: Scheme | None = None) -> Weight:
-    """A tensor that is in memory, so that it too can have a scheme and be changed as it is used."""
+    """Wrap a tensor in memory as a `Weight`, so that it can have a scheme and be changed on use."""
     recipe = Recipe(name, name, tensor.__getitem__, scheme=scheme)
     return Weight(tensor.shape, tensor.dtype, recipe, tensor.device)
 
 
-def rounded(tensor: Any, name: str, dtype: Any) -> Weight:
-    """A float32 tensor in memory, in another dtype and without a copy."""
+def rounded_as_used(tensor: Any, name: str, dtype: Any) -> Weight:
+    """Wrap a float32 tensor in memory as a `Weight` of `dtype`, without making a rounded copy."""
     weight = _cast(held(tensor, name), dtype, None)
     # Most checkpoints are stored in 16 bits, so a product can take the tensor as it is.
     if all(torch.equal(part.to(dtype).float(), part) for part in tensor):
@@ -117,6 +130,7 @@ def rounded(tensor: Any, name: str, dtype: Any) -> Weight:
 
 
 def _deferred(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return the result of a rearranging operation on weights, as weights that are still unread."""
     if operation is _OPS._to_copy.default:
         weight = args[0]
         return _cast(weight, kwargs.get("dtype") or weight.dtype, kwargs.get("device"))
@@ -156,7 +170,10 @@ def _deferred(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _cast(weight: Weight, dtype: Any, device: Any) -> Weight:
-    """A twin gets stored 16-bit numbers as they are, and not by way of float32."""
+    """Return the weight in another dtype, still unread.
+
+    A weight that was stored in 16 bits is cast from those bits, and not by way of float32.
+    """
     source = weight if weight.recipe.narrower is None else weight.recipe.narrower
     cast = source.by_rows(dtype, lambda rows: rows.to(dtype), dtype).recipe
     is_exact = dtype == torch.float32 and source.dtype in (torch.bfloat16, torch.float16)
@@ -165,6 +182,7 @@ def _cast(weight: Weight, dtype: Any, device: Any) -> Weight:
 
 
 def _fused(schemes: list[Scheme | None]) -> Scheme | None:
+    """Return the scheme of a weight that is joined from several, or None if none has a scheme."""
     known = [scheme for scheme in schemes if scheme]
     if inputs := [scheme.inputs for scheme in known if scheme.inputs]:
         return replace(known[0], inputs=functools.reduce(Rounding.widened_for, inputs))
@@ -172,7 +190,10 @@ def _fused(schemes: list[Scheme | None]) -> Scheme | None:
 
 
 def _only_these_rows(operation: Any, args: Any, wanted: slice) -> Any:
-    """Without reading the others, or None. This is what keeps a stack of experts on disk."""
+    """Return the `wanted` rows of an operation's result, without reading the other rows.
+
+    Return None if the operation does not allow that. This is what keeps a stack of experts on disk.
+    """
     source, dimensions = args[0], [*args[1:3], 0][: 2 if operation is _OPS.transpose.int else 1]
     if operation is _OPS.stack.default and dimensions == [0]:
         return torch.stack([part.read() for part in source[wanted]])
@@ -187,6 +208,7 @@ def _only_these_rows(operation: Any, args: Any, wanted: slice) -> Any:
 
 
 def _looked_up(table: Weight, ids: Any) -> Any:
+    """Return the embeddings of `ids`, reading only their rows of the table."""
     distinct, places = ids.unique(return_inverse=True)
     rows = [table.read(slice(row, row + 1)) for row in distinct.tolist()]
     return (

@@ -1,4 +1,4 @@
-"""AWQ, in the GEMM layout that engines take. Its library is archived, so this stands in."""
+"""Dequantises AWQ in the GEMM layout that engines take. AWQ's own library is archived."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from mm_conformance.protocol.precision import Storage
 from mm_conformance.reference.formats.layers import Checkpoint, Format, FormatError
 from mm_conformance.reference.formats.packing import unpacked
 
-# A word holds eight outputs: the even ones, and then the odd.
+# A word holds eight outputs: first the even outputs, and then the odd outputs.
 _PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 

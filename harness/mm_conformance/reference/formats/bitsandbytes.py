@@ -1,4 +1,4 @@
-"""bitsandbytes' NF4, FP4 and LLM.int8. Its library dequantises them."""
+"""Dequantises bitsandbytes' NF4, FP4 and LLM.int8 weights, with that library's own functions."""
 
 import math
 from typing import Any
@@ -15,7 +15,7 @@ from mm_conformance.reference.formats.layers import (
 )
 from mm_conformance.reference.rounding import Rounding
 
-_OF_A_STATE = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
+_STATE_TENSORS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
 
 def format_of(settings: dict[str, Any]) -> Format:
@@ -39,7 +39,7 @@ def _dequantise_4_bits(checkpoint: Checkpoint) -> None:
 
 def _put_4_bits(checkpoint: Checkpoint, name: str, suffix: str) -> None:
     words = checkpoint.take(name)
-    found = {part: checkpoint.take_if_there(f"{name}.{part}") for part in (suffix, *_OF_A_STATE)}
+    found = {part: checkpoint.take_if_there(f"{name}.{part}") for part in (suffix, *_STATE_TENSORS)}
     parts = {part: tensor for part, tensor in found.items() if tensor is not None}
 
     def state() -> Any:

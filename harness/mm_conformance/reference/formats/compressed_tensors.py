@@ -1,7 +1,8 @@
-"""compressed-tensors, as llm-compressor writes it. Its library unpacks and scales the weights.
+"""Dequantises compressed-tensors checkpoints, as llm-compressor writes them.
 
-The config is read here, since each release of the library rejects the fields of some others. So
-is the order of the steps, since the library's own rounds FP4 weights to bfloat16.
+The format's library unpacks and scales the weights. The config is read here, since each release of
+the library rejects the fields of some other releases. The steps are put together here too, since
+the library's own sequence rounds FP4 weights to bfloat16.
 """
 
 import re
@@ -34,12 +35,15 @@ _ARGUMENTS = ("num_bits", "type", "symmetric", "group_size", "strategy", "block_
 # Rotations at these places are part of the stored weights. The others happen as the model runs.
 _FUSED_TRANSFORMS = ("weight_input", "weight_output")
 _WORD_BITS = 32
-# Targets name a layer as it was in memory, where transformers nests it otherwise than on disk.
+# A config's targets name a layer as it was in memory, where transformers nests it differently than
+# on disk. So a layer's name is tried with each of these prefixes.
 _WRAPPERS = ("model.", "model.language_model.", "language_model.model.", "")
 
 
 @dataclass(frozen=True)
 class _Group:
+    """One of the config's groups: the layers that it targets, and how they are quantised."""
+
     targets: list[str]
     weights: Any
     inputs: Rounding | None
@@ -50,11 +54,12 @@ def format_of(settings: dict[str, Any]) -> Format:
     schemes = list((settings.get("config_groups") or {}).values())
     _refuse_other_variants(settings, schemes)
     groups = [_group(scheme) for scheme in schemes if scheme.get("weights")]
-    # A scheme without weights is an attention's.
+    # A scheme without weights describes an attention's KV cache.
     caches = [scheme["input_activations"] for scheme in schemes if not scheme.get("weights")]
     caches = list(filter(None, [settings.get("kv_cache_scheme"), *caches]))
-    for name in {_name(cache["type"], cache["num_bits"]) for cache in caches} - {"FP8"}:
-        raise FormatError(f"its KV cache is {name}, and only FP8 has a twin")
+    for name in {_name(cache["type"], cache["num_bits"]) for cache in caches}:
+        if name != "FP8":
+            raise FormatError(f"its KV cache is {name}, and only FP8 has a twin")
 
     def dequantise(checkpoint: Checkpoint) -> None:
         for layer, group in _groups_of(checkpoint.layers_with(".weight_scale"), groups).items():
@@ -97,22 +102,28 @@ def _group(scheme: dict[str, Any]) -> _Group:
 
 def _groups_of(layers: list[str], groups: list[_Group]) -> dict[str, _Group]:
     found = {layer: _group_of(layer, groups) for layer in layers}
-    # Its layers would have gone to another group without a word.
-    for idle in (group for group in groups if not any(group is g for g in found.values())):
-        raise FormatError(f"its group for {', '.join(idle.targets[:3])} has no quantised layer")
+    # If a group matches no layer, its layers have silently gone to another group.
+    for group in groups:
+        if not any(group is used for used in found.values()):
+            targets = ", ".join(group.targets[:3])
+            raise FormatError(f"its group for {targets} has no quantised layer")
     return found
 
 
 def _group_of(layer: str, groups: list[_Group]) -> _Group:
-    """A target is a layer's name, a pattern, or a class, and they count in that order."""
+    """Return the config group that targets this layer.
+
+    A target is a layer's name, a pattern or a class, and they take precedence in that order.
+    """
     targets = sorted(
         ((target, group) for group in groups for target in group.targets),
         key=lambda pair: pair[0].startswith("re:"),
     )
     bare = re.sub(r"^((model|language_model)\.)+", "", layer)
     for name in (layer, *(wrapper + bare for wrapper in _WRAPPERS)):
-        for group in (group for target, group in targets if match_name(name, target)):
-            return group
+        for target, group in targets:
+            if match_name(name, target):
+                return group
     kind = "Embedding" if "embed" in layer.rpartition(".")[2] else "Linear"
     for group in groups:
         if kind in group.targets or len(groups) == 1:
@@ -187,6 +198,7 @@ def _levels(stored: Any, bits: int, width: int, is_packed: bool) -> Any:
 
 
 def _inputs(checkpoint: Checkpoint, layer: str, group: _Group) -> Rounding | None:
+    """Return how a layer's inputs are rounded, with its stored scales, or None if they are not."""
     inputs, prefix = group.inputs, f"{layer}.input"
     if inputs and inputs.scale_format == "fp8":
         # An expert that calibration never reached has 0 here.

@@ -1,6 +1,7 @@
-"""FP8 with a scale for each block, as DeepSeek and Qwen publish it, or for each tensor or row.
+"""Dequantises FP8 weights that have a scale for each block, each row or the whole tensor.
 
-transformers' own code rejects a layer whose last block is short, which DeepSeek-V3 has.
+DeepSeek and Qwen publish a scale for each block. transformers' own code rejects a layer whose last
+block is short, which DeepSeek-V3 has.
 """
 
 from dataclasses import replace
@@ -38,7 +39,10 @@ def format_of(settings: dict[str, Any]) -> Format:
 
 
 def fixed_if_stored(checkpoint: Checkpoint, name: str, dynamic: Rounding) -> Rounding:
-    """How the inputs of the weight of that name are rounded."""
+    """Return how the inputs of the weight `name` are rounded.
+
+    That is FP8 with the checkpoint's fixed input scale if it has such a scale, or else `dynamic`.
+    """
     layer = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
     for scale in (f"{layer}input_scale", f"{layer}activation_scale"):
         if scale in checkpoint.tensors:
@@ -49,7 +53,11 @@ def fixed_if_stored(checkpoint: Checkpoint, name: str, dynamic: Rounding) -> Rou
 def put_fp8(
     checkpoint: Checkpoint, name: str, scales: Weight, block: Any, inputs: Rounding | None
 ) -> None:
-    """The weight may be a stack of experts, with scales for each."""
+    """Replace the checkpoint's FP8 weight `name` with a weight that is dequantised as it is read.
+
+    The weight may be a stack of experts, with scales for each expert. `block` is the height and
+    width that share a scale, or None for a scale for each row or for the whole tensor.
+    """
     weight = checkpoint.take(name)
     require_quantised(name, weight)
     if not weight.is_floating_point():

@@ -1,4 +1,4 @@
-"""GPTQ. Its library pins NumPy and compiles as it runs, so this stands in for it."""
+"""Dequantises GPTQ without its own library, which pins NumPy and compiles as it runs."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from mm_conformance.protocol.precision import Storage
 from mm_conformance.reference.formats.layers import Checkpoint, Format, FormatError
 from mm_conformance.reference.formats.packing import unpacked
 
-# The first version stores each zero point less one.
+# The first version of the format stores each zero point minus 1.
 _ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
 _BITS = (2, 4, 8)
 
@@ -31,11 +31,12 @@ def _put(checkpoint: Checkpoint, layer: str, zero_offset: int, group: int) -> No
         checkpoint.take(f"{layer}.{n}") for n in ("qweight", "qzeros", "scales")
     )
     order = checkpoint.take_if_there(f"{layer}.g_idx")
-    # From the shapes, since the config can give any layer its own width.
+    # The number of bits is read from the shapes, since the config can give any layer its own.
     height = words.shape[1]
     bits = _check_bits(8 * zeros.itemsize * zeros.shape[1] // height)
     width = 8 * words.itemsize * len(words) // bits
-    # To whole words, as its library does, so that a zero point of 0 gives back what it borrowed.
+    # The offset is added to whole words, as GPTQ's library does, so that a zero point of 0 gives
+    # back the bit that it borrowed from its neighbour.
     offsets = sum(zero_offset << shift for shift in range(0, 8 * zeros.itemsize, bits))
     if group < 1 or -(-width // group) != len(scales):
         group = -(-width // len(scales))

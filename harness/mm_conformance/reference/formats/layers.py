@@ -1,4 +1,4 @@
-"""What the formats share: a layer's stored tensors become one plain weight."""
+"""The code that all formats share, to turn a layer's stored tensors into one plain weight."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -21,16 +21,20 @@ class FormatError(Exception):
 
 @dataclass
 class Checkpoint:
-    """Its tensors by name. A format takes out those that it uses, and puts plain weights in."""
+    """A checkpoint's tensors by name, while they are being dequantised.
+
+    A format takes out the quantised tensors that it uses, and puts plain weights in.
+    """
 
     tensors: dict[str, Weight]
     _tried: set[object] = field(default_factory=set)
 
     def layers_with(self, suffix: str) -> list[str]:
-        """What comes before the suffix, in each name that has it."""
+        """Return the tensor names that end in `suffix`, with that suffix removed."""
         return [name.removesuffix(suffix) for name in self.tensors if name.endswith(suffix)]
 
     def take(self, name: str) -> Weight:
+        """Remove the tensor of this name and return it. Raise a `FormatError` if it is missing."""
         if name not in self.tensors:
             raise FormatError(f"it has no {name}")
         return self.tensors.pop(name)
@@ -39,6 +43,7 @@ class Checkpoint:
         return self.tensors.pop(name, None)
 
     def take_largest(self, name: str) -> float:
+        """Remove the tensor of this name, and return its largest value."""
         return float(self.take(name).read().float().max())
 
     def put(
@@ -51,7 +56,12 @@ class Checkpoint:
         multiple: int = 1,
         inputs: Rounding | None = None,
     ) -> None:
-        """`band` dequantises some rows out of `parts`. They begin at a `multiple`."""
+        """Add a float32 weight whose rows are dequantised as they are read.
+
+        `band` dequantises a slice of rows, which always begins at a multiple of `multiple`. `parts`
+        are stored tensors that it uses, whose shapes tell kinds of layer apart. `inputs` is how the
+        layer's inputs are rounded. Raise a `FormatError` if the stored tensors do not fit together.
+        """
 
         def rows(wanted: slice) -> Any:
             first, last, _ = wanted.indices(shape[0])
@@ -61,7 +71,8 @@ class Checkpoint:
                 raise ValueError(f"they come to a shape of {tuple(plain.shape)}")
             return plain[first - start : last - start].contiguous()
 
-        # Now, and not in the middle of a sweep. One row of each kind of layer is enough.
+        # A mismatch must show now, and not in the middle of a sweep. Reading one row of each kind
+        # of layer is enough.
         if (kind := (*shape, *(p.shape for p in parts if p is not None))) not in self._tried:
             self._tried.add(kind)
             try:
@@ -74,12 +85,17 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Format:
+    """A quantisation format: what it asks of engines, and the function that dequantises it."""
+
     storage: Storage
     dequantise: Callable[[Checkpoint], None]
 
 
 def plain_weights(tensors: dict[str, Weight], stored: Format) -> dict[str, Weight]:
-    """What the format has no use for stays as it is, for the model to use or to leave over."""
+    """Return the checkpoint's tensors with each quantised layer replaced by a float32 weight.
+
+    Tensors that the format does not use stay as they are, for the model to use or to leave over.
+    """
     checkpoint = Checkpoint(dict(tensors))
     stored.dequantise(checkpoint)
     _hand_out_attention_scales(checkpoint)
@@ -90,12 +106,16 @@ def plain_weights(tensors: dict[str, Weight], stored: Format) -> dict[str, Weigh
 
 
 def require_quantised(name: str, tensor: Weight) -> None:
+    """Raise a `FormatError` if a tensor that has a scale is stored in ordinary floats."""
     if tensor.dtype in _NUMBERS:
         raise FormatError(f"{name} has a scale, but is stored unquantised in {tensor.dtype}")
 
 
 def _hand_out_attention_scales(checkpoint: Checkpoint) -> None:
-    """They go with the attention's weights, since transformers knows how to rename only those."""
+    """Move the checkpoint's KV cache scales into the schemes of their attention's weights.
+
+    transformers knows how to rename the weights, but not the scales.
+    """
     found: dict[str, dict[str, float]] = {}
     for match in filter(None, map(_ATTENTION_SCALE.fullmatch, list(checkpoint.tensors))):
         found.setdefault(match[1], {})[match[2]] = checkpoint.take_largest(match[0])

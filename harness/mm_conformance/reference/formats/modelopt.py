@@ -1,4 +1,4 @@
-"""NVIDIA ModelOpt's FP8 and NVFP4. Its library reads no exported checkpoint, so this does."""
+"""Dequantises NVIDIA ModelOpt's FP8 and NVFP4, since its library reads no exported checkpoint."""
 
 import functools
 from dataclasses import replace
@@ -24,8 +24,9 @@ def format_of(settings: dict[str, Any]) -> Format:
     settings = settings.get("quantization") or settings
     layers = (settings.get("quantized_layers") or {}).values()
     algorithms = sorted({str(each["quant_algo"]).upper() for each in layers or [settings]})
-    for name in (name for name in algorithms if name not in _ACTIVATION_BITS):
-        raise FormatError(f"ModelOpt's {name} is none of {', '.join(_ACTIVATION_BITS)}")
+    for name in algorithms:
+        if name not in _ACTIVATION_BITS:
+            raise FormatError(f"ModelOpt's {name} is none of {', '.join(_ACTIVATION_BITS)}")
     cache = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
     if isinstance(cache, dict):
         cache = f"{'FP' if cache['type'] == 'float' else 'INT'}{cache['num_bits']}"

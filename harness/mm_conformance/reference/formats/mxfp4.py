@@ -1,4 +1,4 @@
-"""MXFP4 experts, as gpt-oss stores them. transformers dequantises them."""
+"""Dequantises MXFP4 experts, as gpt-oss stores them, with transformers' own function."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Unpacks small numbers that share a word, with the first in its lowest bits."""
+"""Unpacks small numbers that share a word, in which the first number has the lowest bits."""
 
 from typing import Any
 
@@ -8,13 +8,16 @@ _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 def unpacked(words: Any, bits: int) -> Any:
-    """Along the last dimension, as unsigned bytes. `bits` divides 8."""
+    """Unpack words into unsigned bytes of `bits` bits each, along the last dimension.
+
+    `bits` must divide 8.
+    """
     content = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
     parts = [content >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
     return torch.stack(parts, -1).flatten(-2)
 
 
 def unpacked_fp4(words: Any) -> Any:
-    """E2M1, with the sign in the highest bit."""
+    """Unpack words of FP4 numbers (E2M1, with the sign in the highest bit) into floats."""
     sizes = torch.tensor(_FP4)
     return torch.cat([sizes, -sizes])[unpacked(words, 4).int()]

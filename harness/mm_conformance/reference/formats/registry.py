@@ -11,7 +11,8 @@ from mm_conformance.protocol.engine import Setup, SetupError
 from mm_conformance.reference.checkpoint import file_of
 from mm_conformance.reference.formats.layers import Format, FormatError
 
-# By `quant_method`, the module whose `format_of` reads it. Some import a library of their own.
+# For each `quant_method`, the module whose `format_of` reads that format. Some of the modules
+# import a library of their own.
 _MODULES = {
     "awq": "awq",
     "bitsandbytes": "bitsandbytes",
@@ -25,7 +26,10 @@ _FIELDS = ("quantization_config", "compression_config")
 
 
 def take_format(setup: Setup, config: Any) -> Format | None:
-    """Takes it out of the model's config, so that transformers sees a plain model."""
+    """Return the checkpoint's quantisation format, or None if it is not quantised.
+
+    The quantisation settings are removed from `config`, so that transformers sees a plain model.
+    """
     holders = config, config.get_text_config()
     found = [vars(holder).pop(name, None) for holder in holders for name in _FIELDS]
     with naming_the_model(setup):
@@ -50,6 +54,7 @@ def take_format(setup: Setup, config: Any) -> Format | None:
 
 @contextlib.contextmanager
 def naming_the_model(setup: Setup) -> Iterator[None]:
+    """Turn a `FormatError` into a `SetupError` that names the model and gives the remedy."""
     try:
         yield
     except FormatError as error:
@@ -69,7 +74,10 @@ def _method(settings: Any) -> str:
 
 
 def _beside_the_config(setup: Setup) -> Any:
-    """Earlier releases of ModelOpt say nothing in config.json."""
+    """Return the quantisation settings in hf_quant_config.json, or None if there is no such file.
+
+    Earlier releases of ModelOpt write them there, and not in config.json.
+    """
     if not (file := file_of(setup, "hf_quant_config.json")):
         return None
     try:

@@ -1,6 +1,7 @@
-"""Pairs the tensors that every engine must have: the media, and what each layer takes and gives.
+"""Pairs the anchors of the reference and the target: the media, and each layer's input and output.
 
-Engines rename and fuse modules, so these are paired by their order, their size and their values.
+Every engine must have these tensors. Engines rename and fuse modules, so the tensors are paired by
+their order, their size and their values.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -8,33 +9,46 @@ from typing import Any
 
 from mm_conformance.reference.modules.errors import distance
 from mm_conformance.reference.modules.pinning import Key
-from mm_conformance.reference.modules.traces import Reading, Trace
+from mm_conformance.reference.modules.traces import Reading, TraceReader
 
-# A reading that is this near is the right one, whatever the layer before had.
-_PLAIN = 0.02
+# A reading within this relative distance of the reference's tensor is the right reading, whichever
+# slots the layer before used.
+_CLEAR_MATCH = 0.02
 
 
 class Anchors:
-    """`choose` must be shown the tensors of one pass, in their order."""
+    """Finds the target's counterparts of the reference's media and layer inputs and outputs.
+
+    `choose` must be called with the tensors of one pass of the reference, in their order.
+    """
 
     def __init__(
         self,
-        target: Trace,
+        target: TraceReader,
         layers: Collection[str],
         entrances: Collection[str],
         sizes: Mapping[Key, int],
     ) -> None:
-        """The first of `entrances` takes the media, unless a layer does. `sizes` span all calls."""
+        """Prepare to pair the reference's `layers` with the layers in the target's trace.
+
+        Of the modules in `entrances`, the first that runs is taken to receive the media, unless a
+        layer runs before it. `sizes` gives the count of a tensor's numbers over all of its module's
+        calls.
+        """
         self._target, self._layers, self._entrances, self._sizes = target, layers, entrances, sizes
         self._seen: set[tuple[str, str]] = set()
         self._stacks: dict[str, str] = {}
         self._output_slots: dict[str, tuple[str, ...]] = {}
         self.counterparts: dict[str, str] = {}
-        """The target's name for each layer."""
+        """The target's name for each of the reference's layers that has been paired."""
         self.assumed: dict[Key, int] = {}
-        """The size that each anchor was taken to have."""
+        """The count of numbers that each tensor was assumed to have when it was paired."""
 
     def choose(self, key: Key, own: Any) -> Reading | None:
+        """Return the target's counterpart of the reference's tensor `own`.
+
+        Return None if the tensor is not the media or a layer's input or output, or has no match.
+        """
         name, side = key[0], key[1].partition(".")[0]
         is_media = name in self._entrances and side == "in"
         if (name, side) in self._seen or not (is_media or name in self._layers):
@@ -62,13 +76,17 @@ class Anchors:
             nearest.module.rpartition(".")[0],
             nearest.module,
         )
-        return nearest if away < _PLAIN else next(r for r in readings if r.module == nearest.module)
+        return (
+            nearest
+            if away < _CLEAR_MATCH
+            else next(r for r in readings if r.module == nearest.module)
+        )
 
     def _output(self, name: str, size: int, own: Any) -> Reading | None:
         stack = name.rpartition(".")[0]
         readings = self._readings(filter(None, [self.counterparts.get(name)]), "out", size)
         away, nearest = self._nearest(readings, own)
-        if nearest and away < _PLAIN:
+        if nearest and away < _CLEAR_MATCH:
             self._output_slots[stack] = nearest.slots
             return nearest
         usual = (each for each in readings if each.slots == self._output_slots.get(stack))
@@ -78,6 +96,8 @@ class Anchors:
         return [each for module in modules for each in self._target.readings(module, side, size)]
 
     def _nearest(self, readings: list[Reading], own: Any) -> tuple[float, Reading | None]:
+        """Return the distance to the reading nearest to `own`, and that reading or None."""
+
         def away(reading: Reading) -> float:
             return distance(self._target.read(reading).flatten()[: own.numel()], own)
 

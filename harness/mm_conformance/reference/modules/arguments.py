@@ -1,24 +1,30 @@
-"""Whether a module of the target was given other positions, or another mask, than it should be."""
+"""Tells whether a module of the target was given wrong positions or a wrong attention mask."""
 
 from typing import Any
 
 import torch
 
 from mm_conformance.protocol.modules import CONFORMS
-from mm_conformance.reference.modules.passes import Pair, Passes
+from mm_conformance.reference.modules.passes import Pair, PinnedPasses
 from mm_conformance.reference.modules.pinning import Key
-from mm_conformance.reference.modules.traces import Reading, Trace
+from mm_conformance.reference.modules.traces import Reading, TraceReader
 
 _ALIASES = {"in.positions": "in.position_ids"}
 _MASK = "in.attention_mask"
-# A mask holds the lowest number of its dtype.
+# Arguments are clamped to this size, since a mask holds the lowest number of its dtype.
 _LARGEST_ARGUMENT = 1e4
 
 
-def differing_argument(passes: Passes, pair: Pair, taken: Reading) -> str | None:
-    """Another argument of that module, such as its positions, that the reference has otherwise."""
+def differing_argument(passes: PinnedPasses, pair: Pair, taken: Reading) -> str | None:
+    """Return the name of an argument, such as the positions, that differs between the two sides.
+
+    `taken` is the main input of the target's module, and the module's other arguments are compared
+    with the reference's. Return None if none is found to differ.
+    """
     ours, target = pair.ours.trace, passes.target
-    for slot in (slot for slot in target.modules[taken.module] if slot not in taken.slots):
+    for slot in target.modules[taken.module]:
+        if slot in taken.slots:
+            continue
         name, floating = _ALIASES.get(slot, slot), slot in target.slots(taken.module, "in")
         outcomes = [
             _is_alike(passes, pair, (module, name), reading, floating)
@@ -33,7 +39,7 @@ def differing_argument(passes: Passes, pair: Pair, taken: Reading) -> str | None
     return None
 
 
-def _is_alike(passes: Passes, pair: Pair, key: Key, reading: Reading, floating: bool) -> bool:
+def _is_alike(passes: PinnedPasses, pair: Pair, key: Key, reading: Reading, floating: bool) -> bool:
     theirs, ours = (
         each.flatten().clamp(-_LARGEST_ARGUMENT, _LARGEST_ARGUMENT if floating else None)
         for each in (passes.target.read(reading), pair.ours.value(key))
@@ -41,8 +47,12 @@ def _is_alike(passes: Passes, pair: Pair, key: Key, reading: Reading, floating: 
     return torch.equal(theirs, ours) or (floating and passes.ratio(pair, key, reading) <= CONFORMS)
 
 
-def has_another_mask(passes: Passes, pair: Pair, ours: str, theirs: str) -> bool:
-    """Each call's is a block of the reference's, which gets none where a plain one would do."""
+def has_another_mask(passes: PinnedPasses, pair: Pair, ours: str, theirs: str) -> bool:
+    """Return whether the target's layer `theirs` got another attention mask than the layer `ours`.
+
+    The mask of each of the target's calls must be a block of the reference's mask. If the
+    reference's layer got no mask, a plain causal or full mask is expected.
+    """
     target, own = passes.target, pair.ours.trace
     if _MASK not in target.modules[theirs]:
         return False
@@ -63,6 +73,7 @@ def has_another_mask(passes: Passes, pair: Pair, ours: str, theirs: str) -> bool
     return False
 
 
-def _allowed(trace: Trace, module: str, call: int) -> Any:
+def _allowed(trace: TraceReader, module: str, call: int) -> Any:
+    """Return the attention mask of one call of a module, as True where a token may attend."""
     mask = trace.read(Reading(module, (_MASK,), call))
     return mask > -_LARGEST_ARGUMENT if _MASK in trace.slots(module, "in") else mask != 0

@@ -1,8 +1,8 @@
 """Finds the module that accounts for a suspect tensor.
 
-A module is blamed only if it took what the reference's takes, and if the suspect conforms once
-that module's output stands in for the reference's. So one that is merely folded, permuted or fused
-otherwise is not: its output would make the suspect worse.
+A module of the target is blamed only if it took the same input as the reference's module, and if
+the suspect conforms once that module's output stands in for the reference's. So a module that is
+merely folded, permuted or fused differently is not blamed: its output would make the suspect worse.
 """
 
 import itertools
@@ -16,9 +16,9 @@ import torch
 from mm_conformance.protocol.modules import CONFORMS, WRONG, Blame
 from mm_conformance.reference.modules.arguments import differing_argument, has_another_mask
 from mm_conformance.reference.modules.errors import distance
-from mm_conformance.reference.modules.passes import ANSWER, Pair, Passes, Pins
+from mm_conformance.reference.modules.passes import ANSWER, Pair, PinnedPasses, Pins
 from mm_conformance.reference.modules.pinning import Key
-from mm_conformance.reference.modules.profile import Measured, pins_through, point_at
+from mm_conformance.reference.modules.profile import MeasuredLayers, pins_through, point_at
 from mm_conformance.reference.modules.reproducer import write_reproducer
 from mm_conformance.reference.modules.traces import Reading
 
@@ -27,14 +27,19 @@ _MOST_READINGS = 4
 
 @dataclass(frozen=True)
 class _Candidate:
-    """A module of the reference, and what its counterpart took and gave."""
+    """A module of the reference that may be to blame, with its counterpart's input and output."""
 
     input: Key
     output: Key
     pins: Pins
 
 
-def blame(passes: Passes, measured: Measured, reproducer: Path | None) -> Blame:
+def blame(passes: PinnedPasses, measured: MeasuredLayers, reproducer: Path | None) -> Blame:
+    """Return what accounts for the profile's suspect tensor, such as one wrong module.
+
+    If `reproducer` is not None, the tensors of a wrong module or wrong media are written to that
+    folder.
+    """
     index = measured.profile.suspect
     assert index is not None
     passes.outlines, point = measured.outlines, measured.profile.points[index]
@@ -43,7 +48,7 @@ def blame(passes: Passes, measured: Measured, reproducer: Path | None) -> Blame:
         if reproducer:
             write_reproducer(reproducer, passes, passes.pair(pins, key, ()), key, key, pins)
         return Blame("media", point)
-    inside = [point.module] * (point.kind == "output")
+    inside = [point.module] if point.kind == "output" else []
     pair = passes.pair(pins, key, inside)
     point = point_at(passes, pair, key, pins, point.kind)
     taken = [measured.keys[index - 1]] if inside else []
@@ -62,7 +67,7 @@ def blame(passes: Passes, measured: Measured, reproducer: Path | None) -> Blame:
             return Blame("side-input", replace(point, module=around), "attention_mask")
         is_inner = around not in (None, module)
         if is_inner and differing_argument(passes, pair, candidate.pins[candidate.input]):
-            continue  # A module around it has made that argument.
+            continue  # An enclosing module has made the differing argument.
         both = {**pins, **candidate.pins}
         alone = pair if module == around else passes.pair(both, candidate.output, inside)
         named = point_at(passes, alone, candidate.output, both, "output")
@@ -74,9 +79,10 @@ def blame(passes: Passes, measured: Measured, reproducer: Path | None) -> Blame:
 
 
 def _candidates(
-    passes: Passes, pair: Pair, layer: str | None, inside: list[str]
+    passes: PinnedPasses, pair: Pair, layer: str | None, inside: list[str]
 ) -> Iterator[_Candidate]:
-    """The modules that took the right input and gave another output, innermost first."""
+    """Yield the modules whose counterpart in the target took the right input but gave another
+    output. The innermost modules come first."""
     ours, target = pair.ours.trace, passes.target
     for module in ours.modules:
         inputs = ours.slots(module, "in") or ours.slots(module, "in", floating=False)
@@ -104,7 +110,8 @@ def _candidates(
             for entry in [*_conforming(passes, pair, taken, other)][:1]
             for output in fitting
         ]
-        # A namesake first: far off, it is no nearer than any other tensor of its size.
+        # A module of the same name comes first, because an output that is far off is no nearer than
+        # any other tensor of its size.
         name = module.rpartition(".")[2]
         options.sort(key=lambda option: (not option[2].module.endswith(name), option[0]))
         if options and min(option[0] for option in options) > CONFORMS:
@@ -118,8 +125,8 @@ def _candidates(
                 yield _Candidate(taken, given, {taken: entry, given: output, **more})
 
 
-def _conforming(passes: Passes, pair: Pair, key: Key, module: str) -> Iterator[Reading]:
-    """The inputs of the target's module that are the reference's."""
+def _conforming(passes: PinnedPasses, pair: Pair, key: Key, module: str) -> Iterator[Reading]:
+    """Yield the inputs of the target's `module` that agree with the reference's tensor at `key`."""
     floating = key[1] in pair.ours.trace.slots(key[0], "in")
     own = pair.ours.value(key)
     for reading in passes.target.readings(module, "in", own.numel(), floating=floating):
@@ -130,8 +137,12 @@ def _conforming(passes: Passes, pair: Pair, key: Key, module: str) -> Iterator[R
 
 
 def _explains(
-    passes: Passes, pair: Pair, candidate: _Candidate, key: Key, pins: Pins, inside: list[str]
+    passes: PinnedPasses, pair: Pair, candidate: _Candidate, key: Key, pins: Pins, inside: list[str]
 ) -> bool:
+    """Return whether the target's output of the candidate accounts for the error at `key`.
+
+    It does if most of that error goes when the reference goes on from that output.
+    """
     outputs = {k: reading for k, reading in candidate.pins.items() if k != candidate.input}
     theirs, passed = passes.theirs(key, pins), passes.run({**pins, **outputs}, key, inside)
     before = max(passes.ratios(pair, key, theirs))
@@ -140,8 +151,11 @@ def _explains(
     return after <= max(0.25 * before, min(CONFORMS, 0.7 * before))
 
 
-def _is_comparable(passes: Passes, pair: Pair, key: Key, pins: Pins) -> bool:
-    """Whether the reference can go on from this tensor. If not, it means something else."""
+def _is_comparable(passes: PinnedPasses, pair: Pair, key: Key, pins: Pins) -> bool:
+    """Return whether the reference can go on from the target's tensor at `key`.
+
+    If it cannot, the target's tensor means something else than the reference's.
+    """
     before = passes.traced.error
     if key == ANSWER or not math.isfinite(before):
         return True

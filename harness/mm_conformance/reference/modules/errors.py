@@ -6,25 +6,34 @@ import torch
 
 from mm_conformance.protocol.modules import NOT_FINITE
 
-# The least floor, as a share of a row's length: one rounding, or in float32 a long sum's.
+# The least noise floor in each dtype, as a share of a row's norm. It is the error of one rounding,
+# or in float32 the error of a long sum.
 _RESOLUTION = {"bfloat16": 2.0**-9, "float16": 2.0**-12, "float32": 2e-5}
 
 
 def distance(theirs: Any, ours: Any) -> float:
-    """The rows' mean difference, as a share of their length."""
+    """Return how far the target's tensor is from the reference's, between 0 and 1.
+
+    It is the mean over the rows of the difference's norm, as a share of the reference's norm.
+    """
     ours = ours.detach().float().cpu().reshape(-1, ours.shape[-1])
     shares = _differences(theirs.reshape(ours.shape), ours) / ours.norm(dim=1).clamp(min=1e-30)
     return float(shares.nan_to_num(1, 1).clamp(max=1).mean())
 
 
 def row_floors(ours: Any, twin: Any, dtype: str) -> Any:
-    """Each row has its own, since a few tokens hold numbers thousands of times the usual."""
+    """Return each row's noise floor, from the distance between the twin's row and the reference's.
+
+    Each row has its own floor, since a few tokens hold numbers thousands of times the usual size.
+    No floor is below the median, or below the resolution of `dtype`.
+    """
     floors = (twin - ours).norm(dim=1).nan_to_num(0, 0)
     least = (_RESOLUTION[dtype] * ours.norm(dim=1)).nan_to_num(0, 0)
     return floors.maximum(floors.median()).maximum(least).clamp(min=1e-30)
 
 
 def row_ratios(theirs: Any, ours: Any, floors: Any) -> Any:
+    """Return each row's distance between target and reference, divided by the row's floor."""
     return (_differences(theirs.reshape(ours.shape), ours) / floors).clamp(max=NOT_FINITE)
 
 
@@ -33,6 +42,10 @@ def rms(values: Any) -> float:
 
 
 def _differences(theirs: Any, ours: Any) -> Any:
-    """A row that is not finite on the reference's side was given so, and shows nothing."""
+    """Return the norm of each row's difference, or infinity if the target's row is not finite.
+
+    A row that is not finite on the reference's side gives 0. The reference was given such a row, so
+    the row shows nothing.
+    """
     differences = (theirs - ours).norm(dim=1, dtype=torch.float64).nan_to_num(torch.inf, torch.inf)
     return differences.where(ours.isfinite().all(1), 0)

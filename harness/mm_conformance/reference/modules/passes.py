@@ -1,4 +1,7 @@
-"""Passes of the reference and its twin on the target's own tensors, and what they measure."""
+"""Runs the reference and its twin on the target's own tensors, and measures the differences.
+
+To *pin* a tensor is to put the target's value in place of the reference's, in mid-pass.
+"""
 
 import contextlib
 import itertools
@@ -20,33 +23,48 @@ from mm_conformance.reference.modules.pinning import (
     Key,
     Outline,
     Pinning,
-    Reached,
+    StopPass,
     skipping,
 )
-from mm_conformance.reference.modules.traces import Reading, Trace
-from mm_conformance.reference.routing import Routers
+from mm_conformance.reference.modules.traces import Reading, TraceReader
+from mm_conformance.reference.routing import RouterControl
 from mm_conformance.worker.tracing import layer_around, layers_of, tracing
 
 Hooks = Callable[[Any], contextlib.AbstractContextManager[None]]
-Forward = Callable[[Job, Hooks], tuple[Any, Routers | None]]
-"""A pass over all but the last of a job's tokens. It has no logits if a hook has ended it."""
+Forward = Callable[[Job, Hooks], tuple[Any, RouterControl | None]]
+"""A function that runs a pass with hooks over all but the last of a job's tokens.
+
+It returns the logits, or None if a hook ended the pass, and the routers, or None for a model
+without experts.
+"""
 Pins = Mapping[Key, Reading]
+"""For each tensor of the reference that is to be replaced, the target's tensor that replaces it."""
 
 ANSWER: Key = ("", "answer")
+"""The key that stands for the answer's logprobs, rather than for a module's tensor."""
 _LOGPROB_FLOOR = 2e-4
-# A router this few times its noise from a tie may have gone the other way in a black box.
+# If a router is within this many times its noise of a tie, a target that does not report its
+# routing may have taken another expert.
 _NEAR_TIE = 8
 
 
 @dataclass(frozen=True)
-class Passed:
-    trace: Trace
-    """What each module took and gave, before any pin replaced it."""
+class PassResult:
+    """What the reference or its twin computed in a pass on some of the target's tensors."""
+
+    trace: TraceReader
+    """Each module's inputs and outputs, before the target's tensors replaced any of them."""
     logprobs: Any
-    """At the target's top ids, centred."""
+    """The pass's logprobs at the target's top ids, less each step's mean.
+
+    None if the pass ended early, or if the target gave too few logprobs.
+    """
     pinning: Pinning
     leads: dict[int, Any] = field(default_factory=dict)
-    """Of the routers that chose for themselves."""
+    """By layer, how near each token's choice of experts was to a tie, where 0 is a tie.
+
+    It is empty if the pass replayed the target's routing.
+    """
 
     def value(self, key: Key) -> Any:
         return self.logprobs if key == ANSWER else self.trace.whole(*key)
@@ -54,27 +72,30 @@ class Passed:
 
 @dataclass(frozen=True)
 class Pair:
-    ours: Passed
-    twin: Passed
+    """The same pass, run by the reference (`ours`) and by its twin, which gives the floor."""
+
+    ours: PassResult
+    twin: PassResult
 
 
-class Passes:
-    """For one traced answer."""
+class PinnedPasses:
+    """Runs passes for one traced answer, in which the target's tensors replace the reference's."""
 
     def __init__(self, model: Any, forward: Forward, traced: Traced, deadline: float) -> None:
         self._forward, self._deadline, self.traced = forward, deadline, traced
         self._folders = (Path(traced.folder, f"pass-{n}") for n in itertools.count())
-        self.target, self.layers = Trace(Path(traced.folder)), dict.fromkeys(layers_of(model))
+        self.target, self.layers = TraceReader(Path(traced.folder)), dict.fromkeys(layers_of(model))
         own = {*model.get_decoder().modules(), model.get_output_embeddings()}
         self.language_model = {name for name, m in model.named_modules() if m in own}
         self.outlines: dict[str, list[Outline]] = {}
-        """Of the layers that may be skipped."""
+        """The form of each call's output, for the layers that a pass may skip."""
 
     @property
     def has_logprobs(self) -> bool:
         return self.traced.answer.top_k >= FEWEST_LOGPROBS
 
     def theirs(self, key: Key, pins: Pins) -> Any:
+        """Return the target's tensor for `key`, or for `ANSWER` the target's centred logprobs."""
         if key == ANSWER:
             return _centred(torch.tensor(self.traced.answer.top_logprobs).float())
         return self.target.read(pins[key])
@@ -87,8 +108,14 @@ class Passes:
         *,
         job: Job | None = None,
         choose: tuple[Choose, Collection[str]] | None = None,
-    ) -> Passed:
-        """Skips each layer whose output is pinned, unless it is to be looked `inside`."""
+    ) -> PassResult:
+        """Run one pass in which the target's tensors in `pins` replace the reference's.
+
+        The pass ends at the tensor `until`, or runs to its end if that is None. The inner modules
+        of the layers in `inside` are traced too, and any other layer whose output is pinned is
+        skipped. `choose` is a function that may add pins, and the further modules whose tensors it
+        is shown.
+        """
         pinned = {module for module, slot in pins if slot.startswith("out")} - {*inside}
         skipped = {name: calls for name, calls in self.outlines.items() if name in pinned}
         try:
@@ -96,24 +123,30 @@ class Passes:
         except (LookupError, TypeError, AttributeError):
             if not skipped:
                 raise
-        self.outlines = {}  # Its layers hand on more than their outputs, such as shared keys.
+        self.outlines = {}  # These layers hand on more than their outputs, such as shared keys.
         return self._run(job or self.traced.job, pins, until, inside, {}, choose)
 
     def with_twin(
-        self, ours: Passed, until: Key | None = None, inside: Collection[str] = ()
+        self, ours: PassResult, until: Key | None = None, inside: Collection[str] = ()
     ) -> Pair:
+        """Repeat the reference's pass `ours` with the twin, and return both passes.
+
+        Without a twin, the reference's pass stands for both.
+        """
         job = self.traced.twin
         return Pair(ours, self.run(ours.pinning.pins, until, inside, job=job) if job else ours)
 
     def pair(self, pins: Pins, until: Key | None, inside: Collection[str]) -> Pair:
+        """Run the same pinned pass with the reference and with its twin."""
         return self.with_twin(self.run(pins, until, inside), until, inside)
 
     def error_with(self, pins: Pins) -> float:
-        """That of the answer's logprobs, when the reference goes on from these tensors."""
+        """Return the error of the answer's logprobs when the reference goes on from these pins."""
         self.discard(passed := self.run(pins))
         return rms((self.theirs(ANSWER, pins) - passed.logprobs).std(1, correction=0))
 
-    def discard(self, *passes: Passed) -> None:
+    def discard(self, *passes: PassResult) -> None:
+        """Delete the traces that these passes have written to disk."""
         for folder in {each.trace.folder for each in passes}:
             shutil.rmtree(folder)
 
@@ -121,7 +154,10 @@ class Passes:
         return layer_around(module, self.layers)
 
     def ratio(self, pair: Pair, key: Key, reading: Reading) -> float:
-        """The larger of `ratios`, for a tensor that the target gave."""
+        """Return the error of a tensor of the target, in multiples of its noise floor.
+
+        It is the larger of the errors over the prefill and over the decode steps.
+        """
         return max(self.ratios(pair, key, self.target.read(reading)))
 
     def ratios(
@@ -130,10 +166,16 @@ class Passes:
         key: Key,
         theirs: Any,
         *,
-        instead: Passed | None = None,
+        instead: PassResult | None = None,
         whole: bool = False,
     ) -> tuple[float, float]:
-        """Over the prefill's rows, and over the decode steps'. The floor is always the pair's."""
+        """Return the error of the target's tensor over the prefill, and over the decode steps.
+
+        Both errors are multiples of the noise floor, which always comes from `pair`. The tensor
+        `theirs` is compared with the pair's reference, or with `instead` if that is given. With
+        `whole`, the tensor counts as a single row. The second error is 0 if there are no decode
+        rows to tell apart.
+        """
         ours, twin, other = (p.value(key) for p in (pair.ours, pair.twin, instead or pair.ours))
         if whole:
             ours, twin, other = (each.reshape(1, -1) for each in (ours, twin, other))
@@ -149,6 +191,7 @@ class Passes:
         return rms(ratios[is_sure & ~is_decoded]), rms(ratios[is_sure & is_decoded])
 
     def _sure_rows(self, pair: Pair, module: str, rows: int) -> Any:
+        """Return a mask of the tokens with no near-tie of experts in the module's layer."""
         number = (self.layer_of(module) or "").rpartition(".")[2]
         ours, twin = (
             p.leads.get(int(number)) if number.isdecimal() else None for p in (pair.ours, pair.twin)
@@ -166,8 +209,8 @@ class Passes:
         inside: Collection[str],
         skipped: Mapping[str, list[Outline]],
         choose: tuple[Choose, Collection[str]] | None,
-    ) -> Passed:
-        pinning = Pinning(self.target, pins, self._mind_the_time, choose and choose[0], until)
+    ) -> PassResult:
+        pinning = Pinning(self.target, pins, self._check_deadline, choose and choose[0], until)
         folder = next(self._folders)
         modules = {*(module for module, _ in pins), *self.layers, *(choose[1] if choose else ())}
 
@@ -175,7 +218,7 @@ class Passes:
         def hooks(model: Any) -> Iterator[None]:
             # So that at every module the trace comes first, and then the pin.
             with (
-                contextlib.suppress(Reached),
+                contextlib.suppress(StopPass),
                 skipping(model, skipped),
                 pinning.on_outputs(model, modules & self.layers.keys(), is_first=True),
                 tracing(model, folder, inside, is_first=True),
@@ -190,9 +233,9 @@ class Passes:
             ids = torch.tensor(self.traced.answer.top_ids).clamp(0, logits.shape[1] - 1)
             logprobs = _centred(logits.float().cpu().gather(1, ids))
         leads = routers.leads_by_layer if routers and not routers.is_replayed else {}
-        return Passed(Trace(folder), logprobs, pinning, leads)
+        return PassResult(TraceReader(folder), logprobs, pinning, leads)
 
-    def _mind_the_time(self) -> None:
+    def _check_deadline(self) -> None:
         if time.monotonic() > self._deadline:
             raise Refusal("the time ran out")
 

@@ -9,32 +9,37 @@ from typing import Any
 
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from mm_conformance.reference.modules.traces import Reading, Trace
+from mm_conformance.reference.modules.traces import Reading, TraceReader
 from mm_conformance.worker.tracing import input_slots, is_activation, output_slots
 
 Key = tuple[str, str]
-"""A module of the reference, and one of its slots."""
+"""Names a tensor of the reference: a module's name, and a slot such as `in.input` or `out.0`."""
 Choose = Callable[[Key, Any], Reading | None]
+"""A function from a tensor's key and value to the target's tensor that replaces it, or to None."""
 
 
-class Reached(Exception):
-    """Ends a pass that has computed all that is wanted of it."""
+class StopPass(Exception):
+    """Ends a forward pass early, once the last tensor that is wanted has been computed."""
 
 
 @dataclass(frozen=True)
 class Outline:
-    """The form of what one call of a layer gave."""
+    """The structure and shape of a layer's output in one call, so that the call can be skipped."""
 
     structure: Any
     shape: tuple[int, ...]
 
 
 class Pinning:
-    """For one pass. `choose` is shown each tensor the first time, and may add a pin for it."""
+    """The hooks that put the target's tensors in place of the reference's during one pass.
+
+    `choose` is shown each tensor when it first appears, and may add a pin for it. The pass ends
+    after the pinned tensor `until`.
+    """
 
     def __init__(
         self,
-        target: Trace,
+        target: TraceReader,
         pins: Mapping[Key, Reading],
         on_hook: Callable[[], None],
         choose: Choose | None = None,
@@ -46,7 +51,11 @@ class Pinning:
 
     @contextlib.contextmanager
     def on_outputs(self, model: Any, modules: Collection[str], *, is_first: bool) -> Iterator[None]:
-        """`is_first` goes ahead of the hook with which transformers collects hidden states."""
+        """Replace the pinned outputs of these modules, inside the `with` block.
+
+        With `is_first`, the hooks run before the hook with which transformers collects hidden
+        states.
+        """
         with contextlib.ExitStack() as hooks:
             for name in modules:
                 module, after = model.get_submodule(name), functools.partial(self._after, name)
@@ -55,6 +64,7 @@ class Pinning:
 
     @contextlib.contextmanager
     def on_inputs(self, model: Any, modules: Collection[str]) -> Iterator[None]:
+        """Replace the pinned inputs of these modules, inside the `with` block."""
         with contextlib.ExitStack() as hooks:
             for name in modules:
                 module, before = model.get_submodule(name), functools.partial(self._before, name)
@@ -78,6 +88,10 @@ class Pinning:
         return [self._value((name, slot), leaf) for slot, leaf in slots]
 
     def _value(self, key: Key, own: Any) -> Any:
+        """Return the next part of the target's tensor that is pinned at `key`, or else `own`.
+
+        A module that is called several times takes the parts in order.
+        """
         if not is_activation(own) or not own.is_floating_point():
             return own
         if key not in self._rest:
@@ -91,13 +105,16 @@ class Pinning:
             return own
         self._rest[key] = rest[count:] if len(rest) > count else ()
         if key == self._until and len(rest) == count:
-            raise Reached
+            raise StopPass
         return rest[:count].view(own.shape).to(own, copy=True)
 
 
 @contextlib.contextmanager
 def skipping(model: Any, outlines: Mapping[str, list[Outline]]) -> Iterator[None]:
-    """Those layers compute nothing, since a pin replaces what they give."""
+    """Make the layers in `outlines` return zeros without computing, inside the `with` block.
+
+    The target's tensors replace those layers' outputs anyway.
+    """
 
     def blank(calls: Iterator[Outline], *args: Any, **kwargs: Any) -> Any:
         like = next(

@@ -1,4 +1,4 @@
-"""Measures every layer on the target's own input, and picks the one at which the fault enters."""
+"""Measures every layer on the target's own input, and picks the layer at which the fault enters."""
 
 import itertools
 import math
@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 from mm_conformance.protocol.modules import CONFORMS, RAISED, Point, Profile
 from mm_conformance.reference.modules.anchors import Anchors
-from mm_conformance.reference.modules.passes import ANSWER, Pair, Passed, Passes, Pins
+from mm_conformance.reference.modules.passes import ANSWER, Pair, PassResult, PinnedPasses, Pins
 from mm_conformance.reference.modules.pinning import Key, Outline
 
-# Shares of the answer's error that are left when the reference goes on from the target's tensors.
+# Limits on the share of the answer's error that is left when the reference goes on from a tensor of
+# the target. Below the first limit the tensor helps, and below the second it cures.
 _HELPS, _CURES = 0.85, 0.5
 _STANDS_OUT = 3
 # The layers that share one fault differ in their ratios by at most this factor.
@@ -18,16 +19,19 @@ _ALIKE = 8
 
 
 @dataclass(frozen=True)
-class Measured:
+class MeasuredLayers:
+    """A profile of the target's errors by layer, and the pairing of tensors behind it."""
+
     profile: Profile
     keys: tuple[Key, ...]
-    """Of the profile's points."""
+    """The module and slot of the reference's tensor, for each of the profile's points."""
     pins: Pins
     counterparts: dict[str, str]
     outlines: dict[str, list[Outline]]
 
 
-def measure(passes: Passes, model: Any) -> Measured:
+def measure(passes: PinnedPasses, model: Any) -> MeasuredLayers:
+    """Compare the media, every layer and the logprobs with the target's, and pick the suspect."""
     leaves = [name for name, module in model.named_modules() if not [*module.children()]]
     outside = [n for n in leaves if n not in passes.language_model and not passes.layer_of(n)]
     measured = _measure(passes, outside if passes.traced.job.query.media else [])
@@ -35,8 +39,8 @@ def measure(passes: Passes, model: Any) -> Measured:
     is_off = points and points[0].kind == "media" and points[0].ratio > CONFORMS
     if is_off and _error_through(passes, measured, 0) > _HELPS * passes.traced.error:
         if [point.ratio <= CONFORMS for point in points[1:2]] == [True]:
-            start = 1  # They truly differ, but that is not what fails the answer.
-        else:  # They are only laid out otherwise.
+            start = 1  # The media truly differ, but that is not what fails the answer.
+        else:  # The media are only laid out differently.
             passes.outlines = {}
             measured = _measure(passes, [])
             points = measured.profile.points
@@ -47,12 +51,13 @@ def measure(passes: Passes, model: Any) -> Measured:
 
 
 def point_at(
-    passes: Passes,
+    passes: PinnedPasses,
     pair: Pair,
     key: Key,
     pins: Pins,
     kind: Literal["media", "input", "output", "answer"],
 ) -> Point:
+    """Return the comparison of the target's tensor at `key` with the reference's."""
     prefill, decode = passes.ratios(pair, key, passes.theirs(key, pins), whole=kind == "media")
     return Point(
         key[0],
@@ -63,14 +68,15 @@ def point_at(
     )
 
 
-def pins_through(measured: Measured, index: int) -> Pins:
+def pins_through(measured: MeasuredLayers, index: int) -> Pins:
+    """Return the pins that put the target's tensors at every point up to and including `index`."""
     return {key: measured.pins[key] for key in measured.keys[: index + 1] if key != ANSWER}
 
 
-def _measure(passes: Passes, entrances: list[str]) -> Measured:
+def _measure(passes: PinnedPasses, entrances: list[str]) -> MeasuredLayers:
     anchors, ours = _paired(passes, entrances, {})
     sizes = {key: ours.trace.size(*key) for key in anchors.assumed}
-    if sizes != anchors.assumed:  # It runs some modules more than once, as for each picture.
+    if sizes != anchors.assumed:  # Some modules run more than once, as for each picture.
         anchors, ours = _paired(passes, entrances, sizes)
     pair, pins = passes.with_twin(ours), ours.pinning.pins
     points = {}
@@ -85,16 +91,22 @@ def _measure(passes: Passes, entrances: list[str]) -> Measured:
     passes.discard(pair.ours, pair.twin)
     passes.outlines = {n: calls for n, calls in ours.pinning.outlines.items() if n in passes.layers}
     profile = Profile(tuple(points.values()), gap=_gap(passes, [*ours.trace.modules], [*points]))
-    return Measured(profile, tuple(points), pins, anchors.counterparts, passes.outlines)
+    return MeasuredLayers(profile, tuple(points), pins, anchors.counterparts, passes.outlines)
 
 
-def _paired(passes: Passes, entrances: list[str], sizes: dict[Key, int]) -> tuple[Anchors, Passed]:
+def _paired(
+    passes: PinnedPasses, entrances: list[str], sizes: dict[Key, int]
+) -> tuple[Anchors, PassResult]:
     anchors = Anchors(passes.target, passes.layers, entrances, sizes)
     return anchors, passes.run({}, choose=(anchors.choose, entrances))
 
 
-def _gap(passes: Passes, ran: list[str], keys: list[Key]) -> int | None:
-    """A single layer with no counterpart is none: engines drop those whose output is not used."""
+def _gap(passes: PinnedPasses, ran: list[str], keys: list[Key]) -> int | None:
+    """Return how many points come before the first stack of layers with no counterpart, or None.
+
+    A single layer without a counterpart is no gap, since engines drop layers whose output is
+    unused.
+    """
     paired = {module.rpartition(".")[0] for module, _ in keys if module in passes.layers}
     for place, name in enumerate(ran):
         if name in passes.layers and name.rpartition(".")[0] not in paired:
@@ -102,7 +114,11 @@ def _gap(passes: Passes, ran: list[str], keys: list[Key]) -> int | None:
     return None
 
 
-def _suspect(passes: Passes, measured: Measured, start: int) -> int | None:
+def _suspect(passes: PinnedPasses, measured: MeasuredLayers, start: int) -> int | None:
+    """Return the index of the point at which the fault enters, or None if all points conform.
+
+    The first `start` points that are off are passed over, unless no other point is off.
+    """
     points = measured.profile.points
     if not (over := [n for n, point in enumerate(points) if point.ratio > CONFORMS]):
         return None
@@ -117,8 +133,11 @@ def _suspect(passes: Passes, measured: Measured, start: int) -> int | None:
     return next(n for n in stack if points[n].ratio > least)
 
 
-def _is_the_sole_cause(passes: Passes, measured: Measured, index: int) -> bool:
-    """An earlier module may be noisier than its twin and do the answer no harm."""
+def _is_the_sole_cause(passes: PinnedPasses, measured: MeasuredLayers, index: int) -> bool:
+    """Return whether the point at `index` stands out, and alone accounts for the answer's error.
+
+    An earlier module may be noisier than its twin and still do the answer no harm.
+    """
     points, error = measured.profile.points, passes.traced.error
     others = itertools.chain(points[:index], points[index + 1 :])
     if any(_STANDS_OUT * other.ratio > points[index].ratio for other in others):
@@ -129,7 +148,8 @@ def _is_the_sole_cause(passes: Passes, measured: Measured, index: int) -> bool:
     return before > _HELPS * error and _error_through(passes, measured, index) < _CURES * before
 
 
-def _error_through(passes: Passes, measured: Measured, index: int) -> float:
+def _error_through(passes: PinnedPasses, measured: MeasuredLayers, index: int) -> float:
+    """Return the answer's error when the reference goes on from the target's tensor at `index`."""
     if measured.keys[index] == ANSWER or not passes.has_logprobs:
         return 0.0
     return passes.error_with(pins_through(measured, index))

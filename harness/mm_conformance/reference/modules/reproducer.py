@@ -1,4 +1,4 @@
-"""A wrong module's inputs and outputs, for the author of its kernel."""
+"""Saves a wrong module's inputs and outputs, for the author of its kernel."""
 
 import shutil
 from pathlib import Path
@@ -6,17 +6,21 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from mm_conformance.reference.modules.passes import Pair, Passes, Pins
+from mm_conformance.reference.modules.passes import Pair, PinnedPasses, Pins
 from mm_conformance.reference.modules.pinning import Key
 
 
 def write_reproducer(
-    folder: Path, passes: Passes, pair: Pair, taken: Key, given: Key, pins: Pins
+    folder: Path, passes: PinnedPasses, pair: Pair, taken: Key, given: Key, pins: Pins
 ) -> None:
+    """Write a module's inputs, its output on each side, and a script that loads them, to `folder`.
+
+    `taken` names the module's main input, and `given` its output.
+    """
     module, trace = given[0], pair.ours.trace
 
     def shaped(tensor: torch.Tensor, slot: str) -> torch.Tensor:
-        """As the reference's module had it, with several calls one after the other."""
+        """Return the tensor in the shape that the reference's module had, with its calls joined."""
         first, *more = trace.shapes(module, slot)
         is_even = all(shape[1:] == first[1:] for shape in more)
         is_float = slot not in trace.slots(module, "in", floating=False)

@@ -1,4 +1,7 @@
-"""Reads a trace, and finds the ways in which its tensors could stand for one of the reference's."""
+"""Reads a trace of modules' inputs and outputs, and finds tensors that could match the reference's.
+
+A *slot* is one input or output of a module, such as `in.hidden_states` or `out.0`.
+"""
 
 import itertools
 import json
@@ -15,18 +18,26 @@ from mm_conformance.worker.tracing import INDEX, layer_around
 
 @dataclass(frozen=True)
 class Reading:
-    """A tensor that is made from a module's slots."""
+    """One way to make a tensor out of the inputs or outputs that were traced for a module."""
 
     module: str
     slots: tuple[str, ...]
-    """Two are added, since engines carry the residual beside the hidden state."""
+    """The names of the module's inputs or outputs to read.
+
+    Two slots are added together, since engines carry the residual beside the hidden state.
+    """
     call: int | None = None
-    """None joins all of them, as of a prefill and its decode steps."""
+    """The index of the module's call to read.
+
+    None joins all calls, such as a prefill and its decode steps.
+    """
     columns: tuple[int, int] | None = None
-    """The part of a fused output."""
+    """The start and end of the columns to take from a fused output. None takes all columns."""
 
 
-class Trace:
+class TraceReader:
+    """Reads a folder in which the inputs and outputs of a model's modules were recorded."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         layers, self.modules = json.loads((folder / INDEX).read_text("utf-8"))
@@ -36,7 +47,10 @@ class Trace:
         return layer_around(module, self.layers)
 
     def slots(self, module: str, side: str, *, floating: bool = True) -> list[str]:
-        """`side` is `in` or `out`."""
+        """Return the names of a module's inputs, if `side` is `in`, or of its outputs, if `out`.
+
+        `floating` selects either the floating-point tensors or all the others.
+        """
         return [
             slot
             for slot, stream in self.modules.get(module, {}).items()
@@ -47,20 +61,25 @@ class Trace:
         return [shape for _, shape in self.modules[module][slot]["calls"]]
 
     def size(self, module: str, slot: str) -> int:
+        """Return how many numbers a module's input or output holds, over all calls."""
         return sum(map(math.prod, self.shapes(module, slot)))
 
     def read(self, reading: Reading) -> Any:
-        """In float32, with a row for each token."""
+        """Return the tensor that `reading` describes, in float32 and with a row for each token."""
         tensor = sum(self._stream(reading.module, slot, reading.call) for slot in reading.slots)
         return tensor[:, slice(*reading.columns)] if reading.columns else tensor  # type: ignore[index]
 
     def whole(self, module: str, slot: str) -> Any:
+        """Return a module's input or output in float32, with all of the module's calls joined."""
         return self.read(Reading(module, (slot,)))
 
     def readings(
         self, module: str, side: str, size: int, *, floating: bool = True
     ) -> Iterator[Reading]:
-        """Those with this many numbers, sums first."""
+        """Yield each way to read a tensor of `size` numbers from a module's inputs or outputs.
+
+        Sums of two slots come before single slots.
+        """
         slots = self.slots(module, side, floating=floating)
         pairs = [
             (one, other)
@@ -76,7 +95,10 @@ class Trace:
                     break
 
     def parts(self, module: str, rows: int, width: int) -> Iterator[Reading]:
-        """Where a query, key, value, gate or up projection could lie in a fused output."""
+        """Yield each range of a fused output's columns that could be one projection's output.
+
+        The projections that engines fuse are query, key and value, or gate and up.
+        """
         for slot in self.slots(module, "out")[:1]:
             whole = self.shapes(module, slot)[0][-1]
             if whole >= 2 * width and self.size(module, slot) == rows * whole:

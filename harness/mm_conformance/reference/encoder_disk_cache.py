@@ -1,4 +1,4 @@
-"""Keeps an encoder's outputs in the reference cache. They do not depend on the answer."""
+"""Keeps an encoder's outputs in the reference's cache on disk, since they suit any answer."""
 
 import contextlib
 from pathlib import Path
@@ -11,15 +11,20 @@ from mm_conformance.protocol.codec import digest
 from mm_conformance.storage.cache import Cache
 
 
-class Shelf:
+class EncoderDiskCache:
+    """Stores the outputs of a model's media encoders on disk, for other processes and runs."""
+
     def __init__(self, model: str, folder: str, reference_key: str) -> None:
-        """Before the model loads, so that no change to its files is missed."""
+        """Note the state of the model's weight files.
+
+        Call this before the model loads, so that no change to the files is missed.
+        """
         self._cache, self._key = Cache(Path(folder), 0), reference_key
-        self._marks = _marks(model)
+        self._file_stamps = _file_stamps(model)
         self._model = model
 
     def get(self, key: str, device: Any) -> Any:
-        """None unless it is there."""
+        """Return the encoder output stored under `key`, on `device`, or None if there is none."""
         if not (entry := self._cache.get(self._place(key), is_bulky=True)):
             return None
         leaves = [
@@ -31,10 +36,11 @@ class Shelf:
         return pytree.tree_unflatten(leaves, pytree.treespec_loads(entry["tree"]))
 
     def put(self, key: str, output: Any) -> None:
+        """Store an encoder's output, unless it holds non-tensors or the weights have changed."""
         leaves, tree = pytree.tree_flatten(output)
         is_plain = all(leaf is None or (torch.is_tensor(leaf) and leaf.dim()) for leaf in leaves)
         # Weights are read as they are used, so a changed file may be in this output.
-        if not is_plain or _marks(self._model) != self._marks:
+        if not is_plain or _file_stamps(self._model) != self._file_stamps:
             return
         arrays = {
             f"leaf{n}": leaf.cpu().contiguous().view(torch.uint8).numpy()
@@ -52,7 +58,10 @@ class Shelf:
         return digest([self._key, "encoded", key])
 
 
-def _marks(model: str) -> dict[Path, tuple[int, int]]:
-    """Of a folder's weights. A commit on the hub never changes."""
+def _file_stamps(model: str) -> dict[Path, tuple[int, int]]:
+    """Return the inode and change time of each weight file, if the model is a local folder.
+
+    A model on the hub gives none, since a commit there never changes.
+    """
     files = (file for end in ("safetensors", "bin") for file in Path(model).glob(f"*.{end}"))
     return {file: (file.stat().st_ino, file.stat().st_ctime_ns) for file in files}
