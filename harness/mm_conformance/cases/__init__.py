@@ -1,1 +1,1 @@
-"""The case format: finding, reading and checking cases, and their assets."""
+"""Finds, reads and checks the test cases of a run, and the media files that they use."""

@@ -1,4 +1,4 @@
-"""Finds a case's assets inside the allowed folders, and checks that they decode."""
+"""Finds the media files ("assets") of a case inside the allowed folders, and checks them."""
 
 import base64
 import contextlib
@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 
 from mm_conformance.cases.discovery import is_inside, real_path
-from mm_conformance.cases.download import download, keep
+from mm_conformance.cases.download import download, store_by_hash
 from mm_conformance.cases.model import Asset
 from mm_conformance.inputs import limits
 from mm_conformance.media.decode import decode, has_sound
@@ -27,11 +27,14 @@ _WINDOWS_SEPARATORS = str.maketrans(
 )
 
 _MOST_REMEMBERED = 4096
+# The pairs of a modality and a value of `send` that cannot be combined.
 _UNSENDABLE = ("video", "file"), ("audio", "embeddings")
 
 
 @dataclass(frozen=True)
 class _Inspection:
+    """What decoding a media file has shown about the file."""
+
     sha256: str
     modality: Modality
     shape: tuple[int, ...]
@@ -41,11 +44,15 @@ class _Inspection:
 
 @dataclass
 class AssetFinder:
-    """Remembers what it has fetched and decoded, since many cases share an asset."""
+    """Turns the asset entries of case files into checked `Asset` objects.
+
+    The finder remembers what it has fetched and decoded, since many cases share an asset.
+    """
 
     downloads: Path
-    """The folder in the cache that keeps the downloads whose hash is pinned."""
+    """The folder in the cache that keeps the downloads whose sha256 a case states."""
     allowed_hosts: tuple[str, ...]
+    """The hosts from which assets may be downloaded even if their address is private."""
     _fetched: dict[tuple[str, str | None], Path] = field(default_factory=dict)
     _inspected: dict[tuple[str, int | None, bool], _Inspection] = field(default_factory=dict)
 
@@ -55,9 +62,13 @@ class AssetFinder:
         folder: Path,
         allowed: list[Path],
         *,
-        names_it: bool = True,
+        shows_name: bool = True,
     ) -> Asset:
-        """Find and check an asset. Without `names_it`, an error leaves out its path or URL."""
+        """Locate or download the media that a case's `entry` names, and check that it decodes.
+
+        A path is relative to `folder`, and must lead into one of the `allowed` folders. Any problem
+        raises `MediaError`, whose message includes the path or URL only if `shows_name` is true.
+        """
         settings: dict[str, Any] = {"path": entry} if isinstance(entry, str) else entry
         if ("path" in settings) == ("url" in settings):
             raise MediaError("give exactly one of `path` and `url`.")
@@ -70,7 +81,7 @@ class AssetFinder:
         shown = name[:40].partition(",")[0] if is_inline else shown
         try:
             if is_inline:
-                path = keep(_inline(name), Path(_scratch().name))
+                path = store_by_hash(_data_uri_bytes(name), Path(_scratch().name))
             else:
                 path = self._fetch(name, pinned) if is_url else _locate(name, folder, allowed)
             num_frames, send = settings.get("num_frames"), settings.get("send", "decoded")
@@ -87,7 +98,7 @@ class AssetFinder:
             if track not in (None, found.modality):
                 raise MediaError(f"this {found.modality} has no {track} track. Remove `track`.")
         except MediaError as error:
-            raise MediaError(f"{shown:.200}: {error}" if names_it else str(error)) from None
+            raise MediaError(f"{shown:.200}: {error}" if shows_name else str(error)) from None
         return Asset(
             *(shown, str(path), found.sha256, found.modality, num_frames, send),
             track="audio" if track == "audio" else None,
@@ -96,6 +107,7 @@ class AssetFinder:
         )
 
     def shape(self, asset: Asset) -> tuple[int, ...]:
+        """Return the shape of the array that the asset decodes to, before any resizing."""
         return self._inspect(Path(asset.path), asset.num_frames, bool(asset.track)).shape
 
     def _fetch(self, url: str, pinned: str | None) -> Path:
@@ -107,7 +119,7 @@ class AssetFinder:
             if pinned:  # Another job may prune the cache while this one still needs the file.
                 with contextlib.suppress(OSError):
                     os.utime(path)
-                path = keep(read_asset(path), scratch)
+                path = store_by_hash(read_asset(path), scratch)
             self._fetched[url, pinned] = path
         return self._fetched[url, pinned]
 
@@ -135,6 +147,7 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 
 
 def read_asset(path: Path) -> bytes:
+    """Return a media file's bytes. Raise `MediaError` if the file is too large or unreadable."""
     try:
         if path.stat().st_size > limits.ASSET_BYTES:
             raise MediaError(f"it is over the limit of {limits.ASSET_BYTES} bytes. Shrink it.")
@@ -143,7 +156,8 @@ def read_asset(path: Path) -> bytes:
         raise MediaError(f"{error.strerror}. Make the file readable.") from None
 
 
-def _inline(uri: str) -> bytes:
+def _data_uri_bytes(uri: str) -> bytes:
+    """Return the bytes that a `data:` URI holds."""
     kind, _, data = uri.partition(",")
     if not kind.lower().endswith(";base64"):
         return unquote_to_bytes(data)
@@ -156,6 +170,10 @@ def _inline(uri: str) -> bytes:
 
 
 def _locate(name: str, folder: Path, allowed: list[Path]) -> Path:
+    """Return the real path of the file `name` in `folder`, however its system spelt the name.
+
+    Raise `MediaError` if the file is missing or lies outside the `allowed` folders.
+    """
     portable = name.translate(_WINDOWS_SEPARATORS).strip()
     # macOS stores accents as separate characters, and other systems do not.
     forms = (unicodedata.normalize("NFC", portable), unicodedata.normalize("NFD", portable))

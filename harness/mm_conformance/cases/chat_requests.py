@@ -1,4 +1,4 @@
-"""An OpenAI-style chat request as the fields of a case."""
+"""Converts an OpenAI-style chat request into the fields of a case."""
 
 from collections.abc import Collection
 from typing import Any, TypeVar
@@ -13,15 +13,16 @@ T = TypeVar("T")
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 DETAILS = ("name", "tool_calls", "tool_call_id", "reasoning_content")
-"""What a turn may have beside its role and content."""
+"""The fields that a chat message may have beside its role and content."""
 
 _PARTS = ("text", "image_url", "video_url", "audio_url", "input_audio")
-_TAKEN = {
+_READ_FIELDS = {
     *("messages", "max_tokens", "max_completion_tokens", "ignore_eos", "tools", "model"),
     *("chat_template_kwargs", "reasoning_effort", "mm_processor_kwargs", "extra_body"),
     *("add_generation_prompt", "continue_final_message", "custom_id"),
 }
-# None of these two sets can change the prompt. A field that is in neither is refused.
+# The fields in the next two sets cannot change the prompt, so they are ignored. Any other field
+# that has a value and is not read is refused.
 _DECODING = {
     *("temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "n", "best_of", "stop"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "length_penalty"),
@@ -47,7 +48,7 @@ _REMEDIES = {
     "functions": "Give them as `tools`",
     "function_call": "Give it among `tool_calls`, or as `tool_choice`",
 }
-_ONLY_IN_A_BODY = {*_TAKEN, *_REMEDIES, "chat_template", "documents"} - {"custom_id", "model"}
+_ONLY_IN_A_BODY = {*_READ_FIELDS, *_REMEDIES, "chat_template", "documents"} - {"custom_id", "model"}
 _KINDS = {
     dict: "an object",
     list: "a list",
@@ -58,22 +59,27 @@ _KINDS = {
 }
 
 
-def as_case(line: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
-    """Return the case's fields, with the request's `model`, and the fields that are left out.
+def case_fields_from_request(line: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """Convert the chat request on one line of a JSONL file into the fields of a case.
 
-    Raises a `MediaError` that names the place, and never quotes the request's text.
+    Return the case's fields, which include the request's `model`, and the names of the request's
+    fields that are ignored, such as `temperature`. A bad request raises a `MediaError` that names
+    the faulty field, and never quotes the request's text.
     """
     if "body" in line:
         if not str(line.get("url") or "chat/completions").rstrip("/").endswith("chat/completions"):
             raise MediaError(f"url: {line['url']!r:.60} is not /v1/chat/completions. Remove it.")
-        for name in (name for name in line if name in _ONLY_IN_A_BODY and line[name] is not None):
-            raise MediaError(f"{name}: it stands beside `body`, and is not read. Move it in there.")
+        for name, value in line.items():
+            if name in _ONLY_IN_A_BODY and value is not None:
+                raise MediaError(
+                    f"{name}: it stands beside `body`, and is not read. Move it in there."
+                )
         line = {"model": line.get("model")} | _expect(line["body"], dict, "body")
     body = line | _expect(line.get("extra_body") or {}, dict, "extra_body")
     body = {name: value for name, value in body.items() if value is not None}
     if "messages" not in body:
         raise MediaError("messages: it is missing. Write a chat request on each line.")
-    left_out = _left_out(body, "", _TAKEN, _DECODING | _BOOKKEEPING)
+    left_out = _left_out(body, "", _READ_FIELDS, _DECODING | _BOOKKEEPING)
     turns = enumerate(_expect(body["messages"], list, "messages"))
     case = {"messages": [_turn(turn, f"messages[{n}]", left_out) for n, turn in turns]}
     as_they_are = "ignore_eos", "tools", "add_generation_prompt", "continue_final_message"
@@ -99,7 +105,11 @@ def as_case(line: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
 def _left_out(
     fields: dict[str, Any], place: str, taken: Collection[str], harmless: Collection[str]
 ) -> set[str]:
-    """Name the harmless fields, and refuse any other that is neither taken nor empty."""
+    """Return the names in `fields` that are `harmless`, which means safe to ignore.
+
+    Raise `MediaError` for a field that has a value and is neither `taken` (read by the caller) nor
+    harmless, since that field could change the prompt. `place` precedes its name in the error.
+    """
     for name, value in fields.items():
         is_empty = value in (None, "", [], {}) or (name, value) == ("add_special_tokens", False)
         if name in taken or name in harmless or is_empty:
@@ -112,6 +122,7 @@ def _left_out(
 
 
 def _turn(turn: Any, place: str, left_out: set[str]) -> dict[str, Any]:
+    """Convert one chat message to the case format, and add its ignored fields to `left_out`."""
     turn = {name: value for name, value in _expect(turn, dict, place).items() if value is not None}
     if (role := _expect(turn.get("role"), str, f"{place}.role")) not in ROLES:
         raise MediaError(f"{place}.role: it is unknown. {suggest(role, ROLES)}")
@@ -128,6 +139,10 @@ def _turn(turn: Any, place: str, left_out: set[str]) -> dict[str, Any]:
 
 
 def _part(part: Any, place: str, left_out: set[str]) -> Any:
+    """Convert one part of a message's content to text or to an asset entry.
+
+    The names of the part's ignored fields are added to `left_out`.
+    """
     if isinstance(part, str):
         return part
     if (
@@ -144,7 +159,7 @@ def _part(part: Any, place: str, left_out: set[str]) -> Any:
         return {"asset": {"url": f"data:audio/*;base64,{data}", "track": "audio"}}
     if isinstance(value, dict):
         _left_out(value, f"{place}.", ("url", "detail"), ())
-        # vLLM's server ignores it too.
+        # vLLM's server ignores `detail` too.
         left_out |= {"detail"} if value.get("detail") not in (None, "auto") else set()
         value, place = value.get("url"), f"{place}.url"
     if not (name := _expect(value, str, place)):
@@ -155,6 +170,7 @@ def _part(part: Any, place: str, left_out: set[str]) -> Any:
 
 
 def _expect(value: Any, kind: type[T], place: str) -> T:
+    """Return `value` if its type is exactly `kind`, or raise a `MediaError` that names `place`."""
     if type(value) is not kind:
         found = "it is missing" if value is None else f"it is {_KINDS[type(value)]}"
         raise MediaError(f"{place}: {found}. Give {_KINDS[kind]}.")

@@ -25,39 +25,48 @@ _MEDIA = (
     *(".flv", ".wmv", ".wav", ".aiff", ".aif", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac"),
     *(".wma", ".caf", ".au", ".amr"),
 )
-# What tools and systems leave in any folder.
+# Tools and operating systems leave files whose names start like this in any folder.
 _CLUTTER = ("._", "__MACOSX", ".git", ".ipynb_checkpoints", ".vscode", ".idea")
 
 
 @dataclass(frozen=True)
 class Line:
-    """Of a JSONL file."""
+    """One line of a JSONL file of chat requests."""
 
     number: int
     data: dict[str, Any] = field(default_factory=dict)
+    """The JSON object on the line. It is empty if the line has a `problem`."""
     problem: str = ""
+    """The reason why the line cannot be used, or an empty text if the line is sound."""
 
 
 @dataclass(frozen=True)
 class CaseFile:
+    """A file, or one line of a JSONL file, that has been found but not yet read as a case."""
+
     id: str
     path: Path
     allowed: list[Path]
     """The folders that this file and its assets may lie in."""
     bundled: bool
+    """Whether the file comes from a suite that ships with the harness, such as `@smoke`."""
     kind: Literal["case", "lines", "media"] = "case"
+    """What the file holds: one JSON case, JSONL lines of chat requests, or a piece of media."""
     source: str = ""
-    """The file or folder that the user has named."""
+    """The file, folder or suite that the user named, and in which this file was found."""
     line: Line | None = None
+    """The line of a JSONL file that this object stands for. None means the whole file."""
     prompts: tuple[str, ...] = ()
-    """For media."""
+    """The texts of `--prompt`. If the file is media, each text makes one request about the file."""
 
     @property
     def place(self) -> str:
+        """The file's path, with the line number if there is one, for use in error messages."""
         return f"{self.path}: line {self.line.number}" if self.line else str(self.path)
 
 
 def bundled_root() -> Path:
+    """Return the folder of the suites that ship with the harness, installed or in a checkout."""
     package = Path(__file__).resolve().parents[1]
     installed = package / "suites"
     return installed if installed.is_dir() else package.parents[1] / "cases"
@@ -66,9 +75,10 @@ def bundled_root() -> Path:
 def discover(
     sources: Sequence[str], allow_paths: Sequence[str] = (), prompts: Sequence[str] = ()
 ) -> tuple[list[CaseFile], list[Path]]:
-    """The case files, and what lies among them that could be taken for cases and is not read.
+    """Find the case files in `sources`, each of which is a file, a folder or a bundled suite.
 
-    With `prompts`, each file of media is a case too.
+    Return the case files, and the paths among them that could be mistaken for cases but are not
+    read. If `prompts` are given, each media file is a case too.
     """
     found: dict[str, CaseFile] = {}
     unread: list[Path] = []
@@ -90,7 +100,7 @@ def discover(
 
 
 def real_path(path: Path) -> Path:
-    """Where the path leads. Raises OSError if it is there only by way of a loop of links."""
+    """Resolve all links in a path. Raise OSError if a loop of links prevents a full resolution."""
     # Python stops resolving at a loop, so `loop/../link` comes back as the unresolved `link`.
     real = Path(os.path.realpath(path))
     if os.path.realpath(real) != str(real) or real.is_symlink():
@@ -103,6 +113,7 @@ def is_inside(path: Path, folders: list[Path]) -> bool:
 
 
 def check_link(path: Path, allowed: list[Path]) -> None:
+    """Raise `InputError` unless the path, with its links resolved, is in an `allowed` folder."""
     try:
         real = real_path(path)
     except OSError as error:
@@ -117,6 +128,7 @@ def check_link(path: Path, allowed: list[Path]) -> None:
 def _discover_one(
     source: str, allowed: list[Path], unread: list[Path], prompts: tuple[str, ...]
 ) -> list[CaseFile]:
+    """Return the case files of one source, and add look-alikes that are not read to `unread`."""
     bundled = source.startswith("@")
     path = bundled_root() / source[1:] if bundled else Path(source)
     if not path.exists():
@@ -157,7 +169,11 @@ def _case_id(file: Path, root: Path) -> str:
 
 
 def _project_folders(folder: Path) -> Iterator[Path]:
-    """The folder, and the checkout and working directory that hold it."""
+    """Yield the folders in which the cases of `folder` may keep their assets.
+
+    These are the folder itself, the working directory if the folder lies below it, and the nearest
+    Git checkout that holds the folder.
+    """
     yield folder
     parents = [parent for parent in folder.parents if parent != parent.parent]
     if Path.cwd() in parents:
@@ -168,12 +184,13 @@ def _project_folders(folder: Path) -> Iterator[Path]:
 def _files(
     folder: Path, allowed: list[Path], seen: set[Path], unread: list[Path], with_media: bool
 ) -> Iterator[Path]:
+    """Yield the case files below a folder, and add look-alikes that are not read to `unread`."""
     check_link(folder, allowed)
     if folder.resolve() in seen:
         return
     seen.add(folder.resolve())
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(_CLUTTER) or path.name == CONFIG_FILE or _is_a_runs(path):
+        if path.name.startswith(_CLUTTER) or path.name == CONFIG_FILE or _is_run_output(path):
             continue
         is_hidden = path.name.startswith(".")
         if not is_hidden and _leads_nowhere(path) and _kind(path) != "media":
@@ -190,7 +207,10 @@ def _files(
 
 
 def _leads_nowhere(path: Path) -> bool:
-    """Whether it is a link to nothing, or to a folder as empty as an unused mount point is."""
+    """Return whether the path is a link to nothing, or to a folder with no visible entries.
+
+    A mount point on which nothing is mounted looks like such a folder.
+    """
     if path.is_symlink() and path.is_dir():
         return all(child.name.startswith(".") for child in path.iterdir())
     return path.is_symlink() and not path.exists()
@@ -200,11 +220,12 @@ def _is_a_case(path: Path) -> bool:
     return path.suffix.lower() == ".json" and not _has_another_use(path)
 
 
-def _is_a_runs(path: Path) -> bool:
+def _is_run_output(path: Path) -> bool:
     return not path.is_symlink() and is_own(path)
 
 
 def _has_another_use(path: Path) -> bool:
+    """Return whether a JSON file is a report, a config or a schema, and so is no case."""
     is_report = path.name == "results.json" and path.with_name("summary.md").exists()
     return is_report or path.name.endswith(_NOT_CASES)
 

@@ -27,6 +27,10 @@ _IPV6_UNICAST = ipaddress.ip_network("2000::/3")
 
 
 def is_public(address: str) -> bool:
+    """Return whether an IP address is on the public internet.
+
+    An IPv6 address that wraps an IPv4 address is judged by the wrapped address.
+    """
     ip = ipaddress.ip_address(address.partition("%")[0])
     if isinstance(ip, ipaddress.IPv6Address):
         if any(ip in network for network in _IPV4_IN_LOW_BITS):
@@ -39,18 +43,25 @@ def is_public(address: str) -> bool:
 
 
 def download(url: str, sha256: str | None, folder: Path, allowed_hosts: Collection[str]) -> Path:
-    """The file in `folder`, named by its hash. Only a pinned asset is trusted from there."""
+    """Download `url` into `folder`, and return the file's path, whose name is its SHA-256.
+
+    If `sha256` is given and the folder already holds an intact file with that hash, nothing is
+    fetched. The caller must check that a new download has the expected hash.
+    """
     if sha256 and (kept := folder / sha256).is_file() and _sha256(kept.read_bytes()) == sha256:
         return kept
     try:
         content = _fetch(url, allowed_hosts)
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise MediaError(f"the download failed ({error}). Check the URL.") from None
-    return keep(content, folder)
+    return store_by_hash(content, folder)
 
 
-def keep(content: bytes, folder: Path) -> Path:
-    """As a file that is named by its hash."""
+def store_by_hash(content: bytes, folder: Path) -> Path:
+    """Write media into `folder` as a file named by its SHA-256, and return the file's path.
+
+    Raise `MediaError` if the content only poses as media, as an HTML page or LFS pointer does.
+    """
     reject_impostors(content)
     path = folder / _sha256(content)
     try:
@@ -68,10 +79,14 @@ def _sha256(content: bytes) -> str:
 
 
 def _fetch(url: str, allowed_hosts: Collection[str]) -> bytes:
+    """Return the body at `url`, following redirects and checking the host of each."""
     deadline = time.monotonic() + limits.DOWNLOAD_SECONDS
     for _ in range(_MOST_REDIRECTS + 1):
         parts = urlsplit(url)
-        with closing(_connect(parts, allowed_hosts)) as connection, _until(deadline, connection):
+        with (
+            closing(_connect(parts, allowed_hosts)) as connection,
+            _hanging_up_at(deadline, connection),
+        ):
             resource = (parts.path or "/") + (parts.query and f"?{parts.query}")
             headers = {"User-Agent": f"mm-conformance/{VERSION}"}
             connection.request("GET", quote(resource, safe="%/?&=:+,;@"), headers=headers)
@@ -86,8 +101,11 @@ def _fetch(url: str, allowed_hosts: Collection[str]) -> bytes:
 
 
 @contextmanager
-def _until(deadline: float, connection: http.client.HTTPSConnection) -> Iterator[None]:
-    """A socket's time-out starts again with every byte, so a slow server is hung up on."""
+def _hanging_up_at(deadline: float, connection: http.client.HTTPSConnection) -> Iterator[None]:
+    """Cut the connection and raise `MediaError` if the block is still running at `deadline`.
+
+    A socket's own time-out would not stop a slow server, since it starts again with every byte.
+    """
 
     def hang_up() -> None:
         with suppress(OSError):
@@ -108,6 +126,10 @@ def _until(deadline: float, connection: http.client.HTTPSConnection) -> Iterator
 
 
 def _connect(parts: SplitResult, allowed_hosts: Collection[str]) -> http.client.HTTPSConnection:
+    """Open an HTTPS connection to a URL's host, through the environment's proxy if one is set.
+
+    Raise `MediaError` if the host has a private address and is not among `allowed_hosts`.
+    """
     host, port = parts.hostname, parts.port or 443
     if parts.scheme != "https" or not host or parts.username:
         raise MediaError("only https URLs without a password are fetched. Give one, or a path.")
@@ -133,18 +155,18 @@ def _connect(parts: SplitResult, allowed_hosts: Collection[str]) -> http.client.
         tunnel.connect()
         return tunnel
     connection = http.client.HTTPSConnection(host, port, context=context)
-    # Connecting by name would look it up again, and a second answer could differ.
-    connection.sock = context.wrap_socket(_reach(addresses, port), server_hostname=host)
+    # Connecting by name would look the host up again, and could get an unchecked address.
+    connection.sock = context.wrap_socket(_connect_to_any(addresses, port), server_hostname=host)
     return connection
 
 
-def _reach(addresses: list[str], port: int) -> socket.socket:
+def _connect_to_any(addresses: list[str], port: int) -> socket.socket:
     try:
         return socket.create_connection((addresses[0], port), _SOCKET_SECONDS)
     except OSError:
         if len(addresses) == 1:
             raise
-        return _reach(addresses[1:], port)
+        return _connect_to_any(addresses[1:], port)
 
 
 def _read_body(response: http.client.HTTPResponse) -> bytes:

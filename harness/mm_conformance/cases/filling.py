@@ -1,4 +1,4 @@
-"""Fills a case's prompts with as much text as it asks for, on the model at hand."""
+"""Fills long prompts with made-up text, as much as a case asks for on the model under test."""
 
 import random
 from collections.abc import Sequence
@@ -8,10 +8,12 @@ from mm_conformance.cases.model import Case, Filler, Request
 from mm_conformance.protocol.reference import Sizes
 
 SAMPLE_SENTENCES = 60
-# Past vLLM's usual chunk of 8,192 tokens, and no further, since the reference is a CPU.
+"""The number of filler sentences that are tokenised to estimate the tokens in a sentence."""
+# The longest context goes just past vLLM's usual prefill chunk of 8,192 tokens. It goes no
+# further, since the reference runs on a CPU.
 LONGEST_CONTEXT, _LONGEST_WINDOW = 8400, 16384
 _PAST_THE_WINDOW = 300
-# The sentences' tokens are counted on a sample, which is off by less than this.
+# The tokens in a sentence are estimated from a sample, which is off by less than this factor.
 _SLACK = 1.02
 
 _TREES = ("Alder", "Birch", "Cedar", "Elm", "Hazel", "Larch", "Maple", "Oak", "Pine", "Willow")
@@ -21,7 +23,10 @@ _SKIES = ("rain", "fog", "snow", "sunshine", "wind")
 
 
 def filler_text(sentences: int, variant: int = 0) -> str:
-    """A longer one of the same variant begins with the shorter."""
+    """Return the given number of made-up sentences, which are the same on every call.
+
+    Each `variant` gives another text. Within a variant, a longer text begins with the shorter text.
+    """
     draw = random.Random(variant).random
 
     def one_of(words: Sequence[str]) -> str:
@@ -35,16 +40,21 @@ def filler_text(sentences: int, variant: int = 0) -> str:
 
 
 def filled(case: Case, sizes: Sizes, prompts: Sequence[int | str]) -> Case:
-    """`prompts` has each request's tokens without its fillers, or why the model cuts its media."""
+    """Return the case with text in its fillers, or with `unfit` set if it cannot suit the model.
+
+    A filler is a part of a message that stands for a length of made-up text. `prompts` has one
+    entry for each request: the prompt's length in tokens without its fillers, or the reason why the
+    model would cut the request's media short.
+    """
     requests = []
     for request, prompt in zip(case.requests, prompts, strict=True):
         if isinstance(prompt, str):
             return replace(case, unfit=prompt)
         room = (sizes.context or 1 << 30) - prompt - request.max_tokens
-        if any(f.size == "window" for f in request.fillers) and not _window(sizes):
+        if any(f.size == "window" for f in request.fillers) and not _testable_window(sizes):
             reason = f"the model has no window or chunk of up to {_LONGEST_WINDOW} tokens"
             return replace(case, unfit=reason)
-        fixed = sum(_tokens(f, sizes, 0) for f in request.fillers if f.size != "context")
+        fixed = sum(_filler_tokens(f, sizes, 0) for f in request.fillers if f.size != "context")
         if (room := room - round(fixed * _SLACK**2)) < 0:
             return replace(case, unfit=f"it does not fit the model's {sizes.context} tokens")
         requests.append(_with_text(request, sizes, room))
@@ -52,14 +62,17 @@ def filled(case: Case, sizes: Sizes, prompts: Sequence[int | str]) -> Case:
 
 
 def as_recorded(case: Case, recorded: Case | None) -> Case:
-    """Give the case what was settled when it was recorded, and might now be settled otherwise.
+    """Return `case` with the choices that were made for it when it was `recorded`.
 
-    That is whether it takes the adapter, and the text of its fillers.
+    These are whether the case uses the LoRA adapter, the made-up text in its prompts, and whether
+    it was skipped as unfit for the model. A later command might choose otherwise. If `recorded` is
+    None, the case is returned unchanged.
     """
     case = replace(case, on_base_model=recorded.on_base_model) if recorded else case
     if not recorded or not (case.is_sized or recorded.unfit):
         return case
-    # Only the fillers are compared. The manifest holds the rest, which masking may have changed.
+    # Only the fillers are compared. Masking secrets may have changed the rest of the recorded
+    # case, and the manifest's digests cover that rest.
     if [r.fillers for r in recorded.requests] != [r.fillers for r in case.requests]:
         return case
     requests = tuple(
@@ -69,20 +82,25 @@ def as_recorded(case: Case, recorded: Case | None) -> Case:
     return replace(case, requests=requests, unfit=recorded.unfit)
 
 
-def _window(sizes: Sizes) -> int:
+def _testable_window(sizes: Sizes) -> int:
+    """Return the model's longest attention window that a prompt can exceed, or 0 if none fits."""
     most = min(_LONGEST_WINDOW, (sizes.context or _LONGEST_WINDOW) - 2 * _PAST_THE_WINDOW)
     return max((window for window in sizes.windows if window <= most), default=0)
 
 
-def _tokens(filler: Filler, sizes: Sizes, room: int) -> float:
+def _filler_tokens(filler: Filler, sizes: Sizes, room: int) -> float:
+    """Return the number of tokens that a filler should have. `room` bounds a `context` filler."""
     if filler.size == "context":
         return min(LONGEST_CONTEXT, room / _SLACK**3)
-    return _window(sizes) + _PAST_THE_WINDOW if filler.size == "window" else int(filler.size)
+    return (
+        _testable_window(sizes) + _PAST_THE_WINDOW if filler.size == "window" else int(filler.size)
+    )
 
 
 def _with_text(request: Request, sizes: Sizes, room: int) -> Request:
+    """Return the request with text in its fillers. Its `context` fillers share `room` tokens."""
     room //= max(1, sum(filler.size == "context" for filler in request.fillers))
     per_token = _SLACK * SAMPLE_SENTENCES / sizes.sample_tokens
     return request.with_fillers(
-        lambda each: filler_text(round(_tokens(each, sizes, room) * per_token), each.variant)
+        lambda each: filler_text(round(_filler_tokens(each, sizes, room) * per_token), each.variant)
     )

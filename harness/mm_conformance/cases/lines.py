@@ -1,4 +1,4 @@
-"""Reads a JSONL file a line at a time, and gives each line an id that outlasts edits to others."""
+"""Reads a JSONL file a line at a time, giving each line an id that other lines do not affect."""
 
 import contextlib
 import gzip
@@ -21,12 +21,15 @@ _ID_DIGITS, _LONGEST_ID = 12, 200
 
 
 def lines_of(file: CaseFile) -> Iterator[CaseFile]:
-    """A line that repeats an earlier one is passed over. A broken one has a `problem`."""
+    """Yield a `CaseFile` for each line of a JSONL file, skipping repeats of an earlier line.
+
+    A broken line is yielded too, with the reason in its `line.problem`.
+    """
     check_link(file.path, file.allowed)
-    # On disk, so that memory does not grow with the file.
+    # The ids seen so far are kept on disk, so that memory does not grow with the file.
     with contextlib.closing(sqlite3.connect("")) as seen:
         seen.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, content TEXT, line INTEGER)")
-        for number, text in _texts(file):
+        for number, text in _numbered_lines(file):
             try:
                 data, name, content = _parsed(text)
             except ValueError as error:
@@ -42,8 +45,8 @@ def lines_of(file: CaseFile) -> Iterator[CaseFile]:
                 yield replace(file, id=f"{file.id}/{name}", line=Line(number, problem=problem))
 
 
-def _texts(file: CaseFile) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, with their numbers."""
+def _numbered_lines(file: CaseFile) -> Iterator[tuple[int, str]]:
+    """Yield the number and the text of each line of the file that is not blank."""
     is_empty = True
     opened: Any = gzip.open if file.path.suffix.lower() == ".gz" else open
     try:
@@ -76,9 +79,15 @@ def _texts(file: CaseFile) -> Iterator[tuple[int, str]]:
 
 
 def _parsed(text: str) -> tuple[dict[str, Any], str, str]:
-    """The line's object, its name, and a hash of its content."""
+    """Parse a JSONL line into its object, its name within the file, and a hash of its content.
+
+    The name is the line's `custom_id`, or else the start of the hash. A broken line raises
+    ValueError with a message for the user.
+    """
     try:
-        data = json.loads(text, parse_constant=_no_number, object_pairs_hook=_without_repeats)
+        data = json.loads(
+            text, parse_constant=_refuse_non_finite, object_pairs_hook=_without_repeats
+        )
         if depth_of(data) > limits.LINE_DEPTH:
             raise RecursionError
         content = hashlib.sha256(json.dumps(data, ensure_ascii=False).encode()).hexdigest()
@@ -104,11 +113,12 @@ def _parsed(text: str) -> tuple[dict[str, Any], str, str]:
     return data, name, content
 
 
-def _no_number(text: str) -> NoReturn:
+def _refuse_non_finite(text: str) -> NoReturn:
     raise ValueError(f"{text} is not a finite number. Use an ordinary one.")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object from its key-value pairs, and raise ValueError if a key is repeated."""
     if len(data := dict(pairs)) < len(pairs):
         names = [name for name, _ in pairs]
         twice = next(name for name in data if names.count(name) > 1)

@@ -1,4 +1,4 @@
-"""A case once it has been read and checked."""
+"""The classes that hold a test case once its file has been read and checked."""
 
 import json
 from collections.abc import Callable
@@ -9,7 +9,8 @@ from mm_conformance.protocol.codec import digest, to_data
 from mm_conformance.protocol.query import Message, Modality
 from mm_conformance.settings.policy import Check
 
-# A case without these must keep the digest that earlier releases recorded.
+# The digest leaves these fields out when they are unset, so that a case which does not use them
+# keeps the digest that earlier releases recorded.
 _LATER_FIELDS = (
     *("placeholders", "tools", "chat_template_kwargs", "fillers", "details", "skip_if_too_long"),
 )
@@ -20,53 +21,98 @@ _LATER_OVERRIDES = (
 
 @dataclass(frozen=True)
 class Asset:
+    """An image, video or audio file that a request uses.
+
+    Attributes:
+        name: The path or URL as the case spells it, for use in messages. A URL lacks its
+            credentials and query, and a `data:` URI lacks its data.
+        path: The local file that holds the content. For a URL, the file is a temporary copy.
+        sha256: The SHA-256 of the file's bytes, in hexadecimal.
+        modality: The kind of media that the file decodes to: `image`, `video` or `audio`.
+        num_frames: The number of frames to sample evenly from a video. None takes the default.
+        send: The form in which the target receives the media. `decoded` is pixels or samples,
+            `file` is the file's bytes, `embeddings` is the output of the reference's encoder, and
+            `own-embeddings` is the output of the target's encoder.
+        track: The value `audio` selects a video's sound instead of its frames. None selects the
+            file's main content.
+        unheard_sound: Whether the file is a video with a sound track, and the case does not say
+            whether it means the frames or the sound.
+        notes: The decoder's remarks for the user, for example that the file is damaged.
+    """
+
     name: str
-    """As the case spells it."""
     path: str
     sha256: str
     modality: Modality
     num_frames: int | None = None
     send: Literal["decoded", "file", "embeddings", "own-embeddings"] = "decoded"
     track: Literal["audio"] | None = None
-    """`audio` takes a video's sound, and not its frames."""
     unheard_sound: bool = False
-    """A video with a sound track, where the case does not say which of the two it means."""
     notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Filler:
-    """A part of a message that is filled with text once the model is known."""
+    """A part of a message that is filled with made-up text once the model is known."""
 
     message: int
+    """The index of the filler's message among the request's messages."""
     part: int
+    """The index of the filler among the parts of its message."""
     size: int | str
-    """Tokens, `window` or `context`."""
+    """The length of the text: a number of tokens, `window` to go past the model's attention window,
+    or `context` to fill the model's context.
+    """
     variant: int = 0
+    """The seed of the made-up text. Fillers of the same variant begin with the same words."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """One conversation for the model to answer, with its media and its settings.
+
+    Attributes:
+        messages: The turns of the conversation. Each part of a turn is text, or an index into
+            `assets`.
+        assets: The media files that the messages refer to.
+        resize_factor: The factor by which images and video frames are scaled before the target or
+            the reference sees them.
+        max_tokens: The largest number of tokens that the answer may have.
+        ignore_eos: Whether decoding goes on past the end token, up to `max_tokens`.
+        templates: The raw prompt templates that replace the model's chat template, by engine name.
+            The key `default` serves every other engine.
+        placeholders: The text that stands for each asset in the prompt, by engine name. The key
+            `default` serves every other engine.
+        tools: The tools that the model is offered, as in an OpenAI-style request.
+        chat_template_kwargs: Extra variables for the chat template, such as `enable_thinking`.
+        lora: Whether the request uses the run's LoRA adapter. True needs an adapter, False uses the
+            base model, and None uses the adapter if the run has one.
+        processor_options: The options for the model's processor, which replace those of the case.
+            None uses the case's options.
+        tiles: The number of tiles along an image's longest edge. None uses the case's number.
+        fillers: The parts of the messages that are filled with made-up text once the model is
+            known.
+        add_generation_prompt: Whether the prompt ends by opening the assistant's turn, as in a
+            request to vLLM's server. None means true.
+        continue_final_message: Whether the answer goes on with the last message, as in a request to
+            vLLM's server. None means false.
+    """
+
     messages: tuple[Message, ...]
     assets: tuple[Asset, ...] = ()
     resize_factor: float = 1.0
     max_tokens: int = 32
     ignore_eos: bool = False
     templates: dict[str, str] = field(default_factory=dict)
-    """Raw templates by engine name, with `default` for the rest."""
     placeholders: dict[str, str] = field(default_factory=dict)
-    """Likewise, what stands for each piece of media."""
     tools: tuple[dict[str, Any], ...] = ()
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     lora: bool | None = None
-    """None takes the run's adapter if it has one."""
     processor_options: dict[str, Any] | None = None
     tiles: int | None = None
-    """Both in place of the case's."""
     fillers: tuple[Filler, ...] = ()
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    """Both as in a request to vLLM's server. None is the default."""
 
     def __post_init__(self) -> None:
         indices = (p for message in self.messages for p in message.parts if isinstance(p, int))
@@ -74,11 +120,15 @@ class Request:
             raise ValueError("a message names an asset that the request lacks")
 
     def content(self) -> "Request":
-        """This request without what differs between two checkouts or two decoders."""
+        """Return a copy without the details that may differ between two runs of this request.
+
+        The copy lacks the assets' names and paths, the decoder's remarks, and the fillers' text.
+        """
         assets = (replace(a, name="", path="", unheard_sound=False, notes=()) for a in self.assets)
         return replace(self.with_fillers(lambda _: ""), assets=tuple(assets))
 
     def with_fillers(self, text_of: Callable[[Filler], str]) -> "Request":
+        """Return a copy in which each filler part of a message holds the text `text_of(filler)`."""
         texts = {(filler.message, filler.part): text_of(filler) for filler in self.fillers}
         messages = (
             replace(m, parts=tuple(texts.get((n, at), part) for at, part in enumerate(m.parts)))
@@ -89,11 +139,42 @@ class Request:
 
 @dataclass(frozen=True)
 class Case:
-    """One case file. Only `id`, `file` and `tags` are public."""
+    """A test case: one or more requests that are run and reported together.
+
+    A case comes from a JSON file, a line of a JSONL file, or a media file with `--prompt`. Only
+    `id`, `file` and `tags` are public, and the other attributes may change between releases.
+
+    Attributes:
+        id: The case's name in reports and for `--only`. It is the file's path below the folder that
+            was named, without `.json`. A line of a JSONL file adds its `custom_id` or a hash.
+        file: The path of the file that holds the case. It is None for a bundled case.
+        requests: The requests to send. There is at least one.
+        tags: The words that the case file gives for selecting the case with `--tag`.
+        sequential: Whether the requests are submitted one after another, and not as one batch.
+        processor_options: The options for the model's processor, such as `max_pixels`, for each
+            request that has no options of its own.
+        tiles: The number of tiles along an image's longest edge, for models that tile images and
+            for each request that has no number of its own.
+        check: The way in which answers are compared, in place of `--check`. None uses the run's
+            setting.
+        top_k: The k of the `top-k` check, in place of `--top-k`. None uses the run's setting.
+        tolerance: The factor on the limits of the noise check, in place of `--tolerance`. None uses
+            the run's setting.
+        line: The number of the case's line in a JSONL file. It is None for any other case.
+        left_out: The names of the fields of a JSONL chat request that are ignored, such as
+            `temperature`.
+        skip_if_too_long: Whether the case is skipped, and is no error, on a model that cannot take
+            all of its prompt or media.
+        unfit: The reason why the case is skipped on this model. It is empty if the case fits, or
+            has not yet been measured against the model.
+        model: The model or LoRA adapter that a JSONL chat request names. It is None if no model is
+            named.
+        on_base_model: Whether the case runs without the run's LoRA adapter, because `model` names
+            the base model.
+    """
 
     id: str
     file: str | None
-    """None for a bundled case."""
     requests: tuple[Request, ...]
     tags: tuple[str, ...] = ()
     sequential: bool = False
@@ -103,16 +184,11 @@ class Case:
     top_k: int | None = None
     tolerance: float | None = None
     line: int | None = None
-    """Of a JSONL file."""
     left_out: tuple[str, ...] = ()
-    """The settings of its chat request that are not run."""
     skip_if_too_long: bool = False
     unfit: str = ""
-    """Why it is skipped on this model, once it has been sized."""
     model: str | None = None
-    """The model or adapter that its chat request names."""
     on_base_model: bool = False
-    """Whether that name keeps it from the run's adapter."""
 
     def __post_init__(self) -> None:
         if not self.requests:
@@ -128,17 +204,24 @@ class Case:
 
     @property
     def is_batch(self) -> bool:
+        """Whether the case has several requests that are submitted together."""
         return len(self.requests) > 1 and not self.sequential
 
     @property
     def is_sized(self) -> bool:
+        """Whether the case's prompts must be measured against the model's limits before a run."""
         return self.skip_if_too_long or any(request.fillers for request in self.requests)
 
     def name_of(self, asset: Asset) -> str:
-        """Name an asset for a message. A name in a JSONL file is a part of a private request."""
+        """Return a name for one of the case's assets that is safe to show in a message.
+
+        A case from a JSONL file gets a description instead, since the asset's path or URL is part
+        of a private request.
+        """
         return f"the {asset.modality} in {self.id}" if self.line else asset.name
 
     def sends(self, way: str) -> bool:
+        """Return whether any asset is sent in the form `way`, which is a value of `Asset.send`."""
         return any(asset.send == way for asset in self.assets)
 
     @property
@@ -146,6 +229,10 @@ class Case:
         return self.sends("embeddings") or self.sends("own-embeddings")
 
     def digest(self) -> str:
+        """Return a hash of the case's id, requests and settings, to tell if the case changed.
+
+        The hash does not depend on the case's tags, or on where its files lie.
+        """
         requests = tuple(request.content() for request in self.requests)
         content = to_data(replace(self, file=None, tags=(), requests=requests))
         for name in ("line", "left_out", "unfit", "model", "on_base_model"):
@@ -153,7 +240,7 @@ class Case:
         turns = [message for request in content["requests"] for message in request["messages"]]
         for holder in (content, *content["requests"], *turns):
             for name in (name for name in _LATER_FIELDS if name in holder):
-                # As text, since the order of keys can show in a prompt.
+                # The value is hashed as text, since the order of its keys can show in a prompt.
                 if value := holder.pop(name):
                     holder[name] = value if name == "placeholders" else json.dumps(value)
         for request in content["requests"]:

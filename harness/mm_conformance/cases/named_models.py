@@ -10,7 +10,11 @@ from mm_conformance.settings.config import Config
 
 
 def with_named_models(cases: Sequence[Case], config: Config) -> list[Case]:
-    """Give each request the adapter only if it names that. Any other name is left out."""
+    """Apply the `model` field of each case's chat request, and return the updated cases.
+
+    A case that names the base model runs without the run's LoRA adapter. A name that is neither the
+    model's nor the adapter's is ignored, and `model` is added to the case's `left_out`.
+    """
 
     def resolved(case: Case) -> Case:
         if case.model is None:
@@ -23,7 +27,11 @@ def with_named_models(cases: Sequence[Case], config: Config) -> list[Case]:
 
 
 def refuse_several_models(cases: Sequence[Case], config: Config) -> None:
-    """One unknown name is taken for the server's own name of the model. A second cannot be."""
+    """Raise `InputError` if the cases name several models, and the config lacks one of them.
+
+    If all the cases use the same unknown name, that name is taken for a server's alias of the
+    model.
+    """
     named = {case.model: case for case in reversed(cases) if case.model is not None}
     for name, case in named.items():
         if len(named) > 1 and _takes_adapter(name, config) is None:
@@ -36,7 +44,10 @@ def refuse_several_models(cases: Sequence[Case], config: Config) -> None:
 
 
 def _takes_adapter(name: str, config: Config) -> bool | None:
-    """Return None for a name that is neither the adapter's nor the model's."""
+    """Return True if `name` means the LoRA adapter, and False if it means the base model.
+
+    Return None if the name matches neither, or cannot be told apart between the two.
+    """
     served = (each for t in config.targets for each in (t.model, t.options.get("served_model")))
     known = [(str(each), False) for each in (config.model, *served) if each]
     known += [(config.lora, True)] if config.lora else []

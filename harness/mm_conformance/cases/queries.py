@@ -1,4 +1,4 @@
-"""A case's requests with their media decoded, ready for an engine."""
+"""Turns a case's requests into queries, which hold decoded media and are ready for an engine."""
 
 import functools
 import hashlib
@@ -13,11 +13,15 @@ from mm_conformance.media.decode import decode, resized
 from mm_conformance.media.formats import MediaError
 from mm_conformance.protocol.query import Media, Query, with_texts_joined
 
-# While a batch of cases holds its media, nothing decodes that again.
+# The decoded media that some query still holds, so that the same asset is not decoded twice.
 _in_use = weakref.WeakValueDictionary[tuple[Asset, float], Media]()
 
 
 def build_query(case: Case, request: Request, engine: str) -> Query:
+    """Return the request with its media decoded and the case's defaults filled in.
+
+    `engine` is the engine's name, which selects the request's raw template and placeholder.
+    """
     options, messages = request.processor_options, request.messages
     if request.fillers:
         messages = tuple(replace(m, parts=tuple(with_texts_joined(m.parts))) for m in messages)
@@ -40,6 +44,10 @@ def build_query(case: Case, request: Request, engine: str) -> Query:
 
 @functools.lru_cache(maxsize=4)
 def load_media(asset: Asset, factor: float) -> Media:
+    """Return the asset decoded and resized by `factor`, reusing media that is still in memory.
+
+    Raise `InputError` if the file has changed since the cases were read.
+    """
     media = _in_use.get((asset, factor)) or _decoded(asset, factor)
     return _in_use.setdefault((asset, factor), media)
 

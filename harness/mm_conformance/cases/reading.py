@@ -1,4 +1,4 @@
-"""One case file, line or file of media to a checked case."""
+"""Reads a case file, a line of a JSONL file or a media file, and makes a checked `Case` of it."""
 
 import itertools
 import json
@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from mm_conformance.cases.assets import AssetFinder
-from mm_conformance.cases.chat_requests import DETAILS, as_case
+from mm_conformance.cases.chat_requests import DETAILS, case_fields_from_request
 from mm_conformance.cases.discovery import CaseFile, check_link
 from mm_conformance.cases.model import Asset, Case, Filler, Request
 from mm_conformance.errors import InputError
@@ -22,29 +22,31 @@ from mm_conformance.media.images import scaled_size
 from mm_conformance.protocol.query import Message
 
 _AXES = ("each_asset", "prompt", "resize_factor")
-_OF_A_CHAT_TEMPLATE = (
+"""The fields whose lists multiply: a case gets one request for each combination of values."""
+_CHAT_TEMPLATE_FIELDS = (
     *("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"),
 )
-_AREAS = {"shortest_edge", "longest_edge"}
+_AREA_KEYS = {"shortest_edge", "longest_edge"}
 
 
 def read_case(file: CaseFile, finder: AssetFinder) -> Case:
+    """Read and check one case with its assets. Raise `InputError` that names the faulty field."""
     data, left_out = _fields_of(file)
     entries = data.get("requests", [{}])
-    with _blame(file, "processor_options"):
+    with _reporting_errors_at(file, "processor_options"):
         for holder in (data, *entries):
             _check_processor_options(holder.get("processor_options", {}))
     count = sum(
         math.prod(len(_as_list((data | own).get(name, 1))) for name in _AXES) for own in entries
     )
-    with _blame(file, "requests"):
+    with _reporting_errors_at(file, "requests"):
         if count > limits.REQUESTS_PER_CASE:
             raise MediaError(f"over the limit of {limits.REQUESTS_PER_CASE}. Split the case.")
     requests: list[Request] = []
     for number, own in enumerate(entries):
         prefix = f"requests[{number}]." if "requests" in data else ""
         requests += _expand(file, finder, prefix, data, own, len(requests))
-    with _blame(file, "resize_factor"):
+    with _reporting_errors_at(file, "resize_factor"):
         _check_sizes(requests, finder)
     shared: tuple[str, ...] = (
         "sequential",
@@ -67,12 +69,15 @@ def read_case(file: CaseFile, finder: AssetFinder) -> Case:
 
 
 def _fields_of(file: CaseFile) -> tuple[dict[str, Any], set[str]]:
-    """With the settings that are left out."""
+    """Return the file's fields in the case format, and the names of the fields that are ignored.
+
+    Only a chat request from a JSONL file has ignored fields, such as `temperature`.
+    """
     if file.line:
-        with _blame(file, ""):
+        with _reporting_errors_at(file, ""):
             if file.line.problem:
                 raise MediaError(file.line.problem)
-            data, left_out = as_case(file.line.data)
+            data, left_out = case_fields_from_request(file.line.data)
         model = {"model": data.pop("model")} if "model" in data else {}
         return checked(data, case_schema(), file.place, quotes=False) | model, left_out
     check_link(file.path, file.allowed)
@@ -82,7 +87,8 @@ def _fields_of(file: CaseFile) -> tuple[dict[str, Any], set[str]]:
 
 
 @contextmanager
-def _blame(file: CaseFile, place: str) -> Iterator[None]:
+def _reporting_errors_at(file: CaseFile, place: str) -> Iterator[None]:
+    """Turn a `MediaError` in the block into an `InputError` naming the file and field `place`."""
     try:
         yield
     except MediaError as error:
@@ -97,9 +103,14 @@ def _expand(
     own: dict[str, Any],
     position: int,
 ) -> list[Request]:
-    """One request for each asset, prompt and resize factor. The case's limits cycle over all."""
+    """Expand one entry of `requests` into a request for each asset, prompt and resize factor.
+
+    `own` holds the entry's fields, which override those of the `case`. A list of `max_tokens` on
+    the case cycles over all of the case's requests, of which `position` come before this entry.
+    `prefix` names the entry in error messages.
+    """
     fields = case | own
-    with _blame(file, prefix + "each_asset"):
+    with _reporting_errors_at(file, prefix + "each_asset"):
         if "each_asset" in fields and fields.keys() & {"asset", "messages"}:
             raise MediaError("it cannot be given with `asset` or `messages`. Remove one of them.")
     assets = [{"asset": each} for each in fields.get("each_asset", ())] or [{}]
@@ -121,15 +132,16 @@ def _expand(
 def _conversation(
     file: CaseFile, finder: AssetFinder, prefix: str, fields: dict[str, Any]
 ) -> Request:
+    """Build one request from `fields`, which give `messages` or else a prompt and its assets."""
     assets: list[Asset] = []
     fillers: list[Filler] = []
 
     def add(entry: Any, place: str) -> int:
-        with _blame(file, prefix + place):
+        with _reporting_errors_at(file, prefix + place):
             if len(assets) == limits.ASSETS_PER_REQUEST:
                 raise MediaError(f"over the limit of {len(assets)} assets. Split the request.")
             assets.append(
-                finder.find(entry, file.path.parent, file.allowed, names_it=not file.line)
+                finder.find(entry, file.path.parent, file.allowed, shows_name=not file.line)
             )
         return len(assets) - 1
 
@@ -137,7 +149,7 @@ def _conversation(
         place = f"messages[{message}].content"
         if isinstance(part, str):
             return part
-        with _blame(file, prefix + place):
+        with _reporting_errors_at(file, prefix + place):
             if part.keys() not in ({"asset"}, {"filler"}, {"filler", "variant"}):
                 raise MediaError("give either `asset` or `filler`.")
         if "asset" in part:
@@ -146,11 +158,11 @@ def _conversation(
         return ""
 
     if "messages" in fields:
-        with _blame(file, prefix + "messages"):
+        with _reporting_errors_at(file, prefix + "messages"):
             for clash in ("prompt", "asset", "prompt_template"):
                 if clash in fields:
                     raise MediaError(f"it cannot be given with `{clash}`. Remove one of them.")
-        with _blame(file, prefix + "tool_calls"):
+        with _reporting_errors_at(file, prefix + "tool_calls"):
             details = list(map(_details, fields["messages"]))
         messages = [
             Message(
@@ -162,17 +174,17 @@ def _conversation(
         ]
     else:
         media = [add(entry, "asset") for entry in _as_list(fields.get("asset", []))]
-        with _blame(file, prefix + "prompt"):
+        with _reporting_errors_at(file, prefix + "prompt"):
             if "prompt" not in fields and {asset.modality for asset in assets} != {"audio"}:
                 raise MediaError("it is missing. Give `prompt`, or `messages`.")
         messages = [Message("user", (*media, fields.get("prompt", "")))]
-    with _blame(file, prefix + "prompt_template"):
-        for clash in _OF_A_CHAT_TEMPLATE if "prompt_template" in fields else ():
+    with _reporting_errors_at(file, prefix + "prompt_template"):
+        for clash in _CHAT_TEMPLATE_FIELDS if "prompt_template" in fields else ():
             if clash in fields:
                 raise MediaError(f"it takes no `{clash}`. Remove one of them.")
     continues = fields.get("continue_final_message", False)
     opens_a_turn = fields.get("add_generation_prompt", not continues)
-    with _blame(file, prefix + "continue_final_message"):
+    with _reporting_errors_at(file, prefix + "continue_final_message"):
         if continues and opens_a_turn:
             raise MediaError("it cannot be true with add_generation_prompt. Make that false.")
     return Request(
@@ -181,7 +193,7 @@ def _conversation(
         ignore_eos=fields.get("ignore_eos", False),
         templates=_by_engine(fields.get("prompt_template", {})),
         placeholders=_by_engine(fields.get("placeholder", {})),
-        tools=tuple(map(_whole_tool, fields.get("tools", ()))),
+        tools=tuple(map(_normalised_tool, fields.get("tools", ()))),
         chat_template_kwargs=fields.get("chat_template_kwargs", {}),
         lora=fields.get("lora"),
         fillers=tuple(fillers),
@@ -190,8 +202,12 @@ def _conversation(
     )
 
 
-def _whole_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """Servers order and fill a tool's fields before a template prints them, and leave this be."""
+def _normalised_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Return a tool's definition with its fields filled in, in the order that servers use.
+
+    Servers order and fill a tool's fields before the chat template prints them. They leave a
+    definition in this form unchanged, so the target and the reference get the same prompt.
+    """
     usual = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
     kept = *usual, "strict", "defer_loading"
     fields = tool["function"] | {"defer_loading": tool.get("defer_loading"), **tool["function"]}
@@ -200,14 +216,21 @@ def _whole_tool(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def _details(turn: dict[str, Any]) -> dict[str, Any]:
+    """Return a message's fields other than role and content, with its tool calls normalised."""
     details = {name: turn[name] for name in DETAILS if name in turn}
     if calls := details.get("tool_calls"):
-        details["tool_calls"] = [_whole_call(number, call) for number, call in enumerate(calls)]
+        details["tool_calls"] = [
+            _normalised_call(number, call) for number, call in enumerate(calls)
+        ]
     return details
 
 
-def _whole_call(number: int, call: dict[str, Any]) -> dict[str, Any]:
-    """With its arguments as the text of an object. vLLM's server takes any other for none."""
+def _normalised_call(number: int, call: dict[str, Any]) -> dict[str, Any]:
+    """Return a tool call with an id, and with its arguments as the JSON text of an object.
+
+    Arguments that are not an object become `{}`, as they do on vLLM's server. A call without an id
+    gets an id made from `number`.
+    """
     arguments = call["function"].get("arguments", {})
     try:
         with suppress(ValueError):
@@ -227,6 +250,7 @@ def _by_engine(value: str | dict[str, str]) -> dict[str, str]:
 
 
 def _check_sizes(requests: list[Request], finder: AssetFinder) -> None:
+    """Raise `MediaError` if the resized media is too large, or resizes an asset sent as a file."""
     pixels = 0
     for request in requests:
         for asset in request.assets:
@@ -246,9 +270,16 @@ def _check_sizes(requests: list[Request], finder: AssetFinder) -> None:
 
 
 def _check_processor_options(value: Any, name: str = "") -> None:
+    """Raise `MediaError` if a number in the options is too large for the edge of an image.
+
+    `name` is the key that holds `value`. Options that count pixels or give a rate are exempt.
+    """
     if isinstance(value, dict):
-        # Qwen's processors take these two for areas. Only the model's own can tell, so it does.
-        for key in value.keys() - (_AREAS if name == "size" and value.keys() >= _AREAS else set()):
+        # In a `size` with both edges, Qwen's processors read the two as areas. Only the model's
+        # processor can tell whether they are areas, so they are not checked here.
+        for key in value.keys() - (
+            _AREA_KEYS if name == "size" and value.keys() >= _AREA_KEYS else set()
+        ):
             _check_processor_options(value[key], key)
     elif isinstance(value, list):
         for item in value:

@@ -12,15 +12,17 @@ from mm_conformance.cases.lines import lines_of
 
 @dataclass
 class Drawn:
-    """What a pass over the collections has seen."""
+    """The cases that were chosen from JSONL files and folders of media."""
 
     files: list[CaseFile] = field(default_factory=list)
     candidates: int = 0
+    """The number of cases that were eligible, whether or not the sample includes them."""
     notes: list[str] = field(default_factory=list)
+    """A sentence for the user about each source of which only a sample was taken."""
 
 
 def members(files: Sequence[CaseFile]) -> Iterator[CaseFile]:
-    """Each file, or for a JSONL file each of its lines."""
+    """Yield each of the files, but replace a JSONL file by one entry for each of its lines."""
     for file in files:
         yield from lines_of(file) if file.kind == "lines" else [file]
 
@@ -28,9 +30,11 @@ def members(files: Sequence[CaseFile]) -> Iterator[CaseFile]:
 def draw(
     files: Sequence[CaseFile], is_wanted: Callable[[CaseFile], bool], most: int | None
 ) -> Drawn:
-    """Of each collection, the `most` wanted ones whose ids have the lowest hashes, in their order.
+    """Choose up to `most` wanted cases from each file or folder that the user named.
 
-    So the same are drawn on every machine, and a new line displaces at most one.
+    If `most` is None, every case that `is_wanted` accepts is chosen. Otherwise the cases whose ids
+    have the lowest hashes win, so every machine draws the same cases, and a new line displaces at
+    most one case. The chosen cases keep their original order.
     """
     drawn = Drawn()
     for source in dict.fromkeys(file.source for file in files):

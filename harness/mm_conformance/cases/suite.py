@@ -24,20 +24,29 @@ _MOST_ERRORS_SHOWN = 20
 
 @dataclass(frozen=True)
 class Selection:
+    """The cases that a run's options select, and what the reports need to know about the others."""
+
     cases: list[Case]
-    """Those of all shards together."""
+    """The selected cases, before they are divided among shards."""
     found: tuple[str, ...]
-    """The ids of all cases, selected or not."""
+    """The ids of the cases that were found, selected or not. Of a JSONL file or a folder of media,
+    only the sampled cases and some that a pattern names are listed.
+    """
     excluded: tuple[str, ...]
-    """The ids that would have been selected, but for --exclude."""
+    """The ids of the cases that would have been selected, but for --exclude."""
     notes: tuple[str, ...]
+    """Sentences for the user about files that were not read and fields that were ignored."""
     unsampled: int = 0
-    """How many more would have been selected, but for the sample."""
+    """The number of further cases that would have been selected if no sample had been drawn."""
     samples: tuple[str, ...] = ()
-    """A note on each."""
+    """A sentence for the user about each file or folder of which only a sample was taken."""
 
 
 def load_selection(config: Config, *, checks_every_line: bool = False) -> Selection:
+    """Find and read the cases that the config selects by --only, --exclude, --tag and --sample.
+
+    With `checks_every_line`, the lines and media files outside the sample are checked too.
+    """
     finder = AssetFinder(config.cache_path / ASSETS, config.allow_hosts)
     files, unread = discover(config.cases, config.allow_paths, config.prompts)
     known = [entry.case for entry in config.policy.known_failures]
@@ -62,10 +71,12 @@ def load_selection(config: Config, *, checks_every_line: bool = False) -> Select
     if excluded and not any(_is_chosen(case, config.only, config.tags) for case in cases):
         raise InputError("--exclude: it leaves no case to run. Narrow it.")
     only = tuple(pattern for pattern in only if any(matches(c.id, pattern) for c in cases))
-    notes: tuple[str, ...] = (
-        f"Not read, though among the cases: {', '.join(map(str, unread))}. A case is a .json "
-        "file that is not hidden, and not named as a config or a schema is.",
-    ) * bool(unread)
+    notes: tuple[str, ...] = ()
+    if unread:
+        notes += (
+            f"Not read, though among the cases: {', '.join(map(str, unread))}. A case is a .json "
+            "file that is not hidden, and not named as a config or a schema is.",
+        )
     cases = select(cases, only or config.only, config.tags)
     refuse_several_models(cases, config)
     cases = with_named_models(cases, config)
@@ -75,18 +86,19 @@ def load_selection(config: Config, *, checks_every_line: bool = False) -> Select
 
 
 def all_ids(config: Config) -> Iterator[str]:
+    """Return the id of every case in the config's sources, selected or not."""
     files, _ = discover(config.cases, config.allow_paths, config.prompts)
     return (file.id for file in members(files))
 
 
 def fitting(patterns: Sequence[str], ids: Iterable[str]) -> tuple[str, ...]:
-    """The patterns that match any of the ids."""
+    """Return the patterns that match at least one of the case ids."""
     found = {pattern for case_id in ids for pattern in patterns if matches(case_id, pattern)}
     return tuple(pattern for pattern in patterns if pattern in found)
 
 
 def load_suite(config: Config, ids: Collection[str] | None = None) -> list[Case]:
-    """Every case that `config.cases` names, selected or not; or those of them with these ids."""
+    """Read every case in `config.cases`, selected or not. If `ids` is given, read only those."""
     finder = AssetFinder(config.cache_path / ASSETS, config.allow_hosts)
     files, _ = discover(config.cases, config.allow_paths, config.prompts)
     wanted = [file for file in members(files) if ids is None or file.id in ids]
@@ -94,24 +106,32 @@ def load_suite(config: Config, ids: Collection[str] | None = None) -> list[Case]
 
 
 def matches(case_id: str, pattern: str) -> bool:
-    pattern = unicodedata.normalize("NFC", pattern)  # As ids are.
+    """Return whether a case's id equals the pattern, or matches it as a shell-style wildcard."""
+    pattern = unicodedata.normalize("NFC", pattern)  # Ids are in this form too.
     return case_id == pattern or fnmatchcase(case_id, pattern)
 
 
 def names(pattern: str, case_id: str, ids: Collection[str]) -> bool:
-    """Match as `matches` does, but let a pattern that is one of the `ids` name only that case."""
+    """Return whether `pattern` selects the case, either as its id or as a wildcard.
+
+    A pattern that is itself among `ids`, such as `c[1]`, is no wildcard and selects only that case.
+    """
     pattern = unicodedata.normalize("NFC", pattern)
     return case_id == pattern or (fnmatchcase(case_id, pattern) and pattern not in ids)
 
 
 def _exact_ids(patterns: Sequence[str], files: Sequence[CaseFile]) -> list[str]:
-    """Find the patterns that look like wildcards and are ids, such as `c[1]`."""
+    """Return the patterns that look like wildcards but are the id of a case, such as `c[1]`."""
     wild = {pattern for pattern in patterns if glob.escape(pattern) != pattern}
     return [file.id for file in members(files) if file.id in wild] if wild else []
 
 
 def select(cases: Sequence[Case], only: Sequence[str], tags: Sequence[str]) -> list[Case]:
-    """Cases that match any pattern and have any tag. A case's modalities count as tags."""
+    """Return the cases that match any pattern of `only` and have any of the `tags`.
+
+    An empty list sets no condition, and a case's modalities count as tags. Raise `InputError` if a
+    pattern or a tag fits no case, or if no case is left.
+    """
     _check_patterns("--only", only, [case.id for case in cases])
     known_tags = {tag for case in cases for tag in all_tags(case)}
     for tag in tags:
@@ -124,10 +144,12 @@ def select(cases: Sequence[Case], only: Sequence[str], tags: Sequence[str]) -> l
 
 
 def all_tags(case: Case) -> list[str]:
+    """Return the case's tags together with its modalities, or with `text` if it has no media."""
     return sorted({*case.tags, *(case.modalities or ["text"])})
 
 
 def parse_shard(text: str) -> tuple[int, int]:
+    """Parse the `I/N` of --shard into the shard's number, from 1, and the number of shards."""
     match = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise InputError(f"--shard: {text!r} is not I/N with I from 1 to N. Write it as 2/4.")
@@ -135,7 +157,10 @@ def parse_shard(text: str) -> tuple[int, int]:
 
 
 def share_of(cases: Sequence[Case], config: Config) -> list[Case]:
-    """Choose the cases of the config's shard. One model of several may have none in it."""
+    """Return the cases that belong to the config's shard, or all cases if it has no shard.
+
+    More shards than cases is an error, unless the config is for one of several models.
+    """
     count = parse_shard(config.shard)[1] if config.shard else 0
     if count > len(cases) and not config.name:
         raise InputError(f"--shard: {count} shards for {len(cases)} cases. Use fewer.")
@@ -143,7 +168,10 @@ def share_of(cases: Sequence[Case], config: Config) -> list[Case]:
 
 
 def shard(cases: Sequence[Case], text: str | None) -> list[Case]:
-    """Deal the cases out, costliest first, so that both counts and work are even."""
+    """Return the cases of the shard that `text` names as `I/N`, or all cases if `text` is None.
+
+    The cases are dealt out costliest first, so that the shards get even counts and even work.
+    """
     if text is None:
         return list(cases)
     index, count = parse_shard(text)
@@ -154,7 +182,7 @@ def shard(cases: Sequence[Case], text: str | None) -> list[Case]:
 
 
 def _read_all(files: Sequence[CaseFile], finder: AssetFinder) -> list[Case]:
-    """All broken ones are reported at once."""
+    """Read the files as cases. If any are broken, raise one `InputError` that reports them all."""
     cases, errors = [], []
     for file in files:
         try:
@@ -166,7 +194,12 @@ def _read_all(files: Sequence[CaseFile], finder: AssetFinder) -> list[Case]:
 
 
 def _raise_all(errors: Sequence[str], count: int, what: str) -> None:
-    more = [f"...and {count - _MOST_ERRORS_SHOWN} more {what}."] * (count > _MOST_ERRORS_SHOWN)
+    """Raise one `InputError` that lists the first `errors`, if there are any.
+
+    `count` is the total number of errors, and `what` is the plural noun for the broken things.
+    """
+    unshown = count - _MOST_ERRORS_SHOWN
+    more = [f"...and {unshown} more {what}."] if unshown > 0 else []
     if errors:
         raise InputError("\n".join([*errors[:_MOST_ERRORS_SHOWN], *more]))
 
@@ -174,7 +207,12 @@ def _raise_all(errors: Sequence[str], count: int, what: str) -> None:
 def _draw(
     files: Sequence[CaseFile], config: Config, finder: AssetFinder, checks_all: bool
 ) -> tuple[Drawn, dict[str, bool]]:
-    """With the ids that are excluded, as true, and the first that each other pattern matches."""
+    """Select and sample the cases of JSONL files and media files in a single pass.
+
+    Return the sample, and a dict of the ids that patterns matched. An id maps to True if only
+    --exclude kept the case out. The first id that each pattern matches is listed in any event, so
+    that the pattern is not reported as matching nothing.
+    """
     unmatched = {*config.only, *config.exclude, *(k.case for k in config.policy.known_failures)}
     named, errors, broken = dict[str, bool](), list[str](), 0
 
@@ -188,12 +226,13 @@ def _draw(
             if is_chosen and _may_have_tag(file, finder, config.tags):
                 named[file.id] = True
             return False
-        # A line that is no JSON has no true id, so no sample may pass it over.
+        # A broken line has no true id to be sampled by, so it is always read and reported.
         if checks_all or (is_chosen and config.tags) or (file.line and file.line.problem):
             try:
                 return _is_chosen(read_case(file, finder), config.only, config.tags)
             except InputError as error:
-                errors.extend([str(error)] * (broken < _MOST_ERRORS_SHOWN))
+                if broken < _MOST_ERRORS_SHOWN:
+                    errors.append(str(error))
                 broken += 1
                 return False
         return is_chosen
@@ -204,6 +243,7 @@ def _draw(
 
 
 def _left_out_notes(cases: Sequence[Case], config: Config) -> Iterator[str]:
+    """Yield notes for the user about the fields and model names in requests that were ignored."""
     if fields := sorted({name for case in cases for name in case.left_out}):
         yield (
             "Decoding is greedy and unconstrained, and only what makes the prompt is sent. So "
@@ -233,6 +273,7 @@ def _is_chosen(case: Case, only: Sequence[str], tags: Sequence[str]) -> bool:
 
 
 def _may_have_tag(file: CaseFile, finder: AssetFinder, tags: Sequence[str]) -> bool:
+    """Return whether a case has one of the tags, cannot be read, or no tags are asked for."""
     try:
         return not tags or _is_chosen(read_case(file, finder), (), tags)
     except InputError:
@@ -240,6 +281,7 @@ def _may_have_tag(file: CaseFile, finder: AssetFinder, tags: Sequence[str]) -> b
 
 
 def cost(case: Case) -> int:
+    """Estimate the work of running a case, in units of about one generated token."""
     pictures = sum(a.num_frames or 1 for request in case.requests for a in request.assets)
     sizes = (filler.size for request in case.requests for filler in request.fillers)
     filled = sum(size if isinstance(size, int) else LONGEST_CONTEXT for size in sizes)
@@ -248,7 +290,11 @@ def cost(case: Case) -> int:
 
 
 def with_own_patterns(models: Sequence[Config]) -> list[Config]:
-    """Each without the patterns that fit only the others. One that fits none is left to all."""
+    """Return each model's config without the patterns that match only other models' cases.
+
+    The patterns are those of --only, --exclude and the known failures. A pattern that matches no
+    model's cases stays in every config.
+    """
 
     def patterns_of(model: Config) -> list[str]:
         return [*model.only, *model.exclude, *(known.case for known in model.policy.known_failures)]
