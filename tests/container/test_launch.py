@@ -12,7 +12,7 @@ import pytest
 from docker.errors import APIError
 
 from mm_conformance.container.daemon import connect, run_container
-from mm_conformance.container.image import Build, build
+from mm_conformance.container.image import BuildRecipe, build
 from mm_conformance.container.options import create_options
 from mm_conformance.container.plan import make_plan
 from mm_conformance.container.sharing import with_stand_ins
@@ -149,7 +149,7 @@ def test_a_credential_helper_that_is_broken_does_not_stop_a_build(start, base_im
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DOCKER_CONFIG", str(tmp_path))
         with closing(connect()) as client:
-            image = build(client, Build(source, {"TEST": "1"}, None), lambda _: None)
+            image = build(client, BuildRecipe(source, {"TEST": "1"}, None), lambda _: None)
             assert "BUILT=1" in client.images.get(image).attrs["Config"]["Env"]
 
 

@@ -86,7 +86,7 @@ def container(
     build_arguments = dict(pair.partition("=")[::2] for pair in build_arg)
     if base_image:
         build_arguments["BASE_IMAGE"] = base_image
-    request = launch.Launch(
+    request = launch.ContainerRequest(
         arguments=command or ("run",),
         flags=parse_flags(" ".join(docker_args), os.environ),
         image=image,

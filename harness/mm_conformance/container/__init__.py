@@ -1,1 +1,1 @@
-"""Starts the image on a host, with its devices."""
+"""Runs a harness command in a Docker or Podman container, with the host's devices and caches."""

@@ -1,4 +1,4 @@
-"""What the host must know about a harness command before the container reads it."""
+"""Reads from a harness command's arguments what the host must know to start the container."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,10 @@ TARGET_COMMANDS = ("run", "record", "calibrate")
 
 
 def flags_and_values(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each word that is not a flag, after the flag that stands before it, if one does."""
+    """Yield a (flag, value) pair for each argument that is not itself a `--flag`.
+
+    Both `--flag value` and `--flag=value` are read. The flag is empty if none precedes the value.
+    """
     flag = ""
     for word in arguments:
         if not word.startswith("--"):
@@ -28,15 +31,21 @@ def flags_and_values(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def values_of(arguments: Sequence[str], name: str) -> list[str]:
+    """Return every value that the arguments give to the flag `name`, such as `--target`."""
     return [value for flag, value in flags_and_values(arguments) if flag == name]
 
 
 def value_of(arguments: Sequence[str], name: str) -> str | None:
+    """Return the last value that the arguments give to the flag `name`, or None if it has none."""
     return next(reversed(values_of(arguments, name)), None)
 
 
 def target_settings(arguments: Sequence[str], field: str) -> list[str | None]:
-    """The engine or the device of each target; None where nothing names it."""
+    """Return one setting, such as `engine` or `device`, of each target that the command runs.
+
+    A flag of that name wins over the config file, and gives a single entry. An entry is None where
+    neither gives the setting.
+    """
     if given := value_of(arguments, f"--{field}"):
         return [given]
     chosen = values_of(arguments, "--target")
@@ -45,7 +54,10 @@ def target_settings(arguments: Sequence[str], field: str) -> list[str | None]:
 
 
 def engine_python(arguments: Sequence[str]) -> str | None:
-    """The one interpreter that `setup` prepares."""
+    """Return the targets' interpreter, which `setup` prepares, or None if none is named.
+
+    Raise `InputError` if the targets have different interpreters.
+    """
     flag = value_of(arguments, "--engine-python")
     first, *others = {flag} if flag else set(target_settings(arguments, "python"))
     if others:
@@ -54,12 +66,16 @@ def engine_python(arguments: Sequence[str]) -> str | None:
 
 
 def reference_python(arguments: Sequence[str]) -> str | None:
+    """Return the reference's interpreter from the flag or the config file, or else None."""
     own = (config.reference_python for config in _configs(arguments))
     return value_of(arguments, "--reference-python") or next(filter(None, own), None)
 
 
 def paths_of_the_config(arguments: Sequence[str]) -> list[Path]:
-    """The models and cases on this machine that only the config file names."""
+    """Return the existing local paths of models, adapters and cases that the config file names.
+
+    A model that a command-line flag overrides is left out.
+    """
     names: list[str] = []
     for config in _configs(arguments):
         names += [*config.cases, *config.allow_paths, *filter(None, [config.lora])]
@@ -70,7 +86,7 @@ def paths_of_the_config(arguments: Sequence[str]) -> list[Path]:
 
 
 def _configs(arguments: Sequence[str]) -> list[Config]:
-    """One for each model that the config file names."""
+    """Return a config for each selected model of the config file, or none if there is no file."""
     named = value_of(arguments, "--config")
     if not named and not Path(CONFIG_FILE).exists():
         return []

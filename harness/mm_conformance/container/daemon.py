@@ -1,4 +1,4 @@
-"""The Docker daemon, and containers on it that are run to their end and removed."""
+"""Connects to the Docker daemon, runs containers to their end, and removes them."""
 
 import contextlib
 import os
@@ -22,8 +22,8 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
-class Kind:
-    """What makes one daemon need other flags than another."""
+class DaemonKind:
+    """The traits of a Docker or Podman daemon that change which `docker run` flags it needs."""
 
     is_rootless: bool = False
     is_podman: bool = False
@@ -43,9 +43,9 @@ def connect() -> docker.DockerClient:
         raise ConformanceError(f"cannot reach a Docker daemon at {address}; {remedy}") from None
 
 
-def kind_of(client: docker.DockerClient) -> Kind:
+def kind_of(client: docker.DockerClient) -> DaemonKind:
     components = [each.get("Name", "") for each in client.version().get("Components") or []]
-    return Kind(
+    return DaemonKind(
         is_rootless="name=rootless" in (client.info().get("SecurityOptions") or []),
         is_podman=any(name.startswith("Podman") for name in components),
     )
@@ -53,6 +53,7 @@ def kind_of(client: docker.DockerClient) -> Kind:
 
 @contextlib.contextmanager
 def handling_signals(handler: Callable[..., Any]) -> Iterator[None]:
+    """Handle SIGINT, SIGTERM and SIGHUP with `handler` for the duration of the block."""
     previous = {number: signal.signal(number, handler) for number in _STOP_SIGNALS}
     try:
         yield
@@ -71,8 +72,13 @@ def run_container(
     archive: IO[bytes] | None = None,
     on_success: Callable[[Container], object] = lambda _: None,
 ) -> int:
-    """Returns its exit code. `archive` is unpacked at its root before it starts."""
-    # From here a signal is only noted, so that none can come between creating and removing.
+    """Run a container to its end, remove it, and return its exit code.
+
+    `archive` is a tar file that is unpacked at the container's root before the start. `on_success`
+    is called before the removal if the exit code is 0. A signal to this process stops the
+    container, and raises `ConformanceError`.
+    """
+    # From here on a signal is only noted, so that it cannot prevent the container's removal.
     signals: list[int] = []
     with handling_signals(lambda number, _: signals.append(number)):
         container = client.containers.create(image, list(command), **options)
@@ -93,6 +99,7 @@ def run_container(
 
 
 def remove(client: docker.DockerClient, container: str) -> None:
+    """Kill and remove a container with its anonymous volumes, if the container still exists."""
     # Podman's forced removal would first wait ten seconds for the container to stop.
     with contextlib.suppress(APIError):
         client.api.kill(container)
@@ -101,11 +108,16 @@ def remove(client: docker.DockerClient, container: str) -> None:
 
 
 def explain(error: Exception) -> str:
-    """The daemon's own words, on one line."""
+    """Return the daemon's explanation of an error, or else the error's text, on one line."""
     return " ".join(str(getattr(error, "explanation", None) or error).split())
 
 
 def _wait(container: Container, signals: Sequence[int]) -> int:
+    """Wait for the container to end, and return its exit code.
+
+    Once a signal appears in `signals`, the container gets SIGTERM and a few seconds to end. After
+    those seconds, the harness's exit code for an error is returned.
+    """
     deadline = None
     while deadline is None or time.monotonic() < deadline:
         container.reload()
@@ -113,7 +125,7 @@ def _wait(container: Container, signals: Sequence[int]) -> int:
             return int(container.attrs["State"]["ExitCode"])
         if signals and deadline is None:
             deadline = time.monotonic() + _GRACE_SECONDS
-            # It may have ended this instant.
+            # The container may have ended this instant.
             with contextlib.suppress(APIError):
                 container.kill("SIGTERM")
         time.sleep(0.25)

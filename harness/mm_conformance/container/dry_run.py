@@ -1,4 +1,4 @@
-"""The `docker` commands that do what the launcher would, with no secret in them."""
+"""Writes the `docker` commands that `container --dry-run` prints, with secrets masked."""
 
 import json
 import re
@@ -10,12 +10,13 @@ from mm_conformance.checkout.setup import COPY
 from mm_conformance.container.flags import Flag
 from mm_conformance.container.image import ENTRYPOINT
 from mm_conformance.container.mounts import bind
-from mm_conformance.container.plan import Plan
+from mm_conformance.container.plan import ContainerPlan
 from mm_conformance.container.setup import FOLDER, image_name
 from mm_conformance.storage.redaction import redact
 
 
-def shell_commands(plan: Plan, image: str) -> str:
+def shell_commands(plan: ContainerPlan, image: str) -> str:
+    """Return a shell script of `docker` commands that carry out the plan in `image`."""
     lines = [f"# {' '.join(note.split())}" for note in plan.notes]
     if plan.setup:
         lines += _setting_up(plan, image)
@@ -24,7 +25,8 @@ def shell_commands(plan: Plan, image: str) -> str:
     return redact("\n".join(lines), plan.secrets)
 
 
-def _setting_up(plan: Plan, image: str) -> Iterator[str]:
+def _setting_up(plan: ContainerPlan, image: str) -> Iterator[str]:
+    """Yield the shell lines that run the `setup` commands and save the result as an image."""
     yield "# The launcher also keeps Git's credentials from setup, and passes on what it exports."
     copy = f"mkdir {FOLDER}\ncp -r /mm-conformance-given {FOLDER / COPY}\ncd {FOLDER / COPY}\n"
     given = bind(Path.cwd(), Path("/mm-conformance-given"), read_only=True)
@@ -41,6 +43,7 @@ def _setting_up(plan: Plan, image: str) -> Iterator[str]:
 def _docker_run(
     lead: str, flags: Sequence[Flag], command: Sequence[str], secrets: Sequence[str]
 ) -> str:
+    """Format a `docker run` command, naming variables that hold secrets without their values."""
     lines = [f"docker run {lead}"]
     for flag in flags:
         value = flag.value or ""

@@ -12,14 +12,14 @@ from mm_conformance.errors import InputError
 
 @dataclass(frozen=True)
 class Flag:
-    """A `docker run` flag under its long name. A switch has no value."""
+    """One `docker run` flag under its long name. `value` is None for a switch such as `--init`."""
 
     name: str
     value: str | None = None
 
 
 _SWITCHES = {"--privileged", "--init", "--read-only"}
-_VALUED = {
+_WITH_VALUE = {
     "--add-host",
     "--cap-add",
     "--cap-drop",
@@ -54,7 +54,7 @@ _VALUED = {
 }
 # Vendors' pages start a server or a shell. These flags mean nothing to a batch job.
 _IGNORED_SWITCHES = {"--interactive", "--tty", "--rm"}
-_IGNORED_VALUED = {"--publish", "--name"}
+_IGNORED_WITH_VALUE = {"--publish", "--name"}
 _REFUSED = {
     "--detach": "the launcher waits for the verdict",
     "--entrypoint": "the entrypoint is mm-conformance",
@@ -82,7 +82,10 @@ _VARIABLE = re.compile(r"\$(?:\{(\w+)(?:(:?-)((?:[^{}]|\{\w+\})*))?\}|([A-Za-z_]
 
 
 def split_words(text: str, source: str) -> list[str]:
-    """Split as a shell does, over several lines too."""
+    """Split text into words as a shell does, joining lines that end in a backslash.
+
+    `source` names the option that gave the text, for the error about bad quoting.
+    """
     try:
         return shlex.split(re.sub(r"\\[ \t]*\r?\n", " ", text))
     except ValueError as error:
@@ -90,6 +93,11 @@ def split_words(text: str, source: str) -> list[str]:
 
 
 def parse_flags(text: str, environ: Mapping[str, str]) -> tuple[Flag, ...]:
+    """Parse the text of `--docker-args` into flags, expanding variables from `environ`.
+
+    Flags that mean nothing to a batch job, such as `-it`, are dropped. An unknown or unsupported
+    flag raises `InputError`.
+    """
     if "$(" in text or "`" in text:
         raise InputError("docker-args: commands such as $(...) are not run; write their result")
     words = iter(split_words(text, "docker-args"))
@@ -108,12 +116,13 @@ def parse_flags(text: str, environ: Mapping[str, str]) -> tuple[Flag, ...]:
             raise InputError(f"docker-args: {name} needs a value")
         if name == "--env-file":
             flags.extend(_read_env_file(Path(_expand(value, environ))))
-        elif name in _VALUED:
+        elif name in _WITH_VALUE:
             flags.append(Flag(name, _expand(value, environ)))
     return tuple(flags)
 
 
 def _name_and_value(word: str) -> tuple[str, str | None]:
+    """Return a flag's long name, and the value attached to the word or None if there is none."""
     if not word.startswith("-"):
         shown = word.partition("=")[0]
         raise InputError(
@@ -121,13 +130,13 @@ def _name_and_value(word: str) -> tuple[str, str | None]:
             "paste only what stands between `docker run` and the image"
         )
     name, equals, value = word.partition("=")
-    if name not in _ALIASES and _ALIASES.get(word[:2]) in _VALUED | _IGNORED_VALUED:
+    if name not in _ALIASES and _ALIASES.get(word[:2]) in _WITH_VALUE | _IGNORED_WITH_VALUE:
         name, equals, value = word[:2], "=", word[2:]
     name = _ALIASES.get(name, name)
     if name in _REFUSED:
         raise InputError(f"docker-args: remove {name}: {_REFUSED[name]}")
-    known = _SWITCHES | _VALUED
-    if name not in known | _IGNORED_SWITCHES | _IGNORED_VALUED:
+    known = _SWITCHES | _WITH_VALUE
+    if name not in known | _IGNORED_SWITCHES | _IGNORED_WITH_VALUE:
         close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
         remedy = f"did you mean {close[0]}?" if close else f"known: {', '.join(sorted(known))}"
         raise InputError(f"docker-args: unknown flag {name}; {remedy}")
@@ -135,6 +144,8 @@ def _name_and_value(word: str) -> tuple[str, str | None]:
 
 
 def _expand(value: str, environ: Mapping[str, str]) -> str:
+    """Expand a leading `~`, `$NAME`, `${NAME}` and `${NAME:-default}` as a shell does."""
+
     def look_up(match: re.Match[str]) -> str:
         name, sign, default = match[1] or match[4], match[2], match[3]
         if not name:

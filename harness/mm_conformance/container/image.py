@@ -18,21 +18,26 @@ from mm_conformance.container.daemon import explain
 from mm_conformance.container.log_copy import Log
 from mm_conformance.errors import ConformanceError, InputError
 
-# As in the Dockerfile.
+# These values must match the Dockerfile.
 PYTHON_IMAGE = "docker.io/library/python:3.12-slim"
 HARNESS, HOME = "/opt/mm-conformance", "/home/mm-conformance"
 ENTRYPOINT, REFERENCE_PYTHON = f"{HARNESS}/mm-conformance", f"{HARNESS}/python"
 
 
 @dataclass(frozen=True)
-class Build:
+class BuildRecipe:
+    """The inputs for building the project's Dockerfile in the checkout at `source`."""
+
     source: Path
     arguments: Mapping[str, str]
     network: str | None
 
     @property
     def tag(self) -> str:
-        """One tag for each base, so that the layers of every base outlive a prune."""
+        """The image's tag, which is derived from the build arguments.
+
+        Each base image thus has its own tag, so that its layers survive `docker image prune`.
+        """
         digest = hashlib.sha256(json.dumps(dict(self.arguments), sort_keys=True).encode())
         return f"localhost/mm-conformance:{digest.hexdigest()[:12]}"
 
@@ -46,7 +51,10 @@ class Build:
 
 
 def find_source(named: Path | None) -> Path:
-    """The checkout that holds the Dockerfile: the named one, or the one this was installed from."""
+    """Return the checkout of mm-conformance that holds the Dockerfile.
+
+    This is `named`, or if `named` is None, the folder from which the package was installed.
+    """
     origin = metadata.distribution("mm-conformance").read_text("direct_url.json") or "{}"
     address = urlsplit(json.loads(origin).get("url", ""))
     source = named or (Path(unquote(address.path)) if address.scheme == "file" else None)
@@ -59,6 +67,7 @@ def find_source(named: Path | None) -> Path:
 
 
 def pull(client: DockerClient, image: str, policy: str, log: Log) -> None:
+    """Make sure that the host has `image`. `policy` says when to pull: always, missing or never."""
     if policy != "always":
         try:
             client.images.get(image)
@@ -85,8 +94,8 @@ def pull(client: DockerClient, image: str, policy: str, log: Log) -> None:
         ) from None
 
 
-def build(client: DockerClient, recipe: Build, log: Log) -> str:
-    """Returns the image's id: another job on this host may move the tag."""
+def build(client: DockerClient, recipe: BuildRecipe, log: Log) -> str:
+    """Build the image and return its id, since another job on this host may move the tag."""
     image = recipe.tag
     _forget_credentials(client)
     try:
@@ -112,9 +121,13 @@ def build(client: DockerClient, recipe: Build, log: Log) -> str:
 
 
 def _forget_credentials(client: DockerClient) -> None:
-    """Its base is pulled already, and a build would stop at any credential helper that fails."""
+    """Make the client forget the user's registry logins before a build.
+
+    The base image has been pulled already, and a build would stop at any credential helper that
+    fails.
+    """
     with tempfile.NamedTemporaryFile("w") as config:
-        # With no entry at all, the user's file is read again.
+        # If this config had no entry at all, the client would read the user's config again.
         json.dump({"auths": {"localhost": {}}}, config)
         config.flush()
         client.api.reload_config(config.name)

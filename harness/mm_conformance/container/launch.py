@@ -16,7 +16,7 @@ from docker.errors import DockerException
 
 from mm_conformance.checkout.setup import SETUP_VARIABLE
 from mm_conformance.container import daemon, setup
-from mm_conformance.container.daemon import Kind, explain, handling_signals, run_container
+from mm_conformance.container.daemon import DaemonKind, explain, handling_signals, run_container
 from mm_conformance.container.dry_run import shell_commands
 from mm_conformance.container.flags import Flag
 from mm_conformance.container.image import (
@@ -24,14 +24,14 @@ from mm_conformance.container.image import (
     HOME,
     PYTHON_IMAGE,
     REFERENCE_PYTHON,
-    Build,
+    BuildRecipe,
     build,
     find_source,
     pull,
 )
 from mm_conformance.container.log_copy import Log
 from mm_conformance.container.options import create_options, host_path, mount_target
-from mm_conformance.container.plan import HELPER, Plan, make_plan, with_defaults
+from mm_conformance.container.plan import HELPER_SUFFIX, ContainerPlan, make_plan, with_defaults
 from mm_conformance.container.presets import missing_device
 from mm_conformance.container.sharing import with_stand_ins
 from mm_conformance.container.volume import INSTALLER, volume_for
@@ -51,34 +51,48 @@ _HINTS = {
 
 
 @dataclass(frozen=True)
-class Launch:
+class ContainerRequest:
+    """What the user asked of the `container` command."""
+
     arguments: Sequence[str]
+    """The harness command to run in the container, such as `run`, and its arguments."""
     flags: Sequence[Flag]
-    # A ready image. Without one, the harness in `source` is added to a base.
+    """The user's own `docker run` flags, from `--docker-args`."""
     image: str | None
+    """An image that already holds the harness. If None, the harness is added to a base image."""
     source: Path | None
+    """The checkout of the harness to add. None means the folder that it was installed from."""
     build_arguments: Mapping[str, str]
     pull: str
+    """When to pull the image: `missing`, `always` or `never`."""
     preset: str | None
+    """The name of the vendor's set of device flags. None chooses it by the targets' devices."""
     name: str | None
+    """The container's name. None gives the container a random name."""
     setup: str = ""
+    """The user's shell commands that prepare the engine's environment before the run."""
 
 
-def dry_run(launch: Launch) -> str:
-    plan = _plan(launch, Kind())
-    if launch.image:
-        return shell_commands(plan, launch.image)
-    recipe = _recipe(launch)
-    building = redact(recipe.shell_command, find_secrets(launch.build_arguments))
+def dry_run(request: ContainerRequest) -> str:
+    """Return the `docker` commands that are equivalent to the request, without running anything."""
+    plan = _plan(request, DaemonKind())
+    if request.image:
+        return shell_commands(plan, request.image)
+    recipe = _recipe(request)
+    building = redact(recipe.shell_command, find_secrets(request.build_arguments))
     return f"{building}\n{shell_commands(plan, recipe.tag)}"
 
 
-def run(launch: Launch, echo: Log) -> int:
-    """The harness's exit code. Any other ending is an error, so 0 and 1 are always verdicts."""
-    plan = _plan(launch, Kind())
+def run(request: ContainerRequest, echo: Log) -> int:
+    """Run the harness command in a container, and return the harness's exit code.
+
+    Every other ending, such as a failure of Docker, raises `ConformanceError`. So the codes 0 and 1
+    are always verdicts. `echo` receives each line of output, with secrets masked.
+    """
+    plan = _plan(request, DaemonKind())
     if plan.out:
         remove_reports(plan.out)
-    hidden = (*plan.secrets, *find_secrets(launch.build_arguments))
+    hidden = (*plan.secrets, *find_secrets(request.build_arguments))
 
     def log(line: str) -> None:
         echo(log_safe(redact(line, hidden)))
@@ -89,43 +103,47 @@ def run(launch: Launch, echo: Log) -> int:
         handling_signals(signal.default_int_handler),
     ):
         try:
-            plan = _plan(launch, daemon.kind_of(client))
+            plan = _plan(request, daemon.kind_of(client))
             for note in plan.notes:
                 log(f"Note: {note}")
-            code = _run_in(client, launch, plan, log)
+            code = _run_in(client, request, plan, log)
         except (DockerException, OSError) as error:
             hints = "".join(f"; {hint}" for sign, hint in _HINTS.items() if sign in explain(error))
             message = f"could not run the container: {explain(error)}{hints}"
             raise ConformanceError(redact(message, hidden)) from None
-    return _checked(code, plan)
+    return _checked_exit_code(code, plan)
 
 
 def remove_container(name: str) -> None:
-    """For when the launcher itself was killed."""
+    """Remove the named container, its setup container and its setup image.
+
+    This cleans up after a launcher that was killed before it could do so itself.
+    """
     with contextlib.closing(daemon.connect()) as client:
-        for container in (name, name + HELPER):
+        for container in (name, name + HELPER_SUFFIX):
             daemon.remove(client, container)
         setup.remove_image(client, name)
 
 
-def _plan(launch: Launch, kind: Kind) -> Plan:
+def _plan(request: ContainerRequest, kind: DaemonKind) -> ContainerPlan:
     return make_plan(
-        launch.arguments,
-        launch.flags,
-        preset=launch.preset,
-        name=launch.name or f"mm-conformance-{secrets.token_hex(6)}",
-        setup=launch.setup,
+        request.arguments,
+        request.flags,
+        preset=request.preset,
+        name=request.name or f"mm-conformance-{secrets.token_hex(6)}",
+        setup=request.setup,
         rootless=kind.is_rootless,
         podman=kind.is_podman,
     )
 
 
-def _recipe(launch: Launch) -> Build:
-    network = create_options(launch.flags, os.environ).get("network_mode")
-    return Build(find_source(launch.source), launch.build_arguments, network)
+def _recipe(request: ContainerRequest) -> BuildRecipe:
+    network = create_options(request.flags, os.environ).get("network_mode")
+    return BuildRecipe(find_source(request.source), request.build_arguments, network)
 
 
-def _check_host(plan: Plan) -> None:
+def _check_host(plan: ContainerPlan) -> None:
+    """Raise `ConformanceError` if this host lacks a device or a path that the plan needs."""
     if node := missing_device(plan.preset, Path("/")):
         raise ConformanceError(
             f"this host has no {plan.preset} device ({node} is missing); "
@@ -137,8 +155,11 @@ def _check_host(plan: Plan) -> None:
             raise ConformanceError(f"this host has no {path}; correct or remove that {flag.name}")
 
 
-def _run_in(client: docker.DockerClient, launch: Launch, plan: Plan, log: Log) -> int:
-    image, recipe = _get_image(client, launch, log)
+def _run_in(
+    client: docker.DockerClient, request: ContainerRequest, plan: ContainerPlan, log: Log
+) -> int:
+    """Prepare the image, run `setup` and then the harness command, and return the exit code."""
+    image, recipe = _get_image(client, request, log)
     config = client.images.get(image).attrs["Config"]
     for folder in plan.writable:
         folder.mkdir(parents=True, exist_ok=True)
@@ -147,7 +168,7 @@ def _run_in(client: docker.DockerClient, launch: Launch, plan: Plan, log: Log) -
     if recipe:
         volume = volume_for(client, image, recipe, plan, log)
         python, entrypoint, added = volume.python, [ENTRYPOINT], [volume.flag()]
-        plan = with_defaults(plan, _as_the_dockerfile_sets(recipe, config.get("Env") or ()))
+        plan = with_defaults(plan, _dockerfile_variables(recipe, config.get("Env") or ()))
     with contextlib.ExitStack() as stack:
         if plan.setup:
             image = stack.enter_context(setup.set_up_image(client, image, python, plan, log))
@@ -155,26 +176,35 @@ def _run_in(client: docker.DockerClient, launch: Launch, plan: Plan, log: Log) -
         if plan.hand_back_to:
             stack.callback(_hand_back, client, image, plan)
         options = create_options([*plan.flags, *added], os.environ) | {"entrypoint": entrypoint}
-        home = _home() if recipe and not options.get("read_only") else None
+        home = _home_archive() if recipe and not options.get("read_only") else None
         return run_container(client, image, plan.arguments, options, log, archive=home)
 
 
-def _get_image(client: docker.DockerClient, launch: Launch, log: Log) -> tuple[str, Build | None]:
-    """With the recipe, if the image is a base that still lacks the harness."""
-    if launch.image:
-        pull(client, launch.image, launch.pull, log)
-        return launch.image, None
-    recipe = _recipe(launch)
+def _get_image(
+    client: docker.DockerClient, request: ContainerRequest, log: Log
+) -> tuple[str, BuildRecipe | None]:
+    """Pull or build the image, and return it with the recipe for adding the harness.
+
+    The recipe is None if the image already holds the harness.
+    """
+    if request.image:
+        pull(client, request.image, request.pull, log)
+        return request.image, None
+    recipe = _recipe(request)
     base = recipe.arguments.get("BASE_IMAGE")
-    pull(client, base or recipe.arguments.get("PYTHON_IMAGE", PYTHON_IMAGE), launch.pull, log)
+    pull(client, base or recipe.arguments.get("PYTHON_IMAGE", PYTHON_IMAGE), request.pull, log)
     if base and (recipe.source / INSTALLER).is_file():
-        # By its id: another job on this host may move the tag.
+        # The base is named by its id, since another job on this host may move the tag.
         return str(client.images.get(base).id), recipe
     return build(client, recipe, log), None
 
 
-def _as_the_dockerfile_sets(recipe: Build, of_the_base: Sequence[str]) -> dict[str, str]:
-    inherited = dict(entry.partition("=")[::2] for entry in of_the_base)
+def _dockerfile_variables(recipe: BuildRecipe, base_variables: Sequence[str]) -> dict[str, str]:
+    """Return the variables that the Dockerfile would set, for a base image that is used unbuilt.
+
+    `base_variables` holds the base image's own variables, each as `NAME=value`.
+    """
+    inherited = dict(entry.partition("=")[::2] for entry in base_variables)
     return {
         "HOME": HOME,
         "USER": "mm-conformance",
@@ -184,8 +214,8 @@ def _as_the_dockerfile_sets(recipe: Build, of_the_base: Sequence[str]) -> dict[s
     }
 
 
-def _home() -> io.BytesIO:
-    """An archive of the home folder, to which any user id can write."""
+def _home_archive() -> io.BytesIO:
+    """Return a tar archive that creates an empty home folder, to which any user id can write."""
     content, folder = io.BytesIO(), tarfile.TarInfo(HOME[1:])
     folder.type, folder.mode = tarfile.DIRTYPE, 0o1777
     with tarfile.open(fileobj=content, mode="w") as archive:
@@ -193,8 +223,8 @@ def _home() -> io.BytesIO:
     return io.BytesIO(content.getvalue())
 
 
-def _hand_back(client: docker.DockerClient, image: str, plan: Plan) -> None:
-    """Give the calling user what a container of another user wrote."""
+def _hand_back(client: docker.DockerClient, image: str, plan: ContainerPlan) -> None:
+    """Make the calling user the owner of the files that a container wrote as another user."""
     folders = list(map(str, plan.writable))
     mounts = [flag for flag in plan.flags if mount_target(flag) in folders]
     command = ["-R", str(plan.hand_back_to), *filter(None, map(mount_target, mounts))]
@@ -202,7 +232,8 @@ def _hand_back(client: docker.DockerClient, image: str, plan: Plan) -> None:
     run_container(client, image, command, options | create_options(mounts, {}), lambda _: None)
 
 
-def _checked(code: int, plan: Plan) -> int:
+def _checked_exit_code(code: int, plan: ContainerPlan) -> int:
+    """Return the container's exit code, or raise an error if the harness cannot have given it."""
     if code not in (0, 1, 2, 3):
         cause = "it was killed, most often for lack of memory" if code == 137 else "see its log"
         raise ConformanceError(f"the container ended with exit code {code}: {cause}")

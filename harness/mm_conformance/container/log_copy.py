@@ -10,9 +10,10 @@ Log = Callable[[str], None]
 
 
 def copy_log(container: Container, log: Log) -> threading.Thread:
-    """Attaches to a container that has not started. The thread ends with its output.
+    """Start and return a thread that passes each line of a container's output to `log`.
 
-    The daemon's log is no substitute: a busy Podman drops lines of it.
+    Call this before the container starts. The thread ends when the output does. Reading the
+    daemon's stored log instead would not do, since a busy Podman drops lines from that log.
     """
     chunks = container.attach(stream=True)
     copier = threading.Thread(target=_copy, args=(chunks, log), daemon=True)

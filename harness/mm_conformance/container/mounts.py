@@ -1,4 +1,4 @@
-"""Which of the host's files a container gets.
+"""Decides which of the host's files and folders are mounted in the container.
 
 Every folder has the same path there as on the host, so arguments and reports need no translation.
 """
@@ -19,7 +19,7 @@ from mm_conformance.container.flags import Flag
 from mm_conformance.errors import InputError
 from mm_conformance.settings.config import default_cache_dir
 
-# The image has its own. Mounting the host's over them would replace the engine under test.
+# Mounting the host's system folders over the image's would replace the engine under test.
 _SYSTEM_FOLDERS = {
     Path("/", name)
     for name in ("", "bin", "dev", "etc", "lib", "opt", "proc", "sys", "usr", "usr/local", "var")
@@ -36,14 +36,16 @@ _NOT_HOST_PATHS = (
 )
 _CERTIFICATES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT")
 NAMED_FILES = Path("/mm-conformance-files")
+"""The folder in the container for the files that variables such as `SSL_CERT_FILE` name."""
 
 
 def absolute(path: str | Path) -> Path:
+    """Return the path made absolute and without `..`, leaving its links unresolved."""
     return Path(os.path.normpath(Path(path).absolute()))
 
 
 def caches(arguments: Sequence[str], environ: Mapping[str, str], preset: str) -> dict[str, Path]:
-    """The folders that outlive the container, by the variable that names each."""
+    """Return the host's cache folders to mount, each under the variable that points to it."""
     user_cache = environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     models = environ.get("HF_HOME") or Path(user_cache, "huggingface")
     folders = {
@@ -60,7 +62,10 @@ def caches(arguments: Sequence[str], environ: Mapping[str, str], preset: str) ->
 
 
 def named_files(environ: Mapping[str, str]) -> Iterator[Flag]:
-    """The files that variables name. They lie apart, so that they hide none of the image's."""
+    """Yield flags that pass on the token and certificate files which variables name.
+
+    The files are mounted in a folder of their own, so that they hide none of the image's files.
+    """
     for variable in ("HF_TOKEN_PATH", *_CERTIFICATES):
         if (source := absolute(os.path.expanduser(environ.get(variable, "")))).is_file():  # noqa: PTH111
             yield bind(source.resolve(), NAMED_FILES / variable, read_only=True)
@@ -68,6 +73,10 @@ def named_files(environ: Mapping[str, str]) -> Iterator[Flag]:
 
 
 def paths_outside(arguments: Sequence[str], mounted: Sequence[Path]) -> Iterator[Path]:
+    """Yield the host paths that the arguments name, and that no `mounted` folder holds.
+
+    A file is replaced by its folder, unless mounting that folder would expose too much.
+    """
     # The runner keeps credentials in RUNNER_TEMP.
     too_wide = {*_SYSTEM_FOLDERS, Path("/tmp"), Path.home(), Path(os.getenv("RUNNER_TEMP", "/"))}
     for flag, value in flags_and_values(arguments[1:]):
@@ -77,7 +86,7 @@ def paths_outside(arguments: Sequence[str], mounted: Sequence[Path]) -> Iterator
             continue
         if path.is_symlink() and any(path.is_relative_to(folder) for folder in mounted):
             path = path.resolve()
-        # A case's assets lie beside it.
+        # The whole folder is mounted, since a case's assets lie beside the case file.
         if path.is_file() and path.parent not in too_wide:
             path = path.parent
         if not any(path.is_relative_to(folder) for folder in mounted):
@@ -85,10 +94,13 @@ def paths_outside(arguments: Sequence[str], mounted: Sequence[Path]) -> Iterator
 
 
 def bind(source: Path, target: Path, *, read_only: bool = False) -> Flag:
+    """Return the `--mount` flag that shows the host's `source` at `target` in the container."""
     if target in _SYSTEM_FOLDERS:
         raise InputError(f"{target} would hide the image's own; keep your files in a folder below")
-    # Unlike --volume, this fails where the daemon's host lacks the source.
-    fields = ["type=bind", f"source={source}", f"target={target}"] + ["readonly"] * read_only
+    # Unlike --volume, --mount fails where the daemon's host lacks the source.
+    fields = ["type=bind", f"source={source}", f"target={target}"]
+    if read_only:
+        fields.append("readonly")
     text = io.StringIO()
     csv.writer(text, lineterminator="").writerow(fields)
     return Flag("--mount", text.getvalue())

@@ -54,6 +54,10 @@ _MOUNT_ALIASES = {"src": "source", "dst": "target", "destination": "target", "ro
 
 
 def create_options(flags: Iterable[Flag], environ: Mapping[str, str]) -> dict[str, Any]:
+    """Convert `docker run` flags to keyword arguments for the docker package's `create`.
+
+    `environ` supplies the value of an `--env NAME` that gives no value.
+    """
     options: dict[str, Any] = {}
     for flag in flags:
         try:
@@ -66,7 +70,7 @@ def create_options(flags: Iterable[Flag], environ: Mapping[str, str]) -> dict[st
 
 
 def mount_target(flag: Flag) -> str | None:
-    """Where in the container a flag mounts something."""
+    """Return the path in the container at which a flag mounts something, or else None."""
     value = flag.value or ""
     if flag.name == "--volume":
         return str(Path(value.split(":")[1 if ":" in value else 0]))
@@ -76,7 +80,7 @@ def mount_target(flag: Flag) -> str | None:
 
 
 def host_path(flag: Flag) -> Path | None:
-    """The device or folder of the host that a flag needs."""
+    """Return the host's device, file or folder that a flag passes in, or else None."""
     source = ""
     if flag.name == "--device" or (flag.name == "--volume" and ":" in (flag.value or "")):
         source = (flag.value or "").partition(":")[0]
@@ -121,6 +125,7 @@ def _add(options: dict[str, Any], flag: Flag, environ: Mapping[str, str]) -> Non
 
 
 def _device(value: str) -> str:
+    """Spell out `--device PATH:PERMISSIONS` as `PATH:PATH:PERMISSIONS`, and keep other forms."""
     source, *rest = value.split(":")
     if len(rest) == 1 and not rest[0].startswith("/"):
         return f"{source}:{source}:{rest[0]}"
@@ -128,6 +133,7 @@ def _device(value: str) -> str:
 
 
 def gpu_request(value: str) -> DeviceRequest:
+    """Parse the value of `--gpus`, such as `all`, `2` or `device=0,1`."""
     count = None
     ids: list[str] = []
     capabilities: list[str] = []

@@ -23,8 +23,8 @@ from mm_conformance.errors import InputError
 from mm_conformance.settings.config import DEFAULT_OUT
 from mm_conformance.storage.redaction import find_secrets
 
-HELPER = "-setup"
-"""Ends the name of a container that prepares the run's."""
+HELPER_SUFFIX = "-setup"
+"""The suffix in the name of a helper container, which installs things before the run."""
 _PASSED_ON = re.compile(
     r"(HF|HUGGING_FACE_HUB)_TOKEN|HF_ENDPOINT|HF_HUB_(?!CACHE$)\w+|TRANSFORMERS_OFFLINE"
     r"|(?i:https?_proxy|no_proxy)|DO_NOT_TRACK|GITHUB_ACTIONS"
@@ -40,28 +40,40 @@ _GITHUB_TOKEN = re.compile(r"\b(gh[pousr]_\w{36}|github_pat_\w{22})")
 
 
 @dataclass(frozen=True)
-class Plan:
+class ContainerPlan:
+    """Everything that has been decided about how to start the container for one harness command."""
+
     name: str
     arguments: tuple[str, ...]
     flags: tuple[Flag, ...]
-    # For the containers that install: root, with the devices and the user's flags, and no folder.
+    """All `docker run` flags of the container that runs the harness command."""
     helper_flags: tuple[Flag, ...]
-    # The preset's commands and the user's. Only the user's get a copy of the checkout.
+    """The `docker run` flags of the helper containers, which install things before the run. They
+    run as root with the devices and the user's flags, but without the workspace or the caches.
+    """
     setup: str
+    """The shell commands to run before the harness: first the preset's, and then the user's."""
     needs_copy: bool
+    """Whether `setup` gets a copy of the checkout, which only the user's commands need."""
     preset: str
-    # Where the command writes its reports, if it is one that does.
     out: Path | None
-    # Made before the start, since the daemon would make them for root.
+    """The folder to which the command writes its reports, or None if it writes no reports."""
     writable: tuple[Path, ...]
-    # The calling user as the container sees it, where docker-args name another.
+    """The host's folders to create before the start, since the daemon would make root their owner.
+    They are the caches, the output folder, and an empty folder that hides `.git`.
+    """
     hand_back_to: str | None
+    """The calling user's `uid:gid` in the container, who is given the written files afterwards. It
+    is None unless docker-args make the container run as another user.
+    """
     notes: tuple[str, ...]
+    """Warnings for the user about paths that the config file names and that are not mounted."""
     secrets: tuple[str, ...] = field(repr=False)
+    """The texts to mask in everything that is printed."""
 
     @property
     def helper_name(self) -> str:
-        return self.name + HELPER
+        return self.name + HELPER_SUFFIX
 
 
 def make_plan(
@@ -74,8 +86,12 @@ def make_plan(
     rootless: bool = False,
     podman: bool = False,
     root: Path = Path("/"),
-) -> Plan:
-    """`own` are the user's flags, which win. `root` is where the host's devices are found."""
+) -> ContainerPlan:
+    """Decide the flags, mounts and variables of the container that runs the command `arguments`.
+
+    `own` holds the user's `docker run` flags, which override the defaults. If `preset` is None, it
+    is chosen by the targets' devices. The host's devices are looked up below `root`.
+    """
     environ, cwd = os.environ, Path.cwd()
     runs_target = arguments[0] in TARGET_COMMANDS
     if setup and not runs_target:
@@ -86,7 +102,7 @@ def make_plan(
     reports = arguments[0] in REPORTING_COMMANDS and not {"-h", "--help"} & set(arguments)
     folder = absolute(value_of(arguments, "--out") or DEFAULT_OUT)
     kept = caches(arguments, environ, preset)
-    writable = [*kept.values(), *[folder] * (reports or runs_target)]
+    writable = [*kept.values(), folder] if reports or runs_target else [*kept.values()]
     read_only = [cwd, *paths_outside(arguments, [cwd, *writable])]
 
     folders = [bind(path, path, read_only=True) for path in read_only]
@@ -109,7 +125,11 @@ def make_plan(
     common = list(for_podman(common)) if podman else common
     start = [Flag("--name", name), Flag("--user", caller), Flag("--workdir", str(cwd))]
     flags = _last_wins([*start, *folders, *common])
-    as_helper = [Flag("--name", name + HELPER), Flag("--user", "0:0"), Flag("--workdir", "/")]
+    as_helper = [
+        Flag("--name", name + HELPER_SUFFIX),
+        Flag("--user", "0:0"),
+        Flag("--workdir", "/"),
+    ]
 
     options = create_options(flags, environ)
     variables = options.get("environment", {})
@@ -117,24 +137,25 @@ def make_plan(
     _refuse_github_token(given, environ)
     settings = dict(value.partition("=")[::2] for _, value in flags_and_values(arguments))
     token = _stored_token(Path(environ.get("HF_TOKEN_PATH") or kept["HF_HOME"] / "token"))
-    return Plan(
+    loads_model = runs_target or arguments[0] == "score"
+    return ContainerPlan(
         name=name,
         arguments=tuple(arguments),
         flags=tuple(flags),
         helper_flags=tuple(f for f in _last_wins([*common, *as_helper]) if f.name != "--read-only"),
-        setup=PRESETS[preset].setup * runs_target + setup,
+        setup=PRESETS[preset].setup + setup if runs_target else setup,
         needs_copy=bool(setup),
         preset=preset,
         out=folder if reports else None,
         writable=tuple(writable),
         hand_back_to=None if options["user"] == caller else caller,
-        notes=tuple(_unmounted(arguments, flags)) if runs_target or arguments[0] == "score" else (),
+        notes=tuple(_unmounted_notes(arguments, flags)) if loads_model else (),
         secrets=find_secrets(variables, settings, token),
     )
 
 
-def with_defaults(plan: Plan, variables: Mapping[str, str]) -> Plan:
-    """With these variables, unless the user's flags set them."""
+def with_defaults(plan: ContainerPlan, variables: Mapping[str, str]) -> ContainerPlan:
+    """Return the plan with these environment variables added, unless its flags already set them."""
     defaults = [Flag("--env", f"{name}={value}") for name, value in variables.items()]
     return replace(
         plan,
@@ -161,14 +182,18 @@ def _choose_preset(arguments: Sequence[str]) -> str:
 
 
 def _stored_token(file: Path) -> dict[str, str]:
+    """Return the Hugging Face token in `file` under the key `token`, or {} if it is unreadable."""
     try:
         return {"token": file.expanduser().read_text(errors="replace").strip()}
     except OSError:
         return {}
 
 
-def _unmounted(arguments: Sequence[str], flags: Sequence[Flag]) -> Iterator[str]:
-    """A pull request can edit the config file, so what only that names is not mounted."""
+def _unmounted_notes(arguments: Sequence[str], flags: Sequence[Flag]) -> Iterator[str]:
+    """Yield a warning for each path that the config file names and that the flags do not mount.
+
+    Such paths are not mounted automatically, since a pull request can edit the config file.
+    """
     mounted = list(filter(None, map(mount_target, flags)))
     for path in dict.fromkeys(path.resolve() for path in paths_of_the_config(arguments)):
         if not any(map(path.is_relative_to, mounted)):
@@ -186,6 +211,8 @@ def _absolute_volume(flag: Flag) -> Flag:
 
 
 def _last_wins(flags: Sequence[Flag]) -> list[Flag]:
+    """Keep only the last of the flags that set the same variable, mount point or single setting."""
+
     def subject(flag: Flag) -> object:
         if flag.name == "--env":
             return flag.name, (flag.value or "").partition("=")[0]
@@ -200,6 +227,7 @@ def _last_wins(flags: Sequence[Flag]) -> list[Flag]:
 
 
 def _refuse_github_token(texts: Sequence[str], environ: Mapping[str, str]) -> None:
+    """Raise `InputError` if any of the texts, which enter the container, holds a GitHub token."""
     tokens = set(find_secrets()) & {environ.get(name, "") for name in _GITHUB_VARIABLES}
     for text in texts:
         name = text.partition("=")[0]

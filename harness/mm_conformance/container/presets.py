@@ -1,4 +1,4 @@
-"""What each vendor's devices need from `docker run`."""
+"""Lists the `docker run` flags that each vendor's devices need, as named presets."""
 
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,17 +11,21 @@ from mm_conformance.container.options import create_options, gpu_request, host_p
 
 @dataclass(frozen=True)
 class Preset:
-    # Device nodes, as glob patterns. Each must match, and all its matches are passed.
+    """What a container needs in order to use one vendor's devices."""
+
     nodes: tuple[str, ...] = ()
-    # Where a container runtime passes the devices: one of these shows that there are any.
+    """Glob patterns of device nodes. Each must match on the host, and all matches are passed in."""
     signs: tuple[str, ...] = ()
-    # Mounted read-only where the host has them.
+    """Glob patterns of which at least one matches on a host that has the devices. They serve the
+    vendors whose container runtime passes the devices in.
+    """
     driver_files: tuple[str, ...] = ()
+    """The driver's files and folders, which are mounted read-only if the host has them."""
     flags: tuple[Flag, ...] = ()
-    # Passed on where they are set.
     variables: tuple[str, ...] = ()
-    # What the vendor's entrypoint or login shell would have done.
+    """The names of the environment variables that are passed in if the host sets them."""
     setup: str = ""
+    """Shell commands that do what the vendor's entrypoint or login shell would have done."""
 
 
 _SYS_NICE = Flag("--cap-add", "SYS_NICE")
@@ -29,7 +33,7 @@ _SPYRE_SETUP = """\
 mkdir -p ~ && cp -n /home/*/.senlib.json ~ 2>/dev/null || true
 [ ! -f /etc/profile.d/ibm-aiu-setup.sh ] || . /etc/profile.d/ibm-aiu-setup.sh || true
 """
-_NVIDIAS_CHOICE = "NVIDIA_VISIBLE_DEVICES"
+_NVIDIA_DEVICES_VARIABLE = "NVIDIA_VISIBLE_DEVICES"
 
 PRESETS = {
     "cpu": Preset(
@@ -59,7 +63,7 @@ PRESETS = {
             Flag("--runtime", "habana"),
             _SYS_NICE,
             Flag("--env", "HABANA_VISIBLE_DEVICES=all"),
-            # The image's own folder for them is root's.
+            # Only root can write to the image's default folder for these logs.
             Flag("--env", "HABANA_LOGS=/tmp/habana_logs"),
         ),
         variables=("HABANA_VISIBLE_DEVICES",),
@@ -89,18 +93,19 @@ PRESETS = {
     ),
     "none": Preset(),
 }
-# torch's names for devices.
+# The presets for the devices that torch calls by another name.
 _ALIASES = {"hpu": "gaudi", "npu": "ascend", "hip": "rocm"}
 
 
 def preset_for(device: str) -> str | None:
+    """Return the name of the preset for a device such as `cuda:0`, or None if there is none."""
     kind = device.partition(":")[0].lower()
     kind = _ALIASES.get(kind, kind)
     return kind if kind in PRESETS else None
 
 
 def missing_device(name: str, root: Path) -> str | None:
-    """What the preset needs and the host lacks."""
+    """Return the pattern of a device that the preset `name` needs and the host lacks, or None."""
     preset = PRESETS[name]
     has_driver = name == "cuda" and shutil.which("nvidia-smi")
     if preset.signs and not has_driver and not any(_find(sign, root) for sign in preset.signs):
@@ -111,9 +116,10 @@ def missing_device(name: str, root: Path) -> str | None:
 def preset_flags(
     name: str, own: Sequence[Flag], environ: Mapping[str, str], root: Path, *, with_groups: bool
 ) -> Iterator[Flag]:
-    """The preset's flags, less the devices among which the user's `own` flags have chosen.
+    """Yield the `docker run` flags that pass in the devices of the preset `name`.
 
-    To a rootless daemon, the host's groups mean nothing.
+    Where the user's `own` flags choose particular devices, the other devices of that kind are left
+    out. `with_groups` adds the groups that own the devices, which a rootless daemon cannot use.
     """
     preset = PRESETS[name]
     chosen = [path for flag in own if flag.name == "--device" and (path := host_path(flag))]
@@ -129,9 +135,9 @@ def preset_flags(
     has_gpus = any(
         flag.name == "--gpus" or (flag.name == "--device" and not host_path(flag)) for flag in own
     )
-    # The daemon would overwrite that variable with what --gpus says.
+    # The daemon overwrites NVIDIA_VISIBLE_DEVICES with what --gpus says, so --gpus must repeat it.
     variables = {**environ, **create_options(own, environ).get("environment", {})}
-    cards = variables.get(_NVIDIAS_CHOICE, "all")
+    cards = variables.get(_NVIDIA_DEVICES_VARIABLE, "all")
     for flag in preset.flags:
         if flag.name == "--gpus" and not has_gpus:
             yield (
@@ -144,7 +150,10 @@ def preset_flags(
 
 
 def for_podman(flags: Sequence[Flag]) -> Iterator[Flag]:
-    """Its Docker API ignores --gpus, and takes the same cards by their CDI names."""
+    """Yield the flags with each `--gpus` replaced by `--device` flags for the same cards.
+
+    Podman's Docker API ignores `--gpus`, but accepts names in the Container Device Interface (CDI).
+    """
     for flag in flags:
         if flag.name != "--gpus":
             yield flag
@@ -155,12 +164,14 @@ def for_podman(flags: Sequence[Flag]) -> Iterator[Flag]:
 
 
 def _find(pattern: str, root: Path) -> list[str]:
+    """Return the paths below `root` that match a glob pattern, written as if `root` were `/`."""
     return sorted(
         str(PurePosixPath("/", path.relative_to(root))) for path in root.glob(pattern[1:])
     )
 
 
 def _groups(pattern: str, root: Path) -> Iterator[int]:
+    """Yield the id of the group that owns each device node in or at the matching paths."""
     for path in root.glob(pattern[1:]):
         for node in path.iterdir() if path.is_dir() else [path]:
             if node.exists() and not node.is_dir():

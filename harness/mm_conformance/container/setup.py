@@ -1,6 +1,6 @@
-"""Runs `setup` in a container of its own, which becomes the image of the run.
+"""Runs the `setup` commands in a container of their own, which becomes the image of the run.
 
-That container is root, so that it can install. It has no workspace and no cache.
+That container runs as root, so that it can install packages. It mounts no workspace and no cache.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from mm_conformance.container.flags import Flag
 from mm_conformance.container.image import HOME, REFERENCE_PYTHON
 from mm_conformance.container.log_copy import Log
 from mm_conformance.container.options import create_options
-from mm_conformance.container.plan import Plan
+from mm_conformance.container.plan import ContainerPlan
 from mm_conformance.errors import ConformanceError
 from mm_conformance.protocol.codec import digest
 
@@ -28,14 +28,19 @@ FOLDER = Path("/mm-conformance-setup")
 
 
 def image_name(container: str) -> str:
+    """Return the name of the temporary image that `setup` produces for the named container."""
     return f"localhost/mm-conformance-setup:{digest(container)[:12]}"
 
 
 @contextlib.contextmanager
 def set_up_image(
-    client: DockerClient, image: str, python: str, plan: Plan, log: Log
+    client: DockerClient, image: str, python: str, plan: ContainerPlan, log: Log
 ) -> Iterator[str]:
-    """`python` is any interpreter in `image`."""
+    """Run the plan's `setup` commands in `image`, and yield the name of the resulting image.
+
+    `python` is any interpreter in `image`, and runs the setup script. The resulting image is
+    removed when the block ends.
+    """
     order = {
         "python": engine_python(plan.arguments),
         "references": [REFERENCE_PYTHON, *filter(None, [reference_python(plan.arguments)])],
@@ -75,5 +80,6 @@ def set_up_image(
 
 
 def remove_image(client: DockerClient, container: str) -> None:
+    """Remove the temporary image that `setup` produced for the named container, if there is one."""
     with contextlib.suppress(APIError):
         client.api.remove_image(image_name(container), force=True, noprune=True)

@@ -1,4 +1,7 @@
-"""Stand-ins for what a daemon cannot see. Beside a Kubernetes runner, it sees only `_work`."""
+"""Replaces the mounts whose source the Docker daemon cannot see.
+
+A daemon that runs beside a Kubernetes runner sees only the runner's `_work` folder.
+"""
 
 import os
 import shutil
@@ -14,14 +17,21 @@ from mm_conformance.container.flags import Flag
 from mm_conformance.container.log_copy import Log
 from mm_conformance.container.mounts import NAMED_FILES, bind
 from mm_conformance.container.options import create_options, host_path, mount_target
-from mm_conformance.container.plan import Plan
+from mm_conformance.container.plan import ContainerPlan
 from mm_conformance.protocol.codec import digest
 
 
-def with_stand_ins(client: DockerClient, image: str, plan: Plan, log: Log) -> Plan:
-    """In the job's temporary folder: an empty folder for a cache, and a copy for a file."""
+def with_stand_ins(
+    client: DockerClient, image: str, plan: ContainerPlan, log: Log
+) -> ContainerPlan:
+    """Return the plan with a substitute for each cache or file that the daemon cannot mount.
+
+    The substitutes lie in the GitHub job's temporary folder: an empty folder for a cache, and a
+    copy for a file. Outside such a job, the plan is returned unchanged.
+    """
 
     def sees(flags: Sequence[Flag]) -> bool:
+        """Return whether the daemon can create a container with these mounts."""
         try:
             container = client.containers.create(image, ["true"], **create_options(flags, {}))
         except APIError:
@@ -51,7 +61,8 @@ def with_stand_ins(client: DockerClient, image: str, plan: Plan, log: Log) -> Pl
     )
 
 
-def _is_movable(flag: Flag, plan: Plan) -> bool:
+def _is_movable(flag: Flag, plan: ContainerPlan) -> bool:
+    """Return whether a flag mounts a cache, token or certificate, which may get a substitute."""
     source = host_path(flag) if flag.name == "--mount" else None
     is_cache = source in plan.writable and source != plan.out
     return is_cache or Path(mount_target(flag) or "").parent == NAMED_FILES

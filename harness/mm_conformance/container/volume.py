@@ -1,4 +1,4 @@
-"""The harness and its reference in a volume, which base images with the same Python share."""
+"""Installs the harness and its reference in a volume, which bases with the same Python share."""
 
 import contextlib
 import datetime
@@ -16,10 +16,10 @@ from docker.utils.build import exclude_paths
 from mm_conformance.checkout.archive import add_file
 from mm_conformance.container.daemon import run_container
 from mm_conformance.container.flags import Flag
-from mm_conformance.container.image import HARNESS, Build
+from mm_conformance.container.image import HARNESS, BuildRecipe
 from mm_conformance.container.log_copy import Log
 from mm_conformance.container.options import create_options
-from mm_conformance.container.plan import Plan
+from mm_conformance.container.plan import ContainerPlan
 from mm_conformance.errors import ConformanceError
 from mm_conformance.protocol.codec import digest
 
@@ -27,8 +27,8 @@ INSTALLER = "scripts/install-volume"
 
 _LABEL, _SOURCE = "mm-conformance", "/mm-conformance-source"
 _KEPT_FOR = datetime.timedelta(days=7)
-# All that a virtual environment and its wheels depend on.
-_DESCRIBE = f"""
+# This script prints all that a virtual environment and its wheels depend on in a base image.
+_DESCRIBE_BASE = f"""
 sh {_SOURCE}/scripts/install-into /tmp/probe
 exec /tmp/probe/bin/python -I -c '
 import os, platform, sys
@@ -39,22 +39,33 @@ print(os.path.realpath(sys.executable))'
 
 @dataclass(frozen=True)
 class Volume:
+    """A Docker volume in which the harness and its reference are installed."""
+
     name: str
     python: str
-    """The base's interpreter that it runs on."""
+    """The path of the base image's interpreter on which the installed harness runs."""
 
     def flag(self, *, read_only: bool = True) -> Flag:
-        return Flag("--volume", f"{self.name}:{HARNESS}" + ":ro" * read_only)
+        """Return the `docker run` flag that mounts the volume where the harness is expected."""
+        mode = ":ro" if read_only else ""
+        return Flag("--volume", f"{self.name}:{HARNESS}{mode}")
 
 
-def volume_for(client: DockerClient, base: str, recipe: Build, plan: Plan, log: Log) -> Volume:
-    """It is filled if this is the first base of its kind."""
+def volume_for(
+    client: DockerClient, base: str, recipe: BuildRecipe, plan: ContainerPlan, log: Log
+) -> Volume:
+    """Return a volume with the harness installed for the image `base`, creating it if needed.
+
+    Base images with the same Python, architecture and C library share one volume.
+    """
     files = _source_files(recipe.source)
     settings = {k: v for k, v in recipe.arguments.items() if not k.startswith("BASE_")}
     options = create_options([*plan.helper_flags, Flag("--entrypoint", "sh")], os.environ)
     options["environment"] = options.get("environment", {}) | settings
     said: list[str] = []
-    if run_container(client, base, ["-ec", _DESCRIBE], options, said.append, archive=_tar(files)):
+    if run_container(
+        client, base, ["-ec", _DESCRIBE_BASE], options, said.append, archive=_tar(files)
+    ):
         problem = " ".join(said[-1:]).removeprefix("Error: ")
         raise ConformanceError(f"the harness cannot run in {base}: {problem}")
     family = digest([said[-2:], settings])[:8]
@@ -64,7 +75,7 @@ def volume_for(client: DockerClient, base: str, recipe: Build, plan: Plan, log: 
     earlier = client.volumes.list(filters={"label": f"{_LABEL}={family}"})
     if volume.name not in (each.name for each in earlier):
         _remove_old(client, {each.name: each.attrs["CreatedAt"] for each in earlier})
-        with contextlib.suppress(APIError):  # Another job has just made it.
+        with contextlib.suppress(APIError):  # Another job has just made the volume.
             client.volumes.create(volume.name, labels={_LABEL: family})
     options["volumes"] = [*options.get("volumes", ()), volume.flag(read_only=False).value]
     command = [f"{_SOURCE}/{INSTALLER}", str(HARNESS)]
@@ -74,7 +85,7 @@ def volume_for(client: DockerClient, base: str, recipe: Build, plan: Plan, log: 
 
 
 def _source_files(source: Path) -> dict[str, bytes]:
-    """Those that a build would get."""
+    """Return the content of each file in `source` that `.dockerignore` admits, by relative path."""
     lines = (source / ".dockerignore").read_text("utf-8").splitlines()
     names = exclude_paths(str(source), [line for line in lines if line and line[0] != "#"])
     return {
@@ -91,8 +102,11 @@ def _tar(files: Mapping[str, bytes]) -> io.BytesIO:
 
 
 def _remove_old(client: DockerClient, created: Mapping[str, str]) -> None:
-    """Those of earlier releases, each of which holds gigabytes."""
+    """Remove the volumes that are over a week old and not in use, since each holds gigabytes.
+
+    `created` maps the name of each volume of an earlier release to the time of its creation.
+    """
     for name, time in created.items():
         if time[:10] < str(datetime.date.today() - _KEPT_FOR):
-            with contextlib.suppress(APIError):  # It is in use.
+            with contextlib.suppress(APIError):  # The volume is in use.
                 client.api.remove_volume(name)
