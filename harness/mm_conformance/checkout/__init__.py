@@ -1,1 +1,1 @@
-"""The repository that a run starts in: its commit, its packages, and `setup` on a copy of it."""
+"""Inspects the repository that a run starts in, and runs the user's `setup` commands on a copy."""

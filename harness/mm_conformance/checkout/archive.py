@@ -18,6 +18,11 @@ def add_checkout(
     left_out: Collection[Path],
     linked: Collection[Path],
 ) -> None:
+    """Add the folder `checkout` to the archive as `name`, without Git's credentials.
+
+    The paths in `left_out` are skipped. Each path in `linked` becomes a link to the original.
+    """
+
     def add(path: Path, place: Path) -> None:
         if path in left_out:
             return
@@ -39,7 +44,7 @@ def add_checkout(
             archive.add(path, str(place), filter=_as_root)
 
     def add_worktree(link: Path, place: Path) -> None:
-        """A worktree's history lies elsewhere, and becomes its own."""
+        """Add the history that a worktree's `.git` file points to, as a real `.git` folder."""
         own = link.parent / link.read_text("utf-8").removeprefix("gitdir:").strip()
         pointer = own / "commondir"
         shared = [own / pointer.read_text("utf-8").strip()] if pointer.exists() else []
@@ -57,19 +62,23 @@ def add_file(archive: tarfile.TarFile, name: str, content: bytes) -> None:
 
 
 def _is_git_config(path: Path) -> bool:
-    """A branch can have that name too."""
+    """Return whether a file under `.git` is Git's config, and not a branch named `config`."""
     is_repository = any(path.with_name(name).exists() for name in ("objects", "commondir"))
     return path.name in ("config", "config.worktree") and is_repository
 
 
 def _as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    """Git distrusts a repository that another user owns."""
+    """Make an archive member writable and owned by root, who will use the unpacked copy.
+
+    Git distrusts a repository that another user owns.
+    """
     member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
     member.mode |= 0o200
     return member
 
 
 def _without_credentials(config: bytes) -> bytes:
+    """Return a Git config with only its harmless sections, and no URL logins or SSH command."""
     sections = re.split(rb"(?m)^[ \t]*(?=\[)", config)
     kept = (each for each in sections if each[1:].lower().startswith(_KEPT_SECTIONS))
     return _CREDENTIALS.sub(b"", b"".join(kept))

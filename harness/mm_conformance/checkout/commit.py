@@ -1,4 +1,4 @@
-"""Which commit the current folder holds."""
+"""Finds the Git commit that is checked out in the current folder."""
 
 import os
 import re
@@ -7,16 +7,23 @@ import subprocess
 from mm_conformance.checkout.origin import Commit
 
 COMMIT_VARIABLE = "MM_CONFORMANCE_COMMIT"
-"""Tells it to a container, which cannot see `.git`."""
+"""The environment variable that passes the commit to a container, which cannot see `.git`."""
 _CHANGED = "changed"
 
 
 def as_variable(commit: Commit) -> str:
-    return " ".join([commit.sha, *commit.merges, *[_CHANGED] * commit.is_changed])
+    """Encode a commit as the value of `COMMIT_VARIABLE`, which `current_commit` reads back."""
+    words = [commit.sha, *commit.merges]
+    if commit.is_changed:
+        words.append(_CHANGED)
+    return " ".join(words)
 
 
 def current_commit() -> Commit | None:
-    """None outside a repository, or without git."""
+    """Return the commit that `COMMIT_VARIABLE` names, or else the current folder's commit.
+
+    Return None outside a repository, or if git is not installed.
+    """
     if words := os.environ.get(COMMIT_VARIABLE, "").split():
         return Commit(words[0], tuple(w for w in words[1:] if w != _CHANGED), _CHANGED in words)
     try:
@@ -30,7 +37,8 @@ def current_commit() -> Commit | None:
 
 
 def _git(*arguments: str) -> str:
-    # In a container job another user owns the workspace. Trusting it runs none of its programs.
+    # In a container job another user owns the workspace, so Git is told to trust the repository.
+    # With fsmonitor off, Git does not run the monitor program that the repository may name.
     settings = ["-c", "safe.directory=*", "-c", "core.fsmonitor=false", "--no-optional-locks"]
     return subprocess.run(
         ["git", *settings, *arguments], capture_output=True, check=True, errors="replace"

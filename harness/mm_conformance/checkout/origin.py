@@ -1,4 +1,4 @@
-"""What a recording says of where the code under test came from."""
+"""The classes in which a recording says where the code under test came from."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,18 +13,28 @@ class Package:
     name: str
     path: str
     relation: Relation = "none"
-    """To the checkout's of that name. `alike` is another one with the same Python files."""
+    """How the imported package relates to the checkout's package of the same name.
+
+    `itself` means that it came from the checkout. `alike` is a copy from elsewhere with the same
+    Python files, and `unlike` has different files. `none` means that the checkout has no such
+    package.
+    """
 
 
 @dataclass(frozen=True)
 class Commit:
+    """The Git commit of the code under test."""
+
     sha: str
     merges: tuple[str, ...] = ()
-    """Its parents but the first. For GitHub's merge commit, that is the pull request's head."""
+    """The hashes of the commit's parents after the first. For the merge commit that GitHub makes
+    for a pull request, this is the pull request's head.
+    """
     is_changed: bool = False
-    """A tracked file is not as it was committed."""
+    """Whether any tracked file has uncommitted changes."""
 
     @property
     def description(self) -> str:
         merges = "".join(f", which merges {sha}" for sha in self.merges)
-        return self.sha + merges + ", with uncommitted changes" * self.is_changed
+        changes = ", with uncommitted changes" if self.is_changed else ""
+        return self.sha + merges + changes

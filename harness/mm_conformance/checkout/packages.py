@@ -1,4 +1,4 @@
-"""The checkout's Python packages, and whether they are the ones that an engine has imported."""
+"""Finds the checkout's Python packages, and tells whether an engine has imported them."""
 
 import filecmp
 import json
@@ -17,11 +17,16 @@ _NO_SOURCES = (
     *("node_modules", "build", "site-packages", "dist-packages", "third_party", "vendor"),
     *("test", "tests", "docs", "examples", "benchmarks"),
 )
-Held = Mapping[str, Sequence[Path]]
+HeldPackages = Mapping[str, Sequence[Path]]
+"""The paths of a checkout's packages and modules, by the name under which each is imported."""
 
 
-def held_by(checkout: Path) -> Held:
-    """By the name that each would be imported as. One in a folder may be in a namespace too."""
+def held_by(checkout: Path) -> HeldPackages:
+    """Return the paths of the checkout's packages and modules, by their import names.
+
+    A package in a subfolder is also listed as `folder.package`, since the folder may be a namespace
+    package.
+    """
     held: dict[str, list[Path]] = {}
     modules = (file for base in (checkout, checkout / "src") for file in base.glob("*.py"))
     for path in (*modules, *_packages_in(checkout, _DEPTH)):
@@ -32,9 +37,18 @@ def held_by(checkout: Path) -> Held:
 
 
 def imported_packages(
-    paths: Mapping[str, str], engines: Iterable[str], held: Held, checkout: Path, copy: Path | None
+    paths: Mapping[str, str],
+    engines: Iterable[str],
+    held: HeldPackages,
+    checkout: Path,
+    copy: Path | None,
 ) -> tuple[Package, ...]:
-    """Of those at `paths`: the engine's own, and all that the checkout or its copy holds."""
+    """Describe the imported packages that matter, and how each relates to the checkout.
+
+    `paths` maps each imported package's name to its location. A package matters if it is named in
+    `engines`, is `held` by the checkout, or was imported from `copy`. `copy` is the copy of the
+    checkout in which `setup` ran, or None if there is no copy.
+    """
     namespaced = {part for name in paths if "." in name for part in name.split(".")}
     copied = [
         name for name in paths if _lies_in(paths[name], copy) and not _is_installed(paths[name])
@@ -60,12 +74,14 @@ def _packages_in(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def _relation(path: Path, held: Sequence[Path], checkout: Path, copy: Path | None) -> Relation:
+    """Compare the package imported from `path` with the checkout's `held` packages of that name."""
     source = _installed_from(path) if _is_installed(path) else path
     is_ours = _lies_in(source, copy) or _lies_in(source, checkout)
     if not held:
         return "itself" if is_ours else "none"
     if copy and _lies_in(source, copy):
-        # `setup` may have changed it, built a part of it, or put a release beside it.
+        # Compare with the copy, where `setup` may have changed the package, built a part of it,
+        # or put a release beside it.
         held = [copy / each.relative_to(checkout) for each in held]
     if not any(_has_files_of(path, each, needs_all=not is_ours) for each in held):
         return "unlike"
@@ -81,6 +97,7 @@ def _lies_in(path: str | Path | None, folder: Path | None) -> bool:
 
 
 def _installed_from(package: Path) -> Path | None:
+    """Return the local path from which a package was installed, or None if none is recorded."""
     site = next(folder for folder in package.parents if folder.name.endswith("-packages"))
     name = package.relative_to(site).as_posix()
     for origin in site.glob("*.dist-info/direct_url.json"):
@@ -93,7 +110,11 @@ def _installed_from(package: Path) -> Path | None:
 
 
 def _has_files_of(package: Path, held: Path, *, needs_all: bool) -> bool:
-    """An installed package may have more: those that its build has generated."""
+    """Return whether `package` has the same Python files as the checkout's package `held`.
+
+    Extra files in `package` are allowed, since its build may have generated them. Missing files are
+    allowed unless `needs_all` is true.
+    """
     files = [held] if held.is_file() else held.rglob("*.py")
     names = [file.relative_to(held.parent).as_posix() for file in files]
     _, different, absent = filecmp.cmpfiles(package.parent, held.parent, names, shallow=False)

@@ -1,4 +1,4 @@
-"""`setup`: the folder that it starts from, and what it leaves there for the engine."""
+"""Packs the folder in which the user's `setup` commands run, and reads what they left there."""
 
 import json
 import os
@@ -13,16 +13,20 @@ from mm_conformance.checkout.archive import add_checkout, add_file
 from mm_conformance.errors import InputError
 
 SETUP_VARIABLE = "MM_CONFORMANCE_SETUP"
-"""Tells the harness the folder in which `setup` has run."""
+"""The environment variable that tells the harness the folder in which `setup` has run."""
 SCRIPT, COPY = "setup_script.py", "checkout"
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """The environment that the `setup` commands have prepared for the engine."""
+
     python: str
+    """The path of the interpreter with which the engine is to start."""
     variables: dict[str, str | None]
-    """Those that the commands have exported or unset."""
+    """The environment variables that `setup` exported. The value None means that it unset one."""
     copy: Path | None
+    """The copy of the checkout in which `setup` ran, or None if no copy was made."""
 
 
 def pack(
@@ -33,9 +37,11 @@ def pack(
     left_out: Collection[Path] | None,
     linked: Collection[Path] = (),
 ) -> None:
-    """Writes the archive that is to be unpacked as `folder`. `order` is for the script there.
+    """Write to `file` a tar archive with all that `setup` needs, to be unpacked as `folder`.
 
-    With `left_out` None, it has no copy of the checkout. The copy links to those `linked`.
+    The archive holds the setup script, the shell `commands`, the script's settings `order`, and a
+    copy of the current folder. The copy omits the paths in `left_out`, and only links to the paths
+    in `linked`. If `left_out` is None, there is no copy at all.
     """
     checkout = Path.cwd()
     # `${{ github.workspace }}` has become the real folder's path by now.
@@ -60,6 +66,7 @@ def pack(
 
 
 def prepared() -> Prepared | None:
+    """Return the environment that `setup` has prepared, or None if `setup` has not run."""
     if not (name := os.environ.get(SETUP_VARIABLE)):
         return None
     left, copy = json.loads(Path(name, "prepared.json").read_bytes()), Path(name, COPY)

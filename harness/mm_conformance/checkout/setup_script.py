@@ -1,8 +1,13 @@
-"""Runs the `setup` commands in its own folder, and writes down what the engine is to start with.
+"""Runs the user's `setup` commands, and writes the engine's environment to `prepared.json`.
 
-A script for any Python: in a base image, there is no harness. `order.json` gives `python`, the
-target's if the user named it; `references`, interpreters that must not change; `workspace`, a
-folder that must not, but for those `spared`; and `owner`, who is then given the `owned` folders.
+This script uses only the standard library, since a base image has no harness. It reads its settings
+from `order.json` in its own folder:
+    python: The target's interpreter, or null if the user named none.
+    references: The interpreters whose packages the commands must not change.
+    workspace: A folder that the commands must not change, or null.
+    spared: The paths within those guarded folders that may change after all.
+    owner: The user who is given the `owned` folders at the end, or null.
+    owned: The folders to give to `owner`.
 """
 
 import contextlib
@@ -20,7 +25,7 @@ from pathlib import Path
 from typing import Any
 
 FAILED = "Error: setup "
-"""Starts the last line, if something has gone wrong."""
+"""The start of the script's last line of output when the setup has failed."""
 
 _FOLDER = Path(__file__).parent
 _SHELL = r"""
@@ -37,23 +42,35 @@ _WRAPPERS = {
     'exec {pip} --python {python} "$@"',
     "uv": '[ -n "$VIRTUAL_ENV" ] || export UV_SYSTEM_PYTHON=1\nexec {uv} "$@"',
 }
-# The runner's own would let the commands speak for the step.
-_OF_THE_STEP = ("GITHUB_OUTPUT", "GITHUB_ENV", "GITHUB_PATH", "GITHUB_STATE", "GITHUB_STEP_SUMMARY")
-_OF_THE_SHELL = ("_", "PWD", "OLDPWD", "SHLVL")
-_PLACES = "import json, site, sys; print(json.dumps([sys.prefix, site.getsitepackages()]))"
+# These variables are pointed at private files. With the runner's own files, the commands could
+# set the outputs and the environment of the GitHub step.
+_GITHUB_STEP_FILES = (
+    "GITHUB_OUTPUT",
+    "GITHUB_ENV",
+    "GITHUB_PATH",
+    "GITHUB_STATE",
+    "GITHUB_STEP_SUMMARY",
+)
+_SHELL_VARIABLES = ("_", "PWD", "OLDPWD", "SHLVL")
+_PRINT_FOLDERS = "import json, site, sys; print(json.dumps([sys.prefix, site.getsitepackages()]))"
 
 
 class _Failure(Exception):
+    """A failure of the setup. The message completes the sentence that `FAILED` begins."""
+
     pass
 
 
 def _set_up(order: dict[str, Any]) -> None:
+    """Run the commands, check that they changed no guarded folder, and write `prepared.json`."""
     name = order["python"] or os.environ.get("MM_CONFORMANCE_ENGINE_PYTHON") or sys.executable
     if not (python := shutil.which(os.path.expanduser(name))):  # noqa: PTH111
         raise _Failure(f"cannot start: the engine's interpreter {name} is no program.")
     python = str(Path(python).absolute())
-    prefix, folders = _places(python)
-    references = dict(map(_places, filter(None, map(shutil.which, order["references"]))))
+    prefix, folders = _environment_folders(python)
+    references = dict(
+        map(_environment_folders, filter(None, map(shutil.which, order["references"])))
+    )
     if prefix in references:
         python, prefix = _layer_on(folders)
     guarded = {folder: "the reference" for each in references.values() for folder in each}
@@ -64,38 +81,47 @@ def _set_up(order: dict[str, Any]) -> None:
     before, after = _run_commands(_variables_for(python, prefix))
 
     for folder, what in guarded.items():
-        for path, _ in sorted(stamps[folder].items() ^ dict(_stamps(folder, spared)).items()):
+        if changed := stamps[folder].items() ^ dict(_stamps(folder, spared)).items():
+            path, _ = min(changed)
             raise _Failure(
                 f"changed {path}, which belongs to {what}. Let it write to its own folder, "
                 "and install into the engine's interpreter."
             )
     first, last = (shutil.which("python3", path=each.get("PATH")) for each in (before, after))
     is_activated = last and last != first and not order["python"]
-    names = sorted({*before, *after} - {*_OF_THE_SHELL})
+    names = sorted({*before, *after} - {*_SHELL_VARIABLES})
     variables = {name: after.get(name) for name in names if after.get(name) != before.get(name)}
     left = {"python": last if is_activated else python, "variables": variables}
     (_FOLDER / "prepared.json").write_text(json.dumps(left), "utf-8")
 
 
-def _places(python: str) -> tuple[str, list[str]]:
-    """An interpreter's environment, and the folders of its packages."""
-    answer = subprocess.check_output([python, "-I", "-c", _PLACES], stdin=subprocess.DEVNULL)
+def _environment_folders(python: str) -> tuple[str, list[str]]:
+    """Return the root folder of an interpreter's environment, and its site-packages folders."""
+    answer = subprocess.check_output([python, "-I", "-c", _PRINT_FOLDERS], stdin=subprocess.DEVNULL)
     prefix, folders = json.loads(answer.splitlines()[-1])
     return os.path.realpath(prefix), folders
 
 
 def _layer_on(folders: list[str]) -> tuple[str, str]:
-    """For a target that shares the reference's environment: one of its own, which sees that."""
+    """Create a virtual environment that also sees the packages in `folders`.
+
+    Return its interpreter and its root folder. A target that shares the reference's environment
+    gets such a layer, so that `setup` can install packages without changing the reference.
+    """
     venv.create(_FOLDER / "engine", symlinks=True)
     python = str(_FOLDER / "engine/bin/python")
-    prefix, own = _places(python)
+    prefix, own = _environment_folders(python)
     lines = (f"import site; site.addsitedir({folder!r})\n" for folder in folders)
     Path(own[0], "~reference.pth").write_text("".join(lines), "utf-8")
     return python, prefix
 
 
 def _variables_for(python: str, prefix: str) -> dict[str, str]:
-    """With which `python`, `pip` and `uv pip` are the target's."""
+    """Return environment variables under which `python`, `pip` and `uv pip` act on the target.
+
+    `python` is the target's interpreter, and `prefix` is the root of its environment. The wrapper
+    scripts that the returned PATH needs are written too.
+    """
     variables = {name: value for name, value in os.environ.items() if name != "VIRTUAL_ENV"}
     path = f"{Path(python).parent}:{variables.get('PATH', os.defpath)}"
     real = {name: shutil.which(name, path=path) for name in ("pip", "uv")}
@@ -107,7 +133,7 @@ def _variables_for(python: str, prefix: str) -> dict[str, str]:
             (wrappers / name).write_text(f"#!/bin/sh\n{text}\n", "utf-8")
             (wrappers / name).chmod(0o755)
     variables["PATH"] = f"{wrappers}:{path}"
-    variables |= {name: str(_FOLDER / name) for name in _OF_THE_STEP}
+    variables |= {name: str(_FOLDER / name) for name in _GITHUB_STEP_FILES}
     if Path(prefix, "pyvenv.cfg").exists():
         variables["VIRTUAL_ENV"] = prefix
     if (_FOLDER / "checkout").is_dir():
@@ -116,7 +142,10 @@ def _variables_for(python: str, prefix: str) -> dict[str, str]:
 
 
 def _run_commands(variables: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
-    """Returns the shell's variables before and after. What the commands have started is ended."""
+    """Run the `setup` commands in bash, and return the shell's variables before and after.
+
+    Processes that the commands leave running in the shell's process group are killed.
+    """
     copy = _FOLDER / "checkout"
     shell = subprocess.Popen(
         ["bash", "--noprofile", "--norc", "-e", "-o", "pipefail", "-c", _SHELL, _FOLDER],
@@ -131,28 +160,31 @@ def _run_commands(variables: dict[str, str]) -> tuple[dict[str, str], dict[str, 
         with contextlib.suppress(OSError):
             os.killpg(shell.pid, signal.SIGKILL)
     if code:
-        last = " ".join(_taken("failed").split())
+        last = " ".join(_read_and_delete("failed").split())
         place = f" at `{last[:300]}`" if last and not last.startswith(('. "$0', "builtin")) else ""
         raise _Failure(f"failed with exit code {code}{place}. Its output is in the log.")
     before, after = (
-        dict(entry.partition("=")[::2] for entry in _taken(name).split("\0") if entry)
+        dict(entry.partition("=")[::2] for entry in _read_and_delete(name).split("\0") if entry)
         for name in ("before", "after")
     )
     if not after:
         raise _Failure("ended with `exec`, which loses what it has exported. Leave that word out.")
-    added = reversed(_taken("GITHUB_PATH").splitlines())
+    added = reversed(_read_and_delete("GITHUB_PATH").splitlines())
     path = ":".join([*filter(None, added), after.get("PATH", "")])
-    return before, after | {"PATH": path} | dict(_assignments(_taken("GITHUB_ENV")))
+    return before, after | {"PATH": path} | dict(_assignments(_read_and_delete("GITHUB_ENV")))
 
 
 def _assignments(text: str) -> Iterator[tuple[str, str]]:
-    """In either form that GITHUB_ENV takes."""
+    """Yield the names and values in a GITHUB_ENV file, from `NAME=value` or `NAME<<END` entries."""
     for match in re.finditer(r"(?m)^(\w+)(?:=(.*)|<<(.+)\n((?s:.*?))\n\3)$", text):
         yield match[1], match[2] or match[4] or ""
 
 
-def _taken(name: str) -> str:
-    """A file of the shell's, which is removed, since it may hold secrets."""
+def _read_and_delete(name: str) -> str:
+    """Return the text of a file that the shell wrote, or an empty text if there is no such file.
+
+    The file is deleted, since it may hold secrets.
+    """
     path = _FOLDER / name
     text = os.fsdecode(path.read_bytes()) if path.exists() else ""
     path.unlink(missing_ok=True)
@@ -160,6 +192,10 @@ def _taken(name: str) -> str:
 
 
 def _stamps(folder: str, spared: Collection[str]) -> Iterator[tuple[str, tuple[int, int, int]]]:
+    """Yield each file below `folder` with its inode, size and modification time, to detect edits.
+
+    The paths in `spared` are skipped, and so are `__pycache__` and `.git`.
+    """
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             if entry.name in ("__pycache__", ".git") or entry.path in spared:
@@ -167,7 +203,7 @@ def _stamps(folder: str, spared: Collection[str]) -> Iterator[tuple[str, tuple[i
             if entry.is_dir(follow_symlinks=False):
                 yield from _stamps(entry.path, spared)
             else:
-                # Not the time of change: uv links one file into many environments.
+                # The ctime is left out: it changes when uv links the file into another environment.
                 status = entry.stat(follow_symlinks=False)
                 yield entry.path, (status.st_ino, status.st_size, status.st_mtime_ns)
 
