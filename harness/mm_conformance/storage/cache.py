@@ -1,4 +1,4 @@
-"""The reference cache: one .npz file for each key, with no pickles and no index to corrupt."""
+"""Caches the reference's results on disk: one .npz file for each key, with no pickles or index."""
 
 import contextlib
 import io
@@ -15,13 +15,17 @@ from mm_conformance.storage.atomic import write_atomically
 
 FORMAT = 1
 ASSETS = "assets"
-"""The folder, beside that of the entries, which keeps downloads under their hashes."""
+"""The name of the cache's subfolder that keeps downloaded media, each file named by its hash."""
 _ABANDONED_SECONDS = 3600
 _BULKY = "bulky"
 
 
 class Cache:
-    """Only ever a shortcut: whatever goes wrong with it is a miss."""
+    """A store on disk for the reference's results, limited to `megabytes` when it is pruned.
+
+    The cache only saves time, so no failure of it is an error. An unreadable entry is a miss, and a
+    failed write is noted in `write_error`.
+    """
 
     def __init__(self, folder: Path, megabytes: int) -> None:
         self.folder = folder / f"v{FORMAT}"
@@ -29,23 +33,31 @@ class Cache:
         self.write_error: str | None = None
 
     def get(self, key: str, *, is_bulky: bool = False) -> dict[str, Any] | None:
+        """Return the values stored under `key`, or None if the entry is missing or damaged.
+
+        `is_bulky` must be the same as when the entry was stored.
+        """
         path = self._path(key, is_bulky)
         try:
-            # The archive's checksums catch a damaged entry, and the key a misplaced one.
+            # The archive's checksums catch a damaged entry. The stored key catches a misplaced one.
             with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as archive:
                 arrays = dict(archive)
             stored = json.loads(arrays.pop("json").tobytes())
             if stored["key"] != key:
                 return None
             values = {**stored["values"], **arrays}
-        except Exception:  # zipfile, zlib, NumPy and json each have their own.
+        except Exception:  # zipfile, zlib, NumPy and json each raise their own errors.
             return None
         with contextlib.suppress(OSError):
             os.utime(path)
         return values
 
     def put(self, key: str, values: Mapping[str, Any], *, is_bulky: bool = False) -> None:
-        """Bulky entries get half of the room at most, so that they do not crowd out the scores."""
+        """Store NumPy arrays and JSON values under `key`.
+
+        Entries marked `is_bulky` get at most half of the cache's room, so that they do not crowd
+        out the reference's scores.
+        """
         arrays: dict[str, Any] = {n: v for n, v in values.items() if isinstance(v, np.ndarray)}
         plain = {name: value for name, value in values.items() if name not in arrays}
         text = json.dumps({"key": key, "values": plain}).encode()
@@ -58,7 +70,7 @@ class Cache:
             self.write_error = f"{self.folder}: {error.strerror}"
 
     def prune(self) -> None:
-        """Drops the least recently used entries over the limit, and what killed jobs left."""
+        """Delete the least recently used files beyond the size limit, and abandoned drafts."""
         assets = [*self.folder.parent.glob(f"{ASSETS}/{'[0-9a-f]' * 64}")]
         self._prune([*self.folder.glob(f"{_BULKY}/*"), *assets], self._most_bytes // 2)
         self._prune([*self.folder.glob("*/*"), *assets], self._most_bytes)

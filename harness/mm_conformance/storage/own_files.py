@@ -17,7 +17,11 @@ _SIGNATURES = {
 
 
 def is_own(path: Path) -> bool:
-    """Also true of what a kill or a full disk has left of one, and of a file that says nothing."""
+    """Return whether a file is a report or a recording that mm-conformance wrote.
+
+    This is also true of the stub that a kill or a full disk leaves of such a file, and of a file of
+    such a name that is empty or holds only `{}`.
+    """
     name = "recording.jsonl" if path.match("recording*.jsonl") else path.name
     if name not in _SIGNATURES or not path.is_file():
         return False
@@ -28,7 +32,7 @@ def is_own(path: Path) -> bool:
 
 
 def refuse_to_overwrite(out: Path) -> None:
-    """Raises unless every file in `out` that a run would write is an earlier run's."""
+    """Raise `InputError` if a run would overwrite a file in `out` that no earlier run wrote."""
     for path in (out / name for name in _SIGNATURES):
         if path.exists() and not is_own(path):
             raise InputError(

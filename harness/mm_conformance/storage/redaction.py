@@ -10,18 +10,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 MASK = "***"
-# Masking a shorter value would garble ordinary text. The environment is full of ordinary words.
+# Masking a shorter value would garble ordinary text. A value that is inherited from the environment
+# must be longer, since the environment is full of ordinary words.
 _SHORTEST_GIVEN, _SHORTEST_INHERITED = 6, 8
 _SHORTEST_TOKEN_AS_USER = 16
 _SECRET_WORD = (
     r"(token|secret|password|passwd|passphrase|credential|authorization|cookie|bearer"
     r"|(api|access|private|secret)key|(?<![a-z])(key|pat|auth|pass|pwd))s?"
 )
-# A count of tokens is none, and neither is the shell's PWD.
+# A count such as max_tokens is no secret, and neither is the shell's PWD.
 _SECRET_NAME = re.compile(rf"{_SECRET_WORD}(?<!tokens)(?<!^pwd)$|(?-i:^pwd$)", re.IGNORECASE)
-# Whoever knows such an address can use it.
+# The address of a webhook or a DSN is a secret, since whoever knows the address can use it.
 _SECRET_ADDRESS = re.compile(r"(webhook([_-]ur[il])?|(?<![a-z])dsn)$", re.IGNORECASE)
-# Within a name, as in HF_TOKEN_READ or token_budget, it takes the value to tell.
+# A secret word inside a name proves nothing (HF_TOKEN_READ, token_budget), so the value must also
+# look like a credential.
 _SECRET_WITHIN = re.compile(rf"{_SECRET_WORD}[_-]", re.IGNORECASE)
 _LIKE_A_CREDENTIAL = re.compile(r"(?=.*[A-Za-z])[\w+=-][\w+=./-]{11,}")
 _TOKEN_OF_A_MODEL = re.compile(
@@ -32,13 +34,14 @@ _URL_USER = re.compile(r""":\\?/\\?/([^/\s:@]*)(?::(?!\d+/)([^\s"']*))?@""")
 _URL_PARAMETER = re.compile(r"(?:[?&]|&amp;)([\w.-]+)=([^&#\s\"']+)")
 _SECRET_PARAMETERS = re.compile(r"(key|sig|signature|auth)$", re.IGNORECASE)
 _VALUE = r"""(?:"([^"]*)"|'([^']*)'|((?:(?i:Bearer|Basic|Token) +)?[^\s&"']+))"""
-# `--name value`, `NAME=value` and `Name: value`. They may nest, so a match takes only the name.
+# This matches `--name value`, `NAME=value` and `Name: value`. A value may hold further settings, so
+# a match consumes only the name.
 _SETTING = re.compile(
     rf"""(?<![\w.-])(--[\w.-]+(?= )|[\w.-]+(?=["']?[=:]))(?=["']?[ =:] *{_VALUE})"""
 )
 
 
-# What gives a credential away in an engine's output, although no setting has named it.
+# The next three patterns find credentials in an engine's output that no setting has named.
 _IN_HEADERS = re.compile(
     r"""(?:authorization|cookie|api-key|auth-token)\\*["']?(?:[:=]|, *b?(?=["'])) *b?\\*["']?"""
     r"""(?:(?:bearer|basic|token) +)?([^\s"']{6}[^\r\n"']*)"""
@@ -53,21 +56,30 @@ _OF_KNOWN_SHAPE = re.compile(
     r"\b((?:hf|gh[pousr]|github_pat)_\w{20,}|(?:sk|xox[a-z])-[\w-]{20,})"
     r"|(?:hooks\.slack\.com/\w+|/api/webhooks|/webhookb2)/([\w/@-]+)"
 )
-# A search for these is many times quicker than the patterns, and most text holds none of them.
-_SIGNS = (
+# The patterns above run only on text that holds one of these words. Most text holds none, and a
+# search for the words is many times quicker.
+_CREDENTIAL_HINTS = (
     *("auth", "cookie", "key", "token", "bearer", "secret", "pass", "pwd", "credential", "pat"),
     *("hook", "hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "sk-", "xox"),
 )
 
 
 def is_secret_name(name: str) -> bool:
+    """Return whether a variable or option of this name holds a secret, as `HF_TOKEN` does.
+
+    The names of a model's special tokens, such as `eos_token`, do not count.
+    """
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name)
     is_named = _SECRET_NAME.search(words) or _SECRET_ADDRESS.search(words)
     return bool(is_named) and not _TOKEN_OF_A_MODEL.search(words)
 
 
 def find_secrets(*sources: Mapping[str, Any]) -> tuple[str, ...]:
-    """The secrets of this process and of `sources`, however they may be spelt, longest first."""
+    """Return the secrets in this process's environment and arguments, and in `sources`.
+
+    Each secret is listed in every spelling that quoting may give it. The longest come first, so
+    that masking a short secret cannot break up a longer secret.
+    """
     found = {
         spelling
         for holders, shortest in (
@@ -83,13 +95,13 @@ def find_secrets(*sources: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def masked(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the secrets among these variables or options, however short."""
+    """Return a copy of the variables or options with every secret masked, however short."""
 
     def mask(name: str, value: Any) -> Any:
         if isinstance(value, Mapping):
             return {key: mask(_inner_name(name, key), item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [mask(*pair) for pair in _items(name, value)]
+            return [mask(*pair) for pair in _named_items(name, value)]
         secrets = sorted(_secrets_in(name, value), key=len, reverse=True)
         return redact(str(value), secrets) if secrets else value
 
@@ -97,23 +109,24 @@ def masked(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
-    """Mask these secrets, and whatever else in the text has the form of a credential."""
+    """Return the text with the `secrets` masked, and anything else that looks like a credential."""
     for secret in secrets:
         text = text.replace(secret, MASK)
     # An HTTP client's error may give only the path and the query of its URL.
-    text = _without_what_urls_hold(text) if "=" in text or "@" in text else text
-    if any(map(text.lower().__contains__, _SIGNS)):
+    text = _mask_url_credentials(text) if "=" in text or "@" in text else text
+    if any(map(text.lower().__contains__, _CREDENTIAL_HINTS)):
         for pattern in (_IN_HEADERS, _IN_SETTINGS, _OF_KNOWN_SHAPE):
             text = pattern.sub(_with_last_group_masked, text)
     return text
 
 
 def without_url_credentials(text: str) -> str:
-    return _without_what_urls_hold(text) if "://" in text else text
+    """Return the text with the logins and the secret query parameters of its URLs masked."""
+    return _mask_url_credentials(text) if "://" in text else text
 
 
-def _without_what_urls_hold(text: str) -> str:
-    for start, end in sorted(_in_urls(text), reverse=True):
+def _mask_url_credentials(text: str) -> str:
+    for start, end in sorted(_url_credential_spans(text), reverse=True):
         text = text[:start] + MASK + text[end:]
     return text
 
@@ -123,33 +136,42 @@ def _with_last_group_masked(match: re.Match[str]) -> str:
 
 
 def _named_values(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield each plain value within nested dicts and lists, with the name that applies to it."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _named_values(_inner_name(name, key), item)
     elif isinstance(value, list | tuple):
-        for pair in _items(name, value):
+        for pair in _named_items(name, value):
             yield from _named_values(*pair)
     else:
         yield name, value
 
 
 def _inner_name(outer: str, key: object) -> str:
-    """All that lies within a secret is secret."""
+    """Return the name by which to judge whether the entry `key` within `outer` is a secret.
+
+    The name is `outer` if that name marks a secret, since all that lies within a secret is secret.
+    """
     return outer if is_secret_name(outer) else str(key)
 
 
-def _items(name: str, values: list[Any] | tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
-    """Each with its name, which in a command line or a pair is what stands before it."""
+def _named_items(name: str, values: list[Any] | tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
+    """Yield a (name, item) pair for each item of the list that is called `name`.
+
+    An item after a command-line flag is named by the flag, and the second item of a pair such as an
+    HTTP header is named by the first. Any other item gets the list's name.
+    """
     flag = ""
     for place, value in enumerate(values):
         is_flag = isinstance(value, str) and re.fullmatch(r"--?[A-Za-z][\w.-]*", value)
         yield name if is_flag or not flag else _inner_name(name, flag), value
         is_header = place == 0 and len(values) == 2 and re.fullmatch(r"[\w-]+", str(value))
-        # A flag may take several values, of which only the first is sure to be its own.
+        # A flag may take several values, but only the first value surely belongs to the flag.
         flag = str(value) if is_flag or is_header else flag and f"{flag}-more"
 
 
 def _secrets_in(name: str, value: Any) -> Iterator[str]:
+    """Yield the secrets in one named value: the whole value, or credentials within its text."""
     if isinstance(value, bool | None) or value == "":
         return
     is_within = _SECRET_WITHIN.search(name) and _LIKE_A_CREDENTIAL.fullmatch(str(value))
@@ -160,14 +182,15 @@ def _secrets_in(name: str, value: Any) -> Iterator[str]:
     if isinstance(value, str):
         if (header := re.fullmatch(r"([\w-]+): (.+)", value)) and is_secret_name(header[1]):
             yield header[2]
-        yield from (value[start:end] for start, end in _in_urls(value))
+        yield from (value[start:end] for start, end in _url_credential_spans(value))
         for match in _SETTING.finditer(value):
             if is_secret_name(match[1]) or _SECRET_WITHIN.search(match[1]):
                 for inner in filter(None, match.groups()[1:]):
                     yield from _secrets_in(match[1], inner)
 
 
-def _in_urls(text: str) -> Iterator[tuple[int, int]]:
+def _url_credential_spans(text: str) -> Iterator[tuple[int, int]]:
+    """Yield the start and end offsets of each credential in the URLs within the text."""
     for match in _URL_USER.finditer(text):
         if match[2]:
             yield match.span(2)
@@ -179,7 +202,11 @@ def _in_urls(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _spellings(secret: str) -> set[str]:
-    """As it is, and as exceptions, JSON, URLs and shells quote it, whole or a line at a time."""
+    """Return the forms in which a secret may appear in output.
+
+    These are the secret itself, each of its lines, and the ways in which exceptions, JSON, URLs and
+    shells quote it.
+    """
     bare = re.sub(r"(?i)^(Bearer|Basic|Token) +", "", secret).strip()
     plain = {secret, bare, urllib.parse.unquote(bare), " ".join(bare.split()), *bare.splitlines()}
 
