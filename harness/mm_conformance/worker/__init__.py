@@ -1,1 +1,1 @@
-"""Hosts an adapter in a process of its own, under any interpreter."""
+"""Runs an engine's or the reference's adapter in a separate process, under any interpreter."""

@@ -9,13 +9,18 @@ from typing import Any
 
 
 class _FromSource(importlib.machinery.SourceFileLoader):
-    """Bytecode would hide an edit that keeps the file's size, within one second."""
+    """A module loader that always compiles the source file, and ignores cached bytecode.
+
+    Cached bytecode would hide an edit that keeps the file's size and is made within one second.
+    """
 
     def get_code(self, fullname: str) -> Any:
         return self.source_to_code(self.get_data(self.path), self.path)
 
 
 class _Finder(importlib.abc.MetaPathFinder):
+    """An import hook that loads one top-level module from a given file."""
+
     def __init__(self, name: str, location: str) -> None:
         self._name, self._location = name, location
 
@@ -27,7 +32,11 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 
 def make_importable(module: str, location: str | None) -> None:
-    """A plugin file can also import what lies beside it, unless that name is installed."""
+    """Make the top-level package of `module` importable from the file at `location`.
+
+    Nothing is done if `location` is None, or if the package can be imported already. A plugin file
+    can also import the modules beside it, unless a module of the same name is installed.
+    """
     top = module.partition(".")[0]
     if not location or top in sys.modules or importlib.util.find_spec(top):
         return

@@ -1,6 +1,7 @@
 """The script that a worker's interpreter runs: `python boot.py READ_FD WRITE_FD`.
 
-It lends that interpreter this package alone, and none of the libraries installed beside it.
+The script makes `mm_conformance` importable in that interpreter, without exposing any of the other
+libraries in the harness's environment.
 """
 
 import importlib.util
@@ -8,7 +9,7 @@ import sys
 from pathlib import Path
 
 
-def _lend(name: str, location: str) -> None:
+def _import_from_file(name: str, location: str) -> None:
     spec = importlib.util.spec_from_file_location(name, location)
     assert spec is not None and spec.loader is not None
     sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -19,7 +20,7 @@ def _lend(name: str, location: str) -> None:
 if __name__ in ("__main__", "__mp_main__"):
     _here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != _here]
-    _lend("mm_conformance", str(_here.parent / "__init__.py"))
+    _import_from_file("mm_conformance", str(_here.parent / "__init__.py"))
 
 if __name__ == "__main__":
     from mm_conformance.worker.serve import serve

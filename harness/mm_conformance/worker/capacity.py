@@ -1,4 +1,4 @@
-"""The cores and memory that this process really has, inside a container too."""
+"""Measures the cores and memory that this process can really use, inside a container too."""
 
 import math
 import os
@@ -8,11 +8,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 IMAGES_THREADS = "MM_CONFORMANCE_IMAGES_THREADS"
-"""The OMP_NUM_THREADS that came with an engine's image. It is meant for that engine alone."""
+"""The variable that holds the value of OMP_NUM_THREADS which an engine's container image set. That
+value is meant for the engine alone, so `usable_cores` ignores it.
+"""
 _WATCHED_SECONDS = 0.2
 
 
 def usable_cores(root: Path = Path("/")) -> int:
+    """Return the number of cores to use: the user's OMP_NUM_THREADS, or what the system allows.
+
+    The system's limit is the lower of the CPU affinity and the control groups' quotas.
+    """
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdigit() and int(asked) and asked != os.environ.get(IMAGES_THREADS):
         return int(asked)
@@ -29,7 +35,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def are_cores_idle(root: Path = Path("/")) -> bool:
-    """Whether, for a moment, nothing else wants the cores that this process may use."""
+    """Watch the CPU briefly, and return whether as many cores are idle as this process may use."""
 
     def idle_seconds() -> float:
         ticks = _text(root / "proc/stat").split()[4:6]  # Idle, and waiting for a disk.
@@ -41,7 +47,7 @@ def are_cores_idle(root: Path = Path("/")) -> bool:
 
 
 def free_memory(root: Path = Path("/")) -> int | None:
-    """Bytes that could be had without swapping, or None where the system does not say."""
+    """Return the bytes of memory available without swapping, or None if the system does not say."""
     free = [
         1024 * int(n) for n in re.findall(r"MemAvailable: *(\d+)", _text(root / "proc/meminfo"))
     ]

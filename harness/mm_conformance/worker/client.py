@@ -1,4 +1,4 @@
-"""The harness's end of a worker: calls with deadlines, and an end that leaves nothing."""
+"""Starts a worker process, sends it commands with deadlines, and ends it with all its children."""
 
 import contextlib
 import json
@@ -20,8 +20,8 @@ from mm_conformance.protocol import wire
 from mm_conformance.protocol.codec import MalformedError, from_data
 from mm_conformance.protocol.commands import Close, Command, Computed
 from mm_conformance.storage.redaction import redact
+from mm_conformance.worker.environment import worker_environment
 from mm_conformance.worker.logs import log_size, log_tail
-from mm_conformance.worker.spinning import spin_variables
 
 T = TypeVar("T")
 
@@ -29,60 +29,62 @@ _FOLDER = Path(__file__).parent
 _POLL_SECONDS = 0.2
 _CLOSE_SECONDS = 10
 _EXIT_SECONDS = 10
-_DEFAULT_ENV = {
-    "PYTHONUNBUFFERED": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-    # Makes the hub's client show a download's progress although it has no terminal.
-    "TQDM_POSITION": "-1",
-}
-# glibc would hand each large tensor back to the system, and fault its pages in again for the next.
-_REUSED_MEMORY = {
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
-    "MALLOC_ARENA_MAX": "1",
-    "THP_MEM_ALLOC_ENABLE": "1",
-}
 _DISTRIBUTIONS = {"PIL": "pillow", "fms": "ibm-fms"}
 
 
 class WorkerError(Exception):
-    """`kind` is `crash` or `timeout` for a worker that is gone.
+    """A failure of a worker process, or of one command that was sent to the worker.
 
-    Otherwise it is `usage`, `input`, `refusal`, or `other` where the harness has given it up.
+    `kind` is `crash` or `timeout` if the worker is gone. Otherwise `kind` is `usage` (a wrong
+    setup), `input` (an input that does not fit the model), `refusal` (a request that was rejected),
+    or `other` (the harness has given up on the worker).
     """
 
     def __init__(
         self, kind: str, message: str, log_tail: str = "", *, may_quote: bool = False
     ) -> None:
-        """`may_quote` says that the message is the engine's own, and so may repeat a request."""
+        """Record the kind of failure, its message, and the end of the worker's log.
+
+        `may_quote` says that the message comes from the engine, and so may repeat a private
+        request.
+        """
         super().__init__(message)
         self.kind, self.log_tail, self.may_quote = kind, log_tail, may_quote
 
     @property
     def is_fatal(self) -> bool:
+        """Whether the worker is gone, so that further commands need a new worker."""
         return self.kind in ("crash", "timeout")
 
 
 @dataclass(frozen=True)
 class Launch:
+    """The settings with which a worker process is started, and the callbacks that watch it."""
+
     role: str
-    """`engine` or `reference`, as in the flag that names the interpreter."""
+    """What the worker hosts: `engine` or `reference`, as in the flag `--ROLE-python`."""
     python: str | None
+    """The worker's interpreter. None leaves the choice to `find_python`."""
     log: Path
     env: Mapping[str, str | None] = field(default_factory=dict)
-    """None unsets a variable."""
+    """The changes to the environment that the worker inherits. The value None unsets a variable."""
     secrets: tuple[str, ...] = ()
+    """The texts to mask in the worker's log and in its error messages."""
     on_wait: Callable[[Path], None] = lambda _: None
-    """Called with the log, a few times a second, while a call takes its time."""
+    """A function called with the log's path a few times a second while a reply is awaited."""
     on_output: Callable[[Path], None] = lambda _: None
-    """Called with the log whenever that may have grown."""
+    """A function called with the log's path whenever the worker may have written more to it."""
     on_progress: Callable[[str], None] = lambda _: None
-    """Called with what the worker says of how far it is."""
+    """A function called with each progress message that the worker sends during a command."""
     works_alone: bool = False
-    """No other worker of this run computes while it does."""
+    """Whether no other worker of this run computes at the same time as this worker."""
 
 
 def find_python(python: str | None, role: str) -> str:
+    """Return the path of the interpreter for a role, or raise `InputError` if it is no program.
+
+    If `python` is None, `MM_CONFORMANCE_<ROLE>_PYTHON` is used, or else this process's interpreter.
+    """
     name = python or os.environ.get(f"MM_CONFORMANCE_{role.upper()}_PYTHON") or sys.executable
     found = shutil.which(Path(name).expanduser() if name.startswith("~") else name)
     if found is None:
@@ -90,32 +92,12 @@ def find_python(python: str | None, role: str) -> str:
     return found
 
 
-def _environment(launch: Launch, python: str) -> dict[str, str]:
-    given = {
-        name: value for name, value in {**os.environ, **launch.env}.items() if value is not None
-    }
-    if launch.role == "reference" and "LD_LIBRARY_PATH" in given:
-        given["LD_LIBRARY_PATH"] = _without_other_torches(given["LD_LIBRARY_PATH"], python)
-    return {
-        **_DEFAULT_ENV,
-        **spin_variables(given, works_alone=launch.works_alone),
-        **(_REUSED_MEMORY if launch.role == "reference" else {}),
-        **given,
-    }
-
-
-def _without_other_torches(library_path: str, python: str) -> str:
-    """NVIDIA's images list their own torch there, which would win over this interpreter's."""
-    home = Path(python).absolute().parent
-    home = home.parent if home.name == "bin" else home
-    return ":".join(
-        folder
-        for folder in library_path.split(":")
-        if Path(folder).is_relative_to(home) or not os.access(Path(folder, "libc10.so"), os.F_OK)
-    )
-
-
 class Worker:
+    """The harness's handle on a process that hosts an engine or the reference.
+
+    Creating the object starts the process, under a guardian process that cleans up after it.
+    """
+
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._python = find_python(launch.python, launch.role)
@@ -129,8 +111,9 @@ class Worker:
         self._in, self._out = os.fdopen(ours_in, "rb", 0), os.fdopen(ours_out, "wb", 0)
         os.set_blocking(ours_out, False)
         descriptors = theirs_in, theirs_out
+        isolation = ["-I"] if sys.flags.isolated else []
         self._guardian = subprocess.Popen(
-            [sys.executable, *["-I"] * sys.flags.isolated, str(_FOLDER / "guardian.py")],
+            [sys.executable, *isolation, str(_FOLDER / "guardian.py")],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -141,7 +124,9 @@ class Worker:
             os.close(descriptor)
         order = {
             "command": [self._python, str(_FOLDER / "boot.py"), *map(str, descriptors)],
-            "env": _environment(launch, self._python),
+            "env": worker_environment(
+                launch.role, self._python, launch.env, works_alone=launch.works_alone
+            ),
             "fds": descriptors,
             "log": str(launch.log),
             "secrets": launch.secrets,
@@ -156,7 +141,11 @@ class Worker:
         seconds: float,
         on_part: Callable[[Computed], None] = lambda _: None,
     ) -> T:
-        """`seconds` may pass between one sign of progress and the next."""
+        """Send a command to the worker and return the reply, or raise `WorkerError`.
+
+        The call times out after `seconds` without a sign of progress. If the worker sends its
+        results in parts, `on_part` is called with each part.
+        """
         self._calls += 1
         self._launch.on_output(self._launch.log)
         call = {"id": self._calls, "name": type(command).__name__, "with": command}
@@ -182,7 +171,10 @@ class Worker:
 
     @contextlib.contextmanager
     def _ending_on_failure(self, seconds: float) -> Iterator[None]:
-        """A call that is left halfway leaves the pipe in no state for another."""
+        """Kill the worker if the block fails, and turn a timeout or crash into a `WorkerError`.
+
+        A call that stops halfway leaves the pipes unusable for another call.
+        """
         try:
             yield
         except TimeoutError:
@@ -200,9 +192,9 @@ class Worker:
             raise
 
     def close(self) -> WorkerError | None:
-        """Lets the engine tidy up, unless the run is being cancelled. Then ends what is left.
+        """Let the engine tidy up, unless the run is being cancelled, and then kill the worker.
 
-        Returns what went wrong in the tidying.
+        Return the error that the tidying caused, or None if there was no error.
         """
         try:
             if self._status is None and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
@@ -217,16 +209,22 @@ class Worker:
         return None
 
     def kill(self, *, show_stack: bool = False) -> str:
-        """Safe from any thread. Returns the worker's exit status."""
+        """Kill the worker and its descendants, and return its exit status as text.
+
+        The status is "None" if the worker was still running. With `show_stack`, the worker first
+        writes its stack to its log. This method is safe to call from any thread, and more than
+        once.
+        """
         with self._ending:
             if self._status is None:
-                # An interrupted first try has closed the lifeline, which then takes nothing.
+                # An interrupted earlier call may have closed the guardian's input already.
                 lifeline = self._guardian.stdin
                 last_word = b"stack" if show_stack and lifeline and not lifeline.closed else None
                 self._status = self._guardian.communicate(last_word)[0].decode(errors="replace")
         return self._status
 
     def _reported(self, kind: str, message: str) -> WorkerError:
+        """Return the `WorkerError` for an error that the worker sent. A crash ends the worker."""
         message = redact(message, self._launch.secrets)[:2000]
         if kind == "missing":
             package, role = _DISTRIBUTIONS.get(message, message), self._launch.role
@@ -240,6 +238,7 @@ class Worker:
         return self._fatal("crash", message, may_quote=True)
 
     def _fatal(self, kind: str, message: str, *, may_quote: bool = False) -> WorkerError:
+        """Kill the worker, and return a `WorkerError` that carries the end of the worker's log."""
         self.kill()
         tail = log_tail(self._launch.log, self._log_start)
         return WorkerError(kind, message, tail, may_quote=may_quote)

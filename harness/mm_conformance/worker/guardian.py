@@ -1,8 +1,11 @@
-"""Stands between the harness and a worker, so that nothing of the worker outlives either.
+"""A process between the harness and a worker, which kills all of the worker's processes at the end.
 
-Run as a script. Its standard input is a lifeline: one line of JSON, and then nothing until the
-harness closes it or dies; anything more asks for the worker's stack first. It keeps the worker's
-log, and prints the worker's exit status, or None if the worker was still running.
+The guardian runs as a script. It reads one line of JSON from its standard input, which says how to
+start the worker. It then waits until the worker ends, or the harness closes that input or dies. Any
+further input also stops the worker, but first makes the worker print its stack.
+
+The guardian writes the worker's log. At the end it prints the worker's exit status, or None if the
+worker was still running.
 """
 
 import contextlib
@@ -25,7 +28,7 @@ import psutil
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LARGEST_LOG, _LONGEST_LINE = 16 << 20, 1 << 20
 _KILL_SECONDS, _STACK_SECONDS = 3, 0.3
-# By its path, since this script may run in an interpreter that cannot import the package.
+# The module is loaded by its path, since this script's interpreter may be unable to import it.
 _redact = runpy.run_path(str(Path(__file__).parents[1] / "storage/redaction.py"))["redact"]
 
 
@@ -35,7 +38,10 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _keep_log(source: IO[bytes], path: Path, secrets: list[str]) -> None:
-    """Copy the worker's output to its log, masked. A line waits for its end, as a secret may."""
+    """Copy the worker's output from `source` to the log at `path`, with secrets masked.
+
+    An unfinished line is held back until its end arrives, since a secret may span two reads.
+    """
     held = b""
     while True:
         chunk = os.read(source.fileno(), 1 << 16)
@@ -52,6 +58,7 @@ def _keep_log(source: IO[bytes], path: Path, secrets: list[str]) -> None:
 
 
 def _append(path: Path, text: bytes) -> None:
+    """Append text to the log, and cut out the log's middle if the file has grown too large."""
     with path.open("ab") as log:
         log.write(text)
         size = log.tell()
@@ -80,6 +87,10 @@ def _reap() -> None:
 
 
 def _guard(order: dict[str, Any], is_stopped: Callable[[], bool]) -> int | None:
+    """Run the worker that `order` describes until it ends or must stop, then kill its processes.
+
+    Return the worker's exit status, or None if the worker was still running.
+    """
     # Orphans, even those in a session of their own, become this process's children.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     worker = subprocess.Popen(

@@ -1,4 +1,4 @@
-"""Workers that last from run to run, since starting one can take longer than its cases."""
+"""Keeps workers alive from run to run, since starting a worker can take longer than its cases."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
@@ -10,10 +10,11 @@ from mm_conformance.protocol.commands import Load
 from mm_conformance.worker.client import Launch, Worker, WorkerError
 
 
-class _Kept:
-    """Loads only what it has not loaded, and then in a new process, which frees the device.
+class _KeptWorker:
+    """A substitute for `Worker` that survives `close`, and does not load the same model twice.
 
-    With `in_place`, it keeps its process, and a target loads every time.
+    A different `Load` command starts a new process, which frees the device's memory. With
+    `in_place`, the process is kept instead, and an engine is loaded again by every `Load`.
     """
 
     def __init__(self, launch: Launch, in_place: bool) -> None:
@@ -41,32 +42,41 @@ class _Kept:
         return reply
 
     def close(self) -> None:
-        """Nothing, so that the next run finds it."""
+        """Do nothing, so that the next run finds the worker still alive."""
 
     kill = close
 
     def end(self) -> None:
+        """Close the worker's process for good."""
         self._worker.close()
 
 
 class KeptWorkers:
-    """One for each of `roles`. `start` stands in for `Worker`."""
+    """A pool that keeps one worker alive across runs for each of `roles`.
+
+    A run calls `start` where it would create a `Worker`. The workers' logs go to the folder `logs`.
+    """
 
     loads_in_place = False
+    """Whether a kept worker loads the next model in the same process, and not in a new process."""
 
     def __init__(self, logs: Path, roles: Collection[str] = ("engine", "reference")) -> None:
         self._logs, self._roles = logs.absolute(), roles
-        self._kept: dict[str, _Kept] = {}
+        self._kept: dict[str, _KeptWorker] = {}
         self._changes: dict[str, Callable[[Any], Any]] = {}
 
     def start(self, launch: Launch) -> Any:
+        """Return the kept worker for the launch's role, starting a worker if none is alive.
+
+        A role that the pool does not keep gets an ordinary `Worker`.
+        """
         role, kept = launch.role, self._kept.get(launch.role)
         if role not in self._roles:
             return Worker(launch)
         if not kept or not kept.is_alive:
             if kept:
                 kept.end()
-            kept = self._kept[role] = _Kept(
+            kept = self._kept[role] = _KeptWorker(
                 replace(launch, log=self._logs / f"{role}.log"), self.loads_in_place
             )
         kept.change = self._changes.get(role, lambda command: command)
@@ -74,7 +84,7 @@ class KeptWorkers:
 
     @contextlib.contextmanager
     def changing(self, role: str, change: Callable[[Any], Any]) -> Iterator[None]:
-        """The commands to a worker that is asked for meanwhile."""
+        """Rewrite with `change` each command to the `role`'s worker that the block starts."""
         self._changes[role] = change
         try:
             yield

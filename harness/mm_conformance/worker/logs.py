@@ -1,4 +1,4 @@
-"""The part of a worker's log that goes into a report."""
+"""Extracts the end of a worker's log, for use in a report."""
 
 from pathlib import Path
 
@@ -16,7 +16,11 @@ def log_size(path: Path) -> int:
 
 
 def log_tail(path: Path, start: int = 0) -> str:
-    """What lies before `start` is from an earlier worker, unless the log has since been cut."""
+    """Return the last lines of a worker's log, with long lines and stack dumps shortened.
+
+    The bytes before the offset `start` are from an earlier worker and are skipped, unless the log
+    has since been cut to less than that size.
+    """
     size = log_size(path)
     try:
         with path.open("rb") as log:

@@ -1,4 +1,4 @@
-"""Finds an adapter by name, without importing it."""
+"""Finds the adapter class of an engine or a reference by name, without importing the adapter."""
 
 import importlib.metadata
 import importlib.util
@@ -13,12 +13,16 @@ Role = Literal["engine", "reference"]
 
 
 def installed(role: Role) -> dict[str, str]:
+    """Return the `module:Class` of each installed adapter for the role, by entry point name."""
     points = importlib.metadata.entry_points(group=f"mm_conformance.{role}s")
     return {point.name: point.value for point in points}
 
 
 def find_adapter(name: str, role: Role) -> Adapter:
-    """`name` is an entry point, `module:Class` or `file.py:Class`."""
+    """Return where to import the adapter `name` from, or raise `InputError` if it is unknown.
+
+    `name` is the name of an entry point, `module:Class` or `file.py:Class`.
+    """
     # Listing the entry points reads every installed package's metadata, and a file needs none.
     known = {} if name.rpartition(":")[0].endswith(".py") else installed(role)
     module, _, attribute = known.get(name, name).rpartition(":")

@@ -1,4 +1,4 @@
-"""A worker's loop: one command in; its progress, its parts and its reply out."""
+"""The main loop of a worker process, which reads commands from one pipe and replies on another."""
 
 import faulthandler
 import os
@@ -15,8 +15,9 @@ from mm_conformance.worker.host import Host, describe_error
 
 
 def serve(read_fd: int, write_fd: int) -> None:
+    """Carry out commands from `read_fd` until that pipe closes, and reply on `write_fd`."""
     faulthandler.enable(all_threads=False)
-    faulthandler.register(signal.SIGUSR2, all_threads=False)  # Shows where a hang is.
+    faulthandler.register(signal.SIGUSR2, all_threads=False)  # Shows where a worker hangs.
     for descriptor in (read_fd, write_fd):
         os.set_inheritable(descriptor, False)
     host = Host()
@@ -26,6 +27,7 @@ def serve(read_fd: int, write_fd: int) -> None:
 
 
 def _answer(host: Host, call: dict[str, Any], replies: BinaryIO) -> None:
+    """Carry out one command, and send its progress, its partial results, and its value or error."""
     own_pid = os.getpid()
 
     def send(**content: Any) -> None:

@@ -1,4 +1,4 @@
-"""Writes what the modules of a torch model take and give, while it runs, to a folder."""
+"""Records the input and output tensors of a running torch model's modules in a folder."""
 
 import contextlib
 import functools
@@ -14,10 +14,14 @@ from torch.utils._pytree import tree_leaves
 from mm_conformance.protocol.engine import Refusal
 
 INDEX = "index.json"
+"""The name of the file in a trace's folder that lists the layers and the recorded tensors."""
 
 
 def model_of(engine: Any) -> Any:
-    """Its `model`, or else the largest torch module that it holds."""
+    """Return the engine's `model`, or else the attribute that holds the most torch modules.
+
+    Raise `Refusal` if no attribute of the engine is a torch module.
+    """
     held = [getattr(engine, "model", None), *getattr(engine, "__dict__", {}).values()]
     if not (models := [each for each in held if isinstance(each, torch.nn.Module)]):
         raise Refusal("the engine hands over no torch.nn.Module")
@@ -25,7 +29,7 @@ def model_of(engine: Any) -> Any:
 
 
 def layers_of(model: Any) -> list[str]:
-    """The names of the blocks in its outermost lists of modules."""
+    """Return the names of the model's layers: the blocks in its outermost lists of modules."""
     layers: list[str] = []
     for name, module in model.named_modules():
         members = dict(module.named_children())
@@ -39,29 +43,37 @@ def layers_of(model: Any) -> list[str]:
 
 
 def layer_around(name: str, layers: Collection[str]) -> str | None:
-    """The layer that is or holds this module."""
+    """Return the layer among `layers` that is or holds the module `name`, or None if none does."""
     parts = name.split(".")
     return next((n for i in range(len(parts)) if (n := ".".join(parts[: i + 1])) in layers), None)
 
 
 def input_slots(module: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
-    """A name for each leaf of the arguments, in their order."""
+    """Flatten the arguments of a module's call into (name, value) pairs, in their order.
+
+    A value is named after its parameter, as in `in.hidden_states`. Further values within the same
+    argument get a number too, as in `in.position_embeddings.1`.
+    """
     parameters = inspect.signature(type(module).forward).parameters.values()
     names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
     names += map(str, range(len(names), len(args)))
     return [
-        (f"in.{name}" + f".{number}" * bool(number), leaf)
+        (f"in.{name}.{number}" if number else f"in.{name}", leaf)
         for name, value in (*zip(names, args, strict=False), *kwargs.items())
         for number, leaf in enumerate(tree_leaves(value))
     ]
 
 
 def output_slots(output: Any) -> list[tuple[str, Any]]:
+    """Flatten a module's output into (name, value) pairs, named `out.0`, `out.1` and so on."""
     return [(f"out.{number}", leaf) for number, leaf in enumerate(tree_leaves(output))]
 
 
 def is_activation(value: Any) -> bool:
-    """Parameters and packed tensors are of other classes."""
+    """Return whether a value is a plain tensor that is neither empty nor a scalar.
+
+    Parameters and packed tensors do not count, since they are subclasses of `torch.Tensor`.
+    """
     return type(value) is torch.Tensor and value.dim() > 0 and value.numel() > 0
 
 
@@ -69,30 +81,37 @@ def is_activation(value: Any) -> bool:
 def tracing(
     model: Any, folder: Path, inside: Collection[str] = (), *, is_first: bool = False
 ) -> Iterator[None]:
-    """Of its layers, the modules outside them, and those `inside` the named ones.
+    """Write the inputs and outputs of the model's modules to `folder` while the block runs.
 
-    With `is_first`, a layer's output is taken before the model's own hooks see it.
+    The traced modules are the layers, the modules that neither hold a layer nor lie in a layer, and
+    all modules within the layers named in `inside`. With `is_first`, a layer's output is recorded
+    before any other forward hook of the layer can change it.
     """
     folder.mkdir(parents=True, exist_ok=True)
     layers = dict.fromkeys(layers_of(model))
     holders = {layer.rsplit(".", n)[0] for layer in layers for n in range(1, layer.count(".") + 1)}
-    tap = _Tap(folder)
+    writer = _TensorWriter(folder)
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
             layer = layer_around(name, layers)
             if name and name not in holders and layer in (None, name, *inside):
-                before, after = (functools.partial(hook, name) for hook in (tap.before, tap.after))
+                before, after = (
+                    functools.partial(hook, name) for hook in (writer.before, writer.after)
+                )
                 first = is_first and layer == name
                 hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(after, prepend=first))
         try:
             yield
         finally:
-            tap.finish(list(layers))
+            writer.finish(list(layers))
 
 
-class _Tap:
-    """Each slot has a file, to which every call is appended."""
+class _TensorWriter:
+    """The forward hooks that write modules' tensors to a folder.
+
+    Each input or output of a module has its own file, to which every call appends its tensor.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._files = folder, 0
@@ -108,7 +127,10 @@ class _Tap:
         self._ended[name] = None
 
     def finish(self, layers: list[str]) -> None:
-        """Lists the modules in the order in which they first ended."""
+        """Write the index, listing modules in the order in which their first calls ended.
+
+        Raise `Refusal` if the index or any tensor could not be written.
+        """
         modules = {name: self._modules.get(name, {}) for name in (*self._ended, *self._modules)}
         try:
             if self._error:
@@ -130,5 +152,6 @@ class _Tap:
             try:
                 with (self._folder / streams[slot]["file"]).open("ab") as file:
                     file.write(data.reshape(-1).view(torch.uint8).numpy().data)
-            except OSError as error:  # An engine would take it for its own, and die of it.
+            except OSError as error:
+                # Raised here, the error would crash the engine. `finish` reports it instead.
                 self._error = error
