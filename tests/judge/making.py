@@ -79,6 +79,10 @@ def exchange(
         None if twin is None else table(twin),
         blank=table(0 if blind else 2),
         pieces={str(token): f" w{token}" for token in range(SIZE)},
+        ranks=tuple(
+            int((row > row[token]).sum())
+            for row, token in zip(logits, (*answer.tokens, END), strict=True)
+        ),
     )
     return Exchange(answer, scores, steps)
 
@@ -89,7 +93,9 @@ def record(path, *exchanges, device="cpu", loaded_on="cpu", **target):
     ids = tuple(f"case-{number}" for number in range(len(attempts)))
     target = Target("t", device=device, **target)
     config = Config(targets=(target,), repeat=max(map(len, attempts), default=1))
-    recording = Recording.create(path, entries.Header(1, "0", config, ids, ids, ids, ""))
+    recording = Recording.create(
+        path, entries.Header(entries.FORMAT, "0", config, ids, ids, ids, "")
+    )
     recording.append(
         entries.TargetLoaded("t", None, EngineInfo(loaded_on, target.dtype)),
         entries.ReferenceLoaded("r", None, EngineInfo("cpu", "float32"), FACTS),

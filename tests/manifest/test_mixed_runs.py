@@ -8,6 +8,8 @@ import pytest
 
 from mm_conformance import Config
 from mm_conformance.recording import manifest
+from mm_conformance.recording.differences import difference
+from mm_conformance.settings.declaration import setting
 from testbed.fakes.checks import assert_not_green, wait_for_log
 from testbed.fakes.project import TOY
 from testbed.sequences.world import BROKEN_REFERENCE, State, lay_out
@@ -50,11 +52,12 @@ def test_shards_may_run_on_other_cards_with_other_credentials(project):
 def test_a_new_setting_is_in_the_manifest_until_it_is_marked_as_harmless():
     @dataclass(frozen=True)
     class Later(Config):
-        lora: str = "one"
+        flavour: str = setting("one", "A setting that says nothing about the manifest.")
 
-    one, other = manifest.of_settings(Later()), manifest.of_settings(Later(lora="other"))
-    assert manifest.difference(one, other, "target").field == "--lora"
-    assert manifest.of_settings(replace(Later(), load_timeout=1)) == one
+    one, other = (Later(flavour=name) for name in ("one", "other"))
+    assert difference(*map(manifest.of_settings, (one, other)), "target").group.item == "flavour"
+    assert manifest.of_reference(one, "", {}) != manifest.of_reference(other, "", {})
+    assert manifest.of_settings(replace(one, load_timeout=1)) == manifest.of_settings(one)
 
 
 @pytest.mark.parametrize("command", [["run", "--resume"], ["score", "mm-conformance-out"]])
@@ -130,17 +133,34 @@ def as_the_first_release_wrote_it(recording):
         return list(map(older, data)) if isinstance(data, list) else data
 
     lines = [older(json.loads(line)) for line in recording.read_text().splitlines()]
+    lines[0]["format"] = 1
     recording.write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
-def test_recordings_without_a_manifest_are_still_judged_scored_merged_and_resumed(project):
+def test_recordings_without_a_manifest_are_still_judged_scored_and_merged(project):
     for name, flags in {"1": ["--shard=1/2"], "2": ["--shard=2/2"], "whole": []}.items():
         project.run(*flags, "--out", name)
         as_the_first_release_wrote_it(project.folder / name / "recording.jsonl")
     for command in (["judge", "whole"], ["score", "whole"], ["merge", "1", "2"]):
         assert project.command(*command).code == 0
-    assert project.run("--resume", "--out", "whole", fault="drift").code == 2
-    assert project.run("--resume", "--out", "whole").code == 0
+    project.run("--shard=2/2", "--out", "2")
+    mixed = project.command("merge", "1", "2")
+    assert (mixed.code, "the release that wrote them" in mixed.output) == (2, True)
+
+
+def test_a_halt_that_an_early_recording_got_past_is_dropped_and_another_stays(project):
+    project.run("--out", "whole")
+    file = project.folder / "whole/recording.jsonl"
+    as_the_first_release_wrote_it(file)
+    halt = {"entry": "halt", "target": "toy", "message": "there is no such card"}
+    lines = [*file.read_text().splitlines(), json.dumps(halt)]
+    file.write_text("\n".join(lines) + "\n")
+    assert project.command("judge", "whole").code == 0
+    assert project.command("judge", project.out, "--out", "again").code == 0
+
+    unasked = [line for line in lines if '"case": "cedar", "target"' not in line]
+    file.write_text("\n".join(unasked) + "\n")
+    assert project.command("judge", "whole").results["problems"] == [halt["message"]]
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def test_it_survives_a_trip_through_windows_or_a_json_tool(path):
     [
         (b"", "exactly one header"),
         (as_lines(ENTRIES * 2), "join several with `merge`"),
-        (as_lines([{**ENTRIES[0], "format": 2}]), "Upgrade mm-conformance"),
+        (as_lines([{**ENTRIES[0], "format": 3}]), "Upgrade mm-conformance"),
         (as_lines(ENTRIES[:2]) + b"<html>\n" + as_lines(ENTRIES[2:]), "line 3"),
         (as_lines([{**ENTRIES[0], "config": {"repeat": 10**30}}]), "repeat must be"),
         (as_lines([ENTRIES[0], {"entry": "time", "phase": "target", "seconds": "inf"}]), "seconds"),

@@ -130,7 +130,7 @@ def test_it_follows_the_system_into_the_dark_and_can_be_switched(page):
 
 
 def test_an_address_of_the_first_release_leads_to_a_case(page, compared):
-    page.open(compared.out, "#clip")
+    page.open(compared.out, "#case=clip")
     assert page.one("h2").text.startswith("clip")
 
 

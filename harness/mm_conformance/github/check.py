@@ -15,10 +15,8 @@ from mm_conformance.reports.escape import one_line, shorten, visible
 from mm_conformance.storage.redaction import find_secrets, redact
 
 _STATES = {"pass": "success", "fail": "failure", "error": "error"}
-# What a status's link tells of the row that it was posted for. Earlier ones end at the attempt.
-_STATUS_URL = re.compile(
-    r"/runs/(\d+)/attempts/(\d+)$|#mm-conformance=(\d+),(\d+),(\d+),([\w~-]*),(\w+)$"
-)
+# A status's link ends with the run, attempt, by_hand, origin and verdict of its row.
+_STATUS_URL = re.compile(r"#mm-conformance=(\d+),(\d+),(\d+),([\w~-]*),(\w+)$")
 _MOST_ANNOTATIONS = 200
 _ANNOTATIONS_A_REQUEST = 50
 
@@ -106,14 +104,14 @@ def rows_of_statuses(api: Api, context: Context, like: Row) -> list[Row]:
         link = _STATUS_URL.search(status.get("target_url") or "")
         if status["context"] != check_name(like) or not link:
             continue
-        verdict = link[7] or next((v for v, s in _STATES.items() if s == status["state"]), "error")
+        run, attempt, by_hand, origin, verdict = link.groups()
         rows.append(
             replace(
                 like,
-                run=int(link[1] or link[3]),
-                attempt=int(link[2] or link[4]),
-                by_hand=link[5] == "1",
-                origin=like.origin if link[6] is None else link[6],
+                run=int(run),
+                attempt=int(attempt),
+                by_hand=by_hand == "1",
+                origin=origin,
                 verdict=verdict if verdict in _STATES else "error",
                 time=-age,
                 tally="see another job of this name",

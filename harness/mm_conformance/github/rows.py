@@ -21,7 +21,6 @@ WHOLE_RUN = "run"
 UNNAMED = "~"
 """Starts the origin of a job that was given no name, and so may stand for several results."""
 _NO_TARGET = "-"
-_LATER_FIELDS = ("by_hand", "cautions", "artifact")
 _MOST_REMARKS, _MOST_CAUTIONS = 5, 3
 _LARGEST_STATE = 16 * 2**20
 
@@ -176,9 +175,7 @@ def _origin(job: Job, results: Results) -> str:
 
 
 def to_marker(rows: Iterable[Row]) -> str:
-    # Without later fields where it can be, so that a job on the first release still reads the rows.
-    fields = [{k: v for k, v in asdict(r).items() if v or k not in _LATER_FIELDS} for r in rows]
-    state = zlib.compress(json.dumps(fields).encode(), 9)
+    state = zlib.compress(json.dumps(list(map(asdict, rows))).encode(), 9)
     return f"{MARKER}{base64.b64encode(state).decode()} -->"
 
 

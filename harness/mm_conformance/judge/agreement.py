@@ -37,7 +37,7 @@ def top_k_flaws(answer: Answer, scores: Scores, stopped_unseen: bool, k: int) ->
     if (step := _parting_step(answer, scores, stopped_unseen)) is None:
         return
     has_ended = step == len(answer.tokens)
-    if _worst_rank(scores, step, END if has_ended else CHOSEN) >= min(k, KEPT_IDS):
+    if scores.ranks[step] >= min(k, KEPT_IDS):
         kind, what = ("stop", "the end token") if has_ended else ("choice", "its token")
         yield Flaw(kind, f"at step {step} {what} is not in the reference's top {k}", step)
     elif (
@@ -76,21 +76,6 @@ def _parting_step(answer: Answer, scores: Scores, stopped_unseen: bool) -> int |
     step, after = first_other_token(answer, scores), scores.reference[-1]
     goes_on = stopped_unseen and not after[END] >= after[BEST.start]
     return len(answer.tokens) if step is None and goes_on else step
-
-
-def _worst_rank(scores: Scores, step: int, column: int) -> float:
-    """The most tokens that the reference can put above this one."""
-    if scores.ranks:
-        return scores.ranks[step]
-    # The first release stored no ranks. Each token above it needs that much of the probability.
-    logprobs = dict(zip(scores.ids[step].tolist(), scores.reference[step], strict=True))
-    own = scores.reference[step, column]
-    above = sum(logprob > own for logprob in logprobs.values())
-    if own >= scores.reference[step, BEST].min():
-        return float(above)
-    with np.errstate(all="ignore"):
-        unlisted = max(0.0, 1 - np.exp(list(logprobs.values())).sum())
-        return float(above + np.floor(unlisted / np.exp(own)))
 
 
 def _top(answer: Answer, step: int, k: int) -> list[int]:

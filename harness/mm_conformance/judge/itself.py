@@ -26,7 +26,7 @@ def flaws_against_itself(
 
 
 def depends_on_media(case: Case, answered: Answered, subject: Subject) -> bool | None:
-    """Whether the case would have failed on blank media. Recordings of 1.0.0 do not tell."""
+    """Whether the case would have failed on blank media. It is None if that was not asked."""
     if not answered.on_blank_media:
         return None
     return any(_differences(case, answered.answers, answered.on_blank_media, subject))

@@ -49,7 +49,7 @@ def run_notes(recording: Recording) -> Iterator[str]:
     if config.layers:
         yield f"Both sides were cut to {config.layers} layers."
     for crash in recording.of_type(Crash):
-        if crash.during == "shutting down":
+        if crash.during == "shutdown":
             message = told(crash.message, config, may_quote=crash.may_quote)
             yield f"{crash.target} crashed after its last answer: {message}."
 

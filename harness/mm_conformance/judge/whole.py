@@ -32,6 +32,11 @@ from mm_conformance.settings.target import Target
 Diagnosis = Callable[[Case, Sequence[CaseEntry], Subject, CaseResult], CaseResult]
 
 _MOST_SPIKED = 0.2
+_MOMENTS = {
+    "loading": "while loading",
+    "warm-up": "while warming up",
+    "diagnosis": "during the diagnosis",
+}
 _ADAPTER_IS_UNUSED = (
     "--lora: every request names the base model, so the adapter was not tested. Name the adapter "
     "in a request's `model`, or remove that field."
@@ -107,18 +112,13 @@ def judge_whole(
 
 
 def _halts(recording: Recording, cases: Sequence[CaseResult]) -> Iterator[Problem]:
-    """Going on with a recording removes its halts. The first release left them in."""
-    is_old = recording.header.manifest is None
     for halt in {halt.target: halt for halt in recording.of_type(Halt)}.values():
-        if not is_old or any(
-            not case.finished and halt.target in (None, case.target) for case in cases
-        ):
-            text, log_tail, config = halt.message, halt.log_tail, recording.header.config
-            if config.is_private and _has_seen_requests(recording, halt.target):
-                why, log_tail = told(text, config, may_quote=halt.may_quote), ""
-                if why != text:
-                    text = f"{halt.target or 'the reference'} could not go on: {why}"
-            yield Problem("error", text, halt.target, halt.bad_input, log_tail)
+        text, log_tail, config = halt.message, halt.log_tail, recording.header.config
+        if config.is_private and _has_seen_requests(recording, halt.target):
+            why, log_tail = told(text, config, may_quote=halt.may_quote), ""
+            if why != text:
+                text = f"{halt.target or 'the reference'} could not go on: {why}"
+        yield Problem("error", text, halt.target, halt.bad_input, log_tail)
 
 
 def _has_seen_requests(recording: Recording, target: str | None) -> bool:
@@ -138,13 +138,12 @@ def _crashes(
     label = subject.target.label
     known = {r.id for r in results if r.status == "xfail" and excuses_a_crash(r.id, subject)}
     for crash in recording.of_type(Crash):
-        if crash.target == label and crash.during != "shutting down" and crash.case not in known:
-            when = "during" if crash.during == "the diagnosis" else "while"
+        if crash.target == label and crash.during != "shutdown" and crash.case not in known:
             message, log_tail = crash.message, crash.log_tail
             if _has_seen_requests(recording, label):
                 message = told(message, subject.config, may_quote=crash.may_quote)
                 log_tail = shown_log(log_tail, subject.config)
-            text = f"{label} failed {when} {crash.during}: {message}"
+            text = f"{label} failed {_MOMENTS[crash.during]}: {message}"
             yield Problem("error", text, label, log_tail=log_tail)
 
 

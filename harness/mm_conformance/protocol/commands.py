@@ -12,6 +12,13 @@ from mm_conformance.protocol.reference import Forecast, ModelFacts, Pass, Scored
 
 R = TypeVar("R")
 
+ADAPTER_CODE = "@adapter"
+"""Stands for the package of a plugin's adapter, among the names of the code that a worker runs."""
+ADAPTER_CLASS = "@class"
+"""Stands for the name of the reference's class, among the names of the code that it runs."""
+NAMED_BY = "@named-by/"
+"""Stands before an option or a variable, as the name of the file whose path that one holds."""
+
 
 @dataclass(frozen=True)
 class Adapter:

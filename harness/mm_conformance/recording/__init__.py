@@ -1,4 +1,5 @@
-"""What was observed, with no opinion, and its file."""
+"""What a run has observed, with no verdict, and the file that holds it."""
 
 FILE_NAME = "recording.jsonl"
-FORMAT = 1
+FORMAT = 2
+"""The format that is written. migration.py brings format 1 up to date."""

@@ -21,7 +21,7 @@ CHOSEN, END, BEST, TOP = 0, 1, slice(2, 7), slice(7, None)
 BEST_COUNT = BEST.stop - BEST.start
 
 
-During = Literal["loading", "warming up", "the diagnosis", "shutting down"]
+During = Literal["loading", "warm-up", "diagnosis", "shutdown"]
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,9 @@ class Scores:
         return self.pieces.get(str(token), f"<{token}>")
 
     def fits(self, answer: Answer) -> bool:
-        return self.ids.shape == (len(answer.tokens) + 1, BEST.stop + answer.top_k)
+        """Whether these scores have the rows, the columns and the ranks that this answer needs."""
+        rows = len(answer.tokens) + 1
+        return self.ids.shape == (rows, BEST.stop + answer.top_k) and len(self.ranks) == rows
 
 
 @dataclass(frozen=True)
@@ -111,8 +113,8 @@ class Header:
     """The hub's commit, or a hash of the folder."""
     adapters_digest: str | None = None
     """Of the targets' adapters, which have no version of their own."""
-    manifest: Manifest | None = None
-    """Of all that is known before anything loads. The first release wrote none."""
+    manifest: Manifest = field(default_factory=Manifest)
+    """The digests of all that is known before any engine loads."""
     date: str | None = None
     """What every chat template is told that today is."""
     excluded: tuple[str, ...] = ()
@@ -136,7 +138,7 @@ class TargetLoaded:
     info: EngineInfo
     weights: str | None = None
     """The hash of its dequantised weights, which lie beside the recording until it is scored."""
-    manifest: Manifest | None = None
+    manifest: Manifest = field(default_factory=Manifest)
     commit: Commit | None = None
     packages: tuple[Package, ...] = ()
     is_set_up: bool = False
@@ -150,7 +152,7 @@ class ReferenceLoaded:
     identity: str | None
     info: EngineInfo
     facts: ModelFacts
-    manifest: Manifest | None = None
+    manifest: Manifest = field(default_factory=Manifest)
 
 
 @dataclass(frozen=True)
@@ -174,7 +176,7 @@ class Crash:
     message: str
     log_tail: str = ""
     case: str | None = None
-    """The case whose request it was warming up on. Only recordings of 1.0.0 have a warm-up."""
+    """The case whose request the target was warming up on, if it crashed during a warm-up."""
     may_quote: bool = True
     """Whether the message is the engine's own, which may repeat a request."""
 
@@ -249,7 +251,7 @@ class Trial:
     scores: Scores
     attempt: int | None = None
     request: int | None = None
-    """Which answer it was. The first release tried only a case's first failing one."""
+    """The index of the request. With None here and in `attempt`, the trial goes for any answer."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from mm_conformance.cases.model import Case
 from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.protocol.codec import MalformedError, from_data, json_leaf, to_data
 from mm_conformance.recording import FILE_NAME as FILE_NAME
+from mm_conformance.recording import migration
 from mm_conformance.recording.entries import (
     ENTRY_TYPES,
     FORMAT,
@@ -24,8 +25,11 @@ from mm_conformance.recording.entries import (
     Header,
     Planned,
     Preview,
+    ReferenceLoaded,
     RunEntry,
+    TargetLoaded,
 )
+from mm_conformance.recording.manifest import Manifest, of_reference_versions
 from mm_conformance.recording.masking import without_secrets
 from mm_conformance.recording.several import folders_in
 
@@ -53,6 +57,7 @@ class Recording:
         self._cases: dict[str, list[_Place]] = defaultdict(list)
         self._previews: dict[str, _Place] = {}
         self._lines = self._end = 0
+        self._is_migrated = False
         self._appending = threading.Lock()
         # Scoring, judging and each report read a case again.
         self._entry_at = functools.lru_cache(_RECENT_ENTRIES)(self._read_one)
@@ -85,11 +90,24 @@ class Recording:
                 f"{recording.path}: a recording has exactly one header. Give a {FILE_NAME} as "
                 "`run` or `record` wrote it, and join several with `merge`."
             )
+        if recording._is_migrated:
+            upgraded = migration.upgraded_run(recording._run_entries, recording.entries_of)
+            recording._run_entries = list(upgraded)
         return recording
 
     @property
     def header(self) -> Header:
         return next(entry for entry in self._run_entries if isinstance(entry, Header))
+
+    @property
+    def manifest(self) -> Manifest:
+        """The header's manifest, together with those of all engines that have loaded since."""
+        whole = self.header.manifest
+        for target in self.of_type(TargetLoaded):
+            whole |= target.manifest
+        for reference in self.of_type(ReferenceLoaded):
+            whole |= of_reference_versions(reference.info) | reference.manifest
+        return whole
 
     def show_requests(self, shows: bool) -> None:
         """Choose whether results may quote JSONL requests. The file stays as it is."""
@@ -135,15 +153,27 @@ class Recording:
     def write_copy(
         self, path: Path, header: Header, keeps: Callable[[Entry], bool] | None = None
     ) -> None:
-        """Under another header. The other lines stay as they are, if `keeps` keeps them."""
-        with self.path.open("rb") as source, path.open("wb") as copy:
+        """Write a copy that has another header, and only the entries that `keeps` accepts."""
+        with path.open("wb") as copy:
             copy.write(_line(header, self._secrets))
+            copy.writelines(self._lines_to_copy(keeps))
+
+    def _lines_to_copy(self, keeps: Callable[[Entry], bool] | None) -> Iterator[bytes]:
+        """Yield the lines after the header. They stay as they are, unless they were migrated."""
+
+        def is_kept(entry: Entry) -> bool:
+            return not isinstance(entry, Header) and (keeps is None or keeps(entry))
+
+        if self._is_migrated:
+            yield from (_line(each, self._secrets) for each in filter(is_kept, self.all_entries()))
+            return
+        with self.path.open("rb") as source:
             for number, line in enumerate(itertools.islice(source, self._lines), 1):
-                is_kept = bool(line.strip())
-                if is_kept and (keeps or not _START.match(line)):
-                    entry = self._parse(line, _Place(number, 0, 0))
-                    is_kept = not isinstance(entry, Header) and (not keeps or keeps(entry))
-                copy.write(line.rstrip(b"\n") + b"\n" if is_kept else b"")
+                needs_no_look = keeps is None and _START.match(line)
+                if line.strip() and (
+                    needs_no_look or is_kept(self._parse(line, _Place(number, 0, 0)))
+                ):
+                    yield line.rstrip(b"\n") + b"\n"
 
     def _places_of(self, case_id: str) -> list[_Place]:
         return self._cases.get(case_id, [])
@@ -191,16 +221,23 @@ class Recording:
             if not isinstance(data, dict) or str(data.get("entry")) not in ENTRY_TYPES:
                 raise MalformedError("this is no entry of a recording")
             kind = ENTRY_TYPES[data.pop("entry")]
-            if kind is Header and data.get("format") != FORMAT:
-                raise InputError(
-                    f"{self.path}: format {data.get('format')!r:.20} is not {FORMAT}, the one that "
-                    "this release reads. Upgrade mm-conformance."
-                )
+            if kind is Header:
+                self._read_format(data.get("format"))
+            if self._is_migrated:
+                return migration.upgraded_entry(from_data(kind, migration.upgraded_fields(data)))
             return from_data(kind, data)
         except (ValueError, RecursionError) as error:
             raise InputError(
                 f"{self.path}: line {place.line}: {error!s:.200}. Copy it again, or record again."
             ) from None
+
+    def _read_format(self, number: object) -> None:
+        if number not in (1, FORMAT):
+            raise InputError(
+                f"{self.path}: format {number!r:.20} is none that this release reads, which are 1 "
+                f"and {FORMAT}. Upgrade mm-conformance."
+            )
+        self._is_migrated = number != FORMAT
 
 
 def _line(entry: Entry, secrets: Sequence[str]) -> bytes:

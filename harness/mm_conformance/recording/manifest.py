@@ -1,58 +1,73 @@
 """The manifest: a digest of each thing that a result depends on.
 
-`--resume`, `merge`, `score`, a restart and the cache all compare this one value. Digests are
-taken before anything is masked.
+`--resume`, `merge`, `score`, a restart and the cache all compare this one value. Digests are taken
+before anything is masked. The keys are ids, and differences.py has the words for them.
 """
 
-import functools
 import hashlib
 import re
+import urllib.parse
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, NamedTuple
 
 from mm_conformance.cases.model import Case
 from mm_conformance.protocol.codec import digest
 from mm_conformance.protocol.engine import EngineInfo
 from mm_conformance.settings.config import SELF_REFERENCE, Config
+from mm_conformance.settings.declaration import Affected, settings_of
 from mm_conformance.settings.target import Target
 from mm_conformance.storage.redaction import is_secret_name, masked
 
 Part = Literal["cases", "target", "reference", "share"]
 Groups = dict[str, dict[str, str]]
-"""Digests by group and name. A group that holds one value gives it the empty name."""
+"""Digests by a group's key, and then by name. A group of one value gives it the empty name."""
 
-# Every other setting is in the manifest, so a new one is safe until it is listed here.
-_HARMLESS = {
-    # These count by the cases that they select, or by what a worker reports having loaded.
-    *("cases", "only", "tags", "exclude", "prompts", "sample", "reference_python"),
-    *("models", "name", "beside_private_requests"),
-    # These change how a recording is judged or shown, and not what was observed.
-    *("policy", "reference_answer", "diagnosis_seconds", "reproducer", "show_requests"),
-    *("allow_paths", "allow_hosts", "load_timeout", "case_timeout", "overlap"),
-    *("cache_dir", "cache_megabytes", "reference_gigabytes", "file"),
-}
-_OF_THE_REFERENCE = ("reference", "reference_options", "reference_device")
-_OF_THE_SHARE = {"shard": "--shard", "embed_media": "--no-media"}
+WRITTEN = "written"
+"""Stands for the hash of a file that an engine wrote as it loaded, such as a compiler's cache."""
+
 # Variables that say where an engine runs, keeps its files or listens, and what it logs.
 _PLACING = re.compile(
     r"(VISIBLE_DEVICES|VISIBLE_MODULES|AFFINITY_MASK|THREADS_BIND|DEVICE_IDS?)$"
     r"|_(DIR|HOME|ROOT|HOST|IP|ADDR|IFNAME|VERBOSITY)$|_(PORT|LOG|LOGS|LOGGING)(_|$)"
 )
-# These expire, and another one opens the same door.
+# These credentials expire, and a new one gives the same access, so a change does not count.
 _CREDENTIAL = re.compile(r"(HF|HUGGING_FACE_HUB|GITHUB)_TOKEN|\w+_API_KEY")
 _DIGITS = 16
-# Each file and each package that an engine has loaded is a group of its own.
-_OF_A_PROCESS = re.compile(r"(.+?)'s (file|code in) .+")
-WRITTEN = "written"
-"""Stands for the hash of a file that an engine wrote as it loaded, such as a compiler's cache."""
+
+
+class Group(NamedTuple):
+    """Identifies a group of digests. Two manifests are compared only in the groups of both."""
+
+    kind: str
+    """What the digests are of, such as `versions`. differences.py lists all kinds."""
+    target: str = ""
+    """The label of the target that the group belongs to. It is empty for the run's own groups."""
+    item: str = ""
+    """The setting, file or package, for the kinds that have a group for each."""
+
+    @property
+    def key(self) -> str:
+        """The group's id as a manifest stores it, such as `versions/vllm`."""
+        quoted = (urllib.parse.quote(part, safe="", errors="surrogatepass") for part in self)
+        return "/".join(quoted).rstrip("/")
+
+    @staticmethod
+    def of(key: str) -> "Group":
+        """Return the group that has this `key`."""
+        return Group(*map(urllib.parse.unquote, key.split("/", 2)))
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """Digests of what a run depends on, in four parts. `a | b` holds the groups of both."""
+
     cases: Groups = field(default_factory=dict)
+    """The cases of all shards together."""
     target: Groups = field(default_factory=dict)
+    """All that the targets' answers depend on."""
     reference: Groups = field(default_factory=dict)
+    """All that the reference's scores depend on."""
     share: Groups = field(default_factory=dict)
     """Which of the cases ran, and on which card: all that may differ between shards."""
 
@@ -60,178 +75,170 @@ class Manifest:
         return Manifest(*(getattr(self, f.name) | getattr(other, f.name) for f in fields(self)))
 
 
-@dataclass(frozen=True)
-class Difference:
-    part: Part
-    field: str
-
-    def __str__(self) -> str:
-        is_case = self.field.startswith("the case")
-        part = "cases" if is_case else "target" if self.part == "share" else self.part
-        return f"the {part}. What differs is {self.field}"
-
-
 def is_placing(variable: str) -> bool:
+    """Whether a variable only says where an engine runs, stores or listens, or what it logs."""
     return bool(_PLACING.search(variable))
 
 
-def difference(
-    one: Manifest, other: Manifest, *parts: Part, only_shared: bool = False
-) -> Difference | None:
-    """Find the first difference in these parts.
-
-    A group that only one side has is left out, unless the other side had the chance to have it.
-    With `only_shared` it is always left out.
-    """
-    for part in parts:
-        ours: Groups = getattr(one, part)
-        theirs: Groups = getattr(other, part)
-        for group in {**ours, **theirs}:
-            if group not in ours or group not in theirs:
-                has_it, lacks_it = (ours, theirs) if group in ours else (theirs, ours)
-                is_lacking = _would_have(lacks_it, group) and WRITTEN not in has_it[group].values()
-                if is_lacking and not only_shared:
-                    return Difference(part, group)
-                continue
-            for name in sorted({*ours[group], *theirs[group]}):
-                digests = ours[group].get(name), theirs[group].get(name)
-                if digests[0] != digests[1] and WRITTEN not in digests:
-                    return Difference(part, f"{group} {name}".rstrip())
-    return None
-
-
-def _would_have(groups: Groups, group: str) -> bool:
-    """Whether the group is a file or a package of a process that these groups describe too."""
-    if not (match := _OF_A_PROCESS.fullmatch(group)):
-        return False
-    return any(f"{match[1]}'s {sign}" in groups for sign in ("inherited variable", "code in"))
-
-
 def of_settings(config: Config) -> Manifest:
-    manifest = Manifest(reference=_singles({"--reference": config.reference}))
-    for setting in fields(config):
-        name, value = setting.name, getattr(config, setting.name)
-        if name in _OF_THE_SHARE:
-            manifest |= Manifest(share=_singles({_OF_THE_SHARE[name]: value}))
-        elif name not in (*_HARMLESS, *_OF_THE_REFERENCE, "targets"):
-            manifest |= Manifest(target=_singles({f"--{name.replace('_', '-')}": value}))
-    labels = [target.label for target in config.targets]
-    against_itself = config.reference == SELF_REFERENCE
-    manifest |= Manifest(
-        target=_singles({"the list of targets": labels, "--reference self": against_itself})
+    """Describe the settings of a run, as far as their declarations put them in the manifest."""
+    targets = {
+        "target-list": [target.label for target in config.targets],
+        "self-reference": config.reference == SELF_REFERENCE,
+    }
+    manifest = Manifest(
+        target=_declared(config, "target") | _singles(targets),
+        reference=_single(Group("setting", item="reference"), config.reference),
+        share=_declared(config, "share"),
     )
-    return functools.reduce(Manifest.__or__, map(_of_target_settings, config.targets), manifest)
+    for target in config.targets:
+        manifest |= _of_target_settings(target)
+    return manifest
+
+
+def of_release(version: str) -> Manifest:
+    return Manifest(target=_singles({"release": version}))
 
 
 def of_shard(config: Config) -> Manifest:
-    return Manifest(share=_singles({"--shard": config.shard}))
+    return Manifest(share=_single(Group("setting", item="shard"), config.shard))
 
 
 def of_cases(planned: Iterable[Case]) -> Manifest:
-    return Manifest(share={"the case": {case.id: case.digest()[:_DIGITS] for case in planned}})
+    """Describe the content of each case that one recording holds."""
+    return Manifest(share={"case": {case.id: case.digest()[:_DIGITS] for case in planned}})
 
 
 def joined_cases(shards: Iterable[Manifest]) -> Manifest:
-    digests = {name: d for shard in shards for name, d in shard.share["the case"].items()}
-    return Manifest(share={"the case": digests})
+    """Put together what `of_cases` gave for each shard."""
+    digests = {name: d for shard in shards for name, d in shard.share.get("case", {}).items()}
+    return Manifest(share={"case": digests})
 
 
 def of_selection(ids: Sequence[str], cases_digest: str | None) -> Manifest:
-    """Of all shards' cases together."""
-    content = {"a case or its media": cases_digest} if cases_digest else {}
-    return Manifest(cases=_singles(content) | {"the choice of cases": _group({"": ids})})
+    """Describe the cases of all shards together: their ids, and a digest of their content."""
+    content = {"case-content": cases_digest} if cases_digest else {}
+    return Manifest(cases=_singles(content | {"case-choice": ids}))
 
 
 def of_model(identity: str | None) -> Manifest:
-    return Manifest(target=_singles({"the model's files": identity} if identity else {}))
+    """Describe the model's files. The manifest is empty while their identity is unknown."""
+    return Manifest(target=_singles({"model-files": identity} if identity else {}))
 
 
 def of_lora(identity: str | None) -> Manifest:
-    return Manifest(target=_singles({"the LoRA adapter's files": identity}))
+    """Describe the LoRA adapter's files. None means that the run has no adapter."""
+    return Manifest(target=_singles({"lora-files": identity}))
 
 
 def of_adapters(adapters_digest: str | None) -> Manifest:
-    return Manifest(target=_singles({"the target's adapter": adapters_digest}))
+    """Describe the source code of the targets' engine adapters."""
+    return Manifest(target=_singles({"adapters": adapters_digest}))
 
 
 def of_embeddings(reference: Manifest) -> Manifest:
-    return Manifest(target=_singles({"the reference that made the embeddings": reference}))
+    """Describe the reference as an input of the targets, which are sent its embeddings."""
+    return Manifest(target=_singles({"embedding-reference": reference}))
 
 
 def of_engine(label: str, identity: str | None, info: EngineInfo) -> Manifest:
-    """What a target says that it has loaded."""
-    unsaid = "notes", "switches", "fixed"
-    facts = {f.name: getattr(info, f.name) for f in fields(info) if f.name not in unsaid}
+    """Describe what a target says that it has loaded. `identity` is that of its model's files."""
+    irrelevant = "notes", "switches", "fixed"
+    facts = {f.name: getattr(info, f.name) for f in fields(info) if f.name not in irrelevant}
     versions, device = facts.pop("versions"), facts.pop("device")
-    facts |= {"model files": identity, "kind of device": device.partition(":")[0]}
+    facts |= {"model_files": identity, "device_kind": device.partition(":")[0]}
     return Manifest(
-        target={f"{label}'s loaded": _group(facts), f"{label}'s version of": _group(versions)},
-        share=_singles({f"{label}'s loaded device": device}),
+        target=_group(Group("loaded", label), facts) | _group(Group("versions", label), versions),
+        share=_single(Group("device", label), device),
     )
 
 
 def of_engine_process(
     label: str, info: EngineInfo, code: Mapping[str, str], environ: Mapping[str, str]
 ) -> Manifest:
-    """Its code, and the variables that are named after its libraries, as VLLM_* are."""
+    """Describe a target's code, and the variables named after its libraries, such as VLLM_*."""
     prefixes = tuple(re.sub(r"\W", "_", name).upper() + "_" for name in info.versions)
     variables = {
         name: value
         for name, value in environ.items()
         if name.removeprefix("PY").startswith(prefixes)
-        and not (is_secret_name(name) or _PLACING.search(name) or value.startswith("/"))
+        and not (is_secret_name(name) or is_placing(name) or value.startswith("/"))
     }
-    sources = _singles({f"{label}'s code in {name}": value for name, value in code.items()})
-    return Manifest(target={**sources, f"{label}'s inherited variable": _group(variables)})
+    groups: Groups = {}
+    for package, identity in code.items():
+        groups |= _single(Group("code", label, package), identity)
+    return Manifest(target=groups | _group(Group("inherited-env", label), variables))
 
 
 def of_files(label: str, hashes: Mapping[str, str]) -> Groups:
-    return {
-        f"{label}'s file {name}": {"": WRITTEN} if value == WRITTEN else _group({"": value})
-        for name, value in hashes.items()
-    }
+    """Describe the user's files that a target has read. The empty label is the reference's."""
+    groups: Groups = {}
+    for name, value in hashes.items():
+        group = Group("file", label, name)
+        groups |= {group.key: {"": WRITTEN}} if value == WRITTEN else _single(group, value)
+    return groups
 
 
 def of_weights(label: str, weights: str | None) -> Manifest:
-    return Manifest(target=_singles({f"{label}'s dequantised weights": weights}))
+    """Describe the dequantised weights that a target has handed over, given their hash."""
+    return Manifest(target=_single(Group("weights", label), weights))
 
 
 def of_reference(
     config: Config, identity: str, code: Mapping[str, str], lora: str | None = None
 ) -> Manifest:
-    """All that a score depends on beside its request. The cache's keys are made from this."""
-    settings = {"--layers": config.layers, "--trust-remote-code": config.trust_remote_code}
-    device = config.reference_device.partition(":")[0]
-    facts = {"the model's files": identity, **settings, "--reference-device": device}
-    facts |= {"the LoRA adapter's files": lora}
-    groups = {"--reference-option": config.reference_options, "the reference's code in": code}
-    return Manifest(reference=_singles(facts) | {name: _group(g) for name, g in groups.items()})
+    """Describe all that a score depends on beside its request. The cache's keys come from this."""
+    # Two cards of one kind compute the same.
+    config = replace(config, reference_device=config.reference_device.partition(":")[0])
+    files = _singles({"model-files": identity, "lora-files": lora})
+    return Manifest(reference=files | _declared(config, "reference") | _group(Group("code"), code))
 
 
 def of_reference_versions(info: EngineInfo) -> Manifest:
-    return Manifest(reference={"the reference's version of": _group(info.versions)})
+    return Manifest(reference=_group(Group("versions"), info.versions))
+
+
+def _declared(config: Config, part: Affected) -> Groups:
+    """Make a group for each setting that is declared to affect this part."""
+    groups: Groups = {}
+    for setting in settings_of(type(config)):
+        if part in setting.affects:
+            group, value = Group("setting", item=setting.name), getattr(config, setting.name)
+            groups |= _group(group, value) if setting.kind is dict else _single(group, value)
+    return groups
 
 
 def _of_target_settings(target: Target) -> Manifest:
-    label, settings = target.label, {f.name: getattr(target, f.name) for f in fields(target)}
+    def declared(part: Affected) -> dict[str, Any]:
+        settings = (each for each in settings_of(Target) if part in each.affects)
+        return {each.name: getattr(target, each.name) for each in settings}
+
+    label, settings = target.label, declared("target")
+    options = settings.pop("options")
     env = {n: v for n, v in settings.pop("env").items() if not _CREDENTIAL.fullmatch(n)}
-    placing = {name: env.pop(name) for name in list(env) if _PLACING.search(name)}
-    options, python = settings.pop("options"), settings.pop("python")
+    placing = {name: env.pop(name) for name in list(env) if is_placing(name)}
     return Manifest(
-        target={
-            f"{label}'s": _group(settings),
-            f"{label}'s option": _group(options),
-            f"{label}'s variable": _group(env),
-        },
-        share={f"{label}'s setting": _group({**placing, "python": python})},
+        target=_group(Group("target-settings", label), settings)
+        | _group(Group("options", label), options)
+        | _group(Group("env", label), env),
+        share=_group(Group("placement", label), placing | declared("share")),
     )
 
 
-def _singles(values: Mapping[str, Any]) -> Groups:
-    return {name: _group({"": value}) for name, value in values.items()}
+def _singles(by_kind: Mapping[str, Any]) -> Groups:
+    """Make a group of one value for each of these kinds."""
+    return {kind: _digests({"": value}) for kind, value in by_kind.items()}
 
 
-def _group(values: Mapping[str, Any]) -> dict[str, str]:
+def _single(group: Group, value: Any) -> Groups:
+    return _group(group, {"": value})
+
+
+def _group(group: Group, values: Mapping[str, Any]) -> Groups:
+    return {group.key: _digests(values)}
+
+
+def _digests(values: Mapping[str, Any]) -> dict[str, str]:
     shown = masked(values)
     return {
         name: digest(value)[:_DIGITS] if digest(shown[name]) == digest(value) else _costly(value)
@@ -240,6 +247,6 @@ def _group(values: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _costly(secret: Any) -> str:
-    """A short digest that is slow to try guesses against, since recordings are passed around."""
+    """Make a short digest that is slow to try guesses against, since recordings are shared."""
     content = digest(secret).encode()
     return hashlib.scrypt(content, salt=b"mm-conformance", n=1 << 14, r=8, p=1, dklen=4).hex()

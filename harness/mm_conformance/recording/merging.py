@@ -10,6 +10,7 @@ from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import parse_shard
 from mm_conformance.errors import InputError
 from mm_conformance.recording import manifest
+from mm_conformance.recording.differences import difference
 from mm_conformance.recording.entries import (
     CaseEntry,
     Crash,
@@ -22,7 +23,6 @@ from mm_conformance.recording.entries import (
     preview_key,
 )
 from mm_conformance.recording.file import Recording
-from mm_conformance.recording.provenance import manifest_of
 from mm_conformance.settings.config import Config
 from mm_conformance.settings.policy import Policy
 
@@ -45,20 +45,20 @@ def share(
             return entry.key in previews
         return not isinstance(entry, CaseEntry) or entry.case in ids
 
-    whole = header.manifest and header.manifest | own
-    return replace(header, config=config, planned=tuple(ids), manifest=whole), is_shared
+    return replace(
+        header, config=config, planned=tuple(ids), manifest=header.manifest | own
+    ), is_shared
 
 
 def check_shards(shards: Sequence[Recording], policies: Sequence[Policy]) -> None:
     """`policies` are those that each would be judged by."""
     numbers = [parse_shard(shard.header.config.shard or "1/1") for shard in shards]
-    manifests = list(map(manifest_of, shards))
+    manifests = [shard.manifest for shard in shards]
     # Every pair, since a shard whose engine never started agrees with any other about it.
     for one, other in itertools.combinations(range(len(shards)), 2):
-        is_old = [shards[n].header.manifest is None for n in (one, other)]
+        found = difference(manifests[one], manifests[other], "cases", "target", "reference")
         for what, differs in (
-            ("the release that wrote them", is_old[0] != is_old[1]),
-            (found := _difference(manifests[one], manifests[other]), found),
+            (found, found),
             ("the policy", policies[one] != policies[other]),
             ("the number of shards", numbers[one][1] != numbers[other][1]),
         ):
@@ -86,10 +86,10 @@ def merge(shards: Sequence[Recording], config: Config, path: Path) -> None:
         planned=header.selected,
         model_identity=next(filter(None, (s.header.model_identity for s in shards)), None),
         notes=tuple(dict.fromkeys(note for shard in shards for note in shard.header.notes)),
+        manifest=header.manifest
+        | manifest.of_shard(config)
+        | manifest.joined_cases(shard.manifest for shard in shards),
     )
-    if header.manifest:
-        cases = manifest.joined_cases(map(manifest_of, shards))
-        whole = replace(whole, manifest=header.manifest | manifest.of_shard(config) | cases)
     merged = Recording.create(path, whole)
     for shard in shards:
         for entry in shard.all_entries():
@@ -97,7 +97,3 @@ def merge(shards: Sequence[Recording], config: Config, path: Path) -> None:
             is_told = isinstance(entry, Crash | Halt) and entry in merged.of_type(type(entry))
             if not isinstance(entry, Header) and not is_told:
                 merged.append(entry)
-
-
-def _difference(one: manifest.Manifest, other: manifest.Manifest) -> manifest.Difference | None:
-    return manifest.difference(one, other, "cases", "target", "reference")

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mm_conformance.errors import InputError
-from mm_conformance.recording import FILE_NAME, FORMAT
+from mm_conformance.recording import FILE_NAME
 from mm_conformance.storage.atomic import write_atomically
 
 MODELS = "models"
-_START = f'{{"entry":"header","format":{FORMAT},"models":'
+# The list of models has a format of its own, which has never changed.
+_START = '{"entry":"header","format":1,"models":'
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 
 

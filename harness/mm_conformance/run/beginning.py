@@ -8,6 +8,7 @@ from mm_conformance.cases.model import Case
 from mm_conformance.errors import InputError
 from mm_conformance.judge.whole import judge_whole
 from mm_conformance.recording import manifest
+from mm_conformance.recording.differences import difference
 from mm_conformance.recording.entries import (
     Crash,
     Entry,
@@ -23,7 +24,6 @@ from mm_conformance.recording.entries import (
 from mm_conformance.recording.file import FILE_NAME, Recording
 from mm_conformance.recording.manifest import Manifest
 from mm_conformance.recording.merging import check_shards, merge, share
-from mm_conformance.recording.provenance import manifest_of
 from mm_conformance.recording.superseded import has_ended
 from mm_conformance.run.out_folder import PREVIOUS, replacing_recording, set_aside_last_run
 from mm_conformance.run.own_weights import carry_weights, find_weights, missing_weights
@@ -46,7 +46,7 @@ def begin(
             header,
             date=first.date or header.date,
             model_identity=header.model_identity or first.model_identity,
-            manifest=(first.manifest or Manifest()) | (header.manifest or Manifest()),
+            manifest=first.manifest | header.manifest,
         )
         is_stale = _has_other_scores(session, earlier, reference)
 
@@ -85,7 +85,7 @@ def for_scoring(
         show_requests=config.show_requests,
     )
     named = Manifest(reference=manifest.of_settings(config).reference)
-    header = replace(header, config=recorded, manifest=header.manifest and header.manifest | named)
+    header = replace(header, config=recorded, manifest=header.manifest | named)
     header, is_shared = share(header, cases, config.shard) if config.shard else (header, None)
 
     def keeps(entry: Entry) -> bool:
@@ -153,7 +153,7 @@ def _difference(earlier: Recording, now: Header) -> object:
     if now.config.case_timeout < earlier.header.config.case_timeout:
         return "--case-timeout, which was longer"
     parts: tuple[manifest.Part, ...] = "share", "cases", "target"
-    return manifest.difference(manifest_of(earlier), now.manifest or Manifest(), *parts)
+    return difference(earlier.manifest, now.manifest, *parts)
 
 
 def _has_other_scores(
@@ -166,9 +166,9 @@ def _has_other_scores(
     now = reference.manifest
     reference.release()  # It may have loaded, and the target comes first.
     for then in earlier:
-        found = then and manifest.difference(then, now, "reference")
+        found = difference(then, now, "reference")
         if then != now:
-            what = found.field if found else "the release, or the files that it reads"
+            what = found.what if found else "the release, or the files that it reads"
             session.progress.say(f"Scoring again, with another reference. What differs is {what}.")
             return True
     return False

@@ -16,10 +16,10 @@ from mm_conformance.diagnose.findings import assess
 from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.judge.privacy import shown_log, told
 from mm_conformance.judge.verdicts import Problem, Results
+from mm_conformance.recording.differences import difference
 from mm_conformance.recording.entries import TargetLoaded
 from mm_conformance.recording.file import Recording
-from mm_conformance.recording.manifest import Manifest, difference, of_embeddings, of_lora, of_model
-from mm_conformance.recording.provenance import manifest_of
+from mm_conformance.recording.manifest import Manifest, of_embeddings, of_lora, of_model
 from mm_conformance.reports.context import Context, describe
 from mm_conformance.reports.files import write_reports
 from mm_conformance.run import beginning
@@ -101,7 +101,7 @@ def score(session: Session, source: Recording) -> Reported:
                     f"--model: {config.model} is not the model that {source.path} was recorded "
                     "for. Give the same files."
                 )
-            if difference(manifest_of(source), of_lora(reference.lora_identity), "target"):
+            if difference(source.manifest, of_lora(reference.lora_identity), "target"):
                 raise InputError(
                     f"--lora: {source.path} was recorded with another adapter, or none. "
                     "Give the same files."
@@ -197,7 +197,6 @@ def _with_the_model(
 ) -> Plan:
     """Without a reference, a model on the hub has no identity until a target loads it."""
     header = plan.header
-    assert header.manifest is not None
     identity: str | None
     embeds = any(case.sends("embeddings") for case in plan.cases)
     if is_needed or embeds:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mm_conformance.recording.entries import TargetLoaded
 from mm_conformance.recording.file import Recording
+from mm_conformance.recording.migration import weights_in_cache
 from mm_conformance.storage.cache import Cache
 
 
@@ -15,9 +16,11 @@ def weights_path(folder: Path, name: str) -> Path:
 
 
 def find_weights(name: str, folders: list[Path], cache: Cache) -> Path | None:
-    # The first release kept them in the cache.
-    earlier = (cache.folder / "weights" / f"{Path(name).name}.npz").absolute()
-    paths = [*(weights_path(folder, name) for folder in folders), earlier]
+    """Look for the weights of this hash in each folder, and return None if none has them."""
+    paths = [
+        *(weights_path(folder, name) for folder in folders),
+        weights_in_cache(cache.folder, name),
+    ]
     return next((path for path in paths if path.is_file()), None)
 
 

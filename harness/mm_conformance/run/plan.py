@@ -55,7 +55,8 @@ def make_plan(config: Config) -> Plan:
         suite=selection.found,
         cases_digest=cases_digest,
         adapters_digest=adapters_digest,
-        manifest=manifest.of_settings(config)
+        manifest=manifest.of_release(VERSION)
+        | manifest.of_settings(config)
         | manifest.of_selection(selected, cases_digest)
         | manifest.of_cases(cases)
         | manifest.of_adapters(adapters_digest),

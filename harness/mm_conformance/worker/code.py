@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from mm_conformance.protocol.commands import ADAPTER_CODE
 from mm_conformance.protocol.engine import versions_of
 
 _OWN = "mm_conformance"
@@ -36,7 +37,7 @@ def code_of(adapter_module: str, also: Iterable[str] = ()) -> dict[str, str]:
             continue
         sources = _sources(roots)
         hashes = (hashlib.sha256(place.encode() + text).digest() for place, text in sources)
-        found["the adapter" if name == adapter != _OWN else name] = hashlib.sha256(
+        found[ADAPTER_CODE if name == adapter != _OWN else name] = hashlib.sha256(
             b"".join(hashes)
         ).hexdigest()
         pending += [] if name == _OWN else [n for _, text in sources for n in _imports(text)]

@@ -67,7 +67,7 @@ class Host:
             case commands.ReferenceCode(named):
                 make_importable(named.module, named.location)
                 code = reference_code(named.module, _REFERENCE_LIBRARIES)
-                return {**code, "the class": named.attribute}
+                return {**code, commands.ADAPTER_CLASS: named.attribute}
             case commands.EngineCode(named):
                 return loaded_code(named.module, adapter.info.versions)
             case commands.Imported(also):

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from mm_conformance.protocol.commands import NAMED_BY
+
 _WRITING = os.O_WRONLY | os.O_RDWR
 _SYSTEM = re.compile(r"CERT|CA_BUNDLE|TOKEN|NETRC|^(GITHUB_|_$)")
 _watches: list[dict[str, bool] | None] = []
@@ -46,7 +48,7 @@ def settings_files(
     variables = {name: value for name, value in os.environ.items() if not _SYSTEM.search(name)}
     for name, value in _leaves("", {**variables, **options}):
         if "\0" not in value and (path := os.path.realpath(value)) in used:
-            found[f"that {name} names"] = used[path]
+            found[NAMED_BY + name] = used[path]
     return found
 
 

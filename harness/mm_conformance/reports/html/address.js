@@ -4,9 +4,7 @@ const FILTERS = ["status", "tag", "target", "search"];
 const PLACE = ["case", ...FILTERS, "finding"];
 
 function placeInAddress() {
-  const text = location.hash.slice(1);
-  // Links into a report of the first release hold only the case.
-  const given = new URLSearchParams(text.includes("=") ? text : `case=${text}`);
+  const given = new URLSearchParams(location.hash.slice(1));
   return Object.fromEntries(PLACE.map((name) => [name, given.get(name) ?? ""]));
 }
 

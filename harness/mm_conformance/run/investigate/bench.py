@@ -117,7 +117,7 @@ class Bench:
                 self.has_target = False
                 self.gaps.append(f"The target could be asked no more: {error}")
                 if not is_loading:
-                    self._running.record_crash("the diagnosis", error)
+                    self._running.record_crash("diagnosis", error)
             raise
 
     def ask(

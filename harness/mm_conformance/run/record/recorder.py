@@ -21,10 +21,10 @@ from mm_conformance.media.blank import blanked
 from mm_conformance.protocol.engine import TOP_K, Answer, EngineInfo
 from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.protocol.query import Media, Query
+from mm_conformance.recording.differences import difference
 from mm_conformance.recording.entries import Answered, Failure, Halt, TargetLoaded
 from mm_conformance.recording.file import Recording
-from mm_conformance.recording.manifest import Manifest, difference, of_weights
-from mm_conformance.recording.provenance import manifest_of
+from mm_conformance.recording.manifest import of_weights
 from mm_conformance.run.dates import today_in_utc
 from mm_conformance.run.record.target import AnotherEngine, RunningTarget
 from mm_conformance.run.score.reference import CachedReference
@@ -161,7 +161,7 @@ def _announce(
     try:
         info = running.load()
     except AnotherEngine as other:
-        raise _changed_since(recording, target, other.field) from None
+        raise _changed_since(recording, target, other.what) from None
     try:
         quantised = parse_precision(target.dtype, target.declare).weight_bits
         weights = running.save_weights() if quantised else None
@@ -169,18 +169,18 @@ def _announce(
         if error.is_fatal:
             running.record_crash("loading", error)
         raise
-    manifest = (running.loaded.manifest or Manifest()) | of_weights(target.label, weights)
-    if found := difference(manifest_of(recording), manifest, "target"):
-        raise _changed_since(recording, target, found.field)
+    manifest = running.loaded.manifest | of_weights(target.label, weights)
+    if found := difference(recording.manifest, manifest, "target"):
+        raise _changed_since(recording, target, found.what)
     recording.append(replace(running.loaded, weights=weights, manifest=manifest))
     for text in dict.fromkeys(text for case in cases for text in _inabilities(info, case)):
         session.progress.say(f"{target.label}: {text}")
 
 
-def _changed_since(recording: Recording, target: Target, field: str) -> InputError:
+def _changed_since(recording: Recording, target: Target, what: str) -> InputError:
     return InputError(
         f"--resume: {target.label}'s model, device or versions have changed since {recording.path} "
-        f"was begun. What differs is {field}. Undo that change, or run again without --resume."
+        f"was begun. What differs is {what}. Undo that change, or run again without --resume."
     )
 
 

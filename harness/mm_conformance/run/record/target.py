@@ -24,17 +24,16 @@ from mm_conformance.protocol.commands import (
 from mm_conformance.protocol.engine import TOP_K, Answer, EngineInfo, Setup, Switch
 from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.protocol.query import Media, Query
+from mm_conformance.recording.differences import difference
 from mm_conformance.recording.entries import Crash, During, TargetLoaded
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.manifest import (
     Manifest,
-    difference,
     of_engine,
     of_engine_process,
     of_files,
     of_lora,
 )
-from mm_conformance.recording.provenance import manifest_of
 from mm_conformance.run.identity import changed_under_way, file_hash, hashes_of, hub_commit
 from mm_conformance.run.own_weights import weights_path
 from mm_conformance.run.record.origin import with_origin
@@ -49,9 +48,9 @@ T = TypeVar("T")
 class AnotherEngine(WorkerError):
     """What has started is not what gave the answers so far."""
 
-    def __init__(self, field: str) -> None:
-        super().__init__("other", f"it came back as another engine. What differs is {field}")
-        self.field = field
+    def __init__(self, what: str) -> None:
+        super().__init__("other", f"it came back as another engine. What differs is {what}")
+        self.what = what
 
 
 class RunningTarget:
@@ -151,7 +150,7 @@ class RunningTarget:
             if at_once:
                 worker.kill()
             if (error := worker.close()) and error.kind == "crash":
-                self.record_crash("shutting down", error)
+                self.record_crash("shutdown", error)
 
     def _as_sent(self, query: Query) -> Query:
         media = tuple(_media_as_sent(item, self.load()) for item in query.media)
@@ -207,9 +206,9 @@ class RunningTarget:
         read = worker.call(FilesRead(with_modules=False), seconds)
         now |= Manifest(target=of_files(target.label, hashes_of(read)))
         # A file that is new since this command's first start is the engine's own, as a tuner's is.
-        found = difference(manifest_of(self._recording), now, "target", "share", only_shared=True)
+        found = difference(self._recording.manifest, now, "target", "share", only_shared=True)
         if found and not self._off:
-            raise AnotherEngine(found.field)
+            raise AnotherEngine(found.what)
         loaded = TargetLoaded(target.label, identity, info, manifest=now)
         return with_origin(loaded, self._session, adapter.module, lambda c: worker.call(c, seconds))
 

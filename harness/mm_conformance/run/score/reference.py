@@ -37,6 +37,7 @@ from mm_conformance.protocol.modules import Blame, Profile, Traced
 from mm_conformance.protocol.query import Media, Query
 from mm_conformance.protocol.reference import CHECK_ITSELF, Forecast, Job, Pass, Scored, Sizes
 from mm_conformance.protocol.resizers import scaled_as_on
+from mm_conformance.recording.differences import words_for
 from mm_conformance.recording.entries import ReferenceLoaded
 from mm_conformance.recording.manifest import Manifest, of_files, of_reference
 from mm_conformance.run.identity import ModelFiles, changed_under_way, hashes_of, hub_commit
@@ -91,7 +92,7 @@ class CachedReference:
             paths = self._ask(FilesRead(with_modules=True))
             read = {"paths": paths, "hashes": hashes_of(paths)}
             self._session.cache.put(key, read)
-        return known | Manifest(reference=of_files("the reference", read["hashes"]))
+        return known | Manifest(reference=of_files("", read["hashes"]))
 
     @functools.cached_property
     def loaded(self) -> ReferenceLoaded:
@@ -264,7 +265,7 @@ class CachedReference:
             self._refuse_changed_files()
             now = self._call(ReferenceCode(self._adapter))
             for name in (name for name, code in self.code.items() if now.get(name) != code):
-                raise changed_under_way(f"the reference's code in {name}")
+                raise changed_under_way(f"the reference's code in {words_for(name)}")
             self._info = info
         return self._info
 
