@@ -17,8 +17,9 @@ from benchmarks.verdict.media import HELD_OUT
 from benchmarks.verdict.workers import Workers
 from mm_conformance import Config, Target
 from mm_conformance.comparison.changes import compare
-from mm_conformance.comparison.results import Results, load_results
 from mm_conformance.reports.progress import Progress
+from mm_conformance.reports.results_file.reading import load_results
+from mm_conformance.results.run import Results
 from mm_conformance.run import commands
 from mm_conformance.run.session import open_session
 

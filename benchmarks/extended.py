@@ -80,9 +80,7 @@ def main(patterns: tuple[str, ...], work: Path) -> None:
             started, out = time.monotonic(), work / "runs" / row.name
             out.mkdir(parents=True, exist_ok=True)
             session = open_session(_config(row, work), out, Progress(None))
-            results = commands.run(
-                replace(session, start_worker=workers.start), resume=True
-            ).results
+            results = commands.run(replace(session, start_worker=workers.start), resume=True)
             stages = ", ".join(sorted({str(finding.stage) for finding in results.findings}))
             preempted = ", ".join(case.id for case in results.cases if case.preempted)
             click.echo(f"| {row.name} | {row.kind} | {results.headline} | {stages} | {preempted} |")

@@ -77,7 +77,7 @@ def _measure(work: Path, device: str, model: str, dtype: str, workers: KeptWorke
     )
     with claimed(out, records_afresh=True):
         session = open_session(config, out, Progress(None))
-        return commands.run(replace(session, start_worker=workers.start)).results
+        return commands.run(replace(session, start_worker=workers.start))
 
 
 def _row(model: str, dtype: str, results: Results) -> str:

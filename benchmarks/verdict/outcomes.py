@@ -8,7 +8,7 @@ import numpy as np
 
 from mm_conformance.diagnose.findings import assess
 from mm_conformance.judge import agreement
-from mm_conformance.judge.case import judgements
+from mm_conformance.judge.attempt import judgements
 from mm_conformance.judge.request import Judgement
 from mm_conformance.judge.subject import subjects
 from mm_conformance.protocol.codec import digest

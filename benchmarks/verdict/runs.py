@@ -18,9 +18,9 @@ from benchmarks.verdict.media import ASSETS, TUNING, Half
 from benchmarks.verdict.outcomes import NotJudgedError, outcome_of
 from benchmarks.verdict.triggers import CaseData, cases_for
 from benchmarks.vllm_on_cpu import VLLM_ENV, VLLM_OPTIONS
-from mm_conformance.judge.verdicts import Results
 from mm_conformance.recording.file import FILE_NAME, Recording
 from mm_conformance.reports.progress import Progress
+from mm_conformance.results.run import Results
 from mm_conformance.run import commands
 from mm_conformance.run.session import open_session
 from mm_conformance.settings.config import Config
@@ -98,7 +98,7 @@ def perform(
     )
     run.out.mkdir(parents=True, exist_ok=True)
     session = replace(open_session(config, run.out, Progress(None)), start_worker=start_worker)
-    results = commands.run(session, resume=True).results
+    results = commands.run(session, resume=True)
     texts = [results.headline, *(each.text for each in (*results.findings, *results.problems))]
     if run.group == "experts" and results.complete:
         results = _score_as_black_box(run, replace(config, diagnosis_seconds=0), start_worker)
@@ -123,7 +123,7 @@ def _score_as_black_box(run: Run, config: Config, start_worker: Callable[..., An
     (source := run.out / "untold.jsonl").write_text("".join(f"{json.dumps(k)}\n" for k in kept))
     session = open_session(config, run.as_black_box, Progress(None))
     session = replace(session, start_worker=start_worker)
-    return commands.score(session, Recording.open(source)).results
+    return commands.score(session, Recording.open(source))
 
 
 def _model(entry: Fault | Healthy) -> str:

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from mm_conformance.api import judge_recording, load_cases, run_cases
     from mm_conformance.cases.model import Case
     from mm_conformance.errors import ConformanceError, InputError
-    from mm_conformance.judge.verdicts import CaseResult, Results
+    from mm_conformance.results.case import CaseResult
+    from mm_conformance.results.run import Results
     from mm_conformance.settings.config import Config
     from mm_conformance.settings.loading import load_config
     from mm_conformance.settings.policy import KnownFailure, Policy
@@ -45,7 +46,8 @@ _HOMES = (
     "settings.policy",
     "settings.config",
     "settings.loading",
-    "judge.verdicts",
+    "results.case",
+    "results.run",
     "cases.model",
     "api",
 )

@@ -7,14 +7,13 @@ from pathlib import Path
 
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import load_selection, share_of
-from mm_conformance.diagnose.findings import assess
-from mm_conformance.judge.verdicts import Results
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.several import folders_in
 from mm_conformance.recording.superseded import refuse_superseded
-from mm_conformance.reports.context import Context
-from mm_conformance.reports.joining import joined
+from mm_conformance.reports.outcome import results_of
 from mm_conformance.reports.progress import Progress
+from mm_conformance.results.joining import joined
+from mm_conformance.results.run import Results
 from mm_conformance.run.interruption import interruptible
 from mm_conformance.run.models import for_its_model, run_all
 from mm_conformance.run.out_folder import claimed
@@ -24,7 +23,7 @@ from mm_conformance.settings.policy import Policy
 
 
 def load_cases(config: Config) -> list[Case]:
-    """The cases that a run would take, with their media checked. Loads no model."""
+    """Return the cases that a run would take, with their media checked. No model is loaded."""
     config = checked_settings(Config, config)
     if not config.models:
         return share_of(load_selection(config).cases, config)
@@ -34,10 +33,12 @@ def load_cases(config: Config) -> list[Case]:
 def run_cases(
     config: Config, out: str | os.PathLike[str], *, resume: bool = False, quiet: bool = False
 ) -> Results:
-    """As `mm-conformance run`: writes the recording and the reports to `out`.
+    """Do what `mm-conformance run` does, and write the recording and the reports to `out`.
 
-    Raises `InputError` for bad input that is found before a model loads. Whatever goes wrong
-    later is in the results. An interruption is raised once the partial reports are written.
+    `resume` goes on with the recording in `out`, and `quiet` prints no progress.
+
+    It raises `InputError` for bad input that is found before a model loads. Whatever goes
+    wrong later is in the results. An interruption is raised after partial reports are written.
     """
     progress = Progress(None if quiet else sys.stdout)
     with (
@@ -46,7 +47,7 @@ def run_cases(
     ):
         try:
             config = checked_settings(Config, config)
-            results = run_all(config, Path(out), progress, signalled, resume=resume).results
+            results = run_all(config, Path(out), progress, signalled, resume=resume)
         finally:
             progress.finish()
     if signalled.is_set():
@@ -55,12 +56,9 @@ def run_cases(
 
 
 def judge_recording(recording: str | os.PathLike[str], policy: Policy | None = None) -> Results:
-    """Of a recording or its folder, by default under its own policy. Writes nothing."""
+    """Judge a recording, or the one in a folder, by default by its own policy. Write nothing."""
     refuse_superseded(Path(recording))
     if folders := folders_in(Path(recording)):
-        parts = {name: (judge_recording(own, policy), Context()) for name, own in folders.items()}
-        return joined(parts)[0]
+        return joined({name: judge_recording(own, policy) for name, own in folders.items()})
     source = Recording.open(Path(recording))
-    if policy is None:
-        return assess(source, source.header.config.policy)
-    return assess(source, for_its_model(checked_settings(Policy, policy), source))
+    return results_of(source, policy and for_its_model(checked_settings(Policy, policy), source))

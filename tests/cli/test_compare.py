@@ -2,9 +2,9 @@
 
 import pytest
 
-from mm_conformance.comparison.results import load_results
 from mm_conformance.github.publish import Report, changes_since, preview
 from mm_conformance.github.rows import Job
+from mm_conformance.reports.results_file.reading import load_results
 from testbed.fakes.project import Project
 from tests.github.samples import context
 

@@ -51,6 +51,6 @@ def judge(workers, tmp_path, monkeypatch):
         )
         session = open_session(config, folder / "out", Progress(None))
         judge.out = folder / "out"
-        return commands.run(replace(session, start_worker=workers.start)).results
+        return commands.run(replace(session, start_worker=workers.start))
 
     return judge

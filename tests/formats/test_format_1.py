@@ -9,9 +9,9 @@ from click.testing import CliRunner
 
 from mm_conformance import Config, KnownFailure, Policy, Target, load_cases, load_config
 from mm_conformance.cli.main import main
-from mm_conformance.comparison.results import load_results
 from mm_conformance.protocol.query import Message
 from mm_conformance.recording.file import Recording
+from mm_conformance.reports.results_file.reading import load_results
 
 SAMPLES = Path(__file__).with_name("1")
 

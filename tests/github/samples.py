@@ -4,19 +4,28 @@ import json
 
 from markdown_it import MarkdownIt
 
-from mm_conformance.comparison.results import Case, Results
 from mm_conformance.github.api import Api
 from mm_conformance.github.context import Context
 from mm_conformance.github.publish import Report, publish
 from mm_conformance.github.rows import Job
+from mm_conformance.results.case import CaseResult
+from mm_conformance.results.run import Results
 from tests.github.description import example_event
 from tests.github.stand_in import PULL, REPOSITORY, TOKEN
 
 SHA = "a" * 40
-PASSING = Results("pass", "all conform", cases=(Case("cat", "pass"),))
-FAILING = Results(
-    "fail", "1 does not conform", cases=(Case("cat", "fail", file="cases/cat.json", reason="far"),)
-)
+
+
+def outcome(headline, *cases, **more):
+    return Results(cases, fixed_headline=headline, **more)
+
+
+def case(case_id, status, **more):
+    return CaseResult(case_id, "", status, **more)
+
+
+PASSING = outcome("all conform", case("cat", "pass"))
+FAILING = outcome("1 does not conform", case("cat", "fail", file="cases/cat.json", reason="far"))
 
 
 def context(url="", *, sha=SHA, run=1, attempt=1, pull=PULL, **more):

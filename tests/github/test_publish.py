@@ -6,14 +6,16 @@ from click.testing import CliRunner
 
 from mm_conformance.cli.main import main
 from mm_conformance.comparison.changes import compare
-from mm_conformance.comparison.results import Case, Results
 from mm_conformance.github.api import Api, ApiError
+from mm_conformance.reports.results_file.reading import no_results
 from tests.github.description import example_event
 from tests.github.samples import (
     FAILING,
     PASSING,
     SHA,
+    case,
     job_environment,
+    outcome,
     post,
     pull_request_event,
     write_results,
@@ -61,7 +63,7 @@ def test_the_check_is_on_the_commit_that_people_see(github, tmp_path, event):
     [
         (PASSING, "success", "success"),
         (FAILING, "failure", "failure"),
-        (Results("error", "crashed"), "failure", "error"),
+        (no_results("crashed"), "failure", "error"),
     ],
 )
 def test_only_a_pass_is_green_as_a_check_or_a_status(github, results, conclusion, state):
@@ -177,7 +179,7 @@ def test_an_unreachable_server_is_one_error():
 
 @pytest.mark.parametrize("file", ["", "/etc/cat.json", "../cat.json", "a\nb.json"])
 def test_only_files_of_the_repository_are_annotated(github, file):
-    post(github, Results("fail", "", cases=(Case("cat", "fail", file=file),)))
+    post(github, outcome("", case("cat", "fail", file=file)))
     assert github.checks[0]["annotations"] == []
 
 
@@ -239,8 +241,8 @@ def test_a_baseline_that_judged_nothing_is_not_compared(github, tmp_path):
 
 
 def test_a_case_that_the_baseline_never_ran_is_newly_failing():
-    before = Results("error", "", cases=(Case("a", "pass"), Case("b", "error", reason="not run")))
-    assert compare(Results("fail", "", cases=(Case("b", "fail"),)), before).counts == (1, 0, 0)
+    before = outcome("", case("a", "pass"), case("b", "error", awaits="target"))
+    assert compare(outcome("", case("b", "fail")), before).counts == (1, 0, 0)
 
 
 def test_the_comment_lists_what_was_excluded(github, tmp_path):
@@ -300,9 +302,9 @@ def test_the_comment_links_the_report_and_leads_with_a_caution(github, tmp_path)
 
 
 def test_annotations_that_may_have_arrived_are_not_sent_again(github):
-    cases = tuple(Case(f"c{n}", "fail", file=f"cases/c{n}.json") for n in range(60))
+    cases = tuple(case(f"c{n}", "fail", file=f"cases/c{n}.json") for n in range(60))
     refuse(github, "checks/update", Refusal(502, "Bad Gateway"))
-    (warning,) = post(github, Results("fail", "", cases=cases), pull=None)
+    (warning,) = post(github, outcome("", *cases), pull=None)
     assert (github.asked.count("checks/update"), github.checks[0]["conclusion"]) == (1, "failure")
     assert "some annotations may be missing" in warning
 

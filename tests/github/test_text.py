@@ -8,12 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mm_conformance.comparison.changes import compare
-from mm_conformance.comparison.results import Case, Results
 from mm_conformance.github import runner
 from mm_conformance.github.check import annotations
 from mm_conformance.github.markdown import comment_body
 from mm_conformance.github.rows import Job, from_marker, make_row, merge
-from tests.github.samples import FAILING, PASSING, context, live_parts, post
+from mm_conformance.results.case import CaseResult
+from mm_conformance.results.checks import Problem
+from mm_conformance.results.tested import Side, Tested
+from tests.github.samples import FAILING, PASSING, context, live_parts, outcome, post
 
 PIECES = ["`", "```", "\n", "\r", "|", "\\", "@octocat", "#1", "<img src=x>", "-->", "[a](b)"]
 PIECES += ["::error::", "##[group]", "%0A", ",", "\x1b[2J", "\ud800", "\u2028", " ", "\n# "]
@@ -24,8 +26,9 @@ seeded = settings(derandomize=True, deadline=None, max_examples=100, database=No
 
 
 def results_of(text):
-    case = Case(text, "fail", text, "cases/a.json", text, text, text, text)
-    return Results("fail", text, (f"{text}1",), (text,), (case,))
+    failing = CaseResult(text, text, "fail", text, text, text, file="cases/a.json", repeat=text)
+    problems, tested = (Problem("fail", f"{text}1"),), Tested(targets=(Side(engine=text),))
+    return outcome(text, failing, problems=problems, tested=tested)
 
 
 def body_of(text):
@@ -73,10 +76,10 @@ def test_2000_failures_fit_every_limit_and_say_what_was_cut(github, tmp_path, ca
     generator = random.Random(0)
     long = [noise(generator, 5000) for _ in range(60)]
     cases = tuple(
-        Case(f"{n}{long[n % 60]}", "fail", file=f"cases/{n}.json", reason=long[n % 59])
+        CaseResult(f"{n}{long[n % 60]}", "", "fail", file=f"cases/{n}.json", reason=long[n % 59])
         for n in range(2000)
     )
-    results = Results("fail", long[0], tuple(long), cases=cases)
+    results = outcome(long[0], *cases, problems=tuple(Problem("fail", text) for text in long))
     changes = compare(results, PASSING)
 
     # The stand-in holds requests to GitHub's limits.

@@ -2,7 +2,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mm_conformance.judge.request import Standard, judge_request
+from mm_conformance.judge.request import judge_request
+from mm_conformance.judge.subject import Standard
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.settings.policy import Policy
 from tests.judge.making import FACTS, exchange

@@ -6,11 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from junitparser import JUnitXml
 
-from mm_conformance.judge.verdicts import STATUSES, CaseResult, Figure, Problem, Results
-from mm_conformance.reports.context import Context
 from mm_conformance.reports.junit import junit
-from mm_conformance.reports.results_json import results_json
+from mm_conformance.reports.results_file.writing import results_json
 from mm_conformance.reports.summary import summary
+from mm_conformance.results.case import CaseResult
+from mm_conformance.results.checks import Problem
+from mm_conformance.results.measures import Figure
+from mm_conformance.results.run import Results
+from mm_conformance.results.statuses import STATUSES
 
 
 def assert_same_counts(xml, counts):
@@ -46,15 +49,15 @@ def test_junit_is_green_exactly_when_the_run_is(rows, problems, complete):
     results = Results(
         cases, tuple(Problem(kind, "why") for kind in problems), ("a", "b"), complete=complete
     )
-    xml = JUnitXml.fromstring(junit(results, Context()).encode())
-    assert_same_counts(xml, json.loads(results_json(results, Context()))["counts"])
+    xml = JUnitXml.fromstring(junit(results).encode())
+    assert_same_counts(xml, json.loads(results_json(results))["counts"])
     assert (xml.failures > 0) == (results.verdict == "fail")
     assert (xml.failures + xml.errors == 0) == (results.verdict == "pass")
 
 
 def test_the_summary_of_a_huge_failure_fits_a_job_summary():
     cases = tuple(CaseResult(f"{n:0150}", "a", "fail", "𠀀" * 9000) for n in range(3000))
-    text = summary(Results(cases, targets=("a",)), Context())
+    text = summary(Results(cases, targets=("a",)))
     assert len(text.encode()) < 1 << 20
     assert "more cases are not shown here" in text
 
@@ -63,4 +66,4 @@ def test_a_row_of_the_summary_spells_its_figure_as_its_reason_does():
     figure = Figure(3610.71, 2.953)
     case = CaseResult("a", "b", "fail", str(figure), figure=figure)
     row = "| 3610.7 | 3.0 |  |  |  | ` 3610.7 times the noise floor (limit 3.0) ` |"
-    assert row in summary(Results((case,), targets=("b",)), Context())
+    assert row in summary(Results((case,), targets=("b",)))

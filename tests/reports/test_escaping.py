@@ -13,22 +13,19 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from mm_conformance.cases.suite import matches
-from mm_conformance.judge.verdicts import (
-    Candidate,
-    CaseResult,
-    Divergence,
-    Finding,
-    Problem,
-    Results,
-)
-from mm_conformance.reports.context import Context, Side
 from mm_conformance.reports.escape import one_line, visible
 from mm_conformance.reports.html.page import html_report
 from mm_conformance.reports.junit import junit
 from mm_conformance.reports.progress import Progress
-from mm_conformance.reports.results_json import results_json
+from mm_conformance.reports.repeat import for_the_case
+from mm_conformance.reports.results_file.writing import results_json
 from mm_conformance.reports.summary import summary
 from mm_conformance.reports.terminal import closing_lines
+from mm_conformance.results.case import CaseResult, Finding
+from mm_conformance.results.checks import Problem
+from mm_conformance.results.measures import Candidate, Divergence
+from mm_conformance.results.run import Results
+from mm_conformance.results.tested import Side, Tested
 from mm_conformance.settings.config import Config
 
 PIECES = [
@@ -43,10 +40,13 @@ seeded = settings(derandomize=True, deadline=None, max_examples=150, database=No
 
 
 def saying(text):
-    """Results and a context with the text in every field that takes any."""
+    """Return results with the text in every field that takes any."""
     candidates = (Candidate(text, -1.0),)
     case = CaseResult(
-        *(text, text, "fail", text, text, text, text, (text,)),
+        *(text, text, "fail", text, text, text),
+        file=text,
+        tags=(text,),
+        repeat=text,
         divergence=Divergence(0, 1, text, candidates, candidates, 1.0, 0.1),
         text=text,
         reference_text=text,
@@ -57,19 +57,19 @@ def saying(text):
         trouble=text,
     )
     finding, problem = (
-        Finding(text, text, text, text, (text,), case),
+        Finding(text, (text,), case),
         Problem("fail", text, text, False, text),
     )
     side = Side(text, text, text, text, text, text, (text,), {text: text})
-    context = Context(Config(model=text), text, (side,), side, {text: "mm-conformance run"})
-    return Results((case,), (problem,), (text,), (finding,), (text,)), context
+    tested = Tested((side,), (side,))
+    return Results((case,), (problem,), (text,), (finding,), (text,), (text,), tested=tested)
 
 
 @seeded
 @given(hostile)
 def test_junit(text):
     def tree(text):
-        return ElementTree.fromstring(junit(*saying(text)).encode())
+        return ElementTree.fromstring(junit(saying(text)).encode())
 
     assert [node.tag for node in tree(text).iter()] == [node.tag for node in tree("x").iter()]
     assert tree(text).find(".//testcase").get("name") == one_line(text)
@@ -79,7 +79,7 @@ def test_junit(text):
 @given(hostile)
 def test_markdown(text):
     def outside_code(text):
-        blocks = MarkdownIt("commonmark").enable("table").parse(summary(*saying(text)))
+        blocks = MarkdownIt("commonmark").enable("table").parse(summary(saying(text)))
         tokens = [token for block in blocks for token in block.children or [block]]
         return [(token.type, token.content if token.type == "text" else "") for token in tokens]
 
@@ -90,7 +90,7 @@ class Markup(HTMLParser):
     def __init__(self, text):
         super().__init__()
         self.tags, self.texts = [], []
-        self.feed(html_report(*saying(text), {}).encode().decode())
+        self.feed(html_report(saying(text), {}).encode().decode())
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, attributes))
@@ -113,18 +113,18 @@ def test_html(text):
 @seeded
 @given(hostile)
 def test_results_json(text):
-    (case,) = json.loads(results_json(*saying(text)).encode())["cases"]
+    (case,) = json.loads(results_json(saying(text)).encode())["cases"]
     assert case["id"] == case["reason"] == case["text"] == text
 
 
 @seeded
 @given(hostile)
 def test_terminal(text):
-    results, context = saying(text)
+    results = saying(text)
     progress = Progress(stream := io.StringIO())
     progress.advance(text)
     progress.result(results.cases[0])
-    for line in closing_lines(results, context, Path("out")):
+    for line in closing_lines(results, Path("out")):
         progress.say(line)
     assert not re.search(r"(?m)^\s*::|##\[|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202e]", stream.getvalue())
 
@@ -132,8 +132,7 @@ def test_terminal(text):
 @seeded
 @given(hostile)
 def test_the_command_to_repeat_a_case_selects_it(text):
-    results, context = saying(text)
-    words = shlex.split(context.repeat_command(results.cases[0]))
+    words = shlex.split(for_the_case("mm-conformance run", saying(text).cases[0], Config()))
     pattern = words[3] if words[2] == "--only" else words[2].removeprefix("--only=")
     assert len(words) <= 4
     assert matches(text, pattern) and not matches(f"other{text}", pattern)

@@ -9,10 +9,10 @@ from selenium.webdriver import Keys
 
 from mm_conformance.cases.discovery import bundled_root
 from mm_conformance.diagnose.findings import assess
-from mm_conformance.judge.verdicts import CaseResult, Inquiry
 from mm_conformance.protocol.modules import Point
 from mm_conformance.recording.file import Recording
 from mm_conformance.reports.files import write_reports
+from mm_conformance.results.case import CaseResult, Inquiry
 from mm_conformance.settings.policy import Policy
 from testbed.fakes.project import TARGET, Project, wait_until
 from testbed.fakes.toy import WORDS
@@ -178,7 +178,9 @@ def test_the_modules_are_plotted_by_depth(page, project, tmp_path):
     def traced(case: CaseResult):
         return replace(case, inquiry=Inquiry(points=points, suspect=2) if case.flaw else Inquiry())
 
-    write_reports(tmp_path, replace(results, cases=tuple(map(traced, results.cases))), recording)
+    write_reports(
+        tmp_path, replace(results, cases=tuple(map(traced, results.cases))), {"": recording}
+    )
     page.open(tmp_path)
     bars = [bar.rect for bar in page.all(".modules .bar")]
     limit = page.one(".modules .cursor").rect["y"]

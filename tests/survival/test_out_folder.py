@@ -5,8 +5,8 @@ import resource
 import psutil
 import pytest
 
-from mm_conformance.comparison.results import current_results
 from mm_conformance.reports.names import REPORTS
+from mm_conformance.reports.results_file.reading import current_results
 from testbed.fakes.checks import assert_not_green, judged, wait_for_log
 from testbed.fakes.project import wait_until
 

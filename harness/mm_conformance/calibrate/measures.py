@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from mm_conformance.calibrate.suite import BATCH
-from mm_conformance.judge.attempts import latest
-from mm_conformance.judge.case import judgements
+from mm_conformance.judge.attempt import judgements
 from mm_conformance.judge.noise import nearness
 from mm_conformance.judge.subject import subjects
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, Answer, EngineInfo
+from mm_conformance.recording.attempts import latest
 from mm_conformance.recording.entries import Answered
 from mm_conformance.recording.file import Recording
 

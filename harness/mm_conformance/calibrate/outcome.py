@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mm_conformance.calibrate.measures import Measures
 from mm_conformance.errors import EXIT_CODES
-from mm_conformance.judge.verdicts import Results
+from mm_conformance.results.run import Results
 from mm_conformance.settings.target import Target
 
 

@@ -12,10 +12,10 @@ from mm_conformance.calibrate import plantings, suite
 from mm_conformance.calibrate.measures import measure
 from mm_conformance.calibrate.outcome import Calibration, Sweep
 from mm_conformance.errors import InputError
-from mm_conformance.judge.verdicts import Results
 from mm_conformance.protocol.commands import Snapshot
 from mm_conformance.recording.file import Recording
 from mm_conformance.reports.progress import Progress
+from mm_conformance.results.run import Results
 from mm_conformance.run import commands
 from mm_conformance.run.interruption import interruptible
 from mm_conformance.run.out_folder import claimed
@@ -85,7 +85,7 @@ class _Bench:
         session = self.session(name, **changes)
         self.progress.say(f"== {self.config.targets[0].label}, {self.config.model}: {name}")
         with interruptible() as signalled, claimed(session.out, records_afresh=True):
-            results = commands.run(session).results
+            results = commands.run(session)
         if signalled.is_set():
             raise KeyboardInterrupt
         for problem in results.problems:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from mm_conformance.protocol.codec import digest, to_data
 from mm_conformance.protocol.query import Message, Modality
-from mm_conformance.settings.policy import Check
+from mm_conformance.settings.policy import CheckChoice
 
 # The digest leaves these fields out when they are unset, so that a case which does not use them
 # keeps the digest that earlier releases recorded.
@@ -180,7 +180,7 @@ class Case:
     sequential: bool = False
     processor_options: dict[str, Any] = field(default_factory=dict)
     tiles: int = 1
-    check: Check | None = None
+    check: CheckChoice | None = None
     top_k: int | None = None
     tolerance: float | None = None
     line: int | None = None

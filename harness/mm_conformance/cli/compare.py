@@ -38,10 +38,13 @@ def compare(
     from mm_conformance.comparison.verdict import compare_runs
     from mm_conformance.reports.escape import one_line
     from mm_conformance.reports.progress import Progress
+    from mm_conformance.storage.redaction import find_secrets, redact
 
     flags, progress = Narrowing(**narrowing), Progress(sys.stdout)
     comparison = compare_runs(old, new, flags, exact=exact, show_requests=bool(show_requests))
+    secrets = find_secrets()
     for line in comparison.lines:
-        progress.say("  " * line.startswith(" ") + one_line(line.lstrip()))
+        indent = "  " if line.startswith(" ") else ""
+        progress.say(indent + one_line(redact(line.lstrip(), secrets)))
     progress.say(comparison.headline, label="fail" if comparison.is_worse else "pass")
     sys.exit(int(comparison.is_worse))

@@ -53,7 +53,6 @@ def publish(
     """
     from dataclasses import replace
 
-    from mm_conformance.comparison.results import current_results
     from mm_conformance.errors import ConformanceError, InputError
     from mm_conformance.github import publish as posting
     from mm_conformance.github import runner
@@ -61,6 +60,7 @@ def publish(
     from mm_conformance.github.inputs import job_of
     from mm_conformance.github.place import located
     from mm_conformance.protocol.codec import digest
+    from mm_conformance.reports.results_file.reading import current_results
 
     loaded = current_results(results)
     if loaded.is_no_verdict:
@@ -74,7 +74,7 @@ def publish(
     report = posting.Report(replace(job, artifact=artifact or ""), loaded, changes)
     unknown = {
         "GITHUB_REPOSITORY": "OWNER/REPOSITORY",
-        "GITHUB_SHA": [*loaded.commits, "0" * 40][0],
+        "GITHUB_SHA": [*loaded.tested.shas, "0" * 40][0],
     }
     context = read_context({**unknown, **os.environ} if dry_run else os.environ)
     context = replace(context, pull=pull_request or context.pull)

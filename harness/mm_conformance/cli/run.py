@@ -18,7 +18,7 @@ from mm_conformance.settings.config import DEFAULT_OUT
 
 if TYPE_CHECKING:
     from mm_conformance.reports.progress import Progress
-    from mm_conformance.run.commands import Reported
+    from mm_conformance.results.run import Results
 
 _NOTES = "mm_conformance.notes"
 _RECORDING = click.Path(path_type=Path)
@@ -94,7 +94,7 @@ def run(out: Path, **flags: Any) -> None:
       mm-conformance run @standard --engine vllm --device cuda
       mm-conformance run cases --target-model ./converted --only 'image/*'
     """
-    sys.exit(_run(out, flags, score=True).results.exit_code)
+    sys.exit(_run(out, flags, score=True).exit_code)
 
 
 @click.command(cls=_Reporting)
@@ -115,8 +115,8 @@ def record(out: Path, **flags: Any) -> None:
     Example:
       mm-conformance record @standard --engine vllm --device cuda --out recorded
     """
-    reported = _run(out, flags, score=False)
-    sys.exit(reported.results.exit_code if reported.results.problems else 0)
+    results = _run(out, flags, score=False)
+    sys.exit(results.exit_code if results.problems else 0)
 
 
 @click.command(cls=_Reporting)
@@ -136,7 +136,7 @@ def score(recording: Path, out: Path, **flags: Any) -> None:
       mm-conformance score recorded/recording.jsonl
     """
 
-    def work(recordings: Sequence[Path], out: Path, progress: "Progress") -> "Reported":
+    def work(recordings: Sequence[Path], out: Path, progress: "Progress") -> "Results":
         from mm_conformance.cli.overrides import scoring_config
         from mm_conformance.recording.file import Recording
         from mm_conformance.run import commands
@@ -162,7 +162,7 @@ def judge(recording: Path, out: Path, **flags: Any) -> None:
       mm-conformance judge mm-conformance-out/recording.jsonl --check top-k --out again
     """
 
-    def work(recordings: Sequence[Path], out: Path, _: "Progress") -> "Reported":
+    def work(recordings: Sequence[Path], out: Path, _: "Progress") -> "Results":
         from mm_conformance.cli.overrides import judging_config
         from mm_conformance.recording.file import Recording
         from mm_conformance.run import beginning, commands
@@ -187,7 +187,7 @@ def merge(recordings: tuple[Path, ...], out: Path, **flags: Any) -> None:
       mm-conformance merge shard-*/recording.jsonl
     """
 
-    def work(recordings: Sequence[Path], out: Path, _: "Progress") -> "Reported":
+    def work(recordings: Sequence[Path], out: Path, _: "Progress") -> "Results":
         from mm_conformance.cli.overrides import judging_config
         from mm_conformance.recording.file import Recording
         from mm_conformance.run import beginning, commands
@@ -209,8 +209,8 @@ def _notes() -> tuple[str, ...]:
     return tuple(click.get_current_context().meta[_NOTES])
 
 
-def _run(out: Path, flags: dict[str, Any], *, score: bool) -> "Reported":
-    def work(progress: "Progress", signalled: Event) -> "Reported":
+def _run(out: Path, flags: dict[str, Any], *, score: bool) -> "Results":
+    def work(progress: "Progress", signalled: Event) -> "Results":
         from mm_conformance.cli.overrides import config_from
         from mm_conformance.run.models import run_all
 
@@ -224,11 +224,11 @@ def _from_recordings(
     paths: Sequence[Path],
     out: Path,
     flags: dict[str, Any],
-    work: Callable[[Sequence[Path], Path, "Progress"], "Reported"],
+    work: Callable[[Sequence[Path], Path, "Progress"], "Results"],
 ) -> None:
     """Does the work, for each model if the recordings are of several, and exits."""
 
-    def for_each(progress: "Progress", signalled: Event) -> "Reported":
+    def for_each(progress: "Progress", signalled: Event) -> "Results":
         from mm_conformance.run.models import from_recordings
         from mm_conformance.run.out_folder import mark_superseded
 
@@ -238,17 +238,17 @@ def _from_recordings(
             paths, out, lambda own, to: work(own, to, progress), progress, signalled
         )
 
-    sys.exit(_in_folder(out, flags, for_each).results.exit_code)
+    sys.exit(_in_folder(out, flags, for_each).exit_code)
 
 
 def _in_folder(
     out: Path,
     flags: dict[str, Any],
-    work: Callable[["Progress", Event], "Reported"],
+    work: Callable[["Progress", Event], "Results"],
     *,
     is_verdict: bool = True,
     records_afresh: bool = False,
-) -> "Reported":
+) -> "Results":
     from mm_conformance.run.interruption import interruptible
     from mm_conformance.run.out_folder import claimed
 
@@ -261,14 +261,13 @@ def _in_folder(
 
         progress = Progress(sys.stdout, verbose=bool(flags.get("verbose")))
         try:
-            reported = work(progress, signalled)
+            results = work(progress, signalled)
         finally:
             progress.finish()
-        results = reported.results
-        for line in closing_lines(results, reported.context, out):
+        for line in closing_lines(results, out):
             progress.say(line)
         if is_verdict or results.problems:
             progress.say(results.headline, label=results.verdict)
         else:
             progress.say("Recorded, and not judged yet: `mm-conformance score` does that.")
-    return reported
+    return results

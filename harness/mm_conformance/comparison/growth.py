@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from mm_conformance.comparison.results import Case
+from mm_conformance.results.case import CaseResult
 
 # Two healthy kernels can differ by this much for good, so no number of requests makes it news.
 _LEAST_GROWTH = 1.25
@@ -25,7 +25,7 @@ class _Change:
     variance: float
 
 
-def grown(pairs: Iterable[tuple[Case, Case]]) -> Iterator[str]:
+def grown(pairs: Iterable[tuple[CaseResult, CaseResult]]) -> Iterator[str]:
     """Over each target's requests, over each of its modalities', and for each case alone."""
     groups: dict[tuple[str, str, str], dict[str, list[_Change]]] = defaultdict(
         lambda: defaultdict(list)
@@ -36,7 +36,7 @@ def grown(pairs: Iterable[tuple[Case, Case]]) -> Iterator[str]:
         for source, change in _changes(old, new):
             own[source].append(change)
             for kind in ("", source.partition(":")[0]):
-                groups[new.model, new.target, kind][source].append(change)
+                groups[new.model or "", new.target, kind][source].append(change)
         if own and (factor := _growth(own.values(), _STANDARD_ERRORS_OF_ONE)):
             alone.append(f"{new.id} on {new.target} still passes, at {factor:.1f} times the error")
     told = set()
@@ -46,12 +46,12 @@ def grown(pairs: Iterable[tuple[Case, Case]]) -> Iterator[str]:
         if factor := _growth(sources.values(), _STANDARD_ERRORS):
             told |= set() if kind else {(model, target)}
             inputs = " ".join(filter(None, (str(len(sources)), kind, "inputs")))
-            whose = f"{target}'s error" + f" on {model}" * bool(model)
+            whose = f"{target}'s error on {model}" if model else f"{target}'s error"
             yield f"{whose} has grown {factor:.2f} times over {inputs} that still pass"
     yield from alone
 
 
-def _changes(old: Case, new: Case) -> Iterator[tuple[str, _Change]]:
+def _changes(old: CaseResult, new: CaseResult) -> Iterator[tuple[str, _Change]]:
     for before, now in zip(old.noise, new.noise, strict=False):
         if before.source == now.source:
             least = _LEAST_RATIO * min(before.floor, now.floor)

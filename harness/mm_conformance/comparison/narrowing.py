@@ -4,8 +4,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from mm_conformance.cases.suite import names
-from mm_conformance.comparison.results import Case, Results
 from mm_conformance.errors import InputError
+from mm_conformance.results.case import CaseResult
+from mm_conformance.results.run import Results
 
 
 @dataclass(frozen=True)
@@ -48,20 +49,23 @@ def part_of(run: Results, flags: Narrowing, ids: Collection[str] = ()) -> Result
         if problem.model in (None, *(flags.only_model or [problem.model]))
         and problem.target in (None, *(flags.target or [problem.target]))
     )
+    models = {n: m for n, m in run.tested.models.items() if n in (flags.only_model or [n])}
     return replace(
         run,
         cases=chosen,
         problems=problems,
-        complete=run.complete or (not problems and all(case.is_finished for case in chosen)),
-        models={n: m for n, m in run.models.items() if n in (flags.only_model or run.models)},
+        complete=run.complete or (not problems and not any(case.awaits for case in chosen)),
+        tested=replace(run.tested, models=models),
     )
 
 
-def _ids_of(cases: Sequence[Case]) -> set[str]:
+def _ids_of(cases: Sequence[CaseResult]) -> set[str]:
     return {name for case in cases for name in (case.id, case.own_id)}
 
 
-def _fits(flag: str, value: str, case: Case, ids: Collection[str]) -> bool:
+def _fits(flag: str, value: str, case: CaseResult, ids: Collection[str]) -> bool:
     if flag in ("only", "exclude"):
         return names(value, case.id, ids) or names(value, case.own_id, ids)
-    return value in {"tag": case.tags, "only_model": [case.model], "target": [case.target]}[flag]
+    return value in (
+        case.tags if flag == "tag" else [case.model if flag == "only_model" else case.target]
+    )

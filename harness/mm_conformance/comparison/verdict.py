@@ -1,6 +1,5 @@
 """What `compare` says of two runs, and its exit code."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,29 +7,22 @@ from pathlib import Path
 
 from mm_conformance.comparison.changes import Changes, compare, other_model
 from mm_conformance.comparison.narrowing import Narrowing, narrowed, part_of
-from mm_conformance.comparison.results import (
-    Case,
-    Problem,
-    Results,
-    load_results,
-    outdating_mistake,
-    results_from,
-)
-from mm_conformance.diagnose.findings import assess
 from mm_conformance.errors import InputError
-from mm_conformance.judge import verdicts
 from mm_conformance.recording import FILE_NAME
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.several import folders_in
 from mm_conformance.recording.superseded import refuse_superseded
-from mm_conformance.reports.context import Context, describe
-from mm_conformance.reports.joining import joined
-from mm_conformance.reports.results_json import results_json
+from mm_conformance.reports.outcome import results_of
+from mm_conformance.reports.results_file.reading import load_results, outdating_mistake
+from mm_conformance.results.case import CaseResult
+from mm_conformance.results.checks import Problem
+from mm_conformance.results.joining import joined
+from mm_conformance.results.run import Results, unjudged
+from mm_conformance.results.statuses import rank
 from mm_conformance.storage.own_files import is_own
 
 _MOST_LINES = 30
 _JUDGED = {"pass", "fail", "xfail", "xpass"}
-_WORST_LAST = ("pass", "error", "fail")
 
 
 @dataclass(frozen=True)
@@ -49,7 +41,7 @@ def compare_runs(
     changes = compare(now, before)
     for path, run in ((old, before), (new, now)):
         for case in run.cases:
-            if not case.is_finished and not (exact and case.answers):
+            if case.awaits and not (exact and case.answers):
                 raise InputError(f"{path}: {case.id} is {case.reason}. Finish that run first.")
         if not run.complete and not exact:
             why = [*(p.text for p in run.problems), "it is incomplete"][0].rstrip(".")
@@ -61,7 +53,7 @@ def compare_runs(
     _refuse_missing_cases(changes, before, now, new)
     # The verdicts are of the whole runs, so they say nothing of a part.
     is_whole = flags == Narrowing()
-    is_redder = is_whole and _WORST_LAST.index(now.verdict) > _WORST_LAST.index(before.verdict)
+    is_redder = is_whole and rank(now.verdict) < rank(before.verdict)
     sections = {
         "Newly failing": [f"{_name(c)}: {c.explanation}" for c in changes.newly_failing],
         "Failing in another way": [
@@ -123,7 +115,7 @@ def _exactly(changes: Changes, old: Path, new: Path) -> Comparison:
     other = [
         _name(b)
         for a, b in changes.alike
-        if a.answers != b.answers or (a.is_finished and b.is_finished and a.status != b.status)
+        if a.answers != b.answers or (not a.awaits and not b.awaits and a.status != b.status)
     ]
     differs = bool(other or changes.added or changes.removed or changes.edited)
     headline = f"{'Different' if differs else 'The same'} ({len(changes.alike)} compared)"
@@ -162,21 +154,24 @@ def _is_new(problem: Problem, before: Results, now: Results) -> bool:
     )
 
 
-def _name(case: Case) -> str:
+def _name(case: CaseResult) -> str:
     return f"{case.id} on {case.target}"
 
 
 def _read(path: Path, show_requests: bool) -> Results:
     if path.suffix == ".json" or (path.is_dir() and not (path / FILE_NAME).exists()):
         return load_results(path)
-    parts = {}
-    for name, folder in (folders_in(path) or {"": path}).items():
-        if name and not (folder / FILE_NAME).exists():
-            unstarted = verdicts.Problem("error", "it has no recording")
-            parts[name] = verdicts.Results(problems=(unstarted,), complete=False), Context()
-            continue
+
+    def judged(folder: Path) -> Results:
         recording = Recording.open(folder)
         recording.show_requests(show_requests)
-        policy = recording.header.config.policy
-        parts[name] = assess(recording, policy), describe(recording, policy)
-    return results_from(json.loads(results_json(*parts.get("") or joined(parts))), path)
+        return results_of(recording)
+
+    if not (folders := folders_in(path)):
+        return judged(path)
+    return joined(
+        {
+            name: judged(own) if (own / FILE_NAME).exists() else unjudged("it has no recording")
+            for name, own in folders.items()
+        }
+    )

@@ -11,9 +11,9 @@ from mm_conformance.diagnose.stages import WITH_MEDIA, coarse_stage, conforms, f
 from mm_conformance.diagnose.symptoms import Located, group_of, stage_from_answer
 from mm_conformance.judge.privacy import told
 from mm_conformance.judge.subject import Subject
-from mm_conformance.judge.verdicts import Inquiry
 from mm_conformance.recording.entries import Diagnosed, Modules, Probe, Switched
 from mm_conformance.recording.file import Recording
+from mm_conformance.results.case import Inquiry
 
 E = TypeVar("E", Probe, Modules, Switched, Diagnosed)
 _REPETITIONS = ("alone", "together", "after")

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mm_conformance.cases.model import Case, Request
-from mm_conformance.judge.attempts import answered_in, attempt_count
+from mm_conformance.judge.attempt import judgements
 from mm_conformance.judge.bias import common_bias
-from mm_conformance.judge.case import judgements
 from mm_conformance.judge.excuses import awaited_diagnosis
 from mm_conformance.judge.noise import rms
-from mm_conformance.judge.request import Judgement, Standard, judge_numbers, judge_request
-from mm_conformance.judge.subject import Subject
-from mm_conformance.judge.verdicts import CaseResult
+from mm_conformance.judge.request import Judgement, judge_numbers, judge_request
+from mm_conformance.judge.subject import Standard, Subject
 from mm_conformance.protocol.engine import Answer
+from mm_conformance.recording.attempts import answered_in, attempt_count
 from mm_conformance.recording.entries import BEST, CHOSEN, TOP, CaseEntry, Probe, Scores, Trial
 from mm_conformance.recording.file import Recording
+from mm_conformance.results.case import CaseResult
 
 # An answer that is shorter than this tells little.
 FEW_STEPS = 8

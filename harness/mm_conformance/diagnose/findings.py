@@ -1,7 +1,8 @@
 """Gives failing cases their stage and cause, and gathers those that share one."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from mm_conformance.cases.model import Case
@@ -11,13 +12,17 @@ from mm_conformance.diagnose.failing import Failing, failing_request, most_biase
 from mm_conformance.diagnose.hypotheses import HYPOTHESES
 from mm_conformance.diagnose.settings import fails_without
 from mm_conformance.diagnose.symptoms import group_of, stage_from_answer
-from mm_conformance.judge.attempts import attempt_count
-from mm_conformance.judge.headline import counted
+from mm_conformance.judge.attempt import judge_attempts
+from mm_conformance.judge.checks.table import BIAS
+from mm_conformance.judge.excuses import awaited_diagnosis, diagnosis_key
 from mm_conformance.judge.subject import Subject, subjects
-from mm_conformance.judge.verdicts import CaseResult, Finding, Inquiry, Results
 from mm_conformance.judge.whole import judge_whole
+from mm_conformance.recording.attempts import attempt_count
 from mm_conformance.recording.entries import CaseEntry, Switched, Trial
 from mm_conformance.recording.file import Recording
+from mm_conformance.results.case import CaseResult, Finding, Inquiry
+from mm_conformance.results.headline import counted
+from mm_conformance.results.run import Results
 from mm_conformance.settings.policy import Policy
 
 _STAGE_SENTENCES = {
@@ -71,14 +76,21 @@ def assess(recording: Recording, policy: Policy) -> Results:
             return _with_cause(result, failing, failing.own_trials(entries, result.target))
         return explained(result, failing, entries) if failing else result
 
-    results, cases = judge_whole(recording, policy, diagnosis), []
+    # A known failure that names a stage or a cause needs its diagnosis before the verdict.
+    awaited = {
+        diagnosis_key(request): diagnosis(case, entries, subject, request)
+        for case, entries, subject in _with_awaited_diagnosis(recording, everyone.values())
+        for attempt in judge_attempts(case, entries, subject)
+        for request in (replace(attempt.result, request=n) for n in attempt.result.failing_requests)
+    }
+    results, cases = judge_whole(recording, policy, awaited), []
     for result in results.cases:
         if result.status == "fail" and (case := recording.case(result.id)):
             entries = recording.entries_of(result.id)
             result = diagnosis(case, entries, everyone[result.target], result)
         cases.append(result)
     findings = list(_findings(cases))
-    for label in (str(problem.target) for problem in results.problems if problem.is_bias):
+    for label in (str(problem.target) for problem in results.problems if problem.check == BIAS):
         own = [case for case in cases if case.target == label]
         if biased := most_biased(own, recording, everyone[label]):
             result, failing = biased
@@ -86,6 +98,15 @@ def assess(recording: Recording, policy: Policy) -> Results:
             example = explained(result, failing, recording.entries_of(result.id))
             findings.append(_finding("The common bias", [example], len(everyone) > 1))
     return replace(results, cases=tuple(cases), findings=tuple(findings))
+
+
+def _with_awaited_diagnosis(
+    recording: Recording, everyone: Collection[Subject]
+) -> Iterator[tuple[Case, Sequence[CaseEntry], Subject]]:
+    """Yield each case and target that only a certain stage or cause can excuse."""
+    for case_id, subject in itertools.product(recording.header.planned, everyone):
+        if awaited_diagnosis(case_id, subject) and (case := recording.case(case_id)):
+            yield case, recording.entries_of(case_id), subject
 
 
 def _probes_are_of_another(
@@ -138,7 +159,7 @@ def _having_tried(result: CaseResult, step: str) -> CaseResult:
 def _findings(cases: Sequence[CaseResult]) -> Iterator[Finding]:
     groups = defaultdict(list)
     for case in cases:
-        if case.status in _VERBS and case.finished:
+        if case.is_red and case.finished:
             groups[case.failure].append(case)
     targets = list(dict.fromkeys(case.target for case in cases))
 
@@ -169,7 +190,7 @@ def _finding(subject: str, members: Sequence[CaseResult], names_target: bool) ->
     if first.inquiry.is_out_of_time and not is_pinned_down:
         sentences.append("More --diagnosis-seconds may tell more")
     ids = tuple(case.id for case in members)
-    return Finding(". ".join(sentences), first.target, first.stage, first.cause, ids, first)
+    return Finding(". ".join(sentences), ids, first)
 
 
 def _where(members: Sequence[CaseResult]) -> str:

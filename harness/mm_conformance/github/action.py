@@ -5,7 +5,6 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from mm_conformance.comparison.results import Results, load_results, results_or_error
 from mm_conformance.container.launch import remove_container
 from mm_conformance.errors import EXIT_CODES, ConformanceError, InputError
 from mm_conformance.github import in_place, runner
@@ -22,9 +21,10 @@ from mm_conformance.github.inputs import (
 from mm_conformance.github.place import located
 from mm_conformance.github.publish import Report, changes_since, connect, publish
 from mm_conformance.github.rows import Job
-from mm_conformance.judge import verdicts
 from mm_conformance.reports.files import write_reports
 from mm_conformance.reports.names import remove_reports
+from mm_conformance.reports.results_file.reading import load_results, no_results, results_or_error
+from mm_conformance.results.run import Results, unjudged
 from mm_conformance.storage.redaction import find_secrets, redact
 
 _FILES = {
@@ -62,7 +62,7 @@ def run_step(environ: Mapping[str, str]) -> int:
     results = _agreeing_results(out, code)
     if results is None:
         code = code if code == InputError.exit_code else ConformanceError.exit_code
-        results = Results("error", problem)
+        results = no_results(problem)
         _write_error_reports(out, redact(problem, find_secrets()))
     runner.set_outputs(environ, {"verdict": results.verdict, "exit-code": str(code)})
     changes = changes_since(_baseline(inputs), results, runner.warn)
@@ -86,7 +86,7 @@ def publish_step(environ: Mapping[str, str]) -> int:
 
     results = results_or_error(Path(inputs["out"]))
     if results.verdict != inputs.get("verdict", "error"):
-        results = Results("error", "the job did not finish; see its log")
+        results = no_results("the job did not finish; see its log")
     # The first step has already warned of a missing baseline.
     changes = changes_since(_baseline(inputs), results, lambda _: None)
     job = Job(inputs.get("name", "results"), inputs.get("origin", ""), inputs.get("artifact", ""))
@@ -135,9 +135,8 @@ def _agreeing_results(out: Path, code: int) -> Results | None:
 
 def _write_error_reports(out: Path, problem: str) -> None:
     """The files that the outputs name, for a harness that never got to write them."""
-    problems = (verdicts.Problem("error", problem),)
     try:
         out.mkdir(parents=True, exist_ok=True)
-        write_reports(out, verdicts.Results(problems=problems, complete=False))
+        write_reports(out, unjudged(problem))
     except (ConformanceError, OSError) as error:
         runner.warn(f"could not write the reports: {error}")

@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from mm_conformance.comparison.changes import Changes
-from mm_conformance.comparison.results import Results
 from mm_conformance.github.api import Api
 from mm_conformance.github.context import Context
 from mm_conformance.github.markdown import check_output, title
 from mm_conformance.github.rows import Row, from_marker, listed_cases
 from mm_conformance.reports.escape import one_line, shorten, visible
+from mm_conformance.results.run import Results
+from mm_conformance.results.statuses import Verdict
 from mm_conformance.storage.redaction import find_secrets, redact
 
-_STATES = {"pass": "success", "fail": "failure", "error": "error"}
+_STATES: dict[Verdict, str] = {"pass": "success", "fail": "failure", "error": "error"}
 # A status's link ends with the run, attempt, by_hand, origin and verdict of its row.
 _STATUS_URL = re.compile(r"#mm-conformance=(\d+),(\d+),(\d+),([\w~-]*),(\w+)$")
 _MOST_ANNOTATIONS = 200
@@ -32,10 +33,10 @@ class Annotation:
 def annotations(results: Results, changes: Changes | None) -> Iterator[Annotation]:
     secrets = find_secrets()
     for what, case in listed_cases(results, changes):
-        if case.is_bad:
-            path = PurePosixPath(case.file)
-            plain = case.file == one_line(case.file) and len(case.file) < 1000
-            inside = case.file and plain and not path.is_absolute() and ".." not in path.parts
+        if case.is_red:
+            file, path = case.file or "", PurePosixPath(case.file or "")
+            plain = file == one_line(file) and len(file) < 1000
+            inside = file and plain and not path.is_absolute() and ".." not in path.parts
             message = case.explanation + (f"\nRepeat it: {case.repeat}" if case.repeat else "")
             yield Annotation(
                 path=str(path) if inside else "",
@@ -112,7 +113,7 @@ def rows_of_statuses(api: Api, context: Context, like: Row) -> list[Row]:
                 attempt=int(attempt),
                 by_hand=by_hand == "1",
                 origin=origin,
-                verdict=verdict if verdict in _STATES else "error",
+                verdict=next((each for each in _STATES if each == verdict), "error"),
                 time=-age,
                 tally="see another job of this name",
             )

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from mm_conformance.github.context import Context
 from mm_conformance.github.rows import MOST_CASES, Row, to_marker
 from mm_conformance.reports.escape import code_block, code_span
+from mm_conformance.results.statuses import rank
 
 # GitHub allows a comment 65,536 characters and a check run's summary 65,535 bytes.
 LARGEST_BODY = 65_000
@@ -16,7 +17,7 @@ _DETAIL_LEVELS = (MOST_CASES, 10, 3, 1, 0)
 def comment_body(rows: Sequence[Row], context: Context) -> str:
     """`rows` are merged: those of the newest commit come first."""
     sha = rows[0].sha
-    urgent = sorted(rows, key=lambda row: (row.sha != sha, list(VERDICTS).index(row.verdict)))
+    urgent = sorted(rows, key=lambda row: (row.sha != sha, rank(row.verdict)))
     # A row that is left out of the table still counts, for as long as the marker can hold it.
     shapes = [(level, len(rows), len(rows)) for level in _DETAIL_LEVELS[1:]]
     shapes += [(0, 20, len(rows) >> halvings) for halvings in range(len(rows).bit_length())]

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from mm_conformance.comparison.results import Results
 from mm_conformance.errors import ConformanceError
 from mm_conformance.github.api import Api, ApiError
 from mm_conformance.github.comment import head_of_pull
 from mm_conformance.github.context import Context, read_event
+from mm_conformance.results.run import Results
 
 
 def located(
@@ -28,17 +28,18 @@ def located(
             return context, results
     except ApiError as error:
         raise ConformanceError(no_pull(error)) from None
-    if context.sha in results.commits:
+    tested = results.tested
+    if context.sha in tested.shas:
         return context, results
     # A job may well take only its cases from the default branch, and its engine from an image.
-    is_plain = results.commits[:1] == (environ.get("GITHUB_SHA"),) and not results.tests_checkout
-    if results.commits and not is_plain:
+    is_plain = tested.shas[:1] == (environ.get("GITHUB_SHA"),) and not tested.involves_checkout
+    if tested.shas and not is_plain:
         raise ConformanceError(
-            f"the job tested commit {results.commits[0]}, and not {context.sha}. "
+            f"the job tested commit {tested.shas[0]}, and not {context.sha}. "
             "Give actions/checkout that commit as `ref`, or run again if the branch has moved"
         )
-    tested = [*results.commits, "an unknown commit"][0]
-    caution = f"The job checked out {tested}. Nothing shows that it tested this one's code."
+    commit = [*tested.shas, "an unknown commit"][0]
+    caution = f"The job checked out {commit}. Nothing shows that it tested this one's code."
     return context, replace(results, cautions=(caution, *results.cautions))
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mm_conformance.comparison.changes import Changes, compare
-from mm_conformance.comparison.results import Results, load_results
 from mm_conformance.errors import InputError
 from mm_conformance.github import check
 from mm_conformance.github.api import Api, ApiError
@@ -14,6 +13,8 @@ from mm_conformance.github.comment import head_of_pull, posted_rows, update_comm
 from mm_conformance.github.context import Context
 from mm_conformance.github.markdown import check_output, comment_body
 from mm_conformance.github.rows import Job, Row, make_row, merge
+from mm_conformance.reports.results_file.reading import load_results
+from mm_conformance.results.run import Results
 
 WHAT = ("all", "comment", "check")
 _FORK_HINT = (

@@ -7,12 +7,16 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
+from typing import get_args
 
 from mm_conformance.comparison.changes import Changes
-from mm_conformance.comparison.results import Case, Results
 from mm_conformance.github.context import Context
 from mm_conformance.protocol.codec import digest
 from mm_conformance.reports.escape import one_line, shorten
+from mm_conformance.reports.opening import opening, remarks
+from mm_conformance.results.case import CaseResult
+from mm_conformance.results.run import Results
+from mm_conformance.results.statuses import Verdict, rank
 from mm_conformance.storage.redaction import find_secrets, redact
 
 MARKER = "<!-- mm-conformance:1 "
@@ -43,7 +47,7 @@ class Row:
     run: int
     attempt: int
     time: float
-    verdict: str
+    verdict: Verdict
     tally: str
     # Newly failing, fixed and still failing, where the base branch's results were given.
     changes: tuple[int, ...]
@@ -76,18 +80,10 @@ class Row:
 
 def make_row(job: Job, context: Context, results: Results, changes: Changes | None) -> Row:
     listed = list(listed_cases(results, changes))
-    repeat = results.repeat or next((c.repeat for _, c in listed if c.is_bad and c.repeat), "")
-    remarks = [results.headline, *results.remarks[:_MOST_REMARKS]]
-    if (more := len(results.remarks) - _MOST_REMARKS) > 0:
-        remarks.append(f"{more} more findings were cut")
+    start = opening(results)
+    commands = start.repeat if start else None, *(case.repeat for _, case in listed if case.is_red)
+    repeat = next(filter(None, commands), "")
     secrets, growth = find_secrets(), changes.growth if changes else ()
-    remarks += [
-        redact(text, secrets) for text in (changes.remarks if changes else ())[:_MOST_REMARKS]
-    ]
-    if results.excluded:
-        remarks.append(redact(f"excluded: {', '.join(results.excluded)}", secrets))
-    remarks += [f"target: {target}" for target in results.targets[:_MOST_REMARKS]]
-    remarks += [f"imported: {package}" for package in results.imported[:_MOST_REMARKS]]
     several_targets = len({case.target for case in results.cases}) > 1
     return Row(
         name=_short(job.name, 100),
@@ -101,12 +97,19 @@ def make_row(job: Job, context: Context, results: Results, changes: Changes | No
         tally=results.tally,
         changes=changes.counts if changes else (),
         listable=len(listed),
-        remarks=tuple(_short(remark, 400) for remark in dict.fromkeys(remarks) if remark),
+        remarks=tuple(
+            _short(redact(text, secrets), 400)
+            for text in dict.fromkeys(_remarks(results, changes))
+            if text
+        ),
         cases=tuple(
             (
                 what,
-                _short(redact(case.id + f" ({case.target})" * several_targets, secrets), 120),
-                _short(case.explanation, 300) if case.is_bad else "",
+                _short(
+                    redact(f"{case.id} ({case.target})" if several_targets else case.id, secrets),
+                    120,
+                ),
+                _short(case.explanation, 300) if case.is_red else "",
             )
             for what, case in listed[:MOST_CASES]
         ),
@@ -120,10 +123,31 @@ def make_row(job: Job, context: Context, results: Results, changes: Changes | No
     )
 
 
-def listed_cases(results: Results, changes: Changes | None) -> Iterator[tuple[str, Case]]:
+def _remarks(results: Results, changes: Changes | None) -> Iterator[str]:
+    """Yield a row's lines of text: the headline, where to look, what changed, what was tested."""
+    yield results.headline
+    texts = list(dict.fromkeys(remark.text for remark in remarks(results) if remark.text))
+    yield from texts[:_MOST_REMARKS]
+    if (more := len(texts) - _MOST_REMARKS) > 0:
+        yield f"{more} more findings were cut"
+    yield from changes.remarks[:_MOST_REMARKS] if changes else ()
+    if results.excluded:
+        yield f"excluded: {', '.join(results.excluded)}"
+    yield from (f"target: {target}" for target in _targets(results)[:_MOST_REMARKS])
+    for package in results.tested.packages[:_MOST_REMARKS]:
+        yield f"imported: {package.name} from {package.path}"
+
+
+def _targets(results: Results) -> list[str]:
+    """Describe each target by its engine, its model, its device and its dtype."""
+    sides = results.tested.targets
+    return [", ".join(filter(None, (s.engine, s.model, s.device, s.dtype))) for s in sides]
+
+
+def listed_cases(results: Results, changes: Changes | None) -> Iterator[tuple[str, CaseResult]]:
     """The cases worth a line, most urgent first."""
     if changes is None:
-        bad = sorted((c for c in results.cases if c.is_bad), key=lambda c: c.status != "fail")
+        bad = sorted((c for c in results.cases if c.is_red), key=lambda c: rank(c.status))
         yield from ((case.status, case) for case in bad)
     else:
         yield from (("newly failing", case) for case in changes.newly_failing)
@@ -171,7 +195,8 @@ def _origin(job: Job, results: Results) -> str:
     """Results of other targets get a row of their own, unless one name was given to both."""
     if not job.origin.startswith(UNNAMED):
         return job.origin
-    return job.origin + (digest(results.targets)[:8] if results.targets else _NO_TARGET)
+    targets = _targets(results)
+    return job.origin + (digest(targets)[:8] if targets else _NO_TARGET)
 
 
 def to_marker(rows: Iterable[Row]) -> str:
@@ -196,6 +221,7 @@ def from_marker(text: str) -> list[Row]:
                 cases=tuple(map(tuple, row.cases)),
             )
             for row in rows
+            if row.verdict in get_args(Verdict)
         ]
     except (ValueError, TypeError, zlib.error):
         return []

@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mm_conformance.comparison.changes import Changes
-from mm_conformance.comparison.results import Results
 from mm_conformance.container.daemon import handling_signals
 from mm_conformance.github.check import Annotation
 from mm_conformance.github.markdown import VERDICTS, case_line, changes_line
 from mm_conformance.github.rows import MOST_CASES, listed_cases
 from mm_conformance.reports.escape import code_span, log_safe, shorten
+from mm_conformance.reports.opening import remarks
+from mm_conformance.results.run import Results
 from mm_conformance.storage.redaction import find_secrets, redact
 
 # The runner drops a larger summary whole, and shows ten errors a step. One is its own.
@@ -55,7 +56,7 @@ def annotate(results: Results, notes: Sequence[Annotation]) -> None:
     if results.verdict == "pass":
         return
     shown = sorted(notes, key=lambda note: not note.path)[: _MOST_ERRORS - 1]
-    lines = [results.headline or results.tally, *results.remarks[:3]]
+    lines = [results.headline, *(remark.text for remark in remarks(results)[:3])]
     if len(notes) > len(shown):
         lines.append(f"{len(notes) - len(shown)} more annotations were cut; see the job summary.")
     message = "\n".join(shorten(line, 1000) for line in dict.fromkeys(lines))
@@ -80,7 +81,9 @@ def write_summary(
     lead += [changes_line(changes.counts)] if changes else []
     listed = list(listed_cases(results, changes))
     lines = [
-        case_line(what, shorten(case.id, 120), shorten(case.explanation, 300) * case.is_bad)
+        case_line(
+            what, shorten(case.id, 120), shorten(case.explanation, 300) if case.is_red else ""
+        )
         for what, case in listed[:MOST_CASES]
     ]
     said = (*changes.growth, *changes.remarks) if changes else ()

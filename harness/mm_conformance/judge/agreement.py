@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mm_conformance.judge.verdicts import Flaw
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.reference import KEPT_IDS
 from mm_conformance.recording.entries import BEST, CHOSEN, END, Scores
 from mm_conformance.recording.masking import unmasked
+from mm_conformance.results.checks import Flaw
 
 
 def first_other_token(answer: Answer, scores: Scores) -> int | None:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from mm_conformance.judge.verdicts import Noise
+from mm_conformance.results.measures import Noise
 
 # A healthy engine may be this much noisier than the twin. The test is against this margin and
 # not against 1, so more requests make a false alarm less likely, where they would make it certain.
@@ -44,6 +44,11 @@ def unproven_bias(noises: Iterable[Noise], tolerance: float = 1.0) -> Bias | Non
     """Find requests whose mean ratio is well over the limit, but are too few to prove that."""
     found = (each for each in _estimates(noises, tolerance) if each.kind == "all")
     return next((each for each in found if each.mean > each.limit * (1 + _LEAST_SPREAD)), None)
+
+
+def distinct_requests(noises: Iterable[Noise]) -> int:
+    """Count the requests that differ in their media or their text."""
+    return len({(noise.source, noise.prompt) for noise in noises})
 
 
 def _estimates(noises: Iterable[Noise], tolerance: float) -> Iterator[Bias]:

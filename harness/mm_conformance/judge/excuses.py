@@ -1,17 +1,22 @@
 """Known failures: which of them apply, and what each excuses."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from mm_conformance.cases.suite import matches, names
 from mm_conformance.judge.subject import Subject
-from mm_conformance.judge.verdicts import CaseResult
 from mm_conformance.protocol.device_names import same_device
+from mm_conformance.results.case import CaseResult
 from mm_conformance.settings.policy import KnownFailure
 
-Diagnose = Callable[[CaseResult], CaseResult]
-"""Gives a failing attempt the stage and cause of its `request`, as far as they were shown."""
+Diagnoses = Mapping[tuple[str, str, int, int], CaseResult]
+"""Failing attempts by `diagnosis_key`, each with the stage and the cause of that one request."""
+
+
+def diagnosis_key(attempt: CaseResult) -> tuple[str, str, int, int]:
+    """Identify the request of an attempt that `attempt.request` names."""
+    return attempt.id, attempt.target, attempt.attempt, attempt.request
 
 
 def applies(known: KnownFailure, subject: Subject) -> bool:
@@ -42,7 +47,7 @@ def awaited_diagnosis(case_id: str, subject: Subject) -> str | None:
     return None if not wanted else "" if "" in wanted else " or ".join(sorted(set(wanted)))
 
 
-def excused(attempt: CaseResult, subject: Subject, diagnose: Diagnose) -> CaseResult:
+def excused(attempt: CaseResult, subject: Subject, diagnoses: Diagnoses) -> CaseResult:
     """The attempt as `xfail`, if an entry covers all that is wrong with it."""
     # An answer that is off may be an error only since its twin is too.
     status = "fail" if attempt.flaw else attempt.status
@@ -53,7 +58,8 @@ def excused(attempt: CaseResult, subject: Subject, diagnose: Diagnose) -> CaseRe
         return _as_known(attempt, broad)
     if not entries:
         return _with_near_miss(attempt, subject)
-    shown = [diagnose(replace(attempt, request=n)) for n in attempt.failing_requests] or [attempt]
+    requests = (replace(attempt, request=n) for n in attempt.failing_requests)
+    shown = [diagnoses.get(diagnosis_key(each), each) for each in requests] or [attempt]
     covering = [_covering(entries, request) for request in shown]
     if covering[0] and all(covering):
         return _as_known(shown[0], covering[0])

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_conformance.judge.verdicts import Figure, Flaw
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, Answer
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.recording.entries import BEST, CHOSEN, END, TOP
+from mm_conformance.results.checks import Flaw
+from mm_conformance.results.measures import Figure
 
 # Float32 has no twin. Decoding and one-pass scoring differ by about a twentieth of this.
 FIXED_FLOOR = 2e-4
@@ -161,6 +162,13 @@ def nearness(steps: Steps, bound: float) -> dict[str, float]:
 
 
 def noise_flaws(steps: Steps, bound: float, tolerance: float = 1.0) -> Iterator[Flaw]:
+    """Yield every way in which an answer lies further from the reference than rounding explains."""
+    yield from logprob_flaws(steps, bound, tolerance)
+    yield from choice_flaws(steps, bound, tolerance)
+
+
+def logprob_flaws(steps: Steps, bound: float, tolerance: float) -> Iterator[Flaw]:
+    """Yield the flaws that only enough logprobs show: over the answer, at a step, or all alike."""
     if not len(steps):
         return
     floors = step_floors(steps, bound)
@@ -178,6 +186,14 @@ def noise_flaws(steps: Steps, bound: float, tolerance: float = 1.0) -> Iterator[
         step = _first(steps.uncentred > raw_limit * raw_floor, 0)
         text = "the logprobs are off together, by"
         yield _flaw("offset", text, step, rms(steps.uncentred) / raw_floor, raw_limit)
+
+
+def choice_flaws(steps: Steps, bound: float, tolerance: float) -> Iterator[Flaw]:
+    """Yield the flaws in the tokens that the target chose or listed, and in too few logprobs."""
+    if not len(steps):
+        return
+    floors, floor = step_floors(steps, bound), bounded_floor(steps.floor, bound)
+    limit = ratio_limit(len(steps)) * tolerance
     sparse, few = rms(steps.sparse_error), "its few logprobs are off by"
     if not sparse <= _FEW_LOGPROBS * limit * floor:
         step = int(np.argmax(steps.sparse_error))

@@ -5,16 +5,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from mm_conformance.cases.model import Case
-from mm_conformance.judge.attempts import answered_in
 from mm_conformance.judge.bias import common_bias, unproven_bias
 from mm_conformance.judge.privacy import told
 from mm_conformance.judge.structure import first_token_seconds
 from mm_conformance.judge.subject import Subject
-from mm_conformance.judge.verdicts import CaseResult
 from mm_conformance.protocol.precision import Storage
 from mm_conformance.protocol.resizers import bicubic_for_lanczos
+from mm_conformance.recording.attempts import answered_in
 from mm_conformance.recording.entries import Answered, CaseEntry, Crash, ReferenceLoaded, Rescored
 from mm_conformance.recording.file import Recording
+from mm_conformance.results.case import CaseResult
 from mm_conformance.settings.config import SELF_REFERENCE
 from mm_conformance.settings.policy import WEAKNESSES
 

@@ -1,27 +1,16 @@
 """The figures that people quote for parity, each beside the twin's. No verdict uses them."""
 
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.recording.entries import BEST, CHOSEN, TOP, Scores
+from mm_conformance.results.measures import Sums
 
 _Table = NDArray[np.float64]
-
-
-@dataclass(frozen=True)
-class Sums:
-    """Over the steps of one or more answers. Each pair is the target's and then the twin's."""
-
-    steps: int = 0
-    agreeing: tuple[float, float] = (0, 0)
-    measured_steps: int = 0
-    """Those with logprobs."""
-    difference: tuple[float, float] = (0, 0)
-    kl: tuple[float, float] = (0, 0)
 
 
 def sums_of(answer: Answer, scores: Scores) -> Sums:

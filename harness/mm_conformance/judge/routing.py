@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 
 from mm_conformance.judge.flips import LEAST_ROUTER_NOISE
 from mm_conformance.judge.noise import Vector
-from mm_conformance.judge.verdicts import Figure, Flaw
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.protocol.routing import told
 from mm_conformance.recording.entries import Routers
+from mm_conformance.results.checks import Flaw
+from mm_conformance.results.measures import Figure
 
 _WORST_LEAD = 8.0
 """In floors of the router's own noise."""

@@ -4,11 +4,11 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from mm_conformance.judge.verdicts import Flaw
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording.entries import Scores
 from mm_conformance.recording.masking import unmasked
+from mm_conformance.results.checks import Flaw
 
 _BROKEN = "\ufffd"
 # Engines and their parsers show or hide such tokens as they please.

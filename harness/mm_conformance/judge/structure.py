@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from mm_conformance.judge.verdicts import Flaw
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording.entries import Scores
+from mm_conformance.results.checks import Flaw
 
 # Logprobs that an engine rounds to 16 bits can add up to a little more than 1.
 _MOST_PROBABILITY = 1.05

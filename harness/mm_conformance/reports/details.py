@@ -4,26 +4,25 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from mm_conformance.judge.verdicts import Candidate, CaseResult, Divergence
-from mm_conformance.reports.context import Context
 from mm_conformance.reports.escape import shorten
+from mm_conformance.results.case import CaseResult
+from mm_conformance.results.measures import Candidate, Divergence
 
-BAD_STATUSES = ("fail", "xpass", "error")
 _TEXT_BEFORE = 240
 _LONGEST_ANSWER = 2000
 
 
-def details(case: CaseResult, context: Context) -> str:
-    return "\n".join(_lines(case, context))
+def details(case: CaseResult) -> str:
+    return "\n".join(_lines(case))
 
 
-def _lines(case: CaseResult, context: Context) -> Iterator[str]:
+def _lines(case: CaseResult) -> Iterator[str]:
     """The first three say what is wrong, where to look, and how to repeat it."""
     reason, *rest = case.reason.split("\n")
     yield reason
     yield from _where(case)
-    if command := context.repeat_command(case):
-        yield f"Repeat: {command}"
+    if case.repeat:
+        yield f"Repeat: {case.repeat}"
     yield from rest
     if case.left_out:
         yield f"Left out of the request: {', '.join(case.left_out)}."
@@ -36,8 +35,8 @@ def _lines(case: CaseResult, context: Context) -> Iterator[str]:
     if case.inquiry.tried:
         yield from ("", "What the diagnosis did:")
         yield from (f"- {step}" for step in case.inquiry.tried)
-    if command := context.further_command(case):
-        yield f"Go further: {command}"
+    if case.further:
+        yield f"Go further: {case.further}"
 
 
 def _prompt_and_answer(case: CaseResult) -> Iterator[str]:

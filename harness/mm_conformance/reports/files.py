@@ -1,46 +1,34 @@
-"""The four reports in a run's folder."""
+"""Writes the four reports into a run's folder."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
 from mm_conformance.errors import ConformanceError
-from mm_conformance.judge.verdicts import Results
 from mm_conformance.recording.file import Recording
-from mm_conformance.reports.context import Context, describe
-from mm_conformance.reports.html.data import Source, Sources
 from mm_conformance.reports.html.page import html_report
 from mm_conformance.reports.junit import junit
 from mm_conformance.reports.names import remove_reports
-from mm_conformance.reports.results_json import results_json
+from mm_conformance.reports.results_file.writing import results_json
 from mm_conformance.reports.summary import summary
-from mm_conformance.settings.policy import Policy
+from mm_conformance.results.run import Results
 from mm_conformance.storage.atomic import write_atomically
 from mm_conformance.storage.own_files import refuse_to_overwrite
 
 
 def write_reports(
-    out: Path, results: Results, recording: Recording | None = None, policy: Policy | None = None
+    out: Path, results: Results, recordings: Mapping[str, Recording] | None = None
 ) -> None:
-    policy = policy or Policy()
-    sources = {"": Source(recording, policy)} if recording else {}
-    _write(out, results, describe(recording, policy), sources)
+    """Write all reports, or none. report.html takes the answers and the media from `recordings`.
 
-
-def write_joined_reports(
-    out: Path, results: Results, context: Context, recordings: Mapping[str, Recording]
-) -> None:
-    sources = {name: Source(each, each.header.config.policy) for name, each in recordings.items()}
-    _write(out, results, context, sources)
-
-
-def _write(out: Path, results: Results, context: Context, sources: Sources) -> None:
+    Those are given by their model's name. A run of one model gives its recording the empty name.
+    """
     try:
         refuse_to_overwrite(out)
-        write_atomically(out / "junit.xml", junit(results, context))
-        write_atomically(out / "summary.md", summary(results, context))
-        write_atomically(out / "report.html", html_report(results, context, sources))
-        # Last, since this is the one that a program reads.
-        write_atomically(out / "results.json", results_json(results, context))
+        write_atomically(out / "junit.xml", junit(results))
+        write_atomically(out / "summary.md", summary(results))
+        write_atomically(out / "report.html", html_report(results, recordings or {}))
+        # This file comes last, since a program takes it as the sign that the run is over.
+        write_atomically(out / "results.json", results_json(results))
     except OSError as error:
         remove_reports(out)
         raise ConformanceError(

@@ -6,29 +6,29 @@ from xml.etree import ElementTree
 
 import junit_xml
 
-from mm_conformance.judge.verdicts import CaseResult, Problem, Results
-from mm_conformance.reports.context import Context
 from mm_conformance.reports.details import details
 from mm_conformance.reports.escape import one_line, visible
-from mm_conformance.reports.parity import parity_facts
+from mm_conformance.reports.facts import facts_of
+from mm_conformance.results.case import CaseResult
+from mm_conformance.results.checks import Problem
+from mm_conformance.results.run import Results
+from mm_conformance.results.statuses import rank, verdict_for
 
 _COUNTS = ("tests", "failures", "errors")
 
 
-def junit(results: Results, context: Context) -> str:
-    cautions = context.cautions(results)
+def junit(results: Results) -> str:
     suites = [
         junit_xml.TestSuite(
             one_line(target),
-            [_test_case(case, context) for case in results.cases if case.target == target],
+            [_test_case(case) for case in results.cases if case.target == target],
             properties={
-                one_line(title): one_line(text)
-                for title, text in (*context.facts, *parity_facts(results, target))
+                one_line(title): one_line(text) for title, text in facts_of(results, target)
             },
             stdout=visible(
                 "\n".join(
                     [
-                        *cautions,
+                        *results.cautions,
                         *(f.text for f in results.findings if f.target == target),
                         *results.notes,
                     ]
@@ -38,44 +38,41 @@ def junit(results: Results, context: Context) -> str:
         for target in results.targets
     ]
     # A reader that sees only this file must not find green where the run is not.
-    stated = results.problems or [Problem("error", results.headline)] * (results.verdict == "error")
+    stated = list(results.problems)
+    if not stated and results.verdict == "error":
+        stated.append(Problem("error", results.headline))
     if problems := [problem for problem in stated if _is_news(problem, results)]:
-        cases = [
-            _problem_case(number, problem, context) for number, problem in enumerate(problems, 1)
-        ]
+        cases = [_problem_case(number, problem) for number, problem in enumerate(problems, 1)]
         suites.append(junit_xml.TestSuite("the whole run", cases))
     return _tidied([suite.build_xml_doc() for suite in suites])
 
 
 def _is_news(problem: Problem, results: Results) -> bool:
-    statuses = {case.status for case in results.cases}
-    return not statuses & (
-        {"fail", "xpass"} if problem.verdict == "fail" else {"fail", "xpass", "error"}
-    )
+    """Whether no case is as bad as this problem, so that JUnit would not show it otherwise."""
+    return all(rank(verdict_for(case.status)) > rank(problem.verdict) for case in results.cases)
 
 
-def _test_case(case: CaseResult, context: Context) -> junit_xml.TestCase:
+def _test_case(case: CaseResult) -> junit_xml.TestCase:
     seconds = case.timing.seconds if case.timing and math.isfinite(case.timing.seconds) else 0
     # Without it, GitHub's publishing actions annotate any file that is named like the target.
     # Jenkins' schema forbids it.
     file = one_line(case.file or case.id) if os.environ.get("GITHUB_ACTIONS") else None
     test = junit_xml.TestCase(one_line(case.id), one_line(case.target), seconds, file=file)
     message = one_line(case.reason)
-    if case.status in ("fail", "xpass"):
+    if verdict_for(case.status) == "fail":
         kind = one_line(case.cause or case.stage or "")
-        test.add_failure_info(message, visible(details(case, context)), kind)
+        test.add_failure_info(message, visible(details(case)), kind)
     elif case.status == "error":
-        test.add_error_info(message, visible(details(case, context)))
+        test.add_error_info(message, visible(details(case)))
     elif case.status != "pass":
         test.add_skipped_info(f"known failure: {message}" if case.status == "xfail" else message)
     return test
 
 
-def _problem_case(number: int, problem: Problem, context: Context) -> junit_xml.TestCase:
+def _problem_case(number: int, problem: Problem) -> junit_xml.TestCase:
     test = junit_xml.TestCase(f"problem {number}", "mm-conformance", 0)
     add = test.add_failure_info if problem.verdict == "fail" else test.add_error_info
-    command = context.run_command(problem.target, problem.model)
-    lines = problem.text, command and f"Repeat: {command}", problem.log_tail
+    lines = problem.text, problem.repeat and f"Repeat: {problem.repeat}", problem.log_tail
     add(one_line(problem.text), visible("\n".join(filter(None, lines))))
     return test
 

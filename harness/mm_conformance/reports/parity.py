@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from mm_conformance.judge.parity import Sums, total
-from mm_conformance.judge.verdicts import Results
+from mm_conformance.judge.parity import total
+from mm_conformance.results.measures import Sums
+from mm_conformance.results.run import Results
 
 
 @dataclass(frozen=True)

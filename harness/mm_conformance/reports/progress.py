@@ -10,8 +10,8 @@ from typing import TextIO
 
 import click
 
-from mm_conformance.judge.verdicts import CaseResult
 from mm_conformance.reports.escape import log_safe, one_line, shorten
+from mm_conformance.results.case import CaseResult
 from mm_conformance.worker.logs import log_size
 
 _COLOURS = {"pass": "green", "fail": "red", "xpass": "red", "error": "yellow"}

@@ -1,33 +1,29 @@
-"""A run's versions and settings by name, for a later run to be compared with."""
+"""Lists a run's versions and settings by name, so that `compare` can say which have changed."""
 
 import json
 from collections.abc import Iterator
 from typing import Any
 
 from mm_conformance.protocol.codec import to_data
-from mm_conformance.reports.context import Context
+from mm_conformance.results.tested import Tested
+from mm_conformance.settings.config import Config
+from mm_conformance.settings.declaration import settings_of
 
-_OF_THE_RUN = ("model", "lora", "layers", "repeat", "sample", "reference", "reference_options")
 
-
-def settings_of(context: Context) -> dict[str, str]:
-    if context.parts:
-        each = ((name, settings_of(part)) for name, part in context.parts.items())
-        return {f"{model}: {name}": text for model, own in each for name, text in own.items()}
-    if not (config := context.config):
-        return {}
-    found = {name: getattr(config, name) for name in _OF_THE_RUN}
-    found |= {"model files": context.revision, "policy": to_data(config.policy)}
-    found["commit"] = " ".join(commit.sha for commit in context.tested.commits)
-    for target, side in zip(config.targets, context.targets, strict=True):
+def listed_settings(config: Config, tested: Tested) -> dict[str, str]:
+    """Return the settings and versions of one model's run, leaving out those that are not set."""
+    found = {
+        each.name: getattr(config, each.name) for each in settings_of(Config) if each.is_listed
+    }
+    found |= {"model files": tested.models[""].revision, "policy": to_data(config.policy)}
+    found["commit"] = " ".join(commit.sha for commit in tested.commits)
+    for target, side in zip(config.targets, tested.targets, strict=True):
         label = f"target {target.label}" if len(config.targets) > 1 else "target"
-        found[label] = to_data(target) | {
-            "name": None,
-            "engine": side.engine,
-            "device": side.device,
-        }
-        found[label] |= {"files": side.revision, "version of": side.versions}
-    if reference := context.reference:
+        loaded = {"name": None, "engine": side.engine, "device": side.device}
+        found[label] = (
+            to_data(target) | loaded | {"files": side.revision, "version of": side.versions}
+        )
+    for reference in tested.references:
         found["reference's"] = {"device": reference.device, "version of": reference.versions}
     return dict(_flat("", found))
 

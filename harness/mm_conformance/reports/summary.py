@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 
-from mm_conformance.judge.verdicts import CaseResult, Results
-from mm_conformance.reports.context import Context
-from mm_conformance.reports.details import BAD_STATUSES, details
+from mm_conformance.reports.details import details
 from mm_conformance.reports.escape import code_block, code_span, shorten
+from mm_conformance.reports.facts import facts_of
 from mm_conformance.reports.opening import opening, remarks
-from mm_conformance.reports.parity import parity_facts
+from mm_conformance.results.case import CaseResult
+from mm_conformance.results.run import Results
 
 _TITLES = {"pass": "✅ conforms", "fail": "❌ does not conform", "error": "⚠️ could not be judged"}
 # Together well under the 1 MiB of a job summary.
@@ -16,23 +16,26 @@ _MOST_DETAILS = 25
 _LONGEST = 8000
 
 
-def summary(results: Results, context: Context) -> str:
-    bad = [case for case in results.cases if case.status in BAD_STATUSES and case.finished]
+def summary(results: Results) -> str:
+    bad = [case for case in results.cases if case.is_red and case.finished]
     bad += results.biased
-    is_partial = results.shard and results.verdict == "pass"
-    title = "⏳ one shard, and no verdict yet" if is_partial else _TITLES[results.verdict]
-    blocks = [f"## mm-conformance: {title}" + (f": {_span(results.reason)}" * bool(results.reason))]
-    if start := opening(results, context):
+    title = (
+        "⏳ one shard, and no verdict yet" if results.is_no_verdict else _TITLES[results.verdict]
+    )
+    blocks = [
+        f"## mm-conformance: {title}" + (f": {_span(results.reason)}" if results.reason else "")
+    ]
+    if start := opening(results):
         blocks.append(_span(start.where))
         blocks.append(f"Repeat: {code_span(start.repeat)}" if start.repeat else "")
     blocks.append(_span(results.headline.replace(f": {results.reason} (", " (")))
-    blocks += [f"⚠️ {_span(caution)}" for caution in context.cautions(results)[:20]]
+    blocks += [f"⚠️ {_span(caution)}" for caution in results.cautions[:20]]
     blocks.append(_bullets([remark.text for remark in remarks(results)[1:]], "findings"))
     blocks += [code_block(p.log_tail) for p in results.problems[:5] if p.log_tail]
-    facts = [*context.facts, *parity_facts(results)][:50]
+    facts = list(facts_of(results))[:50]
     blocks.append("\n".join(f"- {_span(f'{title}: {text}')}" for title, text in facts))
     if bad:
-        shown = (_details(case, context) for case in _one_of_each_first(bad)[:_MOST_DETAILS])
+        shown = (_details(case) for case in _one_of_each_first(bad)[:_MOST_DETAILS])
         blocks += ["### What went wrong", "\n\n".join(_within(shown, len(bad), _DETAIL_BYTES))]
     if results.notes:
         blocks += ["### Notes", _bullets(results.notes, "notes")]
@@ -51,13 +54,13 @@ def _one_of_each_first(cases: list[CaseResult]) -> list[CaseResult]:
     return sorted(cases, key=lambda case: id(case) not in leaders)
 
 
-def _details(case: CaseResult, context: Context) -> str:
+def _details(case: CaseResult) -> str:
     title = f"#### {case.status}: {_span(case.id)} on {_span(case.target)}"
-    return f"{title}\n\n{code_block(shorten(details(case, context), _LONGEST))}"
+    return f"{title}\n\n{code_block(shorten(details(case), _LONGEST))}"
 
 
 def _table(results: Results) -> str:
-    ordered = sorted(results.cases, key=lambda case: case.status not in BAD_STATUSES)
+    ordered = sorted(results.cases, key=lambda case: not case.is_red)
     head = [
         "| Case | Target | Status | Error / floor | Limit | Seconds | First token | Tokens/s "
         "| Reason |",

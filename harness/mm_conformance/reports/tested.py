@@ -1,50 +1,57 @@
-"""What a run has tested, in words: the commit, and where the engine's packages came from."""
+"""Reads from a recording what its run has tested: the engines, the model and the checkout."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 
-from mm_conformance.checkout.origin import Commit, Package
-from mm_conformance.recording.entries import TargetLoaded
+from mm_conformance.checkout.origin import Commit
+from mm_conformance.protocol.engine import EngineInfo
+from mm_conformance.recording.entries import ReferenceLoaded, TargetLoaded
 from mm_conformance.recording.file import Recording
-
-
-@dataclass(frozen=True)
-class Tested:
-    commits: tuple[Commit, ...] = ()
-    """One, unless the run was resumed on another or merged from several."""
-    packages: tuple[Package, ...] = ()
-    cautions: tuple[str, ...] = ()
-    """Why the verdict may not be about the checkout's code."""
-    is_set_up: bool = False
-
-    @property
-    def facts(self) -> Iterator[tuple[str, str]]:
-        if self.commits:
-            yield "Commit", "; ".join(commit.description for commit in self.commits)
-        if self.packages:
-            yield "Imported", "; ".join(map(_description, self.packages))
+from mm_conformance.reports.settings import listed_settings
+from mm_conformance.results.tested import ModelIdentity, Side, Tested
 
 
 def tested_in(recording: Recording) -> Tested:
-    loads = recording.of_type(TargetLoaded)
-    commits = [load.commit for load in loads] or [recording.header.commit]
-    known = tuple(dict.fromkeys(filter(None, commits)))
-    cautions = [caution for load in loads for caution in _cautions(load)]
-    if len({commit.sha for commit in known}) > 1:
+    config, loads = recording.header.config, recording.of_type(TargetLoaded)
+    last_loads, targets = {load.target: load for load in loads}, []
+    for target in config.targets:
+        side = Side(target.label, target.engine_name, target.model or config.model)
+        if load := last_loads.get(target.label):
+            side = replace(_as_loaded(side, load.identity, load.info), declare=target.declare)
+        targets.append(side)
+    references = [
+        _as_loaded(Side("reference", each.engine, config.model), each.identity, each.info)
+        for each in recording.of_type(ReferenceLoaded)[:1]
+    ]
+    revision = recording.header.model_identity or next((r.revision for r in references), None)
+    tested = Tested(
+        tuple(targets),
+        tuple(references),
+        models={"": ModelIdentity(config.model, revision)},
+        commits=_commits(recording),
+        packages=tuple(dict.fromkeys(package for load in loads for package in load.packages)),
+        is_set_up=any(load.is_set_up for load in loads),
+    )
+    return replace(tested, settings=listed_settings(config, tested))
+
+
+def cautions_about(recording: Recording) -> list[str]:
+    """List the reasons why the verdict may not be about the checkout's code."""
+    cautions = [caution for load in recording.of_type(TargetLoaded) for caution in _cautions(load)]
+    if len({commit.sha for commit in _commits(recording)}) > 1:
         cautions.append("The cases did not all run on one commit.")
-    packages = dict.fromkeys(package for load in loads for package in load.packages)
-    return Tested(
-        known,
-        tuple(packages),
-        tuple(dict.fromkeys(cautions)),
-        any(load.is_set_up for load in loads),
+    return list(dict.fromkeys(cautions))
+
+
+def _as_loaded(side: Side, identity: str | None, info: EngineInfo) -> Side:
+    return replace(
+        side, revision=identity, device=info.device, dtype=info.dtype, versions=info.versions
     )
 
 
-def _description(package: Package) -> str:
-    return f"{package.name} from {package.path}" + " (the checkout's)" * (
-        package.relation == "itself"
-    )
+def _commits(recording: Recording) -> tuple[Commit, ...]:
+    commits = [load.commit for load in recording.of_type(TargetLoaded)] or [recording.header.commit]
+    return tuple(dict.fromkeys(filter(None, commits)))
 
 
 def _cautions(load: TargetLoaded) -> Iterator[str]:

@@ -6,22 +6,22 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from mm_conformance.cases.filling import as_recorded
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import share_of
-from mm_conformance.diagnose.findings import assess
 from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.judge.privacy import shown_log, told
-from mm_conformance.judge.verdicts import Problem, Results
 from mm_conformance.recording.differences import difference
 from mm_conformance.recording.entries import TargetLoaded
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.manifest import Manifest, of_embeddings, of_lora, of_model
-from mm_conformance.reports.context import Context, describe
 from mm_conformance.reports.files import write_reports
+from mm_conformance.reports.outcome import results_of
+from mm_conformance.results.checks import Problem
+from mm_conformance.results.run import Results
 from mm_conformance.run import beginning
 from mm_conformance.run.debug_log import debug_log
 from mm_conformance.run.identity import hub_commit
@@ -44,13 +44,7 @@ from mm_conformance.storage.redaction import redact
 from mm_conformance.worker.client import WorkerError
 
 
-@dataclass(frozen=True)
-class Reported:
-    results: Results
-    context: Context
-
-
-def run(session: Session, *, resume: bool = False, score: bool = True) -> Reported:
+def run(session: Session, *, resume: bool = False, score: bool = True) -> Results:
     """With `score` off, only the targets run."""
     config, stopwatch = session.config, Stopwatch()
     plan, reference = make_plan(config), CachedReference(session)
@@ -80,13 +74,13 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Report
             else:
                 for target in config.targets:
                     record_target(session, recording, target, plan.cases, reference, lambda _: None)
-    reported = report(recording, session.out, problems)
-    if score and reported.results.verdict != "error" and reported.results.complete:
+    results = report(recording, session.out, problems)
+    if score and results.verdict != "error" and results.complete:
         discard_weights(recording)
-    return reported
+    return results
 
 
-def score(session: Session, source: Recording) -> Reported:
+def score(session: Session, source: Recording) -> Results:
     config, problems, stopwatch = session.config, list[Problem](), Stopwatch()
     cases = share_of(cases_on_this_machine(source, config), config)
     recorded = _recorded_identity(source)
@@ -127,15 +121,12 @@ def score(session: Session, source: Recording) -> Reported:
 
 def report(
     recording: Recording, out: Path, problems: Sequence[Problem] = (), notes: Sequence[str] = ()
-) -> Reported:
-    """By the recording's own policy."""
-    policy = recording.header.config.policy
-    results = assess(recording, policy)
+) -> Results:
+    """Judge a recording by its own policy, and write the reports to `out`."""
+    results = results_of(recording, stopped_by=problems)
     results = replace(results, notes=(*results.notes, *notes))
-    if problems:
-        results = replace(results, problems=(*problems, *results.problems), complete=False)
-    write_reports(out, results, recording, policy)
-    return Reported(results, describe(recording, policy))
+    write_reports(out, results, {"": recording})
+    return results
 
 
 @contextmanager

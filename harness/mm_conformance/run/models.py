@@ -10,17 +10,15 @@ from pathlib import Path
 
 from mm_conformance.cases.suite import all_ids, all_tags, fitting, load_selection, with_own_patterns
 from mm_conformance.errors import ConformanceError, InputError
-from mm_conformance.judge.verdicts import Problem, Results
 from mm_conformance.recording.file import FILE_NAME, Recording
 from mm_conformance.recording.several import folder_of, folders_in, model_folders, write_index
 from mm_conformance.recording.superseded import MARK, refuse_superseded
-from mm_conformance.reports.context import Context
-from mm_conformance.reports.files import write_joined_reports
-from mm_conformance.reports.joining import joined
+from mm_conformance.reports.files import write_reports
 from mm_conformance.reports.names import remove_reports
 from mm_conformance.reports.progress import Progress
+from mm_conformance.results.joining import joined
+from mm_conformance.results.run import Results, unjudged
 from mm_conformance.run import commands
-from mm_conformance.run.commands import Reported
 from mm_conformance.run.out_folder import claimed, mark_superseded, set_aside_last_run
 from mm_conformance.run.plan import make_plan
 from mm_conformance.run.session import open_session
@@ -28,7 +26,7 @@ from mm_conformance.settings.config import Config
 from mm_conformance.settings.policy import Policy
 from mm_conformance.storage.redaction import find_secrets, redact
 
-Work = Callable[[Path], Reported]
+Work = Callable[[Path], Results]
 """For one model, into the folder that it is given."""
 
 
@@ -41,21 +39,21 @@ def run_all(
     *,
     resume: bool = False,
     score: bool = True,
-) -> Reported:
+) -> Results:
     """The config's `models`, or with none itself."""
 
-    def run(model: Config, folder: Path) -> Reported:
+    def run(model: Config, folder: Path) -> Results:
         session = open_session(model, folder, progress, notes)
         try:
-            reported = commands.run(session, resume=resume, score=score)
+            results = commands.run(session, resume=resume, score=score)
         except InputError:
             if resume:
                 mark_superseded(folder, by_resuming=True)
             raise
-        if resume and any(problem.bad_input for problem in reported.results.problems):
+        if resume and any(problem.bad_input for problem in results.problems):
             # The engine has changed, so its answers so far are outdated.
             mark_superseded(folder, by_resuming=True)
-        return reported
+        return results
 
     if not config.models:
         return run(config, out)
@@ -69,10 +67,10 @@ def run_all(
 def from_recordings(
     paths: Sequence[Path],
     out: Path,
-    work: Callable[[Sequence[Path], Path], Reported],
+    work: Callable[[Sequence[Path], Path], Results],
     progress: Progress,
     signalled: threading.Event,
-) -> Reported:
+) -> Results:
     """`work` gets one model's recording from each of the paths, and a folder."""
     for path in paths:
         refuse_superseded(path)
@@ -148,7 +146,7 @@ def _one_by_one(
     *,
     goes_on: bool,
     notes: Sequence[str] = (),
-) -> Reported:
+) -> Results:
     """Unless it `goes_on` with what `out` holds, that is set aside before any model starts."""
     folders = {name: folder_of(out, name) for name in works}
     if goes_on and (others := folders_in(out).keys() - works.keys()):
@@ -172,22 +170,20 @@ def _one_by_one(
                 raise KeyboardInterrupt
             progress.say(f"== {name}")
             with claimed(folders[name]):
-                reported = work(folders[name])
-            parts[name] = reported.results, reported.context
+                parts[name] = work(folders[name])
             recordings[name] = Recording.open(folders[name])
         except (ConformanceError, KeyboardInterrupt) as error:
             text = (
                 redact(str(error), find_secrets())
                 or "the run was interrupted. Go on with --resume."
             )
-            problem = Problem("error", text, bad_input=isinstance(error, InputError))
-            parts[name] = Results(problems=(problem,), complete=False), Context()
+            parts[name] = unjudged(text, bad_input=isinstance(error, InputError))
         with contextlib.suppress(InputError):  # So that nothing takes them for the whole run's.
             remove_reports(folders[name])
-    results, context = joined(parts)
+    results = joined(parts)
     results = replace(results, notes=(*results.notes, *notes))
-    write_joined_reports(out, results, context, recordings)
-    return Reported(results, context)
+    write_reports(out, results, recordings)
+    return results
 
 
 def _tags_of(model: Config) -> set[str]:

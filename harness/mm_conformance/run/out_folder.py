@@ -137,7 +137,7 @@ def _holds_all_of(new: Path, old: Path) -> bool:
 
 def _leave(out: Path, text: str, *, bad_input: bool = False) -> None:
     # These imports take a while, and an earlier run's reports must be gone before that.
-    from mm_conformance.judge.verdicts import Problem, Results
     from mm_conformance.reports.files import write_reports
+    from mm_conformance.results.run import unjudged
 
-    write_reports(out, Results(problems=(Problem("error", text, None, bad_input),), complete=False))
+    write_reports(out, unjudged(text, bad_input=bad_input))

@@ -7,10 +7,10 @@ from mm_conformance.cases.model import Case
 from mm_conformance.cases.queries import load_media
 from mm_conformance.judge.case import judge_case
 from mm_conformance.judge.subject import subject_of
-from mm_conformance.judge.verdicts import CaseResult
 from mm_conformance.media.previews import preview
 from mm_conformance.recording.entries import Preview, preview_key
 from mm_conformance.recording.file import Recording
+from mm_conformance.results.case import CaseResult
 from mm_conformance.run.session import Session
 from mm_conformance.settings.target import Target
 

@@ -13,7 +13,7 @@ from mm_conformance.settings.declaration import (
     setting,
 )
 
-Check = Literal["noise", "tokens", "text", "top-k"]
+CheckChoice = Literal["noise", "tokens", "text", "top-k"]
 """The ways of comparing an answer with the reference, from which `--check` chooses."""
 
 WEAKNESSES = {
@@ -95,7 +95,7 @@ class KnownFailure:
 class Policy:
     """The rule by which a recording is judged. It changes nothing that is observed."""
 
-    check: Check = setting("noise", "How answers are compared.", Flag("Verdict", JUDGING))
+    check: CheckChoice = setting("noise", "How answers are compared.", Flag("Verdict", JUDGING))
     top_k: int = setting(
         5,
         "How many top tokens the top-k check compares.",

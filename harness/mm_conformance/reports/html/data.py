@@ -7,21 +7,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from mm_conformance.cases.model import Request
-from mm_conformance.judge.case import judgements
+from mm_conformance.judge.attempt import judgements
 from mm_conformance.judge.subject import subjects
-from mm_conformance.judge.verdicts import CaseResult, Results
 from mm_conformance.recording.entries import Planned, preview_key
 from mm_conformance.recording.file import Recording
-from mm_conformance.reports.context import Context
 from mm_conformance.reports.escape import shorten, visible
 from mm_conformance.reports.html.answers import answer_data, number
-from mm_conformance.settings.policy import Policy
+from mm_conformance.results.case import CaseResult
+from mm_conformance.results.run import Results
+from mm_conformance.results.statuses import WORST_FIRST, rank
 
 _ALL_BYTES, _DETAIL_BYTES = 18_000_000, 8_000_000
 # A cancelled job has only seconds left for its reports.
 _MOST_DETAILED, _MOST_DETAILED_IF_CUT_SHORT = 1000, 200
 _LONGEST_REASON, _LONGEST_TEXT = 300, 4000
-_WORST_FIRST = ("fail", "xpass", "error", "xfail", "pass", "skip")
 # A recording can come from a stranger.
 _MEDIA_URI = re.compile(r"data:(image/(webp|png|jpeg)|audio/mpeg);base64,[A-Za-z0-9+/=]+")
 
@@ -36,17 +35,11 @@ class PageData:
     left_out: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Source:
-    recording: Recording
-    policy: Policy
+Recordings = Mapping[str, Recording]
+"""The recording of each model by its name. A run of one model gives it the empty name."""
 
 
-Sources = Mapping[str, Source]
-"""By model. A run of one has the empty name."""
-
-
-def page_data(results: Results, context: Context, sources: Sources) -> PageData:
+def page_data(results: Results, recordings: Recordings) -> PageData:
     by_id: dict[str, list[CaseResult]] = {}
     biased = {(case.id, case.target): case for case in results.biased}
     for case in results.cases:
@@ -63,10 +56,10 @@ def page_data(results: Results, context: Context, sources: Sources) -> PageData:
             ],
         }
     )
-    if not sources:
+    if not recordings:
         return PageData(cases, "[]", _json({"uris": [], "previews": {}}), ())
     most = _MOST_DETAILED if results.complete else _MOST_DETAILED_IF_CUT_SHORT
-    details, keys = _details(groups[:most], context, sources)
+    details, keys = _details(groups[:most], recordings)
     room = _ALL_BYTES - len(cases) - sum(map(len, details))
     media, dropped = _media(keys, room)
     left_out = []
@@ -89,15 +82,18 @@ def _for_each(targets: Sequence[str], group: list[CaseResult]) -> list[CaseResul
 def _worst_first(groups: list[list[CaseResult]]) -> list[list[CaseResult]]:
     """Within a status, one case of each diagnosis leads, so that none is crowded out."""
     leaders = {
-        case.failure: case.id for group in reversed(groups) for case in group if case.finished
+        case.failure: case.id
+        for group in reversed(groups)
+        for case in group
+        if case.finished and case.is_red
     }
-    leading = {name for (_, status, *_), name in leaders.items() if status in _WORST_FIRST[:3]}
+    leading = set(leaders.values())
 
-    def rank(group: list[CaseResult]) -> tuple[bool, int]:
-        ranks = (_WORST_FIRST.index(c.status) if c.finished else len(_WORST_FIRST) for c in group)
+    def place(group: list[CaseResult]) -> tuple[bool, int]:
+        ranks = (rank(c.status) if c.finished else len(WORST_FIRST) for c in group)
         return group[0].id not in leading, min(ranks)
 
-    return sorted(groups, key=rank)
+    return sorted(groups, key=place)
 
 
 def _row(group: Sequence[CaseResult]) -> dict[str, Any]:
@@ -120,17 +116,17 @@ def _row(group: Sequence[CaseResult]) -> dict[str, Any]:
 
 
 def _details(
-    groups: Sequence[Sequence[CaseResult]], context: Context, sources: Sources
+    groups: Sequence[Sequence[CaseResult]], recordings: Recordings
 ) -> tuple[list[str], dict[str, Recording]]:
     """A JSON text for each case, and the recording of each of their previews."""
     texts, keys, room = [], dict[str, Recording](), _DETAIL_BYTES
     everyone = {
         (model, subject.target.label): subject
-        for model, source in sources.items()
-        for subject in subjects(source.recording, source.policy)
+        for model, recording in recordings.items()
+        for subject in subjects(recording, recording.header.config.policy)
     }
     for group in groups:
-        recording = sources[model := group[0].model or ""].recording
+        recording = recordings[model := group[0].model or ""]
         entries = recording.entries_of(group[0].own_id)
         case = next((entry.content for entry in entries if isinstance(entry, Planned)), None)
         requests, outcomes = case.requests if case else (), []
@@ -142,7 +138,7 @@ def _details(
                 if case and subject and judged
                 else []
             )
-            outcomes.append(_outcome(result, context) | {"answers": answers})
+            outcomes.append(_outcome(result) | {"answers": answers})
         text = _json({"requests": [*map(_request, requests)], "outcomes": outcomes})
         if len(text) > room:
             if room < _DETAIL_BYTES // 2:
@@ -155,7 +151,7 @@ def _details(
     return texts, keys
 
 
-def _outcome(case: CaseResult, context: Context) -> dict[str, Any]:
+def _outcome(case: CaseResult) -> dict[str, Any]:
     return {
         "reason": _text(case.reason),
         "evidence": _text(case.evidence),
@@ -166,13 +162,13 @@ def _outcome(case: CaseResult, context: Context) -> dict[str, Any]:
             for index, p in enumerate(case.inquiry.points)
             if p.kind != "input" or p.ratio
         ],
-        "further": visible(context.further_command(case) or ""),
+        "further": visible(case.further or ""),
         "request": case.request,
         "seconds": case.timing and number(case.timing.seconds),
         "idle": case.depends_on_media is False,
         "unsteady": case.deterministic is False,
         "log": visible((case.withheld or case.log_tail)[-_LONGEST_TEXT:]),
-        "repeat": visible(context.repeat_command(case) or ""),
+        "repeat": visible(case.repeat or ""),
     }
 
 

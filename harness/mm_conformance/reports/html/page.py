@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from string import Template
 
-from mm_conformance.judge.verdicts import Problem, Results
-from mm_conformance.reports.context import Context
 from mm_conformance.reports.escape import shorten, visible
-from mm_conformance.reports.html.data import Sources, page_data
+from mm_conformance.reports.facts import facts_of
+from mm_conformance.reports.html.data import Recordings, page_data
 from mm_conformance.reports.opening import opening, remarks
-from mm_conformance.reports.parity import parity_facts
+from mm_conformance.results.checks import Problem
+from mm_conformance.results.run import Results
 from mm_conformance.version import VERSION
 
 _SCRIPTS = ("elements.js", "plot.js", "modules.js", "answer.js", "case.js", "address.js", "list.js")
@@ -20,8 +20,8 @@ _SIGNS = {"pass": "✓", "fail": "✗", "error": "!"}
 _LONGEST = 8000
 
 
-def html_report(results: Results, context: Context, sources: Sources) -> str:
-    data = page_data(results, context, sources)
+def html_report(results: Results, recordings: Recordings) -> str:
+    data = page_data(results, recordings)
     style, script = _source("report.css"), "\n".join(map(_source, _SCRIPTS))
     return Template(_source("page.html")).substitute(
         policy=(
@@ -34,8 +34,8 @@ def html_report(results: Results, context: Context, sources: Sources) -> str:
         verdict=results.verdict,
         sign=_SIGNS[results.verdict],
         headline=_text(results.headline),
-        findings="".join(_findings(results, context)),
-        facts="".join(_facts(results, context)),
+        findings="".join(_findings(results)),
+        facts="".join(_facts(results)),
         notes="".join(
             f"<li>{html.escape(visible(note))}</li>" for note in _notes(results, data.left_out)
         ),
@@ -45,8 +45,8 @@ def html_report(results: Results, context: Context, sources: Sources) -> str:
     )
 
 
-def _findings(results: Results, context: Context) -> Iterator[str]:
-    start = opening(results, context)
+def _findings(results: Results) -> Iterator[str]:
+    start = opening(results)
     numbers = {id(finding): number for number, finding in enumerate(results.findings)}
     for place, remark in enumerate(remarks(results)):
         repeat = _command(start.repeat) if start and start.repeat and not place else ""
@@ -59,7 +59,7 @@ def _findings(results: Results, context: Context) -> Iterator[str]:
                 f'<button type="button" data-finding="{number}" aria-pressed="false">Show</button>'
             )
             yield f"<li>{_text(remark.text)}. {show}{repeat}</li>"
-    yield from (f"<li>⚠️ {_text(caution)}</li>" for caution in context.cautions(results))
+    yield from (f"<li>⚠️ {_text(caution)}</li>" for caution in results.cautions)
 
 
 def _command(command: str) -> str:
@@ -68,8 +68,8 @@ def _command(command: str) -> str:
     return f'<p class="command"><b>Repeat</b><code>{html.escape(visible(command))}</code>{copy}</p>'
 
 
-def _facts(results: Results, context: Context) -> Iterator[str]:
-    facts = [*context.facts, *parity_facts(results)]
+def _facts(results: Results) -> Iterator[str]:
+    facts = list(facts_of(results))
     if results.seconds:
         spent = (f"{phase} {seconds:.1f} s" for phase, seconds in results.seconds.items())
         facts.append(("Time", ", ".join(spent)))

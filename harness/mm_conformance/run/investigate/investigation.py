@@ -15,7 +15,7 @@ from mm_conformance.diagnose.evidence import Evidence
 from mm_conformance.diagnose.failing import FEW_STEPS, Failing, failing_request, most_biased
 from mm_conformance.diagnose.stages import WITH_MEDIA, coarse_stage, fine_stage, is_relieved
 from mm_conformance.diagnose.symptoms import group_of, stage_from_answer
-from mm_conformance.judge.case import judge_attempts
+from mm_conformance.judge.attempt import judge_attempts
 from mm_conformance.judge.excuses import awaited_diagnosis
 from mm_conformance.judge.subject import Subject, subjects
 from mm_conformance.recording.entries import Diagnosed, Probe
@@ -93,7 +93,9 @@ def _failures(recording: Recording, cases: Sequence[Case], subject: Subject) -> 
     failures: list[Failing] = []
     for case in cases:
         entries = recording.entries_of(case.id)
-        attempts = [a for a in judge_attempts(case, entries, subject) if a.status == "fail"]
+        attempts = [
+            a.result for a in judge_attempts(case, entries, subject) if a.result.status == "fail"
+        ]
         if awaited_diagnosis(case.id, subject):  # It must hold of every wrong answer.
             attempts = [replace(a, request=n) for a in attempts for n in a.failing_requests]
         else:

@@ -12,8 +12,7 @@ import numpy as np
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.queries import build_query
 from mm_conformance.errors import ConformanceError, InputError
-from mm_conformance.judge.attempts import attempt_count, failure_of, latest
-from mm_conformance.judge.case import skip_reason
+from mm_conformance.judge.attempt import skip_reason
 from mm_conformance.judge.excuses import awaited_diagnosis, excuses_a_crash
 from mm_conformance.judge.privacy import told
 from mm_conformance.judge.subject import Subject, subject_of
@@ -21,6 +20,7 @@ from mm_conformance.media.blank import blanked
 from mm_conformance.protocol.engine import TOP_K, Answer, EngineInfo
 from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.protocol.query import Media, Query
+from mm_conformance.recording.attempts import attempt_count, failure_of, latest
 from mm_conformance.recording.differences import difference
 from mm_conformance.recording.entries import Answered, Failure, Halt, TargetLoaded
 from mm_conformance.recording.file import Recording

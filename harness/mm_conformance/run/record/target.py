@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from mm_conformance.judge.whole import mismatch
+from mm_conformance.judge.checks.setup import mismatch
 from mm_conformance.media.audio import to_mono
 from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.commands import (

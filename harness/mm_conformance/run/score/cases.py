@@ -7,11 +7,11 @@ from pathlib import Path
 
 from mm_conformance.cases.model import Case
 from mm_conformance.judge.agreement import first_other_token
-from mm_conformance.judge.attempts import answered_in, attempt_count, failure_of, latest
-from mm_conformance.judge.case import skip_reason
+from mm_conformance.judge.attempt import skip_reason
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.protocol.query import Query
+from mm_conformance.recording.attempts import answered_in, attempt_count, failure_of, latest
 from mm_conformance.recording.entries import (
     Answered,
     Failure,

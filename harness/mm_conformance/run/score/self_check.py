@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import cost
-from mm_conformance.judge.case import skip_reason
+from mm_conformance.judge.attempt import skip_reason
 from mm_conformance.judge.privacy import told
 from mm_conformance.media.audio import to_mono
 from mm_conformance.protocol.codec import digest

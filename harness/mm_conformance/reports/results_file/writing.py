@@ -1,21 +1,22 @@
-"""results.json. Within a format, fields are only ever added."""
+"""Writes results.json."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
-from mm_conformance.judge.verdicts import CaseResult, Finding, Noise, Results
-from mm_conformance.protocol.codec import digest, json_leaf, to_data
-from mm_conformance.reports.context import Context
-from mm_conformance.reports.details import BAD_STATUSES
+from mm_conformance.protocol.codec import json_leaf, to_data
 from mm_conformance.reports.opening import opening
 from mm_conformance.reports.parity import parities
-from mm_conformance.reports.settings import settings_of
+from mm_conformance.reports.results_file import FORMAT
+from mm_conformance.results.case import CaseResult, Finding
+from mm_conformance.results.checks import CheckResult, Problem
+from mm_conformance.results.measures import Noise
+from mm_conformance.results.run import Results
 
-FORMAT = 1
 
-
-def results_json(results: Results, context: Context) -> str:
-    start = opening(results, context)
+def results_json(results: Results) -> str:
+    start, tested = opening(results), results.tested
+    is_one_model = "" in tested.models
     head = {
         "format": FORMAT,
         "verdict": results.verdict,
@@ -23,36 +24,38 @@ def results_json(results: Results, context: Context) -> str:
         "where": start and start.where,
         "repeat": start and start.repeat,
         "complete": results.complete,
-        "model": context.config and {"id": context.config.model, "revision": context.revision},
-        "commits": to_data(context.tested.commits),
-        "imported": to_data(context.tested.packages),
-        "setup": context.tested.is_set_up,
-        "cautions": context.cautions(results),
-        "reference": to_data(context.reference),
+        "model": to_data(tested.models.get("")),
+        "model_identities": to_data(tested.models),
+        "commits": to_data(tested.commits),
+        "imported": to_data(tested.packages),
+        "setup": tested.is_set_up,
+        "cautions": results.cautions,
+        "reference": to_data(tested.references[0]) if is_one_model and tested.references else None,
         "targets": [
-            {**to_data(side), "verdict": results.verdict_of(side.name)} for side in context.targets
+            {**to_data(side), "verdict": results.verdict_of(side.name)} for side in tested.targets
         ],
         "models": results.models,
-        "settings": settings_of(context),
+        "settings": tested.settings,
         "counts": results.counts,
         "parity": to_data(parities(results)),
         "shard": results.shard,
         "excluded": results.excluded,
-        "findings": [_finding(finding, context) for finding in results.findings],
+        "findings": list(map(_finding, results.findings)),
         "problems": [problem.text for problem in results.problems],
-        "problem_scopes": [{"model": p.model, "target": p.target} for p in results.problems],
+        "problem_scopes": list(map(_scope, results.problems)),
+        "run_checks": {target: _checks(checks) for target, checks in results.checks.items()},
         "notes": results.notes,
         "seconds": {
             phase: round(results.seconds.get(phase, 0.0), 3)
             for phase in ("target", "reference", "diagnosis")
         },
     }
-    # One case a line: short enough to read, and json is several times slower when it indents.
-    cases = ",\n".join(f"    {json.dumps(_case(case, context))}" for case in results.cases)
+    # One case a line is short enough to read, and json is several times slower when it indents.
+    cases = ",\n".join(f"    {json.dumps(_case(case))}" for case in results.cases)
     return f'{json.dumps(head, indent=2)[:-2]},\n  "cases": [\n{cases}\n  ]\n}}\n'
 
 
-def _finding(finding: Finding, context: Context) -> dict[str, Any]:
+def _finding(finding: Finding) -> dict[str, Any]:
     example = finding.example
     return {
         **{name: getattr(finding, name) for name in ("text", "target", "stage", "cause", "cases")},
@@ -61,11 +64,26 @@ def _finding(finding: Finding, context: Context) -> dict[str, Any]:
         "setting": example.setting,
         "tried": example.inquiry.tried,
         "out_of_time": example.inquiry.is_out_of_time,
-        "further": context.further_command(example),
+        "repeat": example.repeat,
+        "further": example.further,
     }
 
 
-def _case(case: CaseResult, context: Context) -> dict[str, Any]:
+def _scope(problem: Problem) -> dict[str, Any]:
+    """Return what is stored of a problem beside its text."""
+    names = "model", "target", "verdict", "check", "bad_input", "repeat"
+    return {name: getattr(problem, name) for name in names}
+
+
+def _checks(checks: Sequence[CheckResult]) -> dict[str, Any]:
+    """Give each check's status by its id, and for each one that could not run what it lacked."""
+    return {
+        "checks": {check.id: check.status for check in checks},
+        "not_run": {check.id: check.lacks for check in checks if check.status == "not-run"},
+    }
+
+
+def _case(case: CaseResult) -> dict[str, Any]:
     noise = case.worst_noise
     return {
         "id": case.id,
@@ -79,7 +97,9 @@ def _case(case: CaseResult, context: Context) -> dict[str, Any]:
         "answers": case.answers,
         "status": case.status,
         "reason": case.reason,
-        "trouble": case.way,
+        "trouble": case.all_trouble,
+        "awaits": case.awaits,
+        **_checks(case.checks),
         "stage": case.stage,
         "cause": case.cause,
         "module": case.module,
@@ -100,11 +120,9 @@ def _case(case: CaseResult, context: Context) -> dict[str, Any]:
         "preempted": case.preempted,
         "weaknesses": case.weaknesses,
         "timing": to_data(case.timing, json_leaf),
-        "repeat": context.repeat_command(case) if case.status in BAD_STATUSES else None,
+        "repeat": case.repeat if case.is_red else None,
     }
 
 
 def _noise(noise: Noise) -> list[Any]:
-    """Its source is hashed, since it can hold a prompt."""
-    source = f"{noise.source.partition(':')[0]}:{digest(noise.source)[:8]}"
-    return [float(f"{noise.error:.4g}"), float(f"{noise.floor:.4g}"), noise.steps, source]
+    return [float(f"{noise.error:.4g}"), float(f"{noise.floor:.4g}"), noise.steps, noise.source]

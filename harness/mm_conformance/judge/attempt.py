@@ -1,0 +1,225 @@
+"""Judges one attempt at a case on one target, before any known failure excuses it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from mm_conformance.cases.model import Case
+from mm_conformance.cases.suite import all_tags
+from mm_conformance.judge.checks import itself, needs
+from mm_conformance.judge.checks.budgets import timing_of
+from mm_conformance.judge.checks.check import Checked, Found, not_run, run_checks
+from mm_conformance.judge.checks.observed import AnsweredCase
+from mm_conformance.judge.checks.table import CASE_CHECKS, REQUEST_CHECKS
+from mm_conformance.judge.conclusion import concluded, failed
+from mm_conformance.judge.gathering import gathered
+from mm_conformance.judge.privacy import is_private, shown_log, told
+from mm_conformance.judge.request import Judgement, judge_request
+from mm_conformance.judge.subject import Subject
+from mm_conformance.protocol.reference import ModelFacts
+from mm_conformance.recording.attempts import answered_in, attempt_count, failure_of, latest
+from mm_conformance.recording.entries import Answered, CaseEntry, Failure, Rescored
+from mm_conformance.results.case import CaseResult
+from mm_conformance.results.checks import CheckResult
+from mm_conformance.settings.config import Config
+from mm_conformance.settings.target import Target
+
+# For each kind of failure: what a side did to this case, and the headline's words for that.
+_FAILURES = {
+    "refusal": ("refused it", "refused a request"),
+    "input": ("cannot take it", "cannot take a request"),
+    "timeout": ("hung", "hung"),
+}
+
+
+@dataclass(frozen=True)
+class JudgedAttempt:
+    """An attempt's result, apart from the checks that no known failure excuses."""
+
+    result: CaseResult
+    inexcusable: tuple[Checked, ...] = ()
+    """The checks, such as the budgets, whose findings are added after any excuse."""
+
+
+def skip_reason(case: Case, target: Target, facts: ModelFacts | None) -> str | None:
+    """Say why the case is skipped on this target, or return None. `facts` may be unknown yet."""
+    for modality in sorted(case.modalities) or ["text"]:
+        if modality in target.lacks:
+            return f"the target is declared to lack {modality}"
+        if facts and modality not in facts.modalities:
+            return (
+                f"the model takes no {'request without media' if modality == 'text' else modality}"
+            )
+    return case.unfit or None
+
+
+def judgements(
+    case: Case, entries: Sequence[CaseEntry], subject: Subject, attempt: int
+) -> list[Judgement] | None:
+    """Judge each answer of an attempt. Return None if the recording lacks a part of it."""
+    answered = answered_in(entries, subject.target.label, attempt)
+    rescored = latest(entries, Rescored, subject.target.label, attempt)
+    if not answered or not rescored or not subject.facts:
+        return None
+    is_cut_short = failure_of("target", entries, subject.target.label, attempt) is not None
+    requests = case.requests[: len(answered.answers) if is_cut_short else None]
+    if not len(requests) == len(answered.answers) == len(rescored.readings):
+        return None
+    rows = list(zip(requests, answered.answers, rescored.readings, strict=True))
+    if not all(readings and all(s.fits(answer) for s in readings) for _, answer, readings in rows):
+        return None
+    standard = subject.standard(case)
+    return [
+        judge_request(answer, readings, request.max_tokens, request.ignore_eos, standard)
+        for request, answer, readings in rows
+    ]
+
+
+def judge_attempts(
+    case: Case, entries: Sequence[CaseEntry], subject: Subject
+) -> list[JudgedAttempt]:
+    """Judge each attempt that the case needs, whether or not it has been made.
+
+    An attempt in which the target answered and then failed has a result for each of the two.
+    """
+    label = subject.target.label
+    blank = CaseResult(
+        case.id,
+        label,
+        "error",
+        file=case.file,
+        tags=tuple(all_tags(case)),
+        line=case.line,
+        left_out=case.left_out,
+        is_private=is_private(case, subject.config),
+    )
+    return [
+        judged
+        for attempt in range(attempt_count(entries, label, subject.config.repeat))
+        for judged in _judge_attempt(replace(blank, attempt=attempt), case, entries, subject)
+    ]
+
+
+def _judge_attempt(
+    blank: CaseResult, case: Case, entries: Sequence[CaseEntry], subject: Subject
+) -> list[JudgedAttempt]:
+    failure = failure_of("target", entries, blank.target, blank.attempt)
+    answered = answered_in(entries, blank.target, blank.attempt)
+    if reason := skip_reason(case, subject.target, subject.facts):
+        return [JudgedAttempt(_skipped(blank, reason, case, answered, failure, subject))]
+    judged = _judge_answers(blank, case, answered, entries, subject) if answered else None
+    if judged and not failure:
+        return [judged]
+    lacks = needs.SCORES if answered and not failure else needs.ANSWER
+    blank = replace(blank, checks=_none_run(case, subject, lacks))
+    after = [_after_failure(blank, failure, subject.config)] if failure else []
+    if judged:
+        return [judged, *map(JudgedAttempt, after)]
+    if references := failure_of("reference", entries, blank.target, blank.attempt):
+        result = _after_failure(blank, references, subject.config)
+        if failure and failure.kind in ("crash", "timeout"):
+            reason = f"{result.reason.rstrip('.')}. Before that, {after[0].reason}"
+            withheld = "\n".join(filter(None, (result.withheld, after[0].withheld)))
+            result = replace(result, reason=reason, log_tail=after[0].log_tail, withheld=withheld)
+        return [JudgedAttempt(result)]
+    unfinished = replace(blank, finished=False)
+    if answered:
+        trouble = "the recorded answer is not scored yet"
+        after.append(replace(unfinished, reason="not scored", trouble=trouble, awaits="reference"))
+    elif not failure:
+        after.append(replace(unfinished, reason="not run", awaits="target"))
+    return list(map(JudgedAttempt, after))
+
+
+def _judge_answers(
+    blank: CaseResult,
+    case: Case,
+    answered: Answered,
+    entries: Sequence[CaseEntry],
+    subject: Subject,
+) -> JudgedAttempt | None:
+    """Run the checks of each request and of the case. Return None if the scores are missing."""
+    is_whole = not failure_of("target", entries, blank.target, blank.attempt)
+    timing = timing_of(answered) if is_whole and not answered.is_first else None
+    result = _as_answered(replace(blank, timing=timing), case, answered)
+    found: list[Found] = []
+    if not subject.is_own_reference:
+        if not (judged := judgements(case, entries, subject, blank.attempt)):
+            return None
+        result, found = gathered(result, case, judged, subject.standard(case))
+
+    seen = AnsweredCase(case, answered, subject, is_whole, timing)
+    checked = run_checks(CASE_CHECKS, subject, seen)
+    if answered.is_first:  # A first answer is never timed, and an extra attempt makes up for that.
+        checked = [each for each in checked if each.result.lacks != needs.TIME.id]
+    found += (each for check in checked if not check.inexcusable for each in check.found)
+    result = replace(result, checks=(*result.checks, *(each.result for each in checked)))
+    result = concluded(result, case, found, subject.policy)
+    if subject.is_own_reference and result.status != "fail":
+        result = replace(result, depends_on_media=itself.depends_on_media(seen))
+    return JudgedAttempt(result, tuple(each for each in checked if each.inexcusable))
+
+
+def _as_answered(result: CaseResult, case: Case, answered: Answered) -> CaseResult:
+    """Add what the engine has said about its answers, which is reported and never judged."""
+    batched = [a.batched for a in answered.answers if a.batched is not None and case.is_batch]
+    preempted = [a.preempted for a in answered.answers if a.preempted is not None]
+    return replace(
+        result,
+        is_first=answered.is_first,
+        batched=any(batched) if batched else None,
+        preempted=any(preempted) if preempted else None,
+        # An answer that holds a secret must be shown no more than a private one.
+        is_private=result.is_private or any(answer.exact_text for answer in answered.answers),
+    )
+
+
+def _none_run(case: Case, subject: Subject, lacks: str) -> tuple[CheckResult, ...]:
+    of_requests = () if subject.is_own_reference else REQUEST_CHECKS
+    return (
+        *not_run(of_requests, subject.standard(case), lacks),
+        *not_run(CASE_CHECKS, subject, lacks),
+    )
+
+
+def _after_failure(blank: CaseResult, failure: Failure, config: Config) -> CaseResult:
+    """Return the error for an attempt in which the target or the reference failed."""
+    did, in_general = _FAILURES.get(failure.kind, ("crashed", "crashed"))
+    message = told(failure.message, config, may_quote=failure.may_quote)
+    return replace(
+        blank,
+        reason=f"the {failure.side} {did}: {message}",
+        trouble=f"the {failure.side} {in_general}",
+        log_tail=shown_log(failure.log_tail, config),
+        withheld=f"{failure.message}\n{failure.log_tail}".strip() if config.is_private else "",
+        bad_input=failure.kind == "input",
+        target_failed=failure.side == "target",
+    )
+
+
+def _skipped(
+    blank: CaseResult,
+    reason: str,
+    case: Case,
+    answered: Answered | None,
+    failure: Failure | None,
+    subject: Subject,
+) -> CaseResult:
+    """Skip a case, unless that would hide a malformed answer, a crash, or speech in a video."""
+    # No reference can score these answers, but each must still make sense by itself.
+    for flaw in itself.shape_flaws(case, answered) if answered else ():
+        if flaw.kind != "stop":
+            return failed(replace(blank, checks=(CheckResult("shape", "fail"),)), case, flaw)
+    if failure and failure.kind in ("crash", "timeout"):
+        crashed = _after_failure(blank, failure, subject.config)
+        hint = f"Since {reason}, it should refuse; --lacks keeps such cases from it."
+        return replace(crashed, reason=f"{crashed.reason.rstrip('.')}. {hint}")
+    heard = subject.facts.modalities if subject.facts else ()
+    takes_only_sound = "audio" in heard and "video" not in (*heard, *subject.target.lacks)
+    for asset in case.assets:
+        if takes_only_sound and asset.unheard_sound:
+            reason = (
+                f"the model takes audio but no video, and {case.name_of(asset)} has both. Give "
+                'the asset "track": "audio" to test its audio, or "track": "video" to skip it here.'
+            )
+            return replace(blank, reason=reason, bad_input=True)
+    return replace(blank, status="skip", reason=reason)

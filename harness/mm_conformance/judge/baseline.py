@@ -1,0 +1,54 @@
+"""A reference and its twin, as the baseline against which one answer's steps are measured."""
+
+import functools
+from dataclasses import dataclass
+
+from mm_conformance.judge import noise
+from mm_conformance.judge.flips import Flips, allowing_for, flips_of
+from mm_conformance.judge.subject import Standard
+from mm_conformance.protocol.engine import Answer
+from mm_conformance.protocol.precision import Precision
+from mm_conformance.recording.entries import Routers, Scores
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """One answer against a reference and its twin, on the model's weights or the target's own."""
+
+    reference: noise.Vector
+    twin: noise.Vector | None
+    routers: Routers | None
+    precision: Precision
+    """The precision that the twin imitates."""
+    bound: float
+    """The highest noise floor that is believed at that precision."""
+    flips: Flips
+    """What flipped routers of a mixture of experts can do to the answer."""
+    measured: noise.Steps
+    """The error and the floor of each step, with no allowance for flipped routers."""
+
+    @functools.cached_property
+    def steps(self) -> noise.Steps:
+        """The error and the floor of each step, as the noise check takes them."""
+        return allowing_for(self.flips, self.measured, self.bound)
+
+
+def baselines_of(answer: Answer, scores: Scores, standard: Standard) -> list[Baseline]:
+    """Return the baseline on the model's weights, and then any tighter one on the target's own."""
+
+    def baseline(
+        reference: noise.Vector,
+        twin: noise.Vector | None,
+        routers: Routers | None,
+        precision: Precision,
+    ) -> Baseline:
+        bound = noise.floor_bound(precision, second_input=scores.second_input)
+        measured = noise.measure(answer, standard.facts.end_ids, scores.ids, reference, twin)
+        flips = flips_of(answer, reference, routers)
+        return Baseline(reference, twin, routers, precision, bound, flips, measured)
+
+    plain = baseline(scores.reference, scores.twin, scores.routers, standard.precision)
+    if scores.own is None:
+        return [plain]
+    unquantised = standard.precision.without_quantised_weights()
+    return [plain, baseline(scores.own, scores.own_twin, scores.own_routers, unquantised)]

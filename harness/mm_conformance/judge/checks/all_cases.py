@@ -1,0 +1,50 @@
+"""The checks of what only all cases together can show, and so no shard."""
+
+from collections.abc import Iterator
+
+from mm_conformance.judge.bias import common_bias
+from mm_conformance.judge.checks.check import Found
+from mm_conformance.judge.checks.observed import TargetRun
+from mm_conformance.results.checks import Problem, Weakness
+
+_MOST_SPIKED = 0.2
+
+
+def any_passed(run: TargetRun) -> Iterator[Found]:
+    """Find a run that proves nothing, since all of its cases were skipped or excused."""
+    label, statuses = run.label, {case.status for case in run.cases}
+    if statuses <= {"skip"}:
+        yield Problem("error", f"no case was judged on {label}: every one was skipped", label)
+    elif statuses <= {"skip", "xfail"}:
+        yield Problem("error", f"no case passed on {label}: every one is a known failure", label)
+
+
+def bias(run: TargetRun) -> Iterator[Found]:
+    """Find an excess of error that the passing cases share."""
+    tolerance = run.subject.policy.tolerance
+    firsts = (noise for case in run.passed for noise in case.noise)
+    # A cache can make an engine noisier on the requests that it has seen before.
+    repeats = (noise for case in run.passed for noise in case.last_noise)
+    if found := common_bias(firsts, tolerance) or common_bias(repeats, tolerance):
+        scope = "" if found.kind == "all" else f" {found.kind}"
+        yield Problem(
+            "fail",
+            f"no case fails alone, but {found.requests} distinct{scope} inputs share an error of "
+            f"at least {found.lowest:.2f} times the noise floor (limit {found.limit:.2f}). Look "
+            "for undeclared quantisation, or a small difference in preprocessing.",
+            run.label,
+            summary="the cases pass one by one, but share a bias",
+        )
+
+
+def few_spikes(run: TargetRun) -> Iterator[Found]:
+    """Find a run in which too many short answers pass only as flipped routers."""
+    requests = sum(max(len(case.noise), 1) for case in run.passed)
+    if sum(case.spiked_requests for case in run.passed) > _MOST_SPIKED * requests:
+        yield Weakness("all-spikes")
+
+
+def media(run: TargetRun) -> Iterator[Found]:
+    """Find a run whose passing cases would all pass on blank media too."""
+    if not any(case.depends_on_media for case in run.passed):
+        yield Weakness("no-media")

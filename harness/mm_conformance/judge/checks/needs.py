@@ -1,0 +1,119 @@
+"""What the checks need in order to run. results.json names the need that a check lacked."""
+
+from mm_conformance.judge import agreement
+from mm_conformance.judge.bias import FEWEST_REQUESTS, distinct_requests
+from mm_conformance.judge.checks.check import Need
+from mm_conformance.judge.checks.observed import AnsweredCase, ScoredAnswer, TargetRun
+from mm_conformance.protocol import routing
+from mm_conformance.protocol.engine import FEWEST_LOGPROBS, UNKNOWN
+from mm_conformance.results.checks import Problem, Weakness
+
+ANSWER, SCORES = "answer", "scores"
+"""The ids of what all checks of a case need: the target's answer, and the reference's scores."""
+
+
+def has_logprobs(seen: ScoredAnswer, fewest: int = FEWEST_LOGPROBS) -> bool:
+    """Whether the answer has this many logprobs a step, or is plainly right without any.
+
+    An empty answer has no logprobs to give, which costs nothing where the reference ends too.
+    """
+    answer = seen.answer
+    if answer.tokens or answer.top_k >= fewest:
+        return answer.top_k >= fewest
+    return not any(agreement.token_flaws(answer, seen.scores, seen.stopped_unseen))
+
+
+def _tells_routing(seen: ScoredAnswer) -> bool:
+    experts = seen.standard.facts.experts
+    return experts is not None and routing.told(seen.answer.routing, experts) is not None
+
+
+def _has_raw_answers(seen: AnsweredCase) -> bool:
+    counts = len(seen.case.requests), len(seen.answered.answers), len(seen.answered.on_raw_media)
+    return not seen.is_whole or len(set(counts)) == 1
+
+
+def _is_green(run: TargetRun) -> bool:
+    return bool(run.passed) and not any(case.is_red for case in run.cases)
+
+
+def _has_tried_blank_media(run: TargetRun) -> bool:
+    has_tried = any(case.depends_on_media is not None for case in run.cases)
+    return has_tried or not run.subject.is_own_reference
+
+
+def _has_enough_requests(run: TargetRun) -> bool:
+    noises = (noise for case in run.passed for noise in (*case.noise, *case.last_noise))
+    return distinct_requests(noises) >= FEWEST_REQUESTS
+
+
+# Of a request.
+PROMPT = Need[ScoredAnswer](
+    "prompt",
+    "the prompt's ids or its length",
+    lambda seen: (seen.answer.prompt_ids, seen.answer.prompt_length) != (None, None),
+    otherwise=Weakness("no-prompt-ids"),
+)
+FINITE_REFERENCE = Need[ScoredAnswer](
+    "finite-reference", "finite logprobs from the reference", lambda seen: seen.has_finite_reference
+)
+LOGPROBS = Need[ScoredAnswer](
+    "logprobs", f"{FEWEST_LOGPROBS} logprobs a step", has_logprobs, Weakness("tokens-only")
+)
+TEXT = Need[ScoredAnswer]("text", "the engine's own text", lambda s: s.answer.text is not None)
+ROUTING = Need[ScoredAnswer]("routing", "the target's routing", _tells_routing)
+REPLAYED_ROUTING = Need[ScoredAnswer](
+    "replayed-routing",
+    "a routing that the reference could replay",
+    lambda seen: seen.scores.routers and seen.scores.routers.is_replayed,
+)
+OWN_WEIGHTS = Need[ScoredAnswer](
+    "own-weights", "the target's dequantised weights", lambda seen: seen.scores.own is not None
+)
+
+# Of a case.
+RAW_ANSWERS = Need[AnsweredCase](
+    "raw-answers",
+    "the target's answers to the raw media",
+    _has_raw_answers,
+    otherwise=Problem(
+        "error",
+        'it sends no embeddings, so --reference self has nothing to compare. Add "send".',
+        bad_input=True,
+    ),
+)
+TIME = Need[AnsweredCase]("time", "a timed attempt", lambda seen: seen.timing)
+FIRST_TOKEN_TIME = Need[AnsweredCase](
+    "first-token-time",
+    "the time of the first token",
+    lambda seen: seen.timing and seen.timing.first_token_seconds,
+    otherwise=Problem(
+        "error", "the engine gives no true time for its first token. Drop that budget."
+    ),
+)
+
+# Of a run.
+STARTED = Need[TargetRun]("started", "a target that has started", lambda run: run.subject.info)
+DEVICE = Need[TargetRun](
+    "device",
+    "an engine that tells its device",
+    lambda run: run.subject.info and run.subject.info.device != UNKNOWN,
+    otherwise=Weakness("unknown-device"),
+)
+DTYPE = Need[TargetRun](
+    "dtype",
+    "an engine that tells its dtype",
+    lambda run: run.subject.info and run.subject.info.dtype != UNKNOWN,
+)
+ALL_SHARDS = Need[TargetRun]("all-shards", "all shards", lambda run: not run.is_shard)
+ALL_CASES = Need[TargetRun]("all-cases", "no `--only`", lambda run: not run.subject.config.only)
+NO_FAILURE = Need[TargetRun](
+    "no-failure", "no failing case", lambda run: all(case.status != "fail" for case in run.cases)
+)
+GREEN_CASES = Need[TargetRun]("green-cases", "a passing case, and no red one", _is_green)
+BLANK_MEDIA = Need[TargetRun]("blank-media", "a try on blank media", _has_tried_blank_media)
+ENOUGH_REQUESTS = Need[TargetRun](
+    "enough-requests",
+    f"{FEWEST_REQUESTS} distinct passing requests with logprobs",
+    _has_enough_requests,
+)

@@ -1,0 +1,76 @@
+"""What the checks of a request, of a case and of a whole run each look at."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mm_conformance.cases.model import Case
+from mm_conformance.judge import structure
+from mm_conformance.judge.baseline import Baseline, baselines_of
+from mm_conformance.judge.subject import Standard, Subject
+from mm_conformance.protocol.engine import Answer
+from mm_conformance.recording.entries import TOP, Answered, Header, Scores
+from mm_conformance.results.case import CaseResult
+from mm_conformance.results.measures import Timing
+
+
+@dataclass(frozen=True)
+class ScoredAnswer:
+    """The target's answer to one request, with the reference's scores for it."""
+
+    answer: Answer
+    scores: Scores
+    max_tokens: int
+    ignore_eos: bool
+    standard: Standard
+
+    @functools.cached_property
+    def baselines(self) -> list[Baseline]:
+        """The reference on the model's weights, and then on the target's own if it gave them."""
+        return baselines_of(self.answer, self.scores, self.standard)
+
+    @functools.cached_property
+    def has_finite_reference(self) -> bool:
+        return bool(np.isfinite(self.scores.reference[:, : TOP.start]).all())
+
+    @property
+    def stopped_unseen(self) -> bool:
+        """Whether the answer claims to have ended before its limit, and shows no end token."""
+        is_short = len(self.answer.tokens) < self.max_tokens
+        return is_short and structure.stopped_unseen(self.answer, self.standard.facts)
+
+
+@dataclass(frozen=True)
+class AnsweredCase:
+    """The target's answers in one attempt at a case."""
+
+    case: Case
+    answered: Answered
+    subject: Subject
+    is_whole: bool
+    """Whether the target answered all requests, and did not fail partway."""
+    timing: Timing | None
+    """The attempt's time. It is None for an attempt that is not whole, or is the engine's first."""
+
+
+@dataclass(frozen=True)
+class TargetRun:
+    """The results of all cases on one target, after known failures have been excused."""
+
+    subject: Subject
+    cases: Sequence[CaseResult]
+    header: Header
+    is_shard: bool
+    uses_lora: bool
+    """Whether some case is to be answered with the LoRA adapter, if the run has one."""
+
+    @property
+    def label(self) -> str:
+        return self.subject.target.label
+
+    @property
+    def passed(self) -> list[CaseResult]:
+        """The cases that pass. Only these are evidence about the run, and never excused ones."""
+        return [case for case in self.cases if case.status == "pass"]

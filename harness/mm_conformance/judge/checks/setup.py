@@ -1,0 +1,88 @@
+"""The checks that the run was set up as the user meant it."""
+
+from collections.abc import Iterator
+
+from mm_conformance.cases.suite import matches
+from mm_conformance.judge.checks.check import Found
+from mm_conformance.judge.checks.observed import TargetRun
+from mm_conformance.judge.excuses import applies
+from mm_conformance.protocol.device_names import same_device
+from mm_conformance.protocol.engine import UNKNOWN, EngineInfo
+from mm_conformance.results.checks import Problem
+from mm_conformance.settings.config import Config
+from mm_conformance.settings.target import Target
+
+_LORA_IS_UNUSED = (
+    "--lora: every request names the base model, so the adapter was not tested. Name the adapter "
+    "in a request's `model`, or remove that field."
+)
+
+
+def mismatch(target: Target, info: EngineInfo, config: Config) -> str | None:
+    """Say how a loaded engine differs from the one that was asked for, or return None.
+
+    The recorder asks this too, so that it sends no case to the wrong engine.
+    """
+    found = (
+        *_other_device(target, info),
+        *_other_dtype(target, info),
+        *_other_model(target, info, config),
+    )
+    return found[0] if found else None
+
+
+def device(run: TargetRun) -> Iterator[Found]:
+    assert run.subject.info is not None
+    return _as_bad_input(_other_device(run.subject.target, run.subject.info), run)
+
+
+def dtype(run: TargetRun) -> Iterator[Found]:
+    assert run.subject.info is not None
+    return _as_bad_input(_other_dtype(run.subject.target, run.subject.info), run)
+
+
+def loaded(run: TargetRun) -> Iterator[Found]:
+    """Check that the recording says what the target loaded, and that this was asked for."""
+    subject = run.subject
+    if subject.info:
+        yield from _as_bad_input(_other_model(subject.target, subject.info, subject.config), run)
+    elif any(case.status not in ("skip", "error") for case in run.cases):
+        yield Problem("error", f"the recording does not say what {run.label} ran on", run.label)
+
+
+def known_failures(run: TargetRun) -> Iterator[Found]:
+    """Find the known failures that match no case of the suite, and so have gone stale."""
+    for known in run.subject.policy.known_failures:
+        is_stale = not any(matches(case_id, known.case) for case_id in run.header.suite)
+        if is_stale and applies(known, run.subject):
+            text = f"the known failure {known.case!r} matches no case. Remove or correct it."
+            yield Problem("fail", text, run.label)
+
+
+def lora_used(run: TargetRun) -> Iterator[Found]:
+    if not run.uses_lora:
+        yield Problem("error", _LORA_IS_UNUSED, bad_input=True)
+
+
+def _as_bad_input(texts: Iterator[str], run: TargetRun) -> Iterator[Problem]:
+    return (Problem("error", text, run.label, bad_input=True) for text in texts)
+
+
+def _other_device(target: Target, info: EngineInfo) -> Iterator[str]:
+    if target.device and info.device != UNKNOWN and not same_device(target.device, info.device):
+        yield f"--device: {target.label} runs on {info.device}, not on {target.device}."
+
+
+def _other_dtype(target: Target, info: EngineInfo) -> Iterator[str]:
+    if info.dtype not in (target.dtype, UNKNOWN):
+        yield (
+            f"--dtype: {target.label} computes in {info.dtype}, not in {target.dtype}. "
+            f"If that is meant, pass --dtype {info.dtype}."
+        )
+
+
+def _other_model(target: Target, info: EngineInfo, config: Config) -> Iterator[str]:
+    if config.layers != info.layers:
+        yield f"--layers: {target.label} cannot be cut to fewer layers. Leave that out."
+    if config.lora and not info.lora:
+        yield f"--lora: {target.label} has loaded no adapter. Use the transformers or vllm engine."

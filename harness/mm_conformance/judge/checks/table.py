@@ -1,0 +1,216 @@
+"""The table of all checks. To add one, write its function in a file here, and add a row.
+
+A result's reason is the first thing that was found, so the order of the rows matters.
+"""
+
+from collections.abc import Callable
+
+from mm_conformance.judge.checks import all_cases, budgets, classic, exact, itself, numbers, setup
+from mm_conformance.judge.checks import needs as need
+from mm_conformance.judge.checks.check import Check
+from mm_conformance.judge.checks.observed import AnsweredCase, ScoredAnswer, TargetRun
+from mm_conformance.judge.subject import Standard, Subject
+from mm_conformance.settings.policy import CheckChoice
+
+OWN_WEIGHTS, BIAS = "own-weights", "bias"
+"""The ids of the two checks that other code refers to."""
+
+_NO_TIME_IS_EXCUSED = "A known failure excuses no time"
+
+
+def _chosen(choice: CheckChoice) -> Callable[[Standard], bool]:
+    return lambda standard: standard.policy.check == choice
+
+
+def _has_media(subject: Subject) -> bool:
+    takes_media = subject.facts is not None and set(subject.facts.modalities) != {"text"}
+    return takes_media or subject.is_own_reference
+
+
+REQUEST_CHECKS: tuple[Check[Standard, ScoredAnswer], ...] = (
+    Check("prompt", "The prompt is the reference's.", exact.prompt, (need.PROMPT,)),
+    Check("shape", "The answer's tokens, logprobs and ending fit each other.", exact.shape),
+    Check(
+        "expert-count",
+        "Each token takes as many experts as the model says.",
+        exact.expert_count,
+        (need.ROUTING,),
+        applies=lambda standard: standard.facts.experts,
+    ),
+    Check(
+        "stop",
+        "An answer that stops with no end token does so where the reference would.",
+        numbers.stop,
+        (need.FINITE_REFERENCE,),
+    ),
+    Check(
+        "logprobs",
+        "The logprobs lie within a multiple of the noise floor of the reference's.",
+        numbers.logprobs,
+        (need.FINITE_REFERENCE, need.LOGPROBS),
+        applies=_chosen("noise"),
+    ),
+    Check(
+        "choice",
+        "The tokens that are chosen and listed are near the reference's best.",
+        numbers.choice,
+        (need.FINITE_REFERENCE,),
+        applies=_chosen("noise"),
+    ),
+    # This one runs under every --check, since replay would hide a broken router from any of them.
+    Check(
+        "routing",
+        "The experts that the target takes are near the reference's best.",
+        numbers.routing,
+        (need.FINITE_REFERENCE, need.REPLAYED_ROUTING),
+        applies=lambda standard: standard.facts.experts,
+    ),
+    Check(
+        OWN_WEIGHTS,
+        "A target with declared quantised weights conforms to a reference on those very weights.",
+        numbers.own_weights,
+        (need.FINITE_REFERENCE, need.OWN_WEIGHTS),
+        applies=lambda standard: (
+            standard.policy.check == "noise" and standard.precision.weight_bits
+        ),
+    ),
+    Check(
+        "floor",
+        "The noise floor is low enough to show a small fault.",
+        numbers.floor,
+        (need.FINITE_REFERENCE,),
+        applies=_chosen("noise"),
+    ),
+    Check(
+        "spikes",
+        "A short answer does not pass only because its steps count as flipped routers.",
+        numbers.spikes,
+        (need.FINITE_REFERENCE,),
+        applies=_chosen("noise"),
+    ),
+    Check(
+        "tokens",
+        "Every token is the reference's best.",
+        classic.tokens,
+        (need.FINITE_REFERENCE,),
+        applies=_chosen("tokens"),
+    ),
+    Check(
+        "text",
+        "The answer's text is that of the reference's own answer.",
+        classic.text,
+        (need.FINITE_REFERENCE,),
+        applies=_chosen("text"),
+    ),
+    Check(
+        "top-k",
+        "Where the two sides first differ, each one's token is among the other's top k.",
+        classic.top_k,
+        (need.FINITE_REFERENCE,),
+        applies=_chosen("top-k"),
+    ),
+    Check(
+        "spelling",
+        "The engine's text is what its tokens spell.",
+        exact.spelling,
+        (need.FINITE_REFERENCE, need.TEXT),
+    ),
+)
+"""The checks of each request's answer, against the reference's scores."""
+
+CASE_CHECKS: tuple[Check[Subject, AnsweredCase], ...] = (
+    Check(
+        "shape",
+        "Under `--reference self`, each answer's tokens, logprobs and ending fit each other.",
+        itself.shape,
+        applies=lambda subject: subject.is_own_reference,
+    ),
+    Check(
+        "embeddings",
+        "Under `--reference self`, the answers to embeddings are those to the raw media.",
+        itself.embeddings,
+        (need.RAW_ANSWERS,),
+        applies=lambda subject: subject.is_own_reference,
+    ),
+    Check(
+        "latency",
+        "The case keeps to `--max-latency`.",
+        budgets.latency,
+        (need.TIME,),
+        applies=lambda subject: subject.policy.max_latency,
+        inexcusable=_NO_TIME_IS_EXCUSED,
+    ),
+    Check(
+        "first-token",
+        "The case keeps to `--max-first-token`.",
+        budgets.first_token,
+        (need.TIME, need.FIRST_TOKEN_TIME),
+        applies=lambda subject: subject.policy.max_first_token,
+        inexcusable=_NO_TIME_IS_EXCUSED,
+    ),
+    Check(
+        "throughput",
+        "The case keeps to `--min-tokens-per-second`.",
+        budgets.throughput,
+        (need.TIME,),
+        applies=lambda subject: subject.policy.min_tokens_per_second,
+        inexcusable=_NO_TIME_IS_EXCUSED,
+    ),
+)
+"""The checks of each attempt at a case as a whole."""
+
+RUN_CHECKS: tuple[Check[Subject, TargetRun], ...] = (
+    Check(
+        "lora-used",
+        "Some request is answered with the LoRA adapter.",
+        setup.lora_used,
+        (need.ALL_SHARDS, need.ALL_CASES),
+        applies=lambda subject: subject.config.lora,
+    ),
+    Check(
+        "device",
+        "The engine runs on the device that was asked for.",
+        setup.device,
+        (need.STARTED, need.DEVICE),
+        applies=lambda subject: subject.target.device,
+    ),
+    Check(
+        "dtype",
+        "The engine computes in the dtype that was asked for.",
+        setup.dtype,
+        (need.STARTED, need.DTYPE),
+    ),
+    Check("loaded", "The engine has the layers and the adapter that were asked for.", setup.loaded),
+    Check(
+        "known-failures",
+        "Every known failure matches a case.",
+        setup.known_failures,
+        applies=lambda subject: subject.policy.known_failures,
+    ),
+    Check(
+        "any-passed",
+        "Not every case is skipped or excused.",
+        all_cases.any_passed,
+        (need.ALL_SHARDS,),
+    ),
+    Check(
+        BIAS,
+        "The passing cases share no excess of error.",
+        all_cases.bias,
+        (need.ALL_SHARDS, need.NO_FAILURE, need.ENOUGH_REQUESTS),
+    ),
+    Check(
+        "few-spikes",
+        "At most a fifth of the passing requests pass only as flipped routers.",
+        all_cases.few_spikes,
+        (need.ALL_SHARDS,),
+    ),
+    Check(
+        "media",
+        "Some passing case would fail on blank media.",
+        all_cases.media,
+        (need.ALL_SHARDS, need.GREEN_CASES, need.BLANK_MEDIA),
+        applies=_has_media,
+    ),
+)
+"""The checks of all cases on one target together."""

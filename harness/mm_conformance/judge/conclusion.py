@@ -1,0 +1,70 @@
+"""Turns what the checks have found in one attempt into its status and its reason."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mm_conformance.cases.model import Case
+from mm_conformance.judge.checks.check import Checked, Found
+from mm_conformance.results.case import CaseResult
+from mm_conformance.results.checks import Flaw, Problem, Weakness
+from mm_conformance.settings.policy import WEAKNESSES, Policy
+
+
+def failed(result: CaseResult, case: Case, flaw: Flaw) -> CaseResult:
+    """Return the result as a failure, by this flaw in the request that `flaw.request` names."""
+    count = len(case.requests)
+    place = f"request {flaw.request + 1} of {count}: " if count > 1 else ""
+    text = (flaw.without_quotes if result.is_private else None) or flaw.text
+    return replace(
+        result,
+        status="fail",
+        flaw=flaw,
+        request=flaw.request,
+        figure=flaw.figure,
+        reason=place + text,
+        trouble=flaw.trouble,
+    )
+
+
+def concluded(result: CaseResult, case: Case, found: Sequence[Found], policy: Policy) -> CaseResult:
+    """Give an attempt its status. A flaw outranks a problem, which outranks weak evidence."""
+    weaknesses = sorted({each.id for each in found if isinstance(each, Weakness)})
+    result = replace(result, weaknesses=tuple(weaknesses))
+    if flaw := next((each for each in found if isinstance(each, Flaw)), None):
+        return failed(result, case, flaw)
+    if problem := next((each for each in found if isinstance(each, Problem)), None):
+        return replace(
+            result,
+            status=problem.verdict,
+            reason=problem.text,
+            trouble=problem.summary,
+            bad_input=problem.bad_input,
+        )
+    for name in weaknesses:
+        # A healthy engine has a few answers of all spikes, so the check `few-spikes` counts them.
+        if name not in (*policy.accept, "all-spikes"):
+            trouble = f"the evidence is weak ({name})"
+            return replace(result, status="error", reason=weak_evidence(name), trouble=trouble)
+    return replace(result, status="pass")
+
+
+def with_inexcusable(attempt: CaseResult, checks: Sequence[Checked]) -> CaseResult:
+    """Add to an attempt, after any excuse, what no known failure covers, such as its time."""
+    if attempt.status == "fail":
+        return attempt
+    found = [(each, check.inexcusable) for check in checks for each in check.found]
+    for each, why in found:
+        if isinstance(each, Flaw):
+            reason = f"{each.text}. {why}" if attempt.status == "xfail" else each.text
+            return replace(
+                attempt, status="fail", flaw=each, figure=None, reason=reason, trouble=each.trouble
+            )
+    for each, _ in found:
+        if isinstance(each, Problem):
+            return replace(attempt, status=each.verdict, reason=each.text)
+    return attempt
+
+
+def weak_evidence(name: str) -> str:
+    """Return the sentence that explains a weakness, and says how to accept it."""
+    return f"weak evidence: {WEAKNESSES[name]}. If that is enough for you, pass --accept {name}."

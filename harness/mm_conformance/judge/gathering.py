@@ -1,0 +1,104 @@
+"""Gathers the judgements of an attempt's requests into what a case's result says of them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mm_conformance.cases.model import Case, Request
+from mm_conformance.judge.checks.check import Found
+from mm_conformance.judge.parity import sums_of
+from mm_conformance.judge.request import (
+    Judgement,
+    depends_on_media,
+    divergence,
+    figure_of,
+    is_swamped,
+)
+from mm_conformance.judge.subject import Standard
+from mm_conformance.protocol.codec import digest
+from mm_conformance.protocol.engine import FEWEST_LOGPROBS
+from mm_conformance.results.case import CaseResult
+from mm_conformance.results.checks import Problem, Weakness, least_reassuring
+from mm_conformance.results.measures import Noise
+
+_SWAMPED = Problem(
+    "error",
+    "the twin, with another correct resampler or resizer, is as far off as the target. Give this "
+    "model media at its own rate and size, or leave the case out.",
+    summary="the twin is as far off as the target",
+)
+_BROKEN_REFERENCE = Problem("error", "the reference's own logprobs are not finite")
+
+
+def gathered(
+    result: CaseResult, case: Case, judged: Sequence[Judgement], standard: Standard
+) -> tuple[CaseResult, list[Found]]:
+    """Return the result with its requests' figures and texts, and all that decides its status."""
+    failing = [n for n, each in enumerate(judged) if each.flaws and not is_swamped(each, standard)]
+    index = next(iter(failing), 0)
+    dependence = {depends_on_media(judgement, standard) for judgement in judged} - {None}
+    figures = filter(None, (figure_of(judgement, standard) for judgement in judged))
+    result = replace(
+        _with_routing(result, judged),
+        checks=least_reassuring(check for judgement in judged for check in judgement.checks),
+        figure=max(figures, key=lambda each: each.ratio / each.limit, default=None),
+        sums=tuple(sums_of(j.answer, j.scores) for j in judged if not j.broken_reference),
+        failing_requests=tuple(failing),
+        text=judged[index].scores.text,
+        reference_text=judged[index].scores.reference_text,
+        is_private=result.is_private or any(j.scores.exact_text for j in judged),
+        depends_on_media=any(dependence) if dependence else None,
+        noise=tuple(
+            _noise(judgement, request, case)
+            for request, judgement in zip(case.requests, judged, strict=False)
+            if judgement.answer.top_k >= FEWEST_LOGPROBS
+            and np.isfinite(judgement.error)
+            and standard.policy.check == "noise"
+        ),
+        spiked_requests=sum("all-spikes" in each.weaknesses for each in judged),
+    )
+    found: list[Found] = [Weakness(name) for each in judged for name in each.weaknesses]
+    if failing:
+        result = replace(result, divergence=divergence(judged[index], index))
+        found.append(replace(judged[index].flaws[0], request=index))
+    elif swamped := [n for n, judgement in enumerate(judged) if judgement.flaws]:
+        result = replace(result, request=swamped[0], flaw=judged[swamped[0]].flaws[0], figure=None)
+        found.append(_SWAMPED)
+    elif any(judgement.broken_reference for judgement in judged):
+        found.append(_BROKEN_REFERENCE)
+    return result, found + [problem for each in judged for problem in each.problems]
+
+
+def _with_routing(result: CaseResult, judged: Sequence[Judgement]) -> CaseResult:
+    """Say how a mixture of experts was judged."""
+    if not all(routers := [judgement.scores.routers for judgement in judged]):
+        return result
+    is_replayed = all(each and each.is_replayed for each in routers)
+    is_told = any(judgement.answer.routing is not None for judgement in judged)
+    return replace(
+        result,
+        routing="replayed" if is_replayed else "black-box",
+        has_unfit_routing=is_told and not is_replayed,
+    )
+
+
+def _noise(judgement: Judgement, request: Request, case: Case) -> Noise:
+    return Noise(
+        judgement.error,
+        judgement.floor,
+        len(judgement.steps),
+        _source(request),
+        prompt=digest(request.messages)[:16],
+        tolerance=case.tolerance or 1,
+        is_resampled=judgement.scores.second_input,
+    )
+
+
+def _source(request: Request) -> str:
+    """Name the request's media, or else its text, by a digest that gives away no private prompt."""
+    if not request.assets:
+        text = f"text:{[(message.role, message.parts) for message in request.messages]}"
+        return f"text:{digest(text)[:8]}"
+    media = " ".join(f"{asset.modality}:{asset.sha256[:12]}" for asset in request.assets)
+    return f"{request.assets[0].modality}:{digest(f'{media} {request.resize_factor}')[:8]}"

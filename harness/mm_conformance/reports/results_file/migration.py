@@ -1,0 +1,56 @@
+"""Fills in the fields that an older results.json lacks, as it is read. No other code knows them."""
+
+import re
+from typing import Any
+
+Data = dict[str, Any]
+
+# Before these had fields of their own, a sentence was all that said them.
+_SHARD_NOTE = re.compile(r"This is shard (\d+/(?!1\.)\d+)\.")
+_AWAITED_BY_REASON = {"not run": "target", "not scored": "reference"}
+
+
+def upgraded(data: Data) -> Data:
+    """Return the file's data with every field that the reader relies on."""
+    notes = map(_SHARD_NOTE.match, data.get("notes", ()))
+    return data | {
+        "shard": data.get("shard") or next((match[1] for match in notes if match), None),
+        "model_identities": data.get("model_identities") or _model_identities(data),
+        "problem_scopes": _problem_scopes(data),
+        "findings": [
+            {"repeat": _repeat_for(each["text"], data)} | each for each in data.get("findings", ())
+        ],
+        "cases": [
+            {"trouble": None, "awaits": _AWAITED_BY_REASON.get(str(case.get("reason")))} | case
+            for case in data["cases"]
+        ],
+    }
+
+
+def _model_identities(data: Data) -> Data:
+    if data.get("model"):
+        return {"": data["model"]}
+    settings, names = data.get("settings", {}), {case.get("model") for case in data["cases"]}
+    return {
+        name: {
+            "id": settings.get(f"{name}: model"),
+            "revision": settings.get(f"{name}: model files"),
+        }
+        for name in filter(None, names)
+    }
+
+
+def _problem_scopes(data: Data) -> list[Data]:
+    """Give each problem a scope with a verdict. It is `fail` if nothing else accounts for that."""
+    has_failing_case = any(case["status"] in ("fail", "xpass") for case in data["cases"])
+    verdict = "fail" if data["verdict"] == "fail" and not has_failing_case else "error"
+    scopes = iter(data.get("problem_scopes", ()))
+    return [
+        {"verdict": verdict, "repeat": _repeat_for(text, data)} | next(scopes, {})
+        for text in data.get("problems", ())
+    ]
+
+
+def _repeat_for(text: str, data: Data) -> str | None:
+    """Return the file's one Repeat command, if this is the finding or problem that it is for."""
+    return data.get("repeat") if text == data.get("where") else None

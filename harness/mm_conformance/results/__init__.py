@@ -1,0 +1,1 @@
+"""The one model of a run's outcome, which every command and every report takes."""

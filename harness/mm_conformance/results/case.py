@@ -1,0 +1,205 @@
+"""The result of one case on one target, and the findings that gather failures of one kind."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mm_conformance.protocol.modules import Point
+from mm_conformance.results.checks import CheckResult, Flaw
+from mm_conformance.results.measures import Divergence, Figure, Noise, Sums, Timing
+from mm_conformance.results.statuses import Status, verdict_for
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    """What a diagnosis did on its way to a stage and a cause."""
+
+    tried: tuple[str, ...] = ()
+    """A sentence for each step: its outcome and what that rules out, or why it was not taken."""
+    is_out_of_time: bool = False
+    modules: str = ""
+    """A sentence on what comparing the target's modules with the reference's has shown."""
+    points: tuple[Point, ...] = ()
+    """The error of each module that was compared, in the order in which the model computes them."""
+    suspect: int | None = None
+    """The index among `points` at which the fault enters, if there is one."""
+    change: str = ""
+    """The setting with which the target conforms, as in "with enforce_eager=true"."""
+    traced: str = ""
+    """The id of the case whose modules were compared, on behalf of all that fail as it does."""
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    """One case on one target. The attributes that are listed here are public, and no others.
+
+    Attributes:
+        id: The case's id. In a run of several models it begins with the model's name and a slash.
+        target: The target's name.
+        status: `pass`; `fail` for a wrong answer; `error` if the case could not be judged; `skip`;
+            `xfail` if a known failure excuses it; or `xpass` if it passes in spite of one.
+        reason: Why the case did not pass, in words. It is empty for a pass.
+        stage: The part of the engine in which the fault lies, or None if that was not shown.
+        cause: The known mistake that accounts for the failure, or None.
+        module: The name of the first module that computes wrongly, or None.
+        setting: The option or variable without which the failure goes away, or None.
+    """
+
+    id: str
+    target: str
+    status: Status
+    reason: str = ""
+    stage: str | None = None
+    cause: str | None = None
+    module: str | None = None
+    setting: str | None = None
+
+    # What the case is.
+    model: str | None = None
+    """The model's name, in a run of several."""
+    file: str | None = None
+    line: int | None = None
+    """The number of the request's line, if the case comes from a JSONL file."""
+    left_out: tuple[str, ...] = ()
+    """The fields of a JSONL request that were not sent to the target."""
+    tags: tuple[str, ...] = ()
+    digest: str | None = None
+    """A digest of the case's content, by which `compare` knows an edited case."""
+    is_private: bool = False
+    """Whether only report.html and results.json may show the prompt and the answer."""
+
+    # What went wrong.
+    checks: tuple[CheckResult, ...] = ()
+    """How each check that applies has fared, over all requests and attempts."""
+    flaw: Flaw | None = None
+    """The first flaw of the first failing request, in the worst attempt."""
+    attempt: int = 0
+    """The number of the attempt that this result describes, counted from 0."""
+    request: int = 0
+    """The index of the request that `flaw`, `prompt` and `text` belong to."""
+    failing_requests: tuple[int, ...] = ()
+    """The indices of all requests that differ from the reference in that attempt."""
+    is_first: bool = False
+    """Whether the attempt holds the engine's first answers after a start."""
+    trouble: str | None = ""
+    """What has gone wrong other than the answer, as in "the target crashed".
+
+    It is empty if nothing has, and None if stored results do not say.
+    """
+    target_failed: bool = False
+    """Whether the target crashed, hung or refused, instead of answering."""
+    failed_later: bool = False
+    """Whether the target also crashed, hung or refused, after what `reason` begins with."""
+    bad_input: bool = False
+    """Whether the case itself is at fault, so that the exit code is 2."""
+    finished: bool = True
+    """Whether every attempt has been made and scored."""
+    awaits: Literal["target", "reference"] | None = None
+    """The side that has yet to work on the case, if no worse result is known so far."""
+    weaknesses: tuple[str, ...] = ()
+    log_tail: str = ""
+    withheld: str = ""
+    """In a private run, the engine's message and the end of its log, for report.html alone."""
+
+    # What the answers were like.
+    prompt: str = ""
+    """The text of the request. It is empty if the case passes."""
+    text: str | None = None
+    """The target's answer to the request, or None if the reference has not scored one."""
+    reference_text: str | None = None
+    """The reference's own answer, if that was asked for."""
+    answers: str | None = None
+    """A digest of the tokens and logprobs of all attempts, for `compare --exact`."""
+    figure: Figure | None = None
+    """The figure of `flaw`, or without a flaw that of the request which is nearest to its limit."""
+    divergence: Divergence | None = None
+    noise: tuple[Noise, ...] = ()
+    """The error and the floor of each request that gave enough logprobs."""
+    last_noise: tuple[Noise, ...] = ()
+    """The same as `noise`, for the last attempt of a run with `--repeat`."""
+    sums: tuple[Sums, ...] = ()
+    spiked_requests: int = 0
+    """The number of requests that have the weakness `all-spikes`."""
+    timing: Timing | None = None
+    depends_on_media: bool | None = None
+    """Whether the case would have failed on blank media. It is None if that was not tried."""
+    deterministic: bool | None = None
+    """Whether all attempts gave the same answers. It is None if there was only one."""
+    routing: Literal["replayed", "black-box"] | None = None
+    """How a mixture of experts was judged: on the target's own routing, or without it."""
+    has_unfit_routing: bool = False
+    """Whether the target told a routing that could not be replayed."""
+    batched: bool | None = None
+    """Whether some requests shared a batch. It is None if they need not, or if nothing tells."""
+    preempted: bool | None = None
+    """Whether the engine preempted any of the requests. It is None if the engine does not tell."""
+
+    # Where to look.
+    evidence: str = ""
+    """The observation that shows the stage or the cause, in words."""
+    ruled_out: tuple[str, ...] = ()
+    """The known mistakes that were tried and do not account for the failure."""
+    inquiry: Inquiry = Inquiry()
+    repeat: str | None = None
+    """The command that shows this result again."""
+    further: str | None = None
+    """The command that takes the diagnosis further."""
+
+    @property
+    def is_red(self) -> bool:
+        """Whether this result keeps its run from passing."""
+        return verdict_for(self.status) != "pass"
+
+    @property
+    def failure(self) -> tuple[object, ...]:
+        """A key that is equal for cases that go wrong in the same way on the same target."""
+        place = self.stage, self.cause, self.module, self.setting
+        return self.target, self.status, self.trouble, *place
+
+    @property
+    def all_trouble(self) -> str | None:
+        """`trouble`, with whatever else `compare` must tell from an answer that is merely off."""
+        if self.trouble is None:
+            return None
+        parts = [self.trouble]
+        if self.flaw is not None and self.flaw.kind == "not-finite":
+            parts.append("a logprob is not finite")
+        if self.failed_later:
+            parts.append("the target then failed")
+        return "; ".join(filter(None, parts))
+
+    @property
+    def explanation(self) -> str:
+        """The reason in one piece of text, after the stage and the cause in brackets."""
+        where = ", ".join(filter(None, (self.stage, self.cause)))
+        return f"[{where}] {self.reason}" if where else self.reason or self.status
+
+    @property
+    def own_id(self) -> str:
+        """The case's id without its model's name."""
+        return self.id.removeprefix(f"{self.model}/") if self.model else self.id
+
+    @property
+    def worst_noise(self) -> Noise | None:
+        return max(self.noise, key=lambda noise: noise.ratio, default=None)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Some cases that go wrong in the same way on one target, and a sentence that says where."""
+
+    text: str
+    cases: tuple[str, ...]
+    example: CaseResult
+    """The case that stands for them all, with its diagnosis. For a common bias, it passes."""
+
+    @property
+    def target(self) -> str:
+        return self.example.target
+
+    @property
+    def stage(self) -> str | None:
+        return self.example.stage
+
+    @property
+    def cause(self) -> str | None:
+        return self.example.cause
