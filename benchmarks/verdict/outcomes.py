@@ -12,8 +12,8 @@ from mm_conformance.judge.attempt import judgements
 from mm_conformance.judge.request import Judgement
 from mm_conformance.judge.subject import subjects
 from mm_conformance.protocol.codec import digest
-from mm_conformance.recording.entries import BEST, CHOSEN
 from mm_conformance.recording.file import Recording
+from mm_conformance.recording.scores import BEST, CHOSEN
 from mm_conformance.settings.policy import Policy
 
 CHECKS = ("This product", "Same text", "Top 5", "Bound of 0.08")

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from mm_conformance.cases.model import Case
-from mm_conformance.cases.suite import load_selection, share_of
+from mm_conformance.cases.shards import cases_of_shard
+from mm_conformance.cases.suite import load_selection
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.several import folders_in
 from mm_conformance.recording.superseded import refuse_superseded
@@ -26,7 +27,7 @@ def load_cases(config: Config) -> list[Case]:
     """Return the cases that a run would take, with their media checked. No model is loaded."""
     config = checked_settings(Config, config)
     if not config.models:
-        return share_of(load_selection(config).cases, config)
+        return cases_of_shard(load_selection(config).cases, config)
     return [replace(c, id=f"{m.name}/{c.id}") for m in config.models for c in load_cases(m)]
 
 

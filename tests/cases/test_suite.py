@@ -4,7 +4,8 @@ import unicodedata
 
 import pytest
 
-from mm_conformance.cases.suite import load_suite, select, shard, share_of
+from mm_conformance.cases.shards import cases_of_shard, shard
+from mm_conformance.cases.suite import load_suite, select
 from mm_conformance.errors import InputError
 from mm_conformance.settings.config import Config
 from mm_conformance.settings.loading import load_config
@@ -115,7 +116,7 @@ def test_shards_cover_every_case_once_and_evenly():
 @pytest.mark.parametrize("text", ["0/2", "3/2", "2", "a/b", "1/4"])
 def test_a_bad_shard_is_refused(cases, text):
     with pytest.raises(InputError, match="--shard"):
-        share_of(cases, Config(shard=text))
+        cases_of_shard(cases, Config(shard=text))
 
 
 def test_paths_in_a_config_are_relative_to_it(folder):

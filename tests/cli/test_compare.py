@@ -3,7 +3,7 @@
 import pytest
 
 from mm_conformance.github.publish import Report, changes_since, preview
-from mm_conformance.github.rows import Job
+from mm_conformance.github.rows import WorkflowJob
 from mm_conformance.reports.results_file.reading import load_results
 from testbed.fakes.project import Project
 from tests.github.samples import context
@@ -49,7 +49,7 @@ def test_the_comment_says_so_too(project):
     results = load_results(project.folder / "grown")
     changes = changes_since(project.folder / "old", results, pytest.fail)
     assert "error has grown" in "\n".join(
-        preview(context(), Report(Job("a"), results, changes), "all")
+        preview(context(), Report(WorkflowJob("a"), results, changes), "all")
     )
 
 

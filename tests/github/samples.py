@@ -5,9 +5,9 @@ import json
 from markdown_it import MarkdownIt
 
 from mm_conformance.github.api import Api
-from mm_conformance.github.context import Context
+from mm_conformance.github.context import GitHubContext
 from mm_conformance.github.publish import Report, publish
-from mm_conformance.github.rows import Job
+from mm_conformance.github.rows import WorkflowJob
 from mm_conformance.results.case import CaseResult
 from mm_conformance.results.run import Results
 from tests.github.description import example_event
@@ -29,11 +29,11 @@ FAILING = outcome("1 does not conform", case("cat", "fail", file="cases/cat.json
 
 
 def context(url="", *, sha=SHA, run=1, attempt=1, pull=PULL, **more):
-    return Context(url, "https://github.example", REPOSITORY, sha, pull, run, attempt, **more)
+    return GitHubContext(url, "https://github.example", REPOSITORY, sha, pull, run, attempt, **more)
 
 
 def post(github, results, name="gpu", *, origin="", changes=None, sleep=lambda _: None, **run):
-    report = Report(Job(name, origin), results, changes)
+    report = Report(WorkflowJob(name, origin), results, changes)
     return publish(Api(github.url, TOKEN, sleep), context(github.url, **run), [report])
 
 

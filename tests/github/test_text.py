@@ -11,10 +11,10 @@ from mm_conformance.comparison.changes import compare
 from mm_conformance.github import runner
 from mm_conformance.github.check import annotations
 from mm_conformance.github.markdown import comment_body
-from mm_conformance.github.rows import Job, from_marker, make_row, merge
+from mm_conformance.github.rows import WorkflowJob, from_marker, make_row, merge
 from mm_conformance.results.case import CaseResult
 from mm_conformance.results.checks import Problem
-from mm_conformance.results.tested import Side, Tested
+from mm_conformance.results.tested import Provenance, Side
 from tests.github.samples import FAILING, PASSING, context, live_parts, outcome, post
 
 PIECES = ["`", "```", "\n", "\r", "|", "\\", "@octocat", "#1", "<img src=x>", "-->", "[a](b)"]
@@ -27,12 +27,12 @@ seeded = settings(derandomize=True, deadline=None, max_examples=100, database=No
 
 def results_of(text):
     failing = CaseResult(text, text, "fail", text, text, text, file="cases/a.json", repeat=text)
-    problems, tested = (Problem("fail", f"{text}1"),), Tested(targets=(Side(engine=text),))
+    problems, tested = (Problem("fail", f"{text}1"),), Provenance(targets=(Side(engine=text),))
     return outcome(text, failing, problems=problems, tested=tested)
 
 
 def body_of(text):
-    return comment_body([make_row(Job(text), context(), results_of(text), None)], context())
+    return comment_body([make_row(WorkflowJob(text), context(), results_of(text), None)], context())
 
 
 def noise(generator, length):
@@ -66,7 +66,9 @@ def test_foreign_text_makes_no_workflow_command(text):
 )
 def test_merging_does_not_depend_on_order(jobs, generator):
     rows = [
-        make_row(Job(name), context(sha=str(run) * 40, run=run, attempt=attempt), PASSING, None)
+        make_row(
+            WorkflowJob(name), context(sha=str(run) * 40, run=run, attempt=attempt), PASSING, None
+        )
         for name, run, attempt in set(jobs)
     ]
     assert merge(generator.sample(rows, len(rows))) == merge(rows) == merge(merge(rows) + rows)
@@ -109,8 +111,8 @@ def test_2000_failures_fit_every_limit_and_say_what_was_cut(github, tmp_path, ca
 def test_the_largest_matrix_fits_and_keeps_its_failure(plain_names):
     generator = random.Random(0)
     names = [f"{n:>100}" if plain_names else noise(generator, 100) for n in range(255)]
-    rows = [make_row(Job(name), context(), PASSING, None) for name in names]
-    rows.append(make_row(Job("zzz"), context(), FAILING, None))
+    rows = [make_row(WorkflowJob(name), context(), PASSING, None) for name in names]
+    rows.append(make_row(WorkflowJob("zzz"), context(), FAILING, None))
     body = comment_body(merge(rows), context())
     assert len(body.encode()) <= 65536
     assert "failed in 1 of 256 jobs" in body

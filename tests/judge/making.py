@@ -11,6 +11,7 @@ from mm_conformance.protocol.query import Message
 from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording import entries
 from mm_conformance.recording.file import Recording
+from mm_conformance.recording.scores import BEST_COUNT, Scores
 from mm_conformance.settings.config import Config
 from mm_conformance.settings.policy import Policy
 from mm_conformance.settings.target import Target
@@ -24,7 +25,7 @@ ROUNDING = 0.05
 @dataclass(frozen=True)
 class Exchange:
     answer: Answer
-    scores: entries.Scores
+    scores: Scores
     max_tokens: int
 
     def answering(self, **changes):
@@ -63,7 +64,7 @@ def exchange(
         [
             np.array([*answer.tokens, 0])[:, None],
             np.full((steps + 1, 1), END),
-            np.argsort(-logits, axis=1)[:, : entries.BEST_COUNT],
+            np.argsort(-logits, axis=1)[:, :BEST_COUNT],
             np.vstack([top, np.zeros((1, top.shape[1]), int)]),
         ]
     )
@@ -72,7 +73,7 @@ def exchange(
         noisy = logits + random.normal(0, deviation, logits.shape)
         return np.take_along_axis(log_softmax(noisy), ids, 1)
 
-    scores = entries.Scores(
+    scores = Scores(
         PROMPT,
         ids,
         table(0),

@@ -8,8 +8,8 @@ import pytest
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import Job, Scored
-from mm_conformance.recording.entries import BEST, TOP, Routers
-from mm_conformance.recording.entries import END as END_COLUMN
+from mm_conformance.recording.scores import BEST, TOP, Routers
+from mm_conformance.recording.scores import END as END_COLUMN
 from mm_conformance.run.score.flips import routed
 from mm_conformance.run.score.plan import Passes
 from tests.judge.making import END, PROMPT, ROUNDING, exchange

@@ -5,7 +5,7 @@ import pytest
 
 from mm_conformance.judge.parity import sums_of, total
 from mm_conformance.protocol.engine import Answer
-from mm_conformance.recording.entries import Scores
+from mm_conformance.recording.scores import Scores
 
 REFERENCE = np.log([[0.5, 0.3, 0.1, 0.04, 0.03, 0.02, 0.01]] * 2)
 TARGET = np.log([[0.6, 0.2, 0.1, 0.04, 0.03, 0.02, 0.01], [0.3, 0.5, 0.1, 0.04, 0.03, 0.02, 0.01]])

@@ -9,7 +9,7 @@ from mm_conformance.judge.routing import count_flaws, routing_flaws
 from mm_conformance.protocol.codec import from_data, json_leaf, to_data
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.routing import Experts, replayable
-from mm_conformance.recording.entries import Routers
+from mm_conformance.recording.scores import Routers
 from tests.judge.making import FACTS, PROMPT, exchange
 
 EXPERTS = Experts(layers=(1, 2), count=300, active=2)

@@ -80,9 +80,13 @@ def test_the_least_recently_used_go_first_and_so_do_a_killed_jobs_drafts(tmp_pat
     for draft in (abandoned, under_way):
         draft.touch()
     os.utime(abandoned, (0, 0))
+    (download := tmp_path / "assets" / f".{keys[0]}.0a1b2c3d.tmp").parent.mkdir()
+    download.touch()
+    os.utime(download, (0, 0))
     cache.get(keys[0])
     cache.prune()
     assert [bool(cache.get(key)) for key in keys] == [True, False, False, False, True, True]
+    assert not download.exists()
     assert (abandoned.exists(), under_way.exists()) == (False, True)
 
 

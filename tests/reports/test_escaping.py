@@ -25,7 +25,7 @@ from mm_conformance.results.case import CaseResult, Finding
 from mm_conformance.results.checks import Problem
 from mm_conformance.results.measures import Candidate, Divergence
 from mm_conformance.results.run import Results
-from mm_conformance.results.tested import Side, Tested
+from mm_conformance.results.tested import Provenance, Side
 from mm_conformance.settings.config import Config
 
 PIECES = [
@@ -61,7 +61,7 @@ def saying(text):
         Problem("fail", text, text, False, text),
     )
     side = Side(text, text, text, text, text, text, (text,), {text: text})
-    tested = Tested((side,), (side,))
+    tested = Provenance((side,), (side,))
     return Results((case,), (problem,), (text,), (finding,), (text,), (text,), tested=tested)
 
 

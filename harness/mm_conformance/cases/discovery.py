@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from mm_conformance.errors import InputError
 from mm_conformance.settings.config import CONFIG_FILE, JSONL_SUFFIXES
-from mm_conformance.storage.own_files import is_own
+from mm_conformance.storage.own_files import is_run_output
 
 DEFAULT_SUITE = "@smoke"
 _NOT_CASES = (CONFIG_FILE, ".schema.json")
@@ -221,7 +221,7 @@ def _is_a_case(path: Path) -> bool:
 
 
 def _is_run_output(path: Path) -> bool:
-    return not path.is_symlink() and is_own(path)
+    return not path.is_symlink() and is_run_output(path)
 
 
 def _has_another_use(path: Path) -> bool:

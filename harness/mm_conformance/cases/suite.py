@@ -1,7 +1,6 @@
 """Loads every case of a run, and selects among them."""
 
 import glob
-import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,11 +8,10 @@ from fnmatch import fnmatchcase
 
 from mm_conformance.cases.assets import AssetFinder
 from mm_conformance.cases.discovery import CaseFile, discover
-from mm_conformance.cases.filling import LONGEST_CONTEXT
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.named_models import refuse_several_models, with_named_models
 from mm_conformance.cases.reading import read_case
-from mm_conformance.cases.sampling import Drawn, draw, members
+from mm_conformance.cases.subset import Drawn, draw, each_case_file
 from mm_conformance.errors import InputError
 from mm_conformance.inputs.schemas import suggest
 from mm_conformance.settings.config import Config
@@ -88,10 +86,10 @@ def load_selection(config: Config, *, checks_every_line: bool = False) -> Select
 def all_ids(config: Config) -> Iterator[str]:
     """Return the id of every case in the config's sources, selected or not."""
     files, _ = discover(config.cases, config.allow_paths, config.prompts)
-    return (file.id for file in members(files))
+    return (file.id for file in each_case_file(files))
 
 
-def fitting(patterns: Sequence[str], ids: Iterable[str]) -> tuple[str, ...]:
+def patterns_that_match(patterns: Sequence[str], ids: Iterable[str]) -> tuple[str, ...]:
     """Return the patterns that match at least one of the case ids."""
     found = {pattern for case_id in ids for pattern in patterns if matches(case_id, pattern)}
     return tuple(pattern for pattern in patterns if pattern in found)
@@ -101,7 +99,7 @@ def load_suite(config: Config, ids: Collection[str] | None = None) -> list[Case]
     """Read every case in `config.cases`, selected or not. If `ids` is given, read only those."""
     finder = AssetFinder(config.cache_path / ASSETS, config.allow_hosts)
     files, _ = discover(config.cases, config.allow_paths, config.prompts)
-    wanted = [file for file in members(files) if ids is None or file.id in ids]
+    wanted = [file for file in each_case_file(files) if ids is None or file.id in ids]
     return _read_all(wanted, finder)
 
 
@@ -111,7 +109,7 @@ def matches(case_id: str, pattern: str) -> bool:
     return case_id == pattern or fnmatchcase(case_id, pattern)
 
 
-def names(pattern: str, case_id: str, ids: Collection[str]) -> bool:
+def selects(pattern: str, case_id: str, ids: Collection[str]) -> bool:
     """Return whether `pattern` selects the case, either as its id or as a wildcard.
 
     A pattern that is itself among `ids`, such as `c[1]`, is no wildcard and selects only that case.
@@ -123,7 +121,7 @@ def names(pattern: str, case_id: str, ids: Collection[str]) -> bool:
 def _exact_ids(patterns: Sequence[str], files: Sequence[CaseFile]) -> list[str]:
     """Return the patterns that look like wildcards but are the id of a case, such as `c[1]`."""
     wild = {pattern for pattern in patterns if glob.escape(pattern) != pattern}
-    return [file.id for file in members(files) if file.id in wild] if wild else []
+    return [file.id for file in each_case_file(files) if file.id in wild] if wild else []
 
 
 def select(cases: Sequence[Case], only: Sequence[str], tags: Sequence[str]) -> list[Case]:
@@ -146,39 +144,6 @@ def select(cases: Sequence[Case], only: Sequence[str], tags: Sequence[str]) -> l
 def all_tags(case: Case) -> list[str]:
     """Return the case's tags together with its modalities, or with `text` if it has no media."""
     return sorted({*case.tags, *(case.modalities or ["text"])})
-
-
-def parse_shard(text: str) -> tuple[int, int]:
-    """Parse the `I/N` of --shard into the shard's number, from 1, and the number of shards."""
-    match = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text)
-    if not match or not 1 <= int(match[1]) <= int(match[2]):
-        raise InputError(f"--shard: {text!r} is not I/N with I from 1 to N. Write it as 2/4.")
-    return int(match[1]), int(match[2])
-
-
-def share_of(cases: Sequence[Case], config: Config) -> list[Case]:
-    """Return the cases that belong to the config's shard, or all cases if it has no shard.
-
-    More shards than cases is an error, unless the config is for one of several models.
-    """
-    count = parse_shard(config.shard)[1] if config.shard else 0
-    if count > len(cases) and not config.name:
-        raise InputError(f"--shard: {count} shards for {len(cases)} cases. Use fewer.")
-    return shard(cases, config.shard)
-
-
-def shard(cases: Sequence[Case], text: str | None) -> list[Case]:
-    """Return the cases of the shard that `text` names as `I/N`, or all cases if `text` is None.
-
-    The cases are dealt out costliest first, so that the shards get even counts and even work.
-    """
-    if text is None:
-        return list(cases)
-    index, count = parse_shard(text)
-    by_cost = sorted(cases, key=lambda case: (-cost(case), case.id))
-    turns = [*range(1, count + 1), *range(count, 0, -1)]
-    mine = {case.id for n, case in enumerate(by_cost) if turns[n % len(turns)] == index}
-    return [case for case in cases if case.id in mine]
 
 
 def _read_all(files: Sequence[CaseFile], finder: AssetFinder) -> list[Case]:
@@ -280,15 +245,6 @@ def _may_have_tag(file: CaseFile, finder: AssetFinder, tags: Sequence[str]) -> b
         return True
 
 
-def cost(case: Case) -> int:
-    """Estimate the work of running a case, in units of about one generated token."""
-    pictures = sum(a.num_frames or 1 for request in case.requests for a in request.assets)
-    sizes = (filler.size for request in case.requests for filler in request.fillers)
-    filled = sum(size if isinstance(size, int) else LONGEST_CONTEXT for size in sizes)
-    answers = sum(request.max_tokens for request in case.requests)
-    return answers + 32 * pictures * case.tiles**2 + filled // 16
-
-
 def with_own_patterns(models: Sequence[Config]) -> list[Config]:
     """Return each model's config without the patterns that match only other models' cases.
 
@@ -299,7 +255,10 @@ def with_own_patterns(models: Sequence[Config]) -> list[Config]:
     def patterns_of(model: Config) -> list[str]:
         return [*model.only, *model.exclude, *(known.case for known in model.policy.known_failures)]
 
-    owns = [set(fitting(patterns_of(m), all_ids(m)) if patterns_of(m) else ()) for m in models]
+    owns = [
+        set(patterns_that_match(patterns_of(m), all_ids(m)) if patterns_of(m) else ())
+        for m in models
+    ]
     # A pattern that is one model's id is no wildcard for another.
     wild = {p for own in owns for p in own if glob.escape(p) != p}
     exacts = [wild.intersection(all_ids(model)) if wild else wild for model in models]

@@ -21,7 +21,7 @@ HeldPackages = Mapping[str, Sequence[Path]]
 """The paths of a checkout's packages and modules, by the name under which each is imported."""
 
 
-def held_by(checkout: Path) -> HeldPackages:
+def packages_in_checkout(checkout: Path) -> HeldPackages:
     """Return the paths of the checkout's packages and modules, by their import names.
 
     A package in a subfolder is also listed as `folder.package`, since the folder may be a namespace

@@ -65,7 +65,7 @@ def pack(
     file.seek(0)
 
 
-def prepared() -> Prepared | None:
+def read_prepared() -> Prepared | None:
     """Return the environment that `setup` has prepared, or None if `setup` has not run."""
     if not (name := os.environ.get(SETUP_VARIABLE)):
         return None

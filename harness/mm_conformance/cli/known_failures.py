@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mm_conformance.cases.discovery import CaseFile, discover
-from mm_conformance.cases.sampling import members
-from mm_conformance.cases.suite import all_ids, fitting, names
+from mm_conformance.cases.subset import each_case_file
+from mm_conformance.cases.suite import all_ids, patterns_that_match, selects
 from mm_conformance.errors import InputError
 from mm_conformance.settings.config import Config
 from mm_conformance.settings.policy import KnownFailure
@@ -35,11 +35,11 @@ def for_named_cases(named: Config, own_cases: tuple[str, ...]) -> tuple[KnownFai
     known_ids = own_ids | {*in_suite.values()}
     # Single files of no suite, or one model's cases, do not show that an entry is stale.
     may_be_elsewhere = bool(named.name) or (not own_cases and all(map(os.path.isfile, named.cases)))
-    elsewhere = set(patterns if may_be_elsewhere else fitting(patterns, own_ids))
+    elsewhere = set(patterns if may_be_elsewhere else patterns_that_match(patterns, own_ids))
     fitted = []
     for entry in entries:
-        hits = {n for n, suite_id in in_suite.items() if names(entry.case, suite_id, known_ids)}
-        if hits != {n for n in in_suite if names(entry.case, n, in_suite)}:
+        hits = {n for n, suite_id in in_suite.items() if selects(entry.case, suite_id, known_ids)}
+        if hits != {n for n in in_suite if selects(entry.case, n, in_suite)}:
             fitted += [replace(entry, case=glob.escape(case_id)) for case_id in sorted(hits)]
         elif hits or entry.case not in elsewhere:
             fitted.append(entry)
@@ -51,4 +51,6 @@ def _ids_in_the_suite(named: Config, own_files: list[CaseFile]) -> Iterator[tupl
     own_ids = {os.path.realpath(file.path): file.id for file in own_files}
     for file in discover(named.cases, named.allow_paths, named.prompts)[0]:
         start = own_ids.get(os.path.realpath(file.path), file.id)
-        yield from ((each.id, start + each.id.removeprefix(file.id)) for each in members([file]))
+        yield from (
+            (each.id, start + each.id.removeprefix(file.id)) for each in each_case_file([file])
+        )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from mm_conformance.cases.suite import all_ids, fitting, with_own_patterns
+from mm_conformance.cases.suite import all_ids, patterns_that_match, with_own_patterns
 from mm_conformance.cli.flags import Flags, with_flags
 from mm_conformance.cli.known_failures import for_named_cases
 from mm_conformance.errors import InputError
@@ -97,7 +97,7 @@ def _overridden(file: Config, flags: Flags) -> Config:
     """Lay the flags over one model's settings, its targets and its policy."""
     config = replace(with_flags(file, flags), cases=flags.get("cases") or file.cases)
     if flags.get("cases") and file.exclude:  # The file's patterns are for the file's cases.
-        kept = fitting(file.exclude, all_ids(config))
+        kept = patterns_that_match(file.exclude, all_ids(config))
         config = replace(config, exclude=(*kept, *flags.get("exclude", ())))
     chosen = _chosen_targets(config, flags.get("target", ()))
     targets = tuple(with_flags(target, flags) for target in chosen)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from mm_conformance.cases.suite import names
+from mm_conformance.cases.suite import selects
 from mm_conformance.errors import InputError
 from mm_conformance.results.case import CaseResult
 from mm_conformance.results.run import Results
@@ -65,7 +65,7 @@ def _ids_of(cases: Sequence[CaseResult]) -> set[str]:
 
 def _fits(flag: str, value: str, case: CaseResult, ids: Collection[str]) -> bool:
     if flag in ("only", "exclude"):
-        return names(value, case.id, ids) or names(value, case.own_id, ids)
+        return selects(value, case.id, ids) or selects(value, case.own_id, ids)
     return value in (
         case.tags if flag == "tag" else [case.model if flag == "only_model" else case.target]
     )

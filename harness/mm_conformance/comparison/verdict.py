@@ -19,7 +19,7 @@ from mm_conformance.results.checks import Problem
 from mm_conformance.results.joining import joined
 from mm_conformance.results.run import Results, unjudged
 from mm_conformance.results.statuses import rank
-from mm_conformance.storage.own_files import is_own
+from mm_conformance.storage.own_files import is_run_output
 
 _MOST_LINES = 30
 _JUDGED = {"pass", "fail", "xfail", "xpass"}
@@ -101,7 +101,7 @@ def _refuse_outdated(path: Path, flags: Narrowing) -> None:
         raise InputError(f"{path}: it is older than a command that did not start: {why}")
     report = (path if path.is_dir() else path.parent) / "results.json"
     # An interruption is in the reports alone, and the recording may look finished.
-    if is_own(report) and not (last := part_of(load_results(report), flags)).complete:
+    if is_run_output(report) and not (last := part_of(load_results(report), flags)).complete:
         for problem in last.problems:
             raise InputError(f"{path}: {problem.text.rstrip('.'):.300}. Finish that run first.")
 

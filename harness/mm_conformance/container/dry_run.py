@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mm_conformance.checkout.setup import COPY
-from mm_conformance.container.flags import Flag
+from mm_conformance.container.flags import DockerFlag
 from mm_conformance.container.image import ENTRYPOINT
 from mm_conformance.container.mounts import bind
 from mm_conformance.container.plan import ContainerPlan
@@ -41,7 +41,7 @@ def _setting_up(plan: ContainerPlan, image: str) -> Iterator[str]:
 
 
 def _docker_run(
-    lead: str, flags: Sequence[Flag], command: Sequence[str], secrets: Sequence[str]
+    lead: str, flags: Sequence[DockerFlag], command: Sequence[str], secrets: Sequence[str]
 ) -> str:
     """Format a `docker run` command, naming variables that hold secrets without their values."""
     lines = [f"docker run {lead}"]

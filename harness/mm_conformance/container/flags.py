@@ -11,7 +11,7 @@ from mm_conformance.errors import InputError
 
 
 @dataclass(frozen=True)
-class Flag:
+class DockerFlag:
     """One `docker run` flag under its long name. `value` is None for a switch such as `--init`."""
 
     name: str
@@ -92,7 +92,7 @@ def split_words(text: str, source: str) -> list[str]:
         raise InputError(f"{source}: {str(error).lower()}; quote it as for a shell") from None
 
 
-def parse_flags(text: str, environ: Mapping[str, str]) -> tuple[Flag, ...]:
+def parse_flags(text: str, environ: Mapping[str, str]) -> tuple[DockerFlag, ...]:
     """Parse the text of `--docker-args` into flags, expanding variables from `environ`.
 
     Flags that mean nothing to a batch job, such as `-it`, are dropped. An unknown or unsupported
@@ -101,14 +101,14 @@ def parse_flags(text: str, environ: Mapping[str, str]) -> tuple[Flag, ...]:
     if "$(" in text or "`" in text:
         raise InputError("docker-args: commands such as $(...) are not run; write their result")
     words = iter(split_words(text, "docker-args"))
-    flags: list[Flag] = []
+    flags: list[DockerFlag] = []
     for word in words:
         name, value = _name_and_value(word)
         if name in _SWITCHES | _IGNORED_SWITCHES:
             if value not in (None, "true"):
                 raise InputError(f"docker-args: {name} takes no value; leave it out instead")
             if name in _SWITCHES:
-                flags.append(Flag(name))
+                flags.append(DockerFlag(name))
             continue
         if value is None:
             value = next(words, "")
@@ -117,7 +117,7 @@ def parse_flags(text: str, environ: Mapping[str, str]) -> tuple[Flag, ...]:
         if name == "--env-file":
             flags.extend(_read_env_file(Path(_expand(value, environ))))
         elif name in _WITH_VALUE:
-            flags.append(Flag(name, _expand(value, environ)))
+            flags.append(DockerFlag(name, _expand(value, environ)))
     return tuple(flags)
 
 
@@ -159,11 +159,11 @@ def _expand(value: str, environ: Mapping[str, str]) -> str:
     return _VARIABLE.sub(look_up, re.sub(r"^~(?=[/:]|$)", "${HOME}", value))
 
 
-def _read_env_file(path: Path) -> Iterator[Flag]:
+def _read_env_file(path: Path) -> Iterator[DockerFlag]:
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
         raise InputError(f"docker-args: cannot read --env-file {path}: {error}") from None
     for line in map(str.lstrip, lines):
         if line and not line.startswith("#"):
-            yield Flag("--env", line)
+            yield DockerFlag("--env", line)

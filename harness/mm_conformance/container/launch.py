@@ -18,7 +18,7 @@ from mm_conformance.checkout.setup import SETUP_VARIABLE
 from mm_conformance.container import daemon, setup
 from mm_conformance.container.daemon import DaemonKind, explain, handling_signals, run_container
 from mm_conformance.container.dry_run import shell_commands
-from mm_conformance.container.flags import Flag
+from mm_conformance.container.flags import DockerFlag
 from mm_conformance.container.image import (
     ENTRYPOINT,
     HOME,
@@ -39,7 +39,7 @@ from mm_conformance.errors import ConformanceError
 from mm_conformance.reports.escape import log_safe
 from mm_conformance.reports.names import remove_reports
 from mm_conformance.storage.redaction import find_secrets, redact
-from mm_conformance.worker.capacity import IMAGES_THREADS
+from mm_conformance.worker.capacity import IMAGE_THREADS_VARIABLE
 
 _HINTS = {
     "could not select device driver": "install the NVIDIA Container Toolkit",
@@ -56,7 +56,7 @@ class ContainerRequest:
 
     arguments: Sequence[str]
     """The harness command to run in the container, such as `run`, and its arguments."""
-    flags: Sequence[Flag]
+    flags: Sequence[DockerFlag]
     """The user's own `docker run` flags, from `--docker-args`."""
     image: str | None
     """An image that already holds the harness. If None, the harness is added to a base image."""
@@ -172,7 +172,7 @@ def _run_in(
     with contextlib.ExitStack() as stack:
         if plan.setup:
             image = stack.enter_context(setup.set_up_image(client, image, python, plan, log))
-            added.append(Flag("--env", f"{SETUP_VARIABLE}={setup.FOLDER}"))
+            added.append(DockerFlag("--env", f"{SETUP_VARIABLE}={setup.FOLDER}"))
         if plan.hand_back_to:
             stack.callback(_hand_back, client, image, plan)
         options = create_options([*plan.flags, *added], os.environ) | {"entrypoint": entrypoint}
@@ -210,7 +210,7 @@ def _dockerfile_variables(recipe: BuildRecipe, base_variables: Sequence[str]) ->
         "USER": "mm-conformance",
         "MM_CONFORMANCE_ENGINE_PYTHON": recipe.arguments.get("BASE_PYTHON", "python3"),
         "MM_CONFORMANCE_REFERENCE_PYTHON": REFERENCE_PYTHON,
-        IMAGES_THREADS: inherited.get("OMP_NUM_THREADS", ""),
+        IMAGE_THREADS_VARIABLE: inherited.get("OMP_NUM_THREADS", ""),
     }
 
 

@@ -15,7 +15,7 @@ from mm_conformance.container.arguments import (
     target_settings,
     value_of,
 )
-from mm_conformance.container.flags import Flag
+from mm_conformance.container.flags import DockerFlag
 from mm_conformance.errors import InputError
 from mm_conformance.settings.config import default_cache_dir
 
@@ -61,7 +61,7 @@ def caches(arguments: Sequence[str], environ: Mapping[str, str], preset: str) ->
     return {variable: absolute(Path(path).expanduser()) for variable, path in folders.items()}
 
 
-def named_files(environ: Mapping[str, str]) -> Iterator[Flag]:
+def named_files(environ: Mapping[str, str]) -> Iterator[DockerFlag]:
     """Yield flags that pass on the token and certificate files which variables name.
 
     The files are mounted in a folder of their own, so that they hide none of the image's files.
@@ -69,7 +69,7 @@ def named_files(environ: Mapping[str, str]) -> Iterator[Flag]:
     for variable in ("HF_TOKEN_PATH", *_CERTIFICATES):
         if (source := absolute(os.path.expanduser(environ.get(variable, "")))).is_file():  # noqa: PTH111
             yield bind(source.resolve(), NAMED_FILES / variable, read_only=True)
-            yield Flag("--env", f"{variable}={NAMED_FILES / variable}")
+            yield DockerFlag("--env", f"{variable}={NAMED_FILES / variable}")
 
 
 def paths_outside(arguments: Sequence[str], mounted: Sequence[Path]) -> Iterator[Path]:
@@ -93,7 +93,7 @@ def paths_outside(arguments: Sequence[str], mounted: Sequence[Path]) -> Iterator
             yield path
 
 
-def bind(source: Path, target: Path, *, read_only: bool = False) -> Flag:
+def bind(source: Path, target: Path, *, read_only: bool = False) -> DockerFlag:
     """Return the `--mount` flag that shows the host's `source` at `target` in the container."""
     if target in _SYSTEM_FOLDERS:
         raise InputError(f"{target} would hide the image's own; keep your files in a folder below")
@@ -103,4 +103,4 @@ def bind(source: Path, target: Path, *, read_only: bool = False) -> Flag:
         fields.append("readonly")
     text = io.StringIO()
     csv.writer(text, lineterminator="").writerow(fields)
-    return Flag("--mount", text.getvalue())
+    return DockerFlag("--mount", text.getvalue())

@@ -9,7 +9,7 @@ from docker.errors import DockerException
 from docker.types import DeviceRequest, Mount, Ulimit
 from docker.utils import parse_bytes
 
-from mm_conformance.container.flags import Flag
+from mm_conformance.container.flags import DockerFlag
 from mm_conformance.errors import InputError
 
 
@@ -53,7 +53,7 @@ _REPEATED: dict[str, tuple[str, Callable[[str], object]]] = {
 _MOUNT_ALIASES = {"src": "source", "dst": "target", "destination": "target", "ro": "readonly"}
 
 
-def create_options(flags: Iterable[Flag], environ: Mapping[str, str]) -> dict[str, Any]:
+def create_options(flags: Iterable[DockerFlag], environ: Mapping[str, str]) -> dict[str, Any]:
     """Convert `docker run` flags to keyword arguments for the docker package's `create`.
 
     `environ` supplies the value of an `--env NAME` that gives no value.
@@ -69,7 +69,7 @@ def create_options(flags: Iterable[Flag], environ: Mapping[str, str]) -> dict[st
     return options
 
 
-def mount_target(flag: Flag) -> str | None:
+def mount_target(flag: DockerFlag) -> str | None:
     """Return the path in the container at which a flag mounts something, or else None."""
     value = flag.value or ""
     if flag.name == "--volume":
@@ -79,7 +79,7 @@ def mount_target(flag: Flag) -> str | None:
     return str(Path(value.partition(":")[0])) if flag.name == "--tmpfs" else None
 
 
-def host_path(flag: Flag) -> Path | None:
+def host_path(flag: DockerFlag) -> Path | None:
     """Return the host's device, file or folder that a flag passes in, or else None."""
     source = ""
     if flag.name == "--device" or (flag.name == "--volume" and ":" in (flag.value or "")):
@@ -89,7 +89,7 @@ def host_path(flag: Flag) -> Path | None:
     return Path(source) if source.startswith("/") else None
 
 
-def _add(options: dict[str, Any], flag: Flag, environ: Mapping[str, str]) -> None:
+def _add(options: dict[str, Any], flag: DockerFlag, environ: Mapping[str, str]) -> None:
     name, value = flag.name, flag.value
     if value is None:
         options[name[2:].replace("-", "_")] = True

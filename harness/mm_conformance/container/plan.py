@@ -15,7 +15,7 @@ from mm_conformance.container.arguments import (
     target_settings,
     value_of,
 )
-from mm_conformance.container.flags import Flag
+from mm_conformance.container.flags import DockerFlag
 from mm_conformance.container.mounts import absolute, bind, caches, named_files, paths_outside
 from mm_conformance.container.options import create_options, mount_target
 from mm_conformance.container.presets import PRESETS, for_podman, preset_flags, preset_for
@@ -45,9 +45,9 @@ class ContainerPlan:
 
     name: str
     arguments: tuple[str, ...]
-    flags: tuple[Flag, ...]
+    flags: tuple[DockerFlag, ...]
     """All `docker run` flags of the container that runs the harness command."""
-    helper_flags: tuple[Flag, ...]
+    helper_flags: tuple[DockerFlag, ...]
     """The `docker run` flags of the helper containers, which install things before the run. They
     run as root with the devices and the user's flags, but without the workspace or the caches.
     """
@@ -78,7 +78,7 @@ class ContainerPlan:
 
 def make_plan(
     arguments: Sequence[str],
-    own: Sequence[Flag],
+    own: Sequence[DockerFlag],
     *,
     preset: str | None,
     name: str,
@@ -113,22 +113,26 @@ def make_plan(
         empty = kept["MM_CONFORMANCE_CACHE_DIR"] / "empty"
         folders += [bind(empty, path, read_only=True) for path in repositories]
         writable.append(empty)
-    folders += [Flag("--env", f"{variable}={path}") for variable, path in kept.items()]
+    folders += [DockerFlag("--env", f"{variable}={path}") for variable, path in kept.items()]
     if runs_target and (commit := current_commit()):
-        folders.append(Flag("--env", f"{COMMIT_VARIABLE}={as_variable(commit)}"))
+        folders.append(DockerFlag("--env", f"{COMMIT_VARIABLE}={as_variable(commit)}"))
 
-    common = [Flag("--init"), Flag("--shm-size", "8g")]
+    common = [DockerFlag("--init"), DockerFlag("--shm-size", "8g")]
     common += preset_flags(preset, own, environ, root, with_groups=not rootless)
     passed_on = PRESETS[preset].variables
-    common += [Flag("--env", v) for v in environ if v in passed_on or _PASSED_ON.fullmatch(v)]
+    common += [DockerFlag("--env", v) for v in environ if v in passed_on or _PASSED_ON.fullmatch(v)]
     common += [*named_files(environ), *map(_absolute_volume, own)]
     common = list(for_podman(common)) if podman else common
-    start = [Flag("--name", name), Flag("--user", caller), Flag("--workdir", str(cwd))]
+    start = [
+        DockerFlag("--name", name),
+        DockerFlag("--user", caller),
+        DockerFlag("--workdir", str(cwd)),
+    ]
     flags = _last_wins([*start, *folders, *common])
     as_helper = [
-        Flag("--name", name + HELPER_SUFFIX),
-        Flag("--user", "0:0"),
-        Flag("--workdir", "/"),
+        DockerFlag("--name", name + HELPER_SUFFIX),
+        DockerFlag("--user", "0:0"),
+        DockerFlag("--workdir", "/"),
     ]
 
     options = create_options(flags, environ)
@@ -156,7 +160,7 @@ def make_plan(
 
 def with_defaults(plan: ContainerPlan, variables: Mapping[str, str]) -> ContainerPlan:
     """Return the plan with these environment variables added, unless its flags already set them."""
-    defaults = [Flag("--env", f"{name}={value}") for name, value in variables.items()]
+    defaults = [DockerFlag("--env", f"{name}={value}") for name, value in variables.items()]
     return replace(
         plan,
         flags=tuple(_last_wins([*defaults, *plan.flags])),
@@ -189,7 +193,7 @@ def _stored_token(file: Path) -> dict[str, str]:
         return {}
 
 
-def _unmounted_notes(arguments: Sequence[str], flags: Sequence[Flag]) -> Iterator[str]:
+def _unmounted_notes(arguments: Sequence[str], flags: Sequence[DockerFlag]) -> Iterator[str]:
     """Yield a warning for each path that the config file names and that the flags do not mount.
 
     Such paths are not mounted automatically, since a pull request can edit the config file.
@@ -203,17 +207,17 @@ def _unmounted_notes(arguments: Sequence[str], flags: Sequence[Flag]) -> Iterato
             )
 
 
-def _absolute_volume(flag: Flag) -> Flag:
+def _absolute_volume(flag: DockerFlag) -> DockerFlag:
     if flag.name == "--volume" and flag.value and flag.value.startswith("."):
         source, colon, rest = flag.value.partition(":")
-        return Flag(flag.name, f"{absolute(source)}{colon}{rest}")
+        return DockerFlag(flag.name, f"{absolute(source)}{colon}{rest}")
     return flag
 
 
-def _last_wins(flags: Sequence[Flag]) -> list[Flag]:
+def _last_wins(flags: Sequence[DockerFlag]) -> list[DockerFlag]:
     """Keep only the last of the flags that set the same variable, mount point or single setting."""
 
-    def subject(flag: Flag) -> object:
+    def subject(flag: DockerFlag) -> object:
         if flag.name == "--env":
             return flag.name, (flag.value or "").partition("=")[0]
         if flag.name in ("--name", "--user", "--shm-size", "--runtime", "--ipc"):
@@ -221,7 +225,7 @@ def _last_wins(flags: Sequence[Flag]) -> list[Flag]:
         return mount_target(flag) or flag
 
     kept = {subject(flag): flag for flag in flags}
-    if kept.get("--ipc") == Flag("--ipc", "host"):
+    if kept.get("--ipc") == DockerFlag("--ipc", "host"):
         kept.pop("--shm-size", None)
     return list(kept.values())
 

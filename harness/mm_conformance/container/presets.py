@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from mm_conformance.container.flags import Flag
+from mm_conformance.container.flags import DockerFlag
 from mm_conformance.container.options import create_options, gpu_request, host_path
 
 
@@ -21,14 +21,14 @@ class Preset:
     """
     driver_files: tuple[str, ...] = ()
     """The driver's files and folders, which are mounted read-only if the host has them."""
-    flags: tuple[Flag, ...] = ()
+    flags: tuple[DockerFlag, ...] = ()
     variables: tuple[str, ...] = ()
     """The names of the environment variables that are passed in if the host sets them."""
     setup: str = ""
     """Shell commands that do what the vendor's entrypoint or login shell would have done."""
 
 
-_SYS_NICE = Flag("--cap-add", "SYS_NICE")
+_SYS_NICE = DockerFlag("--cap-add", "SYS_NICE")
 _SPYRE_SETUP = """\
 mkdir -p ~ && cp -n /home/*/.senlib.json ~ 2>/dev/null || true
 [ ! -f /etc/profile.d/ibm-aiu-setup.sh ] || . /etc/profile.d/ibm-aiu-setup.sh || true
@@ -42,15 +42,15 @@ PRESETS = {
     ),
     "cuda": Preset(
         signs=("/dev/nvidiactl", "/dev/dxg", "/proc/driver/nvidia"),
-        flags=(Flag("--gpus", "all"),),
+        flags=(DockerFlag("--gpus", "all"),),
         variables=("CUDA_VISIBLE_DEVICES",),
     ),
     "rocm": Preset(
         nodes=("/dev/kfd", "/dev/dri"),
         flags=(
-            Flag("--security-opt", "seccomp=unconfined"),
-            Flag("--cap-add", "SYS_PTRACE"),
-            Flag("--ipc", "host"),
+            DockerFlag("--security-opt", "seccomp=unconfined"),
+            DockerFlag("--cap-add", "SYS_PTRACE"),
+            DockerFlag("--ipc", "host"),
         ),
         variables=("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
     ),
@@ -60,11 +60,11 @@ PRESETS = {
     "gaudi": Preset(
         signs=("/dev/accel/accel*", "/dev/hl*"),
         flags=(
-            Flag("--runtime", "habana"),
+            DockerFlag("--runtime", "habana"),
             _SYS_NICE,
-            Flag("--env", "HABANA_VISIBLE_DEVICES=all"),
+            DockerFlag("--env", "HABANA_VISIBLE_DEVICES=all"),
             # Only root can write to the image's default folder for these logs.
-            Flag("--env", "HABANA_LOGS=/tmp/habana_logs"),
+            DockerFlag("--env", "HABANA_LOGS=/tmp/habana_logs"),
         ),
         variables=("HABANA_VISIBLE_DEVICES",),
     ),
@@ -83,12 +83,12 @@ PRESETS = {
     "qaic": Preset(nodes=("/dev/accel/accel*",), variables=("QEFF_HOME",)),
     "tpu": Preset(
         signs=("/dev/vfio/[0-9]*", "/dev/accel[0-9]*"),
-        flags=(Flag("--privileged"), Flag("--network", "host")),
+        flags=(DockerFlag("--privileged"), DockerFlag("--network", "host")),
         variables=("TPU_VISIBLE_CHIPS", "TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_PROCESS_BOUNDS"),
     ),
     "neuron": Preset(
         nodes=("/dev/neuron[0-9]*",),
-        flags=(Flag("--cap-add", "IPC_LOCK"),),
+        flags=(DockerFlag("--cap-add", "IPC_LOCK"),),
         variables=("NEURON_RT_VISIBLE_CORES", "NEURON_RT_NUM_CORES"),
     ),
     "none": Preset(),
@@ -114,8 +114,13 @@ def missing_device(name: str, root: Path) -> str | None:
 
 
 def preset_flags(
-    name: str, own: Sequence[Flag], environ: Mapping[str, str], root: Path, *, with_groups: bool
-) -> Iterator[Flag]:
+    name: str,
+    own: Sequence[DockerFlag],
+    environ: Mapping[str, str],
+    root: Path,
+    *,
+    with_groups: bool,
+) -> Iterator[DockerFlag]:
     """Yield the `docker run` flags that pass in the devices of the preset `name`.
 
     Where the user's `own` flags choose particular devices, the other devices of that kind are left
@@ -125,13 +130,15 @@ def preset_flags(
     chosen = [path for flag in own if flag.name == "--device" and (path := host_path(flag))]
     for pattern in preset.nodes:
         if not any(path.match(pattern) or path.is_relative_to(pattern) for path in chosen):
-            yield from (Flag("--device", node) for node in _find(pattern, root) or [pattern])
+            yield from (DockerFlag("--device", node) for node in _find(pattern, root) or [pattern])
     # The image may not know the host's video and render groups, so they go by number.
     groups = {group for pattern in preset.nodes for group in _groups(pattern, root)}
-    yield from (Flag("--group-add", str(group)) for group in sorted(groups - {0}) if with_groups)
+    yield from (
+        DockerFlag("--group-add", str(group)) for group in sorted(groups - {0}) if with_groups
+    )
     for file in preset.driver_files:
         if _find(file, root):
-            yield Flag("--volume", f"{file}:{file}:ro")
+            yield DockerFlag("--volume", f"{file}:{file}:ro")
     has_gpus = any(
         flag.name == "--gpus" or (flag.name == "--device" and not host_path(flag)) for flag in own
     )
@@ -141,7 +148,9 @@ def preset_flags(
     for flag in preset.flags:
         if flag.name == "--gpus" and not has_gpus:
             yield (
-                flag if cards in ("all", "void", "none", "") else Flag("--gpus", f"device={cards}")
+                flag
+                if cards in ("all", "void", "none", "")
+                else DockerFlag("--gpus", f"device={cards}")
             )
         elif flag.name == "--ipc" and any(each.name == "--shm-size" for each in own):
             continue
@@ -149,7 +158,7 @@ def preset_flags(
             yield flag
 
 
-def for_podman(flags: Sequence[Flag]) -> Iterator[Flag]:
+def for_podman(flags: Sequence[DockerFlag]) -> Iterator[DockerFlag]:
     """Yield the flags with each `--gpus` replaced by `--device` flags for the same cards.
 
     Podman's Docker API ignores `--gpus`, but accepts names in the Container Device Interface (CDI).
@@ -160,7 +169,7 @@ def for_podman(flags: Sequence[Flag]) -> Iterator[Flag]:
             continue
         request = gpu_request(flag.value or "")
         cards = ["all"] if request.count < 0 else request.device_ids or range(request.count)
-        yield from (Flag("--device", f"nvidia.com/gpu={card}") for card in cards)
+        yield from (DockerFlag("--device", f"nvidia.com/gpu={card}") for card in cards)
 
 
 def _find(pattern: str, root: Path) -> list[str]:

@@ -16,7 +16,7 @@ from mm_conformance.checkout.setup import SCRIPT, pack
 from mm_conformance.checkout.setup_script import FAILED
 from mm_conformance.container.arguments import engine_python, reference_python
 from mm_conformance.container.daemon import run_container
-from mm_conformance.container.flags import Flag
+from mm_conformance.container.flags import DockerFlag
 from mm_conformance.container.image import HOME, REFERENCE_PYTHON
 from mm_conformance.container.log_copy import Log
 from mm_conformance.container.options import create_options
@@ -49,7 +49,7 @@ def set_up_image(
         "owner": create_options(plan.flags, {})["user"],
         "owned": [str(FOLDER), HOME],
     }
-    options = create_options([*plan.helper_flags, Flag("--entrypoint", python)], os.environ)
+    options = create_options([*plan.helper_flags, DockerFlag("--entrypoint", python)], os.environ)
     repository, _, tag = (name := image_name(plan.name)).partition(":")
     problems = []
 

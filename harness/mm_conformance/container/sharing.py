@@ -13,7 +13,7 @@ from docker import DockerClient
 from docker.errors import APIError
 
 from mm_conformance.container.daemon import remove
-from mm_conformance.container.flags import Flag
+from mm_conformance.container.flags import DockerFlag
 from mm_conformance.container.log_copy import Log
 from mm_conformance.container.mounts import NAMED_FILES, bind
 from mm_conformance.container.options import create_options, host_path, mount_target
@@ -30,7 +30,7 @@ def with_stand_ins(
     copy for a file. Outside such a job, the plan is returned unchanged.
     """
 
-    def sees(flags: Sequence[Flag]) -> bool:
+    def sees(flags: Sequence[DockerFlag]) -> bool:
         """Return whether the daemon can create a container with these mounts."""
         try:
             container = client.containers.create(image, ["true"], **create_options(flags, {}))
@@ -61,7 +61,7 @@ def with_stand_ins(
     )
 
 
-def _is_movable(flag: Flag, plan: ContainerPlan) -> bool:
+def _is_movable(flag: DockerFlag, plan: ContainerPlan) -> bool:
     """Return whether a flag mounts a cache, token or certificate, which may get a substitute."""
     source = host_path(flag) if flag.name == "--mount" else None
     is_cache = source in plan.writable and source != plan.out

@@ -15,7 +15,7 @@ from docker.utils.build import exclude_paths
 
 from mm_conformance.checkout.archive import add_file
 from mm_conformance.container.daemon import run_container
-from mm_conformance.container.flags import Flag
+from mm_conformance.container.flags import DockerFlag
 from mm_conformance.container.image import HARNESS, BuildRecipe
 from mm_conformance.container.log_copy import Log
 from mm_conformance.container.options import create_options
@@ -45,10 +45,10 @@ class Volume:
     python: str
     """The path of the base image's interpreter on which the installed harness runs."""
 
-    def flag(self, *, read_only: bool = True) -> Flag:
+    def flag(self, *, read_only: bool = True) -> DockerFlag:
         """Return the `docker run` flag that mounts the volume where the harness is expected."""
         mode = ":ro" if read_only else ""
-        return Flag("--volume", f"{self.name}:{HARNESS}{mode}")
+        return DockerFlag("--volume", f"{self.name}:{HARNESS}{mode}")
 
 
 def volume_for(
@@ -60,7 +60,7 @@ def volume_for(
     """
     files = _source_files(recipe.source)
     settings = {k: v for k, v in recipe.arguments.items() if not k.startswith("BASE_")}
-    options = create_options([*plan.helper_flags, Flag("--entrypoint", "sh")], os.environ)
+    options = create_options([*plan.helper_flags, DockerFlag("--entrypoint", "sh")], os.environ)
     options["environment"] = options.get("environment", {}) | settings
     said: list[str] = []
     if run_container(

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from mm_conformance.diagnose.failing import Failing
 from mm_conformance.judge.request import Judgement
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS
-from mm_conformance.recording.entries import Scores, Trial
+from mm_conformance.recording.entries import Trial
+from mm_conformance.recording.scores import Scores
 
 _PROMISING = 0.85
 _EXPLAINED = 0.7

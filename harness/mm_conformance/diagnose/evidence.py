@@ -9,7 +9,7 @@ from mm_conformance.diagnose.failing import Failing
 from mm_conformance.diagnose.probes import PROBES, observer
 from mm_conformance.diagnose.stages import WITH_MEDIA, coarse_stage, conforms, fails, fine_stage
 from mm_conformance.diagnose.symptoms import Located, group_of, stage_from_answer
-from mm_conformance.judge.privacy import told
+from mm_conformance.judge.privacy import shown_message
 from mm_conformance.judge.subject import Subject
 from mm_conformance.recording.entries import Diagnosed, Modules, Probe, Switched
 from mm_conformance.recording.file import Recording
@@ -98,7 +98,7 @@ class Evidence:
     def _told(self, gap: str) -> str:
         """What follows a gap's colon may be an engine's own message."""
         what, colon, why = gap.partition(": ")
-        return what + colon + told(why, self.subject.config, may_quote=bool(colon))
+        return what + colon + shown_message(why, self.subject.config, may_quote=bool(colon))
 
     def _probed(self, failing: Failing) -> Located | None:
         for group in failing.groups:

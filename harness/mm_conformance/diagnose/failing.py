@@ -14,8 +14,9 @@ from mm_conformance.judge.request import Judgement, judge_numbers, judge_request
 from mm_conformance.judge.subject import Standard, Subject
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.recording.attempts import answered_in, attempt_count
-from mm_conformance.recording.entries import BEST, CHOSEN, TOP, CaseEntry, Probe, Scores, Trial
+from mm_conformance.recording.entries import CaseEntry, Probe, Trial
 from mm_conformance.recording.file import Recording
+from mm_conformance.recording.scores import BEST, CHOSEN, TOP, Scores
 from mm_conformance.results.case import CaseResult
 
 # An answer that is shorter than this tells little.

@@ -29,7 +29,7 @@ _ENCODER_NAMES = ("vision", "visual", "audio", "connector", "projector", "model.
 
 
 @dataclass(frozen=True)
-class Scene:
+class TrialMaterial:
     """A failing request, and what surrounded it."""
 
     job: Job
@@ -68,7 +68,7 @@ class Hypothesis:
     cause: str
     stage: str
     sentence: str
-    variants: Callable[[Scene], Variants]
+    variants: Callable[[TrialMaterial], Variants]
     """A variant that leaves the job as it is does not apply."""
 
 
@@ -76,7 +76,9 @@ HYPOTHESES: dict[str, Hypothesis] = {}
 
 
 def _hypothesis(cause: str, stage: str, sentence: str) -> Callable[..., Any]:
-    def register(variants: Callable[[Scene], Variants]) -> Callable[[Scene], Variants]:
+    def register(
+        variants: Callable[[TrialMaterial], Variants],
+    ) -> Callable[[TrialMaterial], Variants]:
         HYPOTHESES[cause] = Hypothesis(cause, stage, sentence, variants)
         return variants
 
@@ -84,97 +86,104 @@ def _hypothesis(cause: str, stage: str, sentence: str) -> Callable[..., Any]:
 
 
 @_hypothesis("channels-swapped", "media", "the target sees red and blue swapped")
-def _channels_swapped(scene: Scene) -> Variants:
-    yield "", scene.with_pixels(lambda pixels: pixels[..., [2, 1, 0, 3][: pixels.shape[-1]]])
+def _channels_swapped(material: TrialMaterial) -> Variants:
+    yield "", material.with_pixels(lambda pixels: pixels[..., [2, 1, 0, 3][: pixels.shape[-1]]])
 
 
 @_hypothesis("mirrored", "media", "the target sees pictures mirrored")
-def _mirrored(scene: Scene) -> Variants:
-    yield "left to right", scene.with_pixels(lambda pixels: np.flip(pixels, -2))
-    yield "top to bottom", scene.with_pixels(lambda pixels: np.flip(pixels, -3))
+def _mirrored(material: TrialMaterial) -> Variants:
+    yield "left to right", material.with_pixels(lambda pixels: np.flip(pixels, -2))
+    yield "top to bottom", material.with_pixels(lambda pixels: np.flip(pixels, -3))
 
 
 @_hypothesis("resize-filter", "media", "the target scales pictures with another filter")
-def _resize_filter(scene: Scene) -> Variants:
+def _resize_filter(material: TrialMaterial) -> Variants:
     for name in ("BILINEAR", "BICUBIC", "NEAREST", "BOX", "HAMMING", "LANCZOS"):
-        job = scene.with_options(resample=int(Image.Resampling[name]))
-        pillow = job is not scene.job and (scene.target_uses_pillow or name in ("BOX", "HAMMING"))
+        job = material.with_options(resample=int(Image.Resampling[name]))
+        pillow = job is not material.job and (
+            material.target_uses_pillow or name in ("BOX", "HAMMING")
+        )
         yield name.lower(), replace(job, pillow_resizer=pillow)
 
 
 @_hypothesis("normalisation", "media", "the target normalises pixels otherwise")
-def _normalisation(scene: Scene) -> Variants:
+def _normalisation(material: TrialMaterial) -> Variants:
     for name, options in _NORMALISATIONS.items():
-        yield name, scene.with_options(**options)
+        yield name, material.with_options(**options)
 
 
 @_hypothesis("exif-ignored", "media", "the target ignores the EXIF orientation")
-def _exif_ignored(scene: Scene) -> Variants:
-    yield "", scene.with_media(scene.as_stored)
+def _exif_ignored(material: TrialMaterial) -> Variants:
+    yield "", material.with_media(material.as_stored)
 
 
 @_hypothesis("alpha-dropped", "media", "the target drops transparency instead of compositing it")
-def _alpha_dropped(scene: Scene) -> Variants:
+def _alpha_dropped(material: TrialMaterial) -> Variants:
     def on_black(pixels: NDArray[Any]) -> NDArray[Any]:
         if pixels.shape[-1] == 3:
             return pixels
         return np.asarray((pixels[..., :3] * (pixels[..., 3:] / 255)).round(), np.uint8)
 
-    yield "", scene.with_data(lambda pixels: pixels[..., :3], "image")
-    yield "to black", scene.with_data(on_black, "image")
+    yield "", material.with_data(lambda pixels: pixels[..., :3], "image")
+    yield "to black", material.with_data(on_black, "image")
 
 
 @_hypothesis("images-reordered", "prompt", "the target sees the images in another order")
-def _images_reordered(scene: Scene) -> Variants:
-    media = scene.job.query.media
+def _images_reordered(material: TrialMaterial) -> Variants:
+    media = material.job.query.media
     if len({item.modality for item in media}) == 1:
-        yield "reversed", scene.with_media(media[::-1])
+        yield "reversed", material.with_media(media[::-1])
         if len(media) > 2:
-            yield "the first last", scene.with_media((*media[1:], media[0]))
-            yield "the last first", scene.with_media((media[-1], *media[:-1]))
+            yield "the first last", material.with_media((*media[1:], media[0]))
+            yield "the last first", material.with_media((media[-1], *media[:-1]))
 
 
 @_hypothesis("frames-reordered", "media", "the target sees other frames, or in another order")
-def _frames_reordered(scene: Scene) -> Variants:
-    yield "reversed", scene.with_data(lambda frames: frames[::-1], "video")
-    yield "the first repeated", scene.with_data(lambda f: f[[0] * len(f)], "video")
+def _frames_reordered(material: TrialMaterial) -> Variants:
+    yield "reversed", material.with_data(lambda frames: frames[::-1], "video")
+    yield "the first repeated", material.with_data(lambda f: f[[0] * len(f)], "video")
 
 
 @_hypothesis("sample-rate", "media", "the target takes the audio for another sample rate")
-def _sample_rate(scene: Scene) -> Variants:
-    for rate in dict.fromkeys(filter(None, (scene.model_rate, 8000, 22050, 24000, 44100, 48000))):
-        media = scene.job.query.media
+def _sample_rate(material: TrialMaterial) -> Variants:
+    for rate in dict.fromkeys(
+        filter(None, (material.model_rate, 8000, 22050, 24000, 44100, 48000))
+    ):
+        media = material.job.query.media
         misread = (replace(m, rate=float(rate)) if m.modality == "audio" else m for m in media)
-        yield f"{rate} Hz", scene.with_media(tuple(misread))
+        yield f"{rate} Hz", material.with_media(tuple(misread))
 
 
 @_hypothesis("audio-channels", "media", "the target does not mix the audio's channels")
-def _audio_channels(scene: Scene) -> Variants:
-    yield "the first alone", scene.with_data(lambda channels: channels[:1], "audio")
-    yield "the last alone", scene.with_data(lambda channels: channels[-1:], "audio")
-    yield "interleaved", scene.with_data(lambda channels: channels.T.reshape(1, -1), "audio")
+def _audio_channels(material: TrialMaterial) -> Variants:
+    yield "the first alone", material.with_data(lambda channels: channels[:1], "audio")
+    yield "the last alone", material.with_data(lambda channels: channels[-1:], "audio")
+    yield "interleaved", material.with_data(lambda channels: channels.T.reshape(1, -1), "audio")
 
 
 @_hypothesis("start-token-doubled", "prompt", "the target adds a second start token")
-def _start_token_doubled(scene: Scene) -> Variants:
-    yield "", replace(scene.job, double_start=True)
+def _start_token_doubled(material: TrialMaterial) -> Variants:
+    yield "", replace(material.job, double_start=True)
 
 
 @_hypothesis("previous-media", "cache", "the target answers about an earlier request's media")
-def _previous_media(scene: Scene) -> Variants:
-    for media in scene.earlier:
-        yield "", scene.with_media(media)
+def _previous_media(material: TrialMaterial) -> Variants:
+    for media in material.earlier:
+        yield "", material.with_media(media)
 
 
 @_hypothesis("quantisation", "language-model", "the target's weights are quantised, undeclared")
-def _quantisation(scene: Scene) -> Variants:
+def _quantisation(material: TrialMaterial) -> Variants:
     schemes = {"int8": Precision(weight_bits=8), "int4": Precision(weight_bits=4)}
     for group in (32, 64, 128):
         schemes[f"int4 group={group}"] = symmetric = Precision(weight_bits=4, group=group)
         schemes[f"int4 group={group} asymmetric"] = replace(symmetric, asymmetric=True)
-    for name, scheme in {} if scene.declares_weights else schemes.items():
-        yield name, replace(scene.job, precision=scheme)
-        yield f"{name}, with the head", replace(scene.job, precision=replace(scheme, lm_head=True))
-        if scene.job.query.media:
+    for name, scheme in {} if material.declares_weights else schemes.items():
+        yield name, replace(material.job, precision=scheme)
+        yield (
+            f"{name}, with the head",
+            replace(material.job, precision=replace(scheme, lm_head=True)),
+        )
+        if material.job.query.media:
             kept = replace(scheme, keep=_ENCODER_NAMES)
-            yield f"{name}, but not the encoder", replace(scene.job, precision=kept)
+            yield f"{name}, but not the encoder", replace(material.job, precision=kept)

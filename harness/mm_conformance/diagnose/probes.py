@@ -30,7 +30,7 @@ _SENTENCES = (
 
 
 @dataclass(frozen=True)
-class Occasion:
+class ProbeMaterial:
     """A failing request, and what a probe may be made from."""
 
     failing: Failing
@@ -52,7 +52,7 @@ class ProbeKind:
     what: str
     rules_out: str
     """If it conforms."""
-    queries: Callable[[Occasion], Sequence[Query]]
+    queries: Callable[[ProbeMaterial], Sequence[Query]]
     """None of them, if it does not apply."""
     is_shared: bool = False
     """It holds no media, so one serves every group of a target."""
@@ -72,9 +72,9 @@ def observer(failing: Failing, probes: Sequence[Probe], group: str) -> Observe:
     return observe
 
 
-def text_control(occasion: Occasion) -> Query:
+def text_control(material: ProbeMaterial) -> Query:
     """As long as the failing request that it first served, since some faults wait for a place."""
-    judgement, earlier = occasion.failing.judgement, _find(occasion.recorded, "", "text")
+    judgement, earlier = material.failing.judgement, _find(material.recorded, "", "text")
     length = (earlier and earlier.length) or len(judgement.scores.prompt_ids)
     count = min(length, _LONGEST_CONTROL) // _TOKENS_A_SENTENCE
     story = " ".join(_SENTENCES[n % len(_SENTENCES)] for n in range(max(count, 2)))
@@ -87,7 +87,7 @@ def text_control(occasion: Occasion) -> Query:
 
 
 def _probe(name: str, what: str, rules_out: str, **flags: bool) -> Callable[..., Any]:
-    def register(queries: Callable[[Occasion], Sequence[Query]]) -> Any:
+    def register(queries: Callable[[ProbeMaterial], Sequence[Query]]) -> Any:
         PROBES[name] = ProbeKind(what, rules_out, queries, **flags)
         return queries
 
@@ -95,51 +95,51 @@ def _probe(name: str, what: str, rules_out: str, **flags: bool) -> Callable[...,
 
 
 @_probe("alone", "the request alone, on a fresh engine", "the model itself", is_fresh=True)
-def _alone(occasion: Occasion) -> Sequence[Query]:
-    return [occasion.query]
+def _alone(material: ProbeMaterial) -> Sequence[Query]:
+    return [material.query]
 
 
 @_probe("together", "its whole batch again", "a fault of batching alone", is_batch=True)
-def _together(occasion: Occasion) -> Sequence[Query]:
-    return occasion.together
+def _together(material: ProbeMaterial) -> Sequence[Query]:
+    return material.together
 
 
 @_probe("after", "the request after those most like it", "their being mistaken for it")
-def _after(occasion: Occasion) -> Sequence[Query]:
-    return [*occasion.earlier(), occasion.query]
+def _after(material: ProbeMaterial) -> Sequence[Query]:
+    return [*material.earlier(), material.query]
 
 
 @_probe("text", "a request without media", "a fault that any text shows", is_shared=True)
-def _text(occasion: Occasion) -> Sequence[Query]:
-    return [text_control(occasion)]
+def _text(material: ProbeMaterial) -> Sequence[Query]:
+    return [text_control(material)]
 
 
 @_probe("text-prefill", "that one's worst steps in a prefill", "the prefill", is_shared=True)
-def _text_prefill(occasion: Occasion) -> Sequence[Query]:
-    return _prefilled(occasion, text_control(occasion), "text")
+def _text_prefill(material: ProbeMaterial) -> Sequence[Query]:
+    return _prefilled(material, text_control(material), "text")
 
 
 @_probe("prefill", "its worst steps in a prefill", "the prefill")
-def _prefill(occasion: Occasion) -> Sequence[Query]:
-    return _prefilled(occasion, occasion.query, "alone")
+def _prefill(material: ProbeMaterial) -> Sequence[Query]:
+    return _prefilled(material, material.query, "alone")
 
 
 @_probe("embeddings", "the reference's embeddings in place of its media", "the language model")
-def _embeddings(occasion: Occasion) -> Sequence[Query]:
-    return [occasion.embedded(occasion.query)] if occasion.embedded else []
+def _embeddings(material: ProbeMaterial) -> Sequence[Query]:
+    return [material.embedded(material.query)] if material.embedded else []
 
 
 @_probe("flat", "blank media", "a gross fault in the encoder")
-def _flat(occasion: Occasion) -> Sequence[Query]:
-    return [_with_media(occasion.query, [blanked(item) for item in occasion.query.media])]
+def _flat(material: ProbeMaterial) -> Sequence[Query]:
+    return [_with_media(material.query, [blanked(item) for item in material.query.media])]
 
 
 @_probe("neutral", "a picture that preprocessing cannot change", "the encoder")
-def _neutral(occasion: Occasion) -> Sequence[Query]:
+def _neutral(material: ProbeMaterial) -> Sequence[Query]:
     """Detailed, and yet the same after any scaling filter, swap of colours, flip or reordering."""
-    if (query := occasion.query).media_of("audio"):
+    if (query := material.query).media_of("audio"):
         return []
-    first, edge = query.media[0].data, occasion.failing.standard.facts.image_edge
+    first, edge = query.media[0].data, material.failing.standard.facts.image_edge
     picture = _kaleidoscope(first[0] if first.ndim == 4 else first, edge)
     media = [
         replace(blanked(m), data=np.stack([picture] * len(m.data)) if m.data.ndim == 4 else picture)
@@ -149,22 +149,22 @@ def _neutral(occasion: Occasion) -> Sequence[Query]:
 
 
 @_probe("plain-sound", "short mono audio at the model's own rate", "the encoder")
-def _plain_audio(occasion: Occasion) -> Sequence[Query]:
+def _plain_audio(material: ProbeMaterial) -> Sequence[Query]:
     """Nothing to resample or mix, and nothing near the end to lose."""
-    if not (rate := occasion.failing.standard.facts.audio_rate):
+    if not (rate := material.failing.standard.facts.audio_rate):
         return []
     length = _SOUND_SECONDS * rate
-    sounds = (to_mono(item, rate) for item in occasion.query.media)
+    sounds = (to_mono(item, rate) for item in material.query.media)
     media = [
         replace(m, data=np.pad(m.data[:, :length], ((0, 0), (0, length))), file=None)
         for m in sounds
     ]
-    return [replace(occasion.query, media=tuple(media))]
+    return [replace(material.query, media=tuple(media))]
 
 
-def _prefilled(occasion: Occasion, query: Query, probe: str) -> list[Query]:
+def _prefilled(material: ProbeMaterial, query: Query, probe: str) -> list[Query]:
     """One request for each of a probe's worst steps, with the answer up to there in its prompt."""
-    outcome = observer(occasion.failing, occasion.recorded, occasion.failing.group)(probe)
+    outcome = observer(material.failing, material.recorded, material.failing.group)(probe)
     if not outcome:
         return []
     pieces = list(map(outcome[0].scores.piece, outcome[0].answer.tokens))

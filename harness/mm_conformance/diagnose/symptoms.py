@@ -13,7 +13,7 @@ from mm_conformance.diagnose.failing import Failing
 from mm_conformance.judge.noise import rms
 from mm_conformance.judge.request import Judgement
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS
-from mm_conformance.recording.entries import BEST, BEST_COUNT, TOP
+from mm_conformance.recording.scores import BEST, BEST_COUNT, TOP
 
 # Any looser view of the logprobs lowers the error a little. Only a collapse counts.
 _COLLAPSE = 0.45

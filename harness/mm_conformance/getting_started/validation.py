@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mm_conformance.cases.suite import all_tags, load_selection, matches, share_of
+from mm_conformance.cases.shards import cases_of_shard
+from mm_conformance.cases.suite import all_tags, load_selection, matches
 from mm_conformance.errors import InputError
 from mm_conformance.judge.notes import asset_notes, excluded_note
 from mm_conformance.run.models import checked_models
@@ -27,7 +28,7 @@ def validation(config: Config, *, names_cases: bool) -> Iterator[str]:
     is_capped = not config.sample and not config.shard
     listed = replace(config, sample=_MOST_LISTED) if is_capped else config
     selection = load_selection(listed, checks_every_line=True)
-    cases, more = share_of(selection.cases, config), selection.unsampled * is_capped
+    cases, more = cases_of_shard(selection.cases, config), selection.unsampled * is_capped
     width = max((len(case.id) for case in cases), default=0)
     for case in cases:
         requests = _counted(len(case.requests), "request")

@@ -20,7 +20,7 @@ from mm_conformance.github.inputs import (
 )
 from mm_conformance.github.place import located
 from mm_conformance.github.publish import Report, changes_since, connect, publish
-from mm_conformance.github.rows import Job
+from mm_conformance.github.rows import WorkflowJob
 from mm_conformance.reports.files import write_reports
 from mm_conformance.reports.names import remove_reports
 from mm_conformance.reports.results_file.reading import load_results, no_results, results_or_error
@@ -89,7 +89,9 @@ def publish_step(environ: Mapping[str, str]) -> int:
         results = no_results("the job did not finish; see its log")
     # The first step has already warned of a missing baseline.
     changes = changes_since(_baseline(inputs), results, lambda _: None)
-    job = Job(inputs.get("name", "results"), inputs.get("origin", ""), inputs.get("artifact", ""))
+    job = WorkflowJob(
+        inputs.get("name", "results"), inputs.get("origin", ""), inputs.get("artifact", "")
+    )
     try:
         context = read_context(environ)
         api = connect(context, environ)

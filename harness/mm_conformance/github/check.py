@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from mm_conformance.comparison.changes import Changes
 from mm_conformance.github.api import Api
-from mm_conformance.github.context import Context
+from mm_conformance.github.context import GitHubContext
 from mm_conformance.github.markdown import check_output, title
 from mm_conformance.github.rows import Row, from_marker, listed_cases
 from mm_conformance.reports.escape import one_line, shorten, visible
@@ -56,7 +56,7 @@ def conclusion(row: Row) -> str:
     return "success" if row.verdict == "pass" else "failure"
 
 
-def recorded_rows(api: Api, context: Context, sha: str) -> list[Row]:
+def recorded_rows(api: Api, context: GitHubContext, sha: str) -> list[Row]:
     """The rows in a commit's check runs. Each job writes its own, so no race can lose one."""
     path = f"/repos/{context.repository}/commits/{sha}/check-runs"
     runs = api.pages(path, "check_runs", filter="all")
@@ -64,7 +64,7 @@ def recorded_rows(api: Api, context: Context, sha: str) -> list[Row]:
 
 
 def post_check_run(
-    api: Api, context: Context, row: Row, worst: Row, notes: Sequence[Annotation]
+    api: Api, context: GitHubContext, row: Row, worst: Row, notes: Sequence[Annotation]
 ) -> None:
     """GitHub shows only the last check of a name, so it has the `worst` verdict of that name."""
     in_files = [note for note in notes if note.path]
@@ -97,7 +97,7 @@ def post_check_run(
         api.call("PATCH", f"{path}/{created['id']}", more, appends=True)
 
 
-def rows_of_statuses(api: Api, context: Context, like: Row) -> list[Row]:
+def rows_of_statuses(api: Api, context: GitHubContext, like: Row) -> list[Row]:
     """The earlier rows of that name, as far as a commit's statuses can hold them."""
     statuses = list(api.pages(f"/repos/{context.repository}/commits/{context.sha}/statuses"))
     rows = []
@@ -121,7 +121,7 @@ def rows_of_statuses(api: Api, context: Context, like: Row) -> list[Row]:
     return rows
 
 
-def post_status(api: Api, context: Context, row: Row, worst: Row) -> None:
+def post_status(api: Api, context: GitHubContext, row: Row, worst: Row) -> None:
     state = f"{row.run},{row.attempt},{row.by_hand:d},{row.origin},{row.verdict}"
     status = {
         "state": _STATES[worst.verdict],

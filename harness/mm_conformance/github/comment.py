@@ -11,7 +11,7 @@ from typing import Any
 
 from mm_conformance.github.api import Api, ApiError
 from mm_conformance.github.check import recorded_rows
-from mm_conformance.github.context import Context
+from mm_conformance.github.context import GitHubContext
 from mm_conformance.github.markdown import comment_body
 from mm_conformance.github.rows import MARKER, Row, from_marker, merge
 
@@ -20,7 +20,7 @@ _ROUNDS = 12
 _SETTLE_SECONDS = (2.0, 4.0)
 
 
-def update_comment(api: Api, context: Context, own_rows: Iterable[Row]) -> None:
+def update_comment(api: Api, context: GitHubContext, own_rows: Iterable[Row]) -> None:
     repository = f"/repos/{context.repository}"
     thread = f"{repository}/issues/{context.pull}/comments"
     login = _own_login(api)
@@ -50,13 +50,13 @@ def update_comment(api: Api, context: Context, own_rows: Iterable[Row]) -> None:
     raise ApiError("the comment kept changing, or this token cannot edit it")
 
 
-def posted_rows(api: Api, context: Context) -> list[Row]:
+def posted_rows(api: Api, context: GitHubContext) -> list[Row]:
     thread, login = f"/repos/{context.repository}/issues/{context.pull}/comments", _own_login(api)
     bodies = (comment["body"] for comment in api.pages(thread) if _is_ours(comment, login))
     return [row for body in bodies for row in from_marker(body)]
 
 
-def head_of_pull(api: Api, context: Context) -> str:
+def head_of_pull(api: Api, context: GitHubContext) -> str:
     return str(api.call("GET", f"/repos/{context.repository}/pulls/{context.pull}")["head"]["sha"])
 
 
@@ -81,7 +81,7 @@ def _is_ours(comment: dict[str, Any], login: str | None) -> bool:
     return trusted and (comment.get("body") or "").startswith(MARKER)
 
 
-def _rows_of_checks(api: Api, context: Context) -> list[Row]:
+def _rows_of_checks(api: Api, context: GitHubContext) -> list[Row]:
     try:
         head = head_of_pull(api, context)
         return [row for row in recorded_rows(api, context, head) if row.pull == context.pull]

@@ -11,7 +11,7 @@ from mm_conformance.errors import InputError
 
 
 @dataclass(frozen=True)
-class Context:
+class GitHubContext:
     api_url: str
     server_url: str
     repository: str
@@ -41,7 +41,7 @@ def read_event(environ: Mapping[str, str]) -> dict[str, Any]:
         raise InputError(f"GITHUB_EVENT_PATH: cannot read the event in {path}: {error}") from None
 
 
-def read_context(environ: Mapping[str, str]) -> Context:
+def read_context(environ: Mapping[str, str]) -> GitHubContext:
     event = read_event(environ)
     repository = _matching(environ.get("GITHUB_REPOSITORY"), r"[\w.-]+/[\w.-]+", "REPOSITORY")
     sha, pull, from_fork = environ.get("GITHUB_SHA"), None, False
@@ -55,7 +55,7 @@ def read_context(environ: Mapping[str, str]) -> Context:
         sha = run.get("head_sha")
     elif "pull_request" in (event.get("issue") or {}):
         pull = event["issue"].get("number")  # Only the API has its commit: see place.py.
-    return Context(
+    return GitHubContext(
         api_url=(environ.get("GITHUB_API_URL") or "https://api.github.com").rstrip("/"),
         server_url=(environ.get("GITHUB_SERVER_URL") or "https://github.com").rstrip("/"),
         repository=repository,

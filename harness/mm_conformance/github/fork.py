@@ -15,7 +15,7 @@ from mm_conformance.github.api import ApiError
 from mm_conformance.github.context import read_context, read_event
 from mm_conformance.github.place import no_pull, pull_of_run
 from mm_conformance.github.publish import Report, changes_since, connect, publish
-from mm_conformance.github.rows import WHOLE_RUN, Job
+from mm_conformance.github.rows import WHOLE_RUN, WorkflowJob
 from mm_conformance.reports.results_file.reading import no_results, results_or_error
 
 _MOST_ARTIFACTS = 50
@@ -59,16 +59,16 @@ def _read_artifacts(run: dict[str, Any], downloads: Path, baseline: str | None) 
         folders = sorted(p for p in downloads.iterdir() if p.is_dir() and not p.is_symlink())
     if len(folders) > _MOST_ARTIFACTS:
         problem = f"the run has {len(folders)} artifacts; at most {_MOST_ARTIFACTS} are read"
-        return [Report(Job(workflow, WHOLE_RUN), no_results(problem))]
+        return [Report(WorkflowJob(workflow, WHOLE_RUN), no_results(problem))]
     reports = []
     for folder in folders or [downloads]:
         below = folder.relative_to(downloads)
         results = results_or_error(folder / "results.json")
         changes = changes_since(Path(baseline, below) if baseline else None, results, runner.warn)
         job = (
-            Job(f"{workflow} / {below}", artifact=str(below))
+            WorkflowJob(f"{workflow} / {below}", artifact=str(below))
             if below.parts
-            else Job(workflow, WHOLE_RUN)
+            else WorkflowJob(workflow, WHOLE_RUN)
         )
         reports.append(Report(job, results, changes))
     reports = [report for report in reports if not report.results.is_no_verdict]
@@ -78,5 +78,5 @@ def _read_artifacts(run: dict[str, Any], downloads: Path, baseline: str | None) 
         problem = f"the run ended as {run['conclusion']} although every uploaded result passes"
     if problem:
         reports = [report for report in reports if report.job.name != workflow]
-        reports.append(Report(Job(workflow, WHOLE_RUN), no_results(problem)))
+        reports.append(Report(WorkflowJob(workflow, WHOLE_RUN), no_results(problem)))
     return reports

@@ -18,7 +18,7 @@ from mm_conformance.container.mounts import absolute, caches
 from mm_conformance.errors import ConformanceError
 from mm_conformance.github.inputs import Inputs
 from mm_conformance.github.runner import say, stream
-from mm_conformance.worker.capacity import IMAGES_THREADS
+from mm_conformance.worker.capacity import IMAGE_THREADS_VARIABLE
 
 _ENGINE, _REFERENCE = "MM_CONFORMANCE_ENGINE_PYTHON", "MM_CONFORMANCE_REFERENCE_PYTHON"
 
@@ -26,7 +26,7 @@ _ENGINE, _REFERENCE = "MM_CONFORMANCE_ENGINE_PYTHON", "MM_CONFORMANCE_REFERENCE_
 def prepare(arguments: Sequence[str], inputs: Inputs, environ: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables for the harness."""
     # A runner that is a container has its image's variables, and nobody wants one core.
-    variables = {IMAGES_THREADS: "1", **environ}
+    variables = {IMAGE_THREADS_VARIABLE: "1", **environ}
     if not environ.get(_ENGINE) and None in target_settings(arguments, "python"):
         variables[_ENGINE] = shutil.which("python3") or "python"
     has_reference = environ.get(_REFERENCE) or value_of(arguments, "--reference-python")

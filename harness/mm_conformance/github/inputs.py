@@ -10,7 +10,7 @@ from mm_conformance.container.arguments import REPORTING_COMMANDS, target_settin
 from mm_conformance.container.flags import split_words
 from mm_conformance.errors import InputError
 from mm_conformance.github.publish import WHAT
-from mm_conformance.github.rows import UNNAMED, Job
+from mm_conformance.github.rows import UNNAMED, WorkflowJob
 from mm_conformance.settings.config import CONFIG_FILE, DEFAULT_OUT
 
 Inputs = Mapping[str, str]
@@ -93,7 +93,7 @@ def what_to_publish(inputs: Inputs) -> str:
     return "none" if sharded or inputs["command"] == "record" else "all"
 
 
-def job_of(inputs: Inputs, environ: Mapping[str, str]) -> Job:
+def job_of(inputs: Inputs, environ: Mapping[str, str]) -> WorkflowJob:
     """By default a name that differs between the jobs of a matrix, and not between runs."""
     try:
         matrix = json.loads(inputs.get("matrix", "null")) or {}
@@ -107,7 +107,9 @@ def job_of(inputs: Inputs, environ: Mapping[str, str]) -> Job:
     if listed := ", ".join(dict.fromkeys(filter(None, traits))):
         name += f" ({listed})"
     origin = hashlib.sha256(json.dumps([job, matrix, inputs["out"]], sort_keys=True).encode())
-    return Job(inputs.get("name", name), UNNAMED * ("name" not in inputs) + origin.hexdigest()[:8])
+    return WorkflowJob(
+        inputs.get("name", name), UNNAMED * ("name" not in inputs) + origin.hexdigest()[:8]
+    )
 
 
 def _leaves(value: object) -> list[str]:

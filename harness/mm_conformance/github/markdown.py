@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from mm_conformance.github.context import Context
+from mm_conformance.github.context import GitHubContext
 from mm_conformance.github.rows import MOST_CASES, Row, to_marker
 from mm_conformance.reports.escape import code_block, code_span
 from mm_conformance.results.statuses import rank
@@ -14,7 +14,7 @@ _SIGNS = {"fail": "❌", "error": "⚠️", "pass": "✅"}
 _DETAIL_LEVELS = (MOST_CASES, 10, 3, 1, 0)
 
 
-def comment_body(rows: Sequence[Row], context: Context) -> str:
+def comment_body(rows: Sequence[Row], context: GitHubContext) -> str:
     """`rows` are merged: those of the newest commit come first."""
     sha = rows[0].sha
     urgent = sorted(rows, key=lambda row: (row.sha != sha, rank(row.verdict)))
@@ -29,7 +29,7 @@ def comment_body(rows: Sequence[Row], context: Context) -> str:
     return body
 
 
-def check_output(row: Row, context: Context) -> dict[str, str]:
+def check_output(row: Row, context: GitHubContext) -> dict[str, str]:
     for level in _DETAIL_LEVELS:
         output = {
             "title": title(row),
@@ -58,7 +58,7 @@ def _changes(counts: Sequence[int]) -> str:
     return "{} newly failing, {} fixed, {} still failing".format(*counts) if counts else ""
 
 
-def _page(rows: Sequence[Row], shown: int, context: Context) -> str:
+def _page(rows: Sequence[Row], shown: int, context: GitHubContext) -> str:
     sha = rows[0].sha
     current = [row for row in rows if row.sha == sha]
     parts = [_heading(current, waiting=len(rows) - len(current))]
@@ -95,7 +95,7 @@ def _heading(current: Sequence[Row], waiting: int) -> str:
     return f"## {_SIGNS[verdict]} mm-conformance: {VERDICTS[verdict]}{share}"
 
 
-def _table(rows: Sequence[Row], sha: str, context: Context) -> Iterator[str]:
+def _table(rows: Sequence[Row], sha: str, context: GitHubContext) -> Iterator[str]:
     compared = any(row.changes for row in rows)
     yield "| Job | Verdict | Cases |" + " Against the base branch |" * compared
     yield "| --- | --- | --- |" + " --- |" * compared

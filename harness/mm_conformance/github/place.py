@@ -7,13 +7,13 @@ from typing import Any
 from mm_conformance.errors import ConformanceError
 from mm_conformance.github.api import Api, ApiError
 from mm_conformance.github.comment import head_of_pull
-from mm_conformance.github.context import Context, read_event
+from mm_conformance.github.context import GitHubContext, read_event
 from mm_conformance.results.run import Results
 
 
 def located(
-    api: Api, context: Context, environ: Mapping[str, str], results: Results
-) -> tuple[Context, Results]:
+    api: Api, context: GitHubContext, environ: Mapping[str, str], results: Results
+) -> tuple[GitHubContext, Results]:
     """Raises if the results are about another commit's code, and adds a caution if they may be.
 
     On these events, GITHUB_SHA and a plain checkout are the default or base branch's.
@@ -48,7 +48,7 @@ def no_pull(error: ApiError) -> str:
     return f"could not find the pull request: {error}{remedy}"
 
 
-def pull_of_run(api: Api, context: Context, run: dict[str, Any]) -> int | None:
+def pull_of_run(api: Api, context: GitHubContext, run: dict[str, Any]) -> int | None:
     """The open one whose head is the run's commit. For a fork, the event's own list is empty."""
     source = (run.get("head_repository") or {}).get("full_name")
     if run["event"] != "pull_request" or not source:

@@ -10,9 +10,9 @@ from mm_conformance.errors import InputError
 from mm_conformance.github import check
 from mm_conformance.github.api import Api, ApiError
 from mm_conformance.github.comment import head_of_pull, posted_rows, update_comment
-from mm_conformance.github.context import Context
+from mm_conformance.github.context import GitHubContext
 from mm_conformance.github.markdown import check_output, comment_body
-from mm_conformance.github.rows import Job, Row, make_row, merge
+from mm_conformance.github.rows import Row, WorkflowJob, make_row, merge
 from mm_conformance.reports.results_file.reading import load_results
 from mm_conformance.results.run import Results
 
@@ -25,12 +25,12 @@ _FORK_HINT = (
 
 @dataclass(frozen=True)
 class Report:
-    job: Job
+    job: WorkflowJob
     results: Results
     changes: Changes | None = None
 
 
-def connect(context: Context, environ: Mapping[str, str]) -> Api:
+def connect(context: GitHubContext, environ: Mapping[str, str]) -> Api:
     token = environ.get("GITHUB_TOKEN", "").strip()
     if not token:
         raise InputError("no token to post with; set GITHUB_TOKEN, or the github-token input")
@@ -64,7 +64,9 @@ def no_verdict(results: Results) -> str:
     )
 
 
-def publish(api: Api, context: Context, reports: Sequence[Report], what: str = "all") -> list[str]:
+def publish(
+    api: Api, context: GitHubContext, reports: Sequence[Report], what: str = "all"
+) -> list[str]:
     warnings = [no_verdict(r.results) for r in reports if r.results.is_no_verdict]
     if not (reports := [report for report in reports if not report.results.is_no_verdict]):
         return warnings
@@ -87,7 +89,7 @@ def publish(api: Api, context: Context, reports: Sequence[Report], what: str = "
     return warnings
 
 
-def preview(context: Context, report: Report, what: str) -> Iterator[str]:
+def preview(context: GitHubContext, report: Report, what: str) -> Iterator[str]:
     """The lines of what `publish` would post, if no other job had."""
     row = make_row(report.job, context, report.results, report.changes)
     if what != "check":
@@ -103,7 +105,7 @@ def preview(context: Context, report: Report, what: str) -> Iterator[str]:
             yield from [f"Annotation on {note.path}: {note.title}"] * bool(note.path)
 
 
-def _after_all_others(api: Api, context: Context, rows: list[Row]) -> list[Row]:
+def _after_all_others(api: Api, context: GitHubContext, rows: list[Row]) -> list[Row]:
     """Outside Actions there is no run id, so a row joins its commit's last run."""
     others = _unless_refused(lambda: check.recorded_rows(api, context, context.sha))
     others += _unless_refused(lambda: check.rows_of_statuses(api, context, rows[0]))
@@ -117,7 +119,7 @@ def _after_all_others(api: Api, context: Context, rows: list[Row]) -> list[Row]:
     return [replace(row, run=run, attempt=attempt, time=time, by_hand=True) for row in rows]
 
 
-def _post_on_commit(api: Api, context: Context, row: Row, report: Report) -> None:
+def _post_on_commit(api: Api, context: GitHubContext, row: Row, report: Report) -> None:
     notes = list(check.annotations(report.results, report.changes))
     try:
         _post_worst(
@@ -164,7 +166,7 @@ def _unless_refused(question: Callable[[], list[Row]]) -> list[Row]:
         raise
 
 
-def _explain(subject: str, error: ApiError, permission: str, context: Context) -> str:
+def _explain(subject: str, error: ApiError, permission: str, context: GitHubContext) -> str:
     message = f"could not post {subject}: {error}"
     if error.status == 401:
         return f"{message}; the token is wrong or has expired"

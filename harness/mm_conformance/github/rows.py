@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import get_args
 
 from mm_conformance.comparison.changes import Changes
-from mm_conformance.github.context import Context
+from mm_conformance.github.context import GitHubContext
 from mm_conformance.protocol.codec import digest
 from mm_conformance.reports.escape import one_line, shorten
 from mm_conformance.reports.opening import opening, remarks
@@ -30,7 +30,7 @@ _LARGEST_STATE = 16 * 2**20
 
 
 @dataclass(frozen=True)
-class Job:
+class WorkflowJob:
     name: str
     # Tells apart two jobs of one run that were given the same name.
     origin: str = ""
@@ -62,7 +62,7 @@ class Row:
     cautions: tuple[str, ...] = ()
     artifact: str = ""
 
-    def url(self, context: Context) -> str:
+    def url(self, context: GitHubContext) -> str:
         if self.by_hand or not self.run:
             return f"{context.server_url}/{context.repository}/commit/{self.sha}"
         return context.run_url(self.run, self.attempt)
@@ -78,7 +78,9 @@ class Row:
         return replace(self, cases=(), remarks=(), repeat="", cautions=self.cautions[:1])
 
 
-def make_row(job: Job, context: Context, results: Results, changes: Changes | None) -> Row:
+def make_row(
+    job: WorkflowJob, context: GitHubContext, results: Results, changes: Changes | None
+) -> Row:
     listed = list(listed_cases(results, changes))
     start = opening(results)
     commands = start.repeat if start else None, *(case.repeat for _, case in listed if case.is_red)
@@ -191,7 +193,7 @@ def _stands(row: Row, last: Row) -> bool:
     return not (row.attempt < last.attempt and row.origin.endswith(_NO_TARGET))
 
 
-def _origin(job: Job, results: Results) -> str:
+def _origin(job: WorkflowJob, results: Results) -> str:
     """Results of other targets get a row of their own, unless one name was given to both."""
     if not job.origin.startswith(UNNAMED):
         return job.origin

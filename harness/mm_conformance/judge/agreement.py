@@ -6,8 +6,8 @@ import numpy as np
 
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.reference import KEPT_IDS
-from mm_conformance.recording.entries import BEST, CHOSEN, END, Scores
 from mm_conformance.recording.masking import unmasked
+from mm_conformance.recording.scores import BEST, CHOSEN, END, Scores
 from mm_conformance.results.checks import Flaw
 
 

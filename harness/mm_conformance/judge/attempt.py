@@ -12,7 +12,7 @@ from mm_conformance.judge.checks.observed import AnsweredCase
 from mm_conformance.judge.checks.table import CASE_CHECKS, REQUEST_CHECKS
 from mm_conformance.judge.conclusion import concluded, failed
 from mm_conformance.judge.gathering import gathered
-from mm_conformance.judge.privacy import is_private, shown_log, told
+from mm_conformance.judge.privacy import is_private, shown_log, shown_message
 from mm_conformance.judge.request import Judgement, judge_request
 from mm_conformance.judge.subject import Subject
 from mm_conformance.protocol.reference import ModelFacts
@@ -184,7 +184,7 @@ def _none_run(case: Case, subject: Subject, lacks: str) -> tuple[CheckResult, ..
 def _after_failure(blank: CaseResult, failure: Failure, config: Config) -> CaseResult:
     """Return the error for an attempt in which the target or the reference failed."""
     did, in_general = _FAILURES.get(failure.kind, ("crashed", "crashed"))
-    message = told(failure.message, config, may_quote=failure.may_quote)
+    message = shown_message(failure.message, config, may_quote=failure.may_quote)
     return replace(
         blank,
         reason=f"the {failure.side} {did}: {message}",

@@ -8,7 +8,7 @@ from mm_conformance.judge.flips import Flips, allowing_for, flips_of
 from mm_conformance.judge.subject import Standard
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.precision import Precision
-from mm_conformance.recording.entries import Routers, Scores
+from mm_conformance.recording.scores import Routers, Scores
 
 
 @dataclass(frozen=True)

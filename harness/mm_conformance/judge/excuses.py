@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from mm_conformance.cases.suite import matches, names
+from mm_conformance.cases.suite import matches, selects
 from mm_conformance.judge.subject import Subject
 from mm_conformance.protocol.device_names import same_device
 from mm_conformance.results.case import CaseResult
@@ -34,7 +34,7 @@ def applies(known: KnownFailure, subject: Subject) -> bool:
 
 def entries_for(case_id: str, subject: Subject) -> list[KnownFailure]:
     known = subject.policy.known_failures
-    return [e for e in known if names(e.case, case_id, subject.suite) and applies(e, subject)]
+    return [e for e in known if selects(e.case, case_id, subject.suite) and applies(e, subject)]
 
 
 def excuses_a_crash(case_id: str, subject: Subject) -> bool:
@@ -94,7 +94,7 @@ def _as_known(attempt: CaseResult, entry: KnownFailure) -> CaseResult:
 
 def _with_near_miss(attempt: CaseResult, subject: Subject) -> CaseResult:
     """Says so where an entry names a failing case, and is for something else."""
-    near = [e for e in subject.policy.known_failures if names(e.case, attempt.id, subject.suite)]
+    near = [e for e in subject.policy.known_failures if selects(e.case, attempt.id, subject.suite)]
     if attempt.status != "fail" or not near:
         return attempt
     scope = {name: getattr(near[0], name) for name in ("engine", "device", "model", "dtype")}

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from mm_conformance.judge.noise import FIXED_FLOOR, Steps, Vector
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, Answer
-from mm_conformance.recording.entries import BEST, TOP, Routers
+from mm_conformance.recording.scores import BEST, TOP, Routers
 
 LEAST_ROUTER_NOISE = FIXED_FLOOR / 4
 _NEAR_TIE = 6.0

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, Answer
 from mm_conformance.protocol.precision import Precision
-from mm_conformance.recording.entries import BEST, CHOSEN, END, TOP
+from mm_conformance.recording.scores import BEST, CHOSEN, END, TOP
 from mm_conformance.results.checks import Flaw
 from mm_conformance.results.measures import Figure
 

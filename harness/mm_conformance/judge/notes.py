@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from mm_conformance.cases.model import Case
 from mm_conformance.judge.bias import common_bias, unproven_bias
-from mm_conformance.judge.privacy import told
+from mm_conformance.judge.privacy import shown_message
 from mm_conformance.judge.structure import first_token_seconds
 from mm_conformance.judge.subject import Subject
 from mm_conformance.protocol.precision import Storage
@@ -50,7 +50,7 @@ def run_notes(recording: Recording) -> Iterator[str]:
         yield f"Both sides were cut to {config.layers} layers."
     for crash in recording.of_type(Crash):
         if crash.during == "shutdown":
-            message = told(crash.message, config, may_quote=crash.may_quote)
+            message = shown_message(crash.message, config, may_quote=crash.may_quote)
             yield f"{crash.target} crashed after its last answer: {message}."
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mm_conformance.protocol.engine import Answer
-from mm_conformance.recording.entries import BEST, CHOSEN, TOP, Scores
+from mm_conformance.recording.scores import BEST, CHOSEN, TOP, Scores
 from mm_conformance.results.measures import Sums
 
 _Table = NDArray[np.float64]

@@ -16,7 +16,7 @@ def is_private(case: Case, config: Config) -> bool:
     return case.line is not None and not config.show_requests
 
 
-def told(message: str, config: Config, *, may_quote: bool) -> str:
+def shown_message(message: str, config: Config, *, may_quote: bool) -> str:
     """Return an error's message, or in a private run what stands in for it."""
     if not may_quote or not config.is_private:
         return message

@@ -13,7 +13,7 @@ from mm_conformance.judge.checks.table import OWN_WEIGHTS, REQUEST_CHECKS
 from mm_conformance.judge.flips import allowing_for
 from mm_conformance.judge.subject import Standard
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, Answer
-from mm_conformance.recording.entries import BEST, BEST_COUNT, Scores
+from mm_conformance.recording.scores import BEST, BEST_COUNT, Scores
 from mm_conformance.results.checks import CheckResult, Flaw, Problem, Weakness
 from mm_conformance.results.measures import Candidate, Divergence, Figure
 

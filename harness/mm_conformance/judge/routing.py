@@ -10,8 +10,8 @@ from mm_conformance.judge.flips import LEAST_ROUTER_NOISE
 from mm_conformance.judge.noise import Vector
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.reference import ModelFacts
-from mm_conformance.protocol.routing import told
-from mm_conformance.recording.entries import Routers
+from mm_conformance.protocol.routing import told_experts
+from mm_conformance.recording.scores import Routers
 from mm_conformance.results.checks import Flaw
 from mm_conformance.results.measures import Figure
 
@@ -21,7 +21,7 @@ _WORST_LEAD = 8.0
 
 def count_flaws(answer: Answer, facts: ModelFacts) -> Iterator[Flaw]:
     """A layer in which the target takes another number of experts than the model does."""
-    if not facts.experts or (ids := told(answer.routing, facts.experts)) is None:
+    if not facts.experts or (ids := told_experts(answer.routing, facts.experts)) is None:
         return
     wanted = facts.experts.active
     for layer, counts in zip(facts.experts.layers, (ids >= 0).sum(axis=2).T, strict=True):

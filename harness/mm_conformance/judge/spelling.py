@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.reference import ModelFacts
-from mm_conformance.recording.entries import Scores
 from mm_conformance.recording.masking import unmasked
+from mm_conformance.recording.scores import Scores
 from mm_conformance.results.checks import Flaw
 
 _BROKEN = "\ufffd"

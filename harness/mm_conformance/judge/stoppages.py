@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from mm_conformance.judge.excuses import excuses_a_crash
-from mm_conformance.judge.privacy import shown_log, told
+from mm_conformance.judge.privacy import shown_log, shown_message
 from mm_conformance.judge.subject import Subject
 from mm_conformance.recording.entries import Crash, Halt, ReferenceLoaded, TargetLoaded
 from mm_conformance.recording.file import Recording
@@ -23,7 +23,7 @@ def halt_problems(recording: Recording) -> Iterator[Problem]:
     for halt in {halt.target: halt for halt in recording.of_type(Halt)}.values():
         text, log_tail = halt.message, halt.log_tail
         if config.is_private and _has_seen_requests(recording, halt.target):
-            why, log_tail = told(text, config, may_quote=halt.may_quote), ""
+            why, log_tail = shown_message(text, config, may_quote=halt.may_quote), ""
             if why != text:
                 text = f"{halt.target or 'the reference'} could not go on: {why}"
         yield Problem("error", text, halt.target, halt.bad_input, log_tail)
@@ -43,7 +43,7 @@ def crash_problems(
         if crash.target == label and crash.during != "shutdown" and crash.case not in known:
             message, log_tail = crash.message, crash.log_tail
             if _has_seen_requests(recording, label):
-                message = told(message, subject.config, may_quote=crash.may_quote)
+                message = shown_message(message, subject.config, may_quote=crash.may_quote)
                 log_tail = shown_log(log_tail, subject.config)
             text = f"{label} failed {_MOMENTS[crash.during]}: {message}"
             yield Problem("error", text, label, log_tail=log_tail)

@@ -8,7 +8,7 @@ import numpy as np
 
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.reference import ModelFacts
-from mm_conformance.recording.entries import Scores
+from mm_conformance.recording.scores import Scores
 from mm_conformance.results.checks import Flaw
 
 # Logprobs that an engine rounds to 16 bits can add up to a little more than 1.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mm_conformance.cases.suite import parse_shard
+from mm_conformance.cases.shards import parse_shard
 from mm_conformance.judge.case import judge_case
 from mm_conformance.judge.checks.check import Checked, run_checks
 from mm_conformance.judge.checks.observed import TargetRun

@@ -32,7 +32,7 @@ def compact(routing: Any) -> NDArray[Any]:
     return np.where((ids < 0) | (ids > 32767), -1, ids.astype(np.int16))
 
 
-def told(routing: NDArray[Any] | None, experts: Experts) -> NDArray[np.int64] | None:
+def told_experts(routing: NDArray[Any] | None, experts: Experts) -> NDArray[np.int64] | None:
     """Return the experts that an engine reports, for each token and each layer with experts.
 
     The ids are sorted from the highest down, and padded with -1. Ids that the model lacks are left
@@ -63,7 +63,7 @@ def replayable(
 
     The routing may be one token short, since an engine has not routed the last token that it chose.
     """
-    ids = told(routing, experts)
+    ids = told_experts(routing, experts)
     if ids is None or len(ids) not in (tokens - 1, tokens):
         return None
     return ids[..., : experts.active] if ((ids >= 0).sum(2) == experts.active).all() else None

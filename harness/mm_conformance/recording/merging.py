@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mm_conformance.cases.model import Case
-from mm_conformance.cases.suite import parse_shard
+from mm_conformance.cases.shards import parse_shard
 from mm_conformance.errors import InputError
 from mm_conformance.recording import manifest
 from mm_conformance.recording.differences import difference

@@ -16,9 +16,6 @@ from mm_conformance.protocol.commands import ADAPTER_CLASS, ADAPTER_CODE, NAMED_
 from mm_conformance.protocol.reference import KEPT_IDS
 from mm_conformance.recording import FORMAT, manifest
 from mm_conformance.recording.entries import (
-    BEST,
-    CHOSEN,
-    END,
     Answered,
     CaseEntry,
     Entry,
@@ -30,12 +27,12 @@ from mm_conformance.recording.entries import (
     ReferenceLoaded,
     Rescored,
     RunEntry,
-    Scores,
     Switched,
     TargetLoaded,
     Trial,
 )
 from mm_conformance.recording.manifest import Group, Groups, Manifest
+from mm_conformance.recording.scores import BEST, CHOSEN, END, Scores
 from mm_conformance.settings.config import SELF_REFERENCE
 
 EntriesOf = Callable[[str], Sequence[CaseEntry]]

@@ -13,7 +13,7 @@ from mm_conformance.engines.fms.loading import (
     language_model,
     load_model,
 )
-from mm_conformance.engines.fms.target import Options, describe
+from mm_conformance.engines.fms.target import FmsOptions, describe
 from mm_conformance.families.loading import moved
 from mm_conformance.families.prompting import Prompter
 from mm_conformance.protocol.codec import Array
@@ -39,7 +39,7 @@ class FmsReference(PromptedReference):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        options, self._device = read_options(setup, Options), true_float32_device(setup.device)
+        options, self._device = read_options(setup, FmsOptions), true_float32_device(setup.device)
         self.model = load_model(setup, self.prompter, options.head_dim).to(self._device)
         self.info = describe(self.model, self.prompter, setup)
         self.facts = model_facts(self.prompter, language_model(self.model).head.out_features)
@@ -47,7 +47,7 @@ class FmsReference(PromptedReference):
 
     @staticmethod
     def forecast(setup: Setup, queries: Sequence[Query]) -> Forecast:
-        read_options(setup, Options)
+        read_options(setup, FmsOptions)
         loading = plan_loading(setup, Prompter(setup))
         if loading.stored or loading.sweep_bytes:
             problem = "is stored quantised" if loading.stored else "does not fit in memory"

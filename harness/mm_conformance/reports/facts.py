@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from mm_conformance.checkout.origin import Package
 from mm_conformance.reports.parity import parity_facts
 from mm_conformance.results.run import Results
-from mm_conformance.results.tested import Side, Tested
+from mm_conformance.results.tested import Provenance, Side
 
 
 def facts_of(results: Results, target: str | None = None) -> Iterator[tuple[str, str]]:
@@ -21,7 +21,7 @@ def facts_of(results: Results, target: str | None = None) -> Iterator[tuple[str,
     yield from parity_facts(results, target)
 
 
-def _sides(tested: Tested, model: str | None) -> Iterator[tuple[str, Side]]:
+def _sides(tested: Provenance, model: str | None) -> Iterator[tuple[str, Side]]:
     targets = [side for side in tested.targets if side.model_name == model]
     yield from ((f"Target {s.name}" if len(targets) > 1 else "Target", s) for s in targets)
     yield from (("Reference", side) for side in tested.references if side.model_name == model)

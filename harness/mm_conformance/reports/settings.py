@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from mm_conformance.protocol.codec import to_data
-from mm_conformance.results.tested import Tested
+from mm_conformance.results.tested import Provenance
 from mm_conformance.settings.config import Config
 from mm_conformance.settings.declaration import settings_of
 
 
-def listed_settings(config: Config, tested: Tested) -> dict[str, str]:
+def listed_settings(config: Config, tested: Provenance) -> dict[str, str]:
     """Return the settings and versions of one model's run, leaving out those that are not set."""
     found = {
         each.name: getattr(config, each.name) for each in settings_of(Config) if each.is_listed

@@ -8,10 +8,10 @@ from mm_conformance.protocol.engine import EngineInfo
 from mm_conformance.recording.entries import ReferenceLoaded, TargetLoaded
 from mm_conformance.recording.file import Recording
 from mm_conformance.reports.settings import listed_settings
-from mm_conformance.results.tested import ModelIdentity, Side, Tested
+from mm_conformance.results.tested import ModelIdentity, Provenance, Side
 
 
-def tested_in(recording: Recording) -> Tested:
+def tested_in(recording: Recording) -> Provenance:
     config, loads = recording.header.config, recording.of_type(TargetLoaded)
     last_loads, targets = {load.target: load for load in loads}, []
     for target in config.targets:
@@ -24,7 +24,7 @@ def tested_in(recording: Recording) -> Tested:
         for each in recording.of_type(ReferenceLoaded)[:1]
     ]
     revision = recording.header.model_identity or next((r.revision for r in references), None)
-    tested = Tested(
+    tested = Provenance(
         tuple(targets),
         tuple(references),
         models={"": ModelIdentity(config.model, revision)},

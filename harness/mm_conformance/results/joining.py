@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from mm_conformance.results.case import CaseResult, Finding
 from mm_conformance.results.run import Results
-from mm_conformance.results.tested import Tested
+from mm_conformance.results.tested import Provenance
 
 
 def joined(runs: Mapping[str, Results]) -> Results:
@@ -59,9 +59,9 @@ def _named(model: str, case: CaseResult) -> CaseResult:
     return replace(case, id=f"{model}/{case.id}", model=model)
 
 
-def _tested(parts: Mapping[str, Tested]) -> Tested:
+def _tested(parts: Mapping[str, Provenance]) -> Provenance:
     each, everything = parts.items(), parts.values()
-    return Tested(
+    return Provenance(
         targets=tuple(replace(s, model_name=name) for name, p in each for s in p.targets),
         references=tuple(replace(s, model_name=name) for name, p in each for s in p.references),
         models={name: model for name, part in each for model in part.models.values()},

@@ -16,7 +16,7 @@ from mm_conformance.results.statuses import (
     verdict_for,
     worst,
 )
-from mm_conformance.results.tested import Tested
+from mm_conformance.results.tested import Provenance
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Results:
     checks: dict[str, tuple[CheckResult, ...]] = field(default_factory=dict)
     """How the checks of the whole run have fared, by target. With several models, a key is the
     model's name, a slash and the target's."""
-    tested: Tested = field(default_factory=Tested)
+    tested: Provenance = field(default_factory=Provenance)
     fixed_headline: str = ""
     """The headline, if it is given instead of worked out, as it is for stored results."""
 

@@ -42,7 +42,7 @@ class ModelIdentity:
 
 
 @dataclass(frozen=True)
-class Tested:
+class Provenance:
     """Everything that a verdict is about, beside the cases."""
 
     targets: tuple[Side, ...] = ()

@@ -31,7 +31,7 @@ from mm_conformance.run.plan import Plan
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.session import Session
 from mm_conformance.settings.config import Config
-from mm_conformance.storage.own_files import is_own
+from mm_conformance.storage.own_files import is_run_output
 from mm_conformance.storage.redaction import masked
 
 
@@ -125,7 +125,7 @@ def _to_resume(session: Session, now: Header) -> Recording | None:
     """
     path, was_refused = session.out / FILE_NAME, has_ended(session.out)
     source = session.out / PREVIOUS if was_refused and not path.exists() else path
-    if source.exists() and is_own(source) and _has_a_header(source):
+    if source.exists() and is_run_output(source) and _has_a_header(source):
         earlier = Recording.open(source, session.secrets)
         found = _difference(earlier, now)
         if not found and (not was_refused or _is_worth_keeping(earlier, now)):

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from mm_conformance.cases.filling import as_recorded
 from mm_conformance.cases.model import Case
-from mm_conformance.cases.suite import share_of
+from mm_conformance.cases.shards import cases_of_shard
 from mm_conformance.errors import ConformanceError, InputError
-from mm_conformance.judge.privacy import shown_log, told
+from mm_conformance.judge.privacy import shown_log, shown_message
 from mm_conformance.recording.differences import difference
 from mm_conformance.recording.entries import TargetLoaded
 from mm_conformance.recording.file import Recording
@@ -82,7 +82,7 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Result
 
 def score(session: Session, source: Recording) -> Results:
     config, problems, stopwatch = session.config, list[Problem](), Stopwatch()
-    cases = share_of(cases_on_this_machine(source, config), config)
+    cases = cases_of_shard(cases_on_this_machine(source, config), config)
     recorded = _recorded_identity(source)
     reference = CachedReference(session, hub_commit(recorded))
     with _using(session, reference):
@@ -178,7 +178,7 @@ def _starting_the_reference(config: Config) -> Iterator[None]:
         if error.kind == "usage":
             flag = "" if str(error).startswith("--") else "--model: "
             raise InputError(f"{flag}{error}") from None
-        why = told(str(error), config, may_quote=error.may_quote)
+        why = shown_message(str(error), config, may_quote=error.may_quote)
         log_tail = shown_log(error.log_tail, config)
         raise ConformanceError(f"the reference cannot start: {why}\n{log_tail}") from None
 

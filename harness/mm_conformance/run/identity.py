@@ -12,7 +12,7 @@ from pathlib import Path
 from mm_conformance.protocol.codec import digest
 from mm_conformance.recording.manifest import WRITTEN
 from mm_conformance.storage.cache import Cache
-from mm_conformance.storage.own_files import is_own
+from mm_conformance.storage.own_files import is_run_output
 from mm_conformance.worker.capacity import usable_cores
 from mm_conformance.worker.client import WorkerError
 
@@ -84,11 +84,15 @@ def hashes_of(paths: Mapping[str, str]) -> dict[str, str]:
 
 def _files(path: Path, seen: set[Path]) -> Iterator[Path]:
     """Through links too. A run's own files may lie in a model's folder, and are no part of it."""
-    if path.is_file() and not is_own(path) and not path.match("weights-" + "?" * 64 + ".npz"):
+    if (
+        path.is_file()
+        and not is_run_output(path)
+        and not path.match("weights-" + "?" * 64 + ".npz")
+    ):
         yield path
     elif path.is_dir() and path.resolve() not in seen:
         seen.add(path.resolve())
-        is_out = is_own(path / "results.json")
+        is_out = is_run_output(path / "results.json")
         for child in sorted(path.iterdir()):
             if not child.name.startswith((".", "__pycache__")) and not (
                 is_out and child.name.endswith("logs")

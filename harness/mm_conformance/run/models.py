@@ -8,7 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mm_conformance.cases.suite import all_ids, all_tags, fitting, load_selection, with_own_patterns
+from mm_conformance.cases.suite import (
+    all_ids,
+    all_tags,
+    load_selection,
+    patterns_that_match,
+    with_own_patterns,
+)
 from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.recording.file import FILE_NAME, Recording
 from mm_conformance.recording.several import folder_of, folders_in, model_folders, write_index
@@ -107,8 +113,8 @@ def for_its_model(policy: Policy, recording: Recording) -> Policy:
     if folder in siblings:
         with contextlib.suppress(InputError):
             suites = [Recording.open(each).header.suite for each in siblings if each != folder]
-            others = set(fitting(patterns, itertools.chain(*suites)))
-    others -= set(fitting(patterns, header.suite))
+            others = set(patterns_that_match(patterns, itertools.chain(*suites)))
+    others -= set(patterns_that_match(patterns, header.suite))
     known = tuple(entry for entry in policy.known_failures if entry.case not in others)
     return replace(policy, known_failures=known)
 
@@ -189,5 +195,7 @@ def _one_by_one(
 def _tags_of(model: Config) -> set[str]:
     if not model.tags:
         return set()
-    everything = replace(model, only=(), tags=(), exclude=fitting(model.exclude, all_ids(model)))
+    everything = replace(
+        model, only=(), tags=(), exclude=patterns_that_match(model.exclude, all_ids(model))
+    )
     return {tag for case in load_selection(everything).cases for tag in all_tags(case)}

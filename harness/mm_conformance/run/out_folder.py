@@ -15,7 +15,7 @@ from mm_conformance.recording.several import MODELS, model_folders
 from mm_conformance.recording.superseded import MARK, is_superseded, mark
 from mm_conformance.reports.names import OUTDATED, remove_reports
 from mm_conformance.settings.target import DEFAULT_ENGINE
-from mm_conformance.storage.own_files import is_own, refuse_to_overwrite
+from mm_conformance.storage.own_files import is_run_output, refuse_to_overwrite
 from mm_conformance.storage.redaction import find_secrets, redact
 
 PREVIOUS = "recording.previous.jsonl"
@@ -32,7 +32,9 @@ def claimed(out: Path, *, records_afresh: bool = False, resumes: bool = False) -
             out.mkdir(parents=True, exist_ok=True)
             refuse_to_overwrite(out)
             stack.enter_context(FileLock(out / _LOCK, timeout=0))
-            is_new = not any(map(is_own, [out / "results.json", *out.glob("recording*.jsonl")]))
+            is_new = not any(
+                map(is_run_output, [out / "results.json", *out.glob("recording*.jsonl")])
+            )
             if is_new and any((out / "logs").glob("*")):
                 (out / _LOGS_BESIDE_THE_USERS).mkdir(exist_ok=True)
             remove_reports(out)
@@ -60,14 +62,14 @@ def claimed(out: Path, *, records_afresh: bool = False, resumes: bool = False) -
 def mark_outdated(out: Path, why: str) -> None:
     """Leaves the reports as they are, but keeps them from being published as a later command's."""
     with contextlib.suppress(OSError):
-        if is_own(out / "results.json"):
+        if is_run_output(out / "results.json"):
             (out / OUTDATED).write_text(redact(why, find_secrets()), "utf-8", "backslashreplace")
 
 
 def mark_superseded(out: Path, *, by_resuming: bool = False) -> None:
     """Say that the folder's recording is about to be replaced. Replacing it removes the mark."""
     with contextlib.suppress(OSError):
-        folders = [each for each in (out, *model_folders(out)) if is_own(each / FILE_NAME)]
+        folders = [each for each in (out, *model_folders(out)) if is_run_output(each / FILE_NAME)]
         mark(folders, by_resuming=by_resuming)
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mm_conformance.cases.model import Case
-from mm_conformance.cases.suite import load_selection, share_of
+from mm_conformance.cases.shards import cases_of_shard
+from mm_conformance.cases.suite import load_selection
 from mm_conformance.errors import InputError
 from mm_conformance.protocol.codec import digest
 from mm_conformance.protocol.precision import parse_precision
@@ -34,7 +35,9 @@ def make_plan(config: Config) -> Plan:
     for target in config.targets:
         find_python(target.python, "engine")
     selection = load_selection(config)
-    cases = [_unless_it_lacks_a_lora(case, config) for case in share_of(selection.cases, config)]
+    cases = [
+        _unless_it_lacks_a_lora(case, config) for case in cases_of_shard(selection.cases, config)
+    ]
     if config.reference == SELF_REFERENCE:
         for case in cases:
             if not case.sends_embeddings:

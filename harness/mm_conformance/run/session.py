@@ -9,7 +9,7 @@ from typing import Literal
 
 from mm_conformance.checkout.commit import current_commit
 from mm_conformance.checkout.origin import Commit
-from mm_conformance.checkout.setup import Prepared, prepared
+from mm_conformance.checkout.setup import Prepared, read_prepared
 from mm_conformance.protocol.commands import Snapshot
 from mm_conformance.recording.entries import Time
 from mm_conformance.recording.file import Recording
@@ -91,7 +91,7 @@ def open_session(
     config: Config, out: Path, progress: Progress, notes: Sequence[str] = ()
 ) -> Session:
     holders = [holder for target in config.targets for holder in (target.env, target.options)]
-    if set_up := prepared():
+    if set_up := read_prepared():
         holders.append(set_up.variables)
     cache = Cache(config.cache_path, config.cache_megabytes)
     progress.names_targets = len(config.targets) > 1

@@ -72,6 +72,7 @@ class Cache:
     def prune(self) -> None:
         """Delete the least recently used files beyond the size limit, and abandoned drafts."""
         assets = [*self.folder.parent.glob(f"{ASSETS}/{'[0-9a-f]' * 64}")]
+        assets += self.folder.parent.glob(f"{ASSETS}/.{'[0-9a-f]' * 64}.*.tmp")
         self._prune([*self.folder.glob(f"{_BULKY}/*"), *assets], self._most_bytes // 2)
         self._prune([*self.folder.glob("*/*"), *assets], self._most_bytes)
 

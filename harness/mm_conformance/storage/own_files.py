@@ -16,7 +16,7 @@ _SIGNATURES = {
 }
 
 
-def is_own(path: Path) -> bool:
+def is_run_output(path: Path) -> bool:
     """Return whether a file is a report or a recording that mm-conformance wrote.
 
     This is also true of the stub that a kill or a full disk leaves of such a file, and of a file of
@@ -34,7 +34,7 @@ def is_own(path: Path) -> bool:
 def refuse_to_overwrite(out: Path) -> None:
     """Raise `InputError` if a run would overwrite a file in `out` that no earlier run wrote."""
     for path in (out / name for name in _SIGNATURES):
-        if path.exists() and not is_own(path):
+        if path.exists() and not is_run_output(path):
             raise InputError(
                 f"--out: {path} was not written by mm-conformance, and a run would overwrite it. "
                 "Give another folder, or move that file."

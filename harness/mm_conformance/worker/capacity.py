@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-IMAGES_THREADS = "MM_CONFORMANCE_IMAGES_THREADS"
+IMAGE_THREADS_VARIABLE = "MM_CONFORMANCE_IMAGES_THREADS"
 """The variable that holds the value of OMP_NUM_THREADS which an engine's container image set. That
 value is meant for the engine alone, so `usable_cores` ignores it.
 """
@@ -20,7 +20,7 @@ def usable_cores(root: Path = Path("/")) -> int:
     The system's limit is the lower of the CPU affinity and the control groups' quotas.
     """
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    if asked.isdigit() and int(asked) and asked != os.environ.get(IMAGES_THREADS):
+    if asked.isdigit() and int(asked) and asked != os.environ.get(IMAGE_THREADS_VARIABLE):
         return int(asked)
     affinity = getattr(os, "sched_getaffinity", None)
     cores = [len(affinity(0)) if affinity else os.cpu_count() or 1]

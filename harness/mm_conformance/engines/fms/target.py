@@ -13,7 +13,7 @@ from mm_conformance.protocol.query import Query
 
 
 @dataclass(frozen=True)
-class Options:
+class FmsOptions:
     """The options of FMS, both as the engine under test and as the reference."""
 
     head_dim: int | None = None
@@ -23,7 +23,7 @@ class Options:
 
 class FmsEngine:
     def __init__(self, setup: Setup) -> None:
-        options, device = read_options(setup, Options), find_device(setup.device)
+        options, device = read_options(setup, FmsOptions), find_device(setup.device)
         allow_tf32(setup.precision.tf32)
         self._top_k, self._prompter = setup.top_k, Prompter(setup)
         self._model = load_model(setup, self._prompter, options.head_dim).to(device)

@@ -25,7 +25,7 @@ def has_logprobs(seen: ScoredAnswer, fewest: int = FEWEST_LOGPROBS) -> bool:
 
 def _tells_routing(seen: ScoredAnswer) -> bool:
     experts = seen.standard.facts.experts
-    return experts is not None and routing.told(seen.answer.routing, experts) is not None
+    return experts is not None and routing.told_experts(seen.answer.routing, experts) is not None
 
 
 def _has_raw_answers(seen: AnsweredCase) -> bool:

@@ -11,7 +11,8 @@ from mm_conformance.judge import structure
 from mm_conformance.judge.baseline import Baseline, baselines_of
 from mm_conformance.judge.subject import Standard, Subject
 from mm_conformance.protocol.engine import Answer
-from mm_conformance.recording.entries import TOP, Answered, Header, Scores
+from mm_conformance.recording.entries import Answered, Header
+from mm_conformance.recording.scores import TOP, Scores
 from mm_conformance.results.case import CaseResult
 from mm_conformance.results.measures import Timing
 

@@ -9,7 +9,7 @@ from mm_conformance.judge import noise
 from mm_conformance.judge.request import Judgement, figure_of
 from mm_conformance.judge.subject import Standard
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS
-from mm_conformance.recording.entries import BEST, BEST_COUNT, TOP
+from mm_conformance.recording.scores import BEST, BEST_COUNT, TOP
 from mm_conformance.reports.escape import shorten, visible
 
 _LONGEST_PIECE = 200

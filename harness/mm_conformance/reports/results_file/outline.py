@@ -33,7 +33,7 @@ class _Finding(BaseModel):
     cases: list[str] = []
 
 
-class Outline(BaseModel):
+class ResultsOutline(BaseModel):
     format: Literal[1]
     verdict: Verdict
     cases: list[_Case]

@@ -12,7 +12,7 @@ from mm_conformance.errors import InputError
 from mm_conformance.reports.escape import shorten
 from mm_conformance.reports.names import OUTDATED
 from mm_conformance.reports.results_file.migration import Data, upgraded
-from mm_conformance.reports.results_file.outline import Outline
+from mm_conformance.reports.results_file.outline import ResultsOutline
 from mm_conformance.results.checks import Problem
 from mm_conformance.results.run import Results, unjudged
 from mm_conformance.results.statuses import Verdict, rank
@@ -32,7 +32,7 @@ def load_results(path: Path) -> Results:
     path = path / "results.json" if path.is_dir() else path
     data = _read(path)
     try:
-        Outline.model_validate(data)
+        ResultsOutline.model_validate(data)
         results = _RESULTS.validate_python(_cleaned(_fields(upgraded(data)), find_secrets()))
     except ValidationError as error:
         first = error.errors()[0]

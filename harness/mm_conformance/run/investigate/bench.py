@@ -9,7 +9,7 @@ from mm_conformance.cases.model import Case
 from mm_conformance.cases.queries import build_query
 from mm_conformance.diagnose.evidence import Evidence
 from mm_conformance.diagnose.failing import Failing
-from mm_conformance.diagnose.probes import Occasion
+from mm_conformance.diagnose.probes import ProbeMaterial
 from mm_conformance.judge.request import Judgement, judge_numbers
 from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import Answer, Switch
@@ -68,7 +68,7 @@ class Bench:
             raise OutOfTime
         return left
 
-    def occasion(self, failing: Failing) -> Occasion:
+    def probe_material(self, failing: Failing) -> ProbeMaterial:
         engine, info = self.target.engine_name, self.pairing.target
 
         def own_embeddings(item: Media, query: Query) -> dict[str, Array]:
@@ -86,7 +86,7 @@ class Bench:
             return replace(query, media=tuple(media))
 
         together = target_queries(failing.case, engine, self.reference, info)
-        return Occasion(
+        return ProbeMaterial(
             failing,
             with_embeddings(failing.case, together, "own-embeddings", own_embeddings),
             self.evidence.of_type(Probe),

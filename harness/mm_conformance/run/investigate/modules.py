@@ -78,7 +78,7 @@ def _trace(
 ) -> tuple[Traced, Judgement]:
     """To a fixed length, so that the engine computes no step ahead of its last."""
     length = max(len(failing.judgement.answer.tokens), 1)
-    query = replace(bench.occasion(failing).query, max_tokens=length, ignore_eos=True)
+    query = replace(bench.probe_material(failing).query, max_tokens=length, ignore_eos=True)
     with bench.asking(off, is_traced=True) as target:
         answer = target.trace(query, str(folder), inside, bench.seconds_left())
     bench.kinds_seen.add(failing.kind)

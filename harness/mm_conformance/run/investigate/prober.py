@@ -34,7 +34,7 @@ def failing_control(bench: Bench, failing: Failing) -> tuple[Failing, Query] | N
     outcome = prober(bench, failing)("text")
     if not outcome or not outcome[0].has("error"):
         return None
-    query = text_control(bench.occasion(failing))
+    query = text_control(bench.probe_material(failing))
     request = Request(query.messages, max_tokens=query.max_tokens, ignore_eos=True)
     return Failing(Case("", None, (request,)), 0, outcome[0], failing.standard), query
 
@@ -44,7 +44,7 @@ def _probe(bench: Bench, failing: Failing, name: str) -> None:
     if kind.is_fresh and failing.kind in bench.kinds_seen:
         bench.stop()
     bench.seconds_left()
-    if not (queries := kind.queries(bench.occasion(failing))):
+    if not (queries := kind.queries(bench.probe_material(failing))):
         return
     answers = bench.ask(queries, (), is_batch=kind.is_batch)
     bench.kinds_seen.add("text" if kind.is_shared else failing.kind)

@@ -71,7 +71,7 @@ def _repeat(bench: Bench, off: Sequence[Switch], repetition: Repetition) -> Judg
     failing, kind, answer, scores = repetition.failing, PROBES[repetition.probe], None, None
     try:
         with bench.asking(off):
-            queries = kind.queries(bench.occasion(failing))
+            queries = kind.queries(bench.probe_material(failing))
         index = failing.index if kind.is_batch else -1
         answer = bench.ask(queries, off, is_batch=kind.is_batch)[index]
         bench.kinds_seen.add(failing.kind)

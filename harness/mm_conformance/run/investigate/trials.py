@@ -8,12 +8,13 @@ import numpy as np
 from mm_conformance.cases.queries import build_query
 from mm_conformance.diagnose.causes import fits, is_promising, sole_cause
 from mm_conformance.diagnose.failing import Failing
-from mm_conformance.diagnose.hypotheses import HYPOTHESES, Hypothesis, Scene
+from mm_conformance.diagnose.hypotheses import HYPOTHESES, Hypothesis, TrialMaterial
 from mm_conformance.media.images import decode_image, open_image
 from mm_conformance.protocol.codec import digest
 from mm_conformance.protocol.query import Media, Query
 from mm_conformance.protocol.reference import Job
-from mm_conformance.recording.entries import TOP, Scores, Trial
+from mm_conformance.recording.entries import Trial
+from mm_conformance.recording.scores import TOP, Scores
 from mm_conformance.run.investigate.bench import Bench
 from mm_conformance.run.investigate.history import likely_sources
 from mm_conformance.run.score.answers import scores_of
@@ -37,12 +38,12 @@ class TrialRunner:
         """Records all of a case's trials or none, since an untried rival could be the cause."""
         if not stages or not np.isfinite(failing.judgement.error):
             return False
-        scene = self._scene(failing, build_query(failing.case, failing.request, self._engine))
+        material = self._material(failing, build_query(failing.case, failing.request, self._engine))
         trials = [
             trial
             for hypothesis in HYPOTHESES.values()
             if hypothesis.stage in stages
-            for trial in self._trials(failing, scene, hypothesis)
+            for trial in self._trials(failing, material, hypothesis)
         ]
         self._recording.append(*trials)
         if found := sole_cause(failing, trials):
@@ -51,19 +52,21 @@ class TrialRunner:
 
     def screen(self, control: Failing, query: Query, stage: str) -> None:
         """Drops what does nothing for a request without media, where a trial is cheap."""
-        scene = self._scene(control, query)
+        material = self._material(control, query)
         for hypothesis in HYPOTHESES.values():
             if hypothesis.stage == stage:
-                list(self._trials(control, scene, hypothesis))
+                list(self._trials(control, material, hypothesis))
 
     @property
     def _engine(self) -> str:
         return self._target.engine_name
 
-    def _trials(self, failing: Failing, scene: Scene, hypothesis: Hypothesis) -> Iterator[Trial]:
-        cause, unchanged = hypothesis.cause, digest(scene.job)
+    def _trials(
+        self, failing: Failing, material: TrialMaterial, hypothesis: Hypothesis
+    ) -> Iterator[Trial]:
+        cause, unchanged = hypothesis.cause, digest(material.job)
         variants = [
-            (name, job) for name, job in hypothesis.variants(scene) if digest(job) != unchanged
+            (name, job) for name, job in hypothesis.variants(material) if digest(job) != unchanged
         ]
         variants.sort(key=lambda variant: variant[0] != self._best.get(cause))
         for name, job in variants:
@@ -97,9 +100,9 @@ class TrialRunner:
                 raise
             return None
 
-    def _scene(self, failing: Failing, query: Query) -> Scene:
+    def _material(self, failing: Failing, query: Query) -> TrialMaterial:
         sources = likely_sources(self._cases, failing) if query.media else []
-        return Scene(
+        return TrialMaterial(
             self._pairing.job(
                 replace(query, date=failing.judgement.scores.date), failing.judgement.answer
             ),

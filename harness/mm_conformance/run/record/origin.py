@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from mm_conformance.checkout.packages import BUILD_FILES, held_by, imported_packages
+from mm_conformance.checkout.packages import BUILD_FILES, imported_packages, packages_in_checkout
 from mm_conformance.protocol.commands import Imported
 from mm_conformance.recording.entries import TargetLoaded
 from mm_conformance.run.session import Session
@@ -18,7 +18,7 @@ def with_origin(
 ) -> TargetLoaded:
     checkout, copy = Path.cwd(), session.prepared.copy if session.prepared else None
     is_project = any(Path(name).exists() for name in BUILD_FILES)
-    held = held_by(checkout) if session.commit or copy or is_project else {}
+    held = packages_in_checkout(checkout) if session.commit or copy or is_project else {}
     packages = tuple(name for name, places in held.items() if any(map(Path.is_dir, places)))
     paths = ask(Imported(packages))
     # An engine names its own library first.

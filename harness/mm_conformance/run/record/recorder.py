@@ -14,7 +14,7 @@ from mm_conformance.cases.queries import build_query
 from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.judge.attempt import skip_reason
 from mm_conformance.judge.excuses import awaited_diagnosis, excuses_a_crash
-from mm_conformance.judge.privacy import told
+from mm_conformance.judge.privacy import shown_message
 from mm_conformance.judge.subject import Subject, subject_of
 from mm_conformance.media.blank import blanked
 from mm_conformance.protocol.engine import TOP_K, Answer, EngineInfo
@@ -119,7 +119,7 @@ def record_target(
             if not error.is_fatal:  # That is in the recording already.
                 recording.append(Halt(target.label, text, usage, error.log_tail, error.may_quote))
             if not todo:
-                why = told(str(error), config, may_quote=error.may_quote)
+                why = shown_message(str(error), config, may_quote=error.may_quote)
                 raise (InputError if usage else ConformanceError)(prefix + why) from None
         finally:
             running.close(at_once=True)

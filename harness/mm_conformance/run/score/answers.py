@@ -7,7 +7,7 @@ from mm_conformance.judge.structure import first_prompt_difference
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import Job
-from mm_conformance.recording.entries import Scores
+from mm_conformance.recording.scores import Scores
 from mm_conformance.run.dates import dates_in, days_around
 from mm_conformance.run.score.assemble import assemble
 from mm_conformance.run.score.plan import Pairing, Passes

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from mm_conformance.judge.structure import first_prompt_difference
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.reference import KEPT_IDS, ModelFacts, Scored
-from mm_conformance.recording.entries import BEST, CHOSEN, END, Routers, Scores
+from mm_conformance.recording.scores import BEST, CHOSEN, END, Routers, Scores
 from mm_conformance.run.score.compute import Tables, logprobs_at
 from mm_conformance.run.score.flips import routers_of
 from mm_conformance.run.score.plan import Passes

@@ -18,10 +18,10 @@ from mm_conformance.recording.entries import (
     Halt,
     ReferenceLoaded,
     Rescored,
-    Scores,
     TargetLoaded,
 )
 from mm_conformance.recording.file import Recording
+from mm_conformance.recording.scores import Scores
 from mm_conformance.run.dates import today, today_in_utc
 from mm_conformance.run.own_weights import find_weights, missing_weights
 from mm_conformance.run.record.recorder import raw_queries

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from mm_conformance.protocol.commands import Computed
 from mm_conformance.protocol.reference import Job, Pass, Scored
-from mm_conformance.recording.entries import BEST_COUNT
+from mm_conformance.recording.scores import BEST_COUNT
 from mm_conformance.run.score.plan import Passes, Role
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.worker.client import WorkerError

@@ -15,7 +15,7 @@ from mm_conformance.judge.flips import SHORT_ANSWER, near_tie_margins, near_ties
 from mm_conformance.judge.noise import FIXED_FLOOR, Vector, rms
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS
 from mm_conformance.protocol.reference import Job, Scored
-from mm_conformance.recording.entries import Routers
+from mm_conformance.recording.scores import Routers
 from mm_conformance.run.score.compute import logprobs_at
 from mm_conformance.run.score.plan import Passes
 

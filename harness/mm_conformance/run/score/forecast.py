@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from mm_conformance.cases.model import Case
-from mm_conformance.cases.suite import cost
+from mm_conformance.cases.shards import cost
 from mm_conformance.protocol.codec import digest
 from mm_conformance.run.record.recorder import raw_queries
 from mm_conformance.run.score.reference import CachedReference

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mm_conformance.cases.model import Case
-from mm_conformance.cases.suite import cost
+from mm_conformance.cases.shards import cost
 from mm_conformance.judge.attempt import skip_reason
-from mm_conformance.judge.privacy import told
+from mm_conformance.judge.privacy import shown_message
 from mm_conformance.media.audio import to_mono
 from mm_conformance.protocol.codec import digest
 from mm_conformance.protocol.reference import CHECK_ITSELF
@@ -68,7 +68,9 @@ def _first_that_it_takes(
             if error.kind == "timeout":
                 raise
             if error.kind == "usage" or (error.kind != "input" and not _is_special(case)):
-                why = told(str(error), config, may_quote=error.may_quote and case.line is not None)
+                why = shown_message(
+                    str(error), config, may_quote=error.may_quote and case.line is not None
+                )
                 refusal = f"the reference cannot drive it with {kind}, as in {case.id}: {why}"
             if error.kind == "usage":
                 break

@@ -21,7 +21,7 @@ class Drawn:
     """A sentence for the user about each source of which only a sample was taken."""
 
 
-def members(files: Sequence[CaseFile]) -> Iterator[CaseFile]:
+def each_case_file(files: Sequence[CaseFile]) -> Iterator[CaseFile]:
     """Yield each of the files, but replace a JSONL file by one entry for each of its lines."""
     for file in files:
         yield from lines_of(file) if file.kind == "lines" else [file]
@@ -38,7 +38,7 @@ def draw(
     """
     drawn = Drawn()
     for source in dict.fromkeys(file.source for file in files):
-        own = members([file for file in files if file.source == source])
+        own = each_case_file([file for file in files if file.source == source])
         numbers = itertools.count()
         wanted = ((next(numbers), file) for file in own if is_wanted(file))
         pairs = heapq.nsmallest(most, wanted, key=_rank) if most else list(wanted)
