@@ -1,14 +1,17 @@
-"""Prints the reference of commands, flags and action inputs: redirect it to docs/reference.md."""
+"""Prints the reference of commands, flags, checks and action inputs, for docs/reference.md."""
 
 import inspect
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import get_args
 
 import click
 import yaml
 
 from mm_conformance.cli.main import main
+from mm_conformance.judge.checks.table import CASE_CHECKS, REQUEST_CHECKS, RUN_CHECKS
+from mm_conformance.settings.declaration import Section
 
 _ROOT = Path(__file__).resolve().parents[1]
 _ACTIONS = {"The action": "action.yml", "The publish action": "publish/action.yml"}
@@ -23,9 +26,12 @@ def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str
 
 def _flags(command: click.Command) -> dict[str, tuple[str, str]]:
     context, flags = click.Context(command), {}
-    for option in command.params:
+    sections = get_args(Section)
+    for option in sorted(
+        command.params, key=lambda p: sections.index(getattr(p, "section", "Output"))
+    ):
         if isinstance(option, click.Option) and (record := option.get_help_record(context)):
-            text = record[1] + " Repeatable." * option.multiple
+            text = f"{record[1]} Repeatable." if option.multiple else record[1]
             flags[option.opts[0]] = f"`{record[0]}`", text
     return flags
 
@@ -51,6 +57,29 @@ def _command(name: str, command: click.Command) -> Iterator[str]:
         yield from (f"{words} {names}.", "")
 
 
+def _checks() -> Iterator[str]:
+    yield from ("## Checks", "")
+    yield "[results.json](failures.md#resultsjson) says how each of these has fared, by its id."
+    yield from (
+        "A check that lacks what it needs is `not-run` there, with the id of that need.",
+        "",
+    )
+    tables = {"a request": REQUEST_CHECKS, "a case": CASE_CHECKS, "a run": RUN_CHECKS}
+    rows = [
+        (
+            f"`{check.id}`",
+            covers,
+            check.what,
+            "; ".join(f"{n.what} (`{n.id}`)" for n in check.needs),
+        )
+        for covers, checks in tables.items()
+        for check in checks
+    ]
+    yield from _table(("Check", "Covers", "What must hold", "Needs"), rows)
+    yield "Every check of a request or a case also needs the target's `answer`, and its `scores`."
+    yield ""
+
+
 def _action(title: str, file: str) -> Iterator[str]:
     action = yaml.safe_load((_ROOT / file).read_text("utf-8"))
     yield from (f"## {title}", "", f"From [{file}](../{file}).", "")
@@ -68,13 +97,14 @@ def _default(value: str) -> str:
 
 
 def _page() -> Iterator[str]:
-    yield from ("# Commands, flags and inputs", "")
+    yield from ("# Commands, flags, checks and inputs", "")
     yield from (
         "Made by `python scripts/make-reference.py > docs/reference.md`. `--help` has examples.",
         "",
     )
     for name, command in main.commands.items():
         yield from () if command.hidden else _command(name, command)
+    yield from _checks()
     for title, file in _ACTIONS.items():
         yield from _action(title, file)
 
