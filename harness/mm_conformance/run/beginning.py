@@ -25,22 +25,29 @@ from mm_conformance.recording.file import FILE_NAME, Recording
 from mm_conformance.recording.manifest import Manifest
 from mm_conformance.recording.merging import check_shards, merge, share
 from mm_conformance.recording.superseded import has_ended
+from mm_conformance.reports.progress import Progress
 from mm_conformance.run.out_folder import PREVIOUS, replacing_recording, set_aside_last_run
 from mm_conformance.run.own_weights import carry_weights, find_weights, missing_weights
 from mm_conformance.run.plan import Plan
 from mm_conformance.run.score.reference import CachedReference
-from mm_conformance.run.session import Session
 from mm_conformance.settings.config import Config
+from mm_conformance.storage.cache import Cache
 from mm_conformance.storage.own_files import is_run_output
 from mm_conformance.storage.redaction import masked
 
 
 def begin(
-    session: Session, plan: Plan, reference: CachedReference | None, resume: bool
+    plan: Plan,
+    reference: CachedReference | None,
+    out: Path,
+    secrets: tuple[str, ...],
+    progress: Progress,
+    *,
+    resume: bool,
 ) -> Recording:
     """For `run` and `record`. `reference` is None where nothing will be scored."""
-    header, path = plan.header, session.out / FILE_NAME
-    if earlier := _to_resume(session, header) if resume else None:
+    header, path = plan.header, out / FILE_NAME
+    if earlier := _to_resume(out, header, secrets, progress) if resume else None:
         first = earlier.header
         header = replace(
             header,
@@ -48,16 +55,16 @@ def begin(
             model_identity=header.model_identity or first.model_identity,
             manifest=first.manifest | header.manifest,
         )
-        is_stale = _has_other_scores(session, earlier, reference)
+        is_stale = _has_other_scores(earlier, reference, progress)
 
         def keeps(entry: Entry) -> bool:
             return not isinstance(entry, Halt) and not (is_stale and is_the_references(entry))
 
-        recording = _continued(session, earlier, header, keeps)
-        session.progress.say(f"--resume: the answers that {path} holds are not asked for again.")
+        recording = _continued(earlier, header, keeps, out, secrets)
+        progress.say(f"--resume: the answers that {path} holds are not asked for again.")
     else:
-        set_aside_last_run(session.out)
-        recording = Recording.create(path, header, session.secrets)
+        set_aside_last_run(out)
+        recording = Recording.create(path, header, secrets)
     for case in plan.cases:
         if recording.case(case.id) is None:
             recording.append(Planned(case.id, case))
@@ -65,15 +72,23 @@ def begin(
 
 
 def for_scoring(
-    session: Session, source: Recording, cases: Sequence[Case], reference: CachedReference | None
+    source: Recording,
+    cases: Sequence[Case],
+    reference: CachedReference | None,
+    *,
+    config: Config,
+    out: Path,
+    secrets: tuple[str, ...],
+    cache: Cache,
+    progress: Progress,
 ) -> Recording:
     """With --shard, `cases` are the share of the source that it keeps."""
-    config, header = session.config, source.header
-    if config.shard and source.path.resolve() == (session.out / FILE_NAME).resolve():
-        raise InputError(f"--out: {session.out} holds the whole recording. Give another folder.")
-    is_stale = _has_other_scores(session, source, reference)
+    header = source.header
+    if config.shard and source.path.resolve() == (out / FILE_NAME).resolve():
+        raise InputError(f"--out: {out} holds the whole recording. Give another folder.")
+    is_stale = _has_other_scores(source, reference, progress)
     for name in (loaded.weights for loaded in source.of_type(TargetLoaded) if is_stale):
-        if name and not find_weights(name, [source.path.parent], session.cache):
+        if name and not find_weights(name, [source.path.parent], cache):
             raise InputError(f"{source.path}: {missing_weights(name)}")
     recorded = replace(
         header.config,
@@ -94,7 +109,7 @@ def for_scoring(
             return False
         return not is_outdated and (is_shared is None or is_shared(entry))
 
-    return _continued(session, source, header, keeps)
+    return _continued(source, header, keeps, out, secrets)
 
 
 def for_judging(source: Recording, config: Config, out: Path) -> Recording:
@@ -117,16 +132,18 @@ def merged(shards: Sequence[Recording], configs: Sequence[Config], out: Path) ->
     return Recording.open(out)
 
 
-def _to_resume(session: Session, now: Header) -> Recording | None:
+def _to_resume(
+    out: Path, now: Header, secrets: tuple[str, ...], progress: Progress
+) -> Recording | None:
     """Find the recording to go on with. Raise if it is of another run.
 
     Once a fresh run has been asked for, the one before it is over. But if that command was only
     refused, the earlier run goes on if it has cases left to ask or a crash to keep.
     """
-    path, was_refused = session.out / FILE_NAME, has_ended(session.out)
-    source = session.out / PREVIOUS if was_refused and not path.exists() else path
+    path, was_refused = out / FILE_NAME, has_ended(out)
+    source = out / PREVIOUS if was_refused and not path.exists() else path
     if source.exists() and is_run_output(source) and _has_a_header(source):
-        earlier = Recording.open(source, session.secrets)
+        earlier = Recording.open(source, secrets)
         found = _difference(earlier, now)
         if not found and (not was_refused or _is_worth_keeping(earlier, now)):
             return earlier
@@ -135,7 +152,7 @@ def _to_resume(session: Session, now: Header) -> Recording | None:
                 f"--resume: {path} was begun with a difference in {found}. "
                 "Undo that change, or run again without --resume."
             )
-    session.progress.say(f"--resume: {session.out} has no recording of this run, so it begins.")
+    progress.say(f"--resume: {out} has no recording of this run, so it begins.")
     return None
 
 
@@ -157,7 +174,7 @@ def _difference(earlier: Recording, now: Header) -> object:
 
 
 def _has_other_scores(
-    session: Session, recording: Recording, reference: CachedReference | None
+    recording: Recording, reference: CachedReference | None, progress: Progress
 ) -> bool:
     """Whether it was scored by a reference that is not known to be this one."""
     earlier = [loaded.manifest for loaded in recording.of_type(ReferenceLoaded)]
@@ -169,17 +186,21 @@ def _has_other_scores(
         found = difference(then, now, "reference")
         if then != now:
             what = found.what if found else "the release, or the files that it reads"
-            session.progress.say(f"Scoring again, with another reference. What differs is {what}.")
+            progress.say(f"Scoring again, with another reference. What differs is {what}.")
             return True
     return False
 
 
 def _continued(
-    session: Session, source: Recording, header: Header, keeps: Callable[[Entry], bool]
+    source: Recording,
+    header: Header,
+    keeps: Callable[[Entry], bool],
+    out: Path,
+    secrets: tuple[str, ...],
 ) -> Recording:
-    with replacing_recording(session.out) as draft:
+    with replacing_recording(out) as draft:
         source.write_copy(draft, header, keeps)
-    return Recording.open(session.out, session.secrets)
+    return Recording.open(out, secrets)
 
 
 def _has_a_header(path: Path) -> bool:

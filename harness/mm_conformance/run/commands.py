@@ -3,7 +3,7 @@
 import functools
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -29,15 +29,17 @@ from mm_conformance.run.investigate.investigation import investigate
 from mm_conformance.run.own_weights import discard_weights
 from mm_conformance.run.plan import Plan, make_plan
 from mm_conformance.run.record.recorder import record_target, target_queries
+from mm_conformance.run.record.target import RunningTarget, TargetFactory
 from mm_conformance.run.score.cases import ScoringQueue
 from mm_conformance.run.score.forecast import foresee
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.score.relocation import cases_on_this_machine
 from mm_conformance.run.score.self_check import check_itself
 from mm_conformance.run.scoreboard import Scoreboard
-from mm_conformance.run.session import Session, may_overlap
+from mm_conformance.run.session import Session
 from mm_conformance.run.sizing import sized
 from mm_conformance.run.stopwatch import Stopwatch
+from mm_conformance.run.workers import may_overlap
 from mm_conformance.settings.config import SELF_REFERENCE, Config
 from mm_conformance.settings.target import Target
 from mm_conformance.storage.redaction import redact
@@ -46,34 +48,37 @@ from mm_conformance.worker.client import WorkerError
 
 def run(session: Session, *, resume: bool = False, score: bool = True) -> Results:
     """With `score` off, only the targets run."""
-    config, stopwatch = session.config, Stopwatch()
+    config, cache, progress = session.config, session.cache, session.progress
     plan, reference = make_plan(config), CachedReference(session)
-    problems: list[Problem] = []
+    problems, stopwatch = list[Problem](), Stopwatch()
     with _using(session, reference):
         is_needed = score and config.reference != SELF_REFERENCE
         with _starting_the_reference(config):
             with stopwatch.timing("reference"):
                 plan = _with_the_model(session, plan, reference, is_needed)
-                plan = replace(plan, cases=sized(session, reference, plan.cases))
+                plan = replace(plan, cases=sized(plan.cases, reference, cache))
                 if not is_needed:
                     reference.release()
                 if is_needed:
-                    foresee(session, reference, plan.cases)
-                    if check_itself(session, reference, plan.cases):
+                    foresee(reference, plan.cases, config, cache, progress)
+                    if check_itself(reference, plan.cases, config, cache):
                         reference.release()
-            recording = beginning.begin(session, plan, reference if is_needed else None, resume)
+            scorer = reference if is_needed else None
+            recording = beginning.begin(
+                plan, scorer, session.out, session.secrets, progress, resume=resume
+            )
             plan = replace(plan, cases=[as_recorded(c, recording.case(c.id)) for c in plan.cases])
         with _partial_results(session, recording, problems, stopwatch, reference):
             with stopwatch.timing("reference"):
                 _prepare_embeddings(config, plan.cases, reference)
             if score:
-                board = Scoreboard(session, recording)
-                _record_and_score(board, plan.cases, reference, stopwatch)
+                board = Scoreboard(recording, config, progress)
+                _record_and_score(session, board, plan.cases, reference, stopwatch)
                 with stopwatch.timing("diagnosis"):
-                    investigate(board, plan.cases, reference, probe_targets=True)
+                    _investigate(session, board, plan.cases, reference, probe_targets=True)
             else:
                 for target in config.targets:
-                    record_target(session, recording, target, plan.cases, reference, lambda _: None)
+                    _record(session, recording, target, plan.cases, reference, lambda _: None)
     results = report(recording, session.out, problems)
     if score and results.verdict != "error" and results.complete:
         discard_weights(recording)
@@ -81,7 +86,8 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Result
 
 
 def score(session: Session, source: Recording) -> Results:
-    config, problems, stopwatch = session.config, list[Problem](), Stopwatch()
+    config, cache, progress = session.config, session.cache, session.progress
+    problems, stopwatch = list[Problem](), Stopwatch()
     cases = cases_of_shard(cases_on_this_machine(source, config), config)
     recorded = _recorded_identity(source)
     reference = CachedReference(session, hub_commit(recorded))
@@ -102,20 +108,28 @@ def score(session: Session, source: Recording) -> Results:
                 )
             if is_needed:
                 with stopwatch.timing("reference"):
-                    foresee(session, reference, cases)
-                    check_itself(session, reference, cases)
-            scorer = reference if is_needed else None
-            recording = beginning.for_scoring(session, source, cases, scorer)
-        board = Scoreboard(session, recording)
-        queue = ScoringQueue(session, recording, reference, board.enter, source.path.parent)
+                    foresee(reference, cases, config, cache, progress)
+                    check_itself(reference, cases, config, cache)
+            recording = beginning.for_scoring(
+                source,
+                cases,
+                reference if is_needed else None,
+                config=config,
+                out=session.out,
+                secrets=session.secrets,
+                cache=cache,
+                progress=progress,
+            )
+        board = Scoreboard(recording, config, progress)
+        queue = ScoringQueue(recording, reference, config, cache, board.enter, source.path.parent)
         with _partial_results(session, recording, problems, stopwatch, reference):
             for target, case in itertools.product(config.targets, cases):
                 queue.add(case, target)
-            session.progress.begin("the reference", len(queue))
+            progress.begin("the reference", len(queue))
             with stopwatch.timing("reference"):
                 queue.work()
             with stopwatch.timing("diagnosis"):
-                investigate(board, cases, reference, probe_targets=False)
+                _investigate(session, board, cases, reference, probe_targets=False)
     return report(recording, session.out, problems, (*session.notes, *_left_behind(source, config)))
 
 
@@ -195,7 +209,7 @@ def _with_the_model(
         whole = header.manifest | of_lora(reference.lora_identity)
         whole |= of_embeddings(reference.manifest) if embeds else Manifest()
     else:
-        files = session.model_files(session.config.model)
+        files = session.model_files.of_model(session.config.model)
         whole, identity = header.manifest, files.identity if files else None
     header = replace(
         header,
@@ -234,11 +248,69 @@ def _prepare_embeddings(config: Config, cases: Sequence[Case], reference: Cached
         reference.release()
 
 
-def _record_and_score(
-    board: Scoreboard, cases: Sequence[Case], reference: CachedReference, stopwatch: Stopwatch
+def _target_factory(session: Session, recording: Recording) -> TargetFactory:
+    return functools.partial(
+        RunningTarget,
+        session.config,
+        session.progress,
+        session.workers,
+        session.model_files,
+        session.commit,
+        recording,
+    )
+
+
+def _record(
+    session: Session,
+    recording: Recording,
+    target: Target,
+    cases: Sequence[Case],
+    reference: CachedReference,
+    on_case: Callable[[Case], None],
 ) -> None:
-    session, recording, config = board.session, board.recording, board.session.config
-    queue = ScoringQueue(session, recording, reference, board.enter)
+    record_target(
+        recording,
+        target,
+        cases,
+        reference,
+        on_case,
+        make_target=_target_factory(session, recording),
+        config=session.config,
+        progress=session.progress,
+    )
+
+
+def _investigate(
+    session: Session,
+    board: Scoreboard,
+    cases: Sequence[Case],
+    reference: CachedReference,
+    *,
+    probe_targets: bool,
+) -> None:
+    investigate(
+        board.recording,
+        board.results,
+        cases,
+        reference,
+        probe_targets=probe_targets,
+        make_target=_target_factory(session, board.recording),
+        config=session.config,
+        cache=session.cache,
+        progress=session.progress,
+        out=session.out,
+    )
+
+
+def _record_and_score(
+    session: Session,
+    board: Scoreboard,
+    cases: Sequence[Case],
+    reference: CachedReference,
+    stopwatch: Stopwatch,
+) -> None:
+    recording, config = board.recording, session.config
+    queue = ScoringQueue(recording, reference, config, session.cache, board.enter)
     is_overlapped, futures = overlaps(config, cases), list[Future[None]]()
 
     def work() -> None:
@@ -254,7 +326,7 @@ def _record_and_score(
         try:
             for target in config.targets:
                 done = functools.partial(on_case, target)
-                record_target(session, recording, target, cases, reference, done)
+                _record(session, recording, target, cases, reference, done)
             session.progress.begin("the reference", len(config.targets) * len(cases) - board.count)
             for future in futures:
                 future.result()

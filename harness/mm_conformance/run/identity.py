@@ -4,12 +4,13 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from mm_conformance.protocol.codec import digest
+from mm_conformance.protocol.commands import Snapshot
 from mm_conformance.recording.manifest import WRITTEN
 from mm_conformance.storage.cache import Cache
 from mm_conformance.storage.own_files import is_run_output
@@ -34,19 +35,50 @@ class ModelFiles:
     def identity(self) -> str:
         return _FOLDER_PREFIX + digest(self.hashes)
 
-    def changed_file(self, cache: Cache) -> str | None:
-        """One that is no longer as it was. Logs, and what an engine adds there, do not count."""
-        now = model_files(self.model, cache)
-        changed = set(self.hashes.items()) ^ set(now.hashes.items() if now else ())
+
+class RememberedFiles:
+    """Remembers each model's files as a run first saw them, and notices when they change."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._by_model: dict[str, ModelFiles | None] = {}
+
+    def of_model(self, model: str) -> ModelFiles | None:
+        """Return the model's files as this run first saw them, or None if `model` is no path."""
+        if model not in self._by_model:
+            self._by_model[model] = _hash_model(model, self._cache)
+        return self._by_model[model]
+
+    def of_lora(self, name: str | None, call: Callable[[Snapshot], str]) -> ModelFiles | None:
+        """Return the files of the LoRA adapter `name`, or None if no adapter is named.
+
+        An adapter on the hub is first downloaded by the worker to which `call` sends commands.
+        """
+        if not name:
+            return None
+        try:
+            return self.of_model(name) or self.of_model(call(Snapshot(name, None)))
+        except WorkerError as error:
+            problem = f"--lora: {name} is no folder, and cannot be fetched. Check its name."
+            raise (error if error.kind == "timeout" else WorkerError("usage", problem)) from None
+
+    def changed_file(self, files: ModelFiles) -> str | None:
+        """Return the path of a file that has changed since `files` were hashed, or None.
+
+        Logs do not count. A new file counts only if it would change the model, since an engine
+        may add files of its own to the folder.
+        """
+        now = _hash_model(files.model, self._cache)
+        changed = set(files.hashes.items()) ^ set(now.hashes.items() if now else ())
         names = sorted(
             name
             for name, _ in changed
-            if (not name.endswith(_LOGS) if name in self.hashes else _OF_A_MODEL.fullmatch(name))
+            if (not name.endswith(_LOGS) if name in files.hashes else _OF_A_MODEL.fullmatch(name))
         )
-        return str(Path(self.model, names[0])) if names else None
+        return str(Path(files.model, names[0])) if names else None
 
 
-def model_files(model: str, cache: Cache) -> ModelFiles | None:
+def _hash_model(model: str, cache: Cache) -> ModelFiles | None:
     """None if the model is neither a folder nor a file."""
     if not os.path.exists(model):  # noqa: PTH110 (never raises)
         return None

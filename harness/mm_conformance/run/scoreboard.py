@@ -10,27 +10,29 @@ from mm_conformance.judge.subject import subject_of
 from mm_conformance.media.previews import preview
 from mm_conformance.recording.entries import Preview, preview_key
 from mm_conformance.recording.file import Recording
+from mm_conformance.reports.progress import Progress
 from mm_conformance.results.case import CaseResult
-from mm_conformance.run.session import Session
+from mm_conformance.settings.config import Config
 from mm_conformance.settings.target import Target
 
 
 @dataclass
 class Scoreboard:
-    session: Session
     recording: Recording
+    config: Config
+    progress: Progress
     results: defaultdict[str, list[CaseResult]] = field(default_factory=lambda: defaultdict(list))
     """By target."""
     count: int = 0
 
     def enter(self, case: Case, target: Target) -> None:
-        subject = subject_of(self.recording, self.session.config.policy, target)
+        subject = subject_of(self.recording, self.config.policy, target)
         result = judge_case(case, self.recording.entries_of(case.id), subject)
         self.results[target.label].append(result)
-        if result.status != "skip" and self.session.config.embed_media:
+        if result.status != "skip" and self.config.embed_media:
             self._add_previews(case)
         self.count += 1
-        self.session.progress.result(result)
+        self.progress.result(result)
 
     def _add_previews(self, case: Case) -> None:
         for request in case.requests:

@@ -10,15 +10,15 @@ from mm_conformance.protocol.codec import MalformedError, digest, from_data, to_
 from mm_conformance.protocol.reference import Sizes
 from mm_conformance.run.record.recorder import raw_queries
 from mm_conformance.run.score.reference import CachedReference
-from mm_conformance.run.session import Session
+from mm_conformance.storage.cache import Cache
 
 _SAMPLE = filler_text(SAMPLE_SENTENCES)
 
 
-def sized(session: Session, reference: CachedReference, cases: Sequence[Case]) -> list[Case]:
+def sized(cases: Sequence[Case], reference: CachedReference, cache: Cache) -> list[Case]:
     if not (asking := [case for case in cases if case.is_sized]):
         return list(cases)
-    sizes = _sizes(session, reference, asking)
+    sizes = _sizes(asking, reference, cache)
     prompts = iter(sizes.prompts)
     return [
         filled(case, sizes, [next(prompts) for _ in case.requests]) if case.is_sized else case
@@ -26,12 +26,12 @@ def sized(session: Session, reference: CachedReference, cases: Sequence[Case]) -
     ]
 
 
-def _sizes(session: Session, reference: CachedReference, cases: Sequence[Case]) -> Sizes:
+def _sizes(cases: Sequence[Case], reference: CachedReference, cache: Cache) -> Sizes:
     if not reference.is_built_in:
         return Sizes(len(_SAMPLE.split()), (0,) * sum(len(case.requests) for case in cases))
     key = digest([reference.manifest, "sizes", [case.digest() for case in cases]])
     with contextlib.suppress(MalformedError):
-        return from_data(Sizes, session.cache.get(key))
+        return from_data(Sizes, cache.get(key))
     queries = [replace(q, lora=False) for case in cases for q in raw_queries(case, "transformers")]
-    session.cache.put(key, to_data(sizes := reference.measure(queries, _SAMPLE)))
+    cache.put(key, to_data(sizes := reference.measure(queries, _SAMPLE)))
     return sizes

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Literal
 
 from mm_conformance.recording.entries import Time
+from mm_conformance.recording.file import Recording
 
 Phase = Literal["reference", "diagnosis"]
 
@@ -24,3 +25,12 @@ class Stopwatch:
 
     def entries(self) -> list[Time]:
         return [Time(phase, seconds) for phase, seconds in self._seconds.items()]
+
+
+@contextmanager
+def timed(recording: Recording, phase: Literal["target", "diagnosis"]) -> Iterator[None]:
+    started = time.monotonic()
+    try:
+        yield
+    finally:
+        recording.append(Time(phase, time.monotonic() - started))

@@ -2,8 +2,9 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.queries import build_query
@@ -15,15 +16,14 @@ from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import Answer, Switch
 from mm_conformance.protocol.query import Media, Query
 from mm_conformance.recording.entries import Probe
+from mm_conformance.reports.progress import Progress
 from mm_conformance.run.dates import today_in_utc
 from mm_conformance.run.investigate.history import likely_sources
 from mm_conformance.run.record.recorder import target_queries, with_embeddings
 from mm_conformance.run.record.target import RunningTarget
 from mm_conformance.run.score.answers import on_its_dates, scores_of
-from mm_conformance.run.score.cases import pairing_for_diagnosis
-from mm_conformance.run.score.plan import Passes
+from mm_conformance.run.score.plan import Pairing, Passes
 from mm_conformance.run.score.reference import CachedReference
-from mm_conformance.run.session import Session
 from mm_conformance.worker.client import WorkerError
 
 # A slow load must leave the hypotheses some of the budget.
@@ -37,25 +37,23 @@ class OutOfTime(Exception):
 class Bench:
     def __init__(
         self,
-        session: Session,
         evidence: Evidence,
         reference: CachedReference,
+        pairing: Pairing,
         cases: Sequence[Case],
         deadline: float,
+        *,
+        start_target: Callable[[Sequence[Switch]], RunningTarget],
+        progress: Progress,
+        out: Path,
+        writes_reproducers: bool,
     ) -> None:
-        self.session, self.evidence, self.reference, self.cases = (
-            session,
-            evidence,
-            reference,
-            cases,
-        )
+        self.evidence, self.reference, self.pairing = evidence, reference, pairing
+        self.cases, self.progress = cases, progress
+        self.out, self.writes_reproducers = out, writes_reproducers
         self.recording, self.target = evidence.recording, evidence.subject.target
-        self.pairing = pairing_for_diagnosis(session, self.recording, reference, self.target)
         self._deadline, self._off = deadline, tuple[Switch, ...]()
-        # The recording's copy has its secrets masked.
-        given = (each for each in session.config.targets if each.label == self.target.label)
-        self._as_given = next(given, self.target)
-        self._running = RunningTarget(session, self.recording, self._as_given)
+        self._start_target, self._running = start_target, start_target(())
         self.has_target, self.is_out_of_time = True, False
         self.gaps: list[str] = []
         """Why some steps were not taken."""
@@ -102,12 +100,12 @@ class Bench:
         if tuple(off) != self._off:
             self.stop()
             self._off = tuple(off)
-            self._running = RunningTarget(self.session, self.recording, self._as_given, off=off)
+            self._running = self._start_target(off)
         is_loading = not self._running.is_loaded
         try:
             if is_loading:
                 self._running.load(_SHARE_FOR_LOADING * self.seconds_left())
-                self.session.progress.waiting_for(f"the diagnosis of {self.target.label}")
+                self.progress.waiting_for(f"the diagnosis of {self.target.label}")
             is_loading = False
             yield self._running
         except WorkerError as error:

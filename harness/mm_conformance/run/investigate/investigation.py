@@ -4,10 +4,12 @@ The cheapest failure goes first, through the steps that tell most: whether it fa
 modules, the probes, the known mistakes, the settings. The other failures get what time is left.
 """
 
+import functools
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from mm_conformance.cases.model import Case
 from mm_conformance.diagnose import modules
@@ -18,16 +20,21 @@ from mm_conformance.diagnose.symptoms import group_of, stage_from_answer
 from mm_conformance.judge.attempt import judge_attempts
 from mm_conformance.judge.excuses import awaited_diagnosis
 from mm_conformance.judge.subject import Subject, subjects
+from mm_conformance.protocol.engine import TOP_K
 from mm_conformance.recording.entries import Diagnosed, Probe
 from mm_conformance.recording.file import Recording
+from mm_conformance.reports.progress import Progress
+from mm_conformance.results.case import CaseResult
 from mm_conformance.run.investigate.bench import Bench, OutOfTime
 from mm_conformance.run.investigate.modules import compare_modules
 from mm_conformance.run.investigate.prober import failing_control, prober
 from mm_conformance.run.investigate.settings import Repetition, find_setting
 from mm_conformance.run.investigate.trials import TrialRunner
+from mm_conformance.run.record.target import TargetFactory
+from mm_conformance.run.score.cases import pairing_for_diagnosis
 from mm_conformance.run.score.reference import CachedReference
-from mm_conformance.run.scoreboard import Scoreboard
-from mm_conformance.settings.config import SELF_REFERENCE
+from mm_conformance.settings.config import SELF_REFERENCE, Config
+from mm_conformance.storage.cache import Cache
 from mm_conformance.worker.client import WorkerError
 
 _LANGUAGE_MODEL = "language-model"
@@ -45,29 +52,46 @@ _MORE_ASKED = 16
 
 
 def investigate(
-    board: Scoreboard,
+    recording: Recording,
+    results_by_target: Mapping[str, Sequence[CaseResult]],
     cases: Sequence[Case],
     reference: CachedReference,
     *,
     probe_targets: bool,
+    make_target: TargetFactory,
+    config: Config,
+    cache: Cache,
+    progress: Progress,
+    out: Path,
 ) -> None:
-    session, recording, config = board.session, board.recording, board.session.config
     if not config.diagnosis_seconds or config.reference == SELF_REFERENCE:
         return
     deadline = time.monotonic() + config.diagnosis_seconds
     for subject in subjects(recording, config.policy):
         label, evidence = subject.target.label, Evidence(recording, subject)
-        results = board.results[label]
+        results = results_by_target.get(label, [])
         failed = {result.id for result in results if result.status == "fail"}
         failures = _failures(recording, [case for case in cases if case.id in failed], subject)
         biased = most_biased(results, recording, subject)
         if not failures and not biased:
             continue
-        session.progress.loading(f"the diagnosis of {label}")
+        progress.loading(f"the diagnosis of {label}")
         # The verdict hangs on each known failure's own diagnosis, so each has the whole budget.
         known = {failing.cohort for failing in failures if failing.awaited}
         deadline += config.diagnosis_seconds * max(0, len(known) - 1)
-        bench = Bench(session, evidence, reference, cases, deadline)
+        # The recording's copy of the target has its secrets masked.
+        as_given = next((each for each in config.targets if each.label == label), subject.target)
+        bench = Bench(
+            evidence,
+            reference,
+            pairing_for_diagnosis(recording, reference, subject.target, cache),
+            cases,
+            deadline,
+            start_target=functools.partial(make_target, as_given, TOP_K),
+            progress=progress,
+            out=out,
+            writes_reproducers=config.reproducer,
+        )
         bench.has_target = probe_targets
         if not probe_targets and not evidence.of_type(Probe):
             bench.gaps.append("The target was not asked, since only `run` does that.")

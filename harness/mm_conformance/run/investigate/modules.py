@@ -21,14 +21,14 @@ _NOT_COMPARED = "Could not compare modules"
 
 def compare_modules(bench: Bench, failing: Failing) -> None:
     known, group = bench.evidence.modules(failing), group_of(failing)
-    if known and (known.suspect is None or (known.blame and not bench.session.config.reproducer)):
+    if known and (known.suspect is None or (known.blame and not bench.writes_reproducers)):
         return
     if not bench.has_target or any(gap.startswith(f"{_NOT_COMPARED}:") for gap in bench.gaps):
         return
     if bench.reference.loaded.engine != "transformers":
         bench.gaps.append(f"{_NOT_COMPARED}: only the transformers reference does that.")
         return
-    scratch = (bench.session.out / _SCRATCH).absolute()
+    scratch = (bench.out / _SCRATCH).absolute()
     shutil.rmtree(scratch, ignore_errors=True)
     try:
         _compare(bench, failing, group, scratch)
@@ -65,12 +65,12 @@ def _compare(bench: Bench, failing: Failing, group: str, scratch: Path) -> None:
         if profile.inside:
             shutil.rmtree(traced.folder)
             traced, _ = _trace(bench, failing, off, scratch / "inside", profile.inside)
-        folder = (bench.session.out / _REPRODUCERS / file_name(f"{label} {group}")).absolute()
-        reproducer = str(folder) if bench.session.config.reproducer else None
+        folder = (bench.out / _REPRODUCERS / file_name(f"{label} {group}")).absolute()
+        reproducer = str(folder) if bench.writes_reproducers else None
         blame = reference.blame(traced, bench.seconds_left(), reproducer)
         bench.recording.append(replace(found, blame=blame))
         if reproducer and folder.exists():
-            bench.session.progress.say(f"The tensors of {blame.point.module} are in {folder}.")
+            bench.progress.say(f"The tensors of {blame.point.module} are in {folder}.")
 
 
 def _trace(

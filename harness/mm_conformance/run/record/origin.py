@@ -4,21 +4,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from mm_conformance.checkout.origin import Commit
 from mm_conformance.checkout.packages import BUILD_FILES, imported_packages, packages_in_checkout
 from mm_conformance.protocol.commands import Imported
 from mm_conformance.recording.entries import TargetLoaded
-from mm_conformance.run.session import Session
 
 
 def with_origin(
     loaded: TargetLoaded,
-    session: Session,
+    commit: Commit | None,
+    copy: Path | None,
     adapter_module: str,
     ask: Callable[[Imported], Mapping[str, str]],
 ) -> TargetLoaded:
-    checkout, copy = Path.cwd(), session.prepared.copy if session.prepared else None
+    checkout = Path.cwd()
     is_project = any(Path(name).exists() for name in BUILD_FILES)
-    held = packages_in_checkout(checkout) if session.commit or copy or is_project else {}
+    held = packages_in_checkout(checkout) if commit or copy or is_project else {}
     packages = tuple(name for name, places in held.items() if any(map(Path.is_dir, places)))
     paths = ask(Imported(packages))
     # An engine names its own library first.
@@ -26,7 +27,7 @@ def with_origin(
     engines = [adapter_module.partition(".")[0], *[name for name in libraries if name in paths][:1]]
     return replace(
         loaded,
-        commit=session.commit,
+        commit=commit,
         packages=imported_packages(paths, engines, held, checkout, copy),
         is_set_up=copy is not None,
         has_python=is_project or bool(packages),

@@ -25,10 +25,12 @@ from mm_conformance.recording.differences import difference
 from mm_conformance.recording.entries import Answered, Failure, Halt, TargetLoaded
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.manifest import of_weights
+from mm_conformance.reports.progress import Progress
 from mm_conformance.run.dates import today_in_utc
-from mm_conformance.run.record.target import AnotherEngine, RunningTarget
+from mm_conformance.run.record.target import AnotherEngine, RunningTarget, TargetFactory
 from mm_conformance.run.score.reference import CachedReference
-from mm_conformance.run.session import MOST_FAILURES_IN_A_ROW, Session, timed
+from mm_conformance.run.stopwatch import timed
+from mm_conformance.run.workers import MOST_FAILURES_IN_A_ROW
 from mm_conformance.settings.config import SELF_REFERENCE, Config
 from mm_conformance.settings.target import Target
 from mm_conformance.worker.client import WorkerError
@@ -63,32 +65,34 @@ def target_queries(
 
 
 def record_target(
-    session: Session,
     recording: Recording,
     target: Target,
     cases: Sequence[Case],
     reference: CachedReference,
     on_case: Callable[[Case], None],
+    *,
+    make_target: TargetFactory,
+    config: Config,
+    progress: Progress,
 ) -> None:
     """`on_case` is told of each case that the target is done with. The target ends before this.
 
     It is started even with no case left, or resuming would give an old verdict for a new engine.
     """
-    config = session.config
     todo = [case for case in cases if _next_attempt(recording, case, target) is not None]
     is_resumed = any(each.target == target.label for each in recording.of_type(TargetLoaded))
     top_k = max((_width(case, config) for case in cases), default=TOP_K)
-    running = RunningTarget(session, recording, target, top_k)
+    running = make_target(target, top_k)
     with timed(recording, "target"):
         try:
             if todo or is_resumed:
-                _announce(session, recording, running, todo)
+                _announce(recording, running, todo, progress)
             waiting = {case.id for case in todo}
             for case in (case for case in cases if case.id not in waiting):
                 on_case(case)
             subject, failures = subject_of(recording, config.policy, target), 0
             if todo:
-                session.progress.begin(target.label, len(todo))
+                progress.begin(target.label, len(todo))
             for case in _in_order(todo, running, subject):
                 salt = None
                 waiting.remove(case.id)
@@ -109,7 +113,7 @@ def record_target(
                     failures = 0 if running.is_loaded else failures + is_news
                     if failures >= MOST_FAILURES_IN_A_ROW and waiting:
                         raise WorkerError("other", f"it failed {failures} times in a row")
-                session.progress.advance(case.id)
+                progress.advance(case.id)
                 on_case(case)
             running.close()
         except WorkerError as error:
@@ -155,7 +159,7 @@ def _width(case: Case, config: Config) -> int:
 
 
 def _announce(
-    session: Session, recording: Recording, running: RunningTarget, cases: Sequence[Case]
+    recording: Recording, running: RunningTarget, cases: Sequence[Case], progress: Progress
 ) -> None:
     target = running.target
     try:
@@ -174,7 +178,7 @@ def _announce(
         raise _changed_since(recording, target, found.what)
     recording.append(replace(running.loaded, weights=weights, manifest=manifest))
     for text in dict.fromkeys(text for case in cases for text in _inabilities(info, case)):
-        session.progress.say(f"{target.label}: {text}")
+        progress.say(f"{target.label}: {text}")
 
 
 def _changed_since(recording: Recording, target: Target, what: str) -> InputError:

@@ -4,8 +4,9 @@ import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
+from mm_conformance.checkout.origin import Commit
 from mm_conformance.judge.checks.setup import mismatch
 from mm_conformance.media.audio import to_mono
 from mm_conformance.protocol.codec import Array
@@ -34,10 +35,18 @@ from mm_conformance.recording.manifest import (
     of_files,
     of_lora,
 )
-from mm_conformance.run.identity import changed_under_way, file_hash, hashes_of, hub_commit
+from mm_conformance.reports.progress import Progress
+from mm_conformance.run.identity import (
+    RememberedFiles,
+    changed_under_way,
+    file_hash,
+    hashes_of,
+    hub_commit,
+)
 from mm_conformance.run.own_weights import weights_path
 from mm_conformance.run.record.origin import with_origin
-from mm_conformance.run.session import Session
+from mm_conformance.run.workers import WorkerStarter
+from mm_conformance.settings.config import Config
 from mm_conformance.settings.target import Target
 from mm_conformance.worker.client import Worker, WorkerError
 from mm_conformance.worker.registry import find_adapter
@@ -61,15 +70,19 @@ class RunningTarget:
 
     def __init__(
         self,
-        session: Session,
+        config: Config,
+        progress: Progress,
+        workers: WorkerStarter,
+        model_files: RememberedFiles,
+        commit: Commit | None,
         recording: Recording,
         target: Target,
         top_k: int = TOP_K,
         off: Sequence[Switch] = (),
     ) -> None:
-        self._off = off
-        self._session, self._config, self.target = session, session.config, target
-        self._recording, self.top_k = recording, top_k
+        self._config, self._progress, self._workers = config, progress, workers
+        self._model_files, self._commit, self._recording = model_files, commit, recording
+        self.target, self.top_k, self._off = target, top_k, off
         self._model = target.model or self._config.model
         self._worker: Worker | None = None
         self._loaded: TargetLoaded | None = None
@@ -88,7 +101,7 @@ class RunningTarget:
     def load(self, seconds: float | None = None) -> EngineInfo:
         if self._loaded is None:
             target = self.target
-            self._session.progress.loading(target.label)
+            self._progress.loading(target.label)
             changed = {
                 s.name: None if s.off is None else str(s.off) for s in self._off if s.is_variable
             }
@@ -97,7 +110,7 @@ class RunningTarget:
                 **target.env,
                 **changed,
             }
-            self._worker = self._session.worker("engine", target.label, target.python, variables)
+            self._worker = self._workers.start("engine", target.label, target.python, variables)
             try:
                 self._loaded = self._load(self._worker, seconds or self._config.load_timeout)
             except WorkerError as error:
@@ -168,14 +181,12 @@ class RunningTarget:
             raise
 
     def _load(self, worker: Worker, seconds: float) -> TargetLoaded:
-        target, config, cache = self.target, self._config, self._session.cache
+        target, config, prepared = self.target, self._config, self._workers.prepared
         is_own = self._model != config.model
-        files, revision = (
-            self._session.model_files(self._model),
-            None if is_own else config.revision,
-        )
+        files = self._model_files.of_model(self._model)
+        revision = None if is_own else config.revision
         identity = files.identity if files else self._hub_commit(worker, seconds, revision)
-        lora = self._session.lora_files(lambda command: worker.call(command, seconds))
+        lora = self._model_files.of_lora(config.lora, lambda command: worker.call(command, seconds))
         setup = Setup(
             self._model,
             hub_commit(identity) or revision,
@@ -192,11 +203,12 @@ class RunningTarget:
         if problem := mismatch(target, info, config):
             raise WorkerError("usage", problem)
         expected = None if is_own else self._recording.header.model_identity
-        file = (files and files.changed_file(cache)) or (lora and lora.changed_file(cache))
+        changed_file = self._model_files.changed_file
+        file = (files and changed_file(files)) or (lora and changed_file(lora))
         if file or expected not in (None, identity):
             raise changed_under_way(file or self._model)
         code = worker.call(EngineCode(adapter), seconds)
-        exported = self._session.prepared.variables if self._session.prepared else {}
+        exported = prepared.variables if prepared else {}
         inherited = {**os.environ, **exported}.items()
         variables = {
             n: value for n, value in inherited if n not in target.env and value is not None
@@ -210,7 +222,10 @@ class RunningTarget:
         if found and not self._off:
             raise AnotherEngine(found.what)
         loaded = TargetLoaded(target.label, identity, info, manifest=now)
-        return with_origin(loaded, self._session, adapter.module, lambda c: worker.call(c, seconds))
+        copy = prepared.copy if prepared else None
+        return with_origin(
+            loaded, self._commit, copy, adapter.module, lambda c: worker.call(c, seconds)
+        )
 
     def _hub_commit(self, worker: Worker, seconds: float, revision: str | None) -> str | None:
         """The run's own, so that a push to the hub in mid-run changes nothing."""
@@ -220,6 +235,14 @@ class RunningTarget:
         with contextlib.suppress(WorkerError):
             return worker.call(HubCommit(self._model, revision), seconds)
         return None
+
+
+class TargetFactory(Protocol):
+    """A function that makes a `RunningTarget` for one run, so that callers need not know how."""
+
+    def __call__(
+        self, target: Target, top_k: int = TOP_K, off: Sequence[Switch] = ()
+    ) -> RunningTarget: ...
 
 
 def _options(target: Target, off: Sequence[Switch]) -> dict[str, Any]:

@@ -31,9 +31,10 @@ from mm_conformance.run.score.compute import Outcome
 from mm_conformance.run.score.plan import MOST_MEDIA_BYTES, Pairing, Passes
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.score.rounds import compute_in_rounds
-from mm_conformance.run.session import MOST_FAILURES_IN_A_ROW, Session
-from mm_conformance.settings.config import SELF_REFERENCE
+from mm_conformance.run.workers import MOST_FAILURES_IN_A_ROW
+from mm_conformance.settings.config import SELF_REFERENCE, Config
 from mm_conformance.settings.target import Target
+from mm_conformance.storage.cache import Cache
 from mm_conformance.worker.client import WorkerError
 
 _MOST_READINGS = 64
@@ -65,14 +66,16 @@ class ScoringQueue:
 
     def __init__(
         self,
-        session: Session,
         recording: Recording,
         reference: CachedReference,
+        config: Config,
+        cache: Cache,
         on_case: Callable[[Case, Target], None],
         source: Path | None = None,
     ) -> None:
         """`source` is the folder that the recording was copied from."""
-        self._session, self._recording, self._reference = session, recording, reference
+        self._recording, self._reference = recording, reference
+        self._config, self._cache = config, cache
         self._on_case, self._folders = on_case, [recording.path.parent, *filter(None, [source])]
         self._waiting: deque[tuple[Case, Target]] = deque()
         self._failures, self._is_halted = 0, False
@@ -88,7 +91,7 @@ class ScoringQueue:
         """Until nothing is waiting."""
         try:
             while self._waiting and not self._is_halted:
-                if self._session.config.reference == SELF_REFERENCE:
+                if self._config.reference == SELF_REFERENCE:
                     self._on_case(*self._waiting.popleft())
                 else:
                     self._compute(self._next_batch())
@@ -115,7 +118,7 @@ class ScoringQueue:
     def _plan_case(self, case: Case, target: Target) -> Iterator[_Attempt]:
         entries, label = self._recording.entries_of(case.id), target.label
         is_skipped = skip_reason(case, target, self._reference.loaded.facts)
-        count = attempt_count(entries, label, self._session.config.repeat)
+        count = attempt_count(entries, label, self._config.repeat)
         for number in range(count):
             attempt = _Attempt(case, target, number, is_last=number == count - 1)
             answered = answered_in(entries, label, number)
@@ -222,7 +225,7 @@ class ScoringQueue:
         return reference_text(self._reference, self._pairing(target), query)
 
     def _wants_text(self, case: Case) -> bool:
-        config = self._session.config
+        config = self._config
         return config.reference_answer or (case.check or config.policy.check) == "text"
 
     def _is_scored(self, case: Case, rescored: Rescored | None) -> bool:
@@ -244,7 +247,7 @@ class ScoringQueue:
     def _own_weights(self, target: Target) -> str | None:
         if not (name := _loaded(self._recording, target)[-1].weights):
             return None
-        if path := find_weights(name, self._folders, self._session.cache):
+        if path := find_weights(name, self._folders, self._cache):
             return str(path)
         raise WorkerError("usage", missing_weights(name))
 
@@ -256,11 +259,11 @@ def _pairing_with(recording: Recording, reference: CachedReference, target: Targ
 
 
 def pairing_for_diagnosis(
-    session: Session, recording: Recording, reference: CachedReference, target: Target
+    recording: Recording, reference: CachedReference, target: Target, cache: Cache
 ) -> Pairing:
     """With the target's own weights, if they are at hand: a coarse floor would hide the fault."""
     name = _loaded(recording, target)[-1].weights
-    path = find_weights(name, [recording.path.parent], session.cache) if name else None
+    path = find_weights(name, [recording.path.parent], cache) if name else None
     return replace(_pairing_with(recording, reference, target), weights=str(path) if path else None)
 
 

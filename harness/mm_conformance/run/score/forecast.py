@@ -7,9 +7,11 @@ from typing import Any
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.shards import cost
 from mm_conformance.protocol.codec import digest
+from mm_conformance.reports.progress import Progress
 from mm_conformance.run.record.recorder import raw_queries
 from mm_conformance.run.score.reference import CachedReference
-from mm_conformance.run.session import Session
+from mm_conformance.settings.config import Config
+from mm_conformance.storage.cache import Cache
 from mm_conformance.worker.capacity import usable_cores
 
 _SAMPLES = 5
@@ -18,20 +20,25 @@ _WORTH_SAYING_SECONDS = 600
 _PASSES = 2.5
 
 
-def foresee(session: Session, reference: CachedReference, cases: Sequence[Case]) -> None:
+def foresee(
+    reference: CachedReference,
+    cases: Sequence[Case],
+    config: Config,
+    cache: Cache,
+    progress: Progress,
+) -> None:
     """Only once for each model, so that a run whose scores are all cached starts no library."""
     if not reference.is_built_in or not cases:
         return
-    config = session.config
     key = digest([reference.manifest, "forecast", config.reference_gigabytes])
-    if (pace := session.cache.get(key)) is None:
-        session.cache.put(key, pace := _pace(reference, cases))
+    if (pace := cache.get(key)) is None:
+        cache.put(key, pace := _pace(reference, cases))
     work = sum(map(cost, cases)) * len(config.targets) * _PASSES
     seconds = pace["core_seconds"] * work / usable_cores()
     if seconds > _WORTH_SAYING_SECONDS:
         streaming = ", streaming its weights" * pace["is_streamed"]
         time = f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.0f} hours"
-        session.progress.say(
+        progress.say(
             f"The reference will take roughly {time}{streaming}, less what its cache holds. "
             "`record` and `score --shard` can share that among runners."
         )

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -40,18 +40,42 @@ from mm_conformance.protocol.resizers import scaled_as_on
 from mm_conformance.recording.differences import words_for
 from mm_conformance.recording.entries import ReferenceLoaded
 from mm_conformance.recording.manifest import Manifest, of_files, of_reference
-from mm_conformance.run.identity import ModelFiles, changed_under_way, hashes_of, hub_commit
-from mm_conformance.run.session import Session
-from mm_conformance.settings.config import SELF_REFERENCE
+from mm_conformance.reports.progress import Progress
+from mm_conformance.run.identity import (
+    ModelFiles,
+    RememberedFiles,
+    changed_under_way,
+    hashes_of,
+    hub_commit,
+)
+from mm_conformance.run.workers import WorkerStarter
+from mm_conformance.settings.config import SELF_REFERENCE, Config
+from mm_conformance.storage.cache import Cache
 from mm_conformance.worker.client import Worker, WorkerError
 from mm_conformance.worker.registry import find_adapter
 
 T = TypeVar("T")
 
 
+class ReferenceNeeds(Protocol):
+    """The parts of a run that the reference uses. What `open_session` returns has all of them."""
+
+    @property
+    def config(self) -> Config: ...
+    @property
+    def cache(self) -> Cache: ...
+    @property
+    def progress(self) -> Progress: ...
+    @property
+    def workers(self) -> WorkerStarter: ...
+    @property
+    def model_files(self) -> RememberedFiles: ...
+
+
 class CachedReference:
-    def __init__(self, session: Session, revision: str | None = None) -> None:
-        self._session, self._config = session, session.config
+    def __init__(self, needs: ReferenceNeeds, revision: str | None = None) -> None:
+        self._config, self._cache, self._progress = needs.config, needs.cache, needs.progress
+        self._workers, self._model_files = needs.workers, needs.model_files
         self._revision = revision or self._config.revision
         # Against itself, an engine still needs someone to compute its embeddings.
         is_self = self._config.reference == SELF_REFERENCE
@@ -69,7 +93,7 @@ class CachedReference:
 
     @functools.cached_property
     def lora(self) -> ModelFiles | None:
-        return self._session.lora_files(self._call)
+        return self._model_files.of_lora(self._config.lora, self._call)
 
     @property
     def lora_identity(self) -> str | None:
@@ -87,32 +111,30 @@ class CachedReference:
             return known
         # Only loading shows all that a plugin reads, so the cache remembers which files those were.
         key = digest([known, self._adapter.location, str(Path.cwd()), "files"])
-        read = self._session.cache.get(key)
+        read = self._cache.get(key)
         if read is None or hashes_of(read["paths"]) != read["hashes"]:
             paths = self._ask(FilesRead(with_modules=True))
             read = {"paths": paths, "hashes": hashes_of(paths)}
-            self._session.cache.put(key, read)
+            self._cache.put(key, read)
         return known | Manifest(reference=of_files("", read["hashes"]))
 
     @functools.cached_property
     def loaded(self) -> ReferenceLoaded:
         key = digest([self._key, "facts"])
         with contextlib.suppress(MalformedError):
-            return replace(
-                from_data(ReferenceLoaded, self._session.cache.get(key)), engine=self._name
-            )
+            return replace(from_data(ReferenceLoaded, self._cache.get(key)), engine=self._name)
         info, facts = self._load(), self._ask(Facts())
         loaded = ReferenceLoaded(self._name, self.identity, info, facts, self.manifest)
-        self._session.cache.put(key, to_data(loaded))
+        self._cache.put(key, to_data(loaded))
         return loaded
 
     @functools.cached_property
     def vocabulary(self) -> list[str]:
         key = digest([self._key, "vocabulary"])
-        if known := self._session.cache.get(key):
+        if known := self._cache.get(key):
             return list(known["pieces"])
         pieces = list(self._ask(Vocabulary()))
-        self._session.cache.put(key, {"pieces": pieces})
+        self._cache.put(key, {"pieces": pieces})
         return pieces
 
     def forecast(self, queries: Sequence[Query]) -> Forecast:
@@ -133,12 +155,12 @@ class CachedReference:
 
     def remembered(self, key: str) -> Scored | None:
         with contextlib.suppress(MalformedError):
-            return from_data(Scored, self._session.cache.get(key))
+            return from_data(Scored, self._cache.get(key))
         return None
 
     def remember(self, key: str, scored: Scored) -> None:
         self._refuse_changed_files()
-        self._session.cache.put(key, {**to_data(scored), "ids": scored.ids.astype(np.int32)})
+        self._cache.put(key, {**to_data(scored), "ids": scored.ids.astype(np.int32)})
 
     def score(self, passes: Sequence[Pass], on_part: Callable[[Computed], None]) -> None:
         """Past the cache: `compute` says what is missing there."""
@@ -147,17 +169,17 @@ class CachedReference:
 
     def prompt_ids(self, query: Query) -> Sequence[int]:
         key = digest([self._key, "prompt", self._content(query), query.for_the_template])
-        if (known := self._session.cache.get(key)) is None:
+        if (known := self._cache.get(key)) is None:
             known = {"ids": self._ask(PromptIds(self._content(query)))}
-            self._session.cache.put(key, known)
+            self._cache.put(key, known)
         return list(known["ids"])
 
     def check(self, query: Query) -> None:
         """Raises if the model would not get all of the query's media."""
         key = digest([self._key, "check", self._content(query)])
-        if self._session.cache.get(key) is None:
+        if self._cache.get(key) is None:
             self._ask(CheckMedia(self._content(query)))
-            self._session.cache.put(key, {})
+            self._cache.put(key, {})
 
     def check_itself(self, query: Query) -> int:
         """Past the cache. Returns the megabytes that the reference has come to hold."""
@@ -170,9 +192,9 @@ class CachedReference:
         alone = query.of_only(item)
         alone = scaled_as_on(target, self.loaded.facts, alone) if target else alone
         key = digest([self._key, "embed", self._content(alone)])
-        if (embeddings := self._session.cache.get(key)) is None:
+        if (embeddings := self._cache.get(key)) is None:
             embeddings = self._ask(Embed(alone))
-            self._session.cache.put(key, embeddings)
+            self._cache.put(key, embeddings)
         return embeddings
 
     def answer(self, query: Query) -> Answer:
@@ -182,9 +204,9 @@ class CachedReference:
         )
         key = digest([self._key, "answer", query, query.for_the_template])
         with contextlib.suppress(MalformedError):
-            return from_data(Answer, self._session.cache.get(key))
+            return from_data(Answer, self._cache.get(key))
         (answer,) = self._ask(Generate((query,))).answers
-        self._session.cache.put(key, to_data(answer))
+        self._cache.put(key, to_data(answer))
         return answer
 
     def profile(self, traced: Traced, seconds: float) -> Profile:
@@ -207,7 +229,7 @@ class CachedReference:
 
     @property
     def _files(self) -> ModelFiles | None:
-        return self._session.model_files(self._config.model)
+        return self._model_files.of_model(self._config.model)
 
     @functools.cached_property
     def _key(self) -> str:
@@ -249,7 +271,7 @@ class CachedReference:
     def _load(self) -> EngineInfo:
         if self._info is None:
             config = self._config
-            self._session.progress.loading("the reference")
+            self._progress.loading("the reference")
             info = self._call(Load(self._adapter, self._setup))
             is_placed = same_device(config.reference_device, info.device)
             if not is_placed or (info.dtype, info.layers) != ("float32", config.layers):
@@ -278,13 +300,13 @@ class CachedReference:
     def _refuse_changed_files(self) -> None:
         """Weights are mapped, and so may be read long after the model has loaded."""
         for files in filter(None, (self._files, self.lora)):
-            if file := files.changed_file(self._session.cache):
+            if file := self._model_files.changed_file(files):
                 raise changed_under_way(file)
 
     def _call(self, command: Command[T], *on_part: Callable[[Computed], None]) -> T:
         config = self._config
         if self._worker is None and not self._cancelled:
-            self._worker = self._session.worker("reference", "reference", config.reference_python)
+            self._worker = self._workers.start("reference", "reference", config.reference_python)
         if self._cancelled or self._worker is None:
             self.release()
             raise KeyboardInterrupt

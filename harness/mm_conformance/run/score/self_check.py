@@ -13,17 +13,19 @@ from mm_conformance.protocol.codec import digest
 from mm_conformance.protocol.reference import CHECK_ITSELF
 from mm_conformance.run.record.recorder import raw_queries
 from mm_conformance.run.score.reference import CachedReference
-from mm_conformance.run.session import Session
 from mm_conformance.settings.config import Config
+from mm_conformance.storage.cache import Cache
 from mm_conformance.worker.capacity import free_memory
 from mm_conformance.worker.client import WorkerError
 
 _TRIES = 3
 
 
-def check_itself(session: Session, reference: CachedReference, cases: Sequence[Case]) -> bool:
+def check_itself(
+    reference: CachedReference, cases: Sequence[Case], config: Config, cache: Cache
+) -> bool:
     """Once for each model and kind of request. Returns whether it is now in the target's way."""
-    config, megabytes = session.config, 0
+    megabytes = 0
     if not reference.is_built_in or config.reference_options.get(CHECK_ITSELF) is False:
         return False
     facts, by_kind = reference.loaded.facts, defaultdict(list)
@@ -34,12 +36,12 @@ def check_itself(session: Session, reference: CachedReference, cases: Sequence[C
                 by_kind[kind or "text"].append(one)
     for kind, alike in sorted(by_kind.items()):
         key = digest([reference.manifest, "checked itself", kind])
-        if session.cache.get(key) is None:
+        if cache.get(key) is None:
             cheapest = sorted(alike, key=lambda case: (_is_special(case), cost(case), case.id))[
                 :_TRIES
             ]
             if held := _first_that_it_takes(reference, cheapest, kind, config):
-                session.cache.put(key, {})
+                cache.put(key, {})
                 megabytes = held
     return config.reference_device != "cpu" or 8e6 * megabytes > (free_memory() or 0)
 

@@ -1,0 +1,68 @@
+"""Starts a run's worker processes, and holds the rules for when they may work."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mm_conformance.checkout.setup import Prepared
+from mm_conformance.reports.progress import Progress
+from mm_conformance.run.out_folder import log_path
+from mm_conformance.settings.config import Config
+from mm_conformance.worker.capacity import usable_cores
+from mm_conformance.worker.client import Launch, Worker
+
+MOST_FAILURES_IN_A_ROW = 3
+"""The number of crashes or timeouts in a row at which a target or the reference is given up."""
+_CORES_TO_SPARE = 4
+
+
+@dataclass(frozen=True)
+class WorkerStarter:
+    """Starts worker processes that log to a run's output folder and show their progress."""
+
+    out: Path
+    progress: Progress
+    start_worker: Callable[[Launch], Worker]
+    secrets: tuple[str, ...] = field(repr=False)
+    """The texts, such as API keys, to mask in the workers' logs and error messages."""
+    prepared: Prepared | None
+    """The environment that the `setup` commands made for targets. None if no `setup` was run."""
+    reference_works_alone: bool
+    """Whether the reference never computes at the same time as a target."""
+
+    def start(
+        self, role: str, name: str, python: str | None, env: Mapping[str, str | None] | None = None
+    ) -> Worker:
+        """Start a worker in the role `engine` or `reference`, with a log file called `name`.
+
+        If `setup` has prepared an environment, an engine gets that environment's interpreter in
+        place of `python`, and its variables as well as `env`.
+        """
+        variables: Mapping[str, str | None] = env or {}
+        if role == "engine" and self.prepared:
+            python, variables = self.prepared.python, {**self.prepared.variables, **variables}
+        return self.start_worker(
+            Launch(
+                role,
+                python,
+                log_path(self.out, name),
+                variables,
+                self.secrets,
+                self.progress.waiting,
+                self.progress.echo,
+                self.progress.working,
+                works_alone=role == "reference" and self.reference_works_alone,
+            )
+        )
+
+
+def may_overlap(config: Config) -> bool:
+    """Return whether the reference may compute while the targets are still answering.
+
+    Unless the config decides, the reference may do so if it alone is on the CPU, and the machine
+    has enough cores.
+    """
+    if config.overlap is not None:
+        return config.overlap
+    elsewhere = all(target.device not in (None, "cpu") for target in config.targets)
+    return elsewhere and config.reference_device == "cpu" and usable_cores() >= _CORES_TO_SPARE
