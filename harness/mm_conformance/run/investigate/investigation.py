@@ -25,7 +25,7 @@ from mm_conformance.recording.entries import Diagnosed, Probe
 from mm_conformance.recording.file import Recording
 from mm_conformance.reports.progress import Progress
 from mm_conformance.results.case import CaseResult
-from mm_conformance.run.investigate.bench import Bench, OutOfTime
+from mm_conformance.run.investigate.investigator import Investigator, OutOfTime
 from mm_conformance.run.investigate.modules import compare_modules
 from mm_conformance.run.investigate.prober import failing_control, prober
 from mm_conformance.run.investigate.settings import Repetition, find_setting
@@ -81,7 +81,7 @@ def investigate(
         deadline += config.diagnosis_seconds * max(0, len(known) - 1)
         # The recording's copy of the target has its secrets masked.
         as_given = next((each for each in config.targets if each.label == label), subject.target)
-        bench = Bench(
+        investigator = Investigator(
             evidence,
             reference,
             pairing_for_diagnosis(recording, reference, subject.target, cache),
@@ -92,24 +92,26 @@ def investigate(
             out=out,
             writes_reproducers=config.reproducer,
         )
-        bench.has_target = probe_targets
+        investigator.has_target = probe_targets
         if not probe_targets and not evidence.of_type(Probe):
-            bench.gaps.append("The target was not asked, since only `run` does that.")
+            investigator.gaps.append("The target was not asked, since only `run` does that.")
         try:
             if biased:
-                _investigate_bias(bench, biased[1])
+                _investigate_bias(investigator, biased[1])
             # The known failures first, since the verdict hangs on their diagnosis.
             for cohort in sorted({failing.cohort for failing in failures}, reverse=True):
-                _investigate_cohort(bench, [each for each in failures if each.cohort == cohort])
+                _investigate_cohort(
+                    investigator, [each for each in failures if each.cohort == cohort]
+                )
         except OutOfTime:
-            bench.is_out_of_time = True
+            investigator.is_out_of_time = True
         except WorkerError as error:
-            bench.gaps.append(f"The reference could not go on: {error}")
+            investigator.gaps.append(f"The reference could not go on: {error}")
         finally:
-            bench.stop()
+            investigator.stop()
         late = f"The budget of {config.diagnosis_seconds:g} s ran out before every step was taken."
-        gaps = *bench.gaps, *[late] * bench.is_out_of_time
-        recording.append(Diagnosed(label, config.shard, gaps, bench.is_out_of_time))
+        gaps = *investigator.gaps, *[late] * investigator.is_out_of_time
+        recording.append(Diagnosed(label, config.shard, gaps, investigator.is_out_of_time))
 
 
 def _failures(recording: Recording, cases: Sequence[Case], subject: Subject) -> list[Failing]:
@@ -135,15 +137,15 @@ def _failures(recording: Recording, cases: Sequence[Case], subject: Subject) -> 
     return sorted(failures, key=order)
 
 
-def _investigate_bias(bench: Bench, failing: Failing) -> None:
+def _investigate_bias(investigator: Investigator, failing: Failing) -> None:
     """One answer is too near its floor for a probe or a setting to tell anything."""
-    compare_modules(bench, failing)
-    bench.stop()
-    TrialRunner(bench).try_on(failing, _open_after_modules(bench, failing, _ANY))
+    compare_modules(investigator, failing)
+    investigator.stop()
+    TrialRunner(investigator).try_on(failing, _open_after_modules(investigator, failing, _ANY))
 
 
-def _investigate_cohort(bench: Bench, failures: Sequence[Failing]) -> None:
-    trials, groups = TrialRunner(bench), defaultdict(list)
+def _investigate_cohort(investigator: Investigator, failures: Sequence[Failing]) -> None:
+    trials, groups = TrialRunner(investigator), defaultdict(list)
     for failing in failures:
         groups[group_of(failing)].append(failing)
     open_stages: dict[str, Sequence[str]] = {}
@@ -152,12 +154,12 @@ def _investigate_cohort(bench: Bench, failures: Sequence[Failing]) -> None:
     for group, (first, *others) in groups.items():
         single = first.groups[0]
         is_explained = single in open_stages and not stage_from_answer(first)
-        if is_explained and (trials.has_found or bench.evidence.place(first)):
+        if is_explained and (trials.has_found or investigator.evidence.place(first)):
             later += [(failing, open_stages[single]) for failing in (first, *others)]
             continue
-        open_stages[group] = stages = _locate(bench, first, trials)
+        open_stages[group] = stages = _locate(investigator, first, trials)
         later += [(failing, stages) for failing in others]
-        if wants_setting and (probe := _showing_it(bench, first)):
+        if wants_setting and (probe := _showing_it(investigator, first)):
             # Each group's first, and then others.
             asked = sorted(failures, key=lambda each: each is not groups[group_of(each)][0])
             rest = [
@@ -165,52 +167,62 @@ def _investigate_cohort(bench: Bench, failures: Sequence[Failing]) -> None:
                 for each in asked[: len(groups) + _MORE_ASKED]
                 if each is not first
             ]
-            find_setting(bench, Repetition(first, probe), rest)
+            find_setting(investigator, Repetition(first, probe), rest)
             wants_setting = False
-    bench.stop()
+    investigator.stop()
     for failing, stages in later:
         trials.try_on(failing, stages)
 
 
-def _locate(bench: Bench, failing: Failing, trials: TrialRunner) -> Sequence[str]:
+def _locate(investigator: Investigator, failing: Failing, trials: TrialRunner) -> Sequence[str]:
     """Returns the stages whose known mistakes are worth trying on the rest of its group."""
     if symptom := stage_from_answer(failing):
         if symptom.is_tentative:
-            compare_modules(bench, failing)
+            compare_modules(investigator, failing)
         stages: Sequence[str] = ("prompt",) * failing.judgement.has("prompt")
         trials.try_on(failing, stages)
         return stages
-    observe = prober(bench, failing)
-    if _fails_alone(bench, failing):
-        compare_modules(bench, failing)
-    certain = modules.certain_stage(failing, bench.evidence.modules(failing))
+    observe = prober(investigator, failing)
+    if _fails_alone(investigator, failing):
+        compare_modules(investigator, failing)
+    certain = modules.certain_stage(failing, investigator.evidence.modules(failing))
     place = certain or coarse_stage(failing, observe)
     stages = _open_after_modules(
-        bench, failing, _OPEN_AFTER.get(place.stage, ()) if place else _ANY
+        investigator, failing, _OPEN_AFTER.get(place.stage, ()) if place else _ANY
     )
     has_text = "text" in failing.standard.facts.modalities
-    if _LANGUAGE_MODEL in stages and has_text and (control := failing_control(bench, failing)):
+    if (
+        _LANGUAGE_MODEL in stages
+        and has_text
+        and (control := failing_control(investigator, failing))
+    ):
         trials.screen(*control, _LANGUAGE_MODEL)
     if not trials.try_on(failing, stages) and place is WITH_MEDIA:
         fine_stage(failing, observe)
     return stages
 
 
-def _open_after_modules(bench: Bench, failing: Failing, stages: Sequence[str]) -> Sequence[str]:
-    found = bench.evidence.modules(failing)
+def _open_after_modules(
+    investigator: Investigator, failing: Failing, stages: Sequence[str]
+) -> Sequence[str]:
+    found = investigator.evidence.modules(failing)
     if not found or not (wrong := modules.wrong_module(found)):
         return stages
     return (_LANGUAGE_MODEL,) * (modules.is_widespread(found) and not wrong.only_decoding)
 
 
-def _fails_alone(bench: Bench, failing: Failing) -> bool:
-    alone = prober(bench, failing)("alone")
+def _fails_alone(investigator: Investigator, failing: Failing) -> bool:
+    alone = prober(investigator, failing)("alone")
     return bool(alone and not is_relieved(failing.judgement, alone[0]))
 
 
-def _showing_it(bench: Bench, failing: Failing) -> str | None:
+def _showing_it(investigator: Investigator, failing: Failing) -> str | None:
     """The probe in which it fails again on a fresh target."""
     if stage_from_answer(failing):
         return "together" if failing.case.is_batch else "alone"
-    place = bench.evidence.place(failing)
-    return "alone" if _fails_alone(bench, failing) else _SHOWS_IN.get(place.stage if place else "")
+    place = investigator.evidence.place(failing)
+    return (
+        "alone"
+        if _fails_alone(investigator, failing)
+        else _SHOWS_IN.get(place.stage if place else "")
+    )

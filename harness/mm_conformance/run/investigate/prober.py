@@ -10,49 +10,51 @@ from mm_conformance.diagnose.stages import Observe
 from mm_conformance.judge.request import Judgement
 from mm_conformance.protocol.query import Query
 from mm_conformance.recording.entries import Probe
-from mm_conformance.run.investigate.bench import Bench
+from mm_conformance.run.investigate.investigator import Investigator
 from mm_conformance.worker.client import WorkerError
 
 
-def prober(bench: Bench, failing: Failing) -> Observe:
+def prober(investigator: Investigator, failing: Failing) -> Observe:
     """It asks the target for what the recording lacks."""
 
     def recorded(name: str) -> Sequence[Judgement] | None:
-        return observer(failing, bench.evidence.of_type(Probe), failing.group)(name)
+        return observer(failing, investigator.evidence.of_type(Probe), failing.group)(name)
 
     def observe(name: str) -> Sequence[Judgement] | None:
-        if recorded(name) is None and bench.has_target:
+        if recorded(name) is None and investigator.has_target:
             with suppress(WorkerError):
-                _probe(bench, failing, name)
+                _probe(investigator, failing, name)
         return recorded(name)
 
     return observe
 
 
-def failing_control(bench: Bench, failing: Failing) -> tuple[Failing, Query] | None:
+def failing_control(investigator: Investigator, failing: Failing) -> tuple[Failing, Query] | None:
     """The request without media, if that fails as well."""
-    outcome = prober(bench, failing)("text")
+    outcome = prober(investigator, failing)("text")
     if not outcome or not outcome[0].has("error"):
         return None
-    query = text_control(bench.probe_material(failing))
+    query = text_control(investigator.probe_material(failing))
     request = Request(query.messages, max_tokens=query.max_tokens, ignore_eos=True)
     return Failing(Case("", None, (request,)), 0, outcome[0], failing.standard), query
 
 
-def _probe(bench: Bench, failing: Failing, name: str) -> None:
+def _probe(investigator: Investigator, failing: Failing, name: str) -> None:
     kind = PROBES[name]
-    if kind.is_fresh and failing.kind in bench.kinds_seen:
-        bench.stop()
-    bench.seconds_left()
-    if not (queries := kind.queries(bench.probe_material(failing))):
+    if kind.is_fresh and failing.kind in investigator.kinds_seen:
+        investigator.stop()
+    investigator.seconds_left()
+    if not (queries := kind.queries(investigator.probe_material(failing))):
         return
-    answers = bench.ask(queries, (), is_batch=kind.is_batch)
-    bench.kinds_seen.add("text" if kind.is_shared else failing.kind)
-    scores = [bench.judge(failing, *pair)[0].scores for pair in zip(queries, answers, strict=True)]
+    answers = investigator.ask(queries, (), is_batch=kind.is_batch)
+    investigator.kinds_seen.add("text" if kind.is_shared else failing.kind)
+    scores = [
+        investigator.judge(failing, *pair)[0].scores for pair in zip(queries, answers, strict=True)
+    ]
     group, length = (
         "" if kind.is_shared else failing.group,
         len(failing.judgement.scores.prompt_ids),
     )
-    bench.recording.append(
-        Probe(bench.target.label, group, name, tuple(answers), tuple(scores), length)
+    investigator.recording.append(
+        Probe(investigator.target.label, group, name, tuple(answers), tuple(scores), length)
     )

@@ -10,7 +10,7 @@ from mm_conformance.diagnose.symptoms import group_of
 from mm_conformance.judge.request import Judgement
 from mm_conformance.protocol.engine import Switch
 from mm_conformance.recording.entries import Switched
-from mm_conformance.run.investigate.bench import Bench, OutOfTime
+from mm_conformance.run.investigate.investigator import Investigator, OutOfTime
 from mm_conformance.worker.client import WorkerError
 
 
@@ -22,28 +22,30 @@ class Repetition:
     probe: str
 
 
-def find_setting(bench: Bench, first: Repetition, others: Sequence[Repetition]) -> None:
+def find_setting(
+    investigator: Investigator, first: Repetition, others: Sequence[Repetition]
+) -> None:
     """`others` are asked once, with the setting off."""
-    failing, switches = first.failing, switches_of(bench.target, bench.pairing.target)
+    failing, switches = first.failing, switches_of(investigator.target, investigator.pairing.target)
     earlier = {
         trial.off: judged(failing, trial)
-        for trial in bench.evidence.of_type(Switched)
+        for trial in investigator.evidence.of_type(Switched)
         if (trial.group, trial.case) == (group_of(failing), failing.case.id)
     }
 
     def cures(names: tuple[str, ...]) -> bool | None:
         off = [switches[name] for name in names]
-        outcome = earlier[names] if names in earlier else _start(bench, off, [first])
+        outcome = earlier[names] if names in earlier else _start(investigator, off, [first])
         return None if outcome is None else is_cured(failing.judgement, outcome)
 
-    if not switches or not bench.has_target or bench.evidence.setting(failing):
+    if not switches or not investigator.has_target or investigator.evidence.setting(failing):
         return
     known = (off for off in earlier if off and {*off} <= switches.keys() and cures(off))
     if found := _bisect(min(known, key=len, default=tuple(switches)), cures):
         asked = [first] * CONFIRMATIONS
-        again = _start(bench, [], asked)
+        again = _start(investigator, [], asked)
         if again and again.flaws:
-            _start(bench, [switches[found]], [*asked, *others])
+            _start(investigator, [switches[found]], [*asked, *others])
 
 
 def _bisect(
@@ -60,29 +62,39 @@ def _bisect(
     return _bisect(names[:half], cures) or _bisect(names[half:], cures, is_known=bool(outcome))
 
 
-def _start(bench: Bench, off: Sequence[Switch], asked: Sequence[Repetition]) -> Judgement | None:
+def _start(
+    investigator: Investigator, off: Sequence[Switch], asked: Sequence[Repetition]
+) -> Judgement | None:
     """Returns how the first of them fares."""
-    bench.stop()
-    outcomes = [_repeat(bench, off, each) for each in asked]
+    investigator.stop()
+    outcomes = [_repeat(investigator, off, each) for each in asked]
     return outcomes[0]
 
 
-def _repeat(bench: Bench, off: Sequence[Switch], repetition: Repetition) -> Judgement | None:
+def _repeat(
+    investigator: Investigator, off: Sequence[Switch], repetition: Repetition
+) -> Judgement | None:
     failing, kind, answer, scores = repetition.failing, PROBES[repetition.probe], None, None
     try:
-        with bench.asking(off):
-            queries = kind.queries(bench.probe_material(failing))
+        with investigator.asking(off):
+            queries = kind.queries(investigator.probe_material(failing))
         index = failing.index if kind.is_batch else -1
-        answer = bench.ask(queries, off, is_batch=kind.is_batch)[index]
-        bench.kinds_seen.add(failing.kind)
-        scores = bench.judge(failing, queries[index], answer)[0].scores
+        answer = investigator.ask(queries, off, is_batch=kind.is_batch)[index]
+        investigator.kinds_seen.add(failing.kind)
+        scores = investigator.judge(failing, queries[index], answer)[0].scores
     except WorkerError:
-        if bench.is_out_of_time:
+        if investigator.is_out_of_time:
             raise OutOfTime from None
     names, request = tuple(switch.name for switch in off), failing.request
     limits = request.max_tokens, request.ignore_eos
     trial = Switched(
-        bench.target.label, group_of(failing), failing.case.id, names, *limits, answer, scores
+        investigator.target.label,
+        group_of(failing),
+        failing.case.id,
+        names,
+        *limits,
+        answer,
+        scores,
     )
-    bench.recording.append(trial)
+    investigator.recording.append(trial)
     return judged(failing, trial)

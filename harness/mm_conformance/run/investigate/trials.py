@@ -15,8 +15,8 @@ from mm_conformance.protocol.query import Media, Query
 from mm_conformance.protocol.reference import Job
 from mm_conformance.recording.entries import Trial
 from mm_conformance.recording.scores import TOP, Scores
-from mm_conformance.run.investigate.bench import Bench
 from mm_conformance.run.investigate.history import likely_sources
+from mm_conformance.run.investigate.investigator import Investigator
 from mm_conformance.run.score.answers import scores_of
 from mm_conformance.worker.client import WorkerError
 
@@ -24,9 +24,17 @@ from mm_conformance.worker.client import WorkerError
 class TrialRunner:
     """A mistake that does nothing for one failing case is not tried on the next."""
 
-    def __init__(self, bench: Bench) -> None:
-        self._bench, self._recording, self._target = bench, bench.recording, bench.target
-        self._reference, self._pairing, self._cases = bench.reference, bench.pairing, bench.cases
+    def __init__(self, investigator: Investigator) -> None:
+        self._investigator, self._recording, self._target = (
+            investigator,
+            investigator.recording,
+            investigator.target,
+        )
+        self._reference, self._pairing, self._cases = (
+            investigator.reference,
+            investigator.pairing,
+            investigator.cases,
+        )
         self._dropped: set[tuple[str, str]] = set()
         self._best: dict[str, str] = {}
 
@@ -85,7 +93,7 @@ class TrialRunner:
 
     def _score(self, failing: Failing, job: Job) -> Scores | None:
         """None if the reference cannot make the mistake, or if it makes no difference."""
-        self._bench.seconds_left()
+        self._investigator.seconds_left()
         original = failing.judgement
         try:
             scores = scores_of(self._reference, self._pairing.alone(job, original.answer))

@@ -34,7 +34,7 @@ class OutOfTime(Exception):
     """The budget for diagnosis is spent."""
 
 
-class Bench:
+class Investigator:
     def __init__(
         self,
         evidence: Evidence,
@@ -55,6 +55,7 @@ class Bench:
         self._deadline, self._off = deadline, tuple[Switch, ...]()
         self._start_target, self._running = start_target, start_target(())
         self.has_target, self.is_out_of_time = True, False
+        self.can_compare_modules = True
         self.gaps: list[str] = []
         """Why some steps were not taken."""
         self.kinds_seen: set[str] = set()
