@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mm_conformance import Config, load_cases
-from mm_conformance.run.record.recorder import raw_queries
+from mm_conformance.run.record.queries import raw_queries
 from testbed.components import ROOT
 
 

@@ -3,19 +3,16 @@
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from mm_conformance.cases.filling import as_recorded
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.shards import cases_of_shard
-from mm_conformance.errors import ConformanceError, InputError
-from mm_conformance.judge.privacy import shown_log, shown_message
+from mm_conformance.errors import InputError
 from mm_conformance.recording.differences import difference
-from mm_conformance.recording.entries import TargetLoaded
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.manifest import Manifest, of_embeddings, of_lora, of_model
 from mm_conformance.reports.files import write_reports
@@ -23,17 +20,22 @@ from mm_conformance.reports.outcome import results_of
 from mm_conformance.results.checks import Problem
 from mm_conformance.results.run import Results
 from mm_conformance.run import beginning
-from mm_conformance.run.debug_log import debug_log
+from mm_conformance.run.endings import keeping_partial_results, starting_the_reference, tidying_up
 from mm_conformance.run.identity import hub_commit
 from mm_conformance.run.investigate.investigation import investigate
 from mm_conformance.run.own_weights import discard_weights
 from mm_conformance.run.plan import Plan, make_plan
-from mm_conformance.run.record.recorder import record_target, target_queries
+from mm_conformance.run.record.queries import prepare_embeddings
+from mm_conformance.run.record.recorder import record_target
 from mm_conformance.run.record.target import RunningTarget, TargetFactory
 from mm_conformance.run.score.cases import ScoringQueue
 from mm_conformance.run.score.forecast import foresee
 from mm_conformance.run.score.reference import CachedReference
-from mm_conformance.run.score.relocation import cases_on_this_machine
+from mm_conformance.run.score.relocation import (
+    cases_on_this_machine,
+    notes_on_ignored_options,
+    recorded_identity,
+)
 from mm_conformance.run.score.self_check import check_itself
 from mm_conformance.run.scoreboard import Scoreboard
 from mm_conformance.run.session import Session
@@ -42,8 +44,6 @@ from mm_conformance.run.stopwatch import Stopwatch
 from mm_conformance.run.workers import may_overlap
 from mm_conformance.settings.config import SELF_REFERENCE, Config
 from mm_conformance.settings.target import Target
-from mm_conformance.storage.redaction import redact
-from mm_conformance.worker.client import WorkerError
 
 
 def run(session: Session, *, resume: bool = False, score: bool = True) -> Results:
@@ -51,9 +51,9 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Result
     config, cache, progress = session.config, session.cache, session.progress
     plan, reference = make_plan(config), CachedReference(session)
     problems, stopwatch = list[Problem](), Stopwatch()
-    with _using(session, reference):
+    with tidying_up(reference, session.out, cache, progress):
         is_needed = score and config.reference != SELF_REFERENCE
-        with _starting_the_reference(config):
+        with starting_the_reference(config):
             with stopwatch.timing("reference"):
                 plan = _with_the_model(session, plan, reference, is_needed)
                 plan = replace(plan, cases=sized(plan.cases, reference, cache))
@@ -68,9 +68,9 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Result
                 plan, scorer, session.out, session.secrets, progress, resume=resume
             )
             plan = replace(plan, cases=[as_recorded(c, recording.case(c.id)) for c in plan.cases])
-        with _partial_results(session, recording, problems, stopwatch, reference):
+        with keeping_partial_results(recording, problems, stopwatch, reference, session.secrets):
             with stopwatch.timing("reference"):
-                _prepare_embeddings(config, plan.cases, reference)
+                prepare_embeddings(config, plan.cases, reference)
             if score:
                 board = Scoreboard(recording, config, progress)
                 _record_and_score(session, board, plan.cases, reference, stopwatch)
@@ -89,19 +89,19 @@ def score(session: Session, source: Recording) -> Results:
     config, cache, progress = session.config, session.cache, session.progress
     problems, stopwatch = list[Problem](), Stopwatch()
     cases = cases_of_shard(cases_on_this_machine(source, config), config)
-    recorded = _recorded_identity(source)
+    recorded = recorded_identity(source)
     reference = CachedReference(session, hub_commit(recorded))
-    with _using(session, reference):
+    with tidying_up(reference, session.out, cache, progress):
         is_needed = config.reference != SELF_REFERENCE
-        with _starting_the_reference(config):
+        with starting_the_reference(config):
             with stopwatch.timing("reference"):
-                now = of_model(reference.identity if is_needed else None)
+                now = of_model(reference.worker.identity if is_needed else None)
             if difference(of_model(recorded), now, "target"):
                 raise InputError(
                     f"--model: {config.model} is not the model that {source.path} was recorded "
                     "for. Give the same files."
                 )
-            if difference(source.manifest, of_lora(reference.lora_identity), "target"):
+            if difference(source.manifest, of_lora(reference.worker.lora_identity), "target"):
                 raise InputError(
                     f"--lora: {source.path} was recorded with another adapter, or none. "
                     "Give the same files."
@@ -122,7 +122,7 @@ def score(session: Session, source: Recording) -> Results:
             )
         board = Scoreboard(recording, config, progress)
         queue = ScoringQueue(recording, reference, config, cache, board.enter, source.path.parent)
-        with _partial_results(session, recording, problems, stopwatch, reference):
+        with keeping_partial_results(recording, problems, stopwatch, reference, session.secrets):
             for target, case in itertools.product(config.targets, cases):
                 queue.add(case, target)
             progress.begin("the reference", len(queue))
@@ -130,7 +130,8 @@ def score(session: Session, source: Recording) -> Results:
                 queue.work()
             with stopwatch.timing("diagnosis"):
                 _investigate(session, board, cases, reference, probe_targets=False)
-    return report(recording, session.out, problems, (*session.notes, *_left_behind(source, config)))
+    notes = *session.notes, *notes_on_ignored_options(source, config)
+    return report(recording, session.out, problems, notes)
 
 
 def report(
@@ -143,60 +144,6 @@ def report(
     return results
 
 
-@contextmanager
-def _using(session: Session, reference: CachedReference) -> Iterator[None]:
-    try:
-        with debug_log(session.out):
-            yield
-    finally:
-        reference.cancel()
-        reference.release()
-        session.cache.prune()
-        if session.cache.write_error:
-            session.progress.say(f"The reference cache was not kept: {session.cache.write_error}")
-
-
-@contextmanager
-def _partial_results(
-    session: Session,
-    recording: Recording,
-    problems: list[Problem],
-    stopwatch: Stopwatch,
-    reference: CachedReference,
-) -> Iterator[None]:
-    """Whatever stops the work, the results so far are reported."""
-    try:
-        try:
-            yield
-        finally:
-            reference.cancel()
-            with suppress(ConformanceError):
-                recording.append(*stopwatch.entries())
-    except KeyboardInterrupt:
-        problems.append(Problem("error", "the run was interrupted. Go on with --resume."))
-    except ConformanceError as error:
-        problems.append(
-            Problem(
-                "error",
-                redact(str(error), session.secrets),
-                bad_input=isinstance(error, InputError),
-            )
-        )
-
-
-@contextmanager
-def _starting_the_reference(config: Config) -> Iterator[None]:
-    try:
-        yield
-    except WorkerError as error:
-        if error.kind == "usage":
-            flag = "" if str(error).startswith("--") else "--model: "
-            raise InputError(f"{flag}{error}") from None
-        why = shown_message(str(error), config, may_quote=error.may_quote)
-        log_tail = shown_log(error.log_tail, config)
-        raise ConformanceError(f"the reference cannot start: {why}\n{log_tail}") from None
-
-
 def _with_the_model(
     session: Session, plan: Plan, reference: CachedReference, is_needed: bool
 ) -> Plan:
@@ -205,8 +152,11 @@ def _with_the_model(
     identity: str | None
     embeds = any(case.sends("embeddings") for case in plan.cases)
     if is_needed or embeds:
-        identity, _ = reference.identity, reference.code  # Before the target takes its time.
-        whole = header.manifest | of_lora(reference.lora_identity)
+        identity, _ = (
+            reference.worker.identity,
+            reference.worker.code,
+        )  # Before the target takes its time.
+        whole = header.manifest | of_lora(reference.worker.lora_identity)
         whole |= of_embeddings(reference.manifest) if embeds else Manifest()
     else:
         files = session.model_files.of_model(session.config.model)
@@ -219,33 +169,6 @@ def _with_the_model(
         commit=session.commit,
     )
     return replace(plan, header=header)
-
-
-def _left_behind(source: Recording, config: Config) -> Iterator[str]:
-    """An option can name code to run, so none is taken from a recording."""
-    if names := sorted({*source.header.config.reference_options} - {*config.reference_options}):
-        yield (
-            f"Recorded with --reference-option {', '.join(names)}, and scored without. "
-            "`score` takes options only from its own flags and config file."
-        )
-
-
-def _recorded_identity(recording: Recording) -> str | None:
-    """`record` learns a hub model's commit only from a target that runs that very model."""
-    header = recording.header
-    same = {t.label for t in header.config.targets if t.model in (None, header.config.model)}
-    known = (t.identity for t in recording.of_type(TargetLoaded) if t.target in same)
-    return header.model_identity or next(known, None)
-
-
-def _prepare_embeddings(config: Config, cases: Sequence[Case], reference: CachedReference) -> None:
-    """Into the cache, before the target holds its device."""
-    wanting = [case for case in cases if case.sends("embeddings")]
-    for case in wanting:
-        with suppress(WorkerError):  # It is recorded when the case's turn comes.
-            target_queries(case, config.targets[0].engine_name, reference)
-    if wanting:
-        reference.release()
 
 
 def _target_factory(session: Session, recording: Recording) -> TargetFactory:
@@ -331,7 +254,7 @@ def _record_and_score(
             for future in futures:
                 future.result()
         except BaseException:
-            reference.cancel()
+            reference.worker.cancel()
             pool.shutdown(cancel_futures=True)
             raise
     work()

@@ -8,7 +8,7 @@ from mm_conformance.cases.filling import SAMPLE_SENTENCES, filled, filler_text
 from mm_conformance.cases.model import Case
 from mm_conformance.protocol.codec import MalformedError, digest, from_data, to_data
 from mm_conformance.protocol.reference import Sizes
-from mm_conformance.run.record.recorder import raw_queries
+from mm_conformance.run.record.queries import raw_queries
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.storage.cache import Cache
 
@@ -27,11 +27,11 @@ def sized(cases: Sequence[Case], reference: CachedReference, cache: Cache) -> li
 
 
 def _sizes(cases: Sequence[Case], reference: CachedReference, cache: Cache) -> Sizes:
-    if not reference.is_built_in:
+    if not reference.worker.is_built_in:
         return Sizes(len(_SAMPLE.split()), (0,) * sum(len(case.requests) for case in cases))
     key = digest([reference.manifest, "sizes", [case.digest() for case in cases]])
     with contextlib.suppress(MalformedError):
         return from_data(Sizes, cache.get(key))
     queries = [replace(q, lora=False) for case in cases for q in raw_queries(case, "transformers")]
-    cache.put(key, to_data(sizes := reference.measure(queries, _SAMPLE)))
+    cache.put(key, to_data(sizes := reference.worker.measure(queries, _SAMPLE)))
     return sizes

@@ -19,7 +19,7 @@ from mm_conformance.recording.entries import Probe
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run.dates import today_in_utc
 from mm_conformance.run.investigate.history import likely_sources
-from mm_conformance.run.record.recorder import target_queries, with_embeddings
+from mm_conformance.run.record.queries import target_queries, with_embeddings
 from mm_conformance.run.record.target import RunningTarget
 from mm_conformance.run.score.answers import on_its_dates, scores_of
 from mm_conformance.run.score.plan import Pairing, Passes

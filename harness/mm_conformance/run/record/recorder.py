@@ -1,6 +1,5 @@
 """Puts every case to a target, and records what comes back."""
 
-import functools
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from mm_conformance.cases.model import Case
-from mm_conformance.cases.queries import build_query
 from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.judge.attempt import skip_reason
 from mm_conformance.judge.excuses import awaited_diagnosis, excuses_a_crash
@@ -19,7 +17,7 @@ from mm_conformance.judge.subject import Subject, subject_of
 from mm_conformance.media.blank import blanked
 from mm_conformance.protocol.engine import TOP_K, Answer, EngineInfo
 from mm_conformance.protocol.precision import parse_precision
-from mm_conformance.protocol.query import Media, Query
+from mm_conformance.protocol.query import Query
 from mm_conformance.recording.attempts import attempt_count, failure_of, latest
 from mm_conformance.recording.differences import difference
 from mm_conformance.recording.entries import Answered, Failure, Halt, TargetLoaded
@@ -27,6 +25,7 @@ from mm_conformance.recording.file import Recording
 from mm_conformance.recording.manifest import of_weights
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run.dates import today_in_utc
+from mm_conformance.run.record.queries import raw_queries, target_queries, with_embeddings
 from mm_conformance.run.record.target import AnotherEngine, RunningTarget, TargetFactory
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.stopwatch import timed
@@ -34,34 +33,6 @@ from mm_conformance.run.workers import MOST_FAILURES_IN_A_ROW
 from mm_conformance.settings.config import SELF_REFERENCE, Config
 from mm_conformance.settings.target import Target
 from mm_conformance.worker.client import WorkerError
-
-
-def raw_queries(case: Case, engine: str) -> list[Query]:
-    return [build_query(case, request, engine) for request in case.requests]
-
-
-def with_embeddings(
-    case: Case, queries: Sequence[Query], send: str, embed: Callable[[Media, Query], Any]
-) -> list[Query]:
-    """With `embed`'s output for each asset that is sent so."""
-    return [
-        replace(
-            query,
-            media=tuple(
-                replace(item, embeddings=embed(item, query)) if asset.send == send else item
-                for asset, item in zip(request.assets, query.media, strict=True)
-            ),
-        )
-        for request, query in zip(case.requests, queries, strict=True)
-    ]
-
-
-def target_queries(
-    case: Case, engine: str, reference: CachedReference, target: EngineInfo | None = None
-) -> list[Query]:
-    """All that the target is sent, but for its own embeddings."""
-    embed = functools.partial(reference.embed, target=target)
-    return with_embeddings(case, raw_queries(case, engine), "embeddings", embed)
 
 
 def record_target(

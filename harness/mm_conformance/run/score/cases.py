@@ -24,7 +24,7 @@ from mm_conformance.recording.file import Recording
 from mm_conformance.recording.scores import Scores
 from mm_conformance.run.dates import today, today_in_utc
 from mm_conformance.run.own_weights import find_weights, missing_weights
-from mm_conformance.run.record.recorder import raw_queries
+from mm_conformance.run.record.queries import raw_queries
 from mm_conformance.run.score.answers import check_media, on_its_dates, reference_text
 from mm_conformance.run.score.assemble import assemble
 from mm_conformance.run.score.compute import Outcome
@@ -196,7 +196,7 @@ class ScoringQueue:
                 error = self._unless_final(late)
         if error and (attempt.answers or not error.is_fatal):
             # The built-in references say in their own words why a request does not fit the model.
-            is_ours = error.kind == "input" and self._reference.is_built_in
+            is_ours = error.kind == "input" and self._reference.worker.is_built_in
             place, details = (case.id, label, attempt.number), (str(error), error.log_tail)
             may_quote = error.may_quote and not is_ours
             self._recording.append(

@@ -8,7 +8,7 @@ from mm_conformance.cases.model import Case
 from mm_conformance.cases.shards import cost
 from mm_conformance.protocol.codec import digest
 from mm_conformance.reports.progress import Progress
-from mm_conformance.run.record.recorder import raw_queries
+from mm_conformance.run.record.queries import raw_queries
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.settings.config import Config
 from mm_conformance.storage.cache import Cache
@@ -28,7 +28,7 @@ def foresee(
     progress: Progress,
 ) -> None:
     """Only once for each model, so that a run whose scores are all cached starts no library."""
-    if not reference.is_built_in or not cases:
+    if not reference.worker.is_built_in or not cases:
         return
     key = digest([reference.manifest, "forecast", config.reference_gigabytes])
     if (pace := cache.get(key)) is None:
@@ -49,7 +49,7 @@ def _pace(reference: CachedReference, cases: Sequence[Case]) -> dict[str, Any]:
     by_cost = sorted(cases, key=lambda case: (cost(case), case.id))
     spread = by_cost[len(cases) // (2 * _SAMPLES) :: -(-len(cases) // _SAMPLES)]
     sample = [replace(case, requests=case.requests[:1]) for case in spread]
-    forecast = reference.forecast([raw_queries(case, "")[0] for case in sample])
+    forecast = reference.worker.forecast([raw_queries(case, "")[0] for case in sample])
     costs = (cost(case) for case, s in zip(sample, forecast.seconds, strict=True) if s)
     seconds = sum(forecast.seconds) / (sum(costs) or 1)
     return {"core_seconds": seconds * usable_cores(), "is_streamed": forecast.is_streamed}

@@ -11,7 +11,7 @@ from mm_conformance.judge.privacy import shown_message
 from mm_conformance.media.audio import to_mono
 from mm_conformance.protocol.codec import digest
 from mm_conformance.protocol.reference import CHECK_ITSELF
-from mm_conformance.run.record.recorder import raw_queries
+from mm_conformance.run.record.queries import raw_queries
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.settings.config import Config
 from mm_conformance.storage.cache import Cache
@@ -26,7 +26,7 @@ def check_itself(
 ) -> bool:
     """Once for each model and kind of request. Returns whether it is now in the target's way."""
     megabytes = 0
-    if not reference.is_built_in or config.reference_options.get(CHECK_ITSELF) is False:
+    if not reference.worker.is_built_in or config.reference_options.get(CHECK_ITSELF) is False:
         return False
     facts, by_kind = reference.loaded.facts, defaultdict(list)
     for case in cases:
