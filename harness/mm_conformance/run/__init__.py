@@ -1,1 +1,1 @@
-"""Drives the workers: order, deadlines, restarts and the reference cache."""
+"""Carries out a run: records the targets' answers, scores them, and investigates failures."""

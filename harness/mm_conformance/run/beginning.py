@@ -1,4 +1,7 @@
-"""Puts in --out the recording that a command goes on with, holding only what is still true."""
+"""Creates in the output folder the recording that a command will work on.
+
+The recording is new, or is a copy of earlier recordings without the entries that are outdated.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -45,7 +48,11 @@ def begin(
     *,
     resume: bool,
 ) -> Recording:
-    """For `run` and `record`. `reference` is None where nothing will be scored."""
+    """Return the recording for `run` or `record`: a new one, or with `resume` the earlier one.
+
+    `reference` is None if no reference will score the answers. A resumed recording loses its scores
+    unless they are known to come from this same reference.
+    """
     header, path = plan.header, out / FILE_NAME
     if earlier := _to_resume(out, header, secrets, progress) if resume else None:
         first = earlier.header
@@ -82,7 +89,11 @@ def for_scoring(
     cache: Cache,
     progress: Progress,
 ) -> Recording:
-    """With --shard, `cases` are the share of the source that it keeps."""
+    """Copy the recording `source` to `out` for the `score` command, and return the copy.
+
+    Scores from another reference are left out. With --shard, the copy keeps only `cases`.
+    `reference` is None under `--reference self`.
+    """
     header = source.header
     if config.shard and source.path.resolve() == (out / FILE_NAME).resolve():
         raise InputError(f"--out: {out} holds the whole recording. Give another folder.")
@@ -113,7 +124,7 @@ def for_scoring(
 
 
 def for_judging(source: Recording, config: Config, out: Path) -> Recording:
-    """Copy the recording to `out`, with the config that it is now to be judged by."""
+    """Copy the recording to `out` with the config to judge it by, and return the copy."""
     carry_weights(source, out)
     with replacing_recording(out) as draft:
         source.write_copy(draft, replace(source.header, config=config))
@@ -121,7 +132,10 @@ def for_judging(source: Recording, config: Config, out: Path) -> Recording:
 
 
 def merged(shards: Sequence[Recording], configs: Sequence[Config], out: Path) -> Recording:
-    """`configs` are those that each shard would be judged by."""
+    """Join the shards' recordings into one recording in `out`, and return that recording.
+
+    `configs` has, for each shard, the config by which that shard would be judged.
+    """
     check_shards(shards, [config.policy for config in configs])
     if any(shard.path.resolve() == (out / FILE_NAME).resolve() for shard in shards):
         raise InputError(f"--out: {out} holds one of the shards. Give another folder.")
@@ -135,10 +149,11 @@ def merged(shards: Sequence[Recording], configs: Sequence[Config], out: Path) ->
 def _to_resume(
     out: Path, now: Header, secrets: tuple[str, ...], progress: Progress
 ) -> Recording | None:
-    """Find the recording to go on with. Raise if it is of another run.
+    """Return the recording in `out` that --resume continues, or None to start afresh.
 
-    Once a fresh run has been asked for, the one before it is over. But if that command was only
-    refused, the earlier run goes on if it has cases left to ask or a crash to keep.
+    `now` is the header of the present run. Raise `InputError` if the folder's recording was begun
+    with other settings. Asking for a fresh run ends the run before it. But if the fresh run was
+    refused, the earlier run can still be resumed if it has cases left to ask or a crash to keep.
     """
     path, was_refused = out / FILE_NAME, has_ended(out)
     source = out / PREVIOUS if was_refused and not path.exists() else path
@@ -157,6 +172,7 @@ def _to_resume(
 
 
 def _is_worth_keeping(earlier: Recording, now: Header) -> bool:
+    """Return whether the earlier recording has cases left to ask, or a failure of a target."""
     cases = judge_whole(earlier, now.config.policy).cases
     in_error = (e for case in cases if case.status == "error" for e in earlier.entries_of(case.id))
     has_crashed = any(isinstance(entry, Failure) and entry.side == "target" for entry in in_error)
@@ -165,6 +181,10 @@ def _is_worth_keeping(earlier: Recording, now: Header) -> bool:
 
 
 def _difference(earlier: Recording, now: Header) -> object:
+    """Return what keeps a run with the header `now` from resuming `earlier`, or None.
+
+    The result is meant to be printed in a message.
+    """
     if earlier.header.version != now.version:
         return f"the version of mm-conformance, which was {earlier.header.version}"
     if now.config.case_timeout < earlier.header.config.case_timeout:
@@ -176,12 +196,12 @@ def _difference(earlier: Recording, now: Header) -> object:
 def _has_other_scores(
     recording: Recording, reference: CachedReference | None, progress: Progress
 ) -> bool:
-    """Whether it was scored by a reference that is not known to be this one."""
+    """Return whether the recording was scored by a reference not known to equal `reference`."""
     earlier = [loaded.manifest for loaded in recording.of_type(ReferenceLoaded)]
     if not earlier or reference is None:
         return bool(earlier)
     now = reference.manifest
-    reference.release()  # It may have loaded, and the target comes first.
+    reference.release()  # Reading the manifest may have loaded it, and a target needs the memory.
     for then in earlier:
         found = difference(then, now, "reference")
         if then != now:
@@ -198,6 +218,7 @@ def _continued(
     out: Path,
     secrets: tuple[str, ...],
 ) -> Recording:
+    """Copy `source` to `out` with only the entries that `keeps` accepts, and return the copy."""
     with replacing_recording(out) as draft:
         source.write_copy(draft, header, keeps)
     return Recording.open(out, secrets)

@@ -1,4 +1,4 @@
-"""The ways from cases or recordings to reports."""
+"""The commands `run` and `score`, which wire a run's steps together and write its reports."""
 
 import functools
 import itertools
@@ -47,7 +47,11 @@ from mm_conformance.settings.target import Target
 
 
 def run(session: Session, *, resume: bool = False, score: bool = True) -> Results:
-    """With `score` off, only the targets run."""
+    """Put the cases to every target, score and diagnose the answers, and write the reports.
+
+    With `score` off, the answers are only recorded, as for the `record` command. With `resume`, the
+    answers that the output folder's recording already holds are not asked for again.
+    """
     config, cache, progress = session.config, session.cache, session.progress
     plan, reference = make_plan(config), CachedReference(session)
     problems, stopwatch = list[Problem](), Stopwatch()
@@ -86,6 +90,11 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Result
 
 
 def score(session: Session, source: Recording) -> Results:
+    """Score the answers in the recording `source` with the reference, and write the reports.
+
+    No target is started. Raise `InputError` if the model, the LoRA adapter or the cases are not the
+    ones that were recorded.
+    """
     config, cache, progress = session.config, session.cache, session.progress
     problems, stopwatch = list[Problem](), Stopwatch()
     cases = cases_of_shard(cases_on_this_machine(source, config), config)
@@ -137,7 +146,10 @@ def score(session: Session, source: Recording) -> Results:
 def report(
     recording: Recording, out: Path, problems: Sequence[Problem] = (), notes: Sequence[str] = ()
 ) -> Results:
-    """Judge a recording by its own policy, and write the reports to `out`."""
+    """Judge a recording by the policy stored in it, write the reports, and return the results.
+
+    `problems` are the errors that stopped the run early, and `notes` are further remarks to show.
+    """
     results = results_of(recording, stopped_by=problems)
     results = replace(results, notes=(*results.notes, *notes))
     write_reports(out, results, {"": recording})
@@ -147,15 +159,17 @@ def report(
 def _with_the_model(
     session: Session, plan: Plan, reference: CachedReference, is_needed: bool
 ) -> Plan:
-    """Without a reference, a model on the hub has no identity until a target loads it."""
+    """Return the plan with the model's identity, and the session's notes and commit, in its header.
+
+    `is_needed` says whether the reference will score this run. If the reference neither scores nor
+    makes embeddings, a model on the hub has no identity until a target loads that model.
+    """
     header = plan.header
     identity: str | None
     embeds = any(case.sends("embeddings") for case in plan.cases)
     if is_needed or embeds:
-        identity, _ = (
-            reference.worker.identity,
-            reference.worker.code,
-        )  # Before the target takes its time.
+        # Note the reference's code now, since it could change while the targets run.
+        identity, _ = reference.worker.identity, reference.worker.code
         whole = header.manifest | of_lora(reference.worker.lora_identity)
         whole |= of_embeddings(reference.manifest) if embeds else Manifest()
     else:
@@ -232,6 +246,11 @@ def _record_and_score(
     reference: CachedReference,
     stopwatch: Stopwatch,
 ) -> None:
+    """Record each target's answers, score them with the reference, and enter them on `board`.
+
+    If the two sides may overlap, a second thread scores each case as soon as it is answered.
+    Otherwise scoring starts when the last target has ended.
+    """
     recording, config = board.recording, session.config
     queue = ScoringQueue(recording, reference, config, session.cache, board.enter)
     is_overlapped, futures = overlaps(config, cases), list[Future[None]]()
@@ -261,6 +280,6 @@ def _record_and_score(
 
 
 def overlaps(config: Config, cases: Sequence[Case]) -> bool:
-    """Whether the reference works while the targets do."""
-    # For embeddings the target's side needs the reference too, which serves one at a time.
+    """Return whether the reference will score these cases while the targets are still answering."""
+    # Recording a case with embeddings needs the reference too, which serves one thread at a time.
     return may_overlap(config) and not any(case.sends("embeddings") for case in cases)

@@ -1,4 +1,4 @@
-"""Works out which date a target put in its prompt, when it read its own clock."""
+"""Works out which date a target put in its prompt, if the target read its own clock."""
 
 import re
 from collections.abc import Sequence
@@ -19,16 +19,17 @@ def today_in_utc() -> str:
 
 
 def days_around(day_in_utc: str) -> list[str]:
-    """The dates that clocks anywhere showed during that day."""
+    """Return that UTC day, the next and the previous: all dates that any time zone showed then."""
     return [(date.fromisoformat(day_in_utc) + timedelta(n)).isoformat() for n in (0, 1, -1)]
 
 
 def dates_in(prompt: str, template: str, near: str) -> list[str]:
-    """Find the dates and times that best account for a prompt's text, the nearest first.
+    """Return up to three dates, or dates with times, that the chat template may have printed.
 
-    Only a date that some clock showed on the day `near` counts: any other is a fault.
-    A date that stands in the template itself is none of them: that is what a template prints
-    for an engine that gives it no clock, which is a fault.
+    The candidate that accounts for the most text in `prompt` comes first. Only a date that some
+    clock showed on the UTC day `near` counts, since any other date is a fault. A date that is
+    written in `template` itself does not count either: a template prints such a fallback for an
+    engine that gives it no clock, which is a fault too.
     """
     pieces = [_TIME_OF_DAY.split(match[2]) for match in _FORMAT.finditer(template)]
     day_formats = [piece for split in pieces for piece in split[::2] if "%" in piece]
@@ -45,6 +46,10 @@ def dates_in(prompt: str, template: str, near: str) -> list[str]:
 def _best(
     moments: Sequence[datetime], formats: Sequence[str], prompt: str, template: str
 ) -> list[datetime]:
+    """Return the few moments that, printed in `formats`, match the most text in the prompt.
+
+    Text that is in the template itself does not count. In a tie, the moment listed first wins.
+    """
     by_text = {tuple(map(moment.strftime, formats)): moment for moment in reversed(moments)}
     order = {moment: n for n, moment in enumerate(moments)}
     found = {

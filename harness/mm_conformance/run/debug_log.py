@@ -1,4 +1,4 @@
-"""logs/debug.log: each pass of the reference, the cache's hits, and peak memory."""
+"""Writes logs/debug.log, which shows each pass of the reference, cache hits, and peak memory."""
 
 import logging
 import threading
@@ -13,12 +13,16 @@ _PACKAGE = logging.getLogger("mm_conformance")
 
 class _Handler(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported where the recording meets it."""
+        """Ignore a failed write. If the disk is full, writing the recording will report that."""
 
 
 @contextmanager
 def debug_log(out: Path) -> Iterator[None]:
-    """For this thread, and for those whose name is its name and a slash."""
+    """Write this run's debug messages to the debug log in `out` while the block runs.
+
+    A message belongs to this run if it comes from the current thread, or from a thread whose name
+    starts with the current thread's name and a slash.
+    """
     path, thread = log_path(out, DEBUG_LOG), threading.current_thread().name
     path.parent.mkdir(exist_ok=True)
     handler = _Handler(path, encoding="utf-8", delay=True)

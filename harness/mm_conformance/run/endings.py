@@ -22,6 +22,7 @@ from mm_conformance.worker.client import WorkerError
 def tidying_up(
     reference: CachedReference, out: Path, cache: Cache, progress: Progress
 ) -> Iterator[None]:
+    """Keep the debug log during the block. Then stop the reference and prune its cache."""
     try:
         with debug_log(out):
             yield
@@ -41,7 +42,11 @@ def keeping_partial_results(
     reference: CachedReference,
     secrets: tuple[str, ...],
 ) -> Iterator[None]:
-    """Whatever stops the work, the results so far are reported."""
+    """Add an interruption or a `ConformanceError` in the block to `problems`, instead of raising.
+
+    The caller can then still report the results so far. However the block ends, the reference is
+    stopped and the stopwatch's times are recorded.
+    """
     try:
         try:
             yield
@@ -63,6 +68,10 @@ def keeping_partial_results(
 
 @contextmanager
 def starting_the_reference(config: Config) -> Iterator[None]:
+    """Turn a `WorkerError` in the block into a message for the user about the reference's start.
+
+    A wrong setup becomes an `InputError`, and any other failure a `ConformanceError`.
+    """
     try:
         yield
     except WorkerError as error:

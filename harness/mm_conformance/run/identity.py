@@ -1,4 +1,4 @@
-"""Says exactly which model files a result came from."""
+"""Hashes a model's files, to tell exactly which model a result came from."""
 
 import hashlib
 import os
@@ -19,8 +19,10 @@ from mm_conformance.worker.client import WorkerError
 
 _FOLDER_PREFIX = "sha256:"
 _SETTLED_SECONDS = 2
-# What would change the model, if it were added.
-_OF_A_MODEL = re.compile(r"[^/]*(config\.json|index\.json|\.jinja|\.safetensors)|tokenizer[^/]*")
+# The names of files that would change a model if they were added to its folder.
+_MODEL_FILE_NAME = re.compile(
+    r"[^/]*(config\.json|index\.json|\.jinja|\.safetensors)|tokenizer[^/]*"
+)
 _LOGS = (".log", ".out")
 
 
@@ -29,10 +31,13 @@ class ModelFiles:
     """The hash of each file of a model on this machine, at one moment."""
 
     model: str
+    """The path of the model's folder or single file."""
     hashes: dict[str, str]
+    """The SHA-256 of each file, by the file's path relative to the model."""
 
     @property
     def identity(self) -> str:
+        """One hash over all of the model's files, with the prefix `sha256:`."""
         return _FOLDER_PREFIX + digest(self.hashes)
 
 
@@ -73,28 +78,34 @@ class RememberedFiles:
         names = sorted(
             name
             for name, _ in changed
-            if (not name.endswith(_LOGS) if name in files.hashes else _OF_A_MODEL.fullmatch(name))
+            if (
+                not name.endswith(_LOGS)
+                if name in files.hashes
+                else _MODEL_FILE_NAME.fullmatch(name)
+            )
         )
         return str(Path(files.model, names[0])) if names else None
 
 
 def _hash_model(model: str, cache: Cache) -> ModelFiles | None:
-    """None if the model is neither a folder nor a file."""
+    """Hash each of the model's files. Return None if `model` is neither a folder nor a file."""
     if not os.path.exists(model):  # noqa: PTH110 (never raises)
         return None
     files = list(_files(Path(model), {cache.folder.parent.resolve()}))
     names = (path.relative_to(model).as_posix() for path in files)
-    # Its threads are daemons, so an interrupted run does not wait for a large file.
+    # A ThreadPool's threads are daemons, so an interrupted run does not wait for a large file.
     with ThreadPool(2 * usable_cores()) as threads:
         hashes = threads.map(lambda path: _remembered_hash(path, cache), files, chunksize=1)
     return ModelFiles(model, dict(zip(names, hashes, strict=True)))
 
 
 def changed_under_way(what: str) -> WorkerError:
+    """Return the error to raise when the file or code named `what` has changed during the run."""
     return WorkerError("usage", f"{what} changed while the run was under way. Run again.")
 
 
 def hub_commit(identity: str | None) -> str | None:
+    """Return a model's identity if it is a commit on the hub, and None if it is a hash of files."""
     return None if identity is None or identity.startswith(_FOLDER_PREFIX) else identity
 
 
@@ -107,7 +118,11 @@ def file_hash(path: Path) -> str:
 
 
 def hashes_of(paths: Mapping[str, str]) -> dict[str, str]:
-    """Hash the files that a worker has read. One that it wrote itself has no path."""
+    """Return the hash of each file that a worker has read, under the same names as in `paths`.
+
+    An empty path stands for a file that the worker wrote itself, and gives `WRITTEN`. A missing
+    file gives an empty string.
+    """
     return {
         name: WRITTEN if not path else file_hash(Path(path)) if Path(path).is_file() else ""
         for name, path in paths.items()
@@ -115,7 +130,10 @@ def hashes_of(paths: Mapping[str, str]) -> dict[str, str]:
 
 
 def _files(path: Path, seen: set[Path]) -> Iterator[Path]:
-    """Through links too. A run's own files may lie in a model's folder, and are no part of it."""
+    """Yield the model's files under `path`, following links but skipping the folders in `seen`.
+
+    Hidden files are left out. So is a run's output, which may lie in a model's folder.
+    """
     if (
         path.is_file()
         and not is_run_output(path)
@@ -133,7 +151,10 @@ def _files(path: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _remembered_hash(path: Path, cache: Cache) -> str:
-    """No program can change a file and keep its `ctime`."""
+    """Return the file's hash, from the cache if the file's inode, size and times are unchanged.
+
+    That is safe because no program can change a file and keep its `ctime`.
+    """
     status = path.stat()
     marks = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     key = digest(["file", str(path.resolve()), marks])

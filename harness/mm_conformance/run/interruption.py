@@ -1,4 +1,4 @@
-"""SIGINT, SIGTERM and SIGHUP alike stop the work once, and leave the tidying alone."""
+"""Turns the first SIGINT, SIGTERM or SIGHUP into a `KeyboardInterrupt`, and ignores later ones."""
 
 import signal
 import sys
@@ -13,7 +13,11 @@ _RETRY_SECONDS = 0.05
 
 @contextmanager
 def interruptible() -> Iterator[threading.Event]:
-    """Yields an event that is set once a signal has come."""
+    """Raise `KeyboardInterrupt` in the block at the first SIGINT, SIGTERM or SIGHUP.
+
+    Yield an event that is set once such a signal has come. Later signals are ignored, so that the
+    run can tidy up. Outside the main thread, no signal is handled.
+    """
     signalled = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield signalled
@@ -34,7 +38,10 @@ def interruptible() -> Iterator[threading.Event]:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def on_swallowed(event: "sys.UnraisableHookArgs") -> None:
-        """Python drops what is raised within a finaliser, and the run would go on to its end."""
+        """Send the signal again if Python has dropped its `KeyboardInterrupt`.
+
+        Python drops an exception that is raised in a finaliser, and the run would then go on.
+        """
         nonlocal retry
         if isinstance(event.exc_value, KeyboardInterrupt):
             retry = threading.Timer(_RETRY_SECONDS, signal_again)

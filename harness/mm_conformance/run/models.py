@@ -1,4 +1,4 @@
-"""Runs a command for each of several models, one at a time, and reports on them as one."""
+"""Runs a command for each of several models in turn, and joins the results in one report."""
 
 import contextlib
 import functools
@@ -33,7 +33,7 @@ from mm_conformance.settings.policy import Policy
 from mm_conformance.storage.redaction import find_secrets, redact
 
 Work = Callable[[Path], Results]
-"""For one model, into the folder that it is given."""
+"""A function that runs a command for one model, and writes into the folder that it is given."""
 
 
 def run_all(
@@ -46,7 +46,11 @@ def run_all(
     resume: bool = False,
     score: bool = True,
 ) -> Results:
-    """The config's `models`, or with none itself."""
+    """Run each of the config's `models`, or the config itself if it lists none.
+
+    Return the joined results. Once `signalled` is set, no further model is started. With `score`
+    off, the answers are only recorded.
+    """
 
     def run(model: Config, folder: Path) -> Results:
         session = open_session(model, folder, progress, notes)
@@ -77,7 +81,11 @@ def from_recordings(
     progress: Progress,
     signalled: threading.Event,
 ) -> Results:
-    """`work` gets one model's recording from each of the paths, and a folder."""
+    """Call `work` for each model that the recordings hold, and return the joined results.
+
+    `paths` are recordings or their folders, such as the shards of one run. `work` gets one model's
+    recording from each path, and the folder to write to.
+    """
     for path in paths:
         refuse_superseded(path)
     # A pattern such as shards/**/recording.jsonl also finds each model's own recording.
@@ -101,7 +109,10 @@ def from_recordings(
 
 
 def for_its_model(policy: Policy, recording: Recording) -> Policy:
-    """Leave out the known failures that fit only the cases of another model of the same run."""
+    """Return the policy without the known failures that match only other models' cases.
+
+    In a run of several models, such entries would otherwise look stale in this model's recording.
+    """
     header, folder = recording.header, recording.path.parent.resolve()
     if not header.config.name:
         return policy
@@ -109,7 +120,8 @@ def for_its_model(policy: Policy, recording: Recording) -> Policy:
         [e.case for e in policy.known_failures],
         model_folders(folder.parent.parent),
     )
-    others = set(patterns)  # A model's recording on its own cannot show that an entry is stale.
+    # Without the other models' recordings, any entry might be for another model.
+    others = set(patterns)
     if folder in siblings:
         with contextlib.suppress(InputError):
             suites = [Recording.open(each).header.suite for each in siblings if each != folder]
@@ -120,9 +132,11 @@ def for_its_model(policy: Policy, recording: Recording) -> Policy:
 
 
 def checked_models(models: Sequence[Config]) -> tuple[list[Config], list[str]]:
-    """Those that have a case to run, each with the patterns that fit it; and notes on the rest.
+    """Return the models that have a case to run, and a note on each model that has none.
 
-    A pattern or tag that fits no model is left to each, which then says so.
+    Each returned config keeps only the case patterns and tags that fit its model. A pattern or tag
+    that fits no model is kept in all, so that planning reports it. Raise `InputError` if a model's
+    settings are wrong.
     """
     narrowed, notes = [], []
     tags = [_tags_of(model) for model in models]
@@ -153,7 +167,11 @@ def _one_by_one(
     goes_on: bool,
     notes: Sequence[str] = (),
 ) -> Results:
-    """Unless it `goes_on` with what `out` holds, that is set aside before any model starts."""
+    """Do each model's work in the model's own subfolder of `out`, and write one joined report.
+
+    `goes_on` says that the work continues from the recordings in `out`. Otherwise those recordings
+    are set aside before any model starts. An error in one model does not stop the other models.
+    """
     folders = {name: folder_of(out, name) for name in works}
     if goes_on and (others := folders_in(out).keys() - works.keys()):
         raise InputError(
@@ -184,7 +202,8 @@ def _one_by_one(
                 or "the run was interrupted. Go on with --resume."
             )
             parts[name] = unjudged(text, bad_input=isinstance(error, InputError))
-        with contextlib.suppress(InputError):  # So that nothing takes them for the whole run's.
+        # One model's reports are removed, so that nothing mistakes them for the whole run's.
+        with contextlib.suppress(InputError):
             remove_reports(folders[name])
     results = joined(parts)
     results = replace(results, notes=(*results.notes, *notes))
@@ -193,6 +212,7 @@ def _one_by_one(
 
 
 def _tags_of(model: Config) -> set[str]:
+    """Return the tags of all the model's cases, or an empty set if no tag is asked for."""
     if not model.tags:
         return set()
     everything = replace(

@@ -1,4 +1,4 @@
-"""The folder that a run writes to, which holds one run's files and no other's."""
+"""Manages a run's output folder, so that its files are never mixed with another run's."""
 
 import contextlib
 import itertools
@@ -19,6 +19,7 @@ from mm_conformance.storage.own_files import is_run_output, refuse_to_overwrite
 from mm_conformance.storage.redaction import find_secrets, redact
 
 PREVIOUS = "recording.previous.jsonl"
+"""The name that the last run's recording gets when a new run starts in the same folder."""
 DEBUG_LOG = "debug"
 _LOGS_BESIDE_THE_USERS = "mm-conformance-logs"
 _LOCK = ".mm-conformance.lock"
@@ -26,7 +27,12 @@ _LOCK = ".mm-conformance.lock"
 
 @contextlib.contextmanager
 def claimed(out: Path, *, records_afresh: bool = False, resumes: bool = False) -> Iterator[None]:
-    """From here on, the reports in `out` are this run's, however it ends."""
+    """Lock the output folder for one command, and remove the earlier run's reports from it.
+
+    However the command ends, the folder's reports are then about this command: a placeholder says
+    that it is unfinished, or why it stopped. `records_afresh` also sets the earlier recording
+    aside. `resumes` says that --resume was given.
+    """
     with contextlib.ExitStack() as stack:
         try:
             out.mkdir(parents=True, exist_ok=True)
@@ -46,45 +52,65 @@ def claimed(out: Path, *, records_afresh: bool = False, resumes: bool = False) -
             problem = f"{error.filename or out}: {error.strerror}. Give a folder to write to."
             raise InputError(f"--out: {problem}") from None
         try:
-            _leave(out, "the run has not finished: it is under way, or was killed")
+            _write_placeholder_reports(
+                out, "the run has not finished: it is under way, or was killed"
+            )
             yield
         except BaseException as error:
             if isinstance(error, InputError) and not (out / FILE_NAME).exists():
-                mark(earlier)  # So that a mistake costs no unfinished run.
+                # The mark lets --resume go on with the earlier run after a mistyped command.
+                mark(earlier)
             elif isinstance(error, InputError) and resumes:
                 mark_superseded(out, by_resuming=True)
             text = str(error) or "the run was interrupted"
             with contextlib.suppress(ConformanceError):
-                _leave(out, redact(text, find_secrets()), bad_input=isinstance(error, InputError))
+                _write_placeholder_reports(
+                    out, redact(text, find_secrets()), bad_input=isinstance(error, InputError)
+                )
             raise
 
 
 def mark_outdated(out: Path, why: str) -> None:
-    """Leaves the reports as they are, but keeps them from being published as a later command's."""
+    """Mark the reports in `out` as outdated, so that they are not published as a later command's.
+
+    The reports themselves stay as they are. `why` is stored in the mark.
+    """
     with contextlib.suppress(OSError):
         if is_run_output(out / "results.json"):
             (out / OUTDATED).write_text(redact(why, find_secrets()), "utf-8", "backslashreplace")
 
 
 def mark_superseded(out: Path, *, by_resuming: bool = False) -> None:
-    """Say that the folder's recording is about to be replaced. Replacing it removes the mark."""
+    """Mark the recordings in `out` as due to be replaced, so that later commands refuse them.
+
+    Replacing a recording removes its mark. `by_resuming` says that the mark is left by a refused
+    --resume, so that the run may still be resumed.
+    """
     with contextlib.suppress(OSError):
         folders = [each for each in (out, *model_folders(out)) if is_run_output(each / FILE_NAME)]
         mark(folders, by_resuming=by_resuming)
 
 
 def log_path(out: Path, name: str) -> Path:
+    """Return the path of the log called `name` in the output folder.
+
+    Logs go to `logs/`, or to `mm-conformance-logs/` if the user already had files in `logs/`.
+    """
     logs = _LOGS_BESIDE_THE_USERS if (out / _LOGS_BESIDE_THE_USERS).is_dir() else "logs"
     return out / logs / f"{file_name(name)}.log"
 
 
 def file_name(text: str) -> str:
+    """Return the text as a safe file name of at most 100 characters."""
     return re.sub(r"[^A-Za-z0-9._-]+", "-", text)[:100]
 
 
 @contextlib.contextmanager
 def replacing_recording(out: Path) -> Iterator[Path]:
-    """Yields a draft to write, which then becomes the folder's recording."""
+    """Yield a temporary path to write a recording to, and then make that the recording in `out`.
+
+    The old recording is set aside first, unless the new recording holds all of its entries.
+    """
     draft, path = out / f".{FILE_NAME}.tmp", out / FILE_NAME
     try:
         yield draft
@@ -97,9 +123,10 @@ def replacing_recording(out: Path) -> Iterator[Path]:
 
 
 def set_aside_last_run(out: Path) -> list[Path]:
-    """Rename the folder's recording, and that of each of its models. Return their folders.
+    """Rename the recording in `out`, and those of its models, to make room for a new run.
 
-    No recording is ever deleted, since one can hold hours on an accelerator.
+    Return the folders that held a recording or were marked as superseded. No recording is ever
+    deleted, since a recording can hold hours of work on an accelerator.
     """
     marked = [file.parent for file in out.glob(f"{MODELS}/*/{MARK}")]
     folders = dict.fromkeys([*model_folders(out), *marked, out])
@@ -112,6 +139,7 @@ def set_aside_last_run(out: Path) -> list[Path]:
 
 
 def _set_aside(out: Path) -> None:
+    """Rename one folder's recording to `PREVIOUS`, and move its logs into a `previous` folder."""
     for log in filter(Path.exists, _logs_of(out / FILE_NAME)):
         (log.parent / "previous").mkdir(exist_ok=True)
         log.replace(log.parent / "previous" / log.name)
@@ -122,7 +150,7 @@ def _set_aside(out: Path) -> None:
 
 
 def _logs_of(recording: Path) -> list[Path]:
-    """Those of its engines. Any other file among the logs is the user's."""
+    """Return the paths of the logs that the recording's run wrote. Other logs are the user's."""
     names = ["reference", DEBUG_LOG]
     with recording.open("rb") as file, contextlib.suppress(ValueError, LookupError, TypeError):
         targets = json.loads(file.readline())["config"]["targets"]
@@ -131,13 +159,14 @@ def _logs_of(recording: Path) -> list[Path]:
 
 
 def _holds_all_of(new: Path, old: Path) -> bool:
-    """Whether every line after the header is still there."""
+    """Return whether the new recording starts with all whole entries of the old, header aside."""
     with new.open("rb") as ours, old.open("rb") as theirs:
         pairs = itertools.islice(zip(theirs, itertools.chain(ours, itertools.repeat(b""))), 1, None)  # noqa: B905
         return all(one == other or not one.endswith(b"\n") for one, other in pairs)
 
 
-def _leave(out: Path, text: str, *, bad_input: bool = False) -> None:
+def _write_placeholder_reports(out: Path, text: str, *, bad_input: bool = False) -> None:
+    """Write reports that hold no verdicts, and only say `text` about why there are none."""
     # These imports take a while, and an earlier run's reports must be gone before that.
     from mm_conformance.reports.files import write_reports
     from mm_conformance.results.run import unjudged

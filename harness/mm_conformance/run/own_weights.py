@@ -1,4 +1,8 @@
-"""A target's dequantised weights, which lie beside its recording until that is scored."""
+"""Keeps a target's dequantised weights in a file beside its recording, until that is scored.
+
+A quantising engine may hand over the weights that it really computes with. The reference then
+scores the engine's answers on those weights too.
+"""
 
 import os
 import shutil
@@ -12,11 +16,12 @@ from mm_conformance.storage.cache import Cache
 
 
 def weights_path(folder: Path, name: str) -> Path:
+    """Return the path in `folder` of the dequantised weights whose hash is `name`."""
     return (folder / f"weights-{Path(name).name}.npz").absolute()
 
 
 def find_weights(name: str, folders: list[Path], cache: Cache) -> Path | None:
-    """Look for the weights of this hash in each folder, and return None if none has them."""
+    """Return the file of the weights whose hash is `name`, in `folders` or the cache, or None."""
     paths = [
         *(weights_path(folder, name) for folder in folders),
         weights_in_cache(cache.folder, name),
@@ -25,6 +30,7 @@ def find_weights(name: str, folders: list[Path], cache: Cache) -> Path | None:
 
 
 def missing_weights(name: str) -> str:
+    """Return the error message for dequantised weights, with the hash `name`, that are missing."""
     return (
         f"the target's dequantised weights, {weights_path(Path(), name).name}, are not beside its "
         "recording, and scoring needs them. Give the whole folder of `record`, or record again."
@@ -32,18 +38,21 @@ def missing_weights(name: str) -> str:
 
 
 def carry_weights(source: Recording, out: Path) -> None:
-    """So that a copy of the recording can be scored too."""
+    """Link or copy a recording's dequantised weights into `out`, so that its copy can be scored."""
     for path in _paths(source):
         if path.is_file() and not (out / path.name).exists():
             try:
                 os.link(path, out / path.name)
-            except OSError:  # As on another disk.
+            except OSError:  # A hard link fails across disks, for example.
                 draft = Path(shutil.copyfile(path, out / f".{path.name}.tmp"))
                 draft.replace(out / path.name)
 
 
 def discard_weights(recording: Recording) -> None:
-    """Unless an earlier recording in that folder still waits to be scored on them."""
+    """Delete the files of dequantised weights that lie beside a recording that has been scored.
+
+    A file is kept if an earlier recording in the same folder needs it and has not been scored yet.
+    """
     for path in _paths(recording):
         name = path.stem.partition("-")[2].encode()
         earlier = (each.read_bytes() for each in path.parent.glob("recording.previous*.jsonl"))

@@ -1,4 +1,4 @@
-"""What a run will do, checked before any model loads."""
+"""Works out what a run will do, and checks its settings before any model loads."""
 
 import contextlib
 from collections import Counter
@@ -26,18 +26,19 @@ from mm_conformance.worker.registry import find_adapter
 
 @dataclass(frozen=True)
 class Plan:
+    """The cases that a run will put to its targets, and the header for the run's recording."""
+
     header: Header
     cases: list[Case]
 
 
 def make_plan(config: Config) -> Plan:
+    """Select the cases and build the recording's header. Raise `InputError` for a bad setting."""
     check_targets(config)
     for target in config.targets:
         find_python(target.python, "engine")
     selection = load_selection(config)
-    cases = [
-        _unless_it_lacks_a_lora(case, config) for case in cases_of_shard(selection.cases, config)
-    ]
+    cases = [_unfit_without_lora(case, config) for case in cases_of_shard(selection.cases, config)]
     if config.reference == SELF_REFERENCE:
         for case in cases:
             if not case.sends_embeddings:
@@ -71,12 +72,14 @@ def make_plan(config: Config) -> Plan:
     return Plan(header, cases)
 
 
-def _unless_it_lacks_a_lora(case: Case, config: Config) -> Case:
+def _unfit_without_lora(case: Case, config: Config) -> Case:
+    """Return the case, marked as unfit if it needs a LoRA adapter and the config names none."""
     is_lacking = not config.lora and any(request.lora for request in case.requests)
     return replace(case, unfit="it needs an adapter, from --lora") if is_lacking else case
 
 
 def _adapter_source(target: Target) -> list[str]:
+    """Return the hashes of a plugin adapter's files, or our version for a built-in adapter."""
     adapter = find_adapter(target.engine_name, "engine")
     if adapter.location is None or adapter.module.startswith("mm_conformance."):
         return [VERSION]
@@ -92,7 +95,10 @@ def _without_secrets(config: Config) -> Config:
 
 
 def _configured(config: Config) -> Config | None:
-    """Read what the config file alone says of this model."""
+    """Return this model's settings from the config file alone, without the command line's flags.
+
+    Return None if there is no config file, or if the file is not valid by itself.
+    """
     with contextlib.suppress(InputError):
         if config.file:
             whole = load_config(config.file)
@@ -102,6 +108,7 @@ def _configured(config: Config) -> Config | None:
 
 
 def check_targets(config: Config) -> None:
+    """Raise `InputError` unless there are targets, with distinct names and valid settings."""
     if not config.targets:
         raise InputError("targets: there is none. Give at least one.")
     for label, count in Counter(target.label for target in config.targets).items():

@@ -18,14 +18,18 @@ from mm_conformance.settings.target import Target
 
 @dataclass
 class Scoreboard:
+    """The verdicts of the cases that have been scored so far in a run."""
+
     recording: Recording
     config: Config
     progress: Progress
     results: defaultdict[str, list[CaseResult]] = field(default_factory=lambda: defaultdict(list))
-    """By target."""
+    """The verdicts so far, by the label of their target."""
     count: int = 0
+    """The number of verdicts so far, over all targets."""
 
     def enter(self, case: Case, target: Target) -> None:
+        """Judge a scored case on a target, keep the verdict, and show it in the terminal."""
         subject = subject_of(self.recording, self.config.policy, target)
         result = judge_case(case, self.recording.entries_of(case.id), subject)
         self.results[target.label].append(result)
@@ -35,6 +39,7 @@ class Scoreboard:
         self.progress.result(result)
 
     def _add_previews(self, case: Case) -> None:
+        """Add small previews of the case's media to the recording, for the reports to show."""
         for request in case.requests:
             for asset in request.assets:
                 key = preview_key(asset, request.resize_factor)

@@ -1,4 +1,4 @@
-"""What every step of one run shares."""
+"""The settings and services of one run, from which `commands` gives each step what it needs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,21 +18,28 @@ from mm_conformance.worker.client import Launch, Worker
 
 @dataclass(frozen=True)
 class Session:
+    """The settings and services of one run of one model. `open_session` makes a session."""
+
     config: Config
     out: Path
+    """The folder to which the run writes its recording, logs and reports."""
     progress: Progress
     cache: Cache
     model_files: RememberedFiles
     start_worker: Callable[[Launch], Worker] = Worker
+    """The function that starts a worker. Callers may replace it, for example to reuse workers."""
     secrets: tuple[str, ...] = field(default=(), repr=False)
+    """The texts, such as API keys, that are masked in logs, messages and the recording."""
     notes: tuple[str, ...] = ()
-    """About the command line."""
+    """Remarks about the command line, which the reports show to the user."""
     commit: Commit | None = None
+    """The Git commit of the code under test. None if no commit was found."""
     prepared: Prepared | None = None
-    """What `setup` has left for the targets."""
+    """The environment that the `setup` commands made for targets. None if no `setup` was run."""
 
     @property
     def workers(self) -> WorkerStarter:
+        """The object with which the run's steps start worker processes."""
         return WorkerStarter(
             self.out,
             self.progress,
@@ -50,6 +57,11 @@ class Session:
 def open_session(
     config: Config, out: Path, progress: Progress, notes: Sequence[str] = ()
 ) -> Session:
+    """Return the session for a run of `config` that writes to `out`.
+
+    This also tells `progress` whether to name targets and whether requests are private. `notes` are
+    remarks about the command line, for the reports.
+    """
     holders = [holder for target in config.targets for holder in (target.env, target.options)]
     if set_up := read_prepared():
         holders.append(set_up.variables)

@@ -1,4 +1,7 @@
-"""Has the reference measure the cases that are sized to the model. It loads no weight for that."""
+"""Fills in the cases whose prompt length depends on the model, such as on its context size.
+
+The reference measures the prompts, and loads no weights to do so.
+"""
 
 import contextlib
 from collections.abc import Sequence
@@ -16,6 +19,10 @@ _SAMPLE = filler_text(SAMPLE_SENTENCES)
 
 
 def sized(cases: Sequence[Case], reference: CachedReference, cache: Cache) -> list[Case]:
+    """Return the cases, with made-up text added to prompts that must have a certain length.
+
+    A case that cannot be made to suit the model is marked as unfit.
+    """
     if not (asking := [case for case in cases if case.is_sized]):
         return list(cases)
     sizes = _sizes(asking, reference, cache)
@@ -27,6 +34,10 @@ def sized(cases: Sequence[Case], reference: CachedReference, cache: Cache) -> li
 
 
 def _sizes(cases: Sequence[Case], reference: CachedReference, cache: Cache) -> Sizes:
+    """Return the token counts of the cases' prompts and the model's limits, cached if possible.
+
+    A plugin reference cannot measure, so each word is then counted as one token.
+    """
     if not reference.worker.is_built_in:
         return Sizes(len(_SAMPLE.split()), (0,) * sum(len(case.requests) for case in cases))
     key = digest([reference.manifest, "sizes", [case.digest() for case in cases]])

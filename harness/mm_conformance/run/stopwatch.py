@@ -1,4 +1,4 @@
-"""Counts the seconds of the reference and of the diagnosis."""
+"""Measures how long each phase of a run takes, for the recording."""
 
 import time
 from collections.abc import Iterator
@@ -12,6 +12,8 @@ Phase = Literal["reference", "diagnosis"]
 
 
 class Stopwatch:
+    """Adds up the seconds that a run spends on the reference and on the diagnosis."""
+
     def __init__(self) -> None:
         self._seconds: dict[Phase, float] = {"reference": 0.0, "diagnosis": 0.0}
 
@@ -29,6 +31,7 @@ class Stopwatch:
 
 @contextmanager
 def timed(recording: Recording, phase: Literal["target", "diagnosis"]) -> Iterator[None]:
+    """Append the block's duration to the recording, as time spent in `phase`."""
     started = time.monotonic()
     try:
         yield

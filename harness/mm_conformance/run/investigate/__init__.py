@@ -1,1 +1,1 @@
-"""Gathers the evidence for a diagnosis."""
+"""Runs experiments on failing requests, and records the evidence that `diagnose` reads."""

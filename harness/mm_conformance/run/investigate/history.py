@@ -1,4 +1,4 @@
-"""The requests that a target had seen before a given one."""
+"""Finds the earlier requests whose cached data a target may have reused for a failing request."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,10 +6,14 @@ from mm_conformance.cases.model import Case, Request
 from mm_conformance.diagnose.failing import Failing
 
 _LOOK_BACK = 200
+"""The most earlier requests with the same kinds of media that are considered."""
 
 
 def likely_sources(cases: Sequence[Case], failing: Failing) -> list[tuple[Case, Request]]:
-    """The earlier requests that a cache would most easily mistake for this one."""
+    """Return the earlier requests that a cache would most easily mistake for the failing request.
+
+    Each request comes with its case, and the likeliest comes first.
+    """
     own = failing.request
     before = [pair for pair in _before(cases, failing) if pair[1].content() != own.content()]
     kinds = [asset.modality for asset in own.assets]
@@ -21,6 +25,7 @@ def likely_sources(cases: Sequence[Case], failing: Failing) -> list[tuple[Case, 
 
 
 def _before(cases: Sequence[Case], failing: Failing) -> Iterator[tuple[Case, Request]]:
+    """Yield each request, with its case, that precedes the failing request in the cases' order."""
     for case in cases:
         if case.id == failing.case.id:
             if case.sequential:

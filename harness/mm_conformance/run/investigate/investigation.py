@@ -1,7 +1,9 @@
-"""Gathers the evidence for a diagnosis, after a failure and within the time budget.
+"""Decides which experiments to run on a target's failures, and in what order.
 
-The cheapest failure goes first, through the steps that tell most: whether it fails alone, its
-modules, the probes, the known mistakes, the settings. The other failures get what time is left.
+The failure that is cheapest to repeat goes first, through the steps that tell most: asking it
+alone, comparing modules with the reference's, probes (variations of the request), trials (known
+mistakes that the reference imitates), and switching off the engine's features. The other failures
+get what is left of the time budget.
 """
 
 import functools
@@ -38,17 +40,18 @@ from mm_conformance.storage.cache import Cache
 from mm_conformance.worker.client import WorkerError
 
 _LANGUAGE_MODEL = "language-model"
-# The stages of the hypotheses that are still open once a stage has been shown.
+# For the stage at which a failure was located, the stages whose known mistakes could cause it.
 _OPEN_AFTER: dict[str, Sequence[str]] = {
     WITH_MEDIA.stage: ("media", "prompt"),
     "media": ("media", "prompt"),
     _LANGUAGE_MODEL: (_LANGUAGE_MODEL, "prompt"),
     "cache": ("cache",),
 }
-_ANY = ("media", "prompt", "cache", _LANGUAGE_MODEL)
+_ALL_STAGES = ("media", "prompt", "cache", _LANGUAGE_MODEL)
 # The probe in which a failure of each stage shows again.
 _SHOWS_IN = {"batch": "together", "cache": "after"}
 _MORE_ASKED = 16
+"""The number of failures, beyond one for each group, on which a curing setting is tried too."""
 
 
 def investigate(
@@ -64,6 +67,11 @@ def investigate(
     progress: Progress,
     out: Path,
 ) -> None:
+    """Gather evidence on each target's failures or common bias, and append it to the recording.
+
+    The work stops when `config.diagnosis_seconds` are spent. With `probe_targets` off, as in the
+    `score` command, no target is started and only the reference is asked.
+    """
     if not config.diagnosis_seconds or config.reference == SELF_REFERENCE:
         return
     deadline = time.monotonic() + config.diagnosis_seconds
@@ -110,19 +118,24 @@ def investigate(
         finally:
             investigator.stop()
         late = f"The budget of {config.diagnosis_seconds:g} s ran out before every step was taken."
-        gaps = *investigator.gaps, *[late] * investigator.is_out_of_time
+        gaps = *investigator.gaps, *([late] if investigator.is_out_of_time else [])
         recording.append(Diagnosed(label, config.shard, gaps, investigator.is_out_of_time))
 
 
 def _failures(recording: Recording, cases: Sequence[Case], subject: Subject) -> list[Failing]:
-    """Single requests first, then the cheapest to repeat, then the starkest."""
+    """Return the failing requests of the cases, in the order in which to investigate them.
+
+    Single requests come before batches. Then the cheapest to repeat come first, then answers that
+    are long enough to tell much, then the largest errors.
+    """
     failures: list[Failing] = []
     for case in cases:
         entries = recording.entries_of(case.id)
         attempts = [
             a.result for a in judge_attempts(case, entries, subject) if a.result.status == "fail"
         ]
-        if awaited_diagnosis(case.id, subject):  # It must hold of every wrong answer.
+        if awaited_diagnosis(case.id, subject):
+            # The diagnosis that a known failure names must fit every wrong answer.
             attempts = [replace(a, request=n) for a in attempts for n in a.failing_requests]
         else:
             attempts = attempts[:1]
@@ -138,13 +151,25 @@ def _failures(recording: Recording, cases: Sequence[Case], subject: Subject) -> 
 
 
 def _investigate_bias(investigator: Investigator, failing: Failing) -> None:
-    """One answer is too near its floor for a probe or a setting to tell anything."""
+    """Compare modules and try known mistakes on the request that stands for a common bias.
+
+    No probes or settings are tried, since one answer's error is too near its noise floor for those
+    to tell anything.
+    """
     compare_modules(investigator, failing)
     investigator.stop()
-    TrialRunner(investigator).try_on(failing, _open_after_modules(investigator, failing, _ANY))
+    TrialRunner(investigator).try_on(
+        failing, _open_after_modules(investigator, failing, _ALL_STAGES)
+    )
 
 
 def _investigate_cohort(investigator: Investigator, failures: Sequence[Failing]) -> None:
+    """Investigate failures that may share evidence, starting with the first of each group.
+
+    A cohort is either all unexpected failures, or one request of a known failure. A group holds
+    failures with the same kind of request and symptom. The rest of a group only get the known
+    mistakes tried on them.
+    """
     trials, groups = TrialRunner(investigator), defaultdict(list)
     for failing in failures:
         groups[group_of(failing)].append(failing)
@@ -159,8 +184,8 @@ def _investigate_cohort(investigator: Investigator, failures: Sequence[Failing])
             continue
         open_stages[group] = stages = _locate(investigator, first, trials)
         later += [(failing, stages) for failing in others]
-        if wants_setting and (probe := _showing_it(investigator, first)):
-            # Each group's first, and then others.
+        if wants_setting and (probe := _probe_that_repeats(investigator, first)):
+            # The first failure of each group is asked before the other failures.
             asked = sorted(failures, key=lambda each: each is not groups[group_of(each)][0])
             rest = [
                 Repetition(each, "together" if each.case.is_batch and probe == "alone" else probe)
@@ -175,11 +200,14 @@ def _investigate_cohort(investigator: Investigator, failures: Sequence[Failing])
 
 
 def _locate(investigator: Investigator, failing: Failing, trials: TrialRunner) -> Sequence[str]:
-    """Returns the stages whose known mistakes are worth trying on the rest of its group."""
+    """Find the stage, such as `media` or `cache`, at which a request fails, and try known mistakes.
+
+    Return the stages whose known mistakes are worth trying on similar failures.
+    """
     if symptom := stage_from_answer(failing):
         if symptom.is_tentative:
             compare_modules(investigator, failing)
-        stages: Sequence[str] = ("prompt",) * failing.judgement.has("prompt")
+        stages: Sequence[str] = ("prompt",) if failing.judgement.has("prompt") else ()
         trials.try_on(failing, stages)
         return stages
     observe = prober(investigator, failing)
@@ -188,7 +216,7 @@ def _locate(investigator: Investigator, failing: Failing, trials: TrialRunner) -
     certain = modules.certain_stage(failing, investigator.evidence.modules(failing))
     place = certain or coarse_stage(failing, observe)
     stages = _open_after_modules(
-        investigator, failing, _OPEN_AFTER.get(place.stage, ()) if place else _ANY
+        investigator, failing, _OPEN_AFTER.get(place.stage, ()) if place else _ALL_STAGES
     )
     has_text = "text" in failing.standard.facts.modalities
     if (
@@ -205,19 +233,25 @@ def _locate(investigator: Investigator, failing: Failing, trials: TrialRunner) -
 def _open_after_modules(
     investigator: Investigator, failing: Failing, stages: Sequence[str]
 ) -> Sequence[str]:
+    """Return the stages whose known mistakes are still worth trying after modules were compared.
+
+    If no module was found wrong, these are `stages`. Otherwise only the language model stays open,
+    and only if many of its layers are off, also outside decoding.
+    """
     found = investigator.evidence.modules(failing)
     if not found or not (wrong := modules.wrong_module(found)):
         return stages
-    return (_LANGUAGE_MODEL,) * (modules.is_widespread(found) and not wrong.only_decoding)
+    return (_LANGUAGE_MODEL,) if modules.is_widespread(found) and not wrong.only_decoding else ()
 
 
 def _fails_alone(investigator: Investigator, failing: Failing) -> bool:
+    """Return whether the request still fails when it is sent alone to a fresh target."""
     alone = prober(investigator, failing)("alone")
     return bool(alone and not is_relieved(failing.judgement, alone[0]))
 
 
-def _showing_it(investigator: Investigator, failing: Failing) -> str | None:
-    """The probe in which it fails again on a fresh target."""
+def _probe_that_repeats(investigator: Investigator, failing: Failing) -> str | None:
+    """Return the name of the probe in which the failure shows again, or None if none is known."""
     if stage_from_answer(failing):
         return "together" if failing.case.is_batch else "alone"
     place = investigator.evidence.place(failing)

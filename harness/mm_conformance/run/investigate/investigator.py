@@ -1,4 +1,4 @@
-"""What the steps of one target's diagnosis share: a fresh target, the reference and the clock."""
+"""Holds the target, the reference and the time budget that the steps of a diagnosis share."""
 
 import contextlib
 import time
@@ -21,20 +21,26 @@ from mm_conformance.run.dates import today_in_utc
 from mm_conformance.run.investigate.history import likely_sources
 from mm_conformance.run.record.queries import target_queries, with_embeddings
 from mm_conformance.run.record.target import RunningTarget
-from mm_conformance.run.score.answers import on_its_dates, scores_of
+from mm_conformance.run.score.answers import dated_queries, scores_of
 from mm_conformance.run.score.plan import Pairing, Passes
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.worker.client import WorkerError
 
-# A slow load must leave the hypotheses some of the budget.
+# The most of the remaining budget that loading the target may take, so that trials get some too.
 _SHARE_FOR_LOADING = 0.7
 
 
 class OutOfTime(Exception):
-    """The budget for diagnosis is spent."""
+    """The time budget for the diagnosis is spent."""
 
 
 class Investigator:
+    """Asks one target and the reference about the target's failures, within a time budget.
+
+    `deadline` is a time of `time.monotonic`. `start_target` returns the target with the given
+    features switched off, and that target's process starts when it is first asked.
+    """
+
     def __init__(
         self,
         evidence: Evidence,
@@ -54,20 +60,24 @@ class Investigator:
         self.recording, self.target = evidence.recording, evidence.subject.target
         self._deadline, self._off = deadline, tuple[Switch, ...]()
         self._start_target, self._running = start_target, start_target(())
-        self.has_target, self.is_out_of_time = True, False
+        self.is_out_of_time = False
+        self.has_target = True
+        """Whether the target may be asked: not under `score`, nor after it crashed or hung."""
         self.can_compare_modules = True
+        """Whether to try comparing modules with the reference's. False once that has failed."""
         self.gaps: list[str] = []
-        """Why some steps were not taken."""
+        """Sentences for the report that say why some steps of the diagnosis were not taken."""
         self.kinds_seen: set[str] = set()
-        """By the target since it started."""
+        """The kinds of request, such as `image` or `text`, sent since the target last started."""
 
     def seconds_left(self) -> float:
-        """Raises if there are none."""
+        """Return the seconds left in the diagnosis's budget, or raise `OutOfTime` if none are."""
         if (left := self._deadline - time.monotonic()) <= 0:
             raise OutOfTime
         return left
 
     def probe_material(self, failing: Failing) -> ProbeMaterial:
+        """Return what is needed to build probes, which are variations of the failing request."""
         engine, info = self.target.engine_name, self.pairing.target
 
         def own_embeddings(item: Media, query: Query) -> dict[str, Array]:
@@ -97,7 +107,12 @@ class Investigator:
     def asking(
         self, off: Sequence[Switch] = (), *, is_traced: bool = False
     ) -> Iterator[RunningTarget]:
-        """The target with those switches off. Only a crash as it is, and unhooked, is its fault."""
+        """Yield the loaded target with the features in `off` switched off, restarting it if needed.
+
+        A timeout in the block ends all asking of the target. So does a crash or a failed start, but
+        only if no feature is off and no modules are traced, since otherwise the diagnosis itself
+        may have caused that failure.
+        """
         if tuple(off) != self._off:
             self.stop()
             self._off = tuple(off)
@@ -110,7 +125,7 @@ class Investigator:
             is_loading = False
             yield self._running
         except WorkerError as error:
-            if error.kind == "timeout":  # Its only deadline is the budget's.
+            if error.kind == "timeout":  # The only deadline here is the end of the budget.
                 self.has_target, self.is_out_of_time = False, True
             elif not off and not is_traced and (error.is_fatal or is_loading):
                 self.has_target = False
@@ -122,6 +137,10 @@ class Investigator:
     def ask(
         self, queries: Sequence[Query], off: Sequence[Switch], *, is_batch: bool
     ) -> list[Answer]:
+        """Return the target's answers to the queries, with the features in `off` switched off.
+
+        With `is_batch` the queries are sent together, and otherwise one at a time.
+        """
         batches = [queries] if is_batch else [[query] for query in queries]
         with self.asking(off) as target:
             return [
@@ -129,11 +148,15 @@ class Investigator:
             ]
 
     def judge(self, failing: Failing, query: Query, answer: Answer) -> tuple[Judgement, Passes]:
-        """With the passes for the reading of its media that suits it best."""
+        """Score a new answer with the reference, and judge it by the failing request's standard.
+
+        Return the judgement, and the reference's passes behind it. If the request has several
+        correct readings, the passes are for the reading that suits the answer best.
+        """
         query = replace(query, date=self.recording.header.date)
         planned = [
             passes
-            for dated in on_its_dates(self.reference, self.pairing, query, answer, today_in_utc())
+            for dated in dated_queries(self.reference, self.pairing, query, answer, today_in_utc())
             for passes in self.pairing.readings(dated, answer)
         ]
         readings = [scores_of(self.reference, passes) for passes in planned]
@@ -142,6 +165,6 @@ class Investigator:
         return judgement, next(passes for scores, passes in pairs if scores is judgement.scores)
 
     def stop(self) -> None:
-        """The target starts afresh when it is next asked."""
+        """End the target's process, so that the next request meets a freshly started engine."""
         self._running.close(at_once=time.monotonic() > self._deadline)
         self.kinds_seen.clear()

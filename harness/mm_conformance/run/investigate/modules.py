@@ -20,6 +20,11 @@ _NOT_COMPARED = "Could not compare modules"
 
 
 def compare_modules(investigator: Investigator, failing: Failing) -> None:
+    """Find the target's module that departs from the reference on this request, and record it.
+
+    Nothing is done if the recording already has that evidence. If the modules cannot be compared,
+    the reason is added to the investigator's gaps.
+    """
     known, group = investigator.evidence.modules(failing), group_of(failing)
     if known and (known.suspect is None or (known.blame and not investigator.writes_reproducers)):
         return
@@ -47,6 +52,10 @@ def _give_up(investigator: Investigator, why: str) -> None:
 
 
 def _compare(investigator: Investigator, failing: Failing, group: str, scratch: Path) -> None:
+    """Trace and compare all layers, and then look for the faulty module in the suspect layer.
+
+    The traces are written under `scratch`.
+    """
     label, reference = investigator.target.label, investigator.reference
     off = [switch for switch in investigator.pairing.target.switches if switch.hides_modules]
     traced, judgement = _trace(investigator, failing, off, scratch / "layers", ())
@@ -86,7 +95,11 @@ def _trace(
     folder: Path,
     inside: tuple[str, ...],
 ) -> tuple[Traced, Judgement]:
-    """To a fixed length, so that the engine computes no step ahead of its last."""
+    """Have the target answer the failing request while its modules are traced to `folder`.
+
+    Return the trace's description for the reference, and the judgement of the traced answer. The
+    answer has a fixed length, so that the engine computes no step beyond its last token.
+    """
     length = max(len(failing.judgement.answer.tokens), 1)
     query = replace(investigator.probe_material(failing).query, max_tokens=length, ignore_eos=True)
     with investigator.asking(off, is_traced=True) as target:

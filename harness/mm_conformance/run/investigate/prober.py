@@ -1,4 +1,4 @@
-"""Puts changed requests to the target, and records how they fare."""
+"""Puts probes, which are variations of a failing request, to the target and records the answers."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +15,11 @@ from mm_conformance.worker.client import WorkerError
 
 
 def prober(investigator: Investigator, failing: Failing) -> Observe:
-    """It asks the target for what the recording lacks."""
+    """Return a function that gives, for a probe's name, the judgements of the target's answers.
+
+    The function runs the probe only if the recording lacks it, and returns None if the probe does
+    not apply or cannot be run.
+    """
 
     def recorded(name: str) -> Sequence[Judgement] | None:
         return observer(failing, investigator.evidence.of_type(Probe), failing.group)(name)
@@ -30,7 +34,10 @@ def prober(investigator: Investigator, failing: Failing) -> Observe:
 
 
 def failing_control(investigator: Investigator, failing: Failing) -> tuple[Failing, Query] | None:
-    """The request without media, if that fails as well."""
+    """Return a text-only control request, as a failure and as a query, if the target fails it too.
+
+    Return None if the control conforms or could not be asked.
+    """
     outcome = prober(investigator, failing)("text")
     if not outcome or not outcome[0].has("error"):
         return None
@@ -40,6 +47,7 @@ def failing_control(investigator: Investigator, failing: Failing) -> tuple[Faili
 
 
 def _probe(investigator: Investigator, failing: Failing, name: str) -> None:
+    """Run the probe called `name` on the target, and record the answers with their scores."""
     kind = PROBES[name]
     if kind.is_fresh and failing.kind in investigator.kinds_seen:
         investigator.stop()

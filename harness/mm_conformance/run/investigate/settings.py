@@ -1,4 +1,4 @@
-"""Starts the target with some of its switches off, and bisects for one that cures a failure."""
+"""Restarts the target with features switched off, to find the setting that causes a failure."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from mm_conformance.worker.client import WorkerError
 
 @dataclass(frozen=True)
 class Repetition:
-    """A failing request, and the probe in which it fails again."""
+    """A failing request, and the name of the probe that makes the request fail again."""
 
     failing: Failing
     probe: str
@@ -25,7 +25,11 @@ class Repetition:
 def find_setting(
     investigator: Investigator, first: Repetition, others: Sequence[Repetition]
 ) -> None:
-    """`others` are asked once, with the setting off."""
+    """Search for one engine feature whose switching off cures `first`, and record each try.
+
+    A feature that is found is confirmed by repeating `first` with the feature on and then off. The
+    `others` are then asked once each, with the feature off.
+    """
     failing, switches = first.failing, switches_of(investigator.target, investigator.pairing.target)
     earlier = {
         trial.off: judged(failing, trial)
@@ -34,8 +38,11 @@ def find_setting(
     }
 
     def cures(names: tuple[str, ...]) -> bool | None:
+        """Return whether switching off these features cures the failure. None if no answer came."""
         off = [switches[name] for name in names]
-        outcome = earlier[names] if names in earlier else _start(investigator, off, [first])
+        outcome = (
+            earlier[names] if names in earlier else _restart_and_repeat(investigator, off, [first])
+        )
         return None if outcome is None else is_cured(failing.judgement, outcome)
 
     if not switches or not investigator.has_target or investigator.evidence.setting(failing):
@@ -43,9 +50,9 @@ def find_setting(
     known = (off for off in earlier if off and {*off} <= switches.keys() and cures(off))
     if found := _bisect(min(known, key=len, default=tuple(switches)), cures):
         asked = [first] * CONFIRMATIONS
-        again = _start(investigator, [], asked)
+        again = _restart_and_repeat(investigator, [], asked)
         if again and again.flaws:
-            _start(investigator, [switches[found]], [*asked, *others])
+            _restart_and_repeat(investigator, [switches[found]], [*asked, *others])
 
 
 def _bisect(
@@ -54,7 +61,11 @@ def _bisect(
     *,
     is_known: bool = False,
 ) -> str | None:
-    """Where it cannot start with all of them off, it may with a half."""
+    """Return the name of one feature whose switching off cures the failure, or None.
+
+    `cures` returns None if the target gives no answer with those features off. Each half is then
+    still tried. `is_known` says that switching off all of `names` is already known to cure.
+    """
     outcome = True if is_known and len(names) > 1 else cures(names)
     if outcome is False or len(names) == 1:
         return names[0] if outcome else None
@@ -62,10 +73,13 @@ def _bisect(
     return _bisect(names[:half], cures) or _bisect(names[half:], cures, is_known=bool(outcome))
 
 
-def _start(
+def _restart_and_repeat(
     investigator: Investigator, off: Sequence[Switch], asked: Sequence[Repetition]
 ) -> Judgement | None:
-    """Returns how the first of them fares."""
+    """Restart the target with the features in `off` switched off, and repeat the requests.
+
+    Return the judgement of the first request's answer, or None if there was no answer.
+    """
     investigator.stop()
     outcomes = [_repeat(investigator, off, each) for each in asked]
     return outcomes[0]
@@ -74,6 +88,10 @@ def _start(
 def _repeat(
     investigator: Investigator, off: Sequence[Switch], repetition: Repetition
 ) -> Judgement | None:
+    """Ask a failing request again with the features in `off` switched off, and record the outcome.
+
+    Return the judgement of the answer, or None if there was no answer.
+    """
     failing, kind, answer, scores = repetition.failing, PROBES[repetition.probe], None, None
     try:
         with investigator.asking(off):

@@ -1,4 +1,4 @@
-"""Lets the reference make known mistakes on failing requests."""
+"""Has the reference imitate known mistakes of engines, to see which one explains a failure."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -22,7 +22,11 @@ from mm_conformance.worker.client import WorkerError
 
 
 class TrialRunner:
-    """A mistake that does nothing for one failing case is not tried on the next."""
+    """Runs trials, in each of which the reference scores a failing answer with a known mistake.
+
+    A mistake that does not help to explain one failing case is not tried on later cases, unless it
+    is a mistake of caching.
+    """
 
     def __init__(self, investigator: Investigator) -> None:
         self._investigator, self._recording, self._target = (
@@ -36,14 +40,21 @@ class TrialRunner:
             investigator.cases,
         )
         self._dropped: set[tuple[str, str]] = set()
+        """The mistakes that are not tried again, each as a cause and the name of its variant."""
         self._best: dict[str, str] = {}
+        """For each cause that has explained a failure, the name of the variant that did so."""
 
     @property
     def has_found(self) -> bool:
+        """Whether a known mistake has explained any failure so far."""
         return bool(self._best)
 
     def try_on(self, failing: Failing, stages: Sequence[str]) -> bool:
-        """Records all of a case's trials or none, since an untried rival could be the cause."""
+        """Try the known mistakes of these stages, and return whether exactly one cause fits.
+
+        A case's trials are recorded all together or not at all, since a mistake that was left
+        untried could be the real cause.
+        """
         if not stages or not np.isfinite(failing.judgement.error):
             return False
         material = self._material(failing, build_query(failing.case, failing.request, self._engine))
@@ -59,7 +70,10 @@ class TrialRunner:
         return found is not None
 
     def screen(self, control: Failing, query: Query, stage: str) -> None:
-        """Drops what does nothing for a request without media, where a trial is cheap."""
+        """Try a stage's mistakes on a failing text-only request, and drop those that do not help.
+
+        Trials are cheap without media. These trials are not recorded.
+        """
         material = self._material(control, query)
         for hypothesis in HYPOTHESES.values():
             if hypothesis.stage == stage:
@@ -72,13 +86,14 @@ class TrialRunner:
     def _trials(
         self, failing: Failing, material: TrialMaterial, hypothesis: Hypothesis
     ) -> Iterator[Trial]:
+        """Yield a trial for each variant of one known mistake that is still worth trying."""
         cause, unchanged = hypothesis.cause, digest(material.job)
         variants = [
             (name, job) for name, job in hypothesis.variants(material) if digest(job) != unchanged
         ]
         variants.sort(key=lambda variant: variant[0] != self._best.get(cause))
         for name, job in variants:
-            # "a, b" refines "a", and falls with it.
+            # A variant named "a, b" refines the variant "a", and is dropped when "a" is.
             if {(cause, name), (cause, name.partition(",")[0])} & self._dropped:
                 continue
             scores = self._score(failing, job)
@@ -92,14 +107,18 @@ class TrialRunner:
                 return
 
     def _score(self, failing: Failing, job: Job) -> Scores | None:
-        """None if the reference cannot make the mistake, or if it makes no difference."""
+        """Return the reference's scores for the failing answer, with the mistake in `job`.
+
+        Return None if the reference cannot make the mistake, or if the mistake changes no score.
+        """
         self._investigator.seconds_left()
         original = failing.judgement
         try:
             scores = scores_of(self._reference, self._pairing.alone(job, original.answer))
             if np.allclose(scores.reference[:, TOP], original.scores.reference[:, TOP], 0, 1e-5):
                 return None
-            # Against the model's weights, a coarse floor would hide what the mistake explains.
+            # A target with its own weights always gets all passes: on the model's weights alone,
+            # the quantisation error would hide what the mistake explains.
             if self._pairing.weights or is_promising(failing, scores):
                 return scores_of(self._reference, self._pairing.with_twins(job, original.answer))
             return scores
@@ -123,5 +142,6 @@ class TrialRunner:
 
 
 def _as_stored(item: Media) -> Media:
+    """Return an image as its file stores the pixels, without EXIF rotation. Other media is kept."""
     image = open_image(item.file) if item.file and item.modality == "image" else None
     return item if image is None else replace(item, data=decode_image(image, upright=False).data)

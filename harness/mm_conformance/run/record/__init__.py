@@ -1,1 +1,1 @@
-"""Puts cases to the targets."""
+"""Puts the cases to the targets, and records their answers."""

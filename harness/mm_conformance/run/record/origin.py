@@ -1,4 +1,4 @@
-"""Where a running engine's code comes from."""
+"""Finds out where a running engine's code comes from, such as the checkout under review."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -17,6 +17,11 @@ def with_origin(
     adapter_module: str,
     ask: Callable[[Imported], Mapping[str, str]],
 ) -> TargetLoaded:
+    """Return `loaded` with the commit under test and the places of the engine's imported packages.
+
+    `copy` is the copy of the checkout in which `setup` ran, or None if there is no such copy. `ask`
+    sends a command to the engine's worker.
+    """
     checkout = Path.cwd()
     is_project = any(Path(name).exists() for name in BUILD_FILES)
     held = packages_in_checkout(checkout) if commit or copy or is_project else {}

@@ -16,13 +16,18 @@ from mm_conformance.worker.client import WorkerError
 
 
 def raw_queries(case: Case, engine: str) -> list[Query]:
+    """Return a query for each of the case's requests, with decoded media and no embeddings."""
     return [build_query(case, request, engine) for request in case.requests]
 
 
 def with_embeddings(
     case: Case, queries: Sequence[Query], send: str, embed: Callable[[Media, Query], Any]
 ) -> list[Query]:
-    """With `embed`'s output for each asset that is sent so."""
+    """Return the case's queries, with embeddings from `embed` for some of the media.
+
+    An asset gets embeddings if its `send` setting equals `send`: `embeddings` for the reference's,
+    or `own-embeddings` for the target's.
+    """
     return [
         replace(
             query,
@@ -38,16 +43,23 @@ def with_embeddings(
 def target_queries(
     case: Case, engine: str, reference: CachedReference, target: EngineInfo | None = None
 ) -> list[Query]:
-    """All that the target is sent, but for its own embeddings."""
+    """Return the case's queries for a target, with the reference's embeddings where asked for.
+
+    Embeddings that the target must make itself are not added. `target`, if given, lets the
+    reference scale pictures as it will when it scores that target's answers.
+    """
     embed = functools.partial(reference.embed, target=target)
     return with_embeddings(case, raw_queries(case, engine), "embeddings", embed)
 
 
 def prepare_embeddings(config: Config, cases: Sequence[Case], reference: CachedReference) -> None:
-    """Into the cache, before the target holds its device."""
+    """Put the embeddings that the cases need into the cache, and then release the reference.
+
+    This is done before a target starts, since the target may occupy the reference's device.
+    """
     wanting = [case for case in cases if case.sends("embeddings")]
     for case in wanting:
-        with suppress(WorkerError):  # It is recorded when the case's turn comes.
+        with suppress(WorkerError):  # The error is recorded when the case's turn comes.
             target_queries(case, config.targets[0].engine_name, reference)
     if wanting:
         reference.release()

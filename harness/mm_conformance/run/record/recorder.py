@@ -46,18 +46,20 @@ def record_target(
     config: Config,
     progress: Progress,
 ) -> None:
-    """`on_case` is told of each case that the target is done with. The target ends before this.
+    """Put each unanswered case to one target, and append the outcomes to the recording.
 
-    It is started even with no case left, or resuming would give an old verdict for a new engine.
+    `on_case` is called for each case that the target is done with, also in an earlier run. The
+    target's process has ended when this function returns. A resumed target is started even with no
+    case left, since a changed engine must not get the old engine's verdict.
     """
     todo = [case for case in cases if _next_attempt(recording, case, target) is not None]
     is_resumed = any(each.target == target.label for each in recording.of_type(TargetLoaded))
-    top_k = max((_width(case, config) for case in cases), default=TOP_K)
+    top_k = max((_logprobs_needed(case, config) for case in cases), default=TOP_K)
     running = make_target(target, top_k)
     with timed(recording, "target"):
         try:
             if todo or is_resumed:
-                _announce(recording, running, todo, progress)
+                _start_and_record(recording, running, todo, progress)
             waiting = {case.id for case in todo}
             for case in (case for case in cases if case.id not in waiting):
                 on_case(case)
@@ -72,14 +74,15 @@ def record_target(
                     blank = replace(blank, date=recording.header.date, asked_on=today_in_utc())
                     entry = _attempt(running, case, blank, reference, config, salt)
                     recording.append(entry)
-                    # The next attempt is timed, and what this one left in a cache would shorten it.
+                    # An engine's first answer is not timed, but the next attempt is. A salt keeps
+                    # the engine's caches from making that attempt faster.
                     salt = (
                         secrets.token_hex(8)
                         if isinstance(entry, Answered) and entry.is_first
                         else None
                     )
                     if isinstance(entry, Failure) and entry.side == "reference":
-                        break  # It could not make the embeddings, so there is nothing to send.
+                        break  # Without the reference's embeddings there is nothing to send.
                     is_news = not excuses_a_crash(case.id, subject)
                     failures = 0 if running.is_loaded else failures + is_news
                     if failures >= MOST_FAILURES_IN_A_ROW and waiting:
@@ -91,7 +94,7 @@ def record_target(
             usage = error.kind == "usage"
             prefix = "" if usage else f"{target.label} could not go on: "
             text = f"{prefix}{error}"
-            if not error.is_fatal:  # That is in the recording already.
+            if not error.is_fatal:  # A crash or timeout is in the recording already.
                 recording.append(Halt(target.label, text, usage, error.log_tail, error.may_quote))
             if not todo:
                 why = shown_message(str(error), config, may_quote=error.may_quote)
@@ -101,9 +104,10 @@ def record_target(
 
 
 def _in_order(cases: Sequence[Case], running: RunningTarget, subject: Subject) -> Iterator[Case]:
-    """Yield the cases in their order, but keep an engine's first answers from a known failure.
+    """Yield the cases in order, but put off known failures while the engine has not answered yet.
 
-    Its excuse would hide a fault that only a first answer has.
+    A known failure is excused, so as an engine's first case it would hide a fault that only a first
+    answer has.
     """
     left = deque(cases)
     while left:
@@ -114,7 +118,11 @@ def _in_order(cases: Sequence[Case], running: RunningTarget, subject: Subject) -
 
 
 def _next_attempt(recording: Recording, case: Case, target: Target) -> int | None:
-    """A crash is not tried again on resuming, since a retry must not turn it into a pass."""
+    """Return the number of the next attempt that the case needs on the target, or None if none.
+
+    An attempt that failed is not made again on resuming, since a retry must not turn a crash into a
+    pass.
+    """
     if skip_reason(case, target, None):
         return None
     entries, label = recording.entries_of(case.id), target.label
@@ -124,14 +132,18 @@ def _next_attempt(recording: Recording, case: Case, target: Target) -> int | Non
     return None
 
 
-def _width(case: Case, config: Config) -> int:
-    """Count the logprobs that the case needs at each step."""
+def _logprobs_needed(case: Case, config: Config) -> int:
+    """Return the number of top logprobs that the case needs at each step."""
     return max(TOP_K, config.policy.top_k, case.top_k or 0)
 
 
-def _announce(
+def _start_and_record(
     recording: Recording, running: RunningTarget, cases: Sequence[Case], progress: Progress
 ) -> None:
+    """Start the target, record what has loaded, and warn of cases that the engine cannot take.
+
+    Raise `InputError` if a resumed recording was begun with a different engine.
+    """
     target = running.target
     try:
         info = running.load()
@@ -160,6 +172,7 @@ def _changed_since(recording: Recording, target: Target, what: str) -> InputErro
 
 
 def _inabilities(info: EngineInfo, case: Case) -> Iterator[str]:
+    """Yield a message for each thing that the case needs and the engine cannot do."""
     for modality in sorted(case.modalities & set(info.lacks)):
         yield f"{info.lacks[modality]}. To skip such cases, pass --lacks {modality}."
     if case.sends_embeddings and not info.takes_embeddings:
@@ -176,7 +189,11 @@ def _attempt(
     config: Config,
     cache_salt: str | None,
 ) -> Answered | Failure:
-    """Put the case to the target once. `blank` is the entry to fill with its answers."""
+    """Put the case to the target once, and return the entry with its answers or its failure.
+
+    `blank` is an entry without answers, to be filled. A `cache_salt` keeps the engine from reusing
+    what an earlier attempt left in its caches.
+    """
     info, engine = running.load(), running.target.engine_name
     place = case.id, blank.target, blank.attempt
     for text in _inabilities(info, case):
@@ -193,7 +210,10 @@ def _attempt(
         nonlocal answered
         for batch in _batches(case, asked):
             generated = running.generate(batch)
-            answers = (_narrowed(a, _width(case, config), running.top_k) for a in generated.answers)
+            answers = (
+                _narrowed(a, _logprobs_needed(case, config), running.top_k)
+                for a in generated.answers
+            )
             changes: dict[str, Any] = {field: (*getattr(answered, field), *answers)}
             if field == "answers":
                 changes["seconds"] = answered.seconds + generated.seconds
@@ -212,7 +232,10 @@ def _attempt(
 
 
 def _narrowed(answer: Answer, width: int, asked: int) -> Answer:
-    """Drop the logprobs that were asked for only because another case needs them."""
+    """Return the answer with only its best `width` logprobs at each step.
+
+    The engine was asked for `asked` logprobs, which is the most that any case of the run needs.
+    """
     if width >= min(asked, answer.top_k) or not np.isfinite(answer.top_logprobs).all():
         return answer
     best = np.argsort(-answer.top_logprobs, axis=1, kind="stable")[:, :width]

@@ -1,4 +1,4 @@
-"""An engine under test, started when it is first needed and again after a crash."""
+"""Drives an engine under test, which starts when it is first needed and again after a crash."""
 
 import contextlib
 import os
@@ -55,7 +55,7 @@ T = TypeVar("T")
 
 
 class AnotherEngine(WorkerError):
-    """What has started is not what gave the answers so far."""
+    """The engine that has just started differs from the engine that gave the recorded answers."""
 
     def __init__(self, what: str) -> None:
         super().__init__("other", f"it came back as another engine. What differs is {what}")
@@ -63,9 +63,11 @@ class AnotherEngine(WorkerError):
 
 
 class RunningTarget:
-    """Every start is held to the first that the recording has.
+    """A target engine in its worker process, which starts on first use and again after a crash.
 
-    With switches `off` it is another engine: it is held to nothing, and its crashes do not count.
+    Each start must match the recording's manifest, so that all answers come from the same engine.
+    `off` lists features that a diagnosis switches off. With any of those off, the engine need not
+    match, and its crashes are not recorded.
     """
 
     def __init__(
@@ -87,7 +89,7 @@ class RunningTarget:
         self._worker: Worker | None = None
         self._loaded: TargetLoaded | None = None
         self.has_answered = False
-        """Whether it has since it last started."""
+        """Whether the engine has answered any request since it last started."""
 
     @property
     def is_loaded(self) -> bool:
@@ -95,10 +97,15 @@ class RunningTarget:
 
     @property
     def loaded(self) -> TargetLoaded:
+        """The recording's entry that describes the running engine. The engine must have loaded."""
         assert self._loaded is not None
         return self._loaded
 
     def load(self, seconds: float | None = None) -> EngineInfo:
+        """Start and load the engine unless it is running, and return what it says about itself.
+
+        `seconds` replaces the config's load timeout.
+        """
         if self._loaded is None:
             target = self.target
             self._progress.loading(target.label)
@@ -115,13 +122,14 @@ class RunningTarget:
                 self._loaded = self._load(self._worker, seconds or self._config.load_timeout)
             except WorkerError as error:
                 self.close(at_once=error.is_fatal)
-                # A shorter deadline than the user's is only the end of the diagnosis's budget.
+                # If `seconds` is given, a timeout only means that a diagnosis ran out of time.
                 if error.kind == "crash" or (error.is_fatal and seconds is None):
                     self.record_crash("loading", error)
                 raise
         return self._loaded.info
 
     def record_crash(self, during: During, error: WorkerError) -> None:
+        """Record that the engine died or hung outside any case, unless a feature is off."""
         if not self._off:
             details = str(error), error.log_tail
             self._recording.append(
@@ -129,6 +137,7 @@ class RunningTarget:
             )
 
     def generate(self, queries: Sequence[Query], seconds: float | None = None) -> Generated:
+        """Return the engine's answers to one batch. `seconds` replaces the case timeout."""
         generated = self._call(Generate(tuple(map(self._as_sent, queries))), seconds)
         if (count := len(generated.answers)) != len(queries):
             self.close(at_once=True)
@@ -137,13 +146,21 @@ class RunningTarget:
         return generated
 
     def embed(self, item: Media, query: Query, seconds: float | None = None) -> dict[str, Array]:
+        """Return the engine's own embeddings for one piece of the query's media."""
         return self._call(Embed(self._as_sent(query.of_only(item))), seconds)
 
     def trace(self, query: Query, folder: str, inside: tuple[str, ...], seconds: float) -> Answer:
+        """Return the engine's answer, and have its layers' inputs and outputs written to `folder`.
+
+        `inside` names the layers whose inner modules are traced too.
+        """
         return self._call(Trace(self._as_sent(query), folder, inside), seconds)
 
     def save_weights(self) -> str | None:
-        """The hash of its dequantised weights, once they lie beside the recording."""
+        """Save the engine's dequantised weights beside the recording, and return the file's hash.
+
+        Return None if the engine hands over no weights.
+        """
         assert self._worker is not None
         folder = self._recording.path.parent
         draft = (folder / ".weights.tmp").absolute()
@@ -157,6 +174,7 @@ class RunningTarget:
         return name
 
     def close(self, *, at_once: bool = False) -> None:
+        """End the engine's process. With `at_once`, kill it without letting the engine tidy up."""
         worker, self._worker, self._loaded = self._worker, None, None
         self.has_answered = False
         if worker:
@@ -166,6 +184,7 @@ class RunningTarget:
                 self.record_crash("shutdown", error)
 
     def _as_sent(self, query: Query) -> Query:
+        """Return the query with the run's date, and with its media in the form the engine takes."""
         media = tuple(_media_as_sent(item, self.load()) for item in query.media)
         return replace(query, media=media, date=self._recording.header.date)
 
@@ -181,6 +200,11 @@ class RunningTarget:
             raise
 
     def _load(self, worker: Worker, seconds: float) -> TargetLoaded:
+        """Load the engine in `worker`, and return the entry that describes the engine.
+
+        Raise `WorkerError` if the engine is not as configured, if the model has changed during the
+        run, or if the engine differs from the recording's.
+        """
         target, config, prepared = self.target, self._config, self._workers.prepared
         is_own = self._model != config.model
         files = self._model_files.of_model(self._model)
@@ -217,7 +241,8 @@ class RunningTarget:
         now |= of_engine_process(target.label, info, code, variables)
         read = worker.call(FilesRead(with_modules=False), seconds)
         now |= Manifest(target=of_files(target.label, hashes_of(read)))
-        # A file that is new since this command's first start is the engine's own, as a tuner's is.
+        # Only what both manifests name is compared: a file that has appeared since the first start
+        # was written by the engine itself, as an autotuner's cache is.
         found = difference(self._recording.manifest, now, "target", "share", only_shared=True)
         if found and not self._off:
             raise AnotherEngine(found.what)
@@ -228,10 +253,14 @@ class RunningTarget:
         )
 
     def _hub_commit(self, worker: Worker, seconds: float, revision: str | None) -> str | None:
-        """The run's own, so that a push to the hub in mid-run changes nothing."""
+        """Return the hub commit of the target's model, or None if the hub does not tell.
+
+        The commit in the recording is preferred, so that a push to the hub during the run changes
+        nothing.
+        """
         if self._model == self._config.model and self._recording.header.model_identity:
             return self._recording.header.model_identity
-        # A server's name for its model need not be on the hub, so the engine has the last word.
+        # A server's name for its model need not be on the hub, so a failure here is no error.
         with contextlib.suppress(WorkerError):
             return worker.call(HubCommit(self._model, revision), seconds)
         return None
@@ -246,6 +275,7 @@ class TargetFactory(Protocol):
 
 
 def _options(target: Target, off: Sequence[Switch]) -> dict[str, Any]:
+    """Return the target's engine options, changed so that the features in `off` are off."""
     own = [switch for switch in off if not switch.is_variable]
     gone = {name for switch in own for name in (switch.name, *switch.without)}
     kept = {name: value for name, value in target.options.items() if name not in gone}
@@ -253,6 +283,11 @@ def _options(target: Target, off: Sequence[Switch]) -> dict[str, Any]:
 
 
 def _media_as_sent(item: Media, info: EngineInfo) -> Media:
+    """Return the media as the engine takes it.
+
+    The encoded file is kept only if the engine decodes such files itself. Audio becomes mono at the
+    engine's sample rate, if the engine names a rate.
+    """
     if item.modality not in info.decodes:
         item = replace(item, file=None)
     if item.modality == "audio" and info.audio_rate:

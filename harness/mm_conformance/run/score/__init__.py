@@ -1,1 +1,1 @@
-"""Scores answers with the reference, in three steps: plan, compute, assemble."""
+"""Scores the targets' answers with the reference, in three steps: plan, compute, assemble."""

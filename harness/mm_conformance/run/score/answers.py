@@ -1,4 +1,4 @@
-"""What a single answer or request needs of the reference, asked at once."""
+"""Asks the reference about a single answer or request at once, without the scoring queue."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,14 +16,20 @@ from mm_conformance.run.score.rounds import compute_one
 
 
 def scores_of(reference: CachedReference, passes: Passes) -> Scores:
+    """Compute one answer's passes, and return the scores in the form that a recording holds."""
     tables = compute_one(reference, passes)
     return assemble(passes, tables, reference.loaded.facts, reference.vocabulary)
 
 
-def on_its_dates(
+def dated_queries(
     reference: CachedReference, pairing: Pairing, query: Query, answer: Answer, asked_on: str
 ) -> list[Query]:
-    """With the date that the target used, or without its prompt with each that it may have."""
+    """Return the query with the date that the target put in its prompt, as a list of one.
+
+    If the target reports no prompt ids, return a query for each date that it may have used. If the
+    template prints no date, or no date fits, the query is unchanged. `asked_on` is the UTC day on
+    which the target was asked.
+    """
     facts, theirs = pairing.reference.facts, answer.prompt_ids
     if not facts.dated_template or query.template is not None:
         return [query]
@@ -36,7 +42,7 @@ def on_its_dates(
         pieces = reference.vocabulary
         prompt = "".join(pieces[token] for token in pairing.in_vocabulary(theirs))
         yield from dates_in(prompt, facts.dated_template, asked_on)
-        yield from nearby  # For a template that does more to a date than print it.
+        yield from nearby  # A template may transform the date, so that no search finds it.
 
     for dated in (replace(query, date=day) for day in candidates()):
         ours = reference.prompt_ids(_as_given(pairing, dated))
@@ -46,16 +52,17 @@ def on_its_dates(
 
 
 def reference_text(reference: CachedReference, pairing: Pairing, query: Query) -> str:
-    """The reference's own answer, which costs a pass for each token."""
+    """Return the text of the reference's own greedy answer, which costs a pass for each token."""
     answer = reference.answer(_as_given(pairing, query))
     return scores_of(reference, pairing.alone(Job(query, answer.tokens), answer)).text
 
 
 def check_media(reference: CachedReference, pairing: Pairing, query: Query) -> None:
-    """Raises if the model's processor would cut a sound or a clip."""
+    """Raise `WorkerError` if the model's processor would cut the query's audio or video short."""
     if query.media_of("audio") or query.media_of("video"):
         reference.check(_as_given(pairing, query))
 
 
 def _as_given(pairing: Pairing, query: Query) -> Query:
+    """Return the query as the reference takes it, with audio at the model's sample rate."""
     return pairing.at_model_rate(Job(query, ())).query

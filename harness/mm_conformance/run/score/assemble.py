@@ -1,4 +1,4 @@
-"""Assemble: what the reference gave for an answer, as the recording holds it."""
+"""The last step of scoring: turns the reference's output into the `Scores` of a recording."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,6 +19,11 @@ from mm_conformance.run.score.plan import Passes
 def assemble(
     passes: Passes, tables: Tables, facts: ModelFacts, vocabulary: Sequence[str]
 ) -> Scores:
+    """Return the `Scores` to record for one answer, from the results of its planned passes.
+
+    Only the logprobs that the judge needs are kept: of the chosen token, the likeliest end token,
+    the reference's best tokens and the target's top tokens.
+    """
     scored, answer = tables.reference, passes.answer
     chosen, ends, top = np.split(passes.ids, [1, passes.ids.shape[1] - answer.top_k], axis=1)
     end = np.take_along_axis(ends, logprobs_at(scored, ends).argmax(axis=1)[:, None], 1)
@@ -51,7 +56,7 @@ def assemble(
 
 
 def _shown_ids(answer: Answer, scored: Scored, ids: NDArray[Any], facts: ModelFacts) -> set[int]:
-    """The tokens that a report may have to spell."""
+    """Return the ids of the tokens whose text a report may have to show."""
     shown = {*answer.tokens, *ids[:, BEST].ravel().tolist(), *answer.top_ids.ravel().tolist()}
     ours, theirs = answer.prompt_ids or scored.prompt_ids, scored.prompt_ids
     if (at := first_prompt_difference(ours, theirs, facts.placeholder_ids)) is not None:
@@ -60,6 +65,9 @@ def _shown_ids(answer: Answer, scored: Scored, ids: NDArray[Any], facts: ModelFa
 
 
 def _ranks(scored: Scored, logprobs: NDArray[Any]) -> tuple[int, ...]:
-    """How many tokens are likelier, as far as the best ids that a reference gives can tell."""
+    """Return, for each step, how many tokens the reference finds likelier than the given logprob.
+
+    The count stops at `KEPT_IDS`, since the reference reports only that many of its best tokens.
+    """
     rows = zip(scored.ids, scored.logprobs, logprobs, strict=True)
     return tuple(min(len(set(ids[row > own].tolist())), KEPT_IDS) for ids, row, own in rows)

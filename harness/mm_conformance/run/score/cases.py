@@ -25,7 +25,7 @@ from mm_conformance.recording.scores import Scores
 from mm_conformance.run.dates import today, today_in_utc
 from mm_conformance.run.own_weights import find_weights, missing_weights
 from mm_conformance.run.record.queries import raw_queries
-from mm_conformance.run.score.answers import check_media, on_its_dates, reference_text
+from mm_conformance.run.score.answers import check_media, dated_queries, reference_text
 from mm_conformance.run.score.assemble import assemble
 from mm_conformance.run.score.compute import Outcome
 from mm_conformance.run.score.plan import MOST_MEDIA_BYTES, Pairing, Passes
@@ -38,22 +38,27 @@ from mm_conformance.storage.cache import Cache
 from mm_conformance.worker.client import WorkerError
 
 _MOST_READINGS = 64
+"""The number of planned `Passes`, or of attempts, at which a batch takes no further case."""
 
 
 @dataclass
 class _Attempt:
-    """One attempt at a case, on its way through the reference."""
+    """One attempt of a target at a case, with the state of its scoring by the reference."""
 
     case: Case
     target: Target
     number: int
     is_last: bool
+    """Whether this is the case's last attempt on this target, after which the case is done."""
     answers: int = 0
-    """How many requests have an answer to score. For the others, the passes only show whether the
-    reference takes them."""
+    """The number of the case's requests that have an answer to score.
+
+    For the other requests, the passes only show whether the reference accepts the request.
+    """
     planned: list[tuple[int, Passes]] = field(default_factory=list)
-    """With the index of its request."""
+    """The passes to compute, each with the index of its request in the case."""
     outcomes: list[Outcome] = field(default_factory=list)
+    """The outcomes that have arrived so far, in the order of `planned`."""
     error: WorkerError | None = None
 
     @property
@@ -62,7 +67,10 @@ class _Attempt:
 
 
 class ScoringQueue:
-    """One thread may `add` while another is in `work`."""
+    """A queue of answered cases, which the reference scores in batches into the recording.
+
+    One thread may call `add` while another thread is in `work`.
+    """
 
     def __init__(
         self,
@@ -73,7 +81,11 @@ class ScoringQueue:
         on_case: Callable[[Case, Target], None],
         source: Path | None = None,
     ) -> None:
-        """`source` is the folder that the recording was copied from."""
+        """Make an empty queue that calls `on_case` for each case and target that it has finished.
+
+        `source` is the folder that the recording was copied from, if any. A target's dequantised
+        weights are looked for there too.
+        """
         self._recording, self._reference = recording, reference
         self._config, self._cache = config, cache
         self._on_case, self._folders = on_case, [recording.path.parent, *filter(None, [source])]
@@ -84,11 +96,12 @@ class ScoringQueue:
         return len(self._waiting)
 
     def add(self, case: Case, target: Target) -> None:
+        """Queue a case for scoring, unless the target never loaded."""
         if _loaded(self._recording, target):
             self._waiting.append((case, target))
 
     def work(self) -> None:
-        """Until nothing is waiting."""
+        """Score cases until the queue is empty. If the reference cannot go on, record a `Halt`."""
         try:
             while self._waiting and not self._is_halted:
                 if self._config.reference == SELF_REFERENCE:
@@ -116,6 +129,7 @@ class ScoringQueue:
         return batch
 
     def _plan_case(self, case: Case, target: Target) -> Iterator[_Attempt]:
+        """Yield each attempt at the case, with no passes if it is skipped or already scored."""
         entries, label = self._recording.entries_of(case.id), target.label
         is_skipped = skip_reason(case, target, self._reference.loaded.facts)
         count = attempt_count(entries, label, self._config.repeat)
@@ -132,18 +146,19 @@ class ScoringQueue:
                 if failure_of("target", entries, label, number):
                     attempt.planned += self._plan_requests(case, target, attempt.answers)
             except WorkerError as error:
-                attempt.error = self._unless_final(error)
+                attempt.error = self._raise_if_final(error)
             yield attempt
 
     def _plan_answers(
         self, case: Case, target: Target, answered: Answered
     ) -> Iterator[tuple[int, Passes]]:
+        """Yield the passes that score an attempt's answers, each with its request's index."""
         pairing = replace(self._pairing(target), weights=self._own_weights(target))
         pairs = zip(raw_queries(case, target.engine_name), answered.answers, strict=False)
         for index, (undated, answer) in enumerate(pairs):
             query, day = replace(undated, date=answered.date or today()), answered.asked_on
             check_media(self._reference, pairing, query)
-            for dated in on_its_dates(
+            for dated in dated_queries(
                 self._reference, pairing, query, answer, day or today_in_utc()
             ):
                 yield from ((index, p) for p in pairing.readings(dated, answer, with_blank=True))
@@ -151,7 +166,10 @@ class ScoringQueue:
     def _plan_requests(
         self, case: Case, target: Target, first: int
     ) -> Iterator[tuple[int, Passes]]:
-        """If the reference refuses too, the fault is the case's, and it says why."""
+        """Yield a pass for each request, from index `first` on, that the target failed to answer.
+
+        If the reference refuses the request too, the case is at fault, and the reference says why.
+        """
         pairing = self._pairing(target)
         for index, query in enumerate(raw_queries(case, target.engine_name)[first:], first):
             check_media(self._reference, pairing, query)
@@ -159,7 +177,8 @@ class ScoringQueue:
             yield index, pairing.alone(pairing.job(query, longest), longest)
 
     def _compute(self, batch: deque[_Attempt]) -> None:
-        vocabulary = self._reference.vocabulary  # Now, while the worker is free.
+        """Compute the batch's passes, and record each attempt in order as soon as it is ready."""
+        vocabulary = self._reference.vocabulary  # Fetched now, while the worker is free.
 
         def finish_the_computed(*, is_worker_free: bool) -> None:
             while batch and batch[0].is_computed:
@@ -180,10 +199,11 @@ class ScoringQueue:
             except WorkerError as error:
                 if not owners:
                     raise
-                owners[0].error = self._unless_final(error)
+                owners[0].error = self._raise_if_final(error)
             finish_the_computed(is_worker_free=True)
 
     def _finish(self, attempt: _Attempt, vocabulary: list[str]) -> None:
+        """Record the scores of a computed attempt, or else the reference's failure on it."""
         case, label = attempt.case, attempt.target.label
         errors = (outcome for outcome in attempt.outcomes if isinstance(outcome, WorkerError))
         error = attempt.error or next(errors, None)
@@ -193,7 +213,7 @@ class ScoringQueue:
                 self._recording.append(Rescored(case.id, label, attempt.number, readings))
                 self._failures = 0
             except WorkerError as late:
-                error = self._unless_final(late)
+                error = self._raise_if_final(late)
         if error and (attempt.answers or not error.is_fatal):
             # The built-in references say in their own words why a request does not fit the model.
             is_ours = error.kind == "input" and self._reference.worker.is_built_in
@@ -206,6 +226,7 @@ class ScoringQueue:
             self._on_case(case, attempt.target)
 
     def _readings(self, attempt: _Attempt, vocabulary: list[str]) -> tuple[tuple[Scores, ...], ...]:
+        """Return, for each answered request, the scores under each correct reading of it."""
         readings: list[list[Scores]] = [[] for _ in range(attempt.answers)]
         for (index, passes), tables in zip(attempt.planned, attempt.outcomes, strict=True):
             if index >= attempt.answers:
@@ -219,12 +240,18 @@ class ScoringQueue:
         return tuple(map(tuple, readings))
 
     def _text(self, target: Target, query: Query, answer: Answer, scores: Scores) -> str:
+        """Return the text of the reference's own greedy answer to the query.
+
+        If the reference would have chosen every token of the target's `answer`, nothing is
+        generated.
+        """
         is_whole = answer.stop == "length" and len(answer.tokens) == query.max_tokens
         if is_whole and first_other_token(answer, scores) is None:
             return scores.text
         return reference_text(self._reference, self._pairing(target), query)
 
     def _wants_text(self, case: Case) -> bool:
+        """Return whether the reference's own answer to the case must be recorded too."""
         config = self._config
         return config.reference_answer or (case.check or config.policy.check) == "text"
 
@@ -234,8 +261,8 @@ class ScoringQueue:
         texts = [scores.reference_text for readings in rescored.readings for scores in readings]
         return None not in texts or not self._wants_text(case)
 
-    def _unless_final(self, error: WorkerError) -> WorkerError:
-        """Raises one after which no other case could be scored either."""
+    def _raise_if_final(self, error: WorkerError) -> WorkerError:
+        """Return the error if only one attempt is lost. Raise it if no other case can be scored."""
         self._failures += error.is_fatal
         if error.kind == "usage" or self._failures >= MOST_FAILURES_IN_A_ROW:
             raise error
@@ -245,6 +272,10 @@ class ScoringQueue:
         return _pairing_with(self._recording, self._reference, target)
 
     def _own_weights(self, target: Target) -> str | None:
+        """Return the path of the target's dequantised weights, or None if it handed over none.
+
+        Raise `WorkerError` if the file is missing.
+        """
         if not (name := _loaded(self._recording, target)[-1].weights):
             return None
         if path := find_weights(name, self._folders, self._cache):
@@ -253,7 +284,7 @@ class ScoringQueue:
 
 
 def _pairing_with(recording: Recording, reference: CachedReference, target: Target) -> Pairing:
-    """For a target that has started. It is without the target's own weights."""
+    """Return the `Pairing` for a target that has loaded, without its dequantised weights."""
     precision = parse_precision(target.dtype, target.declare).on(reference.loaded.facts.storage)
     return Pairing(reference.loaded, _loaded(recording, target)[-1].info, precision)
 
@@ -261,7 +292,11 @@ def _pairing_with(recording: Recording, reference: CachedReference, target: Targ
 def pairing_for_diagnosis(
     recording: Recording, reference: CachedReference, target: Target, cache: Cache
 ) -> Pairing:
-    """With the target's own weights, if they are at hand: a coarse floor would hide the fault."""
+    """Return the `Pairing` for a target, with its dequantised weights if their file is found.
+
+    On the model's weights, a quantised target's noise floor is so coarse that it would hide a
+    fault.
+    """
     name = _loaded(recording, target)[-1].weights
     path = find_weights(name, [recording.path.parent], cache) if name else None
     return replace(_pairing_with(recording, reference, target), weights=str(path) if path else None)

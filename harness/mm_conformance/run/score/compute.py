@@ -1,4 +1,7 @@
-"""Compute: the passes that the cache lacks, all in one command, with results as they come."""
+"""The second step of scoring: gets the planned passes' logprobs from the cache or the reference.
+
+All passes that the cache lacks are sent in one command, and each result is used as it arrives.
+"""
 
 import logging
 import time
@@ -17,27 +20,36 @@ from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.worker.client import WorkerError
 
 _log = logging.getLogger(__name__)
-# A pass that is asked before its reference's best ids are known may need a second round.
+# The most commands sent for one call. A pass that was run before the main pass's best ids were
+# known may have to be run again.
 _ROUNDS = 3
 
 
 @dataclass(frozen=True)
 class Tables:
-    """What the reference gave for one `Passes`."""
+    """The logprobs that the reference computed for one answer's `Passes`."""
 
     reference: Scored
+    """The result of the main pass, by which the answer is judged."""
     others: dict[Role, Scored]
+    """The results of the further passes, such as the twin's, by their role."""
     best_ids: NDArray[Any]
+    """For each step, the ids of the likeliest tokens in the main pass, the best first."""
 
 
 Outcome = Tables | WorkerError
+"""The logprobs for one answer's passes, or the error that kept the reference from giving them."""
 
 
 @dataclass
 class _Miss:
+    """A forward pass that must be run, because the cache lacks some of the wanted logprobs."""
+
     job: Job
     ids: list[NDArray[Any]] = field(default_factory=list)
+    """The tables of token ids whose logprobs are wanted, one for each use of this pass."""
     like: list[str] = field(default_factory=list)
+    """The cache keys of main passes, still to be run, whose ids this pass must score too."""
 
 
 def compute(
@@ -45,10 +57,11 @@ def compute(
     planned: Sequence[Passes],
     on_outcome: Callable[[int, Outcome], None],
 ) -> None:
-    """Gives the outcomes in order, each as soon as it is known.
+    """Compute each item of `planned`, and call `on_outcome` with its index and its outcome.
 
-    `on_outcome` must not ask the reference's worker, which is busy. If that dies, this raises, and
-    the first with no outcome yet is what it was working on.
+    The outcomes come in order, each as soon as it is known. `on_outcome` must not ask the
+    reference's worker, which is busy. If the worker dies, this function raises `WorkerError`, and
+    the worker was busy with the first item that has no outcome yet.
     """
     keys = [
         {role: reference.key(job) for role, job in [(None, each.reference), *each.others.items()]}
@@ -79,11 +92,15 @@ def compute(
 
 
 def logprobs_at(scored: Scored, ids: NDArray[Any]) -> NDArray[np.float64]:
+    """Return the logprobs of the token ids in `ids`, which has a row for each step."""
     return np.take_along_axis(scored.logprobs, _positions(scored, ids), 1).astype(np.float64)
 
 
 def _best_ids(scored: Scored) -> NDArray[Any]:
-    """An id can stand twice in a row, and ties must fall alike on a cache hit and on a miss."""
+    """Return the ids of the `BEST_COUNT` likeliest distinct tokens at each step, the best first.
+
+    Ties are broken by id, so that the result is the same on a cache hit and on a miss.
+    """
     by_id = np.argsort(scored.ids, axis=1, kind="stable")
     ids, logprobs = (np.take_along_axis(t, by_id, 1) for t in (scored.ids, scored.logprobs))
     is_repeat = np.diff(ids, axis=1, prepend=-1) == 0
@@ -92,6 +109,10 @@ def _best_ids(scored: Scored) -> NDArray[Any]:
 
 
 def _outcome(passes: Passes, keys: dict[Role | None, str], known: dict[str, Any]) -> Outcome | None:
+    """Return one answer's tables or error from the `known` results, or None if some are lacking.
+
+    `keys` gives the cache key for each role. The role None is the main pass.
+    """
     found = {role: known[key] for role, key in keys.items()}
     if error := next((each for each in found.values() if isinstance(each, WorkerError)), None):
         return error
@@ -106,7 +127,10 @@ def _outcome(passes: Passes, keys: dict[Role | None, str], known: dict[str, Any]
 def _misses(
     planned: Sequence[Passes], keys: Sequence[dict[Role | None, str]], known: dict[str, Any]
 ) -> dict[str, _Miss]:
-    """Answers that are alike, as in --repeat, share their passes."""
+    """Return the passes that must still be run, by their cache key.
+
+    Equal answers, as under --repeat, share their passes.
+    """
     wanted: dict[str, _Miss] = {}
     missing: set[str] = set()
     for passes, own in zip(planned, keys, strict=True):
@@ -117,9 +141,11 @@ def _misses(
         for role, key in own.items():
             job = passes.others[role] if role else passes.reference
             miss = wanted.setdefault(key, _Miss(job))
-            # All of the reference's ids, so that near-ties can fall otherwise and still hit.
+            # A further pass scores all of the main pass's ids, so that a later answer whose top
+            # ids differ slightly is still a cache hit.
             miss.ids.append(lead.ids if lead and role else passes.ids)
-            miss.like += [own[None]] * bool(role and not lead)
+            if role and not lead:
+                miss.like.append(own[None])
             missing |= set() if _holds(known[key], needed) else {key}
     return {key: miss for key, miss in wanted.items() if key in missing}
 
@@ -130,6 +156,10 @@ def _ask(
     known: dict[str, Any],
     on_arrival: Callable[[], None],
 ) -> None:
+    """Have the reference run the missing passes, and put each result in `known` and the cache.
+
+    `on_arrival` is called after each result.
+    """
     order, latest = list(misses), time.monotonic()
     places = {key: index for index, key in enumerate(order)}
 
@@ -157,17 +187,19 @@ def _ask(
 
 
 def _joined(tables: list[NDArray[Any]]) -> NDArray[Any]:
+    """Return the distinct tables of ids, side by side in one table."""
     return np.hstack(list({table.tobytes(): table for table in tables}.values()))
 
 
 def _holds(scored: Scored | None, ids: NDArray[Any]) -> bool:
+    """Return whether `scored` has a logprob for every id in `ids`, at that id's step."""
     if scored is None or scored.logprobs.shape != scored.ids.shape:
         return False
     return bool(_positions(scored, ids).min(initial=0) >= 0)
 
 
 def _positions(scored: Scored, ids: NDArray[Any]) -> NDArray[Any]:
-    """The column of each id in its row, or -1."""
+    """Return the column at which `scored` has each id of `ids` in the same row, or -1 if absent."""
     if len(scored.ids) != len(ids) or not scored.ids.size:
         return np.full(ids.shape, -1)
     equal = ids[:, :, None] == scored.ids[:, None, :]

@@ -1,7 +1,9 @@
-"""Which of its near-ties a black box with experts has flipped, as far as its logprobs show.
+"""Works out which nearly tied routers a target has flipped, if it does not tell its routing.
 
-One flip early in a short prompt moves every step by many floors, just as a broken expert does. Only
-the direction tells them apart. So where near-ties are few, the reference tries them.
+In a mixture of experts, rounding can make a nearly tied router choose another expert: a flip. One
+flip early in a short prompt moves every step by many noise floors, just as a broken expert does.
+Only the direction of the error tells the two apart. So if near-ties are few, the reference tries
+flipping them, and keeps the flips that explain the target's logprobs.
 """
 
 from collections.abc import Generator, Sequence
@@ -21,37 +23,52 @@ from mm_conformance.run.score.plan import Passes
 
 T = TypeVar("T")
 Asking = Generator[Sequence[Job], Sequence[Scored], T]
-"""Yields jobs, and is sent their scores."""
+"""A generator that yields lists of forward passes, is sent their scores, and returns a `T`."""
 
 _MOST_TIES = 200
-"""More than these average out, and the twin's own flips are a fair sample of them."""
+"""The most nearly tied routers for which single flips are searched.
+
+More near-ties than this average out, and the twin's own flips are then a fair sample of them.
+"""
 _ROUNDS, _TRIES_A_ROUND, _MOST_TOGETHER = 6, 16, 3
-# In floors without any flip.
+# The errors of a step and of an answer above which flips are searched for. Both are in noise floors
+# that are measured without any flip.
 _STEP_OFF, _ANSWER_OFF = 3.0, 1.5
+# An error that is this many times the effect of flipping all near-ties cannot come from flips.
 _BEYOND_FLIPS = 3.0
 _LEAST_GAIN = 0.5
+"""The amount by which a flip must lower the misfit to the target's logprobs, to be kept."""
 
 
 @dataclass(frozen=True)
 class Routed:
-    """The jobs that an answer is judged by."""
+    """The passes by which an answer is judged, once the target's router flips are allowed for."""
 
     reference: Job
+    """The main pass, with any flips that were found to explain the target's logprobs."""
     twin: Job | None
+    """The pass at the target's precision. None if the answer needs no such twin."""
     flipped: Job
+    """The pass with every nearly tied router flipped, which shows how much flips can matter."""
     routing: NDArray[Any]
-    """The reference's."""
+    """The experts that the main pass takes for each token."""
 
 
 @dataclass(frozen=True)
 class _Guess:
+    """A pass of the reference with some routers flipped, and how well it matches the target."""
+
     job: Job
     scored: Scored
     residue: Vector
-    """The target's logprobs less these, centred, in floors."""
+    """The target's logprobs less this pass's, centred at each step, in noise floors."""
 
 
 def routers_of(reference: Scored, twin: Scored | None) -> Routers | None:
+    """Return how near each router of experts is to a tie, and how far the twin's rounding moves it.
+
+    Return None if the reference followed no routers.
+    """
     if (leads := reference.leads) is None:
         return None
     others = leads if twin is None or twin.leads is None else twin.leads
@@ -63,12 +80,16 @@ def routers_of(reference: Scored, twin: Scored | None) -> Routers | None:
 def routed(
     passes: Passes, job: Job, twin_job: Job | None, free: Scored, twin: Scored | None
 ) -> Asking[Routed | None]:
-    """From the scores of routers that chose freely. None where no flip is to be allowed for."""
+    """Search for the routers that the target flipped, and return the passes to judge its answer by.
+
+    `free` and `twin` are the scores of `job` and `twin_job`, before any flip. Return None if there
+    is no flip to allow for: no router is nearly tied, or the target's routing was replayed.
+    """
     routers = routers_of(free, twin)
     if not routers or free.routing is None or routers.is_replayed or not near_ties(routers).any():
         return None
     as_chosen = Routed(job, twin_job, _all_flipped(job, free, routers), free.routing)
-    # A twin's own flips make it see up to three times as many.
+    # The twin's own flips can make up to three times as many routers look nearly tied.
     if passes.answer.top_k < FEWEST_LOGPROBS or near_ties(routers).sum() > 3 * _MOST_TIES:
         return as_chosen
     if twin_job:
@@ -94,14 +115,21 @@ def routed(
 
 
 def _all_flipped(job: Job, base: Scored, routers: Routers) -> Job:
-    """Every near-tie, and every router of the last token, on which no step depends."""
+    """Return the job with every nearly tied router flipped, and every router of the last token.
+
+    No step of the answer depends on the last token, so its flips show the size of a single flip's
+    effect without changing any step.
+    """
     flips = near_ties(routers)
     flips[-1] = True
     return replace(job, routing=base.routing, flips=np.where(flips, np.inf, 0).astype(np.float32))
 
 
 def _nearest(passes: Passes, best: _Guess, margins: Vector, floor: float) -> Asking[_Guess]:
-    """Each round tries near-ties one by one, and keeps those that together explain the most."""
+    """Return the guess whose flips bring the reference nearest to the target, starting at `best`.
+
+    Each round tries near-ties one by one, and keeps those that together explain the most.
+    """
     assert best.scored.leads is not None
     flips, tried = np.zeros(best.scored.leads.shape, bool), np.zeros(best.scored.leads.shape)
 
@@ -115,15 +143,15 @@ def _nearest(passes: Passes, best: _Guess, margins: Vector, floor: float) -> Ask
             break
         tried += suspects.any(axis=0)
         singles = yield from guesses(*(flips ^ suspects))
-        kept = _that_explain(best.residue, [each.residue for each in singles])
-        if not kept and len(suspects := _tipping(best, margins, suspects, singles)):
+        kept = _explaining_flips(best.residue, [each.residue for each in singles])
+        if not kept and len(suspects := _tipping_flips(best, margins, suspects, singles)):
             singles = yield from guesses(*(flips ^ suspects))
-            kept = _that_explain(best.residue, [each.residue for each in singles])[:1]
+            kept = _explaining_flips(best.residue, [each.residue for each in singles])[:1]
         if not kept:
             continue
         (together,) = yield from guesses(flips ^ suspects[kept].any(axis=0))
         best = min(together, singles[kept[0]], key=lambda guess: _misfit(guess.residue))
-        # What explained nothing may do so beside these.
+        # A flip that explained nothing may help beside the new flips, so it may be tried again.
         flips, tried = np.asarray(best.job.flips) > 0, np.minimum(tried, 0.5)
     return best
 
@@ -131,7 +159,11 @@ def _nearest(passes: Passes, best: _Guess, margins: Vector, floor: float) -> Ask
 def _suspects(
     guess: _Guess, margins: Vector, flips: NDArray[Any], tried: NDArray[Any]
 ) -> NDArray[Any]:
-    """A table for each near-tie to try next: first those of the steps that are off."""
+    """Return the near-ties to try flipping next, each as a mask over tokens and layers.
+
+    Untried near-ties at steps with a spike in the error go first. There are no suspects if the
+    guess already matches the target.
+    """
     errors = guess.residue.std(axis=1)
     gaps = np.abs(np.asarray(guess.scored.leads)) / margins
     is_open = (
@@ -147,12 +179,13 @@ def _suspects(
     return np.asarray(places[:, None, None] == np.arange(flips.size).reshape(flips.shape))
 
 
-def _tipping(
+def _tipping_flips(
     guess: _Guess, margins: Vector, suspects: NDArray[Any], singles: Sequence[_Guess]
 ) -> NDArray[Any]:
-    """Flips that explain nothing alone, but together bring a router of the worst step to a tie.
+    """Return sets of flips that together bring a router at the worst step to a tie, as masks.
 
-    Each set comes twice, since that router may then go either way.
+    Such flips explain nothing one by one. Each set comes twice, with and without that router
+    flipped, since the router may then go either way.
     """
     errors = guess.residue.std(axis=1)
     row, tables = int(errors.argmax()) - len(errors) - 1, []
@@ -168,8 +201,12 @@ def _tipping(
     return np.array(tables[:_TRIES_A_ROUND])
 
 
-def _that_explain(residue: Vector, residues: Sequence[Vector]) -> list[int]:
-    """Greedily, as if the effects of flips added up."""
+def _explaining_flips(residue: Vector, residues: Sequence[Vector]) -> list[int]:
+    """Return the indices of the single flips that together shrink `residue` the most.
+
+    `residues` has what is left of the error after each single flip. The choice is greedy, and
+    assumes that the flips' effects add up.
+    """
     effects, kept = np.array(residues) - residue, list[int]()
     while True:
         best = int(np.argmin([_misfit(residue + effect) for effect in effects]))
@@ -180,11 +217,16 @@ def _that_explain(residue: Vector, residues: Sequence[Vector]) -> list[int]:
 
 
 def _misfit(residue: Vector) -> float:
-    """It grows slowly, so that a step which no guess explains does not hide the others."""
+    """Return one number for how far a guess's logprobs are from the target's.
+
+    The number grows only with the logarithm of a step's error, so that a step which no guess
+    explains does not hide the other steps.
+    """
     return float(np.log1p((residue**2).mean(axis=1) / 4).sum())
 
 
 def _residue(passes: Passes, scored: Scored) -> Vector:
+    """Return the target's top logprobs less those in `scored`, centred at each step."""
     answer = passes.answer
     difference = answer.top_logprobs - logprobs_at(scored, passes.ids)[:-1, -answer.top_k :]
     centred: Vector = difference - difference.mean(axis=1, keepdims=True)

@@ -16,7 +16,8 @@ from mm_conformance.worker.capacity import usable_cores
 
 _SAMPLES = 5
 _WORTH_SAYING_SECONDS = 600
-# The reference's own, a twin's, and one on blank media, whose encoding is mostly shared.
+# The passes for each answer: the reference's, the twin's, and one on blank media. The last counts
+# as half, since the encoding of blank media is mostly shared.
 _PASSES = 2.5
 
 
@@ -27,7 +28,11 @@ def foresee(
     cache: Cache,
     progress: Progress,
 ) -> None:
-    """Only once for each model, so that a run whose scores are all cached starts no library."""
+    """Check that a built-in reference can load, and warn if scoring the cases will take long.
+
+    The reference's speed is cached for each model, so that a run whose scores are all cached need
+    not import any ML library.
+    """
     if not reference.worker.is_built_in or not cases:
         return
     key = digest([reference.manifest, "forecast", config.reference_gigabytes])
@@ -36,7 +41,7 @@ def foresee(
     work = sum(map(cost, cases)) * len(config.targets) * _PASSES
     seconds = pace["core_seconds"] * work / usable_cores()
     if seconds > _WORTH_SAYING_SECONDS:
-        streaming = ", streaming its weights" * pace["is_streamed"]
+        streaming = ", streaming its weights" if pace["is_streamed"] else ""
         time = f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.0f} hours"
         progress.say(
             f"The reference will take roughly {time}{streaming}, less what its cache holds. "
@@ -45,7 +50,11 @@ def foresee(
 
 
 def _pace(reference: CachedReference, cases: Sequence[Case]) -> dict[str, Any]:
-    """For one pass over each unit of a case's cost, by a few requests from cheap to costly."""
+    """Estimate the reference's speed from a few requests, which range from cheap to costly.
+
+    In the result, `core_seconds` is the CPU time of one pass for each unit of a case's `cost`, and
+    `is_streamed` says whether the weights will be read from disk as they are used.
+    """
     by_cost = sorted(cases, key=lambda case: (cost(case), case.id))
     spread = by_cost[len(cases) // (2 * _SAMPLES) :: -(-len(cases) // _SAMPLES)]
     sample = [replace(case, requests=case.requests[:1]) for case in spread]

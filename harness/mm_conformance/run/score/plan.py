@@ -1,4 +1,4 @@
-"""Plan: which passes of the reference one answer needs."""
+"""The first step of scoring: plans which forward passes of the reference an answer needs."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -18,24 +18,36 @@ from mm_conformance.protocol.resizers import have_two_torchvisions, scaled_as_on
 from mm_conformance.recording.entries import ReferenceLoaded
 
 Role = Literal["twin", "own", "own_twin", "blank", "flipped", "own_flipped"]
-"""Named after the tables of a `Scores`."""
+"""The purpose of a further pass for an answer. The recording's `Scores` use the same names.
+
+`twin` is at the target's precision, `own` is on the target's dequantised weights, `blank` has blank
+media, and `flipped` has every nearly tied router of experts flipped.
+"""
 MOST_MEDIA_BYTES = 96 << 20
-"""In one command to the reference. Both sides keep all its media meanwhile."""
+"""The size of media at which a command to the reference takes no further passes.
+
+Both processes keep all of a command's media in memory until the command ends.
+"""
 
 
 @dataclass(frozen=True)
 class Passes:
-    """Those for one reading of one answer's request."""
+    """The forward passes that score one answer, under one correct reading of its request."""
 
     answer: Answer
     reference: Job
+    """The main pass, by which the answer is judged."""
     ids: NDArray[np.int64]
-    """For each row: the chosen token, the end tokens, and the target's top ids."""
+    """The token ids to score at each step: the chosen token, end tokens, and the target's top."""
     others: dict[Role, Job] = field(default_factory=dict)
-    """They are wanted at the reference's best ids too."""
+    """The further passes by role, such as the twin's. They also score the main pass's best ids."""
     second_input: bool = False
+    """Whether the twin's media is prepared with a second correct resizer or resampler."""
     has_floor: bool = False
-    """The answer will be judged by these, so they must come to hold all that its floor needs."""
+    """Whether a noise floor will be taken from these passes.
+
+    If so, a mixture of experts may get further passes, for its nearly tied routers.
+    """
 
     @property
     def media_bytes(self) -> int:
@@ -45,19 +57,21 @@ class Passes:
 
 @dataclass(frozen=True)
 class Pairing:
-    """A reference, set up to stand beside one target."""
+    """Plans the reference's passes for one target, from what is known of both engines."""
 
     reference: ReferenceLoaded
     target: EngineInfo
     precision: Precision
+    """The precision at which the target computes, and which the twin imitates."""
     weights: str | None = None
-    """The file of the target's own weights."""
+    """The path of the target's dequantised weights. None if no pass is to use such weights."""
 
     def readings(self, query: Query, answer: Answer, *, with_blank: bool = False) -> list[Passes]:
-        """Plan each correct way to compute the answer.
+        """Return the passes for each correct way to compute the answer, called a reading.
 
-        Transparency may be flattened as the processor does it, or as a viewer does. On some
-        engines, RoPE may be scaled for the sequence or for the whole context.
+        Transparency may be flattened as the processor does it, or onto white. On some engines, RoPE
+        may be scaled for the sequence or for the whole context. `with_blank` adds a pass with blank
+        media, which shows whether the media matters to the answer.
         """
         queries = [query]
         if any(item.data.shape[-1] == 4 for item in query.media_of("image")):
@@ -78,10 +92,12 @@ class Pairing:
         return [replace(each, others={**each.others, "blank": blank}) for each, blank in pairs]
 
     def job(self, query: Query, answer: Answer) -> Job:
+        """Return the reference's plain forward pass over the query and the answer's tokens."""
         query = scaled_as_on(self.target, self.reference.facts, query)
         return Job(query, tuple(self.in_vocabulary(answer.tokens).tolist()), routing=answer.routing)
 
     def alone(self, job: Job, answer: Answer) -> Passes:
+        """Return the `Passes` that hold only `job`, with no twin and so no noise floor."""
         facts, rows = self.reference.facts, len(job.tokens) + 1
         chosen = np.array([*job.tokens, 0]).reshape(rows, 1)
         ends = np.tile([*facts.end_ids, *facts.optional_end_ids], (rows, 1))
@@ -91,7 +107,12 @@ class Pairing:
         return Passes(answer, self.at_model_rate(job), np.hstack([chosen, ends, top]))
 
     def with_twins(self, job: Job, answer: Answer) -> Passes:
-        """`job.precision` is the reference's own, which only a hypothesis changes."""
+        """Return `job` together with the passes that give its noise floor.
+
+        These are the twin, which runs at the target's precision, and both again on the target's
+        dequantised weights if there are any. `job.precision` is the reference's own precision,
+        which only the trial of a known mistake changes.
+        """
         twin, precision, others = self._with_second_input(job), self.precision, dict[Role, Job]()
         if job.precision.weight_bits:
             precision = replace(job.precision, dtype=precision.dtype)
@@ -107,6 +128,7 @@ class Pairing:
         return replace(alone, others=others, second_input=twin is not job, has_floor=True)
 
     def at_model_rate(self, job: Job, *, second_resampler: bool = False) -> Job:
+        """Return the job with its audio as mono, at the sample rate that the model expects."""
         rate = self.reference.facts.audio_rate
         if not rate or not job.query.media_of("audio"):
             return job
@@ -117,12 +139,18 @@ class Pairing:
         return replace(job, query=replace(job.query, media=media))
 
     def in_vocabulary(self, ids: Any) -> NDArray[np.int64]:
-        """The judge fails an id that is out of range. Here it must only not crash the reference."""
+        """Return the token ids clipped to the model's vocabulary, so none crashes the reference.
+
+        The judge still fails an answer that has an id out of range.
+        """
         size = self.reference.facts.vocabulary_size
         return np.asarray(np.clip(np.asarray(ids, dtype=object), 0, size - 1), np.int64)
 
     def _with_second_input(self, job: Job) -> Job:
-        """Where the target prepares media in its own way, the twin does so in a second one."""
+        """Return the twin's job, with a second resizer or resampler if the target has its own.
+
+        If the target prepares media as the reference does, return `job` itself.
+        """
         if job.query.media_of("image") and self.target.resizer != self.reference.info.resizer:
             job = job if job.pillow_resizer else replace(job, pillow_resizer=True)
         resample = job.query.processor_options.get("resample")

@@ -1,4 +1,4 @@
-"""The reference behind its cache. Its model is loaded only on the first miss."""
+"""Puts a cache in front of the reference, whose model is then loaded only on the first miss."""
 
 import contextlib
 import functools
@@ -58,6 +58,11 @@ class ReferenceNeeds(Protocol):
 
 
 class CachedReference:
+    """The reference model, with its results kept in a cache on disk from run to run.
+
+    `revision` is the model's revision on the hub. None means the config's revision.
+    """
+
     def __init__(self, needs: ReferenceNeeds, revision: str | None = None) -> None:
         self._config, self._cache = needs.config, needs.cache
         self.worker = ReferenceWorker(
@@ -66,6 +71,7 @@ class CachedReference:
 
     @functools.cached_property
     def manifest(self) -> Manifest:
+        """The digests of all that the reference's results depend on, apart from the request."""
         known = self.worker.manifest_before_loading
         if self.worker.is_built_in:
             return known
@@ -80,6 +86,7 @@ class CachedReference:
 
     @functools.cached_property
     def loaded(self) -> ReferenceLoaded:
+        """The recording's entry that describes the reference and the facts of its model."""
         key = digest([self._key, "facts"])
         with contextlib.suppress(MalformedError):
             return replace(
@@ -92,6 +99,7 @@ class CachedReference:
 
     @functools.cached_property
     def vocabulary(self) -> list[str]:
+        """The text of each of the model's tokens, in the order of their ids."""
         key = digest([self._key, "vocabulary"])
         if known := self._cache.get(key):
             return list(known["pieces"])
@@ -100,26 +108,33 @@ class CachedReference:
         return pieces
 
     def key(self, job: Job) -> str:
+        """Return the key under which the cache keeps the scores of a forward pass."""
         # The weights' file is named by its hash, and lies elsewhere on another machine.
         weights = job.weights and job.weights.rpartition("/")[2]
         content = replace(job, query=self._content(job.query), weights=weights)
         return digest([self._key, "score", content, job.query.for_the_template])
 
     def remembered(self, key: str) -> Scored | None:
+        """Return the cached scores for a key, or None if they are missing or damaged."""
         with contextlib.suppress(MalformedError):
             return from_data(Scored, self._cache.get(key))
         return None
 
     def remember(self, key: str, scored: Scored) -> None:
+        """Store scores in the cache. Raise instead if the model's files changed during the run."""
         self.worker.refuse_changed_files()
         self._cache.put(key, {**to_data(scored), "ids": scored.ids.astype(np.int32)})
 
     def score(self, passes: Sequence[Pass], on_part: Callable[[Computed], None]) -> None:
-        """Past the cache: `compute` says what is missing there."""
+        """Run the passes in the worker, and call `on_part` with the result of each as it ends.
+
+        This method neither reads nor writes the cache. `compute` does both.
+        """
         bare = (replace(p, job=replace(p.job, query=self._content(p.job.query))) for p in passes)
         self.worker.ask(Score(tuple(bare)), on_part)
 
     def prompt_ids(self, query: Query) -> Sequence[int]:
+        """Return the token ids of the prompt that the reference builds for the query."""
         key = digest([self._key, "prompt", self._content(query), query.for_the_template])
         if (known := self._cache.get(key)) is None:
             known = {"ids": self.worker.ask(PromptIds(self._content(query)))}
@@ -127,20 +142,23 @@ class CachedReference:
         return list(known["ids"])
 
     def check(self, query: Query) -> None:
-        """Raises if the model would not get all of the query's media."""
+        """Raise `WorkerError` if the model would not get all of the query's media."""
         key = digest([self._key, "check", self._content(query)])
         if self._cache.get(key) is None:
             self.worker.ask(CheckMedia(self._content(query)))
             self._cache.put(key, {})
 
     def check_itself(self, query: Query) -> int:
-        """Past the cache. Returns the megabytes that the reference has come to hold."""
+        """Run the reference's self-check, uncached, and return its peak memory in megabytes."""
         return self.worker.ask(CheckItself(self._content(query)))
 
     def embed(
         self, item: Media, query: Query, target: EngineInfo | None = None
     ) -> dict[str, Array]:
-        """Of the pixels that answers of `target` are scored with."""
+        """Return the reference's embeddings for one piece of the query's media.
+
+        If `target` is given, pictures are scaled as they are when that target's answers are scored.
+        """
         alone = query.of_only(item)
         alone = scaled_as_on(target, self.loaded.facts, alone) if target else alone
         key = digest([self._key, "embed", self._content(alone)])
@@ -150,7 +168,7 @@ class CachedReference:
         return embeddings
 
     def answer(self, query: Query) -> Answer:
-        """The reference's own greedy answer, which costs a pass for each token."""
+        """Return the reference's own greedy answer, which costs a forward pass for each token."""
         query = replace(
             self._content(query), max_tokens=query.max_tokens, ignore_eos=query.ignore_eos
         )
@@ -162,9 +180,14 @@ class CachedReference:
         return answer
 
     def profile(self, traced: Traced, seconds: float) -> Profile:
+        """Compare each traced layer of the target with the reference's, within `seconds`."""
         return self.worker.ask(ProfileLayers(self._bare(traced), seconds))
 
     def blame(self, traced: Traced, seconds: float, reproducer: str | None) -> Blame:
+        """Find the faulty module in the layer that the last call of `profile` suspected.
+
+        `reproducer` is the folder in which to save that module's tensors, or None to save none.
+        """
         return self.worker.ask(BlameModule(self._bare(traced), seconds, reproducer))
 
     def release(self) -> None:
@@ -173,16 +196,19 @@ class CachedReference:
 
     @functools.cached_property
     def _key(self) -> str:
+        """The part of every cache key that identifies this reference and its model."""
         return digest(self.manifest)
 
     def _bare(self, traced: Traced) -> Traced:
+        """Return the trace with its queries cut down to what the scores depend on."""
+
         def bare(job: Job) -> Job:
             return replace(job, query=self._content(job.query))
 
         return replace(traced, job=bare(traced.job), twin=traced.twin and bare(traced.twin))
 
     def _content(self, query: Query) -> Query:
-        """Only what a score depends on."""
+        """Return the query without what cannot change a score, such as its token limit."""
         media = tuple(replace(m, file=None, mime_type="", embeddings=None) for m in query.media)
         date = query.date if query.date and self.loaded.facts.dated_template else None
         lora = query.lora and bool(self._config.lora)

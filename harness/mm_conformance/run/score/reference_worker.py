@@ -37,6 +37,12 @@ T = TypeVar("T")
 
 
 class ReferenceWorker:
+    """The reference in its worker process, which starts on first use and again after a crash.
+
+    No result is cached on disk here: `CachedReference` does that. `revision` is the model's
+    revision on the hub, and None means the config's revision.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -48,7 +54,7 @@ class ReferenceWorker:
         self._config, self._progress = config, progress
         self._workers, self._model_files = workers, model_files
         self._revision = revision or self._config.revision
-        # Against itself, an engine still needs someone to compute its embeddings.
+        # Under `--reference self`, transformers still computes the embeddings that cases send.
         is_self = self._config.reference == SELF_REFERENCE
         self.name = "transformers" if is_self else self._config.reference
         self.adapter = find_adapter(self.name, "reference")
@@ -58,16 +64,19 @@ class ReferenceWorker:
 
     @property
     def is_built_in(self) -> bool:
+        """Whether the reference ships with mm-conformance, rather than being a plugin."""
         return self.adapter.module.startswith("mm_conformance.")
 
     @functools.cached_property
     def identity(self) -> str:
+        """The hash of the model's files, or for a model on the hub its commit."""
         if self._files:
             return self._files.identity
         return self._call(HubCommit(self._config.model, self._revision))
 
     @functools.cached_property
     def lora(self) -> ModelFiles | None:
+        """The files of the LoRA adapter, downloaded if needed. None if the run has no adapter."""
         return self._model_files.of_lora(self._config.lora, self._call)
 
     @property
@@ -76,24 +85,34 @@ class ReferenceWorker:
 
     @functools.cached_property
     def code(self) -> dict[str, str]:
-        """As far as can be told without loading it."""
+        """A fingerprint of each part of the reference's code that is known before it loads."""
         return self._call(ReferenceCode(self.adapter))
 
     @functools.cached_property
     def manifest_before_loading(self) -> Manifest:
+        """The digests of the model, code and settings that the reference's results depend on.
+
+        For a plugin, the files that it reads while loading are still missing.
+        """
         return of_reference(self._config, self.identity, self.code, self.lora_identity)
 
     def forecast(self, queries: Sequence[Query]) -> Forecast:
-        """Raises if it could not load."""
+        """Return the reference's estimated time for each query. Raise if it could not load."""
         found = self._call(Foresee(self.adapter, self._setup, tuple(queries)))
         if self._config.reference_device != "cpu":
-            self.release()  # The target may need all of that card.
+            self.release()  # The target may need all of that accelerator.
         return found
 
     def measure(self, queries: Sequence[Query], sample: str) -> Sizes:
+        """Return the token counts of the queries' prompts and of `sample`, loading no weights."""
         return self._call(Measure(self.adapter, self._setup, tuple(queries), sample))
 
     def load(self) -> EngineInfo:
+        """Load the model unless it is loaded, and return what the reference says about itself.
+
+        Raise `WorkerError` if the reference is not in float32 or not as configured, or if its files
+        or code have changed during the run.
+        """
         if self._info is None:
             config = self._config
             self._progress.loading("the reference")
@@ -111,31 +130,36 @@ class ReferenceWorker:
                 )
             self.refuse_changed_files()
             now = self._call(ReferenceCode(self.adapter))
-            for name in (name for name, code in self.code.items() if now.get(name) != code):
-                raise changed_under_way(f"the reference's code in {words_for(name)}")
+            for name, code in self.code.items():
+                if now.get(name) != code:
+                    raise changed_under_way(f"the reference's code in {words_for(name)}")
             self._info = info
         return self._info
 
     def ask(self, command: Command[T], *on_part: Callable[[Computed], None]) -> T:
+        """Send a command that needs the loaded model, and return the reply."""
         self.load()
         reply = self._call(command, *on_part)
         self.refuse_changed_files()
         return reply
 
     def refuse_changed_files(self) -> None:
-        """Weights are mapped, and so may be read long after the model has loaded."""
+        """Raise `WorkerError` if a file of the model or LoRA adapter changed during the run.
+
+        Weights are mapped into memory, and so may be read long after the model has loaded.
+        """
         for files in filter(None, (self._files, self.lora)):
             if file := self._model_files.changed_file(files):
                 raise changed_under_way(file)
 
     def release(self) -> None:
-        """Frees its memory. It starts again when it is needed."""
+        """End the worker's process, to free its memory. The next command starts a new process."""
         worker, self._worker, self._info = self._worker, None, None
         if worker:
             worker.close()
 
     def cancel(self) -> None:
-        """From any thread, and for good."""
+        """Kill the worker for good, from any thread. Commands then raise `KeyboardInterrupt`."""
         self._cancelled = True
         if worker := self._worker:
             worker.kill()
@@ -146,14 +170,17 @@ class ReferenceWorker:
 
     @property
     def _setup(self) -> Setup:
-        config, own = self._config, [CHECK_ITSELF] * self.is_built_in
+        config = self._config
+        withheld = [CHECK_ITSELF] if self.is_built_in else []
         # A plugin's cache key is known only once the plugin has loaded.
         key = digest(self.manifest_before_loading) if self.is_built_in else None
         return Setup(
             config.model,
             hub_commit(self.identity),
             config.reference_device,
-            options={n: value for n, value in config.reference_options.items() if n not in own},
+            options={
+                n: value for n, value in config.reference_options.items() if n not in withheld
+            },
             trust_remote_code=config.trust_remote_code,
             layers=config.layers,
             most_bytes=int(1e9 * (config.reference_gigabytes or 0)) or None,
@@ -162,6 +189,7 @@ class ReferenceWorker:
         )
 
     def _call(self, command: Command[T], *on_part: Callable[[Computed], None]) -> T:
+        """Send a command without loading the model first, starting the process if needed."""
         config = self._config
         if self._worker is None and not self._cancelled:
             self._worker = self._workers.start("reference", "reference", config.reference_python)
@@ -176,7 +204,7 @@ class ReferenceWorker:
                 self.release()
             if self._cancelled:
                 raise KeyboardInterrupt from None
-            # Adapters word these for a target.
+            # An adapter's messages name a target's flags, so name the reference's flags instead.
             error.args = (
                 re.sub(r"^--(?:engine-)?(option|device):", r"--reference-\1:", str(error)),
             )

@@ -1,4 +1,4 @@
-"""Finds a recording's cases again, on the machine that scores it."""
+"""Matches a recording with the cases, model and options on the machine that scores it."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,10 @@ from mm_conformance.settings.config import Config
 
 
 def cases_on_this_machine(recording: Recording, config: Config) -> list[Case]:
-    """Read from the case files, since a recording holds no media and its paths are not trusted."""
+    """Load the recording's cases from the case files here. Raise if any is missing or changed.
+
+    The case files are needed because a recording holds no media, and its paths are not trusted.
+    """
     planned = recording.header.planned
     found = {case.id: case for case in load_suite(config, set(planned))}
     changed = difference(recording.manifest, of_cases(found.values()), "share")
@@ -28,7 +31,10 @@ def cases_on_this_machine(recording: Recording, config: Config) -> list[Case]:
 
 
 def notes_on_ignored_options(source: Recording, config: Config) -> Iterator[str]:
-    """An option can name code to run, so none is taken from a recording."""
+    """Yield a note if the recording has reference options that `config` lacks.
+
+    An option can name code to run, so options are never taken from a recording.
+    """
     if names := sorted({*source.header.config.reference_options} - {*config.reference_options}):
         yield (
             f"Recorded with --reference-option {', '.join(names)}, and scored without. "
@@ -37,7 +43,10 @@ def notes_on_ignored_options(source: Recording, config: Config) -> Iterator[str]
 
 
 def recorded_identity(recording: Recording) -> str | None:
-    """`record` learns a hub model's commit only from a target that runs that very model."""
+    """Return the hash or hub commit of the model that was recorded, or None if it is unknown.
+
+    The `record` command may learn a hub model's commit only from a target that runs that model.
+    """
     header = recording.header
     same = {t.label for t in header.config.targets if t.model in (None, header.config.model)}
     known = (t.identity for t in recording.of_type(TargetLoaded) if t.target in same)

@@ -1,4 +1,7 @@
-"""Computes an answer's passes, and then those that their results call for."""
+"""Computes an answer's planned passes, and then any further passes that their results call for.
+
+Only a mixture of experts needs further passes, to allow for routers that rounding has flipped.
+"""
 
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -12,6 +15,7 @@ from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.worker.client import WorkerError
 
 _Rounds = Generator[list[Passes], list[Tables], Tables]
+"""A generator that yields each round's passes, is sent their results, and returns the last."""
 
 
 def compute_in_rounds(
@@ -19,7 +23,12 @@ def compute_in_rounds(
     planned: Sequence[Passes],
     on_outcome: Callable[[int, Outcome], None],
 ) -> None:
-    """As `compute`. All answers go through a round together, so that they share its sweeps."""
+    """Compute each item of `planned` with its follow-up passes, and report the outcomes in order.
+
+    `on_outcome` gets an item's index and outcome, and must not ask the reference's worker, which is
+    busy. All answers go through a round together, so that a reference that streams its weights from
+    disk reads them less often.
+    """
     rounds = [_rounds(passes) for passes in planned]
     wanted = dict(enumerate(map(next, rounds)))
     arrived: dict[int, list[Tables]] = {index: [] for index in wanted}
@@ -46,7 +55,7 @@ def compute_in_rounds(
             on_outcome(given - 1, outcomes[given - 1])
 
     while left := [(n, each) for n in wanted if n not in outcomes for each in wanted[n]]:
-        # The first round was sized by the caller.
+        # The caller has already limited the media of the first round, so that round is not split.
         is_first = all(each is planned[n] for n, each in left)
         for part in [left] if is_first else _parts(left):
             owners, passes = zip(*part, strict=True)
@@ -54,6 +63,7 @@ def compute_in_rounds(
 
 
 def compute_one(reference: CachedReference, passes: Passes) -> Tables:
+    """Return the logprobs for one answer's passes, or raise the reference's `WorkerError`."""
     outcomes: list[Outcome] = []
     compute_in_rounds(reference, [passes], lambda _, outcome: outcomes.append(outcome))
     if isinstance(outcomes[0], WorkerError):
@@ -62,6 +72,7 @@ def compute_one(reference: CachedReference, passes: Passes) -> Tables:
 
 
 def _parts(left: list[tuple[int, Passes]]) -> Iterator[list[tuple[int, Passes]]]:
+    """Split the numbered passes into runs that each hold about `MOST_MEDIA_BYTES` of media."""
     totals = itertools.accumulate(passes.media_bytes for _, passes in left)
     numbered = zip((total // MOST_MEDIA_BYTES for total in totals), left, strict=True)
     for _, part in itertools.groupby(numbered, lambda pair: pair[0]):
@@ -69,6 +80,10 @@ def _parts(left: list[tuple[int, Passes]]) -> Iterator[list[tuple[int, Passes]]]
 
 
 def _rounds(passes: Passes) -> _Rounds:
+    """Yield one answer's passes round by round, and return the tables by which it is judged.
+
+    The first round is `passes`. Later rounds follow only if routers of experts are nearly tied.
+    """
     (tables,) = yield [passes]
     if not passes.has_floor or not passes.answer.tokens:
         return tables
@@ -77,13 +92,13 @@ def _rounds(passes: Passes) -> _Rounds:
     asking = routed(
         passes, passes.reference, jobs.get("twin"), tables.reference, scores.get("twin")
     )
-    if plain := (yield from _asked(passes, asking)):
+    if plain := (yield from _as_rounds(passes, asking)):
         others |= {"flipped": plain.flipped, **({"twin": plain.twin} if plain.twin else {})}
         if "blank" in jobs:
             others["blank"] = replace(jobs["blank"], routing=plain.routing)
     if "own" in jobs:
         asking = routed(passes, jobs["own"], jobs["own_twin"], scores["own"], scores["own_twin"])
-        if (own := (yield from _asked(passes, asking))) and own.twin:
+        if (own := (yield from _as_rounds(passes, asking))) and own.twin:
             others |= {"own": own.reference, "own_twin": own.twin, "own_flipped": own.flipped}
     if others.keys() != jobs.keys():
         reference = plain.reference if plain else passes.reference
@@ -91,9 +106,10 @@ def _rounds(passes: Passes) -> _Rounds:
     return tables
 
 
-def _asked(
+def _as_rounds(
     passes: Passes, asking: Asking[Routed | None]
 ) -> Generator[list[Passes], list[Tables], Routed | None]:
+    """Drive the search `asking`, yielding its jobs as `Passes`, and return the search's result."""
     scores: list[Scored] | None = None
     try:
         while True:

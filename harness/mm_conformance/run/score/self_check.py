@@ -1,4 +1,4 @@
-"""Has the reference prove, before a target starts, that it can drive the model."""
+"""Has the reference prove, before a target starts, that it can run the model correctly."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,12 +19,18 @@ from mm_conformance.worker.capacity import free_memory
 from mm_conformance.worker.client import WorkerError
 
 _TRIES = 3
+"""The most requests of one kind on which the reference's self-check is tried."""
 
 
 def check_itself(
     reference: CachedReference, cases: Sequence[Case], config: Config, cache: Cache
 ) -> bool:
-    """Once for each model and kind of request. Returns whether it is now in the target's way."""
+    """Have a built-in reference check itself on one request for each mix of modalities.
+
+    A passed check is cached, and a failed check raises `WorkerError`. Return whether the reference
+    should be released before a target starts, because it is on an accelerator or holds much of the
+    memory.
+    """
     megabytes = 0
     if not reference.worker.is_built_in or config.reference_options.get(CHECK_ITSELF) is False:
         return False
@@ -40,21 +46,28 @@ def check_itself(
             cheapest = sorted(alike, key=lambda case: (_is_special(case), cost(case), case.id))[
                 :_TRIES
             ]
-            if held := _first_that_it_takes(reference, cheapest, kind, config):
+            if held := _check_until_one_passes(reference, cheapest, kind, config):
                 cache.put(key, {})
                 megabytes = held
     return config.reference_device != "cpu" or 8e6 * megabytes > (free_memory() or 0)
 
 
 def _is_special(case: Case) -> bool:
-    """What it brings of its own may be wrong, which says nothing about the model."""
+    """Return whether the case brings its own processor options, templates or placeholders.
+
+    Those may be wrong themselves, so a failure on such a case says nothing about the model.
+    """
     return bool(case.processor_options) or any(r.templates or r.placeholders for r in case.requests)
 
 
-def _first_that_it_takes(
+def _check_until_one_passes(
     reference: CachedReference, cases: Sequence[Case], kind: str, config: Config
 ) -> int:
-    """0 if each of these cases is at fault itself, which its own result will say."""
+    """Run the self-check on each case until one passes, and return the reference's peak megabytes.
+
+    Return 0 if every case is itself at fault, which the case's own result will report. Raise
+    `WorkerError` if the reference is at fault.
+    """
     facts, refusal = reference.loaded.facts, None
     for case in cases:
         (query,) = raw_queries(case, "transformers")
