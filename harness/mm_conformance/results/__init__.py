@@ -1,1 +1,1 @@
-"""The one model of a run's outcome, which every command and every report takes."""
+"""The data classes for a run's outcome, which every command and every report works with."""

@@ -1,4 +1,4 @@
-"""The result of one case on one target, and the findings that gather failures of one kind."""
+"""The result of one case on one target, and the findings that group failures of one kind."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,21 +11,22 @@ from mm_conformance.results.statuses import Status, verdict_for
 
 @dataclass(frozen=True)
 class Inquiry:
-    """What a diagnosis did on its way to a stage and a cause."""
+    """The steps that a diagnosis took, and what it saw, on its way to a stage and a cause."""
 
     tried: tuple[str, ...] = ()
     """A sentence for each step: its outcome and what that rules out, or why it was not taken."""
     is_out_of_time: bool = False
+    """Whether `--diagnosis-seconds` ran out, or was 0, before every step was taken."""
     modules: str = ""
     """A sentence on what comparing the target's modules with the reference's has shown."""
     points: tuple[Point, ...] = ()
     """The error of each module that was compared, in the order in which the model computes them."""
     suspect: int | None = None
-    """The index among `points` at which the fault enters, if there is one."""
+    """The index of the point at which the fault enters, or None if no point is suspect."""
     change: str = ""
     """The setting with which the target conforms, as in "with enforce_eager=true"."""
     traced: str = ""
-    """The id of the case whose modules were compared, on behalf of all that fail as it does."""
+    """The id of the case whose modules were compared, on behalf of all cases that fail alike."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class CaseResult:
 
     # What the case is.
     model: str | None = None
-    """The model's name, in a run of several."""
+    """The model's name in a run of several models, and otherwise None."""
     file: str | None = None
     line: int | None = None
     """The number of the request's line, if the case comes from a JSONL file."""
@@ -63,7 +64,7 @@ class CaseResult:
     """The fields of a JSONL request that were not sent to the target."""
     tags: tuple[str, ...] = ()
     digest: str | None = None
-    """A digest of the case's content, by which `compare` knows an edited case."""
+    """A digest of the case's content, by which `compare` tells that a case was edited."""
     is_private: bool = False
     """Whether only report.html and results.json may show the prompt and the answer."""
 
@@ -71,13 +72,13 @@ class CaseResult:
     checks: tuple[CheckResult, ...] = ()
     """How each check that applies has fared, over all requests and attempts."""
     flaw: Flaw | None = None
-    """The first flaw of the first failing request, in the worst attempt."""
+    """The first flaw of the first failing request in the worst attempt, or None."""
     attempt: int = 0
     """The number of the attempt that this result describes, counted from 0."""
     request: int = 0
     """The index of the request that `flaw`, `prompt` and `text` belong to."""
     failing_requests: tuple[int, ...] = ()
-    """The indices of all requests that differ from the reference in that attempt."""
+    """The indices of all requests whose answers differ from the reference in this attempt."""
     is_first: bool = False
     """Whether the attempt holds the engine's first answers after a start."""
     trouble: str | None = ""
@@ -88,17 +89,21 @@ class CaseResult:
     target_failed: bool = False
     """Whether the target crashed, hung or refused, instead of answering."""
     failed_later: bool = False
-    """Whether the target also crashed, hung or refused, after what `reason` begins with."""
+    """Whether the target also crashed, hung or refused, besides the failure described first."""
     bad_input: bool = False
     """Whether the case itself is at fault, so that the exit code is 2."""
     finished: bool = True
     """Whether every attempt has been made and scored."""
     awaits: Literal["target", "reference"] | None = None
-    """The side that has yet to work on the case, if no worse result is known so far."""
+    """The side that has yet to work on this unfinished case.
+
+    It is None if the case is finished, or if a worse result is already known.
+    """
     weaknesses: tuple[str, ...] = ()
+    """The ids of the ways in which the case's evidence is weak, such as `tokens-only`."""
     log_tail: str = ""
     withheld: str = ""
-    """In a private run, the engine's message and the end of its log, for report.html alone."""
+    """The engine's error message and log, which a private run shows only in report.html."""
 
     # What the answers were like.
     prompt: str = ""
@@ -110,26 +115,40 @@ class CaseResult:
     answers: str | None = None
     """A digest of the tokens and logprobs of all attempts, for `compare --exact`."""
     figure: Figure | None = None
-    """The figure of `flaw`, or without a flaw that of the request which is nearest to its limit."""
+    """The size of `flaw`, in multiples of the noise floor, with its limit.
+
+    Without a flaw, it is the error of the request that is nearest to its limit. It is None if there
+    is no such number.
+    """
     divergence: Divergence | None = None
     noise: tuple[Noise, ...] = ()
-    """The error and the floor of each request that gave enough logprobs."""
+    """The logprob error and the noise floor of each request that gave enough logprobs."""
     last_noise: tuple[Noise, ...] = ()
-    """The same as `noise`, for the last attempt of a run with `--repeat`."""
+    """Each request's logprob error and noise floor in the last attempt, under `--repeat`."""
     sums: tuple[Sums, ...] = ()
+    """For each request, the totals from which the reports work out the parity figures."""
     spiked_requests: int = 0
-    """The number of requests that have the weakness `all-spikes`."""
+    """The number of short answers that pass only because their errors count as router flips.
+
+    These answers have the weakness `all-spikes`.
+    """
     timing: Timing | None = None
     depends_on_media: bool | None = None
     """Whether the case would have failed on blank media. It is None if that was not tried."""
     deterministic: bool | None = None
-    """Whether all attempts gave the same answers. It is None if there was only one."""
+    """Whether all attempts gave the same answers, or None if there was only one attempt."""
     routing: Literal["replayed", "black-box"] | None = None
-    """How a mixture of experts was judged: on the target's own routing, or without it."""
+    """How a mixture of experts was judged: on the target's own routing, or without it.
+
+    It is None for a dense model, and if the reference cannot follow the model's routers.
+    """
     has_unfit_routing: bool = False
-    """Whether the target told a routing that could not be replayed."""
+    """Whether the target reported its choice of experts in a form that could not be replayed."""
     batched: bool | None = None
-    """Whether some requests shared a batch. It is None if they need not, or if nothing tells."""
+    """Whether the engine put some of the case's requests into one batch.
+
+    It is None if the case is no batch, or if the engine does not tell.
+    """
     preempted: bool | None = None
     """Whether the engine preempted any of the requests. It is None if the engine does not tell."""
 
@@ -140,9 +159,9 @@ class CaseResult:
     """The known mistakes that were tried and do not account for the failure."""
     inquiry: Inquiry = Inquiry()
     repeat: str | None = None
-    """The command that shows this result again."""
+    """The command line that reproduces this result, or None if there is none."""
     further: str | None = None
-    """The command that takes the diagnosis further."""
+    """The command line that takes the diagnosis further, or None if there is none."""
 
     @property
     def is_red(self) -> bool:
@@ -157,7 +176,11 @@ class CaseResult:
 
     @property
     def all_trouble(self) -> str | None:
-        """`trouble`, with whatever else `compare` must tell from an answer that is merely off."""
+        """All that went wrong other than an inexact answer, in words, for `compare`.
+
+        It adds to `trouble` a logprob that is not finite, and a later failure of the target. It is
+        None if stored results do not say.
+        """
         if self.trouble is None:
             return None
         parts = [self.trouble]
@@ -185,12 +208,15 @@ class CaseResult:
 
 @dataclass(frozen=True)
 class Finding:
-    """Some cases that go wrong in the same way on one target, and a sentence that says where."""
+    """A group of cases that go wrong in the same way on one target, with a summary of why."""
 
     text: str
     cases: tuple[str, ...]
     example: CaseResult
-    """The case that stands for them all, with its diagnosis. For a common bias, it passes."""
+    """The case that represents the group, with its diagnosis.
+
+    If the finding is a bias that passing cases share, this case passes.
+    """
 
     @property
     def target(self) -> str:

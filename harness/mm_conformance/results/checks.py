@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from mm_conformance.results.measures import Figure
 
 CheckStatus = Literal["fail", "not-run", "weak", "pass"]
-"""How a check has fared, the least reassuring first."""
+"""How a check has fared. The values are listed from the least reassuring to the most."""
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class CheckResult:
     id: str
     status: CheckStatus
     lacks: str | None = None
-    """For a check that could not run, the id of the first thing that it needed and did not have."""
+    """The id of the first thing that the check needed and lacked, or None if the check ran."""
 
 
 @dataclass(frozen=True)
@@ -28,16 +28,19 @@ class Flaw:
     """A short id of what is wrong, such as `stop`, from which the diagnosis starts."""
     text: str
     step: int | None = None
-    """The step of the answer at which the flaw first shows, if it has one."""
+    """The step of the answer at which the flaw first shows, or None if no step is known."""
     layer: int | None = None
-    """The layer in which a mixture of experts routes wrongly, if that is the flaw."""
+    """The layer in which a mixture of experts routes wrongly, or None for any other flaw."""
     figure: Figure | None = None
     without_quotes: str | None = None
-    """The text for a private request, if `text` quotes the prompt or the answer."""
+    """A wording of `text` that quotes neither the prompt nor the answer, for private requests.
+
+    It is None if `text` has no quotation.
+    """
     request: int = 0
-    """The index of the request, for a flaw that a check of a whole case has found."""
+    """The index, within its case, of the request whose answer has the flaw."""
     trouble: str = ""
-    """The headline's words for the flaw, if they are not that the answer differs."""
+    """The headline's words for the flaw, or empty for the usual "the answer differs"."""
 
 
 @dataclass(frozen=True)
@@ -54,18 +57,18 @@ class Problem:
     verdict: Literal["fail", "error"]
     text: str
     target: str | None = None
-    """The label of the target that has the problem. None means all of them."""
+    """The label of the target that has the problem, or None if it concerns all targets."""
     bad_input: bool = False
     """Whether the user's input is at fault, so that the exit code is 2."""
     log_tail: str = ""
     check: str | None = None
-    """The id of the check that found the problem, if a check did."""
+    """The id of the check that found the problem, or None if no check did."""
     summary: str = ""
     """The headline's words for the problem, in place of the first sentence of `text`."""
     model: str | None = None
     """The name of the model that has the problem, in a run of several."""
     repeat: str | None = None
-    """The command that runs the same cases on that target again."""
+    """The command line that runs the same cases again on the target that has the problem."""
 
 
 def least_reassuring(results: Iterable[CheckResult]) -> tuple[CheckResult, ...]:

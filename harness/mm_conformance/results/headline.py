@@ -1,4 +1,4 @@
-"""Puts a run's verdict in one line, with the reason that it is red."""
+"""Words a run's verdict in one line, with the reason if the run does not pass."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,10 @@ def leads_for_models(verdicts: Mapping[str, Verdict]) -> list[str]:
 
 
 def lead_for_targets(verdict: Verdict, by_target: Mapping[str, Verdict], *, complete: bool) -> str:
-    """Say the run's verdict. Of several targets, say how far along their order they conform."""
+    """Return the headline's opening words, such as "Conforms" or "Does not conform".
+
+    With several targets, the words say how each has fared, up to the first target that fails.
+    """
     targets, verdicts = list(by_target), list(by_target.values())
     each = [f"{target} {_LEADS[by_target[target]].lower()}" for target in targets]
     if len(targets) > 1 and verdict == "fail":
@@ -37,7 +40,10 @@ def lead_for_targets(verdict: Verdict, by_target: Mapping[str, Verdict], *, comp
 
 
 def reason_for(verdict: Verdict, cases: Sequence[CaseResult], problems: Sequence[Problem]) -> str:
-    """Sum up those of the cases and problems that cause this verdict. A pass has no reason."""
+    """Sum up, in a few words, the cases and problems that cause this verdict.
+
+    The text is empty for a pass.
+    """
     red = [case for case in cases if case.is_red and verdict_for(case.status) == verdict]
     # A case that is red on several targets is counted once.
     troubles = Counter(trouble for trouble, _ in dict.fromkeys((_trouble(c), c.id) for c in red))

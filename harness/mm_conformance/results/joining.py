@@ -10,7 +10,7 @@ from mm_conformance.results.tested import Provenance
 
 
 def joined(runs: Mapping[str, Results]) -> Results:
-    """Join each model's results, given by its name. That name then stands before each case's id."""
+    """Join the results of several models, and prefix each case's id with its model's name."""
     seconds = dict.fromkeys((phase for run in runs.values() for phase in run.seconds), 0.0)
     for run in runs.values():
         seconds |= {phase: seconds[phase] + more for phase, more in run.seconds.items()}

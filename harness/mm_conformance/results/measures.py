@@ -34,9 +34,9 @@ class Noise:
     Requests with the same source share their rounding, so their errors are not independent.
     """
     prompt: str = ""
-    """A digest of the request's text. Two requests with one source and one prompt count as one."""
+    """A digest of the request's text. Requests with equal `source` and `prompt` count once."""
     tolerance: float = 1.0
-    """The tolerance that the case itself sets."""
+    """The factor by which the request's case scales its limits. It is 1 if the case sets none."""
     is_resampled: bool = False
     """Whether the target scales or resamples the media in a way of its own."""
 
@@ -51,7 +51,7 @@ class Timing:
 
     seconds: float = 0.0
     first_token_seconds: float | None = None
-    """The wait for the slowest request's first token. It is None if the engine does not tell."""
+    """The longest wait of any request for its first token, or None if the engine does not tell."""
     tokens_per_second: float | None = None
 
 
@@ -59,23 +59,24 @@ class Timing:
 class Sums:
     """Totals over the steps of some answers, from which the parity figures are worked out.
 
-    Each pair has the target's total and then the twin's.
+    The parity figures are top-token agreement, mean logprob difference and KL divergence. Each pair
+    has the target's total and then the twin's.
     """
 
     steps: int = 0
     agreeing: tuple[float, float] = (0, 0)
-    """The number of steps at which the chosen token is the reference's best."""
+    """The number of steps at which the target, and the twin, choose the reference's best token."""
     measured_steps: int = 0
     """The number of steps for which the target gave logprobs."""
     difference: tuple[float, float] = (0, 0)
-    """The sum of how far the chosen token's logprob lies from the reference's."""
+    """The summed distance of the chosen token's logprob from the reference's: target, twin."""
     kl: tuple[float, float] = (0, 0)
-    """The sum of the KL divergences from the reference, as estimated from the top tokens."""
+    """The summed KL divergence from the reference, estimated from the top tokens: target, twin."""
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A token that one side considered at a step, as text, with its logprob."""
+    """A token that the target or the reference considered at a step, as text, with its logprob."""
 
     token: str
     logprob: float
@@ -83,7 +84,11 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Divergence:
-    """The first step at which an answer is wrong, with what each side would choose there."""
+    """The first step at which an answer is wrong, with the target's and the reference's top tokens.
+
+    `error` and `floor` are the step's logprob error and noise floor, or None if the target gave too
+    few logprobs there.
+    """
 
     request: int
     step: int

@@ -47,15 +47,17 @@ class Results:
     excluded: tuple[str, ...] = ()
     """The ids of the cases that `--exclude` left out."""
     shard: str | None = None
-    """The shard, such as `2/4`, if these results are only a part of a run."""
+    """The shard, such as `2/4`, if these results are only a part of a run, and otherwise None."""
     models: dict[str, Verdict] = field(default_factory=dict)
-    """The verdict of each model by its name, in a run of several."""
+    """The verdict of each model by its name. It is empty unless the run has several models."""
     checks: dict[str, tuple[CheckResult, ...]] = field(default_factory=dict)
-    """How the checks of the whole run have fared, by target. With several models, a key is the
-    model's name, a slash and the target's."""
+    """How the checks of the whole run have fared, by the target's label.
+
+    With several models, a key is the model's name, a slash and the target's label.
+    """
     tested: Provenance = field(default_factory=Provenance)
     fixed_headline: str = ""
-    """The headline, if it is given instead of worked out, as it is for stored results."""
+    """A headline to show as it is, such as that of stored results. If empty, one is worked out."""
 
     @property
     def verdict(self) -> Verdict:
@@ -74,7 +76,7 @@ class Results:
 
     @property
     def biased(self) -> list[CaseResult]:
-        """The passing cases that stand for a common bias, each with the bias's diagnosis."""
+        """For each bias that passing cases share, the case that was diagnosed on behalf of all."""
         return [f.example for f in self.findings if f.example.status == "pass"]
 
     @property
@@ -100,7 +102,7 @@ class Results:
 
     @property
     def reason(self) -> str:
-        """Why the run is red. Of several targets, it speaks only of the first that fails."""
+        """Why the run does not pass, in a few words. Only the first failing target is described."""
         failing = (target for target in self.targets if self.verdict_of(target) == "fail")
         target = None if self.models else next(failing, None)
         return reason_for(self.verdict, *self._about(target))
@@ -112,7 +114,8 @@ class Results:
         verdicts: list[Verdict] = [*map(verdict_for, statuses), *(p.verdict for p in problems)]
         # A shard may hold nothing to judge. It is `merge` that needs a judged case.
         is_judged = statuses & {"pass", "xfail"} or self.shard
-        # A target's unfinished cases are errors, and another target's are not its concern.
+        # An incomplete run counts only against the whole. A target's own unfinished cases are
+        # already errors, and another target's cases do not concern it.
         if not is_judged or (target is None and not self.complete):
             verdicts.append("error")
         return worst(verdicts)
@@ -138,5 +141,5 @@ class Results:
 
 
 def unjudged(why: str, *, bad_input: bool = False) -> Results:
-    """Return the results of a run that has judged nothing, for this reason."""
+    """Return the results of a run that has judged nothing, with `why` as its only problem."""
     return Results(problems=(Problem("error", why, bad_input=bad_input),), complete=False)

@@ -1,18 +1,22 @@
-"""The statuses of a case, the verdicts of a run, and the one order in which they are worse."""
+"""The statuses of a case, the verdicts of a run, and their order from worst to best."""
 
 from collections.abc import Iterable
 from typing import Literal, get_args
 
 Status = Literal["pass", "fail", "error", "skip", "xfail", "xpass"]
-"""`xfail` is a failure that a known failure excuses, and `xpass` a known failure that passes."""
+"""The outcome of one case.
+
+`xfail` is a failure that a known failure excuses. `xpass` is a pass of a case that is listed as a
+known failure.
+"""
 
 Verdict = Literal["pass", "fail", "error"]
 
 STATUSES: tuple[Status, ...] = get_args(Status)
-"""All statuses, as a headline lists them. `WORST_FIRST` says which one is worse."""
+"""All statuses, in the order in which a headline counts them."""
 
 WORST_FIRST: tuple[Status, ...] = ("fail", "xpass", "error", "xfail", "pass", "skip")
-"""The order of statuses, and so of verdicts, wherever one is to be worse than another."""
+"""All statuses from the worst to the best. Verdicts are ranked by this order too."""
 
 _VERDICTS: dict[Status, Verdict] = {
     "fail": "fail",

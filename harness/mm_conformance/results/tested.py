@@ -7,19 +7,22 @@ from mm_conformance.checkout.origin import Commit, Package
 
 @dataclass(frozen=True)
 class Side:
-    """A target or the reference. `device` and `dtype` are None if it never started."""
+    """A target or the reference, as a run used it.
+
+    `device` and `dtype` are None if the engine never started.
+    """
 
     name: str = ""
     engine: str = ""
     model: str = ""
     revision: str | None = None
-    """The hub's commit of the model that it loaded, or a hash of the model's folder."""
+    """The hub's commit of the loaded model, or a hash of the model's folder. None if unknown."""
     device: str | None = None
     dtype: str | None = None
     declare: tuple[str, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)
     model_name: str | None = None
-    """The name of the entry of `models` that it ran for, in a run of several."""
+    """The name of the entry of `models` that this engine ran, or None in a run of one model."""
 
     @property
     def description(self) -> str:
@@ -33,23 +36,23 @@ class Side:
 
 @dataclass(frozen=True)
 class ModelIdentity:
-    """Which model a run was of."""
+    """The name and the exact version of the model that a run tested."""
 
     id: str | None = None
     """The model's Hugging Face id or folder."""
     revision: str | None = None
-    """The hub's commit, or a hash of the folder."""
+    """The model's commit on the hub, or a hash of the model's folder. None if unknown."""
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """Everything that a verdict is about, beside the cases."""
+    """What a run has tested: its engines, models, settings and code, but not its cases."""
 
     targets: tuple[Side, ...] = ()
     references: tuple[Side, ...] = ()
-    """The reference of each model for which one has started."""
+    """The references that have started, one for each model."""
     models: dict[str, ModelIdentity] = field(default_factory=dict)
-    """Each model by its name. A run of one model gives it the empty name."""
+    """Each tested model by its name. If the run has only one model, its name is empty."""
     settings: dict[str, str] = field(default_factory=dict)
     """The versions and settings that `compare` sets side by side, by the names that it prints."""
     commits: tuple[Commit, ...] = ()
@@ -61,7 +64,7 @@ class Provenance:
 
     @property
     def shas(self) -> tuple[str, ...]:
-        """The hash of each commit that was checked out, followed by those that it merges."""
+        """The hash of each checked-out commit, followed by the hashes of the commits it merges."""
         return tuple(sha for commit in self.commits for sha in (commit.sha, *commit.merges))
 
     @property
