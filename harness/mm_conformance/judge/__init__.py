@@ -1,1 +1,1 @@
-"""A recording and a policy to verdicts. Pure: no torch and no I/O."""
+"""Turns a recording and a policy into verdicts. It uses no torch, and does no I/O of its own."""

@@ -1,4 +1,8 @@
-"""The checks that hand-written scripts use, and an engine against itself."""
+"""Compares answers without a noise floor.
+
+These are the comparisons that hand-written scripts use (same tokens, same text, top k), and the
+comparison of an engine with itself under `--reference self`.
+"""
 
 from collections.abc import Iterator
 
@@ -12,13 +16,20 @@ from mm_conformance.results.checks import Flaw
 
 
 def first_other_token(answer: Answer, scores: Scores) -> int | None:
-    """Up to here, the reference's own greedy answer is the target's."""
+    """Return the first step at which the target's token is not the reference's best, or None.
+
+    Before that step, the reference's own greedy answer equals the target's.
+    """
     table = scores.reference[: len(answer.tokens)]
     differs = ~(table[:, CHOSEN] >= table[:, BEST.start])
     return int(np.argmax(differs)) if differs.any() else None
 
 
 def token_flaws(answer: Answer, scores: Scores, stopped_unseen: bool) -> Iterator[Flaw]:
+    """Yield a flaw if the reference would choose another token, or go on where the target stops.
+
+    `stopped_unseen` says that the answer claims to have ended, but shows no end token.
+    """
     if (step := _parting_step(answer, scores, stopped_unseen)) is not None:
         if step == len(answer.tokens):
             yield Flaw("stop", f"it stops after {step} tokens, where the reference goes on", step)
@@ -27,13 +38,17 @@ def token_flaws(answer: Answer, scores: Scores, stopped_unseen: bool) -> Iterato
 
 
 def text_flaws(answer: Answer, scores: Scores, stopped_unseen: bool) -> Iterator[Flaw]:
+    """Yield a flaw if both the answer's tokens and its text differ from the reference's answer."""
     theirs = unmasked(scores.reference_text, scores.exact_reference_text)
     if theirs != unmasked(scores.text, scores.exact_text):
         yield from token_flaws(answer, scores, stopped_unseen)
 
 
 def top_k_flaws(answer: Answer, scores: Scores, stopped_unseen: bool, k: int) -> Iterator[Flaw]:
-    """As vLLM's `check_logprobs_close`: where they first differ, each is in the other's top k."""
+    """Yield a flaw unless, where the two sides first differ, each token is in the other's top k.
+
+    The sides are the target and the reference. This is the rule of vLLM's `check_logprobs_close`.
+    """
     if (step := _parting_step(answer, scores, stopped_unseen)) is None:
         return
     has_ended = step == len(answer.tokens)
@@ -47,7 +62,10 @@ def top_k_flaws(answer: Answer, scores: Scores, stopped_unseen: bool, k: int) ->
 
 
 def self_flaws(answer: Answer, raw: Answer, k: int, bound: float) -> Iterator[Flaw]:
-    """Embeddings against raw media. With no twin, `bound` stands in for the noise floor."""
+    """Yield each way in which an engine's answers to embeddings and to the raw media differ.
+
+    There is no twin to give a noise floor, so `bound` is the limit on each step's logprob error.
+    """
     if answer.prompt_ids != raw.prompt_ids:
         yield Flaw("prompt", "the prompt differs from the one for the raw media", 0)
     for step, (ours, theirs) in enumerate(zip(answer.tokens, raw.tokens, strict=False)):
@@ -72,7 +90,10 @@ def self_flaws(answer: Answer, raw: Answer, k: int, bound: float) -> Iterator[Fl
 
 
 def _parting_step(answer: Answer, scores: Scores, stopped_unseen: bool) -> int | None:
-    """Stopping without an end token is one more choice."""
+    """Return the first step at which the reference would choose otherwise, or None.
+
+    If the answer stops without an end token, that counts as a choice at the step after its last.
+    """
     step, after = first_other_token(answer, scores), scores.reference[-1]
     goes_on = stopped_unseen and not after[END] >= after[BEST.start]
     return len(answer.tokens) if step is None and goes_on else step

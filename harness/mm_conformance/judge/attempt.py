@@ -23,7 +23,8 @@ from mm_conformance.results.checks import CheckResult
 from mm_conformance.settings.config import Config
 from mm_conformance.settings.target import Target
 
-# For each kind of failure: what a side did to this case, and the headline's words for that.
+# For each kind of failure, two phrases for what the target or the reference did: the first for the
+# case's reason, and the second for the run's headline.
 _FAILURES = {
     "refusal": ("refused it", "refused a request"),
     "input": ("cannot take it", "cannot take a request"),
@@ -33,7 +34,7 @@ _FAILURES = {
 
 @dataclass(frozen=True)
 class JudgedAttempt:
-    """An attempt's result, apart from the checks that no known failure excuses."""
+    """An attempt's result, with the checks that no known failure can excuse kept separate."""
 
     result: CaseResult
     inexcusable: tuple[Checked, ...] = ()
@@ -41,7 +42,10 @@ class JudgedAttempt:
 
 
 def skip_reason(case: Case, target: Target, facts: ModelFacts | None) -> str | None:
-    """Say why the case is skipped on this target, or return None. `facts` may be unknown yet."""
+    """Return why the case is skipped on this target, or None if it is not skipped.
+
+    `facts` is None while the reference has not yet described the model.
+    """
     for modality in sorted(case.modalities) or ["text"]:
         if modality in target.lacks:
             return f"the target is declared to lack {modality}"
@@ -55,7 +59,7 @@ def skip_reason(case: Case, target: Target, facts: ModelFacts | None) -> str | N
 def judgements(
     case: Case, entries: Sequence[CaseEntry], subject: Subject, attempt: int
 ) -> list[Judgement] | None:
-    """Judge each answer of an attempt. Return None if the recording lacks a part of it."""
+    """Judge each answer of an attempt, or return None if some answers or scores are missing."""
     answered = answered_in(entries, subject.target.label, attempt)
     rescored = latest(entries, Rescored, subject.target.label, attempt)
     if not answered or not rescored or not subject.facts:
@@ -77,9 +81,10 @@ def judgements(
 def judge_attempts(
     case: Case, entries: Sequence[CaseEntry], subject: Subject
 ) -> list[JudgedAttempt]:
-    """Judge each attempt that the case needs, whether or not it has been made.
+    """Judge each attempt that the case needs, including attempts that have not been made yet.
 
-    An attempt in which the target answered and then failed has a result for each of the two.
+    If the target gave some answers and then failed, the attempt has two results: one for the
+    answers, and one for the failure.
     """
     label = subject.target.label
     blank = CaseResult(

@@ -1,4 +1,4 @@
-"""A reference and its twin, as the baseline against which one answer's steps are measured."""
+"""The reference and its twin, as the baseline against which an answer's steps are measured."""
 
 import functools
 from dataclasses import dataclass
@@ -13,7 +13,11 @@ from mm_conformance.recording.scores import Routers, Scores
 
 @dataclass(frozen=True)
 class Baseline:
-    """One answer against a reference and its twin, on the model's weights or the target's own."""
+    """The logprobs of the reference and its twin for one answer, and the answer's errors.
+
+    The twin is the reference at the target's precision. Both have run either on the model's
+    weights, or on dequantised weights that the target handed over.
+    """
 
     reference: noise.Vector
     twin: noise.Vector | None
@@ -21,20 +25,23 @@ class Baseline:
     precision: Precision
     """The precision that the twin imitates."""
     bound: float
-    """The highest noise floor that is believed at that precision."""
+    """The highest noise floor that is plausible at the twin's precision."""
     flips: Flips
-    """What flipped routers of a mixture of experts can do to the answer."""
+    """How far this answer can move if rounding flips the routers of a mixture of experts."""
     measured: noise.Steps
     """The error and the floor of each step, with no allowance for flipped routers."""
 
     @functools.cached_property
     def steps(self) -> noise.Steps:
-        """The error and the floor of each step, as the noise check takes them."""
+        """The error and the noise floor of each step, after allowing for flipped routers."""
         return allowing_for(self.flips, self.measured, self.bound)
 
 
 def baselines_of(answer: Answer, scores: Scores, standard: Standard) -> list[Baseline]:
-    """Return the baseline on the model's weights, and then any tighter one on the target's own."""
+    """Return the baselines for an answer: the first is on the model's weights.
+
+    A second, tighter baseline follows if the target handed over its dequantised weights.
+    """
 
     def baseline(
         reference: noise.Vector,

@@ -1,4 +1,4 @@
-"""An excess of error that no single request shows, but all of them share."""
+"""Finds a common bias: an excess of error that many requests share, though each passes alone."""
 
 import math
 import statistics
@@ -8,40 +8,49 @@ from dataclasses import dataclass
 
 from mm_conformance.results.measures import Noise
 
-# A healthy engine may be this much noisier than the twin. The test is against this margin and
-# not against 1, so more requests make a false alarm less likely, where they would make it certain.
+# A healthy engine may be this much noisier than the twin. Against this margin, more requests make a
+# false alarm less likely. Against a ratio of 1, enough requests would make a false alarm certain.
 HONEST_RATIO = 1.2
 _STANDARD_ERRORS = 3.5
 FEWEST_REQUESTS = 4
 # A few requests can agree by chance, so their spread is taken to be at least the usual one.
 _LEAST_SPREAD = 0.15
-# Requests on the same media share this much of that spread, so it does not average out over them.
-# They share all of it if the target scales or resamples the media in its own way.
+# Requests on the same media share this part of the spread, which therefore does not average out.
+# They share the whole spread if the target scales or resamples the media in its own way.
 _SHARED_SPREAD = 0.07
 _LEAST_RATIO = 0.25
 
 
 @dataclass(frozen=True)
 class Bias:
+    """An estimate of the ratio of error to noise floor that a group of requests have in common."""
+
     kind: str
-    """`all`, or the modality of the requests."""
+    """The modality of the requests in the group, or `all` if the group has every modality."""
     mean: float
+    """The geometric mean of the requests' ratios of error to noise floor."""
     lowest: float
-    """The least that the common ratio can be."""
+    """The lower confidence bound of the common ratio: the mean, less 3.5 standard errors."""
     limit: float
     requests: int
-    """How many distinct ones there are."""
+    """The number of requests in the group that differ in their media or their text."""
     noises: tuple[Noise, ...]
 
 
 def common_bias(noises: Iterable[Noise], tolerance: float = 1.0) -> Bias | None:
-    """Find requests whose common ratio is over the limit, beyond what chance could do."""
+    """Return a group of requests whose common ratio of error to floor is surely over the limit.
+
+    Return None if chance could explain the ratios of every group.
+    """
     found = (each for each in _estimates(noises, tolerance) if each.requests >= FEWEST_REQUESTS)
     return next((each for each in found if each.lowest > each.limit), None)
 
 
 def unproven_bias(noises: Iterable[Noise], tolerance: float = 1.0) -> Bias | None:
-    """Find requests whose mean ratio is well over the limit, but are too few to prove that."""
+    """Return the estimate over all requests if their mean error is well over the limit, or None.
+
+    Unlike `common_bias`, this does not ask whether there are enough requests to rule out chance.
+    """
     found = (each for each in _estimates(noises, tolerance) if each.kind == "all")
     return next((each for each in found if each.mean > each.limit * (1 + _LEAST_SPREAD)), None)
 
@@ -52,17 +61,19 @@ def distinct_requests(noises: Iterable[Noise]) -> int:
 
 
 def _estimates(noises: Iterable[Noise], tolerance: float) -> Iterator[Bias]:
-    """Yield one for all requests and one for each modality, since a fault may touch only one.
+    """Yield an estimate of the bias over all requests, and one for each modality.
 
-    A request is held to its case's tolerance. So it also counts at every wider one that some case
-    has, and a few loose cases never hide the bias of the others.
+    A fault may touch only one modality. The estimates are made once for each tolerance that a case
+    sets, over the requests with at most that tolerance. So a few loose cases never hide the bias of
+    the others.
     """
     everyone = list(noises)
     for own in sorted({noise.tolerance for noise in everyone}):
         groups = defaultdict(list)
-        for noise in (noise for noise in everyone if noise.tolerance <= own):
-            for kind in ("all", noise.source.partition(":")[0]):
-                groups[kind].append(noise)
+        for noise in everyone:
+            if noise.tolerance <= own:
+                for kind in ("all", noise.source.partition(":")[0]):
+                    groups[kind].append(noise)
         for kind, group in groups.items():
             yield _estimate(kind, group, HONEST_RATIO * tolerance * own)
 

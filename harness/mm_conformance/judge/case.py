@@ -22,7 +22,7 @@ _DIGITS, _PROMPT_END = 16, 200
 def judge_case(
     case: Case, entries: Sequence[CaseEntry], subject: Subject, diagnoses: Diagnoses | None = None
 ) -> CaseResult:
-    """Return the result of the case's worst attempt, so that no retry turns red into green."""
+    """Return the result of the case's worst attempt, so that no retry can hide a failure."""
     attempts = [
         with_inexcusable(excused(each.result, subject, diagnoses or {}), each.inexcusable)
         for each in judge_attempts(case, entries, subject)
@@ -53,7 +53,7 @@ def judge_case(
 
 
 def _worst_of(attempts: Sequence[CaseResult]) -> CaseResult:
-    """Return the worst attempt, with what only the other attempts show added to it."""
+    """Return the worst attempt, completed with the checks, timing and crashes of the others."""
     result = min(attempts, key=lambda each: rank(each.status))
     result = replace(
         result,

@@ -11,7 +11,7 @@ from mm_conformance.settings.policy import WEAKNESSES, Policy
 
 
 def failed(result: CaseResult, case: Case, flaw: Flaw) -> CaseResult:
-    """Return the result as a failure, by this flaw in the request that `flaw.request` names."""
+    """Return the result marked as failed because of this flaw, with the reason filled in."""
     count = len(case.requests)
     place = f"request {flaw.request + 1} of {count}: " if count > 1 else ""
     text = (flaw.without_quotes if result.is_private else None) or flaw.text
@@ -27,7 +27,10 @@ def failed(result: CaseResult, case: Case, flaw: Flaw) -> CaseResult:
 
 
 def concluded(result: CaseResult, case: Case, found: Sequence[Found], policy: Policy) -> CaseResult:
-    """Give an attempt its status. A flaw outranks a problem, which outranks weak evidence."""
+    """Return the attempt's result with the status that follows from what the checks found.
+
+    A flaw outranks a problem, which outranks weak evidence.
+    """
     weaknesses = sorted({each.id for each in found if isinstance(each, Weakness)})
     result = replace(result, weaknesses=tuple(weaknesses))
     if flaw := next((each for each in found if isinstance(each, Flaw)), None):
@@ -49,7 +52,10 @@ def concluded(result: CaseResult, case: Case, found: Sequence[Found], policy: Po
 
 
 def with_inexcusable(attempt: CaseResult, checks: Sequence[Checked]) -> CaseResult:
-    """Add to an attempt, after any excuse, what no known failure covers, such as its time."""
+    """Apply the checks that no known failure excuses, such as time budgets, to an attempt.
+
+    Call this after known failures have been applied. An attempt that already fails is unchanged.
+    """
     if attempt.status == "fail":
         return attempt
     found = [(each, check.inexcusable) for check in checks for each in check.found]

@@ -1,4 +1,4 @@
-"""Known failures: which of them apply, and what each excuses."""
+"""Decides which known failures (failures that the user expects) apply, and what each excuses."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -11,15 +11,16 @@ from mm_conformance.results.case import CaseResult
 from mm_conformance.settings.policy import KnownFailure
 
 Diagnoses = Mapping[tuple[str, str, int, int], CaseResult]
-"""Failing attempts by `diagnosis_key`, each with the stage and the cause of that one request."""
+"""The diagnosis of each failing request, as a result with stage and cause, by `diagnosis_key`."""
 
 
 def diagnosis_key(attempt: CaseResult) -> tuple[str, str, int, int]:
-    """Identify the request of an attempt that `attempt.request` names."""
+    """Return the key of a result in `Diagnoses`: its case id, target, attempt and request."""
     return attempt.id, attempt.target, attempt.attempt, attempt.request
 
 
 def applies(known: KnownFailure, subject: Subject) -> bool:
+    """Return whether the known failure covers this target's engine, model, device and dtype."""
     target = subject.target
     device = subject.info.device if subject.info else target.device or ""
     engines = target.engine_name, target.label
@@ -33,6 +34,7 @@ def applies(known: KnownFailure, subject: Subject) -> bool:
 
 
 def entries_for(case_id: str, subject: Subject) -> list[KnownFailure]:
+    """Return the known failures that match this case and apply to this target."""
     known = subject.policy.known_failures
     return [e for e in known if selects(e.case, case_id, subject.suite) and applies(e, subject)]
 
@@ -42,14 +44,21 @@ def excuses_a_crash(case_id: str, subject: Subject) -> bool:
 
 
 def awaited_diagnosis(case_id: str, subject: Subject) -> str | None:
-    """What the diagnosis must show to excuse a wrong answer: None if nothing can excuse it."""
+    """Return, in words, the stage or cause that a known failure of this case asks for.
+
+    Only with that diagnosis is a wrong answer excused. The text is empty if any wrong answer is
+    excused, and the result is None if no known failure excuses a wrong answer.
+    """
     wanted = [e.diagnosis for e in entries_for(case_id, subject) if e.status == "fail"]
     return None if not wanted else "" if "" in wanted else " or ".join(sorted(set(wanted)))
 
 
 def excused(attempt: CaseResult, subject: Subject, diagnoses: Diagnoses) -> CaseResult:
-    """The attempt as `xfail`, if an entry covers all that is wrong with it."""
-    # An answer that is off may be an error only since its twin is too.
+    """Return the attempt as `xfail` if known failures cover all that is wrong with it.
+
+    Otherwise the status stays, and the reason says why any known failure of the case does not fit.
+    """
+    # A wrong answer has the status `error` if its twin is as far off. It is excused as a failure.
     status = "fail" if attempt.flaw else attempt.status
     entries = [e for e in entries_for(attempt.id, subject) if e.status == status]
     if status == "error":
@@ -65,7 +74,7 @@ def excused(attempt: CaseResult, subject: Subject, diagnoses: Diagnoses) -> Case
         return _as_known(shown[0], covering[0])
     other = shown[covering.index(None)]
     found = KnownFailure("", "", stage=other.stage, cause=other.cause).diagnosis
-    which = f" for request {other.request + 1}" * (other.request != attempt.request)
+    which = f" for request {other.request + 1}" if other.request != attempt.request else ""
     remedy = "" if found else " Run it with enough --diagnosis-seconds, or widen the entry."
     reason = (
         f"{attempt.reason}. Its known failure has {awaited_diagnosis(attempt.id, subject)}, and "
@@ -75,6 +84,7 @@ def excused(attempt: CaseResult, subject: Subject, diagnoses: Diagnoses) -> Case
 
 
 def unless_expected_to_fail(result: CaseResult, subject: Subject) -> CaseResult:
+    """Return the result as it is, or as `xpass` if it passes although it is a known failure."""
     if result.status != "pass" or not (entries := entries_for(result.id, subject)):
         return result
     reason = f"it passes, but is a known failure ({entries[0].reason}). Remove that entry."
@@ -93,7 +103,10 @@ def _as_known(attempt: CaseResult, entry: KnownFailure) -> CaseResult:
 
 
 def _with_near_miss(attempt: CaseResult, subject: Subject) -> CaseResult:
-    """Says so where an entry names a failing case, and is for something else."""
+    """Add a hint to the reason if the failing case has a known failure that does not apply.
+
+    The known failure may be for another engine, device, model or dtype, or only for a crash.
+    """
     near = [e for e in subject.policy.known_failures if selects(e.case, attempt.id, subject.suite)]
     if attempt.status != "fail" or not near:
         return attempt
@@ -104,6 +117,6 @@ def _with_near_miss(attempt: CaseResult, subject: Subject) -> CaseResult:
 
 
 def _same_name(name: str, pattern: str) -> bool:
-    """An engine or a model, which may also be a path."""
+    """Return whether an engine's or a model's name matches the pattern, as text or as a path."""
     spellings = ((name, pattern), (os.path.abspath(name), os.path.abspath(pattern)))  # noqa: PTH100
     return any(matches(one.casefold(), other.casefold()) for one, other in spellings)

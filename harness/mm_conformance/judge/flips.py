@@ -1,7 +1,8 @@
-"""What the noise check allows a black box with experts. docs/experts.md says how it was set.
+"""Widens the noise check for a mixture of experts whose target does not report its routing.
 
-Rounding flips a router that is nearly tied. That makes a spike at its token's step, and raises the
-error at every later one. The reference has followed the flips that it could find.
+Rounding can flip a router that is nearly tied between two experts. That makes a spike of error at
+its token's step, and raises the error at every later step. The reference has already followed the
+flips that it could find. docs/experts.md says how the numbers were set.
 """
 
 from dataclasses import dataclass, replace
@@ -16,42 +17,61 @@ from mm_conformance.recording.scores import BEST, TOP, Routers
 
 LEAST_ROUTER_NOISE = FIXED_FLOOR / 4
 _NEAR_TIE = 6.0
-"""In medians of a router's noise, which is four standard deviations."""
-_SHARE, _FEW_TIES = 0.4, 8
-"""Of the effect of all near-ties, what goes into the floor; and at how many, half of that."""
-_SPIKE, _STEPS_A_SPIKE, _COUNTS_AS = 4.0, 6, 2.0
+"""The distance from a tie within which a router may flip, in medians of the router's noise.
+
+Six medians are four standard deviations.
+"""
+_SHARE_OF_EFFECT = 0.4
+"""The largest share of the effect of flipping all near-ties that goes into the noise floor."""
+_TIES_FOR_HALF_SHARE = 8
+"""The number of near-ties at which half of `_SHARE_OF_EFFECT` goes into the noise floor."""
+_LARGEST_SPIKE = 4.0
+"""The largest spike of error that is allowed for, as a multiple of what a flip can do."""
+_STEPS_PER_SPIKE = 6
+"""The number of steps for which an answer is allowed one more spike, beyond its first two."""
+_SPIKE_COUNTS_AS = 2.0
+"""The error, in noise floors, that is counted for a spike that is allowed for."""
 SHORT_ANSWER = 6
-"""Up to this many steps, the spikes that are allowed for could be half of an answer."""
+"""The most steps that an answer can have if the allowed spikes are to cover half of it."""
+_CAPPED_FIELDS = "error", "uncentred", "gap", "omitted", "sparse_error"
 
 
 @dataclass(frozen=True)
 class Flips:
-    """What flips can do to one answer."""
+    """How far one answer's logprobs can move if rounding flips routers that are nearly tied."""
 
     levels: tuple[float, ...] = ()
-    """To each step, from earlier tokens."""
+    """For each step, the error that flips at earlier tokens can cause there."""
     spike: float = 0.0
-    """To the step of the token that flips."""
+    """The error that a flip can cause at the step of its own token. It is 0 if none can flip."""
     nearest: tuple[float, ...] = ()
-    """For each row of a score: its token's nearest tie, in margins."""
+    """For each step, and for the step after the last, how near any router comes to a tie.
+
+    The unit is the router's margin from `near_tie_margins`, so a value below 1 is a near-tie.
+    """
 
     @property
     def at_the_end(self) -> float:
-        """How far they can move the choice to stop."""
-        return _SPIKE * self.spike if self.nearest and self.nearest[-1] < 2 else 0
+        """How far a flip can move the logprob of ending after the answer's last token."""
+        return _LARGEST_SPIKE * self.spike if self.nearest and self.nearest[-1] < 2 else 0
 
 
 def near_tie_margins(routers: Routers) -> Vector:
-    """For each layer, how near to a tie its router must be for rounding to flip it."""
+    """Return, for each layer, how near to a tie its router must be for rounding to flip it."""
     noise = np.median(np.abs(np.nan_to_num(routers.noise.astype(float))), axis=0)
     return np.asarray(_NEAR_TIE * np.maximum(noise, LEAST_ROUTER_NOISE))
 
 
 def near_ties(routers: Routers) -> NDArray[Any]:
+    """Return, for each token and each layer, whether rounding could flip the router."""
     return np.asarray(np.abs(routers.leads) < near_tie_margins(routers))
 
 
 def flips_of(answer: Answer, reference: Vector, routers: Routers | None) -> Flips:
+    """Estimate how far flipped routers can move this answer.
+
+    The estimate is empty for a dense model, and if the reference replayed the target's routing.
+    """
     if routers is None or routers.flipped is None:
         return Flips()
     has_logprobs = answer.top_k >= FEWEST_LOGPROBS
@@ -60,17 +80,19 @@ def flips_of(answer: Answer, reference: Vector, routers: Routers | None) -> Flip
     effects = moved[:-1, TOP if has_logprobs else BEST].std(axis=1)
     one_flip = moved[-1, BEST].std() / np.sqrt(routers.leads.shape[1])
     ties = int(near_ties(routers).sum())
-    # Few near-ties have all been tried, if there were logprobs to try them on.
-    share = _SHARE * ties / (ties + _FEW_TIES) if has_logprobs else 1
+    # If there are few near-ties, the reference has tried each against the target's logprobs, so
+    # less needs to be allowed for. Without logprobs it could try none.
+    share = _SHARE_OF_EFFECT * ties / (ties + _TIES_FOR_HALF_SHARE) if has_logprobs else 1
     gaps = np.abs(routers.leads[-len(reference) :]) / near_tie_margins(routers)
     levels = share * np.clip(effects, np.median(effects), 2 * np.median(effects))
     return Flips(tuple(levels), float(effects.max(initial=one_flip)), tuple(gaps.min(axis=1)))
 
 
 def allowing_for(flips: Flips, steps: Steps, bound: float, *, is_strict: bool = False) -> Steps:
-    """With their level as the least floor, and with a few spikes at near-ties cut down.
+    """Return the steps with the allowance for flipped routers applied.
 
-    If `is_strict`, most steps must stand as they are.
+    Each step's noise floor is raised to the error that earlier flips can cause, and a few spikes of
+    error at near-ties are capped. If `is_strict`, fewer than half of the steps may be capped.
     """
     if not flips.spike:
         return steps
@@ -79,15 +101,12 @@ def allowing_for(flips: Flips, steps: Steps, bound: float, *, is_strict: bool = 
     level = max(usual, float(np.median(least)))
     floor = np.clip(steps.floor, least, 3 * level)
     size = np.max([steps.error, steps.gap / 2, steps.omitted / 2, steps.sparse_error], axis=0)
-    # What is left of other flips reaches routers that rounding alone does not.
+    # The error that earlier flips leave behind can flip routers that rounding alone would not.
     reach = 2 * max(1, np.median(steps.error) / usual) if steps.error.any() else np.inf
-    may_spike = (np.array(flips.nearest[:-1]) < reach) & (size <= _SPIKE * flips.spike)
-    count = (len(steps) - 1) // 2 if is_strict else 2 + len(steps) // _STEPS_A_SPIKE
+    may_spike = (np.array(flips.nearest[:-1]) < reach) & (size <= _LARGEST_SPIKE * flips.spike)
+    count = (len(steps) - 1) // 2 if is_strict else 2 + len(steps) // _STEPS_PER_SPIKE
     worst = np.argsort(np.where(may_spike, -size, 0))[:count]
     most = np.full(len(steps), np.inf)
-    most[worst[may_spike[worst]]] = _COUNTS_AS * level
-    cut = {name: np.minimum(getattr(steps, name), most) for name in _CUT}
+    most[worst[may_spike[worst]]] = _SPIKE_COUNTS_AS * level
+    cut = {name: np.minimum(getattr(steps, name), most) for name in _CAPPED_FIELDS}
     return replace(steps, floor=floor, **cut)
-
-
-_CUT = "error", "uncentred", "gap", "omitted", "sparse_error"

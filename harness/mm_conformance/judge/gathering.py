@@ -1,4 +1,4 @@
-"""Gathers the judgements of an attempt's requests into what a case's result says of them."""
+"""Combines the judgements of an attempt's requests into the result of the case."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,7 +34,11 @@ _BROKEN_REFERENCE = Problem("error", "the reference's own logprobs are not finit
 def gathered(
     result: CaseResult, case: Case, judged: Sequence[Judgement], standard: Standard
 ) -> tuple[CaseResult, list[Found]]:
-    """Return the result with its requests' figures and texts, and all that decides its status."""
+    """Combine the judgements of a case's requests, and return two things.
+
+    The first is the result with the requests' figures and texts filled in. The second is the list
+    of flaws, problems and weaknesses that will decide its status.
+    """
     failing = [n for n, each in enumerate(judged) if each.flaws and not is_swamped(each, standard)]
     index = next(iter(failing), 0)
     dependence = {depends_on_media(judgement, standard) for judgement in judged} - {None}
@@ -71,7 +75,7 @@ def gathered(
 
 
 def _with_routing(result: CaseResult, judged: Sequence[Judgement]) -> CaseResult:
-    """Say how a mixture of experts was judged."""
+    """Fill in whether a mixture of experts was judged on the target's routing, or without it."""
     if not all(routers := [judgement.scores.routers for judgement in judged]):
         return result
     is_replayed = all(each and each.is_replayed for each in routers)

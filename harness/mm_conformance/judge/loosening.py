@@ -3,17 +3,21 @@
 from collections.abc import Iterator, Sequence
 
 from mm_conformance.cases.model import Case
-from mm_conformance.judge.notes import some
+from mm_conformance.judge.notes import first_few
 from mm_conformance.settings.policy import Policy
 
 
 def has_own_rule(case: Case, policy: Policy) -> bool:
+    """Return whether the case loosens the policy's limits, or sets another check than `noise`."""
     is_wider = (case.tolerance or 1) > 1 or (case.top_k or 0) > policy.top_k
     return is_wider or case.check not in (None, "noise")
 
 
 def loosened(policy: Policy, with_own_rule: Sequence[str]) -> Iterator[str]:
-    """`with_own_rule` holds the ids of the cases that set a tolerance or a check themselves."""
+    """Yield a sentence for each way in which the run was not judged by the default rule.
+
+    `with_own_rule` holds the ids of the cases that set a tolerance or a check themselves.
+    """
     flags = [f"--accept {name}" for name in policy.accept]
     if policy.check != "noise":
         k = f" --top-k {policy.top_k}" if policy.check == "top-k" else ""
@@ -23,4 +27,4 @@ def loosened(policy: Policy, with_own_rule: Sequence[str]) -> Iterator[str]:
     if flags:
         yield f"This verdict is not by the default rule, but with {' '.join(flags)}."
     if with_own_rule:
-        yield f"These cases set their own tolerance or check: {some(with_own_rule)}."
+        yield f"These cases set their own tolerance or check: {first_few(with_own_rule)}."

@@ -1,4 +1,8 @@
-"""The noise check: the target's error may be a small multiple of the twin's."""
+"""The noise check, which allows the target's error to be a small multiple of the noise floor.
+
+The noise floor is the error of the twin, which is the reference at the target's precision. So it is
+what rounding alone costs. docs/verdict.md explains the limits.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,10 +18,11 @@ from mm_conformance.recording.scores import BEST, CHOSEN, END, TOP
 from mm_conformance.results.checks import Flaw
 from mm_conformance.results.measures import Figure
 
-# Float32 has no twin. Decoding and one-pass scoring differ by about a twentieth of this.
+# The lowest noise floor, and the floor of float32, which has no twin. In float32, decoding and
+# scoring in one pass differ by about a twentieth of this.
 FIXED_FLOOR = 2e-4
 
-# Multiples of the floor. docs/verdict.md says how they were set.
+# The limits, in multiples of the noise floor. docs/verdict.md says how they were set.
 _WHOLE_ANSWER, _SHORT_ANSWER = 1.7, 10.0
 _ONE_STEP = 6.5
 _UNCENTRED = 2.0
@@ -32,21 +37,33 @@ Vector = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Steps:
-    """One value for each step of an answer."""
+    """The errors and noise floors of an answer, as arrays with a value for each generated token."""
 
     error: Vector
-    """The RMS of the centred logprob difference over the target's top ids."""
+    """The RMS of the mean-centred difference between the target's and the reference's logprobs.
+
+    It is taken over the target's top ids.
+    """
     floor: Vector
+    """The noise floor, which is the twin's error, measured as `error` measures the target's."""
     uncentred: Vector
+    """The RMS of the difference between the target's and the reference's logprobs, uncentred."""
     uncentred_floor: Vector
+    """The RMS of the difference between the twin's and the reference's logprobs, uncentred."""
     gap: Vector
-    """How far the chosen token lies below the reference's best."""
+    """How far the reference's logprob of the target's token lies below that of its best token."""
     omitted: Vector
-    """How far a token that the target leaves out should lie above the last that it lists."""
+    """How far the reference ranks a token that the target omits above the target's top ids.
+
+    It is the omitted token's logprob less the lowest among those ids, or 0 if that is negative.
+    """
     past_end: NDArray[np.bool_]
-    """Whether an end token came before, as under `ignore_eos`."""
+    """Whether the step comes after an end token, which can happen under `ignore_eos`."""
     sparse_error: Vector
-    """Where there are too few logprobs for `error`: the least error that accounts for theirs."""
+    """The least noise in the logits that explains the target's logprobs, if it gives only 1 to 4.
+
+    So few logprobs cannot be centred, so this takes the place of `error`. Otherwise it is 0.
+    """
 
     @staticmethod
     def joined(parts: Sequence["Steps"]) -> "Steps":
@@ -57,7 +74,11 @@ class Steps:
 
 
 def floor_bound(precision: Precision, *, second_input: bool = False) -> float:
-    """A floor above this says that the twin is broken, and not that the target may be."""
+    """Return the highest noise floor that is plausible at this precision.
+
+    A higher floor means that the twin is broken, and must not excuse the target. `second_input`
+    says that the twin's media came from another resizer or resampler than the reference's.
+    """
     if precision.is_coarse:
         return 3.0
     if precision.fp8_kv:
@@ -74,7 +95,10 @@ def measure(
     reference: Vector,
     twin: Vector | None,
 ) -> Steps:
-    """`ids`, `reference` and `twin` are tables of a `Scores`."""
+    """Measure the answer's error against the reference, and the twin's, at each step.
+
+    `ids`, `reference` and `twin` are tables of a `Scores`. If `twin` is None, every floor is 0.
+    """
     count = len(answer.tokens)
     ids, reference = ids[:count], reference[:count]
     has_logprobs = answer.top_k >= FEWEST_LOGPROBS
@@ -108,7 +132,7 @@ def _sparse_error(answer: Answer, reference: Vector, twin: Vector | None) -> Vec
     """Turn the error of one to four logprobs a step into the logits' noise that it implies.
 
     If each logit has noise of size s, a logprob has s * sqrt(1 - 2p + the sum of all p squared).
-    What the twin is off by at the same token is allowed for as well.
+    The twin's own error at the same token is subtracted first.
     """
     listed = reference[:, TOP]
     squares = np.exp(2 * reference[:, BEST]).sum(axis=1, keepdims=True)
@@ -124,20 +148,26 @@ def rms(values: Vector) -> float:
 
 
 def bounded_floor(values: Vector, bound: float) -> float:
+    """Return the RMS of these noise floors, but at least `FIXED_FLOOR` and at most `bound`."""
     floor = rms(values)
     return max(floor, FIXED_FLOOR) if floor <= bound else bound
 
 
 def is_at_bound(steps: Steps, bound: float) -> bool:
-    """A healthy twin can pass the bound for a step or two. The floor that counts never does."""
+    """Return whether the twin is further from the reference than `bound` makes plausible.
+
+    A healthy twin can exceed the bound for a step or two, so a short answer gets some slack here.
+    The floor by which the target is judged never exceeds the bound.
+    """
     return not rms(steps.floor) <= bound * (1 + 2 / max(len(steps), 1))
 
 
 def step_floors(steps: Steps, bound: float) -> Vector:
-    """One step's floor is a single draw of the noise, so the answer's own is its least.
+    """Return the noise floor against which each single step is judged.
 
-    Past its end token a model is unstable, and rounding makes spikes at steps that differ from
-    engine to engine. There, the twin's worst spike is the floor of every step.
+    The twin can be very close at one step by chance, so no step's floor is below that of the whole
+    answer. Past its end token a model is unstable, and rounding makes spikes at steps that differ
+    from engine to engine. There, the twin's worst spike is the floor of every step.
     """
     whole = bounded_floor(steps.floor, bound)
     floors = np.clip(np.nan_to_num(steps.floor, nan=whole), whole, 3 * bound)
@@ -145,11 +175,12 @@ def step_floors(steps: Steps, bound: float) -> Vector:
 
 
 def ratio_limit(steps: int) -> float:
+    """Return how many noise floors of error an answer of this many steps may have."""
     return _WHOLE_ANSWER + _SHORT_ANSWER / (steps + 1)
 
 
 def nearness(steps: Steps, bound: float) -> dict[str, float]:
-    """For each kind of `noise_flaws`, the share of its limit that the answer takes."""
+    """Return, for each kind of flaw of the noise check, the share of its limit that is used."""
     floors, floor = step_floors(steps, bound), bounded_floor(steps.floor, bound)
     limit = ratio_limit(len(steps))
     return {
@@ -168,7 +199,10 @@ def noise_flaws(steps: Steps, bound: float, tolerance: float = 1.0) -> Iterator[
 
 
 def logprob_flaws(steps: Steps, bound: float, tolerance: float) -> Iterator[Flaw]:
-    """Yield the flaws that only enough logprobs show: over the answer, at a step, or all alike."""
+    """Yield a flaw if the logprob error is too large over the whole answer, or at one step.
+
+    Also yield a flaw if the logprobs are all shifted together, which centring would hide.
+    """
     if not len(steps):
         return
     floors = step_floors(steps, bound)
@@ -189,7 +223,10 @@ def logprob_flaws(steps: Steps, bound: float, tolerance: float) -> Iterator[Flaw
 
 
 def choice_flaws(steps: Steps, bound: float, tolerance: float) -> Iterator[Flaw]:
-    """Yield the flaws in the tokens that the target chose or listed, and in too few logprobs."""
+    """Yield a flaw if the target chose a poor token, or left a good token out of its top ids.
+
+    If the target gives only one to four logprobs a step, also yield a flaw if these are off.
+    """
     if not len(steps):
         return
     floors, floor = step_floors(steps, bound), bounded_floor(steps.floor, bound)
@@ -216,9 +253,10 @@ def stop_flaws(
     bound: float,
     tolerance: float,
 ) -> Iterator[Flaw]:
-    """For an answer that stopped without showing its end token: that is one more choice.
+    """Yield a flaw if the answer stops where the reference would clearly go on.
 
-    `flips` is how far a mixture's routers can move it.
+    This is for an answer that shows no end token, so that stopping is judged like the choice of a
+    token. `flips` is how far flipped routers of a mixture of experts can move that choice.
     """
     after = reference[-1]
     gap = float(after.max() - after[END])

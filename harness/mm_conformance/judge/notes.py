@@ -1,4 +1,4 @@
-"""What is worth knowing about a run, and changes no verdict."""
+"""Writes the notes of a report: sentences that are worth knowing, but change no verdict."""
 
 import re
 from collections import Counter
@@ -57,19 +57,25 @@ def run_notes(recording: Recording) -> Iterator[str]:
 def case_notes(case: Case, entries: Sequence[CaseEntry], subject: Subject) -> Iterator[str]:
     yield from asset_notes(case)
     if subject.facts and {"audio", "video"} <= set(subject.facts.modalities):
-        for asset in (asset for asset in case.assets if asset.unheard_sound):
-            yield (
-                f"{case.name_of(asset)}: its audio is left out. Add it as an asset with "
-                '"track": "audio".'
-            )
+        for asset in case.assets:
+            if asset.unheard_sound:
+                yield (
+                    f"{case.name_of(asset)}: its audio is left out. Add it as an asset with "
+                    '"track": "audio".'
+                )
     if subject.facts and (template := subject.facts.chat_template):
         for request in case.requests:
-            for name in [*request.chat_template_kwargs, *["tools"] * bool(request.tools)]:
+            names = list(request.chat_template_kwargs)
+            if request.tools:
+                names.append("tools")
+            for name in names:
                 if not re.search(rf"\b{re.escape(name)}\b", template):
                     yield f"The model's chat template does not read {name}, so that is not tested."
     yield from _end_token_notes(case, entries, subject)
     label, given = subject.target.label, None
-    for entry in (e for e in entries if isinstance(e, Answered | Rescored) and e.target == label):
+    for entry in entries:
+        if not isinstance(entry, Answered | Rescored) or entry.target != label:
+            continue
         if isinstance(entry, Answered):
             given = entry.date
             if any(a.first_token_seconds and not first_token_seconds(a) for a in entry.answers):
@@ -81,7 +87,10 @@ def case_notes(case: Case, entries: Sequence[CaseEntry], subject: Subject) -> It
 
 
 def _end_token_notes(case: Case, entries: Sequence[CaseEntry], subject: Subject) -> Iterator[str]:
-    """transformers stops only where the generation config says, so going on is no fault."""
+    """Yield a note if the target goes on past an end token that only the tokenizer names.
+
+    That is no fault, since transformers too stops only where the generation config says.
+    """
     answered, facts = answered_in(entries, subject.target.label, 0), subject.facts
     if not answered or not facts:
         return
@@ -96,7 +105,10 @@ def _end_token_notes(case: Case, entries: Sequence[CaseEntry], subject: Subject)
 
 
 def first_answer_notes(case: Case, entries: Sequence[CaseEntry], label: str) -> Iterator[str]:
-    """Say so if a skipped case has taken an engine's first answers."""
+    """Yield a note if the engine's first answers after loading went to this skipped case.
+
+    A skipped case is not scored, so a fault in those first answers would go unseen.
+    """
     if any(isinstance(e, Answered) and e.target == label and e.is_first for e in entries):
         yield (
             f"{label} answered {case.id}, which the model does not take, so its first answers "
@@ -125,7 +137,7 @@ def target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[st
     if apart := [result.id for result in results if result.batched is False]:
         yield (
             f"On {label}, no two requests of these shared a batch, so they prove nothing about "
-            f"batching: {some(apart)}."
+            f"batching: {first_few(apart)}."
         )
     noises = [noise for r in results if r.status == "pass" for noise in r.noise]
     tolerance = subject.policy.tolerance
@@ -145,12 +157,14 @@ def target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[st
     if idle := [r.id for r in results if r.depends_on_media is False and r.status == "pass"]:
         yield (
             f"On {label}, these would pass with blank media too, so they prove nothing about "
-            f"it: {some(idle)}."
+            f"it: {first_few(idle)}."
         )
     if unsteady := [result.id for result in results if result.deterministic is False]:
-        yield f"{label} is not deterministic. Its attempts differ on {some(unsteady)}."
+        yield f"{label} is not deterministic. Its attempts differ on {first_few(unsteady)}."
     if spiked := [r.id for r in results if r.spiked_requests and r.status == "pass"]:
-        yield f"On {label}, these prove little, being short and mostly spikes: {some(spiked)}."
+        yield (
+            f"On {label}, these prove little, being short and mostly spikes: {first_few(spiked)}."
+        )
     accepted = Counter(name for r in results if r.status == "pass" for name in r.weaknesses)
     del accepted["all-spikes"]
     for name, count in accepted.items():
@@ -160,7 +174,7 @@ def target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[st
 def _pressure_notes(label: str, results: Sequence[CaseResult]) -> Iterator[str]:
     pressed = [r for r in results if "pressure" in r.tags and r.timing]
     if preempted := [result.id for result in results if result.preempted]:
-        yield f"{label} preempted requests in {some(preempted)}."
+        yield f"{label} preempted requests in {first_few(preempted)}."
     elif pressed and all(result.preempted is None for result in pressed):
         yield f"{label} does not tell whether it preempted a request, so `pressure` may not have."
     elif pressed:
@@ -190,11 +204,15 @@ def _routing_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[
 
 
 def _storage_note(storage: Storage) -> str:
-    rounded = [f"activations to {storage.activation_bits} bits"] * bool(storage.activation_bits)
-    rounded += ["the KV cache to FP8"] * storage.fp8_kv
+    rounded = []
+    if storage.activation_bits:
+        rounded.append(f"activations to {storage.activation_bits} bits")
+    if storage.fp8_kv:
+        rounded.append("the KV cache to FP8")
     twin = f", and the twin rounds {' and '.join(rounded)}" if rounded else ""
     return f"The model is stored as {storage.format}. The reference dequantises it{twin}."
 
 
-def some(ids: Sequence[str]) -> str:
+def first_few(ids: Sequence[str]) -> str:
+    """Join the first five ids with commas, and say how many more there are."""
     return ", ".join(ids[:5]) + (f" and {len(ids) - 5} more" if len(ids) > 5 else "")

@@ -1,4 +1,8 @@
-"""The figures that people quote for parity, each beside the twin's. No verdict uses them."""
+"""Computes the parity figures: top-token agreement, logprob difference and KL divergence.
+
+Each figure is computed for the target and for the twin. They are reported, and no verdict uses
+them.
+"""
 
 from collections.abc import Iterable
 from dataclasses import astuple
@@ -14,6 +18,7 @@ _Table = NDArray[np.float64]
 
 
 def sums_of(answer: Answer, scores: Scores) -> Sums:
+    """Return one answer's totals for the parity figures."""
     count = len(answer.tokens)
     reference = scores.reference[:count]
     twin = reference if scores.twin is None else scores.twin[:count]
@@ -30,21 +35,23 @@ def sums_of(answer: Answer, scores: Scores) -> Sums:
 
 
 def total(parts: Iterable[Sums]) -> Sums:
+    """Add up the totals of several answers."""
     steps, agreeing, measured, difference, kl = zip(*map(astuple, (Sums(), *parts)), strict=True)
     pairs = (_pair(zip(*each, strict=True)) for each in (agreeing, difference, kl))
     return Sums(sum(steps), next(pairs), sum(measured), *pairs)
 
 
 def _kl(reference: _Table, other: _Table) -> _Table:
-    """From the reference to the other side, with all unlisted tokens taken as one.
+    """Return each step's KL divergence from the reference's logprobs to the other logprobs.
 
-    That makes it a lower bound. A rest below the rounding of the logprobs counts as that much.
+    All unlisted tokens are taken as one token, which makes the result a lower bound. That token
+    gets a probability of at least 1e-6, since less is lost in the rounding of the logprobs.
     """
     p, q = (
         np.hstack([np.exp(t), np.maximum(1 - np.exp(t).sum(axis=1, keepdims=True), 1e-6)])
         for t in (reference, other.astype(float))
     )
-    # Each term is positive, whatever the rounding.
+    # Adding q - p keeps each term from being negative, however the logprobs were rounded.
     terms = np.where(p > 0, p * np.log(p / q), 0) - p + q
     return np.asarray(terms.sum(axis=1))
 

@@ -13,11 +13,12 @@ _EXCEPTION = re.compile(r"[A-Z]\w{0,40}(Error|Exception)(?=:)")
 
 
 def is_private(case: Case, config: Config) -> bool:
+    """Return whether the case comes from a JSONL file, and its text must not be shown."""
     return case.line is not None and not config.show_requests
 
 
 def shown_message(message: str, config: Config, *, may_quote: bool) -> str:
-    """Return an error's message, or in a private run what stands in for it."""
+    """Return an error's message, or a notice in its place if it may quote a private request."""
     if not may_quote or not config.is_private:
         return message
     kind = f"{match[0]}; " if (match := _EXCEPTION.match(message)) else ""
@@ -28,4 +29,5 @@ def shown_message(message: str, config: Config, *, may_quote: bool) -> str:
 
 
 def shown_log(log_tail: str, config: Config) -> str:
+    """Return the end of an engine's log, or nothing if the run has private requests."""
     return "" if config.is_private else log_tail

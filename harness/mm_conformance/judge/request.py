@@ -1,4 +1,4 @@
-"""Judges one answer against its scores, by running the checks of a request."""
+"""Judges one answer against the reference's scores, by running the checks of a request."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -28,9 +28,13 @@ class Judgement:
     answer: Answer
     scores: Scores
     steps: noise.Steps
-    """The error and the floor of each step, against the baseline that decided."""
+    """The error and the noise floor of each step.
+
+    They are measured against the reference on the target's own weights if that check ran and no
+    check before it failed, and otherwise against the reference on the model's weights.
+    """
     bound: float
-    """The highest noise floor that is believed for that baseline."""
+    """The highest plausible noise floor for the comparison that `steps` comes from."""
     flaws: tuple[Flaw, ...]
     weaknesses: tuple[str, ...]
     problems: tuple[Problem, ...]
@@ -39,7 +43,7 @@ class Judgement:
     """Whether the reference's own logprobs are not finite, so that most checks could not run."""
 
     def has(self, *kinds: str) -> bool:
-        """Whether the answer has a flaw of one of these kinds."""
+        """Return whether the answer has a flaw of one of these kinds."""
         return any(flaw.kind in kinds for flaw in self.flaws)
 
     @property
@@ -62,7 +66,11 @@ def judge_request(
     ignore_eos: bool,
     standard: Standard,
 ) -> Judgement:
-    """Judge an answer against each correct reading of its media, and keep the best fit."""
+    """Judge an answer against each set of scores in `readings`, and return the best judgement.
+
+    There are several sets if the request can correctly be read in several ways, as a transparent
+    image can.
+    """
     each = [
         _judge(ScoredAnswer(answer, scores, max_tokens, ignore_eos, standard))
         for scores in readings
@@ -71,14 +79,17 @@ def judge_request(
 
 
 def judge_numbers(answer: Answer, readings: Sequence[Scores], standard: Standard) -> Judgement:
-    """Judge the answer to a changed request of the diagnosis, where its ending does not matter."""
+    """Judge an answer without regard to how it ends, as the diagnosis does for changed requests."""
     return judge_request(
         replace(answer, stop="length"), readings, len(answer.tokens), True, standard
     )
 
 
 def figure_of(judgement: Judgement, standard: Standard) -> Figure | None:
-    """Return the figure of the first flaw, or without a flaw that of the whole answer's error."""
+    """Return the first flaw's size in noise floors, or without a flaw the whole answer's error.
+
+    Return None if there is no such number, as when the target gives too few logprobs.
+    """
     if judgement.flaws:
         return judgement.flaws[0].figure
     if judgement.answer.top_k < FEWEST_LOGPROBS or standard.policy.check != "noise":
@@ -88,7 +99,11 @@ def figure_of(judgement: Judgement, standard: Standard) -> Figure | None:
 
 
 def is_swamped(judgement: Judgement, standard: Standard) -> bool:
-    """Whether the answer fails only because another resampler lifts the floor past its bound."""
+    """Return whether the answer's flaws may come only from resizing or resampling the media.
+
+    That is so if the twin, with another correct resizer or resampler, exceeds the bound on the
+    noise floor, and the answer would pass against the unbounded floor.
+    """
     steps, tolerance = judgement.steps, standard.policy.tolerance
     if not judgement.scores.second_input or not noise.is_at_bound(steps, judgement.bound):
         return False
@@ -101,11 +116,14 @@ def is_swamped(judgement: Judgement, standard: Standard) -> bool:
 
 
 def depends_on_media(judgement: Judgement, standard: Standard) -> bool | None:
-    """Whether the answer would have failed, had the media been blank."""
+    """Return whether the answer would fail against a reference that was given blank media.
+
+    Return None if the reference was not run on blank media.
+    """
     answer, scores = judgement.answer, judgement.scores
     if scores.blank is None:
         return None
-    # What blanking does to the reference is added to the tightest comparison that there is.
+    # The change that blank media causes in the reference is added to the tightest baseline.
     effect = scores.blank - scores.reference
     tightest = baselines_of(answer, scores, standard)[-1]
     twin = None if tightest.twin is None else tightest.twin + effect
@@ -169,7 +187,7 @@ def _judge(seen: ScoredAnswer) -> Judgement:
 
 
 def _was_left_to_own_weights(checked: Sequence[Checked]) -> bool:
-    """Whether the check against the target's own weights ran, and no check before it failed."""
+    """Return whether the check against the target's own weights ran, and none before it failed."""
     for check in checked:
         if check.result.id == OWN_WEIGHTS:
             return check.result.status != "not-run"

@@ -1,4 +1,4 @@
-"""Judges the routing that a target tells. docs/experts.md says how the limit was set."""
+"""Judges the experts that a target reports having chosen. docs/experts.md explains the limit."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -16,11 +16,11 @@ from mm_conformance.results.checks import Flaw
 from mm_conformance.results.measures import Figure
 
 _WORST_LEAD = 8.0
-"""In floors of the router's own noise."""
+"""How far an expert that the target omits may score above one that it takes, in router floors."""
 
 
 def count_flaws(answer: Answer, facts: ModelFacts) -> Iterator[Flaw]:
-    """A layer in which the target takes another number of experts than the model does."""
+    """Yield a flaw for the first layer in which the target takes the wrong number of experts."""
     if not facts.experts or (ids := told_experts(answer.routing, facts.experts)) is None:
         return
     wanted = facts.experts.active
@@ -34,7 +34,11 @@ def count_flaws(answer: Answer, facts: ModelFacts) -> Iterator[Flaw]:
 def routing_flaws(
     routers: Routers | None, prompt_ids: tuple[int, ...], facts: ModelFacts, tolerance: float
 ) -> Iterator[Flaw]:
-    """The first layer in which the target takes an expert well below the reference's cut."""
+    """Yield a flaw for the first layer in which the target takes a clearly wrong expert.
+
+    An expert is wrong if the reference scores it well below another that the target left out. Text
+    tokens are looked at before media tokens.
+    """
     if not routers or not routers.is_replayed or not facts.experts:
         return
     is_media = np.zeros(len(routers.leads), bool)
@@ -57,10 +61,15 @@ def routing_flaws(
 
 
 def router_floors(routers: Routers, is_media: NDArray[Any]) -> Vector:
-    """A router has its level of noise, for text and for media, and some tokens are noisier."""
+    """Return the noise floor of the routers' scores, for each token and each layer.
+
+    Each router has one level of noise for text and another for media. The level is raised for
+    tokens that are noisier than usual across the layers.
+    """
     noise = np.abs(np.nan_to_num(routers.noise.astype(float), posinf=0, neginf=0))
     levels = np.full(noise.shape, LEAST_ROUTER_NOISE)
-    for rows in (rows for rows in (is_media, ~is_media) if rows.any()):
-        levels[rows] = np.maximum(LEAST_ROUTER_NOISE, np.sqrt((noise[rows] ** 2).mean(axis=0)))
+    for rows in (is_media, ~is_media):
+        if rows.any():
+            levels[rows] = np.maximum(LEAST_ROUTER_NOISE, np.sqrt((noise[rows] ** 2).mean(axis=0)))
     by_token = np.sqrt(((noise / levels) ** 2).mean(axis=1, keepdims=True))
     return np.asarray(levels * np.maximum(1, by_token))

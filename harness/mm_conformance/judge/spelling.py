@@ -1,4 +1,4 @@
-"""Whether the text that an engine gives is what its tokens spell."""
+"""Checks that the text which an engine returns is what its tokens spell."""
 
 import itertools
 import re
@@ -51,7 +51,10 @@ def spelling_flaws(answer: Answer, scores: Scores, facts: ModelFacts) -> Iterato
 
 
 def _is_alike(text: str, spelt: str, markup_tokens: int) -> bool:
-    """Beside each markup token, a space may come or go."""
+    """Return whether the engine's text matches the text that its tokens spell.
+
+    Beside each markup token, such as `<think>`, a space may be added or lost.
+    """
     words, spelt_words = text.split(), spelt.split()
     if markup_tokens and abs(len(words) - len(spelt_words)) <= markup_tokens:
         return _reads_as("".join(words), "".join(spelt_words))
@@ -59,13 +62,16 @@ def _is_alike(text: str, spelt: str, markup_tokens: int) -> bool:
 
 
 def _reads_as(text: str, spelt: str) -> bool:
-    """Where the tokens themselves are no whole characters, decoders differ in what they put."""
+    """Return whether `text` equals `spelt`, apart from the broken characters in `spelt`.
+
+    Where tokens do not form whole characters, decoders differ in what they write.
+    """
     ends = {0}
     for number, part in enumerate(re.split(f"({_BROKEN}+)", spelt)):
         if number % 2:
             ends = {end + more for end in ends for more in range(3 * len(part) + 1)}
         else:
-            # A space beside those is lost when the text is stripped.
+            # A space beside a broken character may be lost when the text is stripped.
             forms = {part, part.strip()} if _BROKEN in spelt else {part}
             ends = {end + len(form) for end in ends for form in forms if text.startswith(form, end)}
     return len(text) in ends

@@ -34,8 +34,8 @@ def crash_problems(
 ) -> Iterator[Problem]:
     """Yield a problem for each time that the target crashed outside any case.
 
-    A crash after the last answer is only a note. A crash while warming up on a request that is
-    known to crash is that known crash.
+    A crash after the last answer is left out, since it only gets a note. So is a crash during a
+    warm-up on a case whose crash is a known failure.
     """
     label = subject.target.label
     known = {r.id for r in results if r.status == "xfail" and excuses_a_crash(r.id, subject)}
@@ -50,7 +50,7 @@ def crash_problems(
 
 
 def _has_seen_requests(recording: Recording, target: str | None) -> bool:
-    """Whether a target, or with None the reference, may have been sent a request yet.
+    """Return whether a target, or with None the reference, may have been sent a request yet.
 
     Targets and models can share a server, so a request to any of them counts for all.
     """

@@ -1,4 +1,4 @@
-"""What must hold exactly, whatever the precision."""
+"""Checks what must hold exactly in any precision: the prompt, the ids and the answer's ending."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,11 @@ _MOST_PROBABILITY = 1.05
 def first_prompt_difference(
     target: Sequence[int], reference: Sequence[int], placeholders: Sequence[int]
 ) -> int | None:
-    """Engines have their own placeholders, so only the place of media counts."""
+    """Return the first position at which two prompts' ids differ, or None if they agree.
+
+    Engines have their own placeholder ids for media, so any id may stand where the reference has a
+    placeholder.
+    """
     for position, (ours, theirs) in enumerate(zip(target, reference, strict=False)):
         if ours != theirs and theirs not in placeholders:
             return position
@@ -28,7 +32,11 @@ def first_prompt_difference(
 def answer_flaws(
     answer: Answer, max_tokens: int, ignore_eos: bool, facts: ModelFacts | None
 ) -> Iterator[Flaw]:
-    """What an answer must be by itself. Every check stands on this, also with no reference."""
+    """Yield the ways in which an answer contradicts itself, its request or the model's facts.
+
+    This needs no reference, and runs under every `--check`. If `facts` is None, the vocabulary and
+    the end tokens are not checked.
+    """
     if answer.prompt_ids is not None and answer.prompt_length not in (None, len(answer.prompt_ids)):
         text = f"it counts {answer.prompt_length} prompt tokens, and gives {len(answer.prompt_ids)}"
         yield Flaw("token", text, 0)
@@ -40,7 +48,7 @@ def answer_flaws(
 
 
 def first_token_seconds(answer: Answer) -> float | None:
-    """None unless the engine gave a time that a token can have taken."""
+    """Return the engine's time to its first token, or None if that is missing or impossible."""
     seconds = answer.first_token_seconds
     return seconds if seconds is not None and 0 < seconds < math.inf else None
 
@@ -112,7 +120,7 @@ def _ending_flaws(
 
 
 def stopped_unseen(answer: Answer, facts: ModelFacts) -> bool:
-    """Whether it claims to have ended, without an end token to judge."""
+    """Return whether the answer claims to have ended by itself, but shows no end token."""
     ends = (*facts.end_ids, *facts.optional_end_ids)
     shown = bool(answer.tokens) and answer.tokens[-1] in ends
     return answer.stop == "stop" and not shown

@@ -1,4 +1,4 @@
-"""A target under judgement, with all that a recording says about it."""
+"""The target that is being judged, and the standard to which its answers are held."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -33,9 +33,9 @@ class Subject:
     policy: Policy
     target: Target
     info: EngineInfo | None
-    """What the target said of itself when it last started. It is None if it never did."""
+    """What the target reported about itself when it last started, or None if it never started."""
     facts: ModelFacts | None
-    """What the reference said of the model. It is None if no reference has started."""
+    """What the reference reported about the model, or None if no reference has started."""
     suite: Collection[str] = ()
     """The ids of all cases that were found, selected or not."""
 

@@ -27,7 +27,8 @@ def judge_whole(
 ) -> Results:
     """Judge a recording by this policy.
 
-    A known failure that names a stage or a cause excuses only the requests that `diagnoses` holds.
+    A known failure that names a stage or a cause excuses a request only if `diagnoses` shows that
+    stage or cause for the request.
     """
     header, everyone = recording.header, subjects(recording, policy)
     by_target: dict[str, list[CaseResult]] = {subject.target.label: [] for subject in everyone}
@@ -75,7 +76,7 @@ def judge_whole(
 
 
 def _problems(checked: Checked, subject: Subject) -> Iterator[Problem]:
-    """Turn what a check of the whole run has found into problems, but for accepted weaknesses."""
+    """Turn what a check of the whole run has found into problems, except accepted weaknesses."""
     label, check = subject.target.label, checked.result.id
     for found in checked.found:
         if isinstance(found, Problem):

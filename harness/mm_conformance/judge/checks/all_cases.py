@@ -1,4 +1,4 @@
-"""The checks of what only all cases together can show, and so no shard."""
+"""The checks that need all cases together, and so do not run on a single shard."""
 
 from collections.abc import Iterator
 
@@ -38,7 +38,7 @@ def bias(run: TargetRun) -> Iterator[Found]:
 
 
 def few_spikes(run: TargetRun) -> Iterator[Found]:
-    """Find a run in which too many short answers pass only as flipped routers."""
+    """Find a run in which too many short answers pass only by the allowance for router flips."""
     requests = sum(max(len(case.noise), 1) for case in run.passed)
     if sum(case.spiked_requests for case in run.passed) > _MOST_SPIKED * requests:
         yield Weakness("all-spikes")

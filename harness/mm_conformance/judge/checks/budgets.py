@@ -11,7 +11,10 @@ from mm_conformance.results.measures import Timing
 
 
 def timing_of(answered: Answered) -> Timing:
-    """Time an attempt. Its first token is the slowest request's, if every request tells its own."""
+    """Return an attempt's total time, its time to the first token, and its tokens per second.
+
+    The time to the first token is the slowest request's, or None unless every request reports one.
+    """
     firsts = [first_token_seconds(answer) for answer in answered.answers if answer.tokens]
     slowest = None if None in firsts else max(filter(None, firsts), default=None)
     tokens = sum(len(answer.tokens) for answer in answered.answers)

@@ -1,4 +1,4 @@
-"""What a row of the table of checks is, and how such rows are run."""
+"""Defines a check, which is one row of table.py, and runs a list of checks."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,10 @@ from typing import Generic, TypeVar
 from mm_conformance.results.checks import CheckResult, CheckStatus, Flaw, Problem, Weakness
 
 Found = Flaw | Weakness | Problem
-"""What a check can find. A flaw or a failing problem makes it fail, and the others make it weak."""
+"""Anything that a check can find.
+
+A flaw, or a problem whose verdict is `fail`, fails the check. Anything else makes it weak.
+"""
 
 Asked = TypeVar("Asked")
 Observed = TypeVar("Observed")
@@ -18,17 +21,21 @@ class Need(Generic[Observed]):
     """Something without which a check cannot run."""
 
     id: str
-    """The name by which results.json says that the check lacked this."""
+    """The name that results.json gives for this need when a check could not run without it."""
     what: str
     """The thing that is needed, in words for docs/reference.md."""
     is_met: Callable[[Observed], object]
     otherwise: Weakness | Problem | None = None
-    """What is reported if the need is not met. With None, the run can pass without the check."""
+    """What is reported if the need is not met. With None, nothing is, and the run can pass."""
 
 
 @dataclass(frozen=True)
 class Check(Generic[Asked, Observed]):
-    """One row of the table. `Asked` holds the settings, and `Observed` what the check looks at."""
+    """One check: what it needs, when it applies, and the function that finds what is wrong.
+
+    `Asked` is the type of the settings that decide whether the check applies. `Observed` is the
+    type of the data that the check looks at.
+    """
 
     id: str
     """The name of the check in results.json. It never changes once it is released."""
@@ -37,9 +44,9 @@ class Check(Generic[Asked, Observed]):
     find: Callable[[Observed], Iterable[Found]]
     needs: tuple[Need[Observed], ...] = ()
     applies: Callable[[Asked], object] = lambda _: True
-    """Whether the settings and the model ask for the check. If not, no result mentions it."""
+    """Tells whether the settings and the model call for the check. If not, no result lists it."""
     inexcusable: str = ""
-    """If this is set, no known failure excuses the check, and this sentence tells the user so."""
+    """The sentence that says that no known failure excuses this check, or empty if one can."""
 
 
 @dataclass(frozen=True)
@@ -49,20 +56,20 @@ class Checked:
     result: CheckResult
     found: tuple[Found, ...]
     inexcusable: str = ""
-    """The check's own `inexcusable`."""
+    """The sentence that says that no known failure excuses the check, or empty if one can."""
 
 
 def run_checks(
     checks: Sequence[Check[Asked, Observed]], asked: Asked, observed: Observed
 ) -> list[Checked]:
-    """Run each check that applies, in order. One whose need is not met is marked as not run."""
+    """Run each check that applies, in order. A check with an unmet need is marked as not run."""
     return [_run(check, observed) for check in checks if check.applies(asked)]
 
 
 def not_run(
     checks: Sequence[Check[Asked, Observed]], asked: Asked, lacks: str
 ) -> list[CheckResult]:
-    """Mark each check that applies as not run, because there was nothing for it to look at."""
+    """Mark each check that applies as not run, for lack of the need whose id is `lacks`."""
     return [CheckResult(check.id, "not-run", lacks) for check in checks if check.applies(asked)]
 
 

@@ -18,7 +18,10 @@ def text(seen: ScoredAnswer) -> Iterator[Found]:
 
 
 def top_k(seen: ScoredAnswer) -> Iterator[Found]:
-    """Compare the top tokens of both sides. Fewer than k logprobs a step are weak evidence."""
+    """Check that, where the target and the reference first differ, each token is in both top k.
+
+    Fewer than k logprobs a step are weak evidence.
+    """
     k = seen.standard.policy.top_k
     yield from agreement.top_k_flaws(seen.answer, seen.scores, seen.stopped_unseen, k)
     if not has_logprobs(seen, k):

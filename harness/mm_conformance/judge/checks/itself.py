@@ -1,4 +1,7 @@
-"""`--reference self`: an engine's answers to embeddings, against its answers to the raw media."""
+"""The checks under `--reference self`, which compare an engine with itself.
+
+The engine's answers to embeddings are compared with its answers to the raw media.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,7 +20,7 @@ def shape(seen: AnsweredCase) -> Iterator[Found]:
 
 
 def embeddings(seen: AnsweredCase) -> Iterator[Found]:
-    """Compare the answers to embeddings with those to the raw media."""
+    """Compare the engine's answers to embeddings with its answers to the raw media."""
     answered = seen.answered
     yield from _differences(seen, answered.on_raw_media)
     if any(answer.top_k < FEWEST_LOGPROBS for answer in answered.answers + answered.on_raw_media):
@@ -33,7 +36,7 @@ def shape_flaws(case: Case, answered: Answered) -> Iterator[Flaw]:
 
 
 def depends_on_media(seen: AnsweredCase) -> bool | None:
-    """Whether the case would have failed on blank media. It is None if that was not asked."""
+    """Return whether the case would have failed on blank media, or None if that was not tried."""
     blank = seen.answered.on_blank_media
     return any(_differences(seen, blank)) if blank else None
 

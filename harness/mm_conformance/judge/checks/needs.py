@@ -8,14 +8,16 @@ from mm_conformance.protocol import routing
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, UNKNOWN
 from mm_conformance.results.checks import Problem, Weakness
 
-ANSWER, SCORES = "answer", "scores"
-"""The ids of what all checks of a case need: the target's answer, and the reference's scores."""
+ANSWER = "answer"
+"""The id of the need that every check of a case lacks while the target has not answered."""
+SCORES = "scores"
+"""The id of the need that every check of a case lacks while the reference has not scored it."""
 
 
 def has_logprobs(seen: ScoredAnswer, fewest: int = FEWEST_LOGPROBS) -> bool:
-    """Whether the answer has this many logprobs a step, or is plainly right without any.
+    """Return whether the answer has at least `fewest` logprobs a step, or needs none.
 
-    An empty answer has no logprobs to give, which costs nothing where the reference ends too.
+    An empty answer has no logprobs to give. It needs none if the reference would end at once too.
     """
     answer = seen.answer
     if answer.tokens or answer.top_k >= fewest:
@@ -47,7 +49,7 @@ def _has_enough_requests(run: TargetRun) -> bool:
     return distinct_requests(noises) >= FEWEST_REQUESTS
 
 
-# Of a request.
+# What the checks of a request need.
 PROMPT = Need[ScoredAnswer](
     "prompt",
     "the prompt's ids or its length",
@@ -71,7 +73,7 @@ OWN_WEIGHTS = Need[ScoredAnswer](
     "own-weights", "the target's dequantised weights", lambda seen: seen.scores.own is not None
 )
 
-# Of a case.
+# What the checks of a case need.
 RAW_ANSWERS = Need[AnsweredCase](
     "raw-answers",
     "the target's answers to the raw media",
@@ -92,7 +94,7 @@ FIRST_TOKEN_TIME = Need[AnsweredCase](
     ),
 )
 
-# Of a run.
+# What the checks of a whole run need.
 STARTED = Need[TargetRun]("started", "a target that has started", lambda run: run.subject.info)
 DEVICE = Need[TargetRun](
     "device",

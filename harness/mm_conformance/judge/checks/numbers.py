@@ -31,7 +31,10 @@ def routing(seen: ScoredAnswer) -> Iterator[Found]:
 
 
 def own_weights(seen: ScoredAnswer) -> Iterator[Found]:
-    """Make the four checks above again, against the reference on the target's own weights."""
+    """Check the stop, logprobs, choices and routing against the reference on the target's weights.
+
+    These are the dequantised weights that a target with declared quantisation has handed over.
+    """
     own = seen.baselines[-1]
     for flaw in (
         *_stop_flaws(seen, own),
@@ -50,7 +53,7 @@ def floor(seen: ScoredAnswer) -> Iterator[Found]:
 
 
 def spikes(seen: ScoredAnswer) -> Iterator[Found]:
-    """Find a short answer that passes only because most of its steps count as flipped routers."""
+    """Find a short answer that passes only if half or more of its steps count as router flips."""
     tightest, tolerance = seen.baselines[-1], seen.standard.policy.tolerance
     if len(seen.answer.tokens) > SHORT_ANSWER or not tightest.routers:
         return

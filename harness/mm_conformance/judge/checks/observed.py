@@ -1,4 +1,4 @@
-"""What the checks of a request, of a case and of a whole run each look at."""
+"""The data that checks look at: one answer, one attempt at a case, or one target's whole run."""
 
 import functools
 from collections.abc import Sequence
@@ -29,7 +29,11 @@ class ScoredAnswer:
 
     @functools.cached_property
     def baselines(self) -> list[Baseline]:
-        """The reference on the model's weights, and then on the target's own if it gave them."""
+        """The answer's errors against the reference on the model's weights.
+
+        A second entry has the errors against the target's dequantised weights, if it handed them
+        over.
+        """
         return baselines_of(self.answer, self.scores, self.standard)
 
     @functools.cached_property
@@ -53,7 +57,7 @@ class AnsweredCase:
     is_whole: bool
     """Whether the target answered all requests, and did not fail partway."""
     timing: Timing | None
-    """The attempt's time. It is None for an attempt that is not whole, or is the engine's first."""
+    """The attempt's times, or None if the target failed partway or these were its first answers."""
 
 
 @dataclass(frozen=True)
@@ -73,5 +77,8 @@ class TargetRun:
 
     @property
     def passed(self) -> list[CaseResult]:
-        """The cases that pass. Only these are evidence about the run, and never excused ones."""
+        """The cases that pass.
+
+        Excused cases are left out, since they are no evidence about the run.
+        """
         return [case for case in self.cases if case.status == "pass"]

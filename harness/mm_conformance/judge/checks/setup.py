@@ -19,9 +19,9 @@ _LORA_IS_UNUSED = (
 
 
 def mismatch(target: Target, info: EngineInfo, config: Config) -> str | None:
-    """Say how a loaded engine differs from the one that was asked for, or return None.
+    """Return how a loaded engine differs from the engine that was asked for, or None if it fits.
 
-    The recorder asks this too, so that it sends no case to the wrong engine.
+    The recorder calls this too, so that it sends no case to the wrong engine.
     """
     found = (
         *_other_device(target, info),
@@ -42,7 +42,7 @@ def dtype(run: TargetRun) -> Iterator[Found]:
 
 
 def loaded(run: TargetRun) -> Iterator[Found]:
-    """Check that the recording says what the target loaded, and that this was asked for."""
+    """Check that the target's loading is recorded, with the layers and LoRA adapter asked for."""
     subject = run.subject
     if subject.info:
         yield from _as_bad_input(_other_model(subject.target, subject.info, subject.config), run)

@@ -12,8 +12,10 @@ from mm_conformance.judge.checks.observed import AnsweredCase, ScoredAnswer, Tar
 from mm_conformance.judge.subject import Standard, Subject
 from mm_conformance.settings.policy import CheckChoice
 
-OWN_WEIGHTS, BIAS = "own-weights", "bias"
-"""The ids of the two checks that other code refers to."""
+OWN_WEIGHTS = "own-weights"
+"""The id of the check against the reference on the target's own dequantised weights."""
+BIAS = "bias"
+"""The id of the check for an excess of error that the passing cases share."""
 
 _NO_TIME_IS_EXCUSED = "A known failure excuses no time"
 
@@ -57,7 +59,7 @@ REQUEST_CHECKS: tuple[Check[Standard, ScoredAnswer], ...] = (
         (need.FINITE_REFERENCE,),
         applies=_chosen("noise"),
     ),
-    # This one runs under every --check, since replay would hide a broken router from any of them.
+    # This check runs under every --check, since replaying the routing would hide a broken router.
     Check(
         "routing",
         "The experts that the target takes are near the reference's best.",
