@@ -1,4 +1,7 @@
-"""Whether a known mistake accounts for a failure."""
+"""Decides whether a known mistake, such as swapped colours, accounts for a failure.
+
+In a *trial*, the reference makes the mistake on purpose, and scores the target's answer again.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,24 +12,36 @@ from mm_conformance.protocol.engine import FEWEST_LOGPROBS
 from mm_conformance.recording.entries import Trial
 from mm_conformance.recording.scores import Scores
 
+# These three are the shares of a failure's error that may be left after a change.
 _PROMISING = 0.85
 _EXPLAINED = 0.7
-# After such a fall, passing is enough: one draw of the floor can be low.
+# If only this share is left, the error need not be near the floor, which can be low by chance.
 _COLLAPSED = 0.2
 
 
 def floor_ratio(steps: int) -> float:
-    """Stricter than passing: the ratio must be an ordinary one for a healthy engine."""
+    """Return the highest ratio of error to noise floor that is usual for a healthy engine.
+
+    `steps` is the answer's length. This is stricter than the limit for passing.
+    """
     return 1.2 + 1.2 / math.sqrt(max(steps, 1))
 
 
 def is_promising(failing: Failing, scores: Scores) -> bool:
-    """Worth a twin of its own."""
+    """Return whether a mistaken reference's scores fit well enough to be worth running a twin for.
+
+    They must mend a wrong prompt, or lower the answer's error noticeably.
+    """
     tried = failing.against(scores)
     return _mends_prompt(failing, tried) or tried.error < _PROMISING * failing.judgement.error
 
 
 def fits(failing: Failing, scores: Scores) -> bool:
+    """Return whether the mistake with which the reference made `scores` explains the failure.
+
+    The answer must pass against these scores. Also, either its prompt must now match, or its error
+    must have fallen to about the noise floor.
+    """
     if not scores.fits(failing.judgement.answer):
         return False
     tried = failing.against(scores)
@@ -42,19 +57,25 @@ def fits(failing: Failing, scores: Scores) -> bool:
 
 
 def is_possible(failing: Failing, scores: Scores) -> bool:
-    """It fits, or may be a part of the fault, as where half of a cached prefix is reused."""
+    """Return whether the mistake behind `scores` explains the failure, or at least a part of it.
+
+    A mistake explains a part if, for example, only half of a cached prefix is wrongly reused.
+    """
     error = failing.judgement.error
     return fits(failing, scores) or failing.against(scores).error < _EXPLAINED * error
 
 
 def has_fallen(before: Judgement, after: Judgement) -> bool:
-    """Whether a change has brought the error down to the floor, and not just lowered it."""
+    """Return whether a change has removed nearly all of an answer's excess error."""
     left = _EXPLAINED if after.ratio <= floor_ratio(len(after.steps)) else _COLLAPSED
     return not after.error > left * before.error
 
 
 def sole_cause(failing: Failing, trials: Sequence[Trial]) -> Trial | None:
-    """The best trial of the only cause that fits. With two, either could be wrong."""
+    """Return the best trial of the one known mistake that explains the failure.
+
+    Return None if no mistake fits, or if several do, since then any of them could be the wrong one.
+    """
     fitting = [trial for trial in trials if fits(failing, trial.scores)]
     if len({trial.cause for trial in fitting}) != 1:
         return None

@@ -1,4 +1,4 @@
-"""What a recording holds on one target's failures, and what that says of a failing request."""
+"""Reads the evidence that a recording holds on a target's failures, and draws conclusions."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,11 @@ _REPETITIONS = ("alone", "together", "after")
 
 @dataclass(frozen=True)
 class Conclusion:
-    """For a group of failing cases."""
+    """What the diagnosis has shown for a group of cases that fail alike.
+
+    It has the stage, the first wrong module, and the setting without which the failure goes away.
+    Each is None if it was not shown.
+    """
 
     place: Located | None
     module: str | None
@@ -31,6 +35,8 @@ class Conclusion:
 
 @dataclass(frozen=True)
 class Evidence:
+    """The probes, module comparisons and trials of settings that are recorded for one target."""
+
     recording: Recording
     subject: Subject
 
@@ -38,26 +44,39 @@ class Evidence:
         return [e for e in self.recording.of_type(kind) if e.target == self.subject.target.label]
 
     def modules(self, failing: Failing) -> Modules | None:
-        """A fault that shows in single requests accounts for the batches of their kind too."""
-        # A later search may have run out of time before its blame.
+        """Return the comparison of modules that was recorded for this request's group, or None.
+
+        A comparison on single requests also serves for batches with the same kind of media.
+        """
+        # An entry with a blame wins, since a later search may have run out of time before its own.
         entries = sorted(self.of_type(Modules), key=lambda entry: entry.blame is not None)
         found = {entry.group: entry for entry in entries}
         return next((found[group] for group in _groups(failing) if group in found), None)
 
     def place(self, failing: Failing) -> Located | None:
+        """Return the stage in which the request's fault lies, or None if nothing shows a stage."""
         symptom, found = stage_from_answer(failing), self.modules(failing)
         if symptom and not symptom.is_tentative:
             return symptom
         certain = modules.certain_stage(failing, found)
-        return certain or symptom or modules.settled(failing, found, self._probed(failing))
+        return (
+            certain
+            or symptom
+            or modules.stage_after_probes(failing, found, self._stage_from_probes(failing))
+        )
 
     def setting(self, failing: Failing) -> str | None:
+        """Return the name of the setting without which the failure goes away, or None."""
         trials = self.of_type(Switched)
         found = (settings.sole_setting(failing, trials, group) for group in _groups(failing))
         return next(filter(None, found), None)
 
     def _in_its_recorded_group(self, failing: Failing) -> Failing:
-        """A known failure may be newer than the run, which then probed the request in a group."""
+        """Return the failing request as a member of the group under which the run probed it.
+
+        A request with a known failure is a group by itself. But if the known failure was added
+        after the run, the request's probes are recorded under another group's name.
+        """
         alone = [p for p in self.of_type(Probe) if p.name == "alone" and p.scores]
         if not failing.awaited or any(probe.group == failing.group for probe in alone):
             return failing
@@ -68,7 +87,7 @@ class Evidence:
         return failing
 
     def reproduces(self, failing: Failing) -> bool:
-        """Whether the target gave an answer like this one when its request was put again."""
+        """Return whether the target gave an answer like the failing one when it was asked again."""
         group = self._in_its_recorded_group(failing).group
         probes = (p for p in self.of_type(Probe) if p.group == group and p.name in _REPETITIONS)
         return any(failing.resembles(answer) for probe in probes for answer in probe.answers)
@@ -79,28 +98,33 @@ class Evidence:
         switch = settings.switches_of(self.subject.target, self.subject.info).get(setting or "")
         endings = {each.shard: each for each in self.of_type(Diagnosed)}.values()
         is_off = not endings and not self.subject.config.diagnosis_seconds
+        tried = [
+            *self._steps(failing, found),
+            *dict.fromkeys(self._shown_gap(gap) for ending in endings for gap in ending.gaps),
+        ]
+        if is_off:
+            tried.append("Nothing beyond reading the answer: --diagnosis-seconds is 0.")
         inquiry = Inquiry(
-            (
-                *self._steps(failing, found),
-                *dict.fromkeys(self._told(gap) for ending in endings for gap in ending.gaps),
-                *["Nothing beyond reading the answer: --diagnosis-seconds is 0."] * is_off,
-            ),
+            tuple(tried),
             is_off or any(ending.is_out_of_time for ending in endings),
-            modules.sentence(found) if found else "",
+            modules.describe(found) if found else "",
             found.points if found else (),
             found.suspect if found else None,
-            settings.change(switch) if switch else "",
+            settings.describe_change(switch) if switch else "",
             found.case if found else "",
         )
         wrong = modules.wrong_module(found)
         return Conclusion(self.place(failing), wrong.module if wrong else None, setting, inquiry)
 
-    def _told(self, gap: str) -> str:
-        """What follows a gap's colon may be an engine's own message."""
+    def _shown_gap(self, gap: str) -> str:
+        """Return the sentence on why a step was not taken, in a form that is safe to show.
+
+        The text after the colon may be an engine's own message, which a private run withholds.
+        """
         what, colon, why = gap.partition(": ")
         return what + colon + shown_message(why, self.subject.config, may_quote=bool(colon))
 
-    def _probed(self, failing: Failing) -> Located | None:
+    def _stage_from_probes(self, failing: Failing) -> Located | None:
         for group in failing.groups:
             observe = observer(failing, self.of_type(Probe), group)
             place = coarse_stage(failing, observe)
@@ -113,7 +137,7 @@ class Evidence:
             yield f"Read the answer: {symptom.evidence}."
         if found:
             how = f"on the target's own input, in {found.case}"
-            yield f"Compared each layer {how}: {modules.sentence(found)}."
+            yield f"Compared each layer {how}: {modules.describe(found)}."
         probes = [] if symptom else self.of_type(Probe)
         for name, kind in PROBES.items():
             outcomes = (observer(failing, probes, group)(name) for group in failing.groups[::-1])
@@ -124,20 +148,20 @@ class Evidence:
                 result = "it fails" if fails(outcome) else clear if conforms(outcome) else "unclear"
                 yield f"Tried {what}: {result}."
         trials = [settings.of_one_request(self.of_type(Switched), g) for g in _groups(failing)]
-        yield from dict.fromkeys(_switched(failing, next(filter(None, trials), [])))
+        yield from dict.fromkeys(_switching_steps(failing, next(filter(None, trials), [])))
 
 
 def _groups(failing: Failing) -> Sequence[str]:
     return [group_of(failing)] if stage_from_answer(failing) else failing.groups
 
 
-def _switched(failing: Failing, trials: Sequence[Switched]) -> Iterator[str]:
+def _switching_steps(failing: Failing, trials: Sequence[Switched]) -> Iterator[str]:
     for trial in trials:
         how = f"with {', '.join(trial.off)} off" if trial.off else "as it is"
         if (outcome := settings.judged(failing, trial)) is None:
             result = "it gives no answer"
         elif outcome.flaws:
-            result = "it fails" + ", which rules that out" * bool(trial.off)
+            result = "it fails, which rules that out" if trial.off else "it fails"
         else:
             result = "it conforms"
         yield f"Started the target {how}: {result}."

@@ -1,4 +1,4 @@
-"""The request that stands for a failing case."""
+"""Finds the request on which a failing case is diagnosed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,16 +25,22 @@ FEW_STEPS = 8
 
 @dataclass(frozen=True)
 class Failing:
+    """A request whose answer is being diagnosed, with its case and the answer's judgement."""
+
     case: Case
     index: int
+    """The index of the request within its case."""
     judgement: Judgement
     standard: Standard
     attempt: int = 0
     awaited: str = ""
-    """What its known failure says that the diagnosis will show."""
+    """The stage or cause, in words, that the case's known failure asks for. Empty if none."""
     cohort: str = ""
-    """Ends the name of its group. A request with such a known failure is a group by itself, since
-    only evidence about that very request may excuse it."""
+    """A suffix that gives this request a group of its own. It is empty unless `awaited` is set.
+
+    A known failure that names a stage or a cause may be confirmed only by evidence about this very
+    request.
+    """
 
     @property
     def request(self) -> Request:
@@ -42,27 +48,31 @@ class Failing:
 
     @property
     def kind(self) -> str:
+        """The request's modalities, such as `image` or `audio+video`, or `text` without media."""
         return "+".join(sorted({asset.modality for asset in self.request.assets})) or "text"
 
     @property
     def group(self) -> str:
-        """Cases of one group share the probes of the target."""
+        """The name of this request's group, such as `image batch`. A group shares its probes."""
         return self.groups[-1]
 
     @property
     def groups(self) -> list[str]:
-        """That of the single requests of its kind, and then its own."""
-        kinds = [self.kind, f"{self.kind} batch"][: 1 + self.case.is_batch]
+        """The names of the groups whose evidence applies to this request, with its own group last.
+
+        A batch may also use the evidence on single requests with the same kind of media.
+        """
+        kinds = [self.kind, f"{self.kind} batch"] if self.case.is_batch else [self.kind]
         return [kinds[-1] + self.cohort] if self.awaited else kinds
 
     def was_asked_in(self, probe: Probe) -> bool:
-        """Whether the probe put this very request, as the reference's first step shows."""
+        """Return whether the probe sent this very request, by its prompt and first logprobs."""
         theirs, ours = probe.scores[0], self.judgement.scores
         firsts = theirs.reference[0, BEST], ours.reference[0, BEST]
         return theirs.prompt_ids == ours.prompt_ids and np.allclose(*firsts, rtol=0, atol=1e-4)
 
     def resembles(self, other: Answer) -> bool:
-        """Whether another answer is far nearer to this one than this one is to the reference."""
+        """Return whether `other` is much nearer to the failing answer than the reference is."""
         own, distances = self.judgement.answer, []
         if not own.top_k or not other.top_k:
             return own.tokens == other.tokens
@@ -77,7 +87,10 @@ class Failing:
         return not rms(np.array(distances)) > max(0.5 * error, 2 * self.judgement.floor)
 
     def own_trials(self, entries: Sequence[CaseEntry], target: str) -> list[Trial]:
-        """Find the trials of this answer. One of another attempt with the same tokens will do."""
+        """Return the trials in which a deliberately mistaken reference scored this answer.
+
+        A trial from another attempt counts too, if that attempt gave the same tokens and top ids.
+        """
 
         def is_own(trial: Trial) -> bool:
             if (trial.attempt, trial.request) in ((None, None), (self.attempt, self.index)):
@@ -89,6 +102,7 @@ class Failing:
         return [e for e in entries if isinstance(e, Trial) and e.target == target and is_own(e)]
 
     def against(self, scores: Scores) -> Judgement:
+        """Judge the failing answer against other scores, such as those of a mistaken reference."""
         answer, request = self.judgement.answer, self.request
         return judge_request(
             answer, [scores], request.max_tokens, request.ignore_eos, self.standard
@@ -105,10 +119,11 @@ class Failing:
 def failing_request(
     result: CaseResult, case: Case, entries: Sequence[CaseEntry], subject: Subject
 ) -> Failing | None:
-    """Return the result's request, or None if there is nothing to diagnose.
+    """Return the request that the result fails on, or None if there is nothing to diagnose.
 
-    That is so if the noise check finds nothing, as when a stricter check has failed on rounding,
-    or if only the engine's first answer is wrong, which no probe could narrow down.
+    There is nothing to diagnose if the noise check finds nothing, as when a stricter check has
+    failed on rounding. Nor is there if only the engine's first answer is wrong, which no probe
+    could narrow down.
     """
     subject = replace(subject, policy=replace(subject.policy, check="noise"))
     case = replace(case, check=None)
@@ -139,7 +154,10 @@ def _conforms_later(
 def most_biased(
     results: Sequence[CaseResult], recording: Recording, subject: Subject
 ) -> tuple[CaseResult, Failing] | None:
-    """The passing request that stands for a common bias, if these results share one."""
+    """Choose the passing request on which to diagnose a bias that the passing cases share.
+
+    Return the case's result and the request. Return None if there is no bias, or if a case fails.
+    """
     passed = [result for result in results if result.status == "pass"]
     noises = [(result, noise) for result in passed for noise in result.noise]
     bias = common_bias((noise for _, noise in noises), subject.policy.tolerance)

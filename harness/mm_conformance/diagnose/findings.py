@@ -1,4 +1,4 @@
-"""Gives failing cases their stage and cause, and gathers those that share one."""
+"""Gives each failing case its stage and cause, and groups the cases that fail alike."""
 
 import itertools
 from collections import defaultdict
@@ -46,7 +46,7 @@ _STANDS_FOR_A_BIAS = "it passes alone, and was diagnosed for the bias that all o
 
 
 def assess(recording: Recording, policy: Policy) -> Results:
-    """Judges a recording, and says where each failure lies."""
+    """Judge a recording, and add to the results where each failure lies and what causes it."""
     everyone = {subject.target.label: subject for subject in subjects(recording, policy)}
     switched = {n: Evidence(recording, each).of_type(Switched) for n, each in everyone.items()}
     conclusions: dict[tuple[str, str], Conclusion] = {}
@@ -70,7 +70,7 @@ def assess(recording: Recording, policy: Policy) -> Results:
         if (
             failing
             and failing.awaited
-            and _probes_are_of_another(failing, result, entries, Evidence(recording, subject))
+            and _probes_show_another_attempt(failing, result, entries, Evidence(recording, subject))
         ):
             result = _with_place(result, failing, Conclusion(None, None, None, Inquiry()))
             return _with_cause(result, failing, failing.own_trials(entries, result.target))
@@ -103,16 +103,16 @@ def assess(recording: Recording, policy: Policy) -> Results:
 def _with_awaited_diagnosis(
     recording: Recording, everyone: Collection[Subject]
 ) -> Iterator[tuple[Case, Sequence[CaseEntry], Subject]]:
-    """Yield each case and target that only a certain stage or cause can excuse."""
+    """Yield each case whose known failure names a stage or cause, with its entries and target."""
     for case_id, subject in itertools.product(recording.header.planned, everyone):
         if awaited_diagnosis(case_id, subject) and (case := recording.case(case_id)):
             yield case, recording.entries_of(case_id), subject
 
 
-def _probes_are_of_another(
+def _probes_show_another_attempt(
     failing: Failing, result: CaseResult, entries: Sequence[CaseEntry], evidence: Evidence
 ) -> bool:
-    """Whether the probes show what went wrong in another attempt, and not in this one."""
+    """Return whether the probes reproduce the wrong answer of another attempt, and not this one."""
     subject = evidence.subject
     count = attempt_count(entries, result.target, subject.config.repeat)
     attempts = (replace(result, attempt=n, is_first=False) for n in range(count))
@@ -121,7 +121,10 @@ def _probes_are_of_another(
 
 
 def _with_place(result: CaseResult, failing: Failing, conclusion: Conclusion) -> CaseResult:
-    """What an answer shows by itself is its own, and the rest is its group's."""
+    """Return the result with its stage, module and setting filled in from its group's conclusion.
+
+    If the answer shows a stage by itself, that stage wins, unless a wrong module was found.
+    """
     symptom = stage_from_answer(failing)
     place = symptom if symptom and not conclusion.module else conclusion.place
     result = replace(

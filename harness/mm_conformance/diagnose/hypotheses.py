@@ -1,4 +1,4 @@
-"""Known mistakes that the reference can be made to make. To add one, add a function."""
+"""The known mistakes that the reference can imitate. To add a mistake, add a function here."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -30,13 +30,13 @@ _ENCODER_NAMES = ("vision", "visual", "audio", "connector", "projector", "model.
 
 @dataclass(frozen=True)
 class TrialMaterial:
-    """A failing request, and what surrounded it."""
+    """The reference's job for a failing request, and what else is needed to imitate mistakes."""
 
     job: Job
     as_stored: tuple[Media, ...] = ()
-    """Its media, with the EXIF orientation of the files that were sent ignored."""
+    """The request's media as the files store it, without applying their EXIF orientation."""
     earlier: tuple[tuple[Media, ...], ...] = ()
-    """The media of some requests before it."""
+    """The media of each of some requests that the target saw before the failing request."""
     model_rate: int | None = None
     target_uses_pillow: bool = False
     declares_weights: bool = False
@@ -65,11 +65,16 @@ class TrialMaterial:
 
 @dataclass(frozen=True)
 class Hypothesis:
+    """A known mistake: its id, the stage it belongs to, its description, and how to imitate it."""
+
     cause: str
     stage: str
     sentence: str
     variants: Callable[[TrialMaterial], Variants]
-    """A variant that leaves the job as it is does not apply."""
+    """Yields each way of making the mistake, as a name and a changed job for the reference.
+
+    A job that comes back unchanged means that the variant does not apply to this request.
+    """
 
 
 HYPOTHESES: dict[str, Hypothesis] = {}

@@ -1,4 +1,4 @@
-"""What the errors of a target's modules say of the stage, and which module they name."""
+"""Reads a comparison of the target's modules with the reference's, to name a stage and a module."""
 
 from mm_conformance.diagnose.failing import Failing
 from mm_conformance.diagnose.symptoms import Located
@@ -7,35 +7,47 @@ from mm_conformance.recording.entries import Modules
 
 
 def wrong_module(found: Modules | None) -> Point | None:
+    """Return the module that was found to compute wrongly, or None if none is clearly wrong."""
     blame = found and found.blame
     return blame.point if blame and blame.kind == "module" and blame.point.ratio >= WRONG else None
 
 
 def certain_stage(failing: Failing, found: Modules | None) -> Located | None:
-    """One that no probe need confirm."""
+    """Return the stage that the comparison of modules shows, if no probe needs to confirm it.
+
+    Otherwise return None.
+    """
     stage = _stage(found) if _can_tell(failing, found) else None
-    # Pictures in another order differ too, and decode steps are also the late positions.
+    # Two stages still need a probe. Pixels also differ if the pictures are only in another order,
+    # and a fault at late positions also shows only in the decode steps.
     is_open = stage == "decode" or (stage == "media" and len(failing.request.assets) > 1)
-    return Located(stage, sentence(found)) if found and stage and not is_open else None
+    return Located(stage, describe(found)) if found and stage and not is_open else None
 
 
-def settled(failing: Failing, found: Modules | None, probed: Located | None) -> Located | None:
-    """Where the probes show no stage, or blame media that is known to arrive unharmed."""
+def stage_after_probes(
+    failing: Failing, found: Modules | None, probed: Located | None
+) -> Located | None:
+    """Combine the stage that the probes show, `probed`, with the comparison of modules.
+
+    The modules decide if the probes show no stage, or if the probes blame the media although its
+    pixels or features conform. Return None if neither shows a stage.
+    """
     if not found or not _can_tell(failing, found):
         return probed
     if probed and probed.stage == "media" and _is_past_the_media(found):
-        return Located("encoder", f"its pixels or features conform, and {sentence(found)}")
+        return Located("encoder", f"its pixels or features conform, and {describe(found)}")
     stage = _stage(found)
-    return probed or (Located(stage, sentence(found)) if stage else None)
+    return probed or (Located(stage, describe(found)) if stage else None)
 
 
 def is_widespread(found: Modules) -> bool:
-    """Whether a quarter of the language model's layers are off, as under quantisation."""
+    """Return whether at least a quarter of the language model's layers are off, as if quantised."""
     ratios = [p.ratio for p in found.points if p.kind == "output" and p.in_language_model]
     return 4 * sum(ratio > RAISED for ratio in ratios) >= len(ratios)
 
 
-def sentence(found: Modules) -> str:
+def describe(found: Modules) -> str:
+    """Say in one sentence what the comparison of the target's modules has shown."""
     if found.suspect is None:
         if not _is_whole(found):
             count = sum(point.kind == "output" for point in found.points)
@@ -45,7 +57,8 @@ def sentence(found: Modules) -> str:
     figure = (
         "with numbers that are not finite" if suspect.ratio > NOT_FINITE**0.9 else _figure(suspect)
     )
-    figure += ", in decode steps only" * suspect.only_decoding
+    if suspect.only_decoding:
+        figure += ", in decode steps only"
     if not found.blame:
         return f"{_name(suspect)} is the first that is off, {figure}"
     if found.blame.kind == "media":
@@ -87,7 +100,11 @@ def _stage(found: Modules | None) -> str | None:
 
 
 def _can_tell(failing: Failing, found: Modules | None) -> bool:
-    """A stage excuses a known failure, so there it must be shown that no other is off as well."""
+    """Return whether the comparison of modules may be used to name this request's stage.
+
+    If the stage would excuse a known failure, every layer must have been compared, and only one
+    part of the model may be off. Otherwise a second fault could be excused with the first.
+    """
     if not failing.awaited or not found:
         return True
     off = {(p.kind, p.in_language_model) for p in found.points if p.ratio > CONFORMS}

@@ -1,4 +1,7 @@
-"""The changed requests that split the stages. To add one, add a function."""
+"""Defines the probes: changed requests to the target, whose outcomes tell the stages apart.
+
+To add a probe, add a function here.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -31,16 +34,16 @@ _SENTENCES = (
 
 @dataclass(frozen=True)
 class ProbeMaterial:
-    """A failing request, and what a probe may be made from."""
+    """A failing request, and everything else from which a probe's requests may be built."""
 
     failing: Failing
     together: Sequence[Query]
-    """Its case's requests."""
+    """All requests of the failing request's case, in order."""
     recorded: Sequence[Probe]
     earlier: Callable[[], Sequence[Query]]
-    """Some requests that came before it."""
+    """Returns a few earlier requests that a cache could mistake for the failing request."""
     embedded: Callable[[Query], Query] | None
-    """Puts the reference's embeddings in place of the media, if the target takes those."""
+    """Replaces a query's media with the reference's embeddings. None if the target takes none."""
 
     @property
     def query(self) -> Query:
@@ -49,22 +52,27 @@ class ProbeMaterial:
 
 @dataclass(frozen=True)
 class ProbeKind:
+    """One kind of probe: how its requests are built and sent, and how reports describe it."""
+
     what: str
+    """What the probe sends, in words that follow "Tried" in a report."""
     rules_out: str
-    """If it conforms."""
+    """What is ruled out as the fault if the target conforms on this probe, in words."""
     queries: Callable[[ProbeMaterial], Sequence[Query]]
-    """None of them, if it does not apply."""
+    """Builds the probe's requests. It returns no request if the probe does not apply."""
     is_shared: bool = False
-    """It holds no media, so one serves every group of a target."""
+    """Whether the probe has no media, so that one outcome serves all failures of a target."""
     is_batch: bool = False
     is_fresh: bool = False
-    """The target must have seen nothing like it."""
+    """Whether the target must be restarted first if it has seen this kind of media."""
 
 
 PROBES: dict[str, ProbeKind] = {}
 
 
 def observer(failing: Failing, probes: Sequence[Probe], group: str) -> Observe:
+    """Return a function that judges a recorded probe of this group, given the probe's name."""
+
     def observe(name: str) -> list[Judgement] | None:
         probe = _find(probes, group, name)
         return failing.judge_probe(probe) if probe else None
@@ -73,7 +81,11 @@ def observer(failing: Failing, probes: Sequence[Probe], group: str) -> Observe:
 
 
 def text_control(material: ProbeMaterial) -> Query:
-    """As long as the failing request that it first served, since some faults wait for a place."""
+    """Build a request without media, to see whether the target fails on plain text too.
+
+    Some faults show only from a certain position on. So the prompt is about as long as that of the
+    first failing request that needed this probe.
+    """
     judgement, earlier = material.failing.judgement, _find(material.recorded, "", "text")
     length = (earlier and earlier.length) or len(judgement.scores.prompt_ids)
     count = min(length, _LONGEST_CONTROL) // _TOKENS_A_SENTENCE
@@ -136,7 +148,11 @@ def _flat(material: ProbeMaterial) -> Sequence[Query]:
 
 @_probe("neutral", "a picture that preprocessing cannot change", "the encoder")
 def _neutral(material: ProbeMaterial) -> Sequence[Query]:
-    """Detailed, and yet the same after any scaling filter, swap of colours, flip or reordering."""
+    """Replace each picture with a grey, symmetric picture that needs no scaling.
+
+    The picture has detail, and yet no scaling filter, swap of colours, flip or reordering changes
+    it.
+    """
     if (query := material.query).media_of("audio"):
         return []
     first, edge = query.media[0].data, material.failing.standard.facts.image_edge
@@ -150,7 +166,10 @@ def _neutral(material: ProbeMaterial) -> Sequence[Query]:
 
 @_probe("plain-sound", "short mono audio at the model's own rate", "the encoder")
 def _plain_audio(material: ProbeMaterial) -> Sequence[Query]:
-    """Nothing to resample or mix, and nothing near the end to lose."""
+    """Replace each sound with a short mono clip at the model's rate, followed by silence.
+
+    The target then has nothing to resample or mix, and nothing near the end to lose.
+    """
     if not (rate := material.failing.standard.facts.audio_rate):
         return []
     length = _SOUND_SECONDS * rate
@@ -163,7 +182,10 @@ def _plain_audio(material: ProbeMaterial) -> Sequence[Query]:
 
 
 def _prefilled(material: ProbeMaterial, query: Query, probe: str) -> list[Query]:
-    """One request for each of a probe's worst steps, with the answer up to there in its prompt."""
+    """Build a request for each worst step of the named probe, so that a prefill computes the step.
+
+    Each request has the answer up to that step in its prompt, and asks for one token.
+    """
     outcome = observer(material.failing, material.recorded, material.failing.group)(probe)
     if not outcome:
         return []

@@ -1,4 +1,4 @@
-"""The switches that a diagnosis may turn off, and the one without which a failure goes away."""
+"""Lists the settings that a diagnosis may switch off, and finds the one that causes a failure."""
 
 import json
 import re
@@ -13,9 +13,11 @@ from mm_conformance.recording.manifest import is_placing
 from mm_conformance.settings.target import Target
 from mm_conformance.storage.redaction import is_secret_name
 
-# So often a request is put at each confirming start, since a flaky engine passes by chance.
+# The number of times that a request is sent to a target that was started to confirm a setting. Once
+# is not enough, since a flaky engine can pass by chance.
 CONFIRMATIONS = 3
-# Without these an engine could take another card, more of one, or reach another host.
+# Settings with such names are never switched off. Without them, an engine could take another card
+# or more memory, or reach another host.
 _NO_FEATURE = re.compile(
     r"(^|_)(url|uri|endpoint|address|server|proxy|offline|track|usage|telemetry|device|devices"
     r"|memory|path|pythonpath)(_|$)",
@@ -24,7 +26,10 @@ _NO_FEATURE = re.compile(
 
 
 def switches_of(target: Target, info: EngineInfo | None) -> dict[str, Switch]:
-    """The engine's own, and then the user's options and variables."""
+    """Return, by name, the settings that the diagnosis may switch off on this target.
+
+    The switches that the engine lists come first, and then the user's options and variables.
+    """
     if info is None:
         return {}
     users = [
@@ -37,7 +42,8 @@ def switches_of(target: Target, info: EngineInfo | None) -> dict[str, Switch]:
     return own | {switch.name: switch for switch in users if switch.name not in own}
 
 
-def change(switch: Switch) -> str:
+def describe_change(switch: Switch) -> str:
+    """Say how a switch is turned off, as in "with `enforce_eager=true`"."""
     if switch.off is None:
         return f"without `{switch.name}`"
     value = switch.off if isinstance(switch.off, str) else json.dumps(switch.off)
@@ -45,6 +51,7 @@ def change(switch: Switch) -> str:
 
 
 def judged(failing: Failing, trial: Switched) -> Judgement | None:
+    """Judge the answer that the target gave with some switches off, or return None without one."""
     if not trial.answer or not trial.scores or not trial.scores.fits(trial.answer):
         return None
     limits = trial.max_tokens, trial.ignore_eos
@@ -52,14 +59,21 @@ def judged(failing: Failing, trial: Switched) -> Judgement | None:
 
 
 def is_cured(before: Judgement, after: Judgement) -> bool:
-    """Passing is not enough, since an error that lies near the limit can pass by chance."""
+    """Return whether switching a setting off has removed the failure.
+
+    Passing is not enough, since an error that lies near the limit can pass by chance.
+    """
     if after.flaws or after.answer.top_k < min(FEWEST_LOGPROBS, before.answer.top_k):
         return False
     return not before.has("error", "step") or has_fallen(before, after)
 
 
 def sole_setting(failing: Failing, trials: Sequence[Switched], group: str) -> str | None:
-    """It must cure the group's request, at two starts of the target, and fail between them."""
+    """Return the one setting without which the group's failure goes away, or None.
+
+    The group's request must be cured at two starts of the target with the setting off, and must
+    fail at a start with nothing off.
+    """
     own = of_one_request(trials, group)
     as_it_is = [judged(failing, trial) for trial in own if not trial.off]
     if not as_it_is or not all(each and each.flaws for each in as_it_is):
@@ -74,13 +88,16 @@ def sole_setting(failing: Failing, trials: Sequence[Switched], group: str) -> st
 
 
 def fails_without(name: str, failing: Failing, trials: Sequence[Switched]) -> bool:
-    """Whether this very case was asked with that setting off, and still failed."""
+    """Return whether this very case was run with the setting `name` off, and still did not pass."""
     own = (t for t in trials if (t.off, t.case) == ((name,), failing.case.id))
     return any(not each or each.flaws for each in (judged(failing, trial) for trial in own))
 
 
 def of_one_request(trials: Sequence[Switched], group: str) -> list[Switched]:
-    """Shards try different ones."""
+    """Return the group's trials of settings that were made on the same case as its first trial.
+
+    A merged recording can hold trials on several cases, since each shard picks its own.
+    """
     own = [trial for trial in trials if trial.group == group]
     return [trial for trial in own if trial.case == own[0].case]
 

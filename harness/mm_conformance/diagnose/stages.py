@@ -1,7 +1,7 @@
-"""Splits the stages by repeating a request in changed ways.
+"""Finds the stage of a fault from the outcomes of probes, which are changed requests.
 
-`observe` gives a probe's outcome by name, or None where there is none. During a run it asks the
-target; afterwards it reads the recording. So both reach the same stage by the same steps.
+`observe` gives a probe's outcome by name, or None if there is none. During a run it asks the
+target, and afterwards it reads the recording. So both reach the same stage by the same steps.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,16 +16,21 @@ from mm_conformance.judge.request import Judgement
 
 Observe = Callable[[str], Sequence[Judgement] | None]
 
-# The fault is in the media's path: `media`, `encoder`, or where it joins the text.
+# Not yet a stage: the fault is in preparing the media, in the encoder, or where the encoder's
+# output joins the text. `fine_stage` narrows that down.
 WITH_MEDIA = Located("", "a request without media conforms")
 _NUMERIC = ("error", "step", "choice", "not-finite", "routing", "media-routing")
 _PREFILLED_STEPS = 3
 
 
 def coarse_stage(failing: Failing, observe: Observe) -> Located | None:
+    """Return the stage that the first probes show: language model, decode, batch or cache.
+
+    Return `WITH_MEDIA` if the fault needs media to show, and None if the probes show nothing.
+    """
     control = observe("text") if "text" in failing.standard.facts.modalities else None
     if control and fails(control):
-        return _decode(control[0], "text-prefill", observe) or Located(
+        return _decode_stage(control[0], "text-prefill", observe) or Located(
             "language-model", "a request without media fails too, from its prefill on"
         )
     alone = observe("alone")
@@ -37,7 +42,7 @@ def coarse_stage(failing: Failing, observe: Observe) -> Located | None:
         if fails(observe("after")):
             return Located("cache", "the request conforms on a fresh engine, but not after others")
         return None
-    if decode := _decode(alone[0], "prefill", observe):
+    if decode := _decode_stage(alone[0], "prefill", observe):
         return decode
     if failing.kind == "text":
         return Located("language-model", "it has no media, and fails alone from its prefill on")
@@ -45,7 +50,10 @@ def coarse_stage(failing: Failing, observe: Observe) -> Located | None:
 
 
 def fine_stage(failing: Failing, observe: Observe) -> Located | None:
-    """After `WITH_MEDIA`, when no known mistake fits."""
+    """Narrow down a fault that needs media to show, or return None if the probes cannot.
+
+    This is the step after `coarse_stage` has returned `WITH_MEDIA` and no known mistake fits.
+    """
     if failing.kind == "audio":
         if conforms(observe("plain-sound")):
             return Located("media", "short mono audio at the model's own rate conforms")
@@ -64,7 +72,9 @@ def fine_stage(failing: Failing, observe: Observe) -> Located | None:
     if fails(flat):
         return Located("encoder", "text conforms, and even a flat grey picture fails")
     neutral = observe("neutral")
-    if conforms(neutral) or (conforms(flat) and fails(neutral) and _stark(flat, neutral)):
+    if conforms(neutral) or (
+        conforms(flat) and fails(neutral) and _is_much_worse_than_flat(flat, neutral)
+    ):
         return Located("media", "a picture that preprocessing cannot change conforms")
     if fails(neutral):
         return Located("encoder", "a grey, symmetric picture that needs no scaling fails too")
@@ -72,16 +82,20 @@ def fine_stage(failing: Failing, observe: Observe) -> Located | None:
 
 
 def is_relieved(before: Judgement, after: Judgement) -> bool:
+    """Return whether the numbers that were wrong in `before` are right in `after`."""
     return not after.has(*_NUMERIC) and has_fallen(before, after)
 
 
 def steps_to_prefill(judgement: Judgement) -> list[int]:
-    """The worst steps that were decoded, and so came after the prefill."""
+    """Return the indices of the three worst decode steps, which a probe will repeat as prefills.
+
+    Step 0 is left out, since a prefill has already computed it.
+    """
     errors = np.nan_to_num(judgement.steps.error[1:], nan=np.inf)
     return sorted((np.argsort(-errors, kind="stable")[:_PREFILLED_STEPS] + 1).tolist())
 
 
-def _decode(original: Judgement, probe: str, observe: Observe) -> Located | None:
+def _decode_stage(original: Judgement, probe: str, observe: Observe) -> Located | None:
     later = steps_to_prefill(original)
     if not later:
         return None
@@ -97,6 +111,10 @@ def _decode(original: Judgement, probe: str, observe: Observe) -> Located | None
 
 
 def fails(outcome: Sequence[Judgement] | None) -> bool:
+    """Return whether any answer of a probe is clearly off.
+
+    A probe with no outcome does not fail.
+    """
     return any(
         each.has(*_NUMERIC) or each.ratio > 1.15 * floor_ratio(len(each.steps))
         for each in outcome or ()
@@ -104,12 +122,22 @@ def fails(outcome: Sequence[Judgement] | None) -> bool:
 
 
 def conforms(outcome: Sequence[Judgement] | None) -> bool:
+    """Return whether a probe has answers, and all of them are clearly right.
+
+    An outcome near the limit neither conforms nor fails.
+    """
     return bool(outcome) and all(
         not each.has(*_NUMERIC) and each.ratio <= floor_ratio(len(each.steps))
         for each in outcome or ()
     )
 
 
-def _stark(flat: Sequence[Judgement] | None, neutral: Sequence[Judgement] | None) -> bool:
-    """An encoder's fault shows a little even on a flat picture. A crop or a blur cannot."""
+def _is_much_worse_than_flat(
+    flat: Sequence[Judgement] | None, neutral: Sequence[Judgement] | None
+) -> bool:
+    """Return whether the detailed `neutral` picture has over three times the flat picture's error.
+
+    That points to preprocessing: a crop or a blur cannot show on a flat picture, whereas a fault in
+    the encoder shows a little even there.
+    """
     return bool(flat and neutral and neutral[0].ratio > 3 * flat[0].ratio)

@@ -1,4 +1,4 @@
-"""The stages that an answer shows by itself, with no further request."""
+"""Finds the stage of a fault from the wrong answer alone, with no further request."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -15,19 +15,27 @@ from mm_conformance.judge.request import Judgement
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS
 from mm_conformance.recording.scores import BEST, BEST_COUNT, TOP
 
-# Any looser view of the logprobs lowers the error a little. Only a collapse counts.
+# Any looser comparison of the logprobs lowers the error a little. So a comparison counts only if it
+# leaves at most this share of the error.
 _COLLAPSE = 0.45
 
 
 @dataclass(frozen=True)
 class Located:
+    """The stage of the engine in which a fault lies, and the evidence for that, in words."""
+
     stage: str
     evidence: str
     is_tentative: bool = False
-    """A wrong module can look the same, such as a final norm with another scale."""
+    """Whether a comparison of modules may overrule this stage.
+
+    A wrong module can cause the same symptom: a final norm with another scale looks like a
+    temperature.
+    """
 
 
 def stage_from_answer(failing: Failing) -> Located | None:
+    """Return the stage that the wrong answer shows by itself, or None if probes are needed."""
     judgement = failing.judgement
     if judgement.has("prompt"):
         return _prompt_stage(failing)
@@ -60,7 +68,10 @@ def stage_from_answer(failing: Failing) -> Located | None:
 
 
 def group_of(failing: Failing) -> str:
-    """Cases of one such group share what is found of the target's modules and settings."""
+    """Return the name of the group with which this request shares its module and setting.
+
+    The name is the request's `group`, followed by the stage if the answer shows one by itself.
+    """
     symptom = stage_from_answer(failing)
     return f"{failing.group}, {symptom.stage}" if symptom else failing.group
 
@@ -81,6 +92,10 @@ def _prompt_stage(failing: Failing) -> Located | None:
 
 
 def _looser_views(judgement: Judgement) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Yield looser comparisons of the logprobs, each of which forgives one mistake in the output.
+
+    Each pair has the words for the mistake, and the errors of the steps once it is forgiven.
+    """
     answer, scores = judgement.answer, judgement.scores
     ours, table = answer.top_logprobs, scores.reference[: len(answer.tokens)]
     centred = ours - ours.mean(axis=1, keepdims=True)
