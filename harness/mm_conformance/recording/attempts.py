@@ -14,6 +14,7 @@ E = TypeVar("E", Answered, Rescored, Failure)
 
 
 def latest(entries: Sequence[CaseEntry], kind: type[E], target: str, attempt: int) -> E | None:
+    """Return the last entry of this type for this target and attempt, or None if there is none."""
     found = (e for e in reversed(entries) if isinstance(e, kind))
     return next((e for e in found if (e.target, e.attempt) == (target, attempt)), None)
 
@@ -21,17 +22,21 @@ def latest(entries: Sequence[CaseEntry], kind: type[E], target: str, attempt: in
 def failure_of(
     side: str, entries: Sequence[CaseEntry], target: str, attempt: int
 ) -> Failure | None:
+    """Return how `side`, "target" or "reference", failed in this attempt, or None if it did not."""
     of_side = [entry for entry in entries if isinstance(entry, Failure) and entry.side == side]
     return latest(of_side, Failure, target, attempt)
 
 
 def answered_in(entries: Sequence[CaseEntry], target: str, attempt: int) -> Answered | None:
-    """Return an attempt's answers. If the target failed partway, those are the first few."""
+    """Return the target's answers in this attempt, or None if there are none.
+
+    If the target failed partway, these are the answers to the case's first few requests.
+    """
     failure = failure_of("target", entries, target, attempt)
     return latest(entries, Answered, target, attempt) or (failure.answered if failure else None)
 
 
 def attempt_count(entries: Sequence[CaseEntry], target: str, repeat: int) -> int:
-    """Count the attempts that the case needs on that target, made or not."""
+    """Count the attempts that the case needs on this target, whether or not they have been made."""
     answered = (each for each in entries if isinstance(each, Answered) and each.target == target)
     return max(1, repeat) + len({each.attempt for each in answered if each.is_first})

@@ -44,7 +44,7 @@ _OF_CASES = ("case", "first-case-content")
 
 @dataclass(frozen=True)
 class Difference:
-    """One thing in which two manifests differ. As a string it ends "They differ in …"."""
+    """One thing in which two manifests differ. Its string completes "They differ in …"."""
 
     part: Part
     group: Group
@@ -73,7 +73,10 @@ class Difference:
 
 
 def words_for(name: str) -> str:
-    """Spell out the id that a worker gave to a package or a file. Any other name stays as it is."""
+    """Return the words for a worker's special id, such as `@adapter`.
+
+    Other names stay as they are.
+    """
     if name.startswith(NAMED_BY):
         return f"that {name.removeprefix(NAMED_BY)} names"
     return _NAMES.get(name, name)
@@ -82,10 +85,10 @@ def words_for(name: str) -> str:
 def difference(
     one: Manifest, other: Manifest, *parts: Part, only_shared: bool = False
 ) -> Difference | None:
-    """Find the first difference in these parts, or return None.
+    """Return the first difference between these parts of two manifests, or None.
 
-    A group that only one side has is left out, unless the other side had the chance to have it.
-    With `only_shared` it is always left out.
+    A group of digests that only one manifest has is ignored, unless it is for a file or a package
+    of a process that both manifests describe. With `only_shared`, such a group is always ignored.
     """
     for part in parts:
         ours: Groups = getattr(one, part)
@@ -105,7 +108,7 @@ def difference(
 
 
 def _would_have(groups: Groups, key: str) -> bool:
-    """Whether the key is that of a file or a package of a process that `groups` describe too."""
+    """Return whether `groups` would hold this key, had their process used that file or package."""
     kind, target, item = Group.of(key)
     if kind not in ("file", "code") or not item:
         return False

@@ -1,4 +1,7 @@
-"""The lines of a recording. Within a format, a field may only be added, and with a default."""
+"""The entries of a recording, each of which is one line of the file.
+
+Within a version of the format, a field may only be added, and must have a default.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -21,30 +24,32 @@ During = Literal["loading", "warm-up", "diagnosis", "shutdown"]
 
 @dataclass(frozen=True)
 class Header:
+    """The first line of a recording, with the run's settings and the cases that it is to run."""
+
     format: int
     version: str
     config: Config
     planned: tuple[str, ...]
-    """The cases of this recording, in order."""
+    """The ids of the cases that this recording is to hold, in order."""
     selected: tuple[str, ...]
-    """The cases of all shards together."""
+    """The ids of the cases of all shards together."""
     suite: tuple[str, ...]
-    """All that were found, before --only and --tag."""
+    """The ids of all cases that were found, before `--only` and `--tag` chose among them."""
     cases_digest: str
     model_identity: str | None = None
-    """The hub's commit, or a hash of the folder."""
+    """The model's commit on the hub, or a hash of the model's folder. None if unknown."""
     adapters_digest: str | None = None
-    """Of the targets' adapters, which have no version of their own."""
+    """A digest of the source code of the targets' adapters, which have no version number."""
     manifest: Manifest = field(default_factory=Manifest)
-    """The digests of all that is known before any engine loads."""
+    """The digests of all that the results depend on, as far as it is known before engines load."""
     date: str | None = None
-    """What every chat template is told that today is."""
+    """The date that every chat template is given as today's."""
     excluded: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     commit: Commit | None = None
-    """Of the folder in which the run began."""
+    """The git commit of the folder in which the run began, or None if there is none."""
     configured: Config | None = None
-    """What the config file alone said, so that a report can tell what the flags have changed."""
+    """The settings of the config file alone, so that a report can tell what the flags changed."""
 
     def __post_init__(self) -> None:
         if not self.config.targets:
@@ -55,21 +60,28 @@ class Header:
 
 @dataclass(frozen=True)
 class TargetLoaded:
+    """The record that a target has started: what it loaded, and where its code came from."""
+
     target: str
     identity: str | None
     info: EngineInfo
     weights: str | None = None
-    """The hash of its dequantised weights, which lie beside the recording until it is scored."""
+    """The hash of the dequantised weights that the target handed over, or None.
+
+    The weights lie in a file beside the recording until the recording is scored.
+    """
     manifest: Manifest = field(default_factory=Manifest)
     commit: Commit | None = None
     packages: tuple[Package, ...] = ()
     is_set_up: bool = False
     has_python: bool = False
-    """The checkout holds a Python package or project."""
+    """Whether the checkout under review holds a Python package or project."""
 
 
 @dataclass(frozen=True)
 class ReferenceLoaded:
+    """The record that the reference has started, with what it reports about the model."""
+
     engine: str
     identity: str | None
     info: EngineInfo
@@ -79,32 +91,35 @@ class ReferenceLoaded:
 
 @dataclass(frozen=True)
 class Halt:
-    """A target, or with none the reference, could not start or go on."""
+    """The record that a target or the reference could not start, or could not go on."""
 
     target: str | None
+    """The label of the target that halted, or None for the reference."""
     message: str
     bad_input: bool = False
     log_tail: str = ""
     may_quote: bool = True
-    """Whether the message holds the engine's own, which may repeat a request."""
+    """Whether the message includes the engine's own words, which may repeat a private request."""
 
 
 @dataclass(frozen=True)
 class Crash:
-    """A target died or hung while it was answering no case. Resuming does not make up for it."""
+    """The record that a target died or hung outside any case. It still counts after `--resume`."""
 
     target: str
     during: During
     message: str
     log_tail: str = ""
     case: str | None = None
-    """The case whose request the target was warming up on, if it crashed during a warm-up."""
+    """The id of the case on which the target was warming up, or None outside a warm-up."""
     may_quote: bool = True
-    """Whether the message is the engine's own, which may repeat a request."""
+    """Whether the message includes the engine's own words, which may repeat a private request."""
 
 
 @dataclass(frozen=True)
 class Time:
+    """Some seconds that were spent in one phase of the run. The entries of a phase add up."""
+
     phase: Literal["target", "reference", "diagnosis"]
     seconds: float
 
@@ -115,40 +130,57 @@ class Time:
 
 @dataclass(frozen=True)
 class Planned:
+    """The content of a case, which is the first of that case's entries."""
+
     case: str
     content: Case
 
 
 @dataclass(frozen=True)
 class Answered:
+    """A target's answers to the requests of one case, in one attempt."""
+
     case: str
     target: str
     attempt: int
     answers: tuple[Answer, ...]
     seconds: float
     on_raw_media: tuple[Answer, ...] = ()
-    """With `--reference self`, the same engine's answers to the media behind the embeddings."""
+    """Under `--reference self`, the engine's answers to the raw media instead of embeddings."""
     date: str | None = None
-    """The date that the target was given. Shards that begin around midnight differ in it."""
+    """The date that the target's chat template was given.
+
+    Shards that begin around midnight can have different dates.
+    """
     asked_on: str | None = None
-    """The day in UTC, which a server that reads its own clock was near."""
+    """The date in UTC on which the target was asked.
+
+    A server that reads its own clock puts a date near this one into its prompt.
+    """
     is_first: bool = False
     """Whether these are the engine's first answers since it started. They are not timed."""
     on_blank_media: tuple[Answer, ...] = ()
-    """With `--reference self`, the same engine's answers once that media is blanked."""
+    """Under `--reference self`, the engine's answers to blank media instead of embeddings."""
 
 
 @dataclass(frozen=True)
 class Rescored:
+    """The reference's scores for a target's answers in one attempt at a case."""
+
     case: str
     target: str
     attempt: int
     readings: tuple[tuple[Scores, ...], ...]
-    """For each request, each correct way to read its media. Only transparency has two."""
+    """For each request, the scores under each correct way to read that request.
+
+    A transparent image, for example, may be flattened in two ways.
+    """
 
 
 @dataclass(frozen=True)
 class Failure:
+    """The record that the target or the reference crashed, hung or refused in one attempt."""
+
     case: str
     target: str
     attempt: int
@@ -157,14 +189,14 @@ class Failure:
     message: str
     log_tail: str = ""
     answered: Answered | None = None
-    """The answers that the target gave to the case's first requests, before it failed."""
+    """The target's answers to the case's first requests, or None if it failed before any."""
     may_quote: bool = True
-    """Whether the message is the engine's own, which may repeat a request."""
+    """Whether the message includes the engine's own words, which may repeat a private request."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """The target's answer, scored by a reference that made a known mistake."""
+    """The scores for a target's answer from a reference that made a known mistake on purpose."""
 
     case: str
     target: str
@@ -173,12 +205,18 @@ class Trial:
     scores: Scores
     attempt: int | None = None
     request: int | None = None
-    """The index of the request. With None here and in `attempt`, the trial goes for any answer."""
+    """The index of the request whose answer was scored.
+
+    If both this and `attempt` are None, the trial applies to any answer of the case.
+    """
 
 
 @dataclass(frozen=True)
 class Probe:
-    """The target on a changed request, on behalf of a group of failing cases."""
+    """The target's answers to changed requests that a diagnosis sent, with their scores.
+
+    One probe serves a whole group of cases that fail alike.
+    """
 
     target: str
     group: str
@@ -186,26 +224,33 @@ class Probe:
     answers: tuple[Answer, ...]
     scores: tuple[Scores, ...]
     length: int | None = None
-    """Of the failing prompt that it was made for."""
+    """The number of tokens in the prompt of the failing request for which the probe was made."""
 
 
 @dataclass(frozen=True)
 class Modules:
-    """The errors of the target's modules on a failing request, on behalf of its group."""
+    """The comparison of the target's modules with the reference's, on one failing request.
+
+    One comparison serves a whole group of cases that fail alike. `points`, `suspect` and `gap` are
+    copied from the reference's `Profile`.
+    """
 
     target: str
     group: str
     points: tuple[Point, ...]
     suspect: int | None
     blame: Blame | None = None
-    """None while the suspect has not been looked into."""
+    """Why the suspect tensor is off, or None if that has not been looked into."""
     gap: int | None = None
     case: str = ""
 
 
 @dataclass(frozen=True)
 class Switched:
-    """A failing request again, on a fresh target that has some of its switches off."""
+    """The answer to a failing request from a target that was restarted with some settings off.
+
+    `off` has the names of those settings.
+    """
 
     target: str
     group: str
@@ -214,27 +259,29 @@ class Switched:
     max_tokens: int
     ignore_eos: bool
     answer: Answer | None = None
-    """None if it would not start or answer so."""
+    """The target's answer, or None if it did not start or answer with these settings off."""
     scores: Scores | None = None
 
 
 @dataclass(frozen=True)
 class Diagnosed:
-    """How the diagnosis of a target ended."""
+    """The record that a target's diagnosis has ended, with what it had to leave undone."""
 
     target: str
     shard: str | None
     gaps: tuple[str, ...]
-    """Why some steps were not taken."""
+    """Sentences that say why some steps of the diagnosis were not taken."""
     is_out_of_time: bool
 
 
 @dataclass(frozen=True)
 class Preview:
+    """Small copies of one asset, as data URIs, for the HTML report."""
+
     key: str
     uris: tuple[str, ...]
     share: str = ""
-    """How much of the asset they show, if not all."""
+    """The part of the asset that the preview shows, in words. It is empty for the whole asset."""
 
 
 def preview_key(asset: Asset, resize_factor: float) -> str:
@@ -267,7 +314,7 @@ ENTRY_TYPES: dict[str, type[Entry]] = {
 
 
 def is_the_references(entry: Entry) -> bool:
-    """Whether another reference could have given another entry."""
+    """Return whether the entry depends on the reference, and so is stale once that changes."""
     if isinstance(entry, Failure):
         return entry.side == "reference"
     if isinstance(entry, Halt):

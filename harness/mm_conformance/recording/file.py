@@ -1,4 +1,4 @@
-"""recording.jsonl: appended a line at a time, and read back a case at a time."""
+"""Appends to recording.jsonl a line at a time, and reads it back a case at a time."""
 
 import functools
 import itertools
@@ -36,7 +36,7 @@ from mm_conformance.recording.several import folders_in
 T = TypeVar("T")
 
 _NAMES = {kind: name for name, kind in ENTRY_TYPES.items()}
-# Lets the index skip over a line's numbers.
+# Matches the start of a case's or a preview's line, so that indexing need not parse the rest.
 _START = re.compile(rb'\{"entry":"(\w+)","(case|key)":"([ !#-\[\]-~]*)",')
 _RECENT_ENTRIES = 128
 
@@ -49,7 +49,11 @@ class _Place:
 
 
 class Recording:
-    """Holds the run's own entries, and only the places of the cases' entries."""
+    """A recording file, open for reading and appending.
+
+    Only the entries about the run as a whole stay in memory. The entries of cases and previews are
+    large, so they are read from the file when they are needed.
+    """
 
     def __init__(self, path: Path, secrets: Sequence[str] = ()) -> None:
         self.path, self._secrets = path, secrets
@@ -59,7 +63,7 @@ class Recording:
         self._lines = self._end = 0
         self._is_migrated = False
         self._appending = threading.Lock()
-        # Scoring, judging and each report read a case again.
+        # Recent entries are cached, since scoring, judging and each report read a case again.
         self._entry_at = functools.lru_cache(_RECENT_ENTRIES)(self._read_one)
 
     @classmethod
@@ -71,7 +75,10 @@ class Recording:
 
     @classmethod
     def open(cls, path: Path, secrets: Sequence[str] = ()) -> "Recording":
-        """`path` may be the folder. A torn last line is left out."""
+        """Open an existing recording, given its file or its folder.
+
+        A last line that was only partly written is ignored.
+        """
         recording = cls(path / FILE_NAME if path.is_dir() else path, secrets)
         if folders := folders_in(path):
             raise InputError(
@@ -101,7 +108,7 @@ class Recording:
 
     @property
     def manifest(self) -> Manifest:
-        """The header's manifest, together with those of all engines that have loaded since."""
+        """The header's manifest, joined with the manifest of each engine that has loaded since."""
         whole = self.header.manifest
         for target in self.of_type(TargetLoaded):
             whole |= target.manifest
@@ -116,6 +123,7 @@ class Recording:
         self._run_entries[place] = replace(header, config=config)
 
     def of_type(self, kind: type[T]) -> list[T]:
+        """Return the entries of this type. Entries of cases, and previews, are not searched."""
         return [entry for entry in self._run_entries if isinstance(entry, kind)]
 
     def entries_of(self, case_id: str) -> list[CaseEntry]:
@@ -159,7 +167,10 @@ class Recording:
             copy.writelines(self._lines_to_copy(keeps))
 
     def _lines_to_copy(self, keeps: Callable[[Entry], bool] | None) -> Iterator[bytes]:
-        """Yield the lines after the header. They stay as they are, unless they were migrated."""
+        """Yield the lines after the header that `keeps` accepts, or all of them if it is None.
+
+        The lines are copied byte for byte, unless the recording was upgraded from an older format.
+        """
 
         def is_kept(entry: Entry) -> bool:
             return not isinstance(entry, Header) and (keeps is None or keeps(entry))
@@ -179,7 +190,7 @@ class Recording:
         return self._cases.get(case_id, [])
 
     def _write_at_end(self, lines: bytes) -> None:
-        """Over whatever a kill or a full disk has left after the last whole line."""
+        """Write after the last whole line, over any partial line left by a kill or a full disk."""
         with os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
             file.truncate(self._end)
             file.seek(max(0, self._end - 1))
@@ -189,20 +200,20 @@ class Recording:
 
     def _index(self, line: bytes) -> None:
         place = _Place(self._lines + 1, self._end, len(line))
-        # First, so that an interruption leaves no place that the next line would overwrite.
+        # The end moves first, so that after an interruption no indexed line can be overwritten.
         self._lines, self._end = place.line, place.offset + place.size
         if match := _START.match(line):
-            self._file(match[1] == b"preview", match[3].decode(), place)
+            self._remember_place(match[1] == b"preview", match[3].decode(), place)
         elif line.strip():
             entry = self._parse(line, place)
             if isinstance(entry, Preview):
-                self._file(True, entry.key, place)
+                self._remember_place(True, entry.key, place)
             elif isinstance(entry, CaseEntry):
-                self._file(False, entry.case, place)
+                self._remember_place(False, entry.case, place)
             else:
                 self._run_entries.append(entry)
 
-    def _file(self, is_preview: bool, key: str, place: _Place) -> None:
+    def _remember_place(self, is_preview: bool, key: str, place: _Place) -> None:
         if is_preview:
             self._previews[key] = place
         else:

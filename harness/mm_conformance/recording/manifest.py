@@ -21,10 +21,13 @@ from mm_conformance.storage.redaction import is_secret_name, masked
 
 Part = Literal["cases", "target", "reference", "share"]
 Groups = dict[str, dict[str, str]]
-"""Digests by a group's key, and then by name. A group of one value gives it the empty name."""
+"""Digests by a group's key, and then by name. A group's only digest has the empty name."""
 
 WRITTEN = "written"
-"""Stands for the hash of a file that an engine wrote as it loaded, such as a compiler's cache."""
+"""The marker in place of a file's hash if the engine wrote the file, such as a compiler's cache.
+
+It is never reported as a difference.
+"""
 
 # Variables that say where an engine runs, keeps its files or listens, and what it logs.
 _PLACING = re.compile(
@@ -37,14 +40,17 @@ _DIGITS = 16
 
 
 class Group(NamedTuple):
-    """Identifies a group of digests. Two manifests are compared only in the groups of both."""
+    """The id of a group of digests in a manifest.
+
+    As a rule, two manifests are compared only in the groups that both of them have.
+    """
 
     kind: str
     """What the digests are of, such as `versions`. differences.py lists all kinds."""
     target: str = ""
     """The label of the target that the group belongs to. It is empty for the run's own groups."""
     item: str = ""
-    """The setting, file or package, for the kinds that have a group for each."""
+    """The name of the setting, file or package that the group is for, or empty."""
 
     @property
     def key(self) -> str:
@@ -63,25 +69,25 @@ class Manifest:
     """Digests of what a run depends on, in four parts. `a | b` holds the groups of both."""
 
     cases: Groups = field(default_factory=dict)
-    """The cases of all shards together."""
+    """The digests of the ids and the content of the cases, over all shards together."""
     target: Groups = field(default_factory=dict)
-    """All that the targets' answers depend on."""
+    """The digests of all that the targets' answers depend on."""
     reference: Groups = field(default_factory=dict)
-    """All that the reference's scores depend on."""
+    """The digests of all that the reference's scores depend on."""
     share: Groups = field(default_factory=dict)
-    """Which of the cases ran, and on which card: all that may differ between shards."""
+    """The digests of what may differ between shards, such as which cases ran and on which card."""
 
     def __or__(self, other: "Manifest") -> "Manifest":
         return Manifest(*(getattr(self, f.name) | getattr(other, f.name) for f in fields(self)))
 
 
 def is_placing(variable: str) -> bool:
-    """Whether a variable only says where an engine runs, stores or listens, or what it logs."""
+    """Return whether a variable only sets an engine's devices, paths, ports or logging."""
     return bool(_PLACING.search(variable))
 
 
 def of_settings(config: Config) -> Manifest:
-    """Describe the settings of a run, as far as their declarations put them in the manifest."""
+    """Return the manifest of a run's settings. Each setting declares which parts it affects."""
     targets = {
         "target-list": [target.label for target in config.targets],
         "self-reference": config.reference == SELF_REFERENCE,
@@ -110,39 +116,48 @@ def of_cases(planned: Iterable[Case]) -> Manifest:
 
 
 def joined_cases(shards: Iterable[Manifest]) -> Manifest:
-    """Put together what `of_cases` gave for each shard."""
+    """Join the digests of the cases of several shards into one manifest."""
     digests = {name: d for shard in shards for name, d in shard.share.get("case", {}).items()}
     return Manifest(share={"case": digests})
 
 
 def of_selection(ids: Sequence[str], cases_digest: str | None) -> Manifest:
-    """Describe the cases of all shards together: their ids, and a digest of their content."""
+    """Return the manifest of the cases of all shards, from their ids and their content's digest."""
     content = {"case-content": cases_digest} if cases_digest else {}
     return Manifest(cases=_singles(content | {"case-choice": ids}))
 
 
 def of_model(identity: str | None) -> Manifest:
-    """Describe the model's files. The manifest is empty while their identity is unknown."""
+    """Return the manifest of the model's files, which is empty if `identity` is None.
+
+    `identity` is the model's commit on the hub, or a hash of its folder.
+    """
     return Manifest(target=_singles({"model-files": identity} if identity else {}))
 
 
 def of_lora(identity: str | None) -> Manifest:
-    """Describe the LoRA adapter's files. None means that the run has no adapter."""
+    """Return the manifest of the LoRA adapter's files. None means that the run has no adapter."""
     return Manifest(target=_singles({"lora-files": identity}))
 
 
 def of_adapters(adapters_digest: str | None) -> Manifest:
-    """Describe the source code of the targets' engine adapters."""
+    """Return the manifest of the source code of the targets' engine adapters."""
     return Manifest(target=_singles({"adapters": adapters_digest}))
 
 
 def of_embeddings(reference: Manifest) -> Manifest:
-    """Describe the reference as an input of the targets, which are sent its embeddings."""
+    """Return a manifest that makes the targets' answers depend on the reference's manifest.
+
+    That is needed when the targets are sent embeddings that the reference computed.
+    """
     return Manifest(target=_singles({"embedding-reference": reference}))
 
 
 def of_engine(label: str, identity: str | None, info: EngineInfo) -> Manifest:
-    """Describe what a target says that it has loaded. `identity` is that of its model's files."""
+    """Return the manifest of what a target reports having loaded: its versions, device and so on.
+
+    `identity` is the commit or the hash of the model that the target loaded.
+    """
     irrelevant = "notes", "switches", "fixed"
     facts = {f.name: getattr(info, f.name) for f in fields(info) if f.name not in irrelevant}
     versions, device = facts.pop("versions"), facts.pop("device")
@@ -156,7 +171,10 @@ def of_engine(label: str, identity: str | None, info: EngineInfo) -> Manifest:
 def of_engine_process(
     label: str, info: EngineInfo, code: Mapping[str, str], environ: Mapping[str, str]
 ) -> Manifest:
-    """Describe a target's code, and the variables named after its libraries, such as VLLM_*."""
+    """Return the manifest of a target's code, and of the environment variables that it inherits.
+
+    Only variables that are named after the target's libraries count, such as VLLM_*.
+    """
     prefixes = tuple(re.sub(r"\W", "_", name).upper() + "_" for name in info.versions)
     variables = {
         name: value
@@ -171,7 +189,10 @@ def of_engine_process(
 
 
 def of_files(label: str, hashes: Mapping[str, str]) -> Groups:
-    """Describe the user's files that a target has read. The empty label is the reference's."""
+    """Return a group of digests for each of the user's files that an engine has read.
+
+    `label` names the target, and is empty for the reference.
+    """
     groups: Groups = {}
     for name, value in hashes.items():
         group = Group("file", label, name)
@@ -180,14 +201,17 @@ def of_files(label: str, hashes: Mapping[str, str]) -> Groups:
 
 
 def of_weights(label: str, weights: str | None) -> Manifest:
-    """Describe the dequantised weights that a target has handed over, given their hash."""
+    """Return the manifest of a target's own dequantised weights, given their hash."""
     return Manifest(target=_single(Group("weights", label), weights))
 
 
 def of_reference(
     config: Config, identity: str, code: Mapping[str, str], lora: str | None = None
 ) -> Manifest:
-    """Describe all that a score depends on beside its request. The cache's keys come from this."""
+    """Return the manifest of all that the reference's scores depend on, apart from the request.
+
+    The keys of the reference's cache are made from this manifest.
+    """
     # Two cards of one kind compute the same.
     config = replace(config, reference_device=config.reference_device.partition(":")[0])
     files = _singles({"model-files": identity, "lora-files": lora})
@@ -199,7 +223,7 @@ def of_reference_versions(info: EngineInfo) -> Manifest:
 
 
 def _declared(config: Config, part: Affected) -> Groups:
-    """Make a group for each setting that is declared to affect this part."""
+    """Make a group of digests for each setting that affects this part of the manifest."""
     groups: Groups = {}
     for setting in settings_of(type(config)):
         if part in setting.affects:
@@ -226,7 +250,7 @@ def _of_target_settings(target: Target) -> Manifest:
 
 
 def _singles(by_kind: Mapping[str, Any]) -> Groups:
-    """Make a group of one value for each of these kinds."""
+    """Make a group with a single digest for each kind of group and value in `by_kind`."""
     return {kind: _digests({"": value}) for kind, value in by_kind.items()}
 
 
@@ -241,12 +265,17 @@ def _group(group: Group, values: Mapping[str, Any]) -> Groups:
 def _digests(values: Mapping[str, Any]) -> dict[str, str]:
     shown = masked(values)
     return {
-        name: digest(value)[:_DIGITS] if digest(shown[name]) == digest(value) else _costly(value)
+        name: digest(value)[:_DIGITS]
+        if digest(shown[name]) == digest(value)
+        else _slow_digest(value)
         for name, value in values.items()
     }
 
 
-def _costly(secret: Any) -> str:
-    """Make a short digest that is slow to try guesses against, since recordings are shared."""
+def _slow_digest(secret: Any) -> str:
+    """Return a short digest of a secret that is slow to try guesses against.
+
+    Recordings are shared, so a quick hash could give the secret away.
+    """
     content = digest(secret).encode()
     return hashlib.scrypt(content, salt=b"mm-conformance", n=1 << 14, r=8, p=1, dklen=4).hex()

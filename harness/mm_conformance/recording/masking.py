@@ -11,13 +11,13 @@ _TEXT_FIELDS = {
     *("message", "log_tail", "notes", "lacks", "versions", "stop", "text", "reference_text"),
     *("details", "tools", "chat_template_kwargs", "gaps"),
 }
-# Large, and only numbers or pictures.
+# These fields are skipped, since they are large and hold only numbers or pictures.
 _WITHOUT_TEXT = {
     *("tokens", "prompt_ids", "top_ids", "top_logprobs", "ids", "ranks", "uris", "manifest"),
     *("twin", "own", "own_twin", "blank", "pieces", "routing", "routers", "own_routers"),
 }
-# The judge compares these texts letter by letter. So if one is masked, its code points are kept
-# beside it. That gives nothing away which the answer's token ids do not.
+# The judge compares these texts letter by letter. So if a text is masked, its code points are kept
+# beside it. They give away nothing that the answer's token ids do not.
 _COMPARED = ("text", "reference_text")
 _STOP_REASONS = ("stop", "length")
 

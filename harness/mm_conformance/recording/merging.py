@@ -30,7 +30,11 @@ from mm_conformance.settings.policy import Policy
 def share(
     header: Header, cases: Sequence[Case], text: str
 ) -> tuple[Header, Callable[[Entry], bool]]:
-    """The header for these cases as shard `text` of a recording, and which entries go with it."""
+    """Cut out the shard that `text` names, such as `2/4`, and that holds `cases`.
+
+    Return the shard's header, and a function that says whether an entry of the recording belongs in
+    the shard.
+    """
     (outer, outer_count), (index, count) = map(parse_shard, (header.config.shard or "1/1", text))
     config = replace(header.config, shard=f"{(outer - 1) * count + index}/{outer_count * count}")
     own = manifest.of_cases(cases) | manifest.of_shard(config)
@@ -39,7 +43,8 @@ def share(
     previews = {preview_key(a, each.resize_factor) for each in requests for a in each.assets}
 
     def is_shared(entry: Entry) -> bool:
-        if isinstance(entry, Time | Evidence):  # Once, or `merge` would count them many times.
+        # Only the first shard gets these entries, or `merge` would count them several times.
+        if isinstance(entry, Time | Evidence):
             return index == 1
         if isinstance(entry, Preview):
             return entry.key in previews
@@ -51,10 +56,13 @@ def share(
 
 
 def check_shards(shards: Sequence[Recording], policies: Sequence[Policy]) -> None:
-    """`policies` are those that each would be judged by."""
+    """Raise `InputError` unless these recordings are all the shards of one run, each given once.
+
+    `policies` has the policy by which each shard would be judged, and these must be equal too.
+    """
     numbers = [parse_shard(shard.header.config.shard or "1/1") for shard in shards]
     manifests = [shard.manifest for shard in shards]
-    # Every pair, since a shard whose engine never started agrees with any other about it.
+    # Every pair is compared, since a shard whose engine never started agrees with any engine.
     for one, other in itertools.combinations(range(len(shards)), 2):
         found = difference(manifests[one], manifests[other], "cases", "target", "reference")
         for what, differs in (
@@ -73,11 +81,15 @@ def check_shards(shards: Sequence[Recording], policies: Sequence[Policy]) -> Non
             problem = "is given more than once" if seen[index] else "is missing"
             raise InputError(f"shard {index}/{count} {problem}. Give each shard's recording once.")
     planned = Counter(case for shard in shards for case in shard.header.planned)
-    for case in (case for case, times in planned.items() if times > 1):
-        raise InputError(f"several shards hold {case}. Merge shards that were all cut in one way.")
+    for case, times in planned.items():
+        if times > 1:
+            raise InputError(
+                f"several shards hold {case}. Merge shards that were all cut in one way."
+            )
 
 
 def merge(shards: Sequence[Recording], config: Config, path: Path) -> None:
+    """Write the entries of all shards to `path` as one recording, with `config` in its header."""
     header = shards[0].header
     config = replace(config, shard=None)
     whole = replace(
@@ -93,7 +105,7 @@ def merge(shards: Sequence[Recording], config: Config, path: Path) -> None:
     merged = Recording.create(path, whole)
     for shard in shards:
         for entry in shard.all_entries():
-            # Each share of one recording tells of the same crash.
+            # Shards that were cut from one recording all hold the same crashes and halts.
             is_told = isinstance(entry, Crash | Halt) and entry in merged.of_type(type(entry))
             if not isinstance(entry, Header) and not is_told:
                 merged.append(entry)

@@ -1,6 +1,7 @@
-"""Brings a recording of format 1 up to date as it is opened. No other code knows that format.
+"""Upgrades a recording of format 1 as it is opened. No other code knows that format.
 
-Its earliest recordings have no manifest and no ranks, and keep the halts that `--resume` got past.
+The earliest recordings of format 1 have no manifest and no ranks in their scores. They also keep
+the halts that `--resume` got past.
 """
 
 import re
@@ -36,7 +37,7 @@ from mm_conformance.recording.scores import BEST, CHOSEN, END, Scores
 from mm_conformance.settings.config import SELF_REFERENCE
 
 EntriesOf = Callable[[str], Sequence[CaseEntry]]
-"""Gives the entries of the case that has this id."""
+"""A function that returns a case's entries, given the case's id."""
 
 # The English keys of format 1, as they were stored. The first pattern that matches counts.
 _KINDS = {
@@ -75,7 +76,7 @@ _MOMENTS = {"warming up": "warm-up", "the diagnosis": "diagnosis", "shutting dow
 
 
 def upgraded_fields(data: dict[str, Any]) -> dict[str, Any]:
-    """Change the fields of a line that today's entries would not take at all."""
+    """Upgrade the fields of a raw line of format 1 that the current entry classes would reject."""
     data = {name: value for name, value in data.items() if (name, value) != ("manifest", None)}
     if isinstance(during := data.get("during"), str):
         data["during"] = _MOMENTS.get(during, during)
@@ -83,7 +84,7 @@ def upgraded_fields(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_entry(entry: Entry) -> Entry:
-    """Give an entry the ids and the ranks that it would have today."""
+    """Upgrade a parsed entry of format 1: key its manifest by ids, and add ranks to its scores."""
     match entry:
         case TargetLoaded() if entry.manifest == Manifest():
             return replace(
@@ -103,7 +104,10 @@ def upgraded_entry(entry: Entry) -> Entry:
 
 
 def upgraded_run(entries: Sequence[RunEntry], entries_of: EntriesOf) -> Iterator[RunEntry]:
-    """Yield the entries that belong to no case, changed where that needs the whole recording."""
+    """Yield the entries about the run as a whole, with the upgrades that need the whole recording.
+
+    The header gets a manifest if it has none, and halts that `--resume` got past are dropped.
+    """
     header = next(entry for entry in entries if isinstance(entry, Header))
     has_manifest = header.manifest != Manifest()
     for entry in entries:
@@ -111,7 +115,11 @@ def upgraded_run(entries: Sequence[RunEntry], entries_of: EntriesOf) -> Iterator
             whole = header.manifest if has_manifest else _manifest_from(header, entries_of)
             release = header.version if has_manifest else f"{header.version} without a manifest"
             yield replace(header, format=FORMAT, manifest=manifest.of_release(release) | whole)
-        elif has_manifest or not isinstance(entry, Halt) or _stands(entry, entries, entries_of):
+        elif (
+            has_manifest
+            or not isinstance(entry, Halt)
+            or _halt_still_stands(entry, entries, entries_of)
+        ):
             yield entry
 
 
@@ -148,7 +156,7 @@ def _id_for(name: str) -> str:
 
 
 def _manifest_from(header: Header, entries_of: EntriesOf) -> Manifest:
-    """Make as much of a manifest as a recording without one can tell."""
+    """Build a manifest for a recording that has none, from its header and its cases."""
     firsts = (entry for case_id in header.planned for entry in entries_of(case_id)[:1])
     cases = [entry.content for entry in firsts if isinstance(entry, Planned)]
     return (
@@ -162,8 +170,8 @@ def _manifest_from(header: Header, entries_of: EntriesOf) -> Manifest:
     )
 
 
-def _stands(halt: Halt, run: Sequence[RunEntry], entries_of: EntriesOf) -> bool:
-    """Whether a halt still accounts for a missing result, and so was not got past by `--resume`."""
+def _halt_still_stands(halt: Halt, run: Sequence[RunEntry], entries_of: EntriesOf) -> bool:
+    """Return whether a result is still missing because of this halt, even after any `--resume`."""
     header = next(entry for entry in run if isinstance(entry, Header))
     facts = next((entry.facts for entry in run if isinstance(entry, ReferenceLoaded)), None)
     config = header.config
@@ -192,12 +200,12 @@ def _with_ranks(scores: Scores) -> Scores:
 
 
 def _worst_rank(scores: Scores, row: int, column: int) -> int:
-    """Count the most tokens that the reference can put above the one in this row and column."""
+    """Return an upper bound on how many tokens the reference ranks above the token in this cell."""
     logprobs = dict(zip(scores.ids[row].tolist(), scores.reference[row], strict=True))
     own = scores.reference[row, column]
     above = sum(logprob > own for logprob in logprobs.values())
     if not own >= scores.reference[row, BEST].min():
-        # Each token above it that is not listed needs at least as much of the probability.
+        # Any unlisted token that ranks higher takes at least this token's probability.
         with np.errstate(all="ignore"):
             unlisted = max(0.0, 1 - np.exp(list(logprobs.values())).sum())
             above += np.nan_to_num(np.floor(unlisted / np.exp(own)))

@@ -5,23 +5,31 @@ from dataclasses import dataclass, field
 from mm_conformance.protocol.codec import Array, IdTable, LogprobTable
 from mm_conformance.protocol.engine import Answer
 
-# The columns of a `Scores` table.
+# The columns of a `Scores` table: the target's token, the likeliest end token, the reference's best
+# five tokens, and the target's top ids.
 CHOSEN, END, BEST, TOP = 0, 1, slice(2, 7), slice(7, None)
 BEST_COUNT = BEST.stop - BEST.start
 
 
 @dataclass(frozen=True)
 class Routers:
-    """A reference's routers on one answer: a row for each token, a column for each of them."""
+    """What the reference's routers did on one request, if the model is a mixture of experts.
+
+    `leads` and `noise` have a row for each token of the prompt and the answer, and a column for
+    each layer with a router.
+    """
 
     is_replayed: bool
-    """They took the target's experts, and so did the twin's."""
+    """Whether the reference and the twin took the target's experts, instead of choosing."""
     leads: Array
-    """How far the best expert that was left out lies above the worst that was taken."""
+    """How far the best expert that was left out scores above the worst expert that was taken."""
     noise: Array
-    """The twin's leads, less those."""
+    """The twin's `leads` less the reference's, which shows what rounding does to each router."""
     flipped: LogprobTable | None = None
-    """Without replay: the reference's logprobs again, with every near-tie gone the other way."""
+    """The reference's logprobs if every nearly tied router takes the other expert.
+
+    It is None if the routing was replayed, or if no such pass was made.
+    """
 
     def __post_init__(self) -> None:
         is_table = self.leads.ndim == 2 and self.leads.size and self.leads.shape == self.noise.shape
@@ -31,37 +39,48 @@ class Routers:
 
 @dataclass(frozen=True)
 class Scores:
-    """The reference on one answer: a row for each token, and one for what would follow.
+    """The logprobs that the reference and its twin give to one answer of the target.
 
-    The columns are the target's token, the likeliest end token, the reference's best five, and
-    the target's top ids.
+    Each table has a row for each token of the answer, and a last row for the token that would
+    follow. The columns are the target's token, the likeliest end token, the reference's best five
+    tokens, and the target's top ids.
     """
 
     prompt_ids: tuple[int, ...]
     ids: IdTable
     reference: LogprobTable
     twin: LogprobTable | None = None
-    """None where the twin would compute just what the reference does."""
+    """The logprobs of the twin, which is the reference at the target's precision.
+
+    It is None if the twin would compute just what the reference does.
+    """
     second_input: bool = False
-    """The twin's media came from a second resizer or resampler."""
+    """Whether the twin's media came from another resizer or resampler than the reference's."""
     own: LogprobTable | None = None
+    """The reference's logprobs on the target's dequantised weights, or None without those."""
     own_twin: LogprobTable | None = None
-    """Reference and twin again, on the target's own dequantised weights."""
+    """The twin's logprobs on the target's dequantised weights, or None without such a twin."""
     blank: LogprobTable | None = None
-    """The reference again, with the media blanked."""
+    """The reference's logprobs with grey pictures or silence as media, or None if not computed."""
     pieces: dict[str, str] = field(default_factory=dict)
+    """The text of each token, by the token's id written as a string."""
     text: str = ""
     reference_text: str | None = None
     ranks: tuple[int, ...] = ()
-    """How many tokens the reference puts above the target's, and last above the end token."""
+    """For each step, the number of tokens that the reference ranks above the target's token.
+
+    A last number counts the tokens above the end token, at the step after the answer.
+    """
     date: str | None = None
-    """The date in the prompt, if it has one."""
+    """The date that the chat template put into the prompt, or None if it prints no date."""
     routers: Routers | None = None
+    """What the routers did in the pass that gave `reference`, or None if none were followed."""
     own_routers: Routers | None = None
-    """For a mixture of experts: those of `reference`, and those of `own`."""
+    """What the routers did in the pass on the target's dequantised weights, or None."""
     exact_text: tuple[int, ...] | None = None
+    """The code points of `text` before a secret in it was masked, or None if none was."""
     exact_reference_text: tuple[int, ...] | None = None
-    """The code points of `text` and `reference_text`, where the recording has masked a secret."""
+    """The code points of `reference_text` before a secret in it was masked, or None if none was."""
 
     def __post_init__(self) -> None:
         routers = [each for each in (self.routers, self.own_routers) if each]
@@ -78,6 +97,6 @@ class Scores:
         return self.pieces.get(str(token), f"<{token}>")
 
     def fits(self, answer: Answer) -> bool:
-        """Whether these scores have the rows, the columns and the ranks that this answer needs."""
+        """Return whether these scores have the rows, columns and ranks that the answer needs."""
         rows = len(answer.tokens) + 1
         return self.ids.shape == (rows, BEST.stop + answer.top_k) and len(self.ranks) == rows

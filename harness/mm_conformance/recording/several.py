@@ -1,4 +1,8 @@
-"""The recording of several models: one line that names them, beside a folder for each."""
+"""Handles the recording of a run with several models.
+
+Its recording.jsonl is one line that names the models. Each model has its own recording in a folder
+under models/.
+"""
 
 import contextlib
 import json
@@ -21,18 +25,23 @@ def folder_of(out: Path, name: str) -> Path:
 
 
 def write_index(out: Path, names: Iterable[str]) -> None:
+    """Write the one-line recording that lists the names of a run's models."""
     write_atomically(out / FILE_NAME, f"{_START}{json.dumps(list(names))}}}\n")
 
 
 def model_folders(out: Path) -> list[Path]:
-    """List the folders of a run's models. A damaged list of them counts as empty."""
+    """Return the folders of a run's models, or an empty list if the list of models is damaged."""
     with contextlib.suppress(InputError):
         return list(folders_in(out).values())
     return []
 
 
 def folders_in(path: Path) -> dict[str, Path]:
-    """By model. Empty unless the recording, or the folder's, is of several."""
+    """Return each model's folder by name, given a recording or the folder that holds it.
+
+    The result is empty unless the recording is of several models. Raise `InputError` if the list of
+    models is damaged, or is in a file with another name than recording.jsonl.
+    """
     file, line = path / FILE_NAME if path.is_dir() else path, ""
     with contextlib.suppress(OSError), file.open(encoding="utf-8", errors="replace") as source:
         line = source.read(1 << 16)

@@ -1,7 +1,7 @@
-"""Marks a recording that a later command was meant to replace, and did not.
+"""Marks a recording that a later command was meant to replace, but did not.
 
-After a mistyped or refused `run`, the folder still holds the run before it. The mark keeps the next
-step of a pipeline from taking that for the new one.
+After a mistyped or refused `run`, the folder still holds the earlier run. The mark keeps the next
+step of a pipeline from mistaking the earlier run for the new run.
 """
 
 import contextlib
@@ -21,11 +21,19 @@ def is_superseded(folder: Path) -> bool:
 
 
 def has_ended(folder: Path) -> bool:
-    """Whether the command was to begin another run, where a refused `--resume` was not."""
+    """Return whether the folder is marked by a failed command that was to begin a new run.
+
+    A mark that a refused `--resume` left does not count, since the old run was meant to go on.
+    """
     return is_superseded(folder) and (folder / MARK).read_bytes() != _BY_RESUMING
 
 
 def mark(folders: Iterable[Path], *, by_resuming: bool = False) -> None:
+    """Mark the recordings in these folders as superseded.
+
+    `by_resuming` says that the command was a `--resume`. Such a mark never replaces the mark of a
+    command that was to begin a new run.
+    """
     for folder in folders:
         with contextlib.suppress(OSError):
             if not has_ended(folder):
@@ -33,12 +41,13 @@ def mark(folders: Iterable[Path], *, by_resuming: bool = False) -> None:
 
 
 def refuse_superseded(path: Path) -> None:
-    """`path` is a recording or its folder."""
+    """Raise `InputError` if the recording at `path`, a file or its folder, is marked superseded."""
     file = path / FILE_NAME if path.is_dir() else path
     if file.name != FILE_NAME or not file.exists():
         return
-    for folder in filter(is_superseded, (file.parent, *model_folders(file.parent))):
-        raise InputError(
-            f"{file}: it is older than a command that was to replace it, and did not. Run that "
-            f"command again. To use the old recording all the same, remove {folder / MARK}."
-        )
+    for folder in (file.parent, *model_folders(file.parent)):
+        if is_superseded(folder):
+            raise InputError(
+                f"{file}: it is older than a command that was to replace it, and did not. Run that "
+                f"command again. To use the old recording all the same, remove {folder / MARK}."
+            )
