@@ -34,12 +34,15 @@ _LINES_REMEDY = "If it has a request on each line, name it .jsonl."
 
 
 def read_json(path: Path) -> Any:
-    """Read a JSON file. Comments, trailing commas and any encoding of Unicode are welcome."""
+    """Read a JSON file that may have comments, trailing commas and any encoding of Unicode."""
     return _parse(path, _read_text(path))
 
 
 def depth_of(data: Any) -> int:
-    """Count the levels of lists and objects. It does not recurse, so any depth is safe."""
+    """Count how deeply lists and objects are nested.
+
+    This does not recurse, so any depth is safe.
+    """
     depth, level = 0, [data]
     while holders := [each for each in level if isinstance(each, dict | list)]:
         level = [x for each in holders for x in (each.values() if isinstance(each, dict) else each)]
@@ -117,7 +120,8 @@ def _refuse_ambiguous_escapes(path: Path, text: str) -> None:
             has_literal = has_literal or bool(escape[1] or _LIKE_LATEX.match(text, escape.start()))
             if word := _LIKE_A_WORD.match(text, escape.start()):
                 doubtful.append((word.start(), word[0]))
-    for position, word_text in doubtful if has_literal else ():
+    if has_literal and doubtful:
+        position, word_text = doubtful[0]
         line = text.count("\n", 0, position) + 1
         raise InputError(
             f"{path}: line {line}: {word_text} is ambiguous. JSON takes {word_text[:2]} for a "

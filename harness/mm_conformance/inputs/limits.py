@@ -11,7 +11,10 @@ IMAGE_PIXELS = 64_000_000
 PIXELS_PER_CASE = 512_000_000
 VIDEO_FRAMES = 108_000
 VIDEO_PIXELS = 120_000_000_000
-"""In all frames, sampled or not, since all may have to be decoded: half an hour of 1080p30."""
+"""The most pixels in all frames of a video together, which is about half an hour of 1080p30.
+
+Frames that are not sampled count too, since all of them may have to be decoded.
+"""
 ANIMATION_PIXELS = 1_000_000_000
 MEDIA_SECONDS = 1800
 SAMPLE_RATES = range(1000, 768_001)
@@ -20,4 +23,4 @@ EDGE_OPTION = 16384
 ANSWER_TOKENS = 8192
 LINE_BYTES = 512 << 20
 LINE_DEPTH = 64
-"""How deep a line of a JSONL file may be nested. A tool's schema goes deeper than a case."""
+"""How deeply a line of a JSONL file may be nested. Tool schemas nest deeper than case files."""

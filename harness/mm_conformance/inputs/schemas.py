@@ -1,4 +1,4 @@
-"""Holds data to a JSON schema, and explains each mistake with its field and its remedy."""
+"""Validates data against a JSON schema, and explains each mistake with its field and a remedy."""
 
 import difflib
 import functools
@@ -92,7 +92,7 @@ def _explain(error: ValidationError, root: dict[str, Any], quotes: bool) -> str:
         unknown = next(key for key in error.instance if key not in known)
         return f"{place and place + '.'}{unknown:.60}: unknown field. {suggest(unknown, known)}"
     shown = repr(error.instance)
-    # A name that is not allowed is a field's, and no value.
+    # A field's name is no value, so it may be shown even when values may not.
     is_name = "propertyNames" in error.absolute_schema_path
     problem = error.message.replace(shown, f"{shown:.60}" if quotes else "the value")
     shown = shown if quotes or is_name else "the value"

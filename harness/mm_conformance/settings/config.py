@@ -96,7 +96,7 @@ class Config:
     targets: tuple[Target, ...] = setting(
         (Target(),), "The engines to test, in the order of the port's stages.", least=1, affects=()
     )
-    # The manifest holds this one apart, since `self` shares the cache of `transformers`.
+    # The manifest has its own group for this, since `self` shares the cache of `transformers`.
     reference: str = setting(
         "transformers",
         "The engine to trust. `self` compares embeddings with raw media.",
@@ -307,7 +307,7 @@ class Config:
 
     @property
     def is_private(self) -> bool:
-        """Whether the reports must quote neither the JSONL requests nor what the engines say."""
+        """Whether reports must withhold JSONL requests, and engine messages that may quote them."""
         return self.has_private_requests and not self.show_requests
 
     @property

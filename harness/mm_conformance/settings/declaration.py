@@ -44,9 +44,12 @@ class Flag:
     metavar: str | None = None
     """The word that stands for the flag's value in `--help`."""
     name: str | None = None
-    """The flag's name, if that is not the field's name with dashes."""
+    """The flag's name, or None if it is the field's name with dashes."""
     help: str | None = None
-    """What the flag does, if it switches off what the setting's own help describes."""
+    """The flag's own help, for a flag such as `--no-media` that switches its setting off.
+
+    With None, the flag shows the setting's help.
+    """
     adds: bool = False
     """Whether the flag adds to the config file's list, instead of replacing that list."""
     separator: str | None = None
@@ -55,7 +58,10 @@ class Flag:
 
 @dataclass(frozen=True)
 class Setting:
-    """The declaration of one setting. `setting` makes it, and `settings_of` reads it."""
+    """The declaration of one setting.
+
+    The function `setting` makes it, and `settings_of` reads it.
+    """
 
     help: str
     """What the setting does, in words that suit the flag, the config file and Python alike."""
@@ -72,7 +78,10 @@ class Setting:
     pattern: str | None = None
     """A regular expression that a text must match."""
     path: PathKind | None = None
-    """What kind of path the value may be. A config file's paths are relative to that file."""
+    """What kind of path the value may be, or None if it is never a path.
+
+    A path in a config file is relative to that file.
+    """
     places: tuple[Place, ...] = ("top", "model")
     """Where a config file may hold the setting: at its top level, and in an entry of `models`."""
     affects: tuple[Affected, ...] = ("target", "reference")
@@ -82,19 +91,20 @@ class Setting:
     may differ in `share`. The default is the safe choice for a new setting.
     """
     repeated: Literal["if-unusual", "always", "never"] = "if-unusual"
-    """When the Repeat line gives the flag. A value is usual if both the default and the config file
-    have it."""
+    """When the flag is part of the "Repeat" command that reports print to reproduce a result.
+
+    With `if-unusual`, the flag is left out if its value is both the default and the config file's.
+    """
     is_listed: bool = False
     """Whether results.json lists this field of `Config`, so that `compare` can name a change."""
     runs_code: bool = False
-    """Whether the setting lets foreign code run, so that `score` must not take it from a recording.
-    """
+    """Whether the setting lets foreign code run, so `score` must not take it from a recording."""
     name: str = ""
-    """The field's name. `settings_of` fills in this attribute and the two after it."""
+    """The name of the dataclass's field. It is empty until `settings_of` fills it in."""
     annotation: Any = None
-    """The field's type, without `| None`."""
+    """The field's type, without `| None`. `settings_of` fills it in."""
     default: Any = None
-    """The value that the field has if nobody sets it."""
+    """The value that the field has if nobody sets it. `settings_of` fills it in."""
 
     @property
     def flag_name(self) -> str:

@@ -33,9 +33,10 @@ def load_config(path: str | os.PathLike[str]) -> Config:
 
 
 def checked_settings(holder: type[T], given: T) -> T:
-    """Hold a `Config` or a `Policy` that was made in Python to its settings' types and ranges.
+    """Return a checked copy of a `Config` or a `Policy` that was built in Python.
 
-    The copy that is returned has tuples and strings where the caller gave lists and paths.
+    Raise `InputError` if a value has the wrong type or is out of range. The copy has tuples and
+    strings where the caller gave lists and paths.
     """
 
     def plain(item: Any) -> Any:
@@ -66,7 +67,7 @@ def _without_unset(data: Any) -> Any:
 
 
 def _refuse_namesakes(models: list[Config], place: str) -> None:
-    """Raise unless each model has a name of its own. The name is also that of its folder."""
+    """Raise unless each model has a name of its own, which also names its output folder."""
     for name, count in Counter((model.name or "").lower() for model in models).items():
         if not name:
             raise InputError(f"{place}: models: one has no name. Give each its own `name`.")
@@ -75,7 +76,7 @@ def _refuse_namesakes(models: list[Config], place: str) -> None:
 
 
 def _config_of(path: str | os.PathLike[str], data: dict[str, Any]) -> Config:
-    """Make a config of a file's checked fields, or of those of one of its models."""
+    """Build a `Config` from the validated fields of a config file, or of one entry of `models`."""
     known = data.get("known_failures", [])
     for number, entry in enumerate(known):
         if entry.get("status") == "error" and {"stage", "cause"} & entry.keys():
@@ -103,7 +104,7 @@ def _located(value: Any, kind: PathKind | None, folder: Path) -> Any:
 
 
 def _path_from(folder: Path, name: str, kind: PathKind) -> str:
-    """Return the path that `name` means, or `name` itself if it turns out to be no path."""
+    """Resolve `name` against the config file's folder, or return it unchanged if it is no path."""
     path = os.path.normpath(folder / name)
     match kind:
         case "cases" if name.startswith("@"):

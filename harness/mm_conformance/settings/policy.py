@@ -85,7 +85,7 @@ class KnownFailure:
 
     @property
     def diagnosis(self) -> str:
-        """The stage and the cause that this entry asks for, in words. It is empty if neither."""
+        """The stage and the cause that this entry asks for, in words. Empty if it names neither."""
         named = (("stage", self.stage), ("cause", self.cause))
         return " and ".join(f"{kind} {name}" for kind, name in named if name)
 

@@ -1,6 +1,7 @@
 """Makes the JSON schemas of the settings from their declarations.
 
-`python -m mm_conformance.settings.schema` prints the one that is published for editors.
+`python -m mm_conformance.settings.schema` prints the config file's schema, which is published for
+editors.
 """
 
 import dataclasses
@@ -30,7 +31,7 @@ _WHAT_TO_GIVE = {
 @functools.cache
 def file_schema() -> Schema:
     """Return the schema of a config file."""
-    # A file has its known failures beside `policy`, where the class has them inside.
+    # A file has its known failures beside `policy`, whereas the class `Policy` has them inside.
     known = {"known_failures": _schema_of(setting_named(Policy, "known_failures"), "top")}
     top, model = _object(Config, "top"), _object(Config, "model")
     model["properties"] |= known
@@ -56,7 +57,7 @@ def class_schema(holder: type) -> Schema:
 
 
 def _object(holder: type, place: Place | None) -> Schema:
-    """Describe the settings that a file may hold at `place`, or with None all settings."""
+    """Return the schema of the settings that a file may hold at `place`, or with None of all."""
     settings = [each for each in settings_of(holder) if place in (None, *each.places)]
     schema: Schema = {"type": "object", "additionalProperties": False}
     if required := [each.name for each in settings if each.default is REQUIRED]:
@@ -65,7 +66,7 @@ def _object(holder: type, place: Place | None) -> Schema:
 
 
 def _schema_of(setting: Setting, place: Place | None) -> Schema:
-    """Describe one setting. Its description is also what an error about it ends with."""
+    """Return the schema of one setting. An error about the setting ends with its `description`."""
     is_list = setting.kind is tuple
     item = typing.get_args(setting.annotation)[0] if is_list else setting.annotation
     is_nested = dataclasses.is_dataclass(item)
