@@ -57,7 +57,10 @@ def run_cases(
 
 
 def judge_recording(recording: str | os.PathLike[str], policy: Policy | None = None) -> Results:
-    """Judge a recording, or the one in a folder, by default by its own policy. Write nothing."""
+    """Judge a recording, given its file or its folder, and write nothing.
+
+    If `policy` is None, the policy that the recording was made with is used.
+    """
     refuse_superseded(Path(recording))
     if folders := folders_in(Path(recording)):
         return joined({name: judge_recording(own, policy) for name, own in folders.items()})

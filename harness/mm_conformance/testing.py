@@ -23,7 +23,8 @@ __all__ = ["check_engine"]
 
 _SECONDS = 1800
 _MODALITIES = ("text", "image", "video", "audio")
-# Far above what a prefix cache or a neighbour in a batch changes in 16 bits.
+# Two logprobs count as the same within this distance. In 16 bits, a prefix cache or a neighbour in
+# a batch changes a logprob by far less.
 _SAME_LOGPROB = 0.5
 
 
@@ -39,10 +40,11 @@ def check_engine(
     env: Mapping[str, str] | None = None,
     python: str | None = None,
 ) -> EngineInfo:
-    """Raises an `AssertionError` that lists each way in which the adapter breaks the protocol.
+    """Raise an `AssertionError` that lists each way in which an adapter breaks the engine protocol.
 
-    `modalities` are those that the model takes on this engine. The other arguments are named as
-    the flags of `mm-conformance run` are.
+    If the adapter keeps to the protocol, return what the engine reports about itself. `modalities`
+    are the kinds of input that the model takes on this engine. The other arguments are named as the
+    flags of `mm-conformance run` are.
     """
     if not modalities or not set(modalities) <= set(_MODALITIES):
         raise ValueError(f"modalities: give some of {', '.join(_MODALITIES)}")
@@ -138,7 +140,10 @@ def _begin_alike(one: Answer, other: Answer) -> bool:
 
 
 def _query(modality: str, seed: int, info: EngineInfo) -> Query:
-    """The two seeds differ in nothing but `modality`."""
+    """Build a small request with this modality.
+
+    Seeds 0 and 1 give requests that differ only in their media, or for `text` only in their text.
+    """
     if modality == "text":
         text = ("Name a colour.", "How many legs does a spider have, and how many a fly?")[seed]
         return Query((Message("user", (text,)),), max_tokens=4, ignore_eos=True)

@@ -1,4 +1,4 @@
-"""Frozen dataclasses to plain data and back, checked against their annotations.
+"""Converts frozen dataclasses to plain data and back, checking the data against their annotations.
 
 Workers run in interpreters that have only NumPy and Pillow, so no library can do this there.
 """
@@ -31,7 +31,10 @@ class MalformedError(ValueError):
 
 
 def to_data(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any:
-    """Nested dicts and lists. `leaf` sees every other value, arrays included."""
+    """Convert dataclasses, mappings and tuples to nested dicts and lists.
+
+    `leaf` converts the other values, arrays included.
+    """
     if dataclasses.is_dataclass(value):
         return {f.name: to_data(getattr(value, f.name), leaf) for f in dataclasses.fields(value)}
     if isinstance(value, Mapping):
@@ -42,9 +45,10 @@ def to_data(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any
 
 
 def json_leaf(value: Any) -> Any:
-    """JSON has no NaN or infinity, so those are spelt as strings.
+    """Convert an array or a number to a value that JSON can hold.
 
-    Arrays of 8 or 16 bits are the bulky ones, and become an .npy file in base 64.
+    JSON has no NaN or infinity, so those become strings. Arrays of 8 or 16 bits are bulky, so they
+    become an .npy file in base 64. Other arrays become lists, with floats rounded to 7 decimals.
     """
     if isinstance(value, np.ndarray):
         if value.itemsize <= 2:
@@ -60,7 +64,7 @@ def json_leaf(value: Any) -> Any:
 
 
 def digest(value: Any) -> str:
-    """A hash of the content, equal on every machine."""
+    """Return a SHA-256 hash of the value's content, which is the same on every machine."""
 
     def leaf(item: Any) -> Any:
         if isinstance(item, np.ndarray):
@@ -71,6 +75,7 @@ def digest(value: Any) -> str:
 
 
 def from_data(kind: type[T], data: Any) -> T:
+    """Build a value of type `kind` from plain data. Raise `MalformedError` if that fails."""
     return typing.cast(T, _reader(typing.cast(Any, kind))(data))
 
 
@@ -106,7 +111,7 @@ def _dataclass_reader(kind: Any) -> Callable[[Any], Any]:
     readers: dict[str, Callable[[Any], Any]] = {}
 
     def read(data: Any) -> Any:
-        if not readers:  # Only now, since a class may hold its own kind.
+        if not readers:  # They are made on first use, since a class may hold its own type.
             readers.update({f.name: _reader(hints[f.name]) for f in dataclasses.fields(kind)})
         fields = {}
         for name, item in _expect(data, dict).items():
@@ -134,9 +139,9 @@ def _read_float(data: Any) -> float:
 def _read_array(content: str, data: Any) -> NDArray[Any]:
     if isinstance(data, str):
         try:
-            npy: Any = np.lib.format  # It has types only from NumPy 2.4.
+            npy: Any = np.lib.format  # This module has type hints only from NumPy 2.4.
             data = npy.read_array(io.BytesIO(base64.b64decode(data)), allow_pickle=False)
-        except Exception:  # Its header is parsed as Python, which can raise nearly anything.
+        except Exception:  # An .npy header is parsed as Python, which can raise nearly anything.
             _reject(data, "an array")
     if content == "any":
         return typing.cast(NDArray[Any], _expect(data, np.ndarray))

@@ -13,19 +13,27 @@ from mm_conformance.protocol.reference import Forecast, ModelFacts, Pass, Scored
 R = TypeVar("R")
 
 ADAPTER_CODE = "@adapter"
-"""Stands for the package of a plugin's adapter, among the names of the code that a worker runs."""
+"""The key for the package of a plugin's adapter, in a worker's reply about the code it runs."""
 ADAPTER_CLASS = "@class"
-"""Stands for the name of the reference's class, among the names of the code that it runs."""
+"""The key for the name of the reference's class, in a worker's reply about the code it runs."""
 NAMED_BY = "@named-by/"
-"""Stands before an option or a variable, as the name of the file whose path that one holds."""
+"""The prefix of a file's name in the reply to `FilesRead`, if a setting holds the file's path.
+
+The name of that option or environment variable follows the prefix.
+"""
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """Where a worker finds the class that wraps an engine: its module, and its name there."""
+
     module: str
     attribute: str
     location: str | None
-    """The file of its top-level module, for an interpreter in which that is not installed."""
+    """The file of the adapter's top-level module, or None if it is not known.
+
+    With it, a worker can import an adapter that is not installed in the worker's interpreter.
+    """
 
 
 @dataclass(frozen=True)
@@ -36,19 +44,21 @@ class Generated:
 
 @dataclass(frozen=True)
 class Computed:
-    """One pass of a `Score`: its scores, or why there are none."""
+    """The outcome of one forward pass of a `Score` command: its scores, or why there are none."""
 
     index: int
     scored: Scored | None
     error: str = ""
-    """The kind of error, as for a whole command."""
+    """The kind of error, `input` or `refusal`, if the pass failed. It is empty otherwise."""
     message: str = ""
     peak_megabytes: int = 0
 
 
 class Command(Generic[R]):
+    """A request from the harness to a worker. The type argument is the type of the reply."""
+
     is_loading: ClassVar[bool] = False
-    """It may download or read a model, and so has the longer deadline."""
+    """Whether the command may download or read a model, and so gets the longer timeout."""
 
     @classmethod
     def reply_type(cls) -> Any:
@@ -57,6 +67,8 @@ class Command(Generic[R]):
 
 @dataclass(frozen=True)
 class HubCommit(Command[str]):
+    """Asks which commit a model's revision stands for on the Hugging Face hub."""
+
     is_loading = True
     model: str
     revision: str | None
@@ -64,7 +76,7 @@ class HubCommit(Command[str]):
 
 @dataclass(frozen=True)
 class Snapshot(Command[str]):
-    """The folder that holds a model's files."""
+    """Asks for the folder that holds a model's files, which are downloaded if necessary."""
 
     is_loading = True
     model: str
@@ -80,7 +92,10 @@ class Load(Command[EngineInfo]):
 
 @dataclass(frozen=True)
 class Foresee(Command[Forecast]):
-    """Of a built-in reference that has not loaded. It raises if that could not."""
+    """Asks a built-in reference, before it loads, how long it will take for these queries.
+
+    The command fails if the reference would not be able to load.
+    """
 
     is_loading = True
     adapter: Adapter
@@ -90,7 +105,10 @@ class Foresee(Command[Forecast]):
 
 @dataclass(frozen=True)
 class Measure(Command[Sizes]):
-    """Of a built-in reference, which need not have loaded."""
+    """Asks a built-in reference for the lengths in tokens of these prompts and of `sample`.
+
+    The reference need not have loaded.
+    """
 
     is_loading = True
     adapter: Adapter
@@ -101,29 +119,36 @@ class Measure(Command[Sizes]):
 
 @dataclass(frozen=True)
 class ReferenceCode(Command[dict[str, str]]):
-    """The code that this reference would run. It need not have loaded."""
+    """Asks for a hash or a version of each package that the reference would run, loaded or not."""
 
     adapter: Adapter
 
 
 @dataclass(frozen=True)
 class EngineCode(Command[dict[str, str]]):
-    """The code that this engine has loaded."""
+    """Asks for a hash or a version of each package that the loaded engine runs."""
 
     adapter: Adapter
 
 
 @dataclass(frozen=True)
 class Imported(Command[dict[str, str]]):
-    """Where each top-level package or module has been imported from."""
+    """Asks for the path from which the worker has imported each top-level package or module."""
 
     also: tuple[str, ...] = ()
-    """And where these would be, as by a child process. `a.b` is a package in a namespace."""
+    """Further packages to locate without importing them, since a child process may import them.
+
+    A name such as `a.b` means the package `b` in the namespace package `a`.
+    """
 
 
 @dataclass(frozen=True)
 class FilesRead(Command[dict[str, str]]):
-    """By a name for each, the paths of the user's own files that loading has read."""
+    """Asks which of the user's own files the adapter read while loading.
+
+    The reply maps a name for each file to its path. `with_modules` adds the Python modules that
+    were imported from outside the installed packages.
+    """
 
     with_modules: bool
 
@@ -135,33 +160,38 @@ class Generate(Command[Generated]):
 
 @dataclass(frozen=True)
 class Trace(Command[Answer]):
-    """Answers the query, and writes what the engine's modules take and give to the folder."""
+    """Asks the engine to answer the query, and to save its layers' tensors in `folder`."""
 
     query: Query
     folder: str
     inside: tuple[str, ...]
-    """The layers whose own modules are wanted too."""
+    """The names of the layers whose inner modules are to be traced too."""
 
 
 @dataclass(frozen=True)
 class ProfileLayers(Command[Profile]):
+    """Asks the reference to compare a target's trace with its own tensors, layer by layer."""
+
     traced: Traced
     seconds: float
 
 
 @dataclass(frozen=True)
 class BlameModule(Command[Blame]):
-    """For the suspect of the last `ProfileLayers`."""
+    """Asks the reference why the tensor that the last `ProfileLayers` found suspect is off."""
 
     traced: Traced
     seconds: float
     reproducer: str | None
-    """The folder for its tensors, if they are wanted."""
+    """The folder in which to save the wrong module's tensors, or None to save nothing."""
 
 
 @dataclass(frozen=True)
 class SaveWeights(Command[int]):
-    """Writes the dequantised weights as an .npz file. The reply counts them."""
+    """Asks the engine to write its dequantised weights as an .npz file.
+
+    The reply is their number.
+    """
 
     path: str
 
@@ -183,12 +213,17 @@ class PromptIds(Command[tuple[int, ...]]):
 
 @dataclass(frozen=True)
 class CheckMedia(Command[None]):
+    """Asks the reference to raise an error if the model would not get all of the query's media."""
+
     query: Query
 
 
 @dataclass(frozen=True)
 class CheckItself(Command[int]):
-    """Of a built-in reference. The reply is its peak memory so far, in megabytes."""
+    """Asks a built-in reference to run its self-check on this query.
+
+    The reply is the worker's peak memory so far, in megabytes.
+    """
 
     query: Query
 
@@ -200,7 +235,10 @@ class Embed(Command[dict[str, Array]]):
 
 @dataclass(frozen=True)
 class Score(Command[None]):
-    """A `Computed` comes for each pass as it ends, before the reply."""
+    """Asks the reference to run these forward passes.
+
+    The worker sends a `Computed` for each pass as that pass ends, and then an empty reply.
+    """
 
     passes: tuple[Pass, ...]
 

@@ -1,4 +1,4 @@
-"""Says which code an adapter runs: the source that can be edited, and installed versions."""
+"""Identifies the code that an adapter runs, by hashes of editable source and installed versions."""
 
 import contextlib
 import hashlib
@@ -14,15 +14,17 @@ from mm_conformance.protocol.engine import versions_of
 _OWN = "mm_conformance"
 _OWN_DATA = "profiles.json"
 _IMPORT = re.compile(rb"(?m)^[ \t]*(?:from +(\w+)|import +([\w., ]+))")
-# A model's remote code counts with its files, and the others are no part of any engine.
+# These modules are ignored. A model's remote code is hashed with the model's files, and the other
+# two are no part of any engine.
 _BYSTANDERS = ("transformers_modules", "sitecustomize", "usercustomize")
 
 
 def code_of(adapter_module: str, also: Iterable[str] = ()) -> dict[str, str]:
-    """By top-level name, a hash of the source or else the installed version. Imports nothing.
+    """Identify each package that the adapter can import, without importing any.
 
-    It follows the adapter's imports, those within functions too, and starts from `also` as well.
-    A whole package counts, so no file can move out of it.
+    The result maps a top-level name to a hash of the package's source, or to its version if it is
+    installed. The search follows the adapter's imports, also within functions, and the packages in
+    `also`. A whole package is hashed, so moving code between its files cannot hide a change.
     """
     adapter = adapter_module.partition(".")[0]
     found: dict[str, str] = {}
@@ -45,20 +47,27 @@ def code_of(adapter_module: str, also: Iterable[str] = ()) -> dict[str, str]:
 
 
 def reference_code(adapter_module: str, libraries: Sequence[str]) -> dict[str, str]:
-    """With these libraries' versions, and the source of those that run from a checkout."""
+    """Identify the reference's code as `code_of` does, and add the versions of `libraries`.
+
+    A library that runs from a checkout is identified by a hash of its source too.
+    """
     checkouts = [n for n in libraries if not is_installed(n) and len(_sources(_roots(n))) > 1]
     return versions_of(*libraries) | code_of(adapter_module, checkouts)
 
 
 def loaded_code(adapter_module: str, libraries: Iterable[str]) -> dict[str, str]:
-    """With all that is loaded from a checkout, or that is named after one of the libraries."""
+    """Identify a loaded engine's code as `code_of` does, and add more of its imported packages.
+
+    A package is added if it is not installed, or if its name begins with that of one of
+    `libraries`.
+    """
     names = {name.partition(".")[0] for name in list(sys.modules) if not name.startswith("_")}
     kin = tuple(library.replace("-", "_") for library in libraries)
     return code_of(adapter_module, [n for n in names if n.startswith(kin) or not is_installed(n)])
 
 
 def loaded_files() -> dict[str, str]:
-    """By module, the source that has been imported from anywhere but the installed packages."""
+    """Return the file of each module that was imported from outside the installed packages."""
     ignored = {*sys.stdlib_module_names, *_BYSTANDERS, _OWN}
     modules = {name: m for name, m in list(sys.modules.items()) if not name.startswith("_")}
     tops = {name.partition(".")[0] for name in modules} - ignored
@@ -68,7 +77,10 @@ def loaded_files() -> dict[str, str]:
 
 
 def imported_paths(also: Iterable[str]) -> dict[str, str]:
-    """The folder or file of each library that has been imported, and of `also`. Imports nothing."""
+    """Return the folder or file of each imported library, and of each package in `also`.
+
+    Nothing is imported for this.
+    """
     ignored = {*sys.stdlib_module_names, *_BYSTANDERS, _OWN}
     names = {name for name in list(sys.modules) if "." not in name and name[:1] != "_"}
     found = {}
@@ -81,15 +93,16 @@ def imported_paths(also: Iterable[str]) -> dict[str, str]:
 
 
 def is_installed(name: str) -> bool:
+    """Return whether the package lies in site-packages or dist-packages, or cannot be found."""
     return all({"site-packages", "dist-packages"} & set(root.parts) for root in _roots(name))
 
 
 def _roots(name: str) -> list[Path]:
-    """A package's folders, or a module's file."""
+    """Return a package's folders or a module's file, or an empty list if neither is found."""
     with contextlib.suppress(ImportError, ValueError, AttributeError):
         if spec := importlib.util.find_spec(name):
-            places = spec.submodule_search_locations or [str(spec.origin)] * spec.has_location
-            return [Path(place) for place in places]
+            own_file = [str(spec.origin)] if spec.has_location else []
+            return [Path(place) for place in spec.submodule_search_locations or own_file]
     return []
 
 

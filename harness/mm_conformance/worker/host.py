@@ -39,7 +39,10 @@ class Host:
         self._settings_files: dict[str, str] = {}
 
     def obey(self, command: Command[Any]) -> Any:
-        """The reply, or an iterator over its parts."""
+        """Carry out a command, and return its reply.
+
+        For `Score`, return an iterator over the passes.
+        """
         adapter = self._adapter
         match command:
             case commands.HubCommit(model, revision):
@@ -47,10 +50,10 @@ class Host:
             case commands.Snapshot(model, revision):
                 return _snapshot(model, revision)
             case commands.Load(named, setup):
-                self._adapter = adapter = None  # Frees its memory for the next.
+                self._adapter = adapter = None  # Free the old adapter's memory for the new one.
                 with watching() as opened:
                     kind = _class_of(named)
-                    with _naming(setup.model):
+                    with _explaining_missing_model(setup.model):
                         self._adapter = kind(setup)
                 is_own = named.module.startswith("mm_conformance.")
                 beside = None if is_own else named.location
@@ -58,11 +61,11 @@ class Host:
                 return _with_its_torchvision(self._adapter.info)
             case commands.Foresee(named, setup, queries):
                 kind = _class_of(named)
-                with _naming(setup.model):
+                with _explaining_missing_model(setup.model):
                     return kind.forecast(setup, queries)
             case commands.Measure(named, setup, queries, sample):
                 kind = _class_of(named)
-                with _naming(setup.model):
+                with _explaining_missing_model(setup.model):
                     return kind.measure(setup, queries, sample)
             case commands.ReferenceCode(named):
                 make_importable(named.module, named.location)
@@ -109,6 +112,10 @@ class Host:
 
 
 def describe_error(error: Exception, *, loading: bool) -> tuple[str, str]:
+    """Return the kind of an error, such as `usage`, `refusal` or `crash`, and its message.
+
+    For the kind `missing`, the message is the name of the package that could not be imported.
+    """
     if isinstance(error, SetupError):
         return "usage", str(error)
     if isinstance(error, UnfitError):
@@ -160,7 +167,7 @@ def _class_of(adapter: commands.Adapter) -> Any:
 
 
 @contextlib.contextmanager
-def _naming(model: str) -> Iterator[None]:
+def _explaining_missing_model(model: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -184,11 +191,14 @@ def _trace(adapter: Any, query: Query, folder: str, inside: tuple[str, ...]) -> 
 
 
 def _save_weights(adapter: Any, path: str) -> int:
-    """One layer at a time, since all of them in float32 may not fit in memory."""
+    """Write the engine's dequantised weights to an .npz file, and return their number.
+
+    They are written one layer at a time, since all of them in float32 may not fit in memory.
+    """
     try:
         with zipfile.ZipFile(path, "w") as archive:
             for name, weight in getattr(adapter, "weights", tuple)():
-                # With no time in it, so that the same weights give the same file.
+                # The entry has no timestamp, so that the same weights give the same file.
                 with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                     np.save(member, weight, allow_pickle=False)
             return len(archive.namelist())

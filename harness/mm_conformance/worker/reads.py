@@ -17,10 +17,13 @@ _watches: list[dict[str, bool] | None] = []
 
 @contextlib.contextmanager
 def watching() -> Iterator[dict[str, bool]]:
-    """Yields the paths that Python opens meanwhile, and whether each was only read."""
+    """Record the files that Python opens within the `with` block.
+
+    The dict that is yielded maps each path to whether the file was only read, and never written.
+    """
     opened: dict[str, bool] = {}
     if not _watches:
-        sys.addaudithook(_on_event)  # It can never be removed.
+        sys.addaudithook(_on_event)  # An audit hook can never be removed, so add only one.
     _watches[:] = [opened]
     try:
         yield opened
@@ -31,10 +34,10 @@ def watching() -> Iterator[dict[str, bool]]:
 def settings_files(
     opened: Mapping[str, bool], adapter_location: str | None, options: Mapping[str, Any]
 ) -> dict[str, str]:
-    """Name the files that lie beside the adapter, or that an option or a variable names.
+    """Pick out the opened files that lie beside the adapter, or that an option or a variable names.
 
-    Each name has the file's path. It has none if the adapter wrote the file, as it may write a
-    cache at its first start and only read it at the next.
+    The result maps a name for each file to its path. The path is empty if the adapter wrote the
+    file, since an adapter may write a cache at its first start and only read it at the next.
     """
     used = {path: path if only_read else "" for path, only_read in opened.items()}
     used = {path: read for path, read in used.items() if Path(path).is_file()}
@@ -54,7 +57,7 @@ def settings_files(
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     opened = _watches[0] if event in ("open", "os.rename") and _watches else None
-    if opened is not None and event == "os.rename":  # As a file is written in one step.
+    if opened is not None and event == "os.rename":  # An atomic write ends with a rename.
         opened[os.path.realpath(os.fsdecode(arguments[1]))] = False
     elif opened is not None and isinstance(arguments[0], str | os.PathLike):
         path = os.path.realpath(arguments[0])
