@@ -1,1 +1,1 @@
-"""Verdicts as terminal lines, JSON, JUnit XML, markdown and HTML."""
+"""Presents a run's results as terminal lines, JSON, JUnit XML, markdown and HTML."""

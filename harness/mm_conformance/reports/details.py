@@ -1,4 +1,4 @@
-"""A failure in plain text, as the terminal, JUnit and the summary all show it."""
+"""Describes a failing case in plain text, for the terminal, junit.xml and summary.md."""
 
 import itertools
 import math
@@ -13,11 +13,15 @@ _LONGEST_ANSWER = 2000
 
 
 def details(case: CaseResult) -> str:
+    """Describe in several lines what went wrong with a case, and how to look into the failure."""
     return "\n".join(_lines(case))
 
 
 def _lines(case: CaseResult) -> Iterator[str]:
-    """The first three say what is wrong, where to look, and how to repeat it."""
+    """Yield the lines that describe a failing case.
+
+    The first three say what is wrong, where to look, and how to repeat the failure.
+    """
     reason, *rest = case.reason.split("\n")
     yield reason
     yield from _where(case)
@@ -51,6 +55,7 @@ def _prompt_and_answer(case: CaseResult) -> Iterator[str]:
 
 
 def _where(case: CaseResult) -> Iterator[str]:
+    """Yield a line on where the diagnosis places the fault, or nothing if there is no hint."""
     sentences = []
     if case.stage:
         cause = f", cause {case.cause}" if case.cause else ""
@@ -65,6 +70,7 @@ def _where(case: CaseResult) -> Iterator[str]:
 
 
 def _divergence(place: Divergence) -> Iterator[str]:
+    """Yield an answer's first bad step, and a table of both sides' best tokens at that step."""
     before = place.text_before
     before = before if len(before) <= _TEXT_BEFORE else "…" + before[-_TEXT_BEFORE:]
     yield f"First bad step: {place.step}, " + (f"after {before!r}" if before else "at the start")

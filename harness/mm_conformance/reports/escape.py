@@ -1,8 +1,8 @@
-"""Makes text from users and models inert in each place that shows it."""
+"""Escapes text from users and models, so that no terminal, log or markdown page acts on it."""
 
 import re
 
-# Control characters, text-direction overrides, and what XML 1.0 or UTF-8 cannot hold.
+# Matches control characters, text-direction overrides, and what XML 1.0 or UTF-8 cannot hold.
 _INVISIBLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufdd0-\ufdef\ufffe\uffff"
     + "".join(f"{chr(plane << 16 | 0xFFFE)}{chr(plane << 16 | 0xFFFF)}" for plane in range(1, 17))
@@ -11,21 +11,22 @@ _INVISIBLE = re.compile(
 
 
 def visible(text: str) -> str:
-    """Spell out every character that is not text, apart from tabs and line feeds."""
+    """Replace each control or invisible character by its escape, apart from tabs and line feeds."""
     return _INVISIBLE.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
 def one_line(text: str) -> str:
+    """Escape every control or invisible character, including tabs and line feeds."""
     return visible(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def log_safe(text: str) -> str:
-    """Text that neither a terminal nor the Actions runner obeys."""
+    """Escape text so that no terminal and no GitHub Actions runner reads a command in it."""
     return re.sub(r"(?m)^(\s*)::", r"\1: :", visible(text)).replace("##[", "## [")
 
 
 def code_span(text: str, *, in_table: bool = False) -> str:
-    """Inline markdown code: the one context where GitHub makes no links and no mentions."""
+    """Return text as inline markdown code, in which GitHub makes no links and no mentions."""
     content = one_line(text)
     if in_table:
         content = content.replace("|", "\\|")
@@ -34,6 +35,7 @@ def code_span(text: str, *, in_table: bool = False) -> str:
 
 
 def code_block(text: str, language: str = "text") -> str:
+    """Return text as a markdown code block, with a fence that the text cannot close."""
     content = visible(text)
     fence = "`" * max(3, _longest_backtick_run(content) + 1)
     return f"{fence}{language}\n{content}\n{fence}"

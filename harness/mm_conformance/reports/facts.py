@@ -1,4 +1,4 @@
-"""The titled lines in which every report says what was tested."""
+"""Makes the titled lines, such as "Target: …", in which every report says what was tested."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,11 @@ from mm_conformance.results.tested import Provenance, Side
 
 
 def facts_of(results: Results, target: str | None = None) -> Iterator[tuple[str, str]]:
-    """Yield the title and the text of each line. `target` narrows only the parity figures."""
+    """Yield the title and the text of each line that says what a run has tested.
+
+    The lines give the commit, the imported packages, the engines, and how closely each target
+    follows the reference. If `target` is given, that last kind of line is only for that target.
+    """
     tested = results.tested
     if tested.commits:
         yield "Commit", "; ".join(commit.description for commit in tested.commits)

@@ -18,9 +18,10 @@ from mm_conformance.storage.own_files import refuse_to_overwrite
 def write_reports(
     out: Path, results: Results, recordings: Mapping[str, Recording] | None = None
 ) -> None:
-    """Write all reports, or none. report.html takes the answers and the media from `recordings`.
+    """Write all four reports into `out`, or none if any cannot be written.
 
-    Those are given by their model's name. A run of one model gives its recording the empty name.
+    report.html takes the answers and the media from `recordings`, whose keys are the models' names.
+    In a run of one model, the key is the empty string.
     """
     try:
         refuse_to_overwrite(out)

@@ -1,4 +1,4 @@
-"""junit.xml: a suite for each target, and one for what is wrong with the run as a whole."""
+"""Writes junit.xml, with a suite for each target and another for problems of the whole run."""
 
 import math
 import os
@@ -37,25 +37,28 @@ def junit(results: Results) -> str:
         )
         for target in results.targets
     ]
-    # A reader that sees only this file must not find green where the run is not.
+    # A reader that sees only this file must not take a run that did not pass for a pass.
     stated = list(results.problems)
     if not stated and results.verdict == "error":
         stated.append(Problem("error", results.headline))
-    if problems := [problem for problem in stated if _is_news(problem, results)]:
+    if problems := [problem for problem in stated if _is_worse_than_every_case(problem, results)]:
         cases = [_problem_case(number, problem) for number, problem in enumerate(problems, 1)]
         suites.append(junit_xml.TestSuite("the whole run", cases))
-    return _tidied([suite.build_xml_doc() for suite in suites])
+    return _document([suite.build_xml_doc() for suite in suites])
 
 
-def _is_news(problem: Problem, results: Results) -> bool:
-    """Whether no case is as bad as this problem, so that JUnit would not show it otherwise."""
+def _is_worse_than_every_case(problem: Problem, results: Results) -> bool:
+    """Return whether the problem's verdict is worse than that of every case.
+
+    Such a problem needs a test case of its own, or junit.xml would look better than the run is.
+    """
     return all(rank(verdict_for(case.status)) > rank(problem.verdict) for case in results.cases)
 
 
 def _test_case(case: CaseResult) -> junit_xml.TestCase:
     seconds = case.timing.seconds if case.timing and math.isfinite(case.timing.seconds) else 0
-    # Without it, GitHub's publishing actions annotate any file that is named like the target.
-    # Jenkins' schema forbids it.
+    # Without a `file` attribute, GitHub's publishing actions annotate any file that is named like
+    # the target. Jenkins' schema forbids the attribute, so it is written only on GitHub Actions.
     file = one_line(case.file or case.id) if os.environ.get("GITHUB_ACTIONS") else None
     test = junit_xml.TestCase(one_line(case.id), one_line(case.target), seconds, file=file)
     message = one_line(case.reason)
@@ -77,8 +80,11 @@ def _problem_case(number: int, problem: Problem) -> junit_xml.TestCase:
     return test
 
 
-def _tidied(suites: list[ElementTree.Element]) -> str:
-    """Jenkins' schema forbids `disabled`, and times past three decimals."""
+def _document(suites: list[ElementTree.Element]) -> str:
+    """Join the suites into one XML document with totals, which Jenkins' schema accepts.
+
+    That schema forbids the attribute `disabled`, and times with more than three decimals.
+    """
     root = ElementTree.Element("testsuites", name="mm-conformance")
     root.extend(suites)
     root.attrib.update({name: str(sum(int(s.attrib[name]) for s in suites)) for name in _COUNTS})

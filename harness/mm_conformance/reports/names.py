@@ -1,4 +1,4 @@
-"""The reports' file names."""
+"""Names the files of a run's reports, and removes those files from a folder."""
 
 from pathlib import Path
 
@@ -6,13 +6,16 @@ from mm_conformance.storage.own_files import refuse_to_overwrite
 
 REPORTS = ("results.json", "junit.xml", "summary.md", "report.html")
 OUTDATED = ".mm-conformance-outdated"
-"""Lies beside reports after a later command for their folder was mistyped, and says how."""
+"""The name of a file that marks the reports in its folder as out of date.
+
+It is written when a later command for that folder is mistyped, and holds the usage error.
+"""
 
 
 def remove_reports(out: Path) -> None:
-    """Removes an earlier run's reports, so that they cannot be taken for this one's."""
+    """Remove an earlier run's reports, so that they cannot be taken for the present run's."""
     refuse_to_overwrite(out)
     for name in (*REPORTS, OUTDATED):
         (out / name).unlink(missing_ok=True)
-        for draft in out.glob(f".{name}.*.tmp"):  # What a kill has left of an atomic write.
+        for draft in out.glob(f".{name}.*.tmp"):  # Left by a process killed while writing.
             draft.unlink(missing_ok=True)

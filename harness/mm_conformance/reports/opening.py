@@ -1,4 +1,4 @@
-"""What every report of a red run begins with, after its headline."""
+"""Chooses what the reports of a run that did not pass say first, after the headline."""
 
 from dataclasses import dataclass
 
@@ -10,22 +10,28 @@ from mm_conformance.results.statuses import rank, verdict_for
 
 @dataclass(frozen=True)
 class Opening:
-    """The sentence that says where to look first, and the command that shows that again."""
+    """What a report says right after its headline: where to look, and how to see that again."""
 
     where: str
+    """The text of the run's most important finding or problem."""
     repeat: str | None
+    """The command that shows the finding or problem again, or None if there is none to offer."""
 
 
 def remarks(results: Results) -> list[Finding | Problem]:
     """List the findings and the problems, beginning with those that give the run its verdict."""
-    # The example of a bias says less than its problem does, unless it has a stage.
+    # A common bias is both a finding and a problem. The problem says more, and so comes first,
+    # unless the finding names a stage.
     telling = [f for f in results.findings if verdict_for(f.example.status) == "fail" or f.stage]
     others = [f for f in results.findings if all(f is not each for each in telling)]
     return [*telling, *sorted(results.problems, key=lambda each: rank(each.verdict)), *others]
 
 
 def opening(results: Results) -> Opening | None:
-    """Return the opening of a report, or None if the run has no finding and no problem."""
+    """Return what a report says right after its headline: where to look, and what to run.
+
+    Return None if the run has no finding and no problem.
+    """
     first = next(iter(remarks(results)), None)
     if isinstance(first, Finding):
         return Opening(first.text, first.example.repeat)

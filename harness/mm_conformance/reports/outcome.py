@@ -1,4 +1,4 @@
-"""Makes the whole `Results` of a recording, which is all that a report or a comparison takes."""
+"""Turns a recording into complete `Results`, from which reports and comparisons are made."""
 
 from collections.abc import Sequence
 from dataclasses import replace

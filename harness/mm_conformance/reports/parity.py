@@ -1,4 +1,4 @@
-"""A run's parity figures for each target, as data and as a sentence."""
+"""Works out the parity figures, which say how closely each target follows the reference."""
 
 import math
 from collections import defaultdict
@@ -11,24 +11,46 @@ from mm_conformance.results.run import Results
 
 
 @dataclass(frozen=True)
-class Beside:
+class TargetAndTwin:
+    """One measure of closeness to the reference, for the target and for the twin.
+
+    The twin is the reference at the target's precision, so it shows what rounding alone costs.
+    """
+
     target: float | None
+    """The measure's value for the target, or None if the value is not finite."""
     rounding: float | None
-    """None where it is not finite."""
+    """The value that rounding alone gives, which is the twin's. None if it is not finite."""
 
 
 @dataclass(frozen=True)
 class Parity:
+    """How closely one target follows the reference, over all of the target's scored tokens."""
+
     model: str | None
+    """The model's name in a run of several models, and otherwise None."""
     target: str
     steps: int
-    top_token_agreement: Beside
-    mean_logprob_difference: Beside | None
-    kl_estimate: Beside | None
+    """The number of the target's tokens that the reference has scored."""
+    top_token_agreement: TargetAndTwin
+    """The share of steps at which the chosen token is the reference's best token."""
+    mean_logprob_difference: TargetAndTwin | None
+    """The mean distance of the chosen token's logprob from the reference's logprob for it.
+
+    It is None if the target gives no logprobs.
+    """
+    kl_estimate: TargetAndTwin | None
+    """The mean KL divergence from the reference, estimated from the top tokens of each step.
+
+    It is None if the target gives no logprobs.
+    """
 
 
 def parities(results: Results) -> list[Parity]:
-    """Over every answer that was scored, whether or not it conforms."""
+    """Work out how closely each target follows the reference, on each model.
+
+    Every answer that was scored counts, whether or not it conforms.
+    """
     groups: defaultdict[tuple[str | None, str], list[Sums]] = defaultdict(list)
     for case in results.cases:
         groups[case.model, case.target] += case.sums
@@ -47,9 +69,12 @@ def parities(results: Results) -> list[Parity]:
 
 
 def parity_facts(results: Results, target: str | None = None) -> Iterator[tuple[str, str]]:
-    """Each with its title."""
+    """Yield a title and a sentence on how closely each target follows the reference.
+
+    If `target` is given, leave out all other targets.
+    """
     for each in (p for p in parities(results) if target in (None, p.target)):
-        names = filter(None, (each.model, each.target * (len(results.targets) > 1)))
+        names = filter(None, (each.model, each.target if len(results.targets) > 1 else None))
         figures = (
             ("top-token agreement", each.top_token_agreement, ".1%"),
             ("mean logprob difference", each.mean_logprob_difference, ".2g"),
@@ -66,8 +91,11 @@ def parity_facts(results: Results, target: str | None = None) -> Iterator[tuple[
         )
 
 
-def _mean(sums: tuple[float, float], count: int) -> Beside:
-    return Beside(*(float(f"{each / count:.6g}") if math.isfinite(each) else None for each in sums))
+def _mean(sums: tuple[float, float], count: int) -> TargetAndTwin:
+    """Divide the target's total and the twin's total by `count`, keeping six digits."""
+    return TargetAndTwin(
+        *(float(f"{each / count:.6g}") if math.isfinite(each) else None for each in sums)
+    )
 
 
 def _spelt(value: float | None, style: str) -> str:

@@ -1,4 +1,4 @@
-"""What a run says while it works."""
+"""Prints a run's progress while the run works."""
 
 import os
 import re
@@ -16,13 +16,17 @@ from mm_conformance.worker.logs import log_size
 
 _COLOURS = {"pass": "green", "fail": "red", "xpass": "red", "error": "yellow"}
 _PLAIN_INTERVAL = 20
-# A progress bar of tqdm's that counts bytes, as the hub's client draws for a download.
-# Only some of its formats give the time left, so that is worked out here.
+# Matches a tqdm progress bar that counts bytes, as the Hugging Face client draws for a download.
+# Only some of tqdm's formats give the time left, so `Progress` works that out itself.
 _DOWNLOAD = re.compile(rb"(\d{1,3})%\|[^|\r\n]*\| *([\d.]+[kMG])B? */ *([\d.]+[kMG])B?")
 
 
 class Progress:
-    """On a terminal, one line of status is rewritten in place. Elsewhere all lines are plain."""
+    """Prints a run's messages, each case's result, and a status that says how far the run is.
+
+    On a terminal, the status is one line that is rewritten in place. Elsewhere it is printed as an
+    ordinary line from time to time. If the stream is None, nothing is printed.
+    """
 
     def __init__(self, stream: TextIO | None, *, verbose: bool = False) -> None:
         self._stream, self._verbose = stream, verbose
@@ -33,27 +37,34 @@ class Progress:
         self._total = self._done = 0
         self._began = self._loading_since = self._last_line = time.monotonic()
         self._echoed: dict[Path, int] = {}
-        self._downloads: dict[str, tuple[float, int]] = {}  # By size: when first seen, and how far.
+        # For each download, by its size: the time and the percentage at which it was first seen.
+        self._downloads: dict[str, tuple[float, int]] = {}
         self.names_targets = False
+        """Whether each result's line names its target, as is needed in a run of several."""
         self.is_private = False
-        """Whether an engine's output may quote private requests."""
+        """Whether an engine's log may quote private requests, and so must not be printed."""
 
     def loading(self, what: str) -> None:
+        """Print that `what`, such as "the reference", is starting, and begin to time the wait."""
         self.waiting_for(what)
         self.say(f"Starting {what}")
 
     def waiting_for(self, what: str) -> None:
+        """Begin to time a wait for `what`, which later status lines name. Print nothing yet."""
         self._loading, self._loading_since = what, time.monotonic()
 
     def begin(self, phase: str, total: int) -> None:
+        """Begin to count the `total` cases of a phase, which is a target's or the reference's."""
         self._phase, self._total, self._done, self._loading = phase, total, 0, ""
         self._began = time.monotonic()
 
     def advance(self, case_id: str) -> None:
+        """Count one more case as done in the present phase, and show the new count."""
         self._done, self._loading = self._done + 1, ""
         self._status(f"{self._count()} (after {case_id})", always=True)
 
     def result(self, result: CaseResult) -> None:
+        """Print a case's result on one line. In the reference's phase, also count it as done."""
         self._detail = ""
         if self._phase == "the reference":
             self._done, self._loading = self._done + 1, ""
@@ -63,11 +74,15 @@ class Progress:
         self.say(shorten(one_line(line), 400), label=result.status)
 
     def working(self, text: str) -> None:
-        """What a worker says of how far it is, shown beside the count."""
+        """Show a worker's own account of its progress, `text`, beside the count of cases."""
         self._loading, self._detail = "", text
         self._status(self._count())
 
     def waiting(self, log: Path) -> None:
+        """Refresh the status line during a wait for a worker.
+
+        If the worker is still starting, the line also tells of any download that its `log` shows.
+        """
         if not self._loading:
             if self._phase:
                 self._status(self._count())
@@ -76,7 +91,7 @@ class Progress:
         self._status(text + self._download(log))
 
     def echo(self, log: Path) -> None:
-        """With --verbose, shows the log's new lines."""
+        """Print the new lines of a worker's log, if `--verbose` is on and no request is private."""
         if not self._verbose:
             return
         if self.is_private:
@@ -84,7 +99,7 @@ class Progress:
                 self._echoed[log] = 0
                 self.say(f"{log} may quote private requests. To see it here, pass --show-requests.")
             return
-        start = min(self._echoed.get(log, 0), log_size(log))  # A long log gets cut.
+        start = min(self._echoed.get(log, 0), log_size(log))  # A log shrinks when it is cut.
         fresh = _read_from(log, start)
         whole_lines = fresh[: fresh.rfind(b"\n") + 1]
         self._echoed[log] = start + len(whole_lines)
@@ -92,6 +107,7 @@ class Progress:
             self.say(f"{log.stem} | {line}")
 
     def say(self, text: str, label: str = "") -> None:
+        """Print a line of text, escaped for logs. `label` is a status to put in front of it."""
         prefix = f"{label.upper():<6}" if label else ""
         if self._colour and label in _COLOURS:
             prefix = click.style(prefix, fg=_COLOURS[label], bold=True)
@@ -99,7 +115,7 @@ class Progress:
         self._write(f"{prefix}{log_safe(text)}\n")
 
     def finish(self) -> None:
-        """Clears the status."""
+        """Erase the status line from the terminal."""
         self._write("")
 
     def _count(self) -> str:
@@ -110,6 +126,7 @@ class Progress:
         return f"{text} ({self._detail})" if self._detail else text
 
     def _download(self, log: Path) -> str:
+        """Describe the unfinished download at the end of a log, or return "" if there is none."""
         bars = _DOWNLOAD.findall(_read_from(log, -2000))
         if not bars or (percent := int(bars[-1][0])) >= 100:
             return ""
@@ -121,6 +138,10 @@ class Progress:
         return text
 
     def _status(self, text: str, *, always: bool = False) -> None:
+        """Show `text` as the status line.
+
+        Outside a terminal, print the text only after a long silence, or if `always` is set.
+        """
         if self._is_terminal:
             width = shutil.get_terminal_size().columns - 1
             self._write(shorten(log_safe(one_line(text)), width))
@@ -138,12 +159,15 @@ class Progress:
                     clear + text.encode(encoding, "backslashreplace").decode(encoding)
                 )
                 self._stream.flush()
-            except OSError:  # A closed pipe must not cost the run.
+            except OSError:  # A closed pipe must not end the run.
                 self._stream = None
 
 
 def _read_from(path: Path, offset: int) -> bytes:
-    """A negative offset counts from the end."""
+    """Return a file's bytes from `offset` on, or no bytes if the file cannot be read.
+
+    A negative offset counts from the end of the file.
+    """
     try:
         with path.open("rb") as file:
             file.seek(offset if offset >= 0 else max(0, path.stat().st_size + offset))

@@ -1,4 +1,4 @@
-"""Writes the commands that repeat a result, and that take its diagnosis further."""
+"""Writes the shell commands that reproduce a result, and those that diagnose it in more depth."""
 
 import glob
 import json
@@ -19,7 +19,10 @@ from mm_conformance.storage.redaction import MASK
 
 
 def target_commands(recording: Recording, policy: Policy) -> dict[str, str]:
-    """Return for each target's label the command that runs it again, with no choice of cases."""
+    """Return, by each target's label, the shell command that runs that target again.
+
+    The commands have no `--only` and no `--tag`. `for_the_run` and `for_the_case` add those.
+    """
     header, parts = recording.header, recording.path.absolute().parts
     # A repeat must leave this run's reports as they are, even if this run is a repeat itself.
     names = ("repeat", *(f"repeat-{n}" for n in range(2, len(parts) + 2)))
@@ -31,15 +34,16 @@ def target_commands(recording: Recording, policy: Policy) -> dict[str, str]:
 
 
 def for_the_run(command: str, config: Config) -> str:
-    """Narrow a target's command to the cases that the run had chosen."""
+    """Add to a target's command the `--only` and `--tag` flags that the run was given."""
     only = (_flag("--only", pattern) for pattern in config.only)
     return " ".join((command, *only, *(_flag("--tag", tag) for tag in config.tags)))
 
 
 def for_the_case(command: str, case: CaseResult, config: Config) -> str:
-    """Narrow a target's command to one case, unless that case passes.
+    """Add to a target's command the `--only` flag that selects this case.
 
-    A passing case may stand for a common bias, which only all cases together show.
+    A passing case gets the whole run's selection instead. It may be the example of a common bias, a
+    small error in every answer, which shows only when all cases are run together.
     """
     if case.status == "pass":
         return for_the_run(command, config)
@@ -47,7 +51,10 @@ def for_the_case(command: str, case: CaseResult, config: Config) -> str:
 
 
 def further(repeat: str, case: CaseResult, config: Config) -> str | None:
-    """Extend the command that repeats a case, so that its diagnosis can tell more."""
+    """Add to `repeat`, the command that reruns a case, a flag that lets its diagnosis tell more.
+
+    Return None if the case was not diagnosed.
+    """
     if not case.inquiry.tried:
         return None
     if case.inquiry.is_out_of_time:
@@ -55,14 +62,18 @@ def further(repeat: str, case: CaseResult, config: Config) -> str | None:
     if case.module or (case.stage == "media" and case.inquiry.modules):
         return f"{repeat} --reproducer"
     target = next(each for each in config.targets if each.label == case.target)
-    is_blurred = target.dtype != "float32" and not target.declare and not case.stage
-    return f"{repeat} --dtype float32" if is_blurred else f"{repeat} --repeat 3"
+    rounding_may_hide_it = target.dtype != "float32" and not target.declare and not case.stage
+    return f"{repeat} --dtype float32" if rounding_may_hide_it else f"{repeat} --repeat 3"
 
 
 def _words(
     config: Config, configured: Config | None, target: Target, policy: Policy
 ) -> Iterator[str]:
-    """Yield the words of one target's command. `configured` is what the config file alone said."""
+    """Yield the parts of the command that runs one target again.
+
+    `configured` holds the settings of the config file alone, without any flag. It is None if the
+    recording does not have them.
+    """
     yield "mm-conformance run"
     yield from (shlex.quote(f"./{s}" if s.startswith("-") else s) for s in config.cases)
     name = target.label if len(config.targets) > 1 else target.name
@@ -77,7 +88,8 @@ def _words(
     # Under --engine, a target with no name has another label than it has in the file.
     in_file = next((each for each in file.targets if each.label == target.label), file.targets[0])
     # If the recording does not say what the file held, the command gives the whole policy, so that
-    # the file cannot change it. It gives no variable, since that may be the file's secret.
+    # the file cannot change the policy. The command then gives no environment variable, since a
+    # variable may be a secret from the file.
     is_file_unknown = bool(config.file and not configured)
     yield from _flags(config, file)
     yield from _flags(target, replace(Target(), env=target.env) if is_file_unknown else in_file)
@@ -88,7 +100,11 @@ def _words(
 
 
 def _flags(holder: Config | Target | Policy, in_file: object) -> Iterator[str]:
-    """Yield the flags for these settings. `in_file` holds the file's, or is None if unknown."""
+    """Yield the flags that a repeated command needs to get the settings in `holder`.
+
+    `in_file` holds the config file's values for the same settings, or is None if they are unknown.
+    A setting needs no flag if it has its default value both in `holder` and in the file.
+    """
     for setting in settings_of(type(holder)):
         if setting.flag and setting.repeated != "never":
             value = getattr(holder, setting.name)
@@ -110,10 +126,13 @@ def _flags_for(setting: Setting, value: Any, of_file: Any) -> list[str]:
 
 
 def _pairs(setting: Setting, given: Mapping[str, Any], in_file: Mapping[str, Any]) -> list[str]:
-    """Spell `KEY=VALUE` for each entry that the file lacks, so as not to publish what it holds."""
+    """Return `KEY=VALUE` for each entry of `given` that the config file lacks or sets otherwise.
+
+    The file's own entries are left out, so that a report does not publish them.
+    """
     is_text = typing.get_args(setting.annotation)[1] is str
     texts = {
-        name: value if is_text else _as_typed(value)
+        name: value if is_text else _spelt_for_flag(value)
         for name, value in given.items()
         if name not in in_file or in_file[name] != value
     }
@@ -121,7 +140,8 @@ def _pairs(setting: Setting, given: Mapping[str, Any], in_file: Mapping[str, Any
     return [f"{name}={text}" for name, text in texts.items() if MASK not in text]
 
 
-def _as_typed(value: object) -> str:
+def _spelt_for_flag(value: object) -> str:
+    """Spell the value of a `KEY=VALUE` flag: a plain word as it is, and anything else as JSON."""
     is_word = isinstance(value, str) and re.fullmatch(r"[a-z][\w./-]*", value)
     return str(value) if is_word and value not in ("true", "false", "null") else json.dumps(value)
 

@@ -1,4 +1,4 @@
-"""summary.md. Text from users and models appears only as code."""
+"""Writes summary.md. Text from users and models is set as code, so that GitHub links nothing."""
 
 from collections.abc import Iterable, Iterator
 
@@ -10,7 +10,7 @@ from mm_conformance.results.case import CaseResult
 from mm_conformance.results.run import Results
 
 _TITLES = {"pass": "✅ conforms", "fail": "❌ does not conform", "error": "⚠️ could not be judged"}
-# Together well under the 1 MiB of a job summary.
+# The sizes that the sections may have. Together they are well under a job summary's limit of 1 MiB.
 _REMARK_BYTES, _DETAIL_BYTES, _TABLE_BYTES = 60_000, 300_000, 300_000
 _MOST_DETAILS = 25
 _LONGEST = 8000
@@ -36,7 +36,10 @@ def summary(results: Results) -> str:
     blocks.append("\n".join(f"- {_span(f'{title}: {text}')}" for title, text in facts))
     if bad:
         shown = (_details(case) for case in _one_of_each_first(bad)[:_MOST_DETAILS])
-        blocks += ["### What went wrong", "\n\n".join(_within(shown, len(bad), _DETAIL_BYTES))]
+        blocks += [
+            "### What went wrong",
+            "\n\n".join(_within_budget(shown, len(bad), _DETAIL_BYTES)),
+        ]
     if results.notes:
         blocks += ["### Notes", _bullets(results.notes, "notes")]
     if results.excluded:
@@ -49,6 +52,7 @@ def summary(results: Results) -> str:
 
 
 def _one_of_each_first(cases: list[CaseResult]) -> list[CaseResult]:
+    """Move the first case of each kind of failure to the front, so that every kind is shown."""
     firsts = {case.failure: case for case in reversed(cases)}
     leaders = set(map(id, firsts.values()))
     return sorted(cases, key=lambda case: id(case) not in leaders)
@@ -66,7 +70,7 @@ def _table(results: Results) -> str:
         "| Reason |",
         "| --- | --- | --- | --: | --: | --: | --: | --: | --- |",
     ]
-    return "\n".join([*head, *_within(map(_row, ordered), len(ordered), _TABLE_BYTES)])
+    return "\n".join([*head, *_within_budget(map(_row, ordered), len(ordered), _TABLE_BYTES)])
 
 
 def _row(case: CaseResult) -> str:
@@ -87,10 +91,18 @@ def _row(case: CaseResult) -> str:
 
 
 def _bullets(texts: list[str] | tuple[str, ...], what: str) -> str:
-    return "\n".join(_within((f"- {_span(t)}" for t in texts), len(texts), _REMARK_BYTES, what))
+    return "\n".join(
+        _within_budget((f"- {_span(t)}" for t in texts), len(texts), _REMARK_BYTES, what)
+    )
 
 
-def _within(parts: Iterable[str], total: int, budget: int, what: str = "cases") -> Iterator[str]:
+def _within_budget(
+    parts: Iterable[str], total: int, budget: int, what: str = "cases"
+) -> Iterator[str]:
+    """Yield parts until `budget` bytes are used up, and then say how many of `total` are missing.
+
+    `what` is the plural noun by which that last line calls the parts.
+    """
     shown = 0
     for part in parts:
         budget -= len(part.encode(errors="replace"))

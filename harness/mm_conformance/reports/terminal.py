@@ -1,4 +1,4 @@
-"""The last lines of a run."""
+"""Makes the lines that a run prints in the terminal when it ends."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +14,11 @@ _MOST_DETAILS = 3
 
 
 def closing_lines(results: Results, out: Path) -> Iterator[str]:
-    """One case in full for each finding, and for each other way to go wrong."""
+    """Yield the lines that end a run in the terminal, just above the headline.
+
+    They describe one case in full for each of the first few kinds of failure. Then they say what
+    was tested, and list the findings and the problems.
+    """
     examples = {
         case.failure: case for case in reversed(results.cases) if case.is_red and case.finished
     }

@@ -12,6 +12,7 @@ from mm_conformance.results.tested import ModelIdentity, Provenance, Side
 
 
 def tested_in(recording: Recording) -> Provenance:
+    """Return what a recording's run has tested: its engines, model, commits and settings."""
     config, loads = recording.header.config, recording.of_type(TargetLoaded)
     last_loads, targets = {load.target: load for load in loads}, []
     for target in config.targets:

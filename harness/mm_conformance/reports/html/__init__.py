@@ -1,1 +1,1 @@
-"""report.html: one file that loads nothing."""
+"""Builds report.html, a single file that holds its own script, styles, data and media."""

@@ -1,4 +1,4 @@
-// The page's place, which is its case and its filters, as the address holds it.
+// Keeps the page's "place" in the URL's fragment. A place is the chosen case and the filters.
 
 const FILTERS = ["status", "tag", "target", "search"];
 const PLACE = ["case", ...FILTERS, "finding"];
@@ -8,6 +8,7 @@ function placeInAddress() {
   return Object.fromEntries(PLACE.map((name) => [name, given.get(name) ?? ""]));
 }
 
+// Write a place into the URL. If `replaces` is set, add no entry to the browser's history.
 function keepInAddress(place, replaces) {
   const address = `#${new URLSearchParams(PLACE.filter((name) => place[name]).map((name) => [name, place[name]]))}`;
   if (address !== location.hash) history[replaces ? "replaceState" : "pushState"](null, "", address);

@@ -1,8 +1,11 @@
-// One answer: its tokens, their plot, and both sides' candidates for the chosen one.
+// Draws one answer: its tokens, a plot of their errors, and the tokens that the target and the
+// reference rank best at the chosen step.
 
-// Multiples of the noise floor, above which a token gets the next mark.
+// A token's mark gets stronger each time its error exceeds one of these multiples of the noise
+// floor.
 const LEVELS = [2, 5];
 
+// Return the error at a step as a multiple of the noise floor.
 function ratioAt(answer, step) {
   return answer.errors[step] === null ? Infinity : answer.errors[step] / answer.floors[step];
 }
@@ -20,6 +23,7 @@ function legend() {
   return element("span", { class: "legend" }, "Error over the noise floor: ", samples, "▸ first bad step, ▲ worst step");
 }
 
+// Return a table of the target's and the reference's best tokens at a step, with their logprobs.
 function candidates(answer, step) {
   const chosen = answer.tokens[step];
   const token = (id) =>
@@ -60,6 +64,7 @@ function candidates(answer, step) {
   );
 }
 
+// Return the first step at which a check fails, or null if no failing check names a step.
 function firstFlaw(answer) {
   const flawed = answer.flaws.map(([step]) => step).filter((step) => step !== null);
   return flawed.length ? Math.min(...flawed) : null;
@@ -69,7 +74,8 @@ function worstStep(answer) {
   return answer.tokens.reduce((worst, _, step) => (ratioAt(answer, step) > ratioAt(answer, worst) ? step : worst), 0);
 }
 
-// The targets' answers to one request, all at the same step. One that has no answer gets no view.
+// Return a node for each target's answer to one request, or undefined for a target with no answer.
+// Choosing a step in one node chooses the same step in all of them.
 function answerViews(answers) {
   const peers = answers.filter(Boolean);
   const views = answers.map((answer) => answer && answerView(answer, peers, chooseAll));
@@ -83,6 +89,8 @@ function answerViews(answers) {
   return views.map((view) => view?.node);
 }
 
+// Return the node that shows one answer, and a function `choose` that moves the node to a step.
+// `peers` are all targets' answers to the request, and `chooseAll` moves them all to a step.
 function answerView(answer, peers, chooseAll) {
   const pieces = answer.tokens.map((id) => spelt(answer.pieces[id]));
   if (answer.flaws.some(([step]) => step === pieces.length) || !pieces.length) pieces.push("(end)");

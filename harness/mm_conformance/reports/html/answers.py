@@ -1,4 +1,4 @@
-"""One answer, step by step, as the page's script reads it."""
+"""Turns one judged answer into the data from which report.html draws it, step by step."""
 
 from typing import Any
 
@@ -16,7 +16,11 @@ _LONGEST_PIECE = 200
 
 
 def answer_data(judgement: Judgement, standard: Standard) -> dict[str, Any]:
-    """Tokens are indices into `pieces`, and a number that is not finite is None."""
+    """Return the JSON data with which report.html shows an answer's tokens, errors and logprobs.
+
+    Each token is an index into the list `pieces`, which holds the tokens' texts. Logprobs are in
+    thousandths, and a number that is not finite is None.
+    """
     answer, scores, steps = judgement.answer, judgement.scores, judgement.steps
     count = len(answer.tokens)
     numbers: dict[int, int] = {}
@@ -50,11 +54,15 @@ def answer_data(judgement: Judgement, standard: Standard) -> dict[str, Any]:
 
 
 def number(value: float) -> float | None:
+    """Round a number to three digits for JSON, or return None if it is huge or not finite."""
     return float(f"{value:.3g}") if abs(value) < 1e300 else None
 
 
 def _thousandths(table: NDArray[Any]) -> Any:
-    """Whole numbers are the shortest in JSON."""
+    """Return a table of logprobs as lists of whole thousandths, which keep the JSON short.
+
+    A value that is huge or not finite becomes None.
+    """
     usable = np.abs(table) < 1e9
     whole = np.rint(np.where(usable, table, 0) * 1000).astype(np.int64)
     return (whole if usable.all() else np.where(usable, whole, np.array(None))).tolist()

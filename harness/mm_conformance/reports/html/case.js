@@ -1,4 +1,4 @@
-// One case: what each target made of it, side by side.
+// Draws one case, with the results and the answers of all targets side by side.
 
 const DETAILS = dataOf("details");
 const MEDIA = dataOf("media");
@@ -89,6 +89,8 @@ function requestView(request, index, detail, columns, names) {
   return node;
 }
 
+// Return the node that shows a case. `columns` are the indices of the targets to show, and `names`
+// the names of all targets.
 function caseView(row, columns, names) {
   const detail = DETAILS[row.index];
   const outcome = (column) => outcomeView(names[column], row.results[column], detail?.outcomes[column]);
@@ -110,7 +112,7 @@ function caseView(row, columns, names) {
   );
 }
 
-// All that a search can find in a case, in lower case.
+// Return all the text of a case that a search looks through, in lower case.
 function searchText(row, columns, findings) {
   const detail = DETAILS[row.index];
   const outcomes = columns.map((column) => detail?.outcomes[column] ?? {});

@@ -1,4 +1,8 @@
-"""What the page's script shows. Every case has a row; details and media go to the worst first."""
+"""Builds the JSON data that the script of report.html shows.
+
+Every case gets a row in the list. The page's size is limited, so the worst cases are the first to
+get their prompts, answers and media.
+"""
 
 import json
 import re
@@ -18,25 +22,30 @@ from mm_conformance.results.run import Results
 from mm_conformance.results.statuses import WORST_FIRST, rank
 
 _ALL_BYTES, _DETAIL_BYTES = 18_000_000, 8_000_000
-# A cancelled job has only seconds left for its reports.
+# The number of cases that get details. A run that was cut short gets fewer, since a cancelled job
+# has only seconds left for its reports.
 _MOST_DETAILED, _MOST_DETAILED_IF_CUT_SHORT = 1000, 200
 _LONGEST_REASON, _LONGEST_TEXT = 300, 4000
-# A recording can come from a stranger.
+# Only media of these forms are embedded, since a recording can come from a stranger.
 _MEDIA_URI = re.compile(r"data:(image/(webp|png|jpeg)|audio/mpeg);base64,[A-Za-z0-9+/=]+")
 
 
 @dataclass(frozen=True)
 class PageData:
-    """JSON texts."""
+    """The three JSON texts that are embedded in report.html, and what did not fit into them."""
 
     cases: str
+    """JSON with the targets, the findings, and a row for each case in the page's list."""
     details: str
+    """A JSON list of the cases' prompts, answers and diagnoses, in the order of the page's rows."""
     media: str
+    """JSON with the previews of the pictures, videos and audio clips, as data URIs."""
     left_out: tuple[str, ...]
+    """Phrases that tell the reader what was left out to keep the page small."""
 
 
 Recordings = Mapping[str, Recording]
-"""The recording of each model by its name. A run of one model gives it the empty name."""
+"""The recording of each model, by the model's name. In a run of one model, the name is empty."""
 
 
 def page_data(results: Results, recordings: Recordings) -> PageData:
@@ -44,7 +53,9 @@ def page_data(results: Results, recordings: Recordings) -> PageData:
     biased = {(case.id, case.target): case for case in results.biased}
     for case in results.cases:
         by_id.setdefault(case.id, []).append(biased.get((case.id, case.target), case))
-    groups = _worst_first([_for_each(results.targets, group) for group in by_id.values()])
+    groups = _worst_first(
+        [_one_for_each_target(results.targets, group) for group in by_id.values()]
+    )
     position = {group[0].id: index for index, group in enumerate(groups)}
     cases = _json(
         {
@@ -70,8 +81,11 @@ def page_data(results: Results, recordings: Recordings) -> PageData:
     return PageData(cases, f"[{','.join(details)}]", media, tuple(left_out))
 
 
-def _for_each(targets: Sequence[str], group: list[CaseResult]) -> list[CaseResult]:
-    """Several models need not have the same targets."""
+def _one_for_each_target(targets: Sequence[str], group: list[CaseResult]) -> list[CaseResult]:
+    """Return one case's results, `group`, in the order of `targets`.
+
+    The models of a run need not have the same targets, so a target with no result gets a skip.
+    """
     first, own = group[0], {case.target: case for case in group}
     other = CaseResult(
         first.id, "", "skip", "no target of this model", tags=first.tags, model=first.model
@@ -80,7 +94,10 @@ def _for_each(targets: Sequence[str], group: list[CaseResult]) -> list[CaseResul
 
 
 def _worst_first(groups: list[list[CaseResult]]) -> list[list[CaseResult]]:
-    """Within a status, one case of each diagnosis leads, so that none is crowded out."""
+    """Sort the cases, each given as its results on all targets, with the worst status first.
+
+    One case of each kind of failure goes before all others, so that no kind is crowded out.
+    """
     leaders = {
         case.failure: case.id
         for group in reversed(groups)
@@ -118,7 +135,11 @@ def _row(group: Sequence[CaseResult]) -> dict[str, Any]:
 def _details(
     groups: Sequence[Sequence[CaseResult]], recordings: Recordings
 ) -> tuple[list[str], dict[str, Recording]]:
-    """A JSON text for each case, and the recording of each of their previews."""
+    """Return the prompts and answers of the cases as JSON texts, and the previews that they need.
+
+    The texts follow the order of `groups`, and end when the room for them is used up. A single case
+    that is too large gets "null". The dict maps each preview's key to the recording that holds it.
+    """
     texts, keys, room = [], dict[str, Recording](), _DETAIL_BYTES
     everyone = {
         (model, subject.target.label): subject
@@ -143,7 +164,7 @@ def _details(
         if len(text) > room:
             if room < _DETAIL_BYTES // 2:
                 break
-            text, requests = "null", ()  # One huge case must not cost the rest their place.
+            text, requests = "null", ()  # Skip one huge case, so that later cases still fit.
         room -= len(text)
         texts.append(text)
         shown = requests if recording.header.config.embed_media else ()
@@ -187,7 +208,10 @@ def _request(request: Request) -> dict[str, Any]:
 
 
 def _media(keys: Mapping[str, Recording], room: int) -> tuple[str, int]:
-    """Each URI once, and how many previews did not fit."""
+    """Return the media previews that fit into `room` bytes as JSON, and how many did not fit.
+
+    `keys` maps each preview's key to the recording that holds it. Equal URIs are stored only once.
+    """
     numbers: dict[str, int] = {}
     previews: dict[str, tuple[list[int], str]] = {}
     dropped = 0
@@ -211,5 +235,5 @@ def _text(text: str, limit: int = _LONGEST_TEXT) -> str:
 
 
 def _json(data: Any) -> str:
-    """With no `<`, nothing can end the script element that holds it."""
+    """Return compact JSON with every `<` escaped, so that it cannot end its script element."""
     return json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")

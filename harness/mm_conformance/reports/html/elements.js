@@ -1,11 +1,14 @@
 "use strict";
-// Strings only ever become text nodes, so nothing from a case or a model is read as markup.
+// Helpers that build the page's elements. Strings only ever become text nodes, so nothing from a
+// case or a model is read as markup.
 
 const SIGNS = { pass: "✓", fail: "✗", error: "!", skip: "–", xfail: "✗", xpass: "!" };
 
 const byId = (id) => document.getElementById(id);
 const dataOf = (name) => JSON.parse(byId(`${name}-data`).textContent);
 
+// Give a node these attributes and children, and return it. An attribute whose value is a function
+// becomes an event listener, and a falsy child is left out.
 function filled(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") node.addEventListener(name, value);
@@ -19,6 +22,7 @@ function element(tag, attributes, ...children) {
   return filled(document.createElement(tag), attributes, children);
 }
 
+// Make an SVG element.
 function shape(tag, attributes, ...children) {
   return filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
@@ -31,7 +35,8 @@ function badge(status) {
 const times = (ratio) => `${ratio < 100 ? ratio.toFixed(1) : ratio.toPrecision(3)}×`;
 const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1).replace(/\.?$/, ".");
 
-// Where an arrow, Home or End key leads from `index`, or undefined for any other key.
+// Return the index to which a key moves from `index`, in a list of `count` items. The keys are
+// `back`, `forward`, Home and End. Return undefined for any other key.
 function moved(event, index, count, back, forward) {
   const to = { [back]: index - 1, [forward]: index + 1, Home: 0, End: count - 1 }[event.key];
   if (to === undefined || event.altKey || event.ctrlKey || event.metaKey) return undefined;
@@ -44,7 +49,8 @@ function commandView(label, command) {
   return element("p", { class: "command" }, element("b", {}, label), element("code", {}, command), copy);
 }
 
-// The clipboard API is missing where CI serves its artifacts over plain http.
+// Copy the command that stands before a Copy button. This uses `execCommand`, since the clipboard
+// API is missing where CI serves its artifacts over plain http.
 function copyBeside(button) {
   getSelection().selectAllChildren(button.previousElementSibling);
   button.textContent = document.execCommand("copy") ? "Copied" : "Selected";

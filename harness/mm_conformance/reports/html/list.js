@@ -1,9 +1,10 @@
-// The list of cases, its filters, and the start of the page.
+// Draws the list of cases and its filters, and starts the page.
 
 const PAGE_ROWS = 200;
 const CASES = dataOf("cases");
 const view = { rows: [], shown: 0, chosen: null, place: {}, texts: new Map() };
 
+// Return the indices of the targets that the target filter lets through.
 function columns() {
   const only = CASES.targets.indexOf(view.place.target);
   return only < 0 ? CASES.targets.map((_, column) => column) : [only];
@@ -37,6 +38,7 @@ function filter() {
   showRows(PAGE_ROWS);
 }
 
+// Add rows to the list until it shows `count` cases, or all that pass the filters.
 function showRows(count) {
   const shown = columns();
   const cell = ([status, ratio]) =>
@@ -72,13 +74,14 @@ function display(row) {
   byId("case").replaceChildren(caseView(row, columns(), CASES.targets));
 }
 
-// Shows a place, and returns it with the case that it has come to.
+// Apply the filters of a place (see address.js) and show its case, or else the first case that
+// passes the filters. Return the place, corrected to what is shown.
 function show(place) {
   const before = view.place;
   view.place = place;
   for (const id of FILTERS) {
     if (byId(id).value !== place[id]) byId(id).value = place[id];
-    place[id] = byId(id).value; // A choice that this report does not have is none.
+    place[id] = byId(id).value; // This clears a filter whose value the report does not offer.
   }
   for (const button of document.querySelectorAll("[data-finding]")) {
     button.setAttribute("aria-pressed", button.dataset.finding === place.finding);
@@ -89,11 +92,13 @@ function show(place) {
   return place;
 }
 
+// Change the chosen case or some filters, and write the result into the URL.
 function go(changes, { replaces = false } = {}) {
   keepInAddress(show({ ...view.place, ...changes }), replaces);
   if ("case" in changes) reveal();
 }
 
+// Scroll to the chosen case, unless it begins in the upper half of the window.
 function reveal() {
   const top = byId("case").getBoundingClientRect().top;
   if (top < 0 || top > innerHeight / 2) byId("case").scrollIntoView();
@@ -103,7 +108,8 @@ function followAddress() {
   const place = placeInAddress();
   const asked = place.case;
   keepInAddress(show(place), true);
-  if (asked && asked !== CASES.rows[0].id) reveal(); // The first is what the header is about.
+  // The header describes the first case, so the page does not scroll away from it for that case.
+  if (asked && asked !== CASES.rows[0].id) reveal();
 }
 
 function start() {
@@ -116,7 +122,7 @@ function start() {
     byId(id).addEventListener("change", () => go({ [id]: byId(id).value }));
   }
   byId("target").hidden = CASES.targets.length < 2;
-  // One search is one step back, however many letters it has.
+  // A search adds one entry to the browser's history, however many letters are typed.
   byId("search").addEventListener("input", () => go({ search: byId("search").value }, { replaces: !!view.place.search }));
   byId("more").addEventListener("click", () => showRows(view.shown + PAGE_ROWS));
   byId("enlarged").addEventListener("click", () => byId("enlarged").close());

@@ -1,4 +1,5 @@
-// Each module's error over its floor, by depth, on a logarithmic scale.
+// Plots each module's error as a multiple of its noise floor, on a logarithmic scale. The modules
+// are in the order in which the model computes them.
 
 const MODULE_LIMITS = [2, 4];
 

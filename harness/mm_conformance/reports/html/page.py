@@ -1,4 +1,4 @@
-"""The page around the report's data. The verdict and the findings need no script."""
+"""Puts report.html together. The verdict and the findings are plain HTML, and need no script."""
 
 import base64
 import hashlib
@@ -63,7 +63,10 @@ def _findings(results: Results) -> Iterator[str]:
 
 
 def _command(command: str) -> str:
-    """As `commandView` in elements.js. Half a command would do something else, so it is whole."""
+    """Return the HTML for a Repeat command and its Copy button, as `commandView` in elements.js.
+
+    The command is never shortened, since half a command would do something else.
+    """
     copy = '<button type="button" class="copy">Copy</button>'
     return f'<p class="command"><b>Repeat</b><code>{html.escape(visible(command))}</code>{copy}</p>'
 
@@ -95,4 +98,5 @@ def _source(name: str) -> str:
 
 
 def _hash(text: str) -> str:
+    """Return the hash by which the Content-Security-Policy allows this inline script or style."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -1,8 +1,9 @@
-// The error at each step over the noise floor, on a logarithmic scale.
+// Plots an answer's error at each step against the noise floor, on a logarithmic scale.
 
 const PLOT = { width: 460, height: 170, left: 46, right: 8, top: 8, bottom: 22, mostDots: 128 };
 
-// All of `peers` get the same scale, so that they can be compared.
+// Return the plot's node, and a function `mark` that moves its cursor to a step. A click on a step
+// calls `choose`. The scale fits all answers in `peers`, so that their plots can be compared.
 function plot(answer, peers, choose) {
   const { errors, floors } = answer;
   const allFloors = peers.flatMap((peer) => peer.floors);

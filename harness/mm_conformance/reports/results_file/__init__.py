@@ -1,4 +1,7 @@
-"""Writes a `Results` as results.json, and reads one back."""
+"""Writes a run's `Results` as results.json, and reads such a file back."""
 
 FORMAT = 1
-"""Within a format, fields are only ever added. migration.py fills in those that a file lacks."""
+"""The version number of the format of results.json.
+
+Within a version, fields are only ever added. migration.py fills in the fields that a file lacks.
+"""

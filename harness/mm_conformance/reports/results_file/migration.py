@@ -1,17 +1,17 @@
-"""Fills in the fields that an older results.json lacks, as it is read. No other code knows them."""
+"""Fills in the fields that an older results.json lacks, so that no other code knows old files."""
 
 import re
 from typing import Any
 
 Data = dict[str, Any]
 
-# Before these had fields of their own, a sentence was all that said them.
+# An older file has no fields `shard` and `awaits`. A note and a case's reason tell them instead.
 _SHARD_NOTE = re.compile(r"This is shard (\d+/(?!1\.)\d+)\.")
 _AWAITED_BY_REASON = {"not run": "target", "not scored": "reference"}
 
 
 def upgraded(data: Data) -> Data:
-    """Return the file's data with every field that the reader relies on."""
+    """Return the data of a results.json, with the fields added that an older file lacks."""
     notes = map(_SHARD_NOTE.match, data.get("notes", ()))
     return data | {
         "shard": data.get("shard") or next((match[1] for match in notes if match), None),
@@ -41,7 +41,10 @@ def _model_identities(data: Data) -> Data:
 
 
 def _problem_scopes(data: Data) -> list[Data]:
-    """Give each problem a scope with a verdict. It is `fail` if nothing else accounts for that."""
+    """Return the entry of `problem_scopes` for each problem, adding a missing verdict or command.
+
+    A missing verdict is `fail` if the run fails although no case does, and otherwise `error`.
+    """
     has_failing_case = any(case["status"] in ("fail", "xpass") for case in data["cases"])
     verdict = "fail" if data["verdict"] == "fail" and not has_failing_case else "error"
     scopes = iter(data.get("problem_scopes", ()))
@@ -52,5 +55,8 @@ def _problem_scopes(data: Data) -> list[Data]:
 
 
 def _repeat_for(text: str, data: Data) -> str | None:
-    """Return the file's one Repeat command, if this is the finding or problem that it is for."""
+    """Return the command that reproduces the finding or problem with this text, or else None.
+
+    An older file has only one such command, which belongs to the text in its field `where`.
+    """
     return data.get("repeat") if text == data.get("where") else None

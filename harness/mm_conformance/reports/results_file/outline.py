@@ -34,6 +34,8 @@ class _Finding(BaseModel):
 
 
 class ResultsOutline(BaseModel):
+    """The fields that a results.json must have in the right shape before any more of it is read."""
+
     format: Literal[1]
     verdict: Verdict
     cases: list[_Case]

@@ -28,7 +28,10 @@ _WITHOUT_SECRETS = {
 
 
 def load_results(path: Path) -> Results:
-    """Read a results.json, or the one in a folder. Raise `InputError` if it cannot be believed."""
+    """Read a results.json, given as the file or its folder.
+
+    Raise `InputError` if the file is missing or malformed, or claims a pass that it contradicts.
+    """
     path = path / "results.json" if path.is_dir() else path
     data = _read(path)
     try:
@@ -43,17 +46,23 @@ def load_results(path: Path) -> Results:
         ) from None
     except RecursionError:
         raise InputError(f"{path}: not a results.json: it is nested too deeply") from None
-    return _held_to(data["verdict"], results, path)
+    return _checked_against(data["verdict"], results, path)
 
 
 def outdating_mistake(path: Path) -> str | None:
-    """Say how a later command for the folder of these results was mistyped, if one was."""
+    """Return the usage error of a later command that was meant to replace the results at `path`.
+
+    Return None if no such command was mistyped.
+    """
     mark = (path if path.is_dir() else path.parent) / OUTDATED
     return mark.read_text("utf-8", "replace") if mark.is_file() else None
 
 
 def current_results(path: Path) -> Results:
-    """Read results, but make a pass an error if a later command for its folder did not start."""
+    """Read a results.json, but return an error in place of a pass that is out of date.
+
+    A pass is out of date if a later command for the same folder was mistyped, and so never ran.
+    """
     results = load_results(path)
     if results.verdict == "pass" and (why := outdating_mistake(path)) is not None:
         return no_results(f"these results are older than a command that did not start: {why}")
@@ -61,7 +70,10 @@ def current_results(path: Path) -> Results:
 
 
 def results_or_error(path: Path) -> Results:
-    """Read the current results, or return an error that says why there are none."""
+    """Read a results.json as `current_results` does, but raise no `InputError`.
+
+    If the file cannot be read, return results whose verdict is `error` and whose headline says why.
+    """
     try:
         return current_results(path)
     except InputError as error:
@@ -69,7 +81,10 @@ def results_or_error(path: Path) -> Results:
 
 
 def no_results(why: str) -> Results:
-    """Return an error to post for a job that has no results, so that no earlier pass stands."""
+    """Return results whose verdict is `error` and whose headline is `why`.
+
+    They are posted for a job that left no results, so that an earlier pass does not stay on show.
+    """
     return replace(unjudged(why), fixed_headline=why)
 
 
@@ -85,7 +100,7 @@ def _read(path: Path) -> Any:
 
 
 def _fields(data: Data) -> Data:
-    """Arrange the file's fields as those of `Results`. This undoes what writing.py does."""
+    """Rearrange the data of a results.json into the fields of `Results`, undoing writing.py."""
     cases = list(map(_case, data["cases"]))
     by_name = {(case["id"], case["target"]): case for case in cases}
     same = "notes", "cautions", "complete", "seconds", "excluded", "shard", "models"
@@ -128,7 +143,11 @@ def _checks(holder: Data) -> list[Data]:
 
 
 def _finding(finding: Data, cases: dict[tuple[str, str], Data]) -> Data:
-    """Give a finding its first case as the example, with the diagnosis that the finding holds."""
+    """Turn a finding from results.json into the fields of a `Finding`.
+
+    Its first case, looked up in `cases` by id and target, becomes the example, and is given the
+    diagnosis that is stored with the finding.
+    """
     ids, target = finding.get("cases", []), finding.get("target") or ""
     unlisted = {"id": "", "target": target, "status": finding.get("status", "fail")}
     example = cases.get((next(iter(ids), ""), target), unlisted)
@@ -139,7 +158,7 @@ def _finding(finding: Data, cases: dict[tuple[str, str], Data]) -> Data:
 
 
 def _cleaned(value: Any, secrets: Sequence[str]) -> Any:
-    """Mask the secrets in all text, and leave out each null that stands for a field's default."""
+    """Return JSON data with secrets masked, and without the nulls that stand for default values."""
     if isinstance(value, dict):
         return {
             name: item if name in _WITHOUT_SECRETS else _cleaned(item, secrets)
@@ -151,8 +170,12 @@ def _cleaned(value: Any, secrets: Sequence[str]) -> Any:
     return redact(value, secrets) if isinstance(value, str) else value
 
 
-def _held_to(stated: Verdict, results: Results, path: Path) -> Results:
-    """Refuse a pass that the file's cases contradict, and never be greener than the file says."""
+def _checked_against(stated: Verdict, results: Results, path: Path) -> Results:
+    """Return the results, after checking them against the verdict that their file has `stated`.
+
+    Raise `InputError` if the file states a pass that the results contradict. If the stated verdict
+    is worse than that of the results, add a problem that makes the two equal.
+    """
     if stated == "pass" and (flaw := next(_flaws_of_a_pass(results), None)):
         raise InputError(f"{path}: verdict is 'pass' although {flaw}; run again")
     if stated != "pass" and rank(stated) < rank(results.verdict):
@@ -161,6 +184,7 @@ def _held_to(stated: Verdict, results: Results, path: Path) -> Results:
 
 
 def _flaws_of_a_pass(results: Results) -> Iterator[str]:
+    """Yield each reason why these results cannot be a pass."""
     if not results.complete:
         yield "the run is incomplete"
     if any(case.is_red for case in results.cases):

@@ -50,7 +50,8 @@ def results_json(results: Results) -> str:
             for phase in ("target", "reference", "diagnosis")
         },
     }
-    # One case a line is short enough to read, and json is several times slower when it indents.
+    # Each case takes one line. That is short enough to read, and `json` is several times slower
+    # when it indents.
     cases = ",\n".join(f"    {json.dumps(_case(case))}" for case in results.cases)
     return f'{json.dumps(head, indent=2)[:-2]},\n  "cases": [\n{cases}\n  ]\n}}\n'
 
@@ -70,13 +71,13 @@ def _finding(finding: Finding) -> dict[str, Any]:
 
 
 def _scope(problem: Problem) -> dict[str, Any]:
-    """Return what is stored of a problem beside its text."""
+    """Return a problem's entry in `problem_scopes`: the stored fields other than its text."""
     names = "model", "target", "verdict", "check", "bad_input", "repeat"
     return {name: getattr(problem, name) for name in names}
 
 
 def _checks(checks: Sequence[CheckResult]) -> dict[str, Any]:
-    """Give each check's status by its id, and for each one that could not run what it lacked."""
+    """Return each check's status by its id, and what each check that could not run was lacking."""
     return {
         "checks": {check.id: check.status for check in checks},
         "not_run": {check.id: check.lacks for check in checks if check.status == "not-run"},
