@@ -1,1 +1,1 @@
-"""One run's results beside an earlier one's, for `compare` and for the pull request."""
+"""Compares a run's results with an earlier run's, for `compare` and for a pull request."""

@@ -1,45 +1,67 @@
-"""What has changed between two runs."""
+"""Finds what has changed between two runs: statuses, errors, speeds and settings."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from mm_conformance.comparison.growth import grown
+from mm_conformance.comparison.growth import grown_errors
 from mm_conformance.results.case import CaseResult
 from mm_conformance.results.measures import Timing
 from mm_conformance.results.run import Results
 from mm_conformance.results.tested import ModelIdentity
 
+# A case is slower if its speed falls by more than this factor and it takes this much more time.
 _SLOWER, _LEAST_SECONDS = 1.5, 0.25
 
 Pair = tuple[CaseResult, CaseResult]
+"""The results of one case in the old run and in the new run, in that order."""
 
 
 @dataclass(frozen=True)
 class Changes:
+    """The differences between a new run and an old run, the baseline."""
+
     newly_failing: tuple[CaseResult, ...]
+    """The cases that fail or have an error in the new run, and did not in the old run.
+
+    A case counts too if the old run lacks it or did not finish it.
+    """
     fixed: tuple[CaseResult, ...]
+    """The cases that failed or had an error in the old run, and pass in the new run."""
     still_failing: tuple[CaseResult, ...]
+    """The cases that fail or have an error in both runs."""
     unjudged: tuple[CaseResult, ...] = ()
-    """They are now skipped or excused, or pass on weaker evidence."""
+    """The cases that the new run checks less strictly than the old run did.
+
+    They are newly skipped or excused as known failures, or they pass on weaker evidence.
+    """
     growth: tuple[str, ...] = ()
+    """A sentence for each target or case that still passes, but whose logprob error has grown."""
     slower: tuple[str, ...] = ()
+    """A line for each passing case that has become much slower, with its old and new speed."""
     settings: tuple[str, ...] = ()
-    """The versions and settings that differ."""
+    """A line for each version or setting that differs between the two runs."""
     added: tuple[CaseResult, ...] = ()
+    """The cases that only the new run has."""
     removed: tuple[CaseResult, ...] = ()
+    """The cases that only the old run has."""
     edited: tuple[CaseResult, ...] = ()
+    """The cases that both runs have under one id, but with different content."""
     alike: tuple[Pair, ...] = ()
-    """The cases that both runs have with the same content, the earlier first."""
+    """The old and the new result of each case that both runs have with the same content."""
     otherwise_failing: tuple[Pair, ...] = ()
-    """They did not pass, and now go wrong in another way."""
+    """The old and the new result of each case that goes wrong in both runs, in different ways."""
 
     @property
     def counts(self) -> tuple[int, int, int]:
+        """The numbers of cases that are newly failing, fixed and still failing."""
         return len(self.newly_failing), len(self.fixed), len(self.still_failing)
 
     @property
     def remarks(self) -> tuple[str, ...]:
-        """Beside the cases' statuses and the growth."""
+        """A line for each case that is judged less, fails differently, is gone or is slower.
+
+        A line for each version or setting that differs comes last.
+        """
         return (
             *(f"no longer judged: {case.id}" for case in self.unjudged),
             *(f"fails in another way: {case.id}" for _, case in self.otherwise_failing),
@@ -50,7 +72,10 @@ class Changes:
 
 
 def compare(results: Results, baseline: Results) -> Changes:
-    """Targets are paired by name. Where each run has only one, those two are."""
+    """Return what has changed from the old run, `baseline`, to the new run, `results`.
+
+    Targets are paired by name. If each run has only one target, the names do not matter.
+    """
     is_single = all(len({c.target for c in run.cases}) == 1 for run in (results, baseline))
 
     def key(case: CaseResult) -> tuple[str, str]:
@@ -67,7 +92,7 @@ def compare(results: Results, baseline: Results) -> Changes:
         fixed=tuple(case for case in known.values() if case.status == "pass"),
         still_failing=tuple(case for case in known.values() if case.is_red),
         unjudged=tuple(new for old, new in pairs if _is_judged_less(old, new)),
-        growth=tuple(grown(passing)) if other_model(results, baseline) is None else (),
+        growth=tuple(grown_errors(passing)) if replaced_model(results, baseline) is None else (),
         slower=tuple(_slower(passing)),
         settings=tuple(_differences(baseline.tested.settings, results.tested.settings)),
         added=tuple(case for name, case in now.items() if name not in before),
@@ -78,8 +103,12 @@ def compare(results: Results, baseline: Results) -> Changes:
     )
 
 
-def other_model(results: Results, baseline: Results) -> str | None:
-    """Find a model of the baseline in whose place is one with another id and other files."""
+def replaced_model(results: Results, baseline: Results) -> str | None:
+    """Return a model of the baseline in whose place the new run has another, or else None.
+
+    Two models differ if they share neither their id nor their revision. The model is named by its
+    id, or by its revision if it has no id.
+    """
     for name, model in baseline.tested.models.items():
         other = results.tested.models.get(name, ModelIdentity())
         old, new = ({each.id, each.revision} - {None, ""} for each in (model, other))
@@ -89,12 +118,14 @@ def other_model(results: Results, baseline: Results) -> str | None:
 
 
 def _is_judged_less(old: CaseResult, new: CaseResult) -> bool:
+    """Return whether a case is newly skipped or excused, or now passes on weaker evidence."""
     if old.status == new.status == "pass":
         return bool({*new.weaknesses} - {*old.weaknesses, "all-spikes"})
     return new.status != old.status and new.status in ("skip", "xfail")
 
 
 def _fails_otherwise(old: CaseResult, new: CaseResult) -> bool:
+    """Return whether a case goes wrong in both runs, but with another status or kind of trouble."""
     if old.status != new.status:
         return old.is_red and not old.awaits and new.is_red
     return new.status != "pass" and old.all_trouble not in (None, new.all_trouble)

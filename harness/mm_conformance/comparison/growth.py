@@ -1,4 +1,4 @@
-"""Errors that have grown beyond chance between two runs of the same requests."""
+"""Finds logprob errors that have grown by more than chance between two runs of the same cases."""
 
 import math
 import statistics
@@ -8,25 +8,36 @@ from dataclasses import dataclass
 
 from mm_conformance.results.case import CaseResult
 
-# Two healthy kernels can differ by this much for good, so no number of requests makes it news.
+# The errors of two healthy kernels can differ by this factor on every request, so a smaller growth
+# is never reported, however many requests show it.
 _LEAST_GROWTH = 1.25
+# The number of standard errors that a growth must exceed: over many cases, and in a single case.
 _STANDARD_ERRORS, _STANDARD_ERRORS_OF_ONE = 3.3, 4.5
 _FEWEST_SOURCES = 4
-# Of the logarithm of one request's growth between healthy kernels: a part that stays, and a part
-# that falls with the answer's steps.
+# Between healthy kernels, the logarithm of one request's growth has a variance of two parts. The
+# first is constant, and the second is divided by the number of steps in the answer.
 _VARIANCE, _VARIANCE_OF_A_STEP = 0.04, 0.4
-# Far below the floor, an error may double because sums were reordered.
+# An error counts as at least this share of the noise floor. Far below the floor, an error may
+# double merely because sums were reordered.
 _LEAST_RATIO = 0.25
 
 
 @dataclass(frozen=True)
 class _Change:
+    """How much one request's logprob error has changed between two runs."""
+
     logarithm: float
+    """The natural logarithm of the new error divided by the old error."""
     variance: float
+    """The variance that the logarithm of the errors' ratio has between two healthy engines."""
 
 
-def grown(pairs: Iterable[tuple[CaseResult, CaseResult]]) -> Iterator[str]:
-    """Over each target's requests, over each of its modalities', and for each case alone."""
+def grown_errors(pairs: Iterable[tuple[CaseResult, CaseResult]]) -> Iterator[str]:
+    """Yield a sentence wherever the logprob error has grown by more than chance explains.
+
+    `pairs` holds each case's old and new result. The growth is tested over all of a target's
+    requests, over the target's requests of each modality, and for each case alone.
+    """
     groups: dict[tuple[str, str, str], dict[str, list[_Change]]] = defaultdict(
         lambda: defaultdict(list)
     )
@@ -52,6 +63,7 @@ def grown(pairs: Iterable[tuple[CaseResult, CaseResult]]) -> Iterator[str]:
 
 
 def _changes(old: CaseResult, new: CaseResult) -> Iterator[tuple[str, _Change]]:
+    """Yield for each request of a case its source (see `Noise.source`) and its error's change."""
     for before, now in zip(old.noise, new.noise, strict=False):
         if before.source == now.source:
             least = _LEAST_RATIO * min(before.floor, now.floor)
@@ -61,7 +73,12 @@ def _changes(old: CaseResult, new: CaseResult) -> Iterator[tuple[str, _Change]]:
 
 
 def _growth(sources: Iterable[Sequence[_Change]], standard_errors: float) -> float | None:
-    """Requests with one source share their rounding, and so count as one."""
+    """Return the factor by which the error has grown, or None if that is small or may be chance.
+
+    Each item of `sources` holds the changes of requests with the same media or text. Such requests
+    share their rounding, so they count as one sample. The mean change must exceed `standard_errors`
+    times its standard error.
+    """
     each = [
         (statistics.fmean(c.logarithm for c in own), 1 / statistics.fmean(c.variance for c in own))
         for own in sources

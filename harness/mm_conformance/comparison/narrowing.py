@@ -1,4 +1,4 @@
-"""The flags with which `compare` looks at only a part of both runs."""
+"""Applies the flags with which `compare` looks at only a part of both runs."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,10 @@ from mm_conformance.results.run import Results
 
 @dataclass(frozen=True)
 class Narrowing:
-    """The fields are named as the flags are, and choose as they do in `run`."""
+    """The values of the flags, such as `--only`, that restrict `compare` to some of the cases.
+
+    Each field is named after its flag, and selects cases as that flag does in `run`.
+    """
 
     only: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
@@ -21,17 +24,26 @@ class Narrowing:
 
 
 def narrowed(runs: Sequence[Results], flags: Narrowing) -> list[Results]:
-    """Keep only the chosen part of each run. Raise if a flag fits no case of either."""
+    """Return the part of each run that the flags select.
+
+    Raise `InputError` if the value of a flag fits no case of any of the runs.
+    """
     cases = [case for run in runs for case in run.cases]
     ids = _ids_of(cases)
     for flag, values in vars(flags).items():
-        for value in (v for v in values if not any(_fits(flag, v, case, ids) for case in cases)):
-            raise InputError(f"--{flag.replace('_', '-')}: {value!r} fits no case of either run.")
+        for value in values:
+            if not any(_fits(flag, value, case, ids) for case in cases):
+                raise InputError(
+                    f"--{flag.replace('_', '-')}: {value!r} fits no case of either run."
+                )
     return [part_of(run, flags, ids) for run in runs]
 
 
 def part_of(run: Results, flags: Narrowing, ids: Collection[str] = ()) -> Results:
-    """`ids` are those that a pattern may name exactly."""
+    """Return the run with only the cases, problems and models that the flags select.
+
+    A pattern that is among the case ids in `ids` selects only that case, and is no wildcard.
+    """
     if flags == Narrowing():
         return run
     chosen = tuple(

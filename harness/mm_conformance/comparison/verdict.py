@@ -1,11 +1,11 @@
-"""What `compare` says of two runs, and its exit code."""
+"""Decides whether a new run is worse than an old run, and words the output of `compare`."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mm_conformance.comparison.changes import Changes, compare, other_model
+from mm_conformance.comparison.changes import Changes, compare, replaced_model
 from mm_conformance.comparison.narrowing import Narrowing, narrowed, part_of
 from mm_conformance.errors import InputError
 from mm_conformance.recording import FILE_NAME
@@ -27,15 +27,23 @@ _JUDGED = {"pass", "fail", "xfail", "xpass"}
 
 @dataclass(frozen=True)
 class Comparison:
+    """The outcome of comparing two runs, as the `compare` command prints it."""
+
     is_worse: bool
+    """Whether the new run is worse, or with `--exact` differs at all. `compare` then exits 1."""
     headline: str
     lines: tuple[str, ...]
+    """The titled lists of differences, which are printed above the headline."""
 
 
 def compare_runs(
     old: Path, new: Path, flags: Narrowing, *, exact: bool = False, show_requests: bool = False
 ) -> Comparison:
-    """Each is a recording, its folder or a results.json. Raises if they cannot be compared."""
+    """Compare two runs, each given as a recording, a run's folder or a results.json.
+
+    With `exact`, any difference in tokens, logprobs or cases counts as worse. Raise `InputError` if
+    the runs cannot be compared, as when a run is unfinished or their models differ.
+    """
     before, now = narrowed([_read(old, show_requests), _read(new, show_requests)], flags)
     _refuse_outdated(new, flags)
     changes = compare(now, before)
@@ -46,14 +54,14 @@ def compare_runs(
         if not run.complete and not exact:
             why = [*(p.text for p in run.problems), "it is incomplete"][0].rstrip(".")
             raise InputError(f"{path}: {why:.300}. Finish that run first.")
-    if model := other_model(now, before):
+    if model := replaced_model(now, before):
         raise InputError(f"{old} is of {model}, and {new} of another model. Give one.")
     if exact:
-        return _exactly(changes, old, new)
+        return _compare_exactly(changes, old, new)
     _refuse_missing_cases(changes, before, now, new)
-    # The verdicts are of the whole runs, so they say nothing of a part.
+    # A verdict is about a whole run, so verdicts are compared only if no flag narrows the runs.
     is_whole = flags == Narrowing()
-    is_redder = is_whole and rank(now.verdict) < rank(before.verdict)
+    has_worse_verdict = is_whole and rank(now.verdict) < rank(before.verdict)
     sections = {
         "Newly failing": [f"{_name(c)}: {c.explanation}" for c in changes.newly_failing],
         "Failing in another way": [
@@ -67,7 +75,7 @@ def compare_runs(
         ],
         "The error has grown": changes.growth,
     }
-    is_worse = is_redder or any(sections.values())
+    is_worse = has_worse_verdict or any(sections.values())
     if not is_worse and not any({a.status, b.status} <= _JUDGED for a, b in changes.alike):
         raise InputError(f"{old} and {new} have judged no case in common. Run the same cases.")
     sections |= {
@@ -81,7 +89,10 @@ def compare_runs(
 
 
 def _refuse_missing_cases(changes: Changes, before: Results, now: Results, new: Path) -> None:
-    """A case that was not run may be the one that has broken."""
+    """Raise `InputError` if the new run lacks cases of the old run, or is only another shard.
+
+    A case that was not run may be the very case that has broken.
+    """
     if now.shard not in (None, before.shard):
         raise InputError(f"{new} is only shard {now.shard}. Join all shards with `merge` first.")
     if missing := changes.removed:
@@ -93,20 +104,24 @@ def _refuse_missing_cases(changes: Changes, before: Results, now: Results, new: 
 
 
 def _refuse_outdated(path: Path, flags: Narrowing) -> None:
-    """The last command for the run's folder must be the one that has left this run there."""
+    """Raise `InputError` if the last command for the run's folder did not start or did not finish.
+
+    What lies at `path` may then be an earlier run, or only a part of the new run.
+    """
     refuse_superseded(path)
     if not path.is_dir() and path.name not in (FILE_NAME, "results.json"):
         return
     if (why := outdating_mistake(path)) is not None:
         raise InputError(f"{path}: it is older than a command that did not start: {why}")
     report = (path if path.is_dir() else path.parent) / "results.json"
-    # An interruption is in the reports alone, and the recording may look finished.
+    # Only the reports tell of an interruption. The recording may look finished.
     if is_run_output(report) and not (last := part_of(load_results(report), flags)).complete:
         for problem in last.problems:
             raise InputError(f"{path}: {problem.text.rstrip('.'):.300}. Finish that run first.")
 
 
-def _exactly(changes: Changes, old: Path, new: Path) -> Comparison:
+def _compare_exactly(changes: Changes, old: Path, new: Path) -> Comparison:
+    """Compare for `--exact`, where any other token, logprob, status or case is a difference."""
     for side, path in enumerate((old, new)):
         if not any(pair[side].answers for pair in changes.alike):
             raise InputError(
@@ -124,6 +139,7 @@ def _exactly(changes: Changes, old: Path, new: Path) -> Comparison:
 
 
 def _circumstances(changes: Changes) -> dict[str, Sequence[str]]:
+    """Return the titled lists that say how the two runs' cases, versions and settings differ."""
     return {
         "Only in the new run": list(map(_name, changes.added)),
         "Only in the old run": list(map(_name, changes.removed)),
@@ -137,12 +153,15 @@ def _lines(sections: dict[str, Sequence[str]]) -> Iterator[str]:
         if lines:
             yield f"{title}:"
             yield from (f"  {line}" for line in lines[:_MOST_LINES])
-            yield from [f"  and {len(lines) - _MOST_LINES} more"] * (len(lines) > _MOST_LINES)
+            if len(lines) > _MOST_LINES:
+                yield f"  and {len(lines) - _MOST_LINES} more"
 
 
 def _is_new(problem: Problem, before: Results, now: Results) -> bool:
+    """Return whether the old run, `before`, lacks a problem like this problem of the new run."""
+
     def kind_of(text: str) -> str:
-        """Leave out its figures, which change from run to run."""
+        """Return the start of a problem's text without its numbers, which vary between runs."""
         return re.sub(r"(?<![\w'])[\d.]+", "", text.removeprefix(f"{problem.model}: "))[:80]
 
     has_targets = any(len({case.target for case in run.cases}) > 1 for run in (before, now))
