@@ -58,13 +58,13 @@ def publish(
     from mm_conformance.github import runner
     from mm_conformance.github.context import read_context, read_event
     from mm_conformance.github.inputs import job_of
-    from mm_conformance.github.place import located
+    from mm_conformance.github.place import settle_destination
     from mm_conformance.protocol.codec import digest
     from mm_conformance.reports.results_file.reading import current_results
 
     loaded = current_results(results)
     if loaded.is_no_verdict:
-        raise InputError(f"{results}: {posting.no_verdict(loaded)}.")
+        raise InputError(f"{results}: {posting.no_verdict_message(loaded)}.")
     runner.say(f"Verdict: {loaded.verdict} ({loaded.tally})")
     job = job_of({"out": DEFAULT_OUT, **({"name": name} if name else {})}, os.environ)
     if not name:
@@ -86,7 +86,7 @@ def publish(
         raise InputError("this event has no pull request to comment on; give --pull-request")
     api = posting.connect(context, os.environ)
     try:
-        context, loaded = located(api, context, os.environ, loaded)
+        context, loaded = settle_destination(api, context, os.environ, loaded)
         warnings = posting.publish(api, context, [replace(report, results=loaded)], post)
     except ConformanceError as error:
         warnings = [f"nothing was posted: {error}"]

@@ -1,1 +1,1 @@
-"""Finished reports as a comment, a check run or a status, and the steps of the action."""
+"""Posts results to GitHub as a comment, a check run or a status, and runs the action's steps."""

@@ -1,4 +1,7 @@
-"""The two steps of action.yml. Only the second is given the GitHub token."""
+"""Implements the two steps of action.yml: running the harness, and publishing its results.
+
+Only the second step is given the GitHub token.
+"""
 
 import secrets
 import sys
@@ -18,7 +21,7 @@ from mm_conformance.github.inputs import (
     read_inputs,
     what_to_publish,
 )
-from mm_conformance.github.place import located
+from mm_conformance.github.place import settle_destination
 from mm_conformance.github.publish import Report, changes_since, connect, publish
 from mm_conformance.github.rows import WorkflowJob
 from mm_conformance.reports.files import write_reports
@@ -38,11 +41,14 @@ _RECORDED = "## mm-conformance: recorded\n\nNothing is judged until a job runs `
 
 
 def run_step(environ: Mapping[str, str]) -> int:
-    """Runs the harness, and reports however that ends."""
+    """Run the harness as the action's inputs say, and return the step's exit code.
+
+    However the harness ends, write the step's outputs, the job summary and the annotations.
+    """
     inputs = read_inputs(environ)
     out = Path(inputs["out"])
     job = job_of(inputs, environ)
-    # Written first, since a cancelled step may get no further.
+    # These outputs are written first, since a cancelled step may get no further.
     paths = {name: str((out / file).absolute()) for name, file in _FILES.items()}
     runner.set_outputs(environ, {**paths, "name": job.name, "origin": job.origin})
     try:
@@ -74,7 +80,10 @@ def run_step(environ: Mapping[str, str]) -> int:
 
 
 def publish_step(environ: Mapping[str, str]) -> int:
-    """Never fails: the verdict is the first step's."""
+    """Post the results of the action's first step to GitHub, and remove any container it left.
+
+    Always return 0, since the first step's exit code is what passes or fails the job.
+    """
     inputs = read_inputs(environ)
     try:
         if "container" in inputs and "verdict" not in inputs:
@@ -95,7 +104,7 @@ def publish_step(environ: Mapping[str, str]) -> int:
     try:
         context = read_context(environ)
         api = connect(context, environ)
-        context, results = located(api, context, environ, results)
+        context, results = settle_destination(api, context, environ, results)
         warnings = publish(
             api, context, [Report(job, results, changes)], inputs.get("publish", "all")
         )
@@ -111,6 +120,10 @@ def _baseline(inputs: Inputs) -> Path | None:
 
 
 def _run_harness(inputs: Inputs, environ: Mapping[str, str]) -> tuple[int, str]:
+    """Run the harness in a child process, and return its exit code and an error message.
+
+    The message is for the case that the harness has left no results that match its exit code.
+    """
     arguments = harness_arguments(inputs)
     container = f"mm-conformance-{secrets.token_hex(6)}"
     launcher = container_arguments(inputs, container)
@@ -126,6 +139,7 @@ def _run_harness(inputs: Inputs, environ: Mapping[str, str]) -> tuple[int, str]:
 
 
 def _agreeing_results(out: Path, code: int) -> Results | None:
+    """Return the results in `out`, or None if they are unreadable or contradict the exit code."""
     try:
         results = load_results(out)
     except InputError:
@@ -136,7 +150,10 @@ def _agreeing_results(out: Path, code: int) -> Results | None:
 
 
 def _write_error_reports(out: Path, problem: str) -> None:
-    """The files that the outputs name, for a harness that never got to write them."""
+    """Write reports that state only `problem`, for a harness that left no usable reports.
+
+    The step's outputs name these files, so later steps expect them to exist.
+    """
     try:
         out.mkdir(parents=True, exist_ok=True)
         write_reports(out, unjudged(problem))

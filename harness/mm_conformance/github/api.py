@@ -1,4 +1,4 @@
-"""GitHub's REST API: paging, rate limits and retries."""
+"""Calls GitHub's REST API, and deals with paging, rate limits and retries."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -12,22 +12,27 @@ from mm_conformance.version import VERSION
 
 _ATTEMPTS = 4
 _TIMEOUT_SECONDS = 20
-# The job may be holding an accelerator meanwhile.
+# The total wait between retries is limited, since the job may be holding an accelerator meanwhile.
 _LONGEST_WAIT_SECONDS = 200
 
 
 class ApiError(ConformanceError):
+    """A call to GitHub has failed. `status` is the HTTP status of a rejection, or else None."""
+
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
 
     @property
     def is_refusal(self) -> bool:
+        """Whether GitHub's reply may mean that the token lacks a permission."""
         # GitHub answers 404 where a token may not even see the thing.
         return self.status in (403, 404)
 
 
 class Api:
+    """A client of GitHub's REST API that retries after server errors and rate limits."""
+
     def __init__(self, url: str, token: str, sleep: Callable[[float], None] = time.sleep) -> None:
         self.sleep = sleep
         self._url = url
@@ -35,11 +40,18 @@ class Api:
         self._waited = 0.0
 
     def call(self, method: str, path: str, body: object = None, *, appends: bool = False) -> Any:
-        """A call that `appends` is not repeated if it may have taken effect."""
+        """Send one request, and return the reply's JSON, or None if the reply is empty.
+
+        Set `appends` for a request that would add its content twice if it were sent twice. Such a
+        request is not retried if it may have taken effect.
+        """
         return _decoded(self._send(method, self._url + path, body, appends=appends))
 
     def pages(self, path: str, key: str | None = None, **query: str) -> Iterator[Any]:
-        """The items of a list, which the reply holds under `key` if one is given."""
+        """Yield the items of a list from all of its pages.
+
+        If each reply is an object rather than a list, `key` names the field that holds the items.
+        """
         response = self._send("GET", self._url + path, query={**query, "per_page": "100"})
         while True:
             page = _decoded(response)
@@ -72,7 +84,7 @@ class Api:
                         "Accept": "application/vnd.github+json",
                         "User-Agent": f"mm-conformance/{VERSION}",
                     },
-                    # As a header, the token would lose to an entry in ~/.netrc.
+                    # An entry in ~/.netrc would override the token if it were among `headers`.
                     auth=self._authorise,
                     timeout=_TIMEOUT_SECONDS,
                     # A redirected POST becomes a GET, which succeeds without posting.
@@ -104,6 +116,7 @@ class Api:
 
 
 def _retry_delay(response: requests.Response, attempt: int) -> float | None:
+    """Return the seconds to wait before retrying a failed request, or None if a retry is futile."""
     status, headers = response.status_code, response.headers
     if status >= 500:
         return 2.0**attempt

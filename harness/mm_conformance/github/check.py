@@ -1,4 +1,4 @@
-"""A job's verdict on its commit: a check run, or a commit status."""
+"""Posts a job's verdict on its commit, as a check run or as a commit status."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,8 @@ from mm_conformance.results.statuses import Verdict
 from mm_conformance.storage.redaction import find_secrets, redact
 
 _STATES: dict[Verdict, str] = {"pass": "success", "fail": "failure", "error": "error"}
-# A status's link ends with the run, attempt, by_hand, origin and verdict of its row.
+# A commit status has no room for a hidden marker. So its link ends with these fields of its `Row`:
+# run, attempt, by_hand, origin and verdict.
 _STATUS_URL = re.compile(r"#mm-conformance=(\d+),(\d+),(\d+),([\w~-]*),(\w+)$")
 _MOST_ANNOTATIONS = 200
 _ANNOTATIONS_A_REQUEST = 50
@@ -24,13 +25,16 @@ _ANNOTATIONS_A_REQUEST = 50
 
 @dataclass(frozen=True)
 class Annotation:
-    # Empty for a case that is not a file of the repository.
+    """An error message about one case, which GitHub shows beside the case's file."""
+
     path: str
+    """The case's file within the repository, or "" if the case is not a file of the repository."""
     title: str
     message: str
 
 
 def annotations(results: Results, changes: Changes | None) -> Iterator[Annotation]:
+    """Yield an annotation for each case that keeps the run from passing, the most urgent first."""
     secrets = find_secrets()
     for what, case in listed_cases(results, changes):
         if case.is_red:
@@ -46,18 +50,27 @@ def annotations(results: Results, changes: Changes | None) -> Iterator[Annotatio
 
 
 def check_name(row: Row) -> str:
-    """The prefix keeps a fork from choosing the name of another required check."""
-    # A commit status refuses characters of four bytes.
+    """Return the name of a job's check run or commit status.
+
+    The name has a fixed prefix, so that a fork cannot choose the name of another required check.
+    """
+    # A commit status refuses characters that take four bytes in UTF-8.
     return "mm-conformance / " + re.sub("[\U00010000-\U0010ffff]", "?", row.name)
 
 
 def conclusion(row: Row) -> str:
-    # Branch protection lets "neutral" through.
+    """Return the conclusion of a job's check run: "success" for a pass, and otherwise "failure".
+
+    An error is not "neutral", since branch protection lets that conclusion through.
+    """
     return "success" if row.verdict == "pass" else "failure"
 
 
 def recorded_rows(api: Api, context: GitHubContext, sha: str) -> list[Row]:
-    """The rows in a commit's check runs. Each job writes its own, so no race can lose one."""
+    """Return the jobs' results that are stored in the hidden markers of a commit's check runs.
+
+    Each job writes a check run of its own, so no race between jobs can lose a result.
+    """
     path = f"/repos/{context.repository}/commits/{sha}/check-runs"
     runs = api.pages(path, "check_runs", filter="all")
     return [row for run in runs for row in from_marker((run.get("output") or {}).get("text") or "")]
@@ -66,7 +79,11 @@ def recorded_rows(api: Api, context: GitHubContext, sha: str) -> list[Row]:
 def post_check_run(
     api: Api, context: GitHubContext, row: Row, worst: Row, notes: Sequence[Annotation]
 ) -> None:
-    """GitHub shows only the last check of a name, so it has the `worst` verdict of that name."""
+    """Create the check run for one job's result, `row`, with `notes` as its annotations.
+
+    GitHub shows only the last check run of each name. So the visible verdict is taken from `worst`,
+    the result that stands for all jobs of that name, and `row` is stored in the hidden marker.
+    """
     in_files = [note for note in notes if note.path]
     output = check_output(worst, context) | {"text": check_output(row, context)["text"]}
     if (cut := len(in_files) - _MOST_ANNOTATIONS) > 0:
@@ -98,7 +115,11 @@ def post_check_run(
 
 
 def rows_of_statuses(api: Api, context: GitHubContext, like: Row) -> list[Row]:
-    """The earlier rows of that name, as far as a commit's statuses can hold them."""
+    """Rebuild, from the commit's statuses, the earlier results of jobs with the name of `like`.
+
+    A status holds only a result's run, attempt, origin and verdict, and whether it was posted by
+    hand. Most other fields are copied from `like`.
+    """
     statuses = list(api.pages(f"/repos/{context.repository}/commits/{context.sha}/statuses"))
     rows = []
     for age, status in enumerate(statuses):  # The newest comes first.
@@ -122,6 +143,10 @@ def rows_of_statuses(api: Api, context: GitHubContext, like: Row) -> list[Row]:
 
 
 def post_status(api: Api, context: GitHubContext, row: Row, worst: Row) -> None:
+    """Post one job's result, `row`, as a commit status, for a token that cannot create check runs.
+
+    The visible state is taken from `worst`, the result that stands for all jobs of that name.
+    """
     state = f"{row.run},{row.attempt},{row.by_hand:d},{row.origin},{row.verdict}"
     status = {
         "state": _STATES[worst.verdict],

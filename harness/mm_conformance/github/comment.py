@@ -21,6 +21,7 @@ _SETTLE_SECONDS = (2.0, 4.0)
 
 
 def update_comment(api: Api, context: GitHubContext, own_rows: Iterable[Row]) -> None:
+    """Create or edit the pull request's comment until it shows these rows and all other jobs'."""
     repository = f"/repos/{context.repository}"
     thread = f"{repository}/issues/{context.pull}/comments"
     login = _own_login(api)
@@ -35,7 +36,7 @@ def update_comment(api: Api, context: GitHubContext, own_rows: Iterable[Row]) ->
             return
         if not comments:
             api.call("POST", thread, {"body": body})
-        # Jobs that finish together each create a comment. The oldest stays.
+        # Jobs that finish together each create a comment. Only the oldest comment is kept.
         for place, comment in enumerate(comments):
             path = f"{repository}/issues/comments/{comment['id']}"
             try:
@@ -51,12 +52,14 @@ def update_comment(api: Api, context: GitHubContext, own_rows: Iterable[Row]) ->
 
 
 def posted_rows(api: Api, context: GitHubContext) -> list[Row]:
+    """Return the jobs' results that are stored in mm-conformance's comments on the pull request."""
     thread, login = f"/repos/{context.repository}/issues/{context.pull}/comments", _own_login(api)
     bodies = (comment["body"] for comment in api.pages(thread) if _is_ours(comment, login))
     return [row for body in bodies for row in from_marker(body)]
 
 
 def head_of_pull(api: Api, context: GitHubContext) -> str:
+    """Ask GitHub for the hash of the pull request's newest commit."""
     return str(api.call("GET", f"/repos/{context.repository}/pulls/{context.pull}")["head"]["sha"])
 
 
@@ -65,7 +68,7 @@ def _identities(rows: Iterable[Row]) -> set[object]:
 
 
 def _own_login(api: Api) -> str | None:
-    """None for the workflow's token and an app's, which have no user."""
+    """Return the login of the token's user, or None for a workflow's or an app's token."""
     try:
         return str(api.call("GET", "/user")["login"])
     except ApiError as error:
@@ -82,6 +85,10 @@ def _is_ours(comment: dict[str, Any], login: str | None) -> bool:
 
 
 def _rows_of_checks(api: Api, context: GitHubContext) -> list[Row]:
+    """Return the jobs' results in the check runs of the pull request's newest commit.
+
+    Return none if the token may not read them.
+    """
     try:
         head = head_of_pull(api, context)
         return [row for row in recorded_rows(api, context, head) if row.pull == context.pull]

@@ -1,4 +1,4 @@
-"""Which repository, commit, pull request and run a job belongs to."""
+"""Reads from GitHub's variables which repository, commit, pull request and run a job is for."""
 
 import json
 import re
@@ -12,18 +12,27 @@ from mm_conformance.errors import InputError
 
 @dataclass(frozen=True)
 class GitHubContext:
+    """The repository, commit, pull request and workflow run that a job belongs to."""
+
     api_url: str
     server_url: str
     repository: str
     sha: str
+    """The commit to post to. For a pull request, that is its head and not the merge commit."""
     pull: int | None
-    # Run ids only grow, and a re-run keeps its id. So these two order a job's results.
+    """The number of the pull request, or None if there is none or it is not known yet."""
     run: int
+    """The id of the workflow run, or 0 outside GitHub Actions. A later run has a larger id."""
     attempt: int
+    """The number of the workflow run's attempt, from 1.
+
+    A re-run keeps its run's id, so the id and the attempt together put a job's results in order.
+    """
     from_fork: bool = False
 
     @property
     def by_hand(self) -> bool:
+        """Whether the results are being published from outside GitHub Actions."""
         return not self.run
 
     def run_url(self, run: int, attempt: int) -> str:
@@ -34,6 +43,7 @@ class GitHubContext:
 
 
 def read_event(environ: Mapping[str, str]) -> dict[str, Any]:
+    """Return the payload of the event that started the workflow, or {} if there is no event."""
     path = environ.get("GITHUB_EVENT_PATH")
     try:
         return dict(json.loads(Path(path).read_bytes())) if path else {}

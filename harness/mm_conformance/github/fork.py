@@ -13,7 +13,7 @@ from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.github import runner
 from mm_conformance.github.api import ApiError
 from mm_conformance.github.context import read_context, read_event
-from mm_conformance.github.place import no_pull, pull_of_run
+from mm_conformance.github.place import no_pull_message, pull_of_run
 from mm_conformance.github.publish import Report, changes_since, connect, publish
 from mm_conformance.github.rows import WHOLE_RUN, WorkflowJob
 from mm_conformance.reports.results_file.reading import no_results, results_or_error
@@ -22,6 +22,10 @@ _MOST_ARTIFACTS = 50
 
 
 def publish_artifacts(environ: Mapping[str, str]) -> int:
+    """Post the results in the downloaded artifacts of another workflow run, such as a fork's.
+
+    Return the step's exit code. It is 0 unless posting has failed, whatever the verdicts are.
+    """
     run = read_event(environ).get("workflow_run")
     if not run:
         raise InputError("the publish action runs only on the workflow_run event")
@@ -40,7 +44,7 @@ def publish_artifacts(environ: Mapping[str, str]) -> int:
     try:
         context = replace(context, pull=pull_of_run(api, context, run))
     except ApiError as error:
-        warnings.append(no_pull(error))
+        warnings.append(no_pull_message(error))
     if not context.pull and not warnings:
         runner.say("No open pull request has this commit as its head, so there is no comment.")
     warnings += publish(api, context, reports)
@@ -51,6 +55,11 @@ def publish_artifacts(environ: Mapping[str, str]) -> int:
 
 
 def _read_artifacts(run: dict[str, Any], downloads: Path, baseline: str | None) -> list[Report]:
+    """Return a report for each artifact in `downloads`, apart from shards that pass.
+
+    Add an error for the whole workflow if no report is left, or if all pass although `run` did not
+    succeed.
+    """
     workflow = run.get("name") or "workflow"
     # A lone artifact is unpacked in the folder itself, and several in a folder each.
     if (downloads / "results.json").exists() or not downloads.is_dir():

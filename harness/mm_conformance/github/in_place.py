@@ -1,4 +1,7 @@
-"""Prepares a run with no container: the runner's Python is the target, and ours the reference."""
+"""Prepares the action for a run without a container.
+
+By default, the target then runs in the runner's Python, and the reference in the action's own.
+"""
 
 import shutil
 import sys
@@ -24,8 +27,12 @@ _ENGINE, _REFERENCE = "MM_CONFORMANCE_ENGINE_PYTHON", "MM_CONFORMANCE_REFERENCE_
 
 
 def prepare(arguments: Sequence[str], inputs: Inputs, environ: Mapping[str, str]) -> dict[str, str]:
-    """Returns the variables for the harness."""
-    # A runner that is a container has its image's variables, and nobody wants one core.
+    """Install the reference and run the `setup` input, where either is needed.
+
+    Return the environment variables with which to start the harness.
+    """
+    # A runner that is a container inherits its image's variables, which may set OMP_NUM_THREADS=1.
+    # That value is marked as the image's, so that the harness does not keep to one core for it.
     variables = {IMAGE_THREADS_VARIABLE: "1", **environ}
     if not environ.get(_ENGINE) and None in target_settings(arguments, "python"):
         variables[_ENGINE] = shutil.which("python3") or "python"
@@ -43,13 +50,16 @@ def prepare(arguments: Sequence[str], inputs: Inputs, environ: Mapping[str, str]
 
 
 def _set_up(arguments: Sequence[str], inputs: Inputs, environ: Mapping[str, str]) -> Path:
-    """In the job's temporary folder, which the runner empties afterwards."""
+    """Run the commands of the `setup` input on a copy of the checkout, and return their folder.
+
+    The folder lies in the job's temporary folder, which the runner empties afterwards.
+    """
     temporary = tempfile.mkdtemp(prefix="mm-conformance.", dir=environ.get("RUNNER_TEMP"))
     folder = Path(temporary, "setup").resolve()
     python = engine_python(arguments)
     spared = [absolute(inputs["out"]), folder.parent, *caches(arguments, environ, "none").values()]
     spared += [absolute(value) for name, value in environ.items() if "CACHE" in name and value]
-    # An environment that lies in the checkout is no part of it, and cannot be moved.
+    # A virtual environment inside the checkout is not code under review, and cannot be moved.
     program = shutil.which(python or environ.get(_ENGINE, "python3"))
     homes = [*Path.cwd().iterdir(), *([absolute(program).parent.parent] if program else [])]
     environments = [each for each in homes if (each / "pyvenv.cfg").exists() and each != Path.cwd()]
@@ -64,7 +74,7 @@ def _set_up(arguments: Sequence[str], inputs: Inputs, environ: Mapping[str, str]
     with tempfile.TemporaryFile() as file:
         pack(file, folder, inputs["setup"], order, {*spared} - {Path.cwd()}, environments)
         with tarfile.open(fileobj=file) as archive:
-            # It is our own, and a checkout may hold any link.
+            # Nothing is filtered: the archive was made above, and a checkout may hold any link.
             archive.extraction_filter = lambda member, _: member
             archive.extractall(folder.parent)
     say("Running setup")

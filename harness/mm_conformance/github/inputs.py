@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping
 from mm_conformance.container.arguments import REPORTING_COMMANDS, target_settings, value_of
 from mm_conformance.container.flags import split_words
 from mm_conformance.errors import InputError
-from mm_conformance.github.publish import WHAT
+from mm_conformance.github.publish import POSTING_CHOICES
 from mm_conformance.github.rows import UNNAMED, WorkflowJob
 from mm_conformance.settings.config import CONFIG_FILE, DEFAULT_OUT
 
 Inputs = Mapping[str, str]
+"""The values of the action's inputs that are not empty, by their names in action.yml."""
 
 _FLAGS = (
     "config",
@@ -30,12 +31,16 @@ _FLAGS = (
     "known-failures",
     "shard",
 )
-_FLAGS_A_LINE = ("engine-option", "engine-env", "exclude")
+_REPEATED_FLAGS = ("engine-option", "engine-env", "exclude")
+"""The action's inputs whose every line becomes one flag of the same name."""
 _CONTAINER_FLAGS = ("image", "base-image", "preset", "pull", "docker-args")
 
 
 def read_inputs(environ: Mapping[str, str]) -> dict[str, str]:
-    """The inputs that are not empty, by their names in action.yml."""
+    """Return the action's inputs that are not empty, by their names in action.yml.
+
+    `command` and `out` get their defaults if they are missing.
+    """
     given = {
         name.removeprefix("INPUT_").lower().replace("_", "-"): value.strip()
         for name, value in environ.items()
@@ -45,6 +50,7 @@ def read_inputs(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def harness_arguments(inputs: Inputs) -> list[str]:
+    """Return the subcommand and the arguments that the action's inputs ask for."""
     command = _choice(inputs, "command", REPORTING_COMMANDS)
     runs_target = command in ("run", "record")
     wanted, unwanted = ("cases", "recordings") if runs_target else ("recordings", "cases")
@@ -61,7 +67,7 @@ def harness_arguments(inputs: Inputs) -> list[str]:
 
     arguments = [command, *paths, f"--out={inputs['out']}"]
     arguments += [f"--{name}={inputs[name]}" for name in _FLAGS if name in inputs]
-    arguments += [f"--{name}={line}" for name in _FLAGS_A_LINE for line in _lines(inputs, name)]
+    arguments += [f"--{name}={line}" for name in _REPEATED_FLAGS for line in _lines(inputs, name)]
     arguments += more
     # The command's defaults would pass on a GPU runner without ever touching the GPU.
     for field in ("engine", "device") if runs_target else ():
@@ -71,7 +77,10 @@ def harness_arguments(inputs: Inputs) -> list[str]:
 
 
 def container_arguments(inputs: Inputs, name: str) -> list[str]:
-    """What goes before the harness command. Nothing, to run in place."""
+    """Return the `container` command and its flags, which go before the harness's own arguments.
+
+    `name` is the container's name. The list is empty if no input names an image to run in.
+    """
     if "image" in inputs and "base-image" in inputs:
         raise InputError("inputs image and base-image: give one of them")
     if "image" not in inputs and "base-image" not in inputs:
@@ -86,15 +95,20 @@ def container_arguments(inputs: Inputs, name: str) -> list[str]:
 
 
 def what_to_publish(inputs: Inputs) -> str:
+    """Return what the action is to post: "all", "comment", "check" or "none"."""
     if "publish" in inputs:
-        return _choice(inputs, "publish", (*WHAT, "none"))
-    # A part of a run has no verdict to post. The job that merges or scores it has.
+        return _choice(inputs, "publish", (*POSTING_CHOICES, "none"))
+    # A shard or a bare recording has no verdict. The job that merges or scores it will post.
     sharded = "shard" in inputs or "--shard" in inputs.get("args", "")
     return "none" if sharded or inputs["command"] == "record" else "all"
 
 
 def job_of(inputs: Inputs, environ: Mapping[str, str]) -> WorkflowJob:
-    """By default a name that differs between the jobs of a matrix, and not between runs."""
+    """Return the name and the origin under which this job's results are posted.
+
+    Unless the input `name` is given, the name is made so that it differs between the jobs of a
+    matrix, and stays the same from run to run.
+    """
     try:
         matrix = json.loads(inputs.get("matrix", "null")) or {}
     except ValueError:
@@ -107,9 +121,8 @@ def job_of(inputs: Inputs, environ: Mapping[str, str]) -> WorkflowJob:
     if listed := ", ".join(dict.fromkeys(filter(None, traits))):
         name += f" ({listed})"
     origin = hashlib.sha256(json.dumps([job, matrix, inputs["out"]], sort_keys=True).encode())
-    return WorkflowJob(
-        inputs.get("name", name), UNNAMED * ("name" not in inputs) + origin.hexdigest()[:8]
-    )
+    prefix = "" if "name" in inputs else UNNAMED
+    return WorkflowJob(inputs.get("name", name), prefix + origin.hexdigest()[:8])
 
 
 def _leaves(value: object) -> list[str]:

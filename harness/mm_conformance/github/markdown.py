@@ -1,4 +1,7 @@
-"""Rows as markdown that fits. Foreign text stands only in code, where GitHub links nothing."""
+"""Renders jobs' results as markdown that fits GitHub's size limits.
+
+Text from users and models is always set as code, in which GitHub makes no links or mentions.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,10 +18,14 @@ _DETAIL_LEVELS = (MOST_CASES, 10, 3, 1, 0)
 
 
 def comment_body(rows: Sequence[Row], context: GitHubContext) -> str:
-    """`rows` are merged: those of the newest commit come first."""
+    """Return the pull request's comment for these jobs' results, with as much detail as fits.
+
+    `rows` must come from `merge`, which puts the rows of the newest commit first.
+    """
     sha = rows[0].sha
     urgent = sorted(rows, key=lambda row: (row.sha != sha, rank(row.verdict)))
-    # A row that is left out of the table still counts, for as long as the marker can hold it.
+    # Each shape is the number of cases listed for a row, of rows in the table, and of rows in the
+    # hidden marker. A row that is left out of the table still counts while the marker holds it.
     shapes = [(level, len(rows), len(rows)) for level in _DETAIL_LEVELS[1:]]
     shapes += [(0, 20, len(rows) >> halvings) for halvings in range(len(rows).bit_length())]
     for level, shown, stored in shapes:
@@ -30,6 +37,10 @@ def comment_body(rows: Sequence[Row], context: GitHubContext) -> str:
 
 
 def check_output(row: Row, context: GitHubContext) -> dict[str, str]:
+    """Return the title, summary and text of a job's check run, with as much detail as fits.
+
+    The text is only the hidden marker from which other jobs read the row back.
+    """
     for level in _DETAIL_LEVELS:
         output = {
             "title": title(row),
@@ -42,15 +53,20 @@ def check_output(row: Row, context: GitHubContext) -> dict[str, str]:
 
 
 def title(row: Row) -> str:
-    """Holds no foreign text, and fits a commit status."""
+    """Return a job's verdict and its counts of cases, as in "Failed: 1 fail, 4 pass".
+
+    The line holds no text from users or models, and is short enough for a commit status.
+    """
     return f"{VERDICTS[row.verdict].capitalize()}: {row.tally}"
 
 
 def changes_line(counts: Sequence[int]) -> str:
+    """Return the line that gives the numbers of newly failing, fixed and still failing cases."""
     return f"**Against the base branch:** {_changes(counts)}."
 
 
 def case_line(what: str, case: str, why: str) -> str:
+    """Return a list item with what happened to a case, the case's name, and any reason."""
     return f"- **{what}** {code_span(case)}" + (f": {code_span(why)}" if why else "")
 
 
@@ -79,7 +95,7 @@ def _page(rows: Sequence[Row], shown: int, context: GitHubContext) -> str:
 
 
 def _opening(row: Row) -> Iterator[str]:
-    """A row's first remarks are its headline and where to look."""
+    """Yield a job's first two remarks, its headline and where to look, and its Repeat command."""
     yield from map(code_span, row.remarks[:2])
     if row.repeat:
         yield code_block(row.repeat, "sh")
@@ -97,8 +113,8 @@ def _heading(current: Sequence[Row], waiting: int) -> str:
 
 def _table(rows: Sequence[Row], sha: str, context: GitHubContext) -> Iterator[str]:
     compared = any(row.changes for row in rows)
-    yield "| Job | Verdict | Cases |" + " Against the base branch |" * compared
-    yield "| --- | --- | --- |" + " --- |" * compared
+    yield "| Job | Verdict | Cases |" + (" Against the base branch |" if compared else "")
+    yield "| --- | --- | --- |" + (" --- |" if compared else "")
     for row in rows:
         link = f"[{VERDICTS[row.verdict]}]({row.url(context)})"
         cells = [code_span(row.name, in_table=True)]
@@ -109,12 +125,16 @@ def _table(rows: Sequence[Row], sha: str, context: GitHubContext) -> Iterator[st
             cells += [f"{_SIGNS[row.verdict]} {link}", row.tally, _changes(row.changes)]
         else:
             cells += [f"⏳ not yet; {link} at {row.sha[:7]}", "", ""]
-        yield "| " + " | ".join(cells[: 3 + compared]) + " |"
+        yield "| " + " | ".join(cells if compared else cells[:3]) + " |"
 
 
 def _details(row: Row, *, has_opened: bool) -> Iterator[str]:
+    """Yield the section about one job.
+
+    If `has_opened`, leave out what `_opening` has already put at the top of the page.
+    """
     yield f"### {code_span(row.name)}"
-    yield from map(code_span, row.remarks[2 * has_opened :])
+    yield from map(code_span, row.remarks[2:] if has_opened else row.remarks)
     if row.cases:
         yield "\n".join(case_line(*case) for case in row.cases)
     if cut := row.listable - len(row.cases):

@@ -1,4 +1,4 @@
-"""The pull request and commit to post to, for events whose payload does not settle that."""
+"""Finds the pull request and the commit to post to, where the event's payload does not say."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,12 +11,15 @@ from mm_conformance.github.context import GitHubContext, read_event
 from mm_conformance.results.run import Results
 
 
-def located(
+def settle_destination(
     api: Api, context: GitHubContext, environ: Mapping[str, str], results: Results
 ) -> tuple[GitHubContext, Results]:
-    """Raises if the results are about another commit's code, and adds a caution if they may be.
+    """Find the pull request and commit to post to, and check that the results are for that commit.
 
-    On these events, GITHUB_SHA and a plain checkout are the default or base branch's.
+    This matters on workflow_run, issue_comment and pull_request_target, where GITHUB_SHA and a
+    plain checkout are those of the default or base branch. Raise `ConformanceError` if the job
+    tested another commit's code. Return the completed context and the results, which gain a caution
+    if nothing shows that the job tested the right code.
     """
     event = read_event(environ)
     try:
@@ -27,7 +30,7 @@ def located(
         elif environ.get("GITHUB_EVENT_NAME") != "pull_request_target":
             return context, results
     except ApiError as error:
-        raise ConformanceError(no_pull(error)) from None
+        raise ConformanceError(no_pull_message(error)) from None
     tested = results.tested
     if context.sha in tested.shas:
         return context, results
@@ -43,13 +46,16 @@ def located(
     return context, replace(results, cautions=(caution, *results.cautions))
 
 
-def no_pull(error: ApiError) -> str:
-    remedy = "; the job needs the permission `pull-requests: write`" * error.is_refusal
+def no_pull_message(error: ApiError) -> str:
+    remedy = "; the job needs the permission `pull-requests: write`" if error.is_refusal else ""
     return f"could not find the pull request: {error}{remedy}"
 
 
 def pull_of_run(api: Api, context: GitHubContext, run: dict[str, Any]) -> int | None:
-    """The open one whose head is the run's commit. For a fork, the event's own list is empty."""
+    """Return the number of the open pull request whose head is the run's commit, or else None.
+
+    The API is asked because the event's own list of pull requests is empty for a fork.
+    """
     source = (run.get("head_repository") or {}).get("full_name")
     if run["event"] != "pull_request" or not source:
         return None

@@ -16,7 +16,7 @@ from mm_conformance.github.rows import Row, WorkflowJob, make_row, merge
 from mm_conformance.reports.results_file.reading import load_results
 from mm_conformance.results.run import Results
 
-WHAT = ("all", "comment", "check")
+POSTING_CHOICES = ("all", "comment", "check")
 _FORK_HINT = (
     "a fork's pull request gets a read-only token; post from a workflow_run job "
     "with mm-conformance's publish action"
@@ -25,9 +25,12 @@ _FORK_HINT = (
 
 @dataclass(frozen=True)
 class Report:
+    """One job's results, ready to be posted to GitHub."""
+
     job: WorkflowJob
     results: Results
     changes: Changes | None = None
+    """The differences from the base branch's results, or None if there was no comparison."""
 
 
 def connect(context: GitHubContext, environ: Mapping[str, str]) -> Api:
@@ -40,7 +43,11 @@ def connect(context: GitHubContext, environ: Mapping[str, str]) -> Api:
 def changes_since(
     baseline: Path | None, results: Results, warn: Callable[[str], None]
 ) -> Changes | None:
-    """A base branch has no results at first, so a missing baseline is no error."""
+    """Compare results with those of the base branch, which lie at `baseline`.
+
+    Return None if there is nothing to compare. A missing or unusable baseline only gets a warning,
+    since a base branch has no results at first.
+    """
     if baseline is None or not results.cases:
         return None
     try:
@@ -57,7 +64,8 @@ def changes_since(
     return compare(results, before)
 
 
-def no_verdict(results: Results) -> str:
+def no_verdict_message(results: Results) -> str:
+    """Return the message that says why the results of a passing shard are not posted."""
     return (
         f"nothing was posted for shard {results.shard}, which is no verdict. "
         "Join all shards with `merge`, and publish that"
@@ -67,12 +75,16 @@ def no_verdict(results: Results) -> str:
 def publish(
     api: Api, context: GitHubContext, reports: Sequence[Report], what: str = "all"
 ) -> list[str]:
-    warnings = [no_verdict(r.results) for r in reports if r.results.is_no_verdict]
+    """Post a check for each report, and update the pull request's comment.
+
+    `what` is "all", "comment" or "check". Return a warning for each thing that was not posted.
+    """
+    warnings = [no_verdict_message(r.results) for r in reports if r.results.is_no_verdict]
     if not (reports := [report for report in reports if not report.results.is_no_verdict]):
         return warnings
     rows = [make_row(r.job, context, r.results, r.changes) for r in reports]
     if context.by_hand:
-        with contextlib.suppress(ApiError):  # It is met again, and explained, when posting.
+        with contextlib.suppress(ApiError):  # Posting meets the error again, and explains it.
             rows = _after_all_others(api, context, rows)
     if what != "comment":
         try:
@@ -90,7 +102,7 @@ def publish(
 
 
 def preview(context: GitHubContext, report: Report, what: str) -> Iterator[str]:
-    """The lines of what `publish` would post, if no other job had."""
+    """Yield the lines that `publish` would post for this report, if no other job had posted."""
     row = make_row(report.job, context, report.results, report.changes)
     if what != "check":
         place = (
@@ -102,11 +114,15 @@ def preview(context: GitHubContext, report: Report, what: str) -> Iterator[str]:
         yield f"--- The check `{check.check_name(row)}`: {check.conclusion(row)}"
         yield from (output["title"], "", *output["summary"].splitlines())
         for note in check.annotations(report.results, report.changes):
-            yield from [f"Annotation on {note.path}: {note.title}"] * bool(note.path)
+            if note.path:
+                yield f"Annotation on {note.path}: {note.title}"
 
 
 def _after_all_others(api: Api, context: GitHubContext, rows: list[Row]) -> list[Row]:
-    """Outside Actions there is no run id, so a row joins its commit's last run."""
+    """Give rows that are published by hand a run and a time that sort after those already posted.
+
+    Outside GitHub Actions there is no run id, so the rows join the last run of their commit.
+    """
     others = _unless_refused(lambda: check.recorded_rows(api, context, context.sha))
     others += _unless_refused(lambda: check.rows_of_statuses(api, context, rows[0]))
     others += _unless_refused(lambda: posted_rows(api, context)) if context.pull else []
@@ -120,6 +136,7 @@ def _after_all_others(api: Api, context: GitHubContext, rows: list[Row]) -> list
 
 
 def _post_on_commit(api: Api, context: GitHubContext, row: Row, report: Report) -> None:
+    """Post a job's result as a check run, or as a commit status if the token may not do that."""
     notes = list(check.annotations(report.results, report.changes))
     try:
         _post_worst(
@@ -138,7 +155,11 @@ def _post_on_commit(api: Api, context: GitHubContext, row: Row, report: Report) 
 
 
 def _post_worst(row: Row, others: Callable[[], list[Row]], post: Callable[[Row], None]) -> None:
-    """A pass looks again afterwards, since a namesake may have failed meanwhile."""
+    """Call `post` with the result that stands for all jobs named as `row` is, a failure if any.
+
+    `others` fetches the results that are already posted. After posting a pass, fetch them again,
+    since a job of the same name may have failed meanwhile. Post nothing if a newer run has posted.
+    """
     if not (worst := _worst_standing(row, _unless_refused(others))):
         return
     post(worst)
@@ -149,7 +170,11 @@ def _post_worst(row: Row, others: Callable[[], list[Row]], post: Callable[[Row],
 
 
 def _worst_standing(row: Row, others: Sequence[Row]) -> Row | None:
-    """What the check of this row's name must say, or None if a newer run has said it."""
+    """Return the result that the check with this row's name must show.
+
+    That is `row`, unless `row` passes and another current job of the same name does not. Return
+    None if a newer run or attempt has already posted under that name.
+    """
     namesakes = [other for other in others if check.check_name(other) == check.check_name(row)]
     if any((other.run, other.attempt) > (row.run, row.attempt) for other in namesakes):
         return None
@@ -158,6 +183,7 @@ def _worst_standing(row: Row, others: Sequence[Row]) -> Row | None:
 
 
 def _unless_refused(question: Callable[[], list[Row]]) -> list[Row]:
+    """Return the rows that `question` fetches, or no rows if the token may not read them."""
     try:
         return question()
     except ApiError as error:

@@ -1,4 +1,7 @@
-"""A row is one job's result. Comments and check runs carry theirs in a hidden marker."""
+"""Makes, merges and stores rows. A row is one job's result, as the pull request shows it.
+
+Comments and check runs carry their rows in a hidden marker, from which other jobs read them back.
+"""
 
 import base64
 import json
@@ -22,43 +25,60 @@ from mm_conformance.storage.redaction import find_secrets, redact
 MARKER = "<!-- mm-conformance:1 "
 MOST_CASES = 50
 WHOLE_RUN = "run"
+"""The `origin` of a row that stands for a whole workflow run, and not for one of its jobs."""
 UNNAMED = "~"
-"""Starts the origin of a job that was given no name, and so may stand for several results."""
+"""The prefix of a job's `origin` if the user gave the job no name.
+
+Such a job may post several results, and each set of targets then gets a row of its own.
+"""
 _NO_TARGET = "-"
+"""The suffix of an unnamed job's `origin` if the job's results name no target."""
 _MOST_REMARKS, _MOST_CAUTIONS = 5, 3
 _LARGEST_STATE = 16 * 2**20
 
 
 @dataclass(frozen=True)
 class WorkflowJob:
+    """The job of a GitHub workflow on whose behalf results are posted."""
+
     name: str
-    # Tells apart two jobs of one run that were given the same name.
     origin: str = ""
-    # The name under which the workflow uploads the reports.
+    """A short id that tells apart two jobs of one run that have the same name."""
     artifact: str = ""
+    """The name under which the workflow uploads the reports, or "" if that is not known."""
 
 
 @dataclass(frozen=True)
 class Row:
+    """One job's result, cut down to what the pull request's comment and the job's check show."""
+
     name: str
     origin: str
+    """A short id that tells apart two jobs of one run that have the same name."""
     sha: str
     pull: int | None
     run: int
     attempt: int
     time: float
+    """The Unix time at which the row was made, which orders the rows of one attempt."""
     verdict: Verdict
     tally: str
-    # Newly failing, fixed and still failing, where the base branch's results were given.
+    """The number of cases of each status in words, as in "1 fail, 4 pass"."""
     changes: tuple[int, ...]
-    # How many cases there are to list, of which `cases` holds the first.
+    """The numbers of newly failing, fixed and still failing cases, against the base branch.
+
+    The tuple is empty if the results were not compared with the base branch's.
+    """
     listable: int
+    """The number of cases that deserve a line in the comment. `cases` holds only the first few."""
     remarks: tuple[str, ...]
-    # What happened, to which case, and why.
+    """Lines of text about the run: its headline, its findings, what changed and what was tested."""
     cases: tuple[tuple[str, ...], ...]
+    """Three texts for each listed case: what happened, the case's name, and why it did not pass."""
     repeat: str
-    # Published from outside Actions.
+    """The command that reproduces the job's first failure, or "" if there is none to show."""
     by_hand: bool = False
+    """Whether the row was published from outside GitHub Actions."""
     cautions: tuple[str, ...] = ()
     artifact: str = ""
 
@@ -69,10 +89,14 @@ class Row:
 
     @property
     def identity(self) -> tuple[str, str, int, int, float]:
+        """A key that is equal for all copies of this row, however many details they have lost."""
         return self.name, self.origin, self.run, self.attempt, self.time
 
     def cut_to(self, cases: int) -> "Row":
-        """With fewer details; at 0, with none."""
+        """Return the row with at most this many cases listed.
+
+        With 0, also drop the remarks, the Repeat command and every caution but the first.
+        """
         if cases:
             return replace(self, cases=self.cases[:cases])
         return replace(self, cases=(), remarks=(), repeat="", cautions=self.cautions[:1])
@@ -115,7 +139,7 @@ def make_row(
             )
             for what, case in listed[:MOST_CASES]
         ),
-        # Half a command would do something else.
+        # A long command is left out, not shortened, since half a command would do something else.
         repeat=one_line(repeat) if len(repeat) <= 1500 else "",
         cautions=tuple(
             _short(redact(caution, secrets), 400)
@@ -147,7 +171,11 @@ def _targets(results: Results) -> list[str]:
 
 
 def listed_cases(results: Results, changes: Changes | None) -> Iterator[tuple[str, CaseResult]]:
-    """The cases worth a line, most urgent first."""
+    """Yield the cases that deserve a line in a comment, the most urgent first, each after a label.
+
+    The label is the case's status. If `changes` from the base branch are given, the label is "newly
+    failing", "fixed" or "still failing" instead.
+    """
     if changes is None:
         bad = sorted((c for c in results.cases if c.is_red), key=lambda c: rank(c.status))
         yield from ((case.status, case) for case in bad)
@@ -158,13 +186,13 @@ def listed_cases(results: Results, changes: Changes | None) -> Iterator[tuple[st
 
 
 def merge(rows: Iterable[Row]) -> list[Row]:
-    """Each job's newest row, for the last two commits, newest commit first.
+    """Return each job's newest row, for the last two commits, with the newest commit's rows first.
 
     The order of `rows` does not matter, so jobs that have seen the same rows agree.
     """
-    ordered = sorted(rows, key=_age)
+    ordered = sorted(rows, key=_recency)
     last = {row.name: row for row in ordered}
-    newest = {(row.name, row.origin): row for row in ordered if _stands(row, last[row.name])}
+    newest = {(row.name, row.origin): row for row in ordered if _is_current(row, last[row.name])}
     # A job that is missing from two commits in a row has left the workflow.
     commits = list(dict.fromkeys(row.sha for row in reversed(ordered)))[:2]
     # A row for a whole workflow stands in for its jobs, until a later run or attempt names them.
@@ -178,23 +206,31 @@ def merge(rows: Iterable[Row]) -> list[Row]:
     return sorted(kept, key=lambda row: (commits.index(row.sha), row.name, row.origin))
 
 
-def _age(row: Row) -> tuple[float, ...]:
-    """Within one attempt, only a name says that a pass is meant to take a failure's place."""
-    sticks = row.origin.startswith(UNNAMED) and row.verdict != "pass"
-    return row.run, row.attempt, sticks, row.time, len(row.cases), len(row.remarks)
+def _recency(row: Row) -> tuple[float, ...]:
+    """Return a sort key that puts a row after the rows that it may replace.
+
+    Within one attempt, a pass replaces a failure or an error only if the user has named the job.
+    Between copies of one row, the copy with the most details comes last.
+    """
+    outlasts_passes = row.origin.startswith(UNNAMED) and row.verdict != "pass"
+    return row.run, row.attempt, outlasts_passes, row.time, len(row.cases), len(row.remarks)
 
 
-def _stands(row: Row, last: Row) -> bool:
-    """Beside the last row of its name."""
+def _is_current(row: Row, last: Row) -> bool:
+    """Return whether `row` still counts, given that `last` is the newest row of the same name."""
     if (row.run, row.sha) != (last.run, last.sha):
         return False
     if last.by_hand and not last.origin.startswith(UNNAMED):
-        return row is last  # It was named to take the place of the job's own.
+        return row is last  # A row posted by hand under a job's name replaces that job's rows.
     return not (row.attempt < last.attempt and row.origin.endswith(_NO_TARGET))
 
 
 def _origin(job: WorkflowJob, results: Results) -> str:
-    """Results of other targets get a row of their own, unless one name was given to both."""
+    """Return the id that tells this job's row apart from other rows of the same name.
+
+    For an unnamed job, the id includes a digest of the targets, so that results for other targets
+    get a row of their own.
+    """
     if not job.origin.startswith(UNNAMED):
         return job.origin
     targets = _targets(results)
@@ -202,12 +238,16 @@ def _origin(job: WorkflowJob, results: Results) -> str:
 
 
 def to_marker(rows: Iterable[Row]) -> str:
+    """Pack rows into an HTML comment, which GitHub stores but does not show."""
     state = zlib.compress(json.dumps(list(map(asdict, rows))).encode(), 9)
     return f"{MARKER}{base64.b64encode(state).decode()} -->"
 
 
 def from_marker(text: str) -> list[Row]:
-    """No rows if the marker was damaged: the next results replace it."""
+    """Return the rows in the hidden marker with which a comment or a check run's text begins.
+
+    Return no rows if the marker is missing or damaged. The next results then replace it.
+    """
     match = re.match(re.escape(MARKER) + r"(\S+) -->", text)
     try:
         packed = base64.b64decode(match[1]) if match else b""

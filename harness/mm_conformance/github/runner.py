@@ -16,12 +16,14 @@ from mm_conformance.reports.opening import remarks
 from mm_conformance.results.run import Results
 from mm_conformance.storage.redaction import find_secrets, redact
 
-# The runner drops a larger summary whole, and shows ten errors a step. One is its own.
+# The runner drops a job summary altogether if it has more bytes than this.
 LARGEST_SUMMARY = 2**20
+# The runner shows ten errors for each step, and uses one of them itself.
 _MOST_ERRORS = 9
 
 
 def say(text: str) -> None:
+    """Print a line in the job's log, with secrets masked and runner commands made harmless."""
     print(log_safe(redact(text, find_secrets())), flush=True)
 
 
@@ -30,7 +32,10 @@ def warn(message: str) -> None:
 
 
 def stream(command: Sequence[str], environ: Mapping[str, str]) -> tuple[int, str]:
-    """Runs a command with its output made inert. Returns its exit code and its last error."""
+    """Run a command, and copy its output to the job's log with runner commands made harmless.
+
+    Return the exit code, and the text of the last line that begins with "Error: ", or else "".
+    """
     problem = ""
     with (
         subprocess.Popen(
@@ -42,7 +47,7 @@ def stream(command: Sequence[str], environ: Mapping[str, str]) -> tuple[int, str
             encoding="utf-8",
             errors="replace",
         ) as child,
-        # The runner signals this process alone.
+        # The runner signals only this process, which must pass the signal on to the child.
         handling_signals(lambda *_: child.send_signal(signal.SIGTERM)),
     ):
         for line in child.stdout or ():
@@ -53,6 +58,7 @@ def stream(command: Sequence[str], environ: Mapping[str, str]) -> tuple[int, str
 
 
 def annotate(results: Results, notes: Sequence[Annotation]) -> None:
+    """Print error annotations for a run that did not pass: one for the run, and a few for cases."""
     if results.verdict == "pass":
         return
     shown = sorted(notes, key=lambda note: not note.path)[: _MOST_ERRORS - 1]
@@ -75,7 +81,10 @@ def set_outputs(environ: Mapping[str, str], outputs: Mapping[str, str]) -> None:
 def write_summary(
     environ: Mapping[str, str], report: Path, results: Results, changes: Changes | None
 ) -> None:
-    """The run's own summary, after what changed against the base branch."""
+    """Add the run's summary.md, at `report`, to the job summary, after any changes from the base.
+
+    If that file is missing or too large, write only the verdict and a list of cases.
+    """
     verdict = "one shard, and no verdict" if results.is_no_verdict else VERDICTS[results.verdict]
     lead = [f"## mm-conformance: {verdict} ({results.tally})"]
     lead += [changes_line(changes.counts)] if changes else []
@@ -106,6 +115,8 @@ def add_to_summary(environ: Mapping[str, str], markdown: str) -> None:
 
 
 def _command(name: str, message: str, **properties: str) -> None:
+    """Print a workflow command, such as `::warning`, with its message and properties escaped."""
+
     def escaped(text: str, reserved: str) -> str:
         safe = log_safe(redact(text, find_secrets()))
         return safe.translate({ord(mark): f"%{ord(mark):02X}" for mark in reserved})

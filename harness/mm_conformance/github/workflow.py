@@ -1,4 +1,4 @@
-"""A first workflow for an engine and a device."""
+"""Writes the GitHub workflow with which `init` starts a project off."""
 
 import json
 import textwrap
@@ -67,7 +67,11 @@ _NO_IMAGE = (
 
 
 def starter_workflow(device: str, engine: str = "", *, is_package: bool = True) -> str:
-    """The text of a workflow file that expects a config file beside the cases."""
+    """Return the text of a workflow file that tests this engine on this device.
+
+    The workflow takes its other settings from the config file. `is_package` says that the
+    repository is known to be a Python package, which `setup` can install without checking.
+    """
     preset = preset_for(device)
     image = _VLLM_IMAGES.get(preset or "") if engine == "vllm" else None
     is_hosted = preset == "cpu"
