@@ -1,1 +1,1 @@
-"""`calibrate`: whether the verdict holds on an engine and its device."""
+"""Implements `calibrate`, which shows that an engine passes when healthy and fails when not."""

@@ -1,4 +1,4 @@
-"""What the healthy run of one model shows beyond its verdict."""
+"""Measures a healthy run: how near it comes to the limits, and how steady its answers are."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -17,28 +17,44 @@ from mm_conformance.recording.file import Recording
 
 
 @dataclass(frozen=True)
-class Change:
-    """Between pairs of answers to the same request."""
+class AnswerDifferences:
+    """How much two sets of answers to the same requests differ, compared pair by pair."""
 
     pairs: int
+    """The number of requests that have an answer in both sets."""
     other_tokens: int
-    most_logprob: float | None
-    """For one token, up to the step at which a pair parts. None if the engine gives none."""
+    """The number of requests whose two answers have different tokens."""
+    largest_logprob_gap: float | None
+    """The largest difference between the logprobs that two answers give to the same token.
+
+    Only the steps up to the first at which the answers choose different tokens count. It is None if
+    the engine gives no logprobs.
+    """
 
 
 @dataclass(frozen=True)
 class Measures:
+    """What a calibration's run with no planted fault shows about the engine, beyond the verdict."""
+
     info: EngineInfo | None
+    """The engine's device, dtype and versions, or None if the engine never started."""
     nearness: dict[str, float]
-    """By check: the largest share of its limit that any request took."""
+    """For each check, the largest share of the check's limit that any request has reached."""
     ratio: float | None
-    """The geometric mean of error over floor."""
-    repeated: Change
-    batched: Change
+    """The geometric mean of the answers' logprob errors, as multiples of their noise floors.
+
+    It is None if no answer has enough logprobs and an error above zero.
+    """
+    repeated: AnswerDifferences
+    """How the answers differ when each request is sent a second time."""
+    batched: AnswerDifferences
+    """How the answers differ when the requests are sent together instead of one by one."""
     shared_a_batch: bool | None
+    """Whether the engine batched requests that were sent together. None if it does not tell."""
 
 
 def measure(recording: Recording) -> Measures:
+    """Take the measures from the recording of a calibration's run with no planted fault."""
     config = recording.header.config
     (subject,) = subjects(recording, config.policy)
     cases = list(filter(None, map(recording.case, recording.header.planned)))
@@ -70,14 +86,18 @@ def measure(recording: Recording) -> Measures:
     )
 
 
-def _change(these: Sequence[Answer | None], those: Sequence[Answer | None]) -> Change:
+def _change(these: Sequence[Answer | None], those: Sequence[Answer | None]) -> AnswerDifferences:
     pairs = [(one, other) for one, other in zip(these, those, strict=False) if one and other]
     gaps = [gap for pair in pairs for gap in _gaps(*pair)]
     parted = sum(one.tokens != other.tokens for one, other in pairs)
-    return Change(len(pairs), parted, float(np.max(gaps)) if gaps else None)
+    return AnswerDifferences(len(pairs), parted, float(np.max(gaps)) if gaps else None)
 
 
 def _gaps(one: Answer, other: Answer) -> Iterator[float]:
+    """Yield how far apart two answers' logprobs lie, for each token that both list at a step.
+
+    Stop after the first step at which the answers choose different tokens.
+    """
     for step in range(min(len(one.top_ids), len(other.top_ids))):
         same = one.top_ids[step, :, None] == other.top_ids[step]
         yield from abs(one.top_logprobs[step, :, None] - other.top_logprobs[step])[same]

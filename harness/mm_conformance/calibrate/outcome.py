@@ -1,4 +1,4 @@
-"""What a calibration has found, and its verdict."""
+"""Holds what a calibration has found, and derives its conclusion and its exit code."""
 
 from dataclasses import dataclass
 
@@ -10,28 +10,32 @@ from mm_conformance.settings.target import Target
 
 @dataclass(frozen=True)
 class Sweep:
-    """One fault at falling strengths, down to the first that was not caught.
+    """The runs with one planted fault at falling strengths, up to the first run that did not fail.
 
     A strength of 0 is the control: a copy of the checkpoint with no fault in it.
     """
 
     fault: str
     runs: tuple[tuple[float, Results], ...]
+    """The fault's strength and the results of each run, the strongest fault first."""
 
     @property
     def smallest_caught(self) -> float | None:
+        """The lowest strength of the fault at which the run failed, or None if no run failed."""
         return min((strength for strength, run in self.runs if run.verdict == "fail"), default=None)
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """Of one target on one model."""
+    """The outcome of running one target on one model, healthy and then with planted faults."""
 
     target: Target
     model: str
     healthy: Results
+    """The results of the run in which no fault was planted."""
     measures: Measures
     sweeps: tuple[Sweep, ...] = ()
+    """The runs with each kind of planted fault. There are none unless the healthy run passes."""
 
     @property
     def exit_code(self) -> int:
@@ -60,5 +64,6 @@ class Calibration:
 
 
 def exit_code_of(calibrations: list[Calibration]) -> int:
+    """Return the exit code for all calibrations together, in which a failure outranks an error."""
     codes = {calibration.exit_code for calibration in calibrations}
     return next(code for code in (1, 2, 3, 0) if code in codes)

@@ -1,10 +1,13 @@
-"""The page for a bug report. It quotes no message, since one could hold a path or a secret."""
+"""Writes calibration.md, a page that a user can paste into a bug report.
+
+The page quotes no error message, since a message could hold a path or a secret.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mm_conformance.calibrate.measures import Change
+from mm_conformance.calibrate.measures import AnswerDifferences
 from mm_conformance.calibrate.outcome import Calibration, Sweep, exit_code_of
 from mm_conformance.judge.bias import HONEST_RATIO
 from mm_conformance.reports.escape import code_span
@@ -61,26 +64,27 @@ def _section(calibration: Calibration) -> Iterator[str]:
     for check, share in measures.nearness.items():
         rows[f"Nearest to the limit for {_CHECKS[check]}"] = f"{share:.0%} of it"
     rows["When repeated"] = _change(measures.repeated)
-    apart = " (the engine did not batch them)" * (measures.shared_a_batch is False)
+    apart = " (the engine did not batch them)" if measures.shared_a_batch is False else ""
     rows["In a batch"] = _change(measures.batched) + apart
     rows |= {f"Smallest fault caught: {s.fault}": _smallest(s) for s in calibration.sweeps}
     yield from (f"| {title} | {text} |" for title, text in rows.items() if text)
 
 
-def _change(change: Change) -> str:
+def _change(change: AnswerDifferences) -> str:
     if not change.pairs:
         return ""
-    if change.most_logprob is None:
+    if change.largest_logprob_gap is None:
         return f"{change.other_tokens} of {change.pairs} answers have other tokens"
-    if not change.other_tokens and not change.most_logprob:
+    if not change.other_tokens and not change.largest_logprob_gap:
         return "the same answers, bit for bit"
     return (
         f"{change.other_tokens} of {change.pairs} answers have other tokens; "
-        f"logprobs move by up to {change.most_logprob:.2g}"
+        f"logprobs move by up to {change.largest_logprob_gap:.2g}"
     )
 
 
 def _smallest(sweep: Sweep) -> str:
+    """Say at which lowest strength a planted fault was caught, and what came of a weaker fault."""
     caught = "none" if not sweep.smallest_caught else f"by {sweep.smallest_caught:.0%}"
     last, results = [run for run in sweep.runs if run[0]][-1]
     endings = {"pass": f"{last:.0%} passed", "error": f"{last:.0%} could not be judged"}
@@ -92,7 +96,10 @@ def _names(names: Sequence[str]) -> str:
 
 
 def _name(text: str) -> str:
-    """An engine may put a build's path into its version."""
+    """Format a name or a version for a table cell, cut off where a path begins.
+
+    An engine may put the path of its build into its version.
+    """
     return _cell(re.sub(r"(?s)\S*[/\\].*", "…", text))
 
 

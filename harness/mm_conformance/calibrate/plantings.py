@@ -1,4 +1,4 @@
-"""Faults that can be planted in any engine: in the media or the checkpoint that it is given."""
+"""Plants faults that work on any engine, by altering the media or the checkpoint it is given."""
 
 import json
 import shutil
@@ -20,6 +20,11 @@ _STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
 def with_faded_media(command: Any, strength: float) -> Any:
+    """Return a worker's command with the contrast or volume of its media lowered by `strength`.
+
+    `strength` is a share from 0 to 1. Any command other than `Generate` is returned as it is.
+    """
+
     def faded(item: Media) -> Media:
         middle = 0 if item.modality == "audio" else 128
         values = middle + (item.data.astype(np.float32) - middle) * (1 - strength)
@@ -31,9 +36,10 @@ def with_faded_media(command: Any, strength: float) -> Any:
 
 
 def plant_in_weights(checkpoint: Path, folder: Path, strength: float) -> bool:
-    """Fills `folder` with a faulty copy. Returns whether there was a weight to change.
+    """Fill `folder` with a copy of the checkpoint in which attention's output weights are shrunk.
 
-    Only every second row is scaled, so that no norm can undo it.
+    Only every second row is scaled, by `1 - strength`, so that no norm can undo the fault. Return
+    whether the checkpoint has any such weight.
     """
     is_planted = False
     for file in checkpoint.iterdir():
@@ -53,6 +59,7 @@ def plant_in_weights(checkpoint: Path, folder: Path, strength: float) -> bool:
 
 
 def _tensors_to_plant(file: Path) -> list[tuple[str, int, tuple[int, ...]]]:
+    """Return the dtype, offset and shape of each attention output weight in a safetensors file."""
     with file.open("rb") as source:
         header = json.loads(source.read(int.from_bytes(source.read(8), "little")))
         start = source.tell()

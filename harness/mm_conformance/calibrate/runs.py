@@ -1,4 +1,4 @@
-"""Runs a target on a healthy model, and then with each fault."""
+"""Runs each target on a healthy model, and then with each planted fault."""
 
 import functools
 import itertools
@@ -27,14 +27,20 @@ from mm_conformance.settings.target import Target
 from mm_conformance.worker.client import WorkerError
 from mm_conformance.worker.kept import KeptWorkers
 
-# These load no checkpoint that a fault could be planted in.
+# These engines load no checkpoint that a fault could be planted in. Nor does the engine
+# `qefficient`, if it has one of the options that name a compiled model.
 _WITH_OWN_WEIGHTS, _COMPILED = ("openai", "onnxruntime"), {"qpc", "onnx"}
 
 
 def calibrate(
     config: Config, out: Path, progress: Progress, *, names_model: bool
 ) -> Iterator[Calibration]:
-    """Of `config`, only the targets and the reference count. `names_model` adds its model."""
+    """Run each target healthy and then with planted faults, and yield the outcome for each model.
+
+    `config` gives the targets and the reference, but not the cases or the rule. Its model is used
+    in place of the usual small models if `names_model` says that the user passed `--model`, or if
+    the target brings its own weights.
+    """
     plain = replace(
         config,
         only=(),
@@ -58,19 +64,23 @@ def calibrate(
             revision = config.revision if has_own else None
             own = replace(plain, model=model, revision=revision, targets=(target,))
             folder = out / str(next(numbers))
-            # A reference on a card must be free to leave it to the target.
-            roles = ("engine", *["reference"] * (config.reference_device == "cpu"))
+            # Only a reference on the CPU is kept running between runs. A reference on an
+            # accelerator must be able to end, so as to leave the accelerator to the target.
+            roles = ("engine", "reference") if config.reference_device == "cpu" else ("engine",)
             with closing(KeptWorkers(folder / "logs", roles)) as workers:
-                yield _calibration(_Bench(own, folder, progress, workers), modality)
+                yield _calibration(_Runner(own, folder, progress, workers), modality)
 
 
 def _brings_its_weights(target: Target) -> bool:
+    """Return whether the target has weights of its own, so that no fault can be planted in them."""
     is_compiled = target.engine == "qefficient" and _COMPILED & target.options.keys()
     return bool(target.model or is_compiled) or target.engine in _WITH_OWN_WEIGHTS
 
 
 @dataclass(frozen=True)
-class _Bench:
+class _Runner:
+    """Makes the runs of one target on one model, and keeps their workers alive between runs."""
+
     config: Config
     folder: Path
     progress: Progress
@@ -94,9 +104,9 @@ class _Bench:
         return results
 
 
-def _calibration(bench: _Bench, modality: str | None) -> Calibration:
-    (target,), model = bench.config.targets, bench.config.model
-    reference = CachedReference(bench.session("healthy"))
+def _calibration(runner: _Runner, modality: str | None) -> Calibration:
+    (target,), model = runner.config.targets, runner.config.model
+    reference = CachedReference(runner.session("healthy"))
     try:
         taken = [modality] if modality else reference.loaded.facts.modalities
     except WorkerError as error:
@@ -104,18 +114,23 @@ def _calibration(bench: _Bench, modality: str | None) -> Calibration:
     finally:
         reference.release()
     modality = suite.modality_among([name for name in taken if name not in target.lacks])
-    suite.write_cases(bench.folder / "cases", modality)
-    healthy = bench.run("healthy", repeat=2)
-    measures = measure(Recording.open(bench.folder / "healthy"))
+    suite.write_cases(runner.folder / "cases", modality)
+    healthy = runner.run("healthy", repeat=2)
+    measures = measure(Recording.open(runner.folder / "healthy"))
     if healthy.verdict != "pass":
         return Calibration(target, model, healthy, measures)
-    sweeps = [_sweep(plantings.IN_MEDIA[modality], _faded(bench))] if modality != "text" else []
+    sweeps = (
+        [_sweep(plantings.IN_MEDIA[modality], _runs_with_faded_media(runner))]
+        if modality != "text"
+        else []
+    )
     if not _brings_its_weights(target):
-        sweeps.append(_sweep(plantings.IN_WEIGHTS, _miswritten(bench)))
+        sweeps.append(_sweep(plantings.IN_WEIGHTS, _runs_with_faulty_weights(runner)))
     return Calibration(target, model, healthy, measures, tuple(s for s in sweeps if s.runs))
 
 
 def _sweep(fault: str, runs: Iterable[tuple[float, Results]]) -> Sweep:
+    """Take runs with ever weaker faults from `runs`, up to the first run that does not fail."""
     done = []
     for run in runs:
         done.append(run)
@@ -124,23 +139,28 @@ def _sweep(fault: str, runs: Iterable[tuple[float, Results]]) -> Sweep:
     return Sweep(fault, tuple(done))
 
 
-def _faded(bench: _Bench) -> Iterator[tuple[float, Results]]:
+def _runs_with_faded_media(runner: _Runner) -> Iterator[tuple[float, Results]]:
+    """Run the target on ever less faded media, and yield each fault's strength with the results."""
     for strength in plantings.MEDIA_STRENGTHS:
         change = functools.partial(plantings.with_faded_media, strength=strength)
-        with bench.workers.changing("engine", change):
-            results = bench.run(f"media-{strength}", only=("alone-*",))
+        with runner.workers.changing("engine", change):
+            results = runner.run(f"media-{strength}", only=("alone-*",))
         yield strength, results
 
 
-def _miswritten(bench: _Bench) -> Iterator[tuple[float, Results]]:
-    config, (target,) = bench.config, bench.config.targets
-    worker = bench.session("healthy").worker("reference", "reference", config.reference_python)
+def _runs_with_faulty_weights(runner: _Runner) -> Iterator[tuple[float, Results]]:
+    """Run the target on ever less faulty weights, and yield each strength with the results.
+
+    The last strength is 0, as a control. Yield nothing if the checkpoint has no weight to alter.
+    """
+    config, (target,) = runner.config, runner.config.targets
+    worker = runner.session("healthy").worker("reference", "reference", config.reference_python)
     checkpoint = Path(worker.call(Snapshot(config.model, config.revision), config.load_timeout))
     worker.close()
     for strength in (*plantings.WEIGHT_STRENGTHS, 0):
-        with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
+        with tempfile.TemporaryDirectory(dir=runner.folder) as folder:
             if not plantings.plant_in_weights(checkpoint, Path(folder), strength):
                 return
             faulty = replace(target, model=folder)
-            results = bench.run(f"weights-{strength}", only=("alone-*",), targets=(faulty,))
+            results = runner.run(f"weights-{strength}", only=("alone-*",), targets=(faulty,))
         yield strength, results

@@ -1,4 +1,4 @@
-"""The models and cases that are run."""
+"""Defines the models and the cases that `calibrate` runs."""
 
 import json
 from collections.abc import Sequence
@@ -8,12 +8,13 @@ from mm_conformance.cases.discovery import bundled_root
 from mm_conformance.settings.config import DEFAULT_MODEL
 
 MODELS = {DEFAULT_MODEL: "image", "openai/whisper-tiny": "audio"}
+"""The small models that are calibrated by default, each with the modality that it is tested on."""
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-"""For an engine that lacks both."""
+"""The model that is calibrated for an engine that takes neither images nor audio."""
 BATCH = "batch"
-"""The case that holds the requests of all the others."""
+"""The id of the case that sends the requests of all other calibration cases together."""
 
-# Four, which is the fewest that can show a common bias.
+# Each modality has four files, since the test for a common bias needs four different requests.
 _ASSETS = {
     "image": ("astronaut.jpg", "coffee.jpg", "chelsea.jpg", "rocket.jpg"),
     "audio": ("harbour-16k.flac", "weather-16k.wav", "train-22k.wav", "phone-8k.wav"),
@@ -24,10 +25,12 @@ _TOKENS = 24
 
 
 def modality_among(modalities: Sequence[str]) -> str:
+    """Choose the modality to calibrate on: images if possible, else audio, else text."""
     return next((name for name in _ASSETS if name in modalities), "text")
 
 
 def write_cases(folder: Path, modality: str) -> None:
+    """Write four cases of one request each, and a fifth case that sends all four together."""
     requests = [
         {"prompt": _PROMPTS[modality], "asset": str(bundled_root() / "assets" / name)}
         for name in _ASSETS.get(modality, ())
