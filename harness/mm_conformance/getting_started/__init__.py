@@ -1,1 +1,1 @@
-"""What a new user needs before the first run: a start, and a look at the machine."""
+"""Implements `init`, `doctor` and `validate`, which a new user needs before the first run."""

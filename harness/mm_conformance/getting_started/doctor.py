@@ -1,4 +1,4 @@
-"""What this machine has for a run, and how to get what it lacks. No model is loaded."""
+"""Checks what this machine has for a run, and says how to get what it lacks. Loads no model."""
 
 import functools
 import json
@@ -43,14 +43,19 @@ _ROOT = Path("/")
 
 @dataclass(frozen=True)
 class Observation:
+    """One line of the output of `doctor`: whether something that a run may need is there."""
+
     subject: str
     ok: bool
     text: str
-    """If it is not ok, this ends with the remedy."""
+    """What was found, such as a version. If something is missing, the text ends with the remedy."""
 
 
 def examine(config: Config, root: Path = _ROOT) -> dict[str, list[Observation]]:
-    """By heading. The first holds what a run with this config needs."""
+    """Examine the engines, the devices and the machine, and return the observations by heading.
+
+    The first heading holds what a run with this config needs. Device files are sought under `root`.
+    """
     used = {target.engine_name for target in config.targets}
     python = config.targets[0].python
     return {
@@ -63,7 +68,10 @@ def examine(config: Config, root: Path = _ROOT) -> dict[str, list[Observation]]:
 
 
 def accelerators(root: Path = _ROOT) -> list[str]:
-    """Those whose device files are there. Some vendors share theirs, so several may be one card."""
+    """Return the container presets, such as "cuda", whose device files this machine has.
+
+    Some vendors use the same device files, so several names may stand for one card.
+    """
     return [
         name
         for name, preset in PRESETS.items()
@@ -82,6 +90,7 @@ def _needs(config: Config, root: Path) -> Iterator[Observation]:
 
 
 def _adapter(subject: str, name: str, role: Role, python: str | None) -> Observation:
+    """Check that an adapter exists, and that `python` has the modules that the adapter needs."""
     modules, remedy = _NEEDS.get(name, ((), "pip install numpy pillow"))
     try:
         find_adapter(name, role)
@@ -98,6 +107,7 @@ def _adapter(subject: str, name: str, role: Role, python: str | None) -> Observa
 
 @functools.cache
 def _modules(python: str) -> dict[str, str]:
+    """Return the version of each module that an adapter may need and this interpreter has."""
     wanted = sorted({*_EVERY_WORKER, *(name for names, _ in _NEEDS.values() for name in names)})
     command = [python, str(Path(__file__).with_name("probe.py")), *wanted]
     try:

@@ -1,4 +1,7 @@
-"""Run as a script in any interpreter: prints the version of each named module that it has."""
+"""Prints as JSON the version of each module that is named in the arguments and is installed.
+
+`doctor` runs this file as a script in the interpreter of an engine or of the reference.
+"""
 
 import importlib.metadata
 import importlib.util

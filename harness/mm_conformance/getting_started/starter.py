@@ -1,4 +1,4 @@
-"""The files that `init` writes."""
+"""Makes and writes the files with which `init` starts a project off."""
 
 import json
 import re
@@ -24,6 +24,7 @@ _EXAMPLES: dict[str, dict[str, str]] = {
 def starter_files(
     folder: Path, engine: str, device: str, dtype: str, model: str
 ) -> dict[str, bytes]:
+    """Return the contents of a config file, example cases and a workflow, by relative path."""
     is_package = any((folder / name).exists() for name in BUILD_FILES)
     workflow = starter_workflow(device, engine, is_package=is_package)
     # setuptools would take `cases` for a second package, and refuse to choose.
@@ -36,7 +37,8 @@ def starter_files(
         "known_failures": [],
     }
     files = {CONFIG_FILE: f"{json.dumps(config, indent=2)}\n".encode()}
-    # Nothing is downloaded to learn what another model takes. A run skips the cases that it lacks.
+    # Any other model gets an example of each kind, since nothing is downloaded to learn which media
+    # the model takes. A run skips the cases whose media the model does not take.
     for name in ["example"] if model == DEFAULT_MODEL else _EXAMPLES:
         case = {**_EXAMPLES[name], "max_tokens": 32}
         files[f"{cases}/{name}.json"] = f"{json.dumps(case, indent=2)}\n".encode()
@@ -46,7 +48,10 @@ def starter_files(
 
 
 def write_new(folder: Path, files: dict[str, bytes]) -> Iterator[tuple[Path, bool]]:
-    """Each path, and whether it was written. What is there already stays as it is."""
+    """Write the files that `folder` lacks, and yield each path with whether it was written.
+
+    A file that is already there stays as it is.
+    """
     for name, content in files.items():
         path = folder / name
         try:
@@ -59,20 +64,25 @@ def write_new(folder: Path, files: dict[str, bytes]) -> Iterator[tuple[Path, boo
 
 
 def ignore_output(folder: Path) -> Path | None:
-    """Adds the reports' folder to .gitignore. Returns that file, unless it had the line."""
+    """Add the reports' default folder to the .gitignore in `folder`.
+
+    Return the path of .gitignore, or None if the file already had that line.
+    """
     path = folder / ".gitignore"
     try:
         text = path.read_bytes() if path.exists() else b""
         if DEFAULT_OUT.encode() in (line.strip(b"/ \t") for line in text.splitlines()):
             return None
         with path.open("ab") as file:
-            file.write(b"\n" * (text[-1:] not in (b"", b"\n")) + f"/{DEFAULT_OUT}/\n".encode())
+            line_end = b"" if text[-1:] in (b"", b"\n") else b"\n"
+            file.write(line_end + f"/{DEFAULT_OUT}/\n".encode())
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Mend that, or give another folder.") from None
     return path
 
 
 def _leaves_packages_to_setuptools(folder: Path) -> bool:
+    """Return whether the project relies on setuptools to find its package directly in `folder`."""
     files = [folder / name for name in (*BUILD_FILES, "setup.cfg")]
     text = b"".join(file.read_bytes() for file in files if file.is_file())
     is_flat = not any((folder / name).exists() for name in ("src", "cases"))

@@ -1,4 +1,4 @@
-"""What `validate` checks and prints."""
+"""Implements `validate`, which checks a config and its cases without loading a model."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,12 +11,17 @@ from mm_conformance.run.models import checked_models
 from mm_conformance.run.plan import check_targets
 from mm_conformance.settings.config import Config
 
-# Of a JSONL file or a folder of media. All are checked, but only these are held in memory.
+# The number of cases that are listed from a JSONL file or a folder of media. All of its cases are
+# checked, but only this many are held in memory.
 _MOST_LISTED = 1000
 
 
 def validation(config: Config, *, names_cases: bool) -> Iterator[str]:
-    """Known failures are for the config file's cases, and not checked if the user names others."""
+    """Check the targets and the cases, and yield the lines that `validate` prints.
+
+    Raise `InputError` for a mistake. `names_cases` says that the command line names the cases. The
+    known failures are then not checked, since they are written for the config file's cases.
+    """
     if config.models:
         models, notes = checked_models(config.models)
         for model in models:
@@ -28,12 +33,14 @@ def validation(config: Config, *, names_cases: bool) -> Iterator[str]:
     is_capped = not config.sample and not config.shard
     listed = replace(config, sample=_MOST_LISTED) if is_capped else config
     selection = load_selection(listed, checks_every_line=True)
-    cases, more = cases_of_shard(selection.cases, config), selection.unsampled * is_capped
+    cases = cases_of_shard(selection.cases, config)
+    more = selection.unsampled if is_capped else 0
     width = max((len(case.id) for case in cases), default=0)
     for case in cases:
         requests = _counted(len(case.requests), "request")
         yield f"{case.id:<{width}}  {requests:<12}  {', '.join(all_tags(case))}"
-    yield from [f"...and {more} more."] * bool(more)
+    if more:
+        yield f"...and {more} more."
     of_assets = (note for case in cases for note in asset_notes(case))
     notes = [*selection.notes, *(() if is_capped else selection.samples)]
     for note in dict.fromkeys((*notes, *excluded_note(selection.excluded), *of_assets)):
@@ -48,4 +55,4 @@ def validation(config: Config, *, names_cases: bool) -> Iterator[str]:
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
