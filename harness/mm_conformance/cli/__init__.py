@@ -1,1 +1,4 @@
-"""Click wiring only. Commands import their work when called, so that --help is instant."""
+"""Defines the command line with click.
+
+Each command imports the code that does its work only when it is called, so that --help is instant.
+"""

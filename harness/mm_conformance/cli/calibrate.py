@@ -40,7 +40,7 @@ def calibrate(out: Path, **flags: Any) -> None:
     except OSError as error:
         raise InputError(f"--out: {out}: {error.strerror}. Give a folder to write to.") from None
     config, progress = config_from(flags), Progress(sys.stdout, verbose=bool(flags["verbose"]))
-    if config.models:  # It has small models of its own, so only the targets count.
+    if config.models:  # Calibration brings its own small models, so only the targets count.
         each = (replace(t, model=None) for model in config.models for t in model.targets)
         targets = {target.label: target for target in each}
         config = replace(config.models[0], targets=tuple(targets.values()), name=None, lora=None)

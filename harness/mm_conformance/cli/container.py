@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-# Spelt out here, so that --help need not import the docker package.
+# The names of the container presets are repeated here, so that --help need not import `docker`.
 PRESET_NAMES = (
     "cpu",
     "cuda",

@@ -16,11 +16,11 @@ from mm_conformance.settings.target import Target
 T = TypeVar("T", Config, Target, Policy)
 
 Flags = Mapping[str, Any]
-"""A command's parameters as click passes them. One that was not given is None or empty."""
+"""A command's parameters by name, as click passes them. A flag not given is None or empty."""
 
 
 def with_flags(holder: T, flags: Flags) -> T:
-    """Return the settings with the value of every flag that was given for one of their fields."""
+    """Return a copy of `holder` in which each flag that was given has changed its setting."""
     changes = {
         each.name: _new_value(each, getattr(holder, each.name), flags[each.flag_key])
         for each in settings_of(type(holder))
@@ -32,7 +32,7 @@ def with_flags(holder: T, flags: Flags) -> T:
 def _new_value(setting: Setting, old: Any, given: Any) -> Any:
     assert setting.flag is not None
     if setting.kind is bool and setting.default is True:
-        return not given  # Its flag switches it off, as --no-media does.
+        return not given  # The flag switches the setting off, as --no-media does.
     if setting.kind is dict:
         return {**old, **dict(_pair(setting, text) for text in given)}
     if separator := setting.flag.separator:
@@ -53,7 +53,7 @@ def _pair(setting: Setting, text: str) -> tuple[str, Any]:
 
 
 def _as_json(text: str) -> Any:
-    # As a string, "False" would be true.
+    # Python's spellings are accepted too, since the string "False" would count as true.
     spelt = {"True": "true", "False": "false", "None": "null"}.get(text, text)
     try:
         return json.loads(spelt, parse_constant=str)

@@ -1,4 +1,4 @@
-"""The commands that load no model."""
+"""The commands `init`, `doctor`, `validate` and `completion`, none of which loads a model."""
 
 import sys
 from dataclasses import replace
@@ -73,7 +73,7 @@ def doctor(**flags: Any) -> None:
 
     config = config_from(flags)
     if config.models:
-        # It asks what the engines need, which is the same for every model.
+        # What an engine needs is the same for every model, so each engine is examined once.
         targets = {(t.engine, t.device, t.python): t for m in config.models for t in m.targets}
         config = replace(config.models[0], targets=tuple(targets.values()))
     sections = examine(config)

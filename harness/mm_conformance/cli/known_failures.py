@@ -1,4 +1,4 @@
-"""Fits a config file's known failures to the cases that a command names instead of the file's."""
+"""Adapts a config file's known failures to cases that are named on the command line."""
 
 import contextlib
 import glob
@@ -15,11 +15,12 @@ from mm_conformance.settings.policy import KnownFailure
 
 
 def for_named_cases(named: Config, own_cases: tuple[str, ...]) -> tuple[KnownFailure, ...]:
-    """Return the entries that go for `named.cases`, given the config file's `own_cases`.
+    """Return the known failures that apply to `named.cases`, the cases on the command line.
 
-    An entry is written for the ids that cases have in the config file's suite, and a case that is
-    named by a deeper path has a shorter id. An entry for a case that was not named is left out.
-    One that fits no case at all stays, so that the run reports it.
+    The entries are written for the ids that cases have among the config file's `own_cases`. A case
+    that is named by a deeper path has a shorter id, so its entry is rewritten. An entry for a case
+    that was not named is left out. An entry that fits no case at all stays, so that the run reports
+    the mistake.
     """
     entries = named.policy.known_failures
     if not entries or named.cases == own_cases:
@@ -33,7 +34,8 @@ def for_named_cases(named: Config, own_cases: tuple[str, ...]) -> tuple[KnownFai
     except InputError:  # A run reports that itself, and judging needs no case files.
         return entries
     known_ids = own_ids | {*in_suite.values()}
-    # Single files of no suite, or one model's cases, do not show that an entry is stale.
+    # An entry that matches nothing here need not be stale. It may be for another model's cases, or
+    # the command may name single files where the config file names no cases.
     may_be_elsewhere = bool(named.name) or (not own_cases and all(map(os.path.isfile, named.cases)))
     elsewhere = set(patterns if may_be_elsewhere else patterns_that_match(patterns, own_ids))
     fitted = []
@@ -47,7 +49,10 @@ def for_named_cases(named: Config, own_cases: tuple[str, ...]) -> tuple[KnownFai
 
 
 def _ids_in_the_suite(named: Config, own_files: list[CaseFile]) -> Iterator[tuple[str, str]]:
-    """Pair each named case's id with the one that it has among the config file's cases."""
+    """Yield, for each case named on the command line, its id there and its id in the config file.
+
+    `own_files` are the config file's case files. A case that is not among them has one id for both.
+    """
     own_ids = {os.path.realpath(file.path): file.id for file in own_files}
     for file in discover(named.cases, named.allow_paths, named.prompts)[0]:
         start = own_ids.get(os.path.realpath(file.path), file.id)

@@ -18,8 +18,10 @@ from mm_conformance.version import VERSION
 
 
 class _Commands(click.Group):
+    """The group of all commands, which turns any exception into a message and an exit code."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        """In the order in which they are first needed."""
+        """List the commands for --help in the order in which a user needs them, not by name."""
         return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -64,6 +66,6 @@ for _command in (
     *(init, doctor, validate, calibrate, run, record, score, judge, merge, compare),
     *(container, publish, completion, action_step),
 ):
-    # click would cut the first sentence short, where it could wrap it.
+    # In the list of commands, click would cut a long first sentence short instead of wrapping it.
     _command.short_help = (_command.help or "").partition("\n")[0].partition(". ")[0].rstrip(".")
     main.add_command(_command)

@@ -1,4 +1,4 @@
-"""Gives commands their flags: one for each setting, and the few that are no settings."""
+"""Gives the commands their flags: a flag for each setting, and a few that are not settings."""
 
 import typing
 from collections.abc import Callable, Iterable
@@ -21,7 +21,7 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def settings(command: str) -> Decorator:
-    """Add the flag of every setting whose declaration names this command."""
+    """Return a decorator that adds the flag of every setting that is declared for this command."""
     declared = (each for holder in (Config, Target, Policy) for each in settings_of(holder))
     taken = [each for each in declared if each.flag and command in each.flag.commands]
 
@@ -34,7 +34,10 @@ def settings(command: str) -> Decorator:
 
 
 def flag(section: Section, name: str, metavar: str | None, text: str, **more: Any) -> Decorator:
-    """Add a flag that `--help` lists under `section`. `more` goes to `click.option`."""
+    """Return a decorator that adds a flag, which `--help` lists under `section` with `text`.
+
+    The keywords in `more` are passed on to `click.option`.
+    """
     if names := _COMPLETIONS.get(name):
         more["shell_complete"] = lambda _context, _flag, typed: sorted(
             each for each in names() if each.startswith(typed)
@@ -45,7 +48,7 @@ def flag(section: Section, name: str, metavar: str | None, text: str, **more: An
 
 
 def _option_for(setting: Setting) -> Decorator:
-    """Make a setting's flag. It has no default, so that the config file's value can stand."""
+    """Make a setting's flag. The flag has no default, which would override the config file."""
     assert setting.flag is not None
     metavar, more = setting.flag.metavar, dict[str, Any]()
     if setting.kind is bool:

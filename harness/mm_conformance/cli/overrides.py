@@ -24,9 +24,9 @@ from mm_conformance.worker.registry import installed
 
 
 def config_from(flags: Flags) -> Config:
-    """Return the config file's settings with the flags laid over them.
+    """Return the config file's settings, overridden by the flags.
 
-    If the file has several `models`, the flags go for each one that `--only-model` leaves.
+    If the file has several `models`, the flags apply to each model that `--only-model` selects.
     """
     config, names = _config_file(flags), flags.get("only_model", ())
     if not config.file and not flags.get("engine"):
@@ -58,7 +58,10 @@ def config_from(flags: Flags) -> Config:
 
 
 def judging_config(recording: Recording, flags: Flags) -> Config:
-    """Return the recording's config, with the policy and the privacy that are now asked for."""
+    """Return the recording's config, changed as the flags and any `--config` file ask.
+
+    Only the policy, which is the rule for the verdict, and `show_requests` can be changed.
+    """
     file = load_config(flags["config"]) if flags.get("config") else None
     shows = bool(flags.get("show_requests") or (file and file.show_requests))
     policy = _judging_policy(recording, file, flags)
@@ -94,7 +97,7 @@ def scoring_config(recording: Recording, flags: Flags) -> Config:
 
 
 def _overridden(file: Config, flags: Flags) -> Config:
-    """Lay the flags over one model's settings, its targets and its policy."""
+    """Return one model's config, with the flags applied to it, to its targets and to its policy."""
     config = replace(with_flags(file, flags), cases=flags.get("cases") or file.cases)
     if flags.get("cases") and file.exclude:  # The file's patterns are for the file's cases.
         kept = patterns_that_match(file.exclude, all_ids(config))
@@ -114,7 +117,11 @@ def _policy_from(policy: Policy, flags: Flags) -> Policy:
 
 
 def _judging_policy(recording: Recording, file: Config | None, flags: Flags) -> Policy:
-    """Lay the flags over the recording's own policy, or over that of a named config file."""
+    """Return the policy by which to judge a recording again, with the flags applied.
+
+    The policy comes from `file`, the config file that `--config` names, or from the recording if
+    `file` is None.
+    """
     header, recorded = recording.header, recording.header.config
     config = _for_model(file, recorded) if file else recorded
     policy = _policy_from(config.policy, flags)
@@ -158,7 +165,7 @@ def _chosen_targets(config: Config, names: Sequence[str]) -> Sequence[Target]:
     _refuse_unknown_targets(names, config.targets)
     if not names:
         return config.targets
-    # Each gets its label as its name, so that the command to repeat a case picks the same one.
+    # Each target's label becomes its name, so that the command to repeat a case picks that target.
     return [replace(each, name=each.label) for each in config.targets if each.label in names]
 
 

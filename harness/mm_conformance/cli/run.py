@@ -1,6 +1,7 @@
-"""The commands that end in reports.
+"""The commands that write reports: `run`, `record`, `score`, `judge` and `merge`.
 
-Imports wait, so that --help is quick and an earlier run's reports are gone at once.
+Slow imports are made inside the functions, so that --help is quick and an earlier run's reports are
+removed at once.
 """
 
 import sys
@@ -24,7 +25,9 @@ _NOTES = "mm_conformance.notes"
 _RECORDING = click.Path(path_type=Path)
 
 
-class _Reporting(SectionCommand):
+class _ReportingCommand(SectionCommand):
+    """A command that writes reports, and marks its folder as out of date after a usage error."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         words = list(args)
         try:
@@ -33,11 +36,14 @@ class _Reporting(SectionCommand):
             if not ctx.resilient_parsing:
                 self._mark_mistake(words, error.format_message())
             raise
-        ctx.meta[_NOTES] = tuple(self._overridden(ctx, words))
+        ctx.meta[_NOTES] = tuple(self._notes_on_repeated_flags(ctx, words))
         return rest
 
     def _mark_mistake(self, words: list[str], message: str) -> None:
-        """A mistyped flag costs no report, and lets no earlier green one be published."""
+        """Mark what the output folder holds as out of date, after the usage error `message`.
+
+        A mistyped flag thus deletes no report, and yet an earlier pass cannot be published as new.
+        """
         from mm_conformance.run.out_folder import mark_outdated, mark_superseded
 
         lenient = self.make_context(
@@ -52,14 +58,14 @@ class _Reporting(SectionCommand):
         sources = given.get("recordings") or [*filter(None, [given.get("recording")])]
         if self.name in ("run", "record"):
             mark_superseded(out, by_resuming="--resume" in words)
-        # An unknown flag takes the recording's place, and pushes that among the extra words.
+        # An unknown flag is parsed as the recording, so the real one ends up in `lenient.args`.
         elif sources and _are_elsewhere([*sources, *map(Path, lenient.args)], out):
             mark_superseded(out)
         elif not sources and any(word.split("=")[0] == "--out" for word in words):
             mark_superseded(out)  # A pipeline's list of recordings has come out empty.
 
-    def _overridden(self, ctx: click.Context, words: list[str]) -> Iterator[str]:
-        """Notes on the values that a later one has taken the place of."""
+    def _notes_on_repeated_flags(self, ctx: click.Context, words: list[str]) -> Iterator[str]:
+        """Yield a note for each flag or key that was given again, and so lost its earlier value."""
         given = Counter(self.make_parser(ctx).parse_args(words)[2])
         for flag, count in given.items():
             if not isinstance(flag, click.Option) or flag.is_flag:
@@ -67,13 +73,14 @@ class _Reporting(SectionCommand):
             name, value = flag.opts[0], ctx.params.get(str(flag.name))
             if flag.metavar == "KEY=VALUE":
                 keys = Counter(pair.partition("=")[0] for pair in value or ())
-                for key in (key for key in keys if keys[key] > 1):
-                    yield f"{name} {key} was given {keys[key]} times, and only the last counts."
+                for key, times in keys.items():
+                    if times > 1:
+                        yield f"{name} {key} was given {times} times, and only the last counts."
             elif count > 1 and not flag.multiple:
                 yield f"{name} was given {count} times, and only the last counts: {value}."
 
 
-@click.command(cls=_Reporting)
+@click.command(cls=_ReportingCommand)
 @options.cases
 @options.settings("run")
 @options.only_model
@@ -97,7 +104,7 @@ def run(out: Path, **flags: Any) -> None:
     sys.exit(_run(out, flags, score=True).exit_code)
 
 
-@click.command(cls=_Reporting)
+@click.command(cls=_ReportingCommand)
 @options.cases
 @options.settings("record")
 @options.only_model
@@ -119,7 +126,7 @@ def record(out: Path, **flags: Any) -> None:
     sys.exit(results.exit_code if results.problems else 0)
 
 
-@click.command(cls=_Reporting)
+@click.command(cls=_ReportingCommand)
 @click.argument("recording", type=_RECORDING)
 @options.flag(
     "Cases", "--cases", "PATH", "Where its cases are now.", multiple=True, type=click.Path()
@@ -149,7 +156,7 @@ def score(recording: Path, out: Path, **flags: Any) -> None:
     _from_recordings([recording], out, flags, work)
 
 
-@click.command(cls=_Reporting)
+@click.command(cls=_ReportingCommand)
 @click.argument("recording", type=_RECORDING)
 @options.settings("judge")
 @options.config_file
@@ -174,7 +181,7 @@ def judge(recording: Path, out: Path, **flags: Any) -> None:
     _from_recordings([recording], out, flags, work)
 
 
-@click.command(cls=_Reporting)
+@click.command(cls=_ReportingCommand)
 @click.argument("recordings", nargs=-1, required=True, type=_RECORDING)
 @options.settings("merge")
 @options.config_file
@@ -200,7 +207,7 @@ def merge(recordings: tuple[Path, ...], out: Path, **flags: Any) -> None:
 
 
 def _are_elsewhere(recordings: Sequence[Path], out: Path) -> bool:
-    """Whether none of them is the folder's own recording, or that of one of its models."""
+    """Return whether no recording lies in `out`, or in the folder of one of the models there."""
     folders = ((path if path.is_dir() else path.parent).resolve() for path in recordings)
     return not any(out.resolve() in (folder, *folder.parents[1:2]) for folder in folders)
 
@@ -226,7 +233,7 @@ def _from_recordings(
     flags: dict[str, Any],
     work: Callable[[Sequence[Path], Path, "Progress"], "Results"],
 ) -> None:
-    """Does the work, for each model if the recordings are of several, and exits."""
+    """Call `work` on the recordings, once for each model in them, and exit with the run's code."""
 
     def for_each(progress: "Progress", signalled: Event) -> "Results":
         from mm_conformance.run.models import from_recordings
@@ -249,6 +256,11 @@ def _in_folder(
     is_verdict: bool = True,
     records_afresh: bool = False,
 ) -> "Results":
+    """Lock the output folder, remove its reports, call `work`, and print and return the results.
+
+    `work` is given the progress display, and an event that is set by an interruption. `is_verdict`
+    is false for `record`, which judges nothing. `records_afresh` sets an old recording aside.
+    """
     from mm_conformance.run.interruption import interruptible
     from mm_conformance.run.out_folder import claimed
 
