@@ -12,7 +12,6 @@ from mm_conformance.protocol.query import Media, Message, Query
 from mm_conformance.protocol.reference import Job
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run.score.plan import Passes
-from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.score.rounds import compute_one
 from mm_conformance.run.session import open_session
 from mm_conformance.settings.config import Config
@@ -52,7 +51,7 @@ class Bench:
             reference=f"{self.adapter}:Reference", cache_dir=str(self.folder / "cache"), **settings
         )
         session = replace(open_session(config, self.folder, Progress(None)), start_worker=Watched)
-        reference, missed = CachedReference(session), []
+        reference, missed = session.open_reference(), []
         try:
             for job in jobs:
                 calls.clear()

@@ -19,7 +19,6 @@ from mm_conformance.results.run import Results
 from mm_conformance.run import commands
 from mm_conformance.run.interruption import interruptible
 from mm_conformance.run.out_folder import claimed
-from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.session import Session, open_session
 from mm_conformance.settings.config import Config
 from mm_conformance.settings.policy import Policy
@@ -68,7 +67,7 @@ def calibrate(
             # accelerator must be able to end, so as to leave the accelerator to the target.
             roles = ("engine", "reference") if config.reference_device == "cpu" else ("engine",)
             with closing(KeptWorkers(folder / "logs", roles)) as workers:
-                yield _calibration(_Runner(own, folder, progress, workers), modality)
+                yield _calibration(_CalibrationRunner(own, folder, progress, workers), modality)
 
 
 def _brings_its_weights(target: Target) -> bool:
@@ -78,7 +77,7 @@ def _brings_its_weights(target: Target) -> bool:
 
 
 @dataclass(frozen=True)
-class _Runner:
+class _CalibrationRunner:
     """Makes the runs of one target on one model, and keeps their workers alive between runs."""
 
     config: Config
@@ -104,9 +103,9 @@ class _Runner:
         return results
 
 
-def _calibration(runner: _Runner, modality: str | None) -> Calibration:
+def _calibration(runner: _CalibrationRunner, modality: str | None) -> Calibration:
     (target,), model = runner.config.targets, runner.config.model
-    reference = CachedReference(runner.session("healthy"))
+    reference = runner.session("healthy").open_reference()
     try:
         taken = [modality] if modality else reference.loaded.facts.modalities
     except WorkerError as error:
@@ -139,7 +138,7 @@ def _sweep(fault: str, runs: Iterable[tuple[float, Results]]) -> Sweep:
     return Sweep(fault, tuple(done))
 
 
-def _runs_with_faded_media(runner: _Runner) -> Iterator[tuple[float, Results]]:
+def _runs_with_faded_media(runner: _CalibrationRunner) -> Iterator[tuple[float, Results]]:
     """Run the target on ever less faded media, and yield each fault's strength with the results."""
     for strength in plantings.MEDIA_STRENGTHS:
         change = functools.partial(plantings.with_faded_media, strength=strength)
@@ -148,13 +147,15 @@ def _runs_with_faded_media(runner: _Runner) -> Iterator[tuple[float, Results]]:
         yield strength, results
 
 
-def _runs_with_faulty_weights(runner: _Runner) -> Iterator[tuple[float, Results]]:
+def _runs_with_faulty_weights(runner: _CalibrationRunner) -> Iterator[tuple[float, Results]]:
     """Run the target on ever less faulty weights, and yield each strength with the results.
 
     The last strength is 0, as a control. Yield nothing if the checkpoint has no weight to alter.
     """
     config, (target,) = runner.config, runner.config.targets
-    worker = runner.session("healthy").worker("reference", "reference", config.reference_python)
+    worker = runner.session("healthy").workers.start(
+        "reference", "reference", config.reference_python
+    )
     checkpoint = Path(worker.call(Snapshot(config.model, config.revision), config.load_timeout))
     worker.close()
     for strength in (*plantings.WEIGHT_STRENGTHS, 0):

@@ -6,7 +6,7 @@ In a *trial*, the reference makes the mistake on purpose, and scores the target'
 import math
 from collections.abc import Sequence
 
-from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.failing import FailingRequest
 from mm_conformance.judge.request import Judgement
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS
 from mm_conformance.recording.entries import Trial
@@ -27,7 +27,7 @@ def floor_ratio(steps: int) -> float:
     return 1.2 + 1.2 / math.sqrt(max(steps, 1))
 
 
-def is_promising(failing: Failing, scores: Scores) -> bool:
+def is_promising(failing: FailingRequest, scores: Scores) -> bool:
     """Return whether a mistaken reference's scores fit well enough to be worth running a twin for.
 
     They must mend a wrong prompt, or lower the answer's error noticeably.
@@ -36,7 +36,7 @@ def is_promising(failing: Failing, scores: Scores) -> bool:
     return _mends_prompt(failing, tried) or tried.error < _PROMISING * failing.judgement.error
 
 
-def fits(failing: Failing, scores: Scores) -> bool:
+def fits(failing: FailingRequest, scores: Scores) -> bool:
     """Return whether the mistake with which the reference made `scores` explains the failure.
 
     The answer must pass against these scores. Also, either its prompt must now match, or its error
@@ -56,7 +56,7 @@ def fits(failing: Failing, scores: Scores) -> bool:
     return tried.answer.top_k >= FEWEST_LOGPROBS and has_fallen(failing.judgement, tried)
 
 
-def is_possible(failing: Failing, scores: Scores) -> bool:
+def is_possible(failing: FailingRequest, scores: Scores) -> bool:
     """Return whether the mistake behind `scores` explains the failure, or at least a part of it.
 
     A mistake explains a part if, for example, only half of a cached prefix is wrongly reused.
@@ -71,7 +71,7 @@ def has_fallen(before: Judgement, after: Judgement) -> bool:
     return not after.error > left * before.error
 
 
-def sole_cause(failing: Failing, trials: Sequence[Trial]) -> Trial | None:
+def sole_cause(failing: FailingRequest, trials: Sequence[Trial]) -> Trial | None:
     """Return the best trial of the one known mistake that explains the failure.
 
     Return None if no mistake fits, or if several do, since then any of them could be the wrong one.
@@ -82,5 +82,5 @@ def sole_cause(failing: Failing, trials: Sequence[Trial]) -> Trial | None:
     return min(fitting, key=lambda trial: failing.against(trial.scores).error)
 
 
-def _mends_prompt(failing: Failing, tried: Judgement) -> bool:
+def _mends_prompt(failing: FailingRequest, tried: Judgement) -> bool:
     return failing.judgement.has("prompt") and not tried.has("prompt")

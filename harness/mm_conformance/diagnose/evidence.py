@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from mm_conformance.diagnose import modules, settings
-from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.failing import FailingRequest
 from mm_conformance.diagnose.probes import PROBES, observer
 from mm_conformance.diagnose.stages import WITH_MEDIA, coarse_stage, conforms, fails, fine_stage
 from mm_conformance.diagnose.symptoms import Located, group_of, stage_from_answer
@@ -43,7 +43,7 @@ class Evidence:
     def of_type(self, kind: type[E]) -> list[E]:
         return [e for e in self.recording.of_type(kind) if e.target == self.subject.target.label]
 
-    def modules(self, failing: Failing) -> Modules | None:
+    def modules(self, failing: FailingRequest) -> Modules | None:
         """Return the comparison of modules that was recorded for this request's group, or None.
 
         A comparison on single requests also serves for batches with the same kind of media.
@@ -53,7 +53,7 @@ class Evidence:
         found = {entry.group: entry for entry in entries}
         return next((found[group] for group in _groups(failing) if group in found), None)
 
-    def place(self, failing: Failing) -> Located | None:
+    def place(self, failing: FailingRequest) -> Located | None:
         """Return the stage in which the request's fault lies, or None if nothing shows a stage."""
         symptom, found = stage_from_answer(failing), self.modules(failing)
         if symptom and not symptom.is_tentative:
@@ -65,13 +65,13 @@ class Evidence:
             or modules.stage_after_probes(failing, found, self._stage_from_probes(failing))
         )
 
-    def setting(self, failing: Failing) -> str | None:
+    def setting(self, failing: FailingRequest) -> str | None:
         """Return the name of the setting without which the failure goes away, or None."""
         trials = self.of_type(Switched)
         found = (settings.sole_setting(failing, trials, group) for group in _groups(failing))
         return next(filter(None, found), None)
 
-    def _in_its_recorded_group(self, failing: Failing) -> Failing:
+    def _in_its_recorded_group(self, failing: FailingRequest) -> FailingRequest:
         """Return the failing request as a member of the group under which the run probed it.
 
         A request with a known failure is a group by itself. But if the known failure was added
@@ -86,13 +86,13 @@ class Evidence:
                 return replace(failing, cohort=probe.group.removeprefix(kind))
         return failing
 
-    def reproduces(self, failing: Failing) -> bool:
+    def reproduces(self, failing: FailingRequest) -> bool:
         """Return whether the target gave an answer like the failing one when it was asked again."""
         group = self._in_its_recorded_group(failing).group
         probes = (p for p in self.of_type(Probe) if p.group == group and p.name in _REPETITIONS)
         return any(failing.resembles(answer) for probe in probes for answer in probe.answers)
 
-    def conclusion(self, failing: Failing) -> Conclusion:
+    def conclusion(self, failing: FailingRequest) -> Conclusion:
         failing = self._in_its_recorded_group(failing)
         found, setting = self.modules(failing), self.setting(failing)
         switch = settings.switches_of(self.subject.target, self.subject.info).get(setting or "")
@@ -124,7 +124,7 @@ class Evidence:
         what, colon, why = gap.partition(": ")
         return what + colon + shown_message(why, self.subject.config, may_quote=bool(colon))
 
-    def _stage_from_probes(self, failing: Failing) -> Located | None:
+    def _stage_from_probes(self, failing: FailingRequest) -> Located | None:
         for group in failing.groups:
             observe = observer(failing, self.of_type(Probe), group)
             place = coarse_stage(failing, observe)
@@ -132,7 +132,7 @@ class Evidence:
                 return place
         return None
 
-    def _steps(self, failing: Failing, found: Modules | None) -> Iterator[str]:
+    def _steps(self, failing: FailingRequest, found: Modules | None) -> Iterator[str]:
         if symptom := stage_from_answer(failing):
             yield f"Read the answer: {symptom.evidence}."
         if found:
@@ -151,11 +151,11 @@ class Evidence:
         yield from dict.fromkeys(_switching_steps(failing, next(filter(None, trials), [])))
 
 
-def _groups(failing: Failing) -> Sequence[str]:
+def _groups(failing: FailingRequest) -> Sequence[str]:
     return [group_of(failing)] if stage_from_answer(failing) else failing.groups
 
 
-def _switching_steps(failing: Failing, trials: Sequence[Switched]) -> Iterator[str]:
+def _switching_steps(failing: FailingRequest, trials: Sequence[Switched]) -> Iterator[str]:
     for trial in trials:
         how = f"with {', '.join(trial.off)} off" if trial.off else "as it is"
         if (outcome := settings.judged(failing, trial)) is None:

@@ -24,7 +24,7 @@ FEW_STEPS = 8
 
 
 @dataclass(frozen=True)
-class Failing:
+class FailingRequest:
     """A request whose answer is being diagnosed, with its case and the answer's judgement."""
 
     case: Case
@@ -118,7 +118,7 @@ class Failing:
 
 def failing_request(
     result: CaseResult, case: Case, entries: Sequence[CaseEntry], subject: Subject
-) -> Failing | None:
+) -> FailingRequest | None:
     """Return the request that the result fails on, or None if there is nothing to diagnose.
 
     There is nothing to diagnose if the noise check finds nothing, as when a stricter check has
@@ -136,7 +136,9 @@ def failing_request(
     flaws = ", not finite" if judgement.has("not-finite") else ""
     cohort = awaited and f", request {result.request + 1} of {case.id}{flaws}"
     standard = subject.standard(case)
-    return Failing(case, result.request, judgement, standard, result.attempt, awaited, cohort)
+    return FailingRequest(
+        case, result.request, judgement, standard, result.attempt, awaited, cohort
+    )
 
 
 def _conforms_later(
@@ -153,7 +155,7 @@ def _conforms_later(
 
 def most_biased(
     results: Sequence[CaseResult], recording: Recording, subject: Subject
-) -> tuple[CaseResult, Failing] | None:
+) -> tuple[CaseResult, FailingRequest] | None:
     """Choose the passing request on which to diagnose a bias that the passing cases share.
 
     Return the case's result and the request. Return None if there is no bias, or if a case fails.
@@ -170,4 +172,4 @@ def most_biased(
     judged = case and judgements(case, recording.entries_of(case.id), subject, result.attempt)
     assert case is not None
     index, judgement = next((n, j) for n, j in enumerate(judged or ()) if j.error == noise.error)
-    return result, Failing(case, index, judgement, subject.standard(case), result.attempt)
+    return result, FailingRequest(case, index, judgement, subject.standard(case), result.attempt)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from mm_conformance.cases.model import Case
 from mm_conformance.diagnose.causes import is_possible, sole_cause
 from mm_conformance.diagnose.evidence import Conclusion, Evidence
-from mm_conformance.diagnose.failing import Failing, failing_request, most_biased
+from mm_conformance.diagnose.failing import FailingRequest, failing_request, most_biased
 from mm_conformance.diagnose.hypotheses import HYPOTHESES
 from mm_conformance.diagnose.settings import fails_without
 from mm_conformance.diagnose.symptoms import group_of, stage_from_answer
@@ -51,7 +51,9 @@ def assess(recording: Recording, policy: Policy) -> Results:
     switched = {n: Evidence(recording, each).of_type(Switched) for n, each in everyone.items()}
     conclusions: dict[tuple[str, str], Conclusion] = {}
 
-    def explained(result: CaseResult, failing: Failing, entries: Sequence[CaseEntry]) -> CaseResult:
+    def explained(
+        result: CaseResult, failing: FailingRequest, entries: Sequence[CaseEntry]
+    ) -> CaseResult:
         if (key := (result.target, group_of(failing))) not in conclusions:
             conclusions[key] = Evidence(recording, everyone[result.target]).conclusion(failing)
         trials = failing.own_trials(entries, result.target)
@@ -110,7 +112,7 @@ def _with_awaited_diagnosis(
 
 
 def _probes_show_another_attempt(
-    failing: Failing, result: CaseResult, entries: Sequence[CaseEntry], evidence: Evidence
+    failing: FailingRequest, result: CaseResult, entries: Sequence[CaseEntry], evidence: Evidence
 ) -> bool:
     """Return whether the probes reproduce the wrong answer of another attempt, and not this one."""
     subject = evidence.subject
@@ -120,7 +122,7 @@ def _probes_show_another_attempt(
     return not evidence.reproduces(failing) and any(map(evidence.reproduces, others))
 
 
-def _with_place(result: CaseResult, failing: Failing, conclusion: Conclusion) -> CaseResult:
+def _with_place(result: CaseResult, failing: FailingRequest, conclusion: Conclusion) -> CaseResult:
     """Return the result with its stage, module and setting filled in from its group's conclusion.
 
     If the answer shows a stage by itself, that stage wins, unless a wrong module was found.
@@ -133,7 +135,7 @@ def _with_place(result: CaseResult, failing: Failing, conclusion: Conclusion) ->
     return replace(result, stage=place.stage, evidence=place.evidence) if place else result
 
 
-def _with_cause(result: CaseResult, failing: Failing, trials: Sequence[Trial]) -> CaseResult:
+def _with_cause(result: CaseResult, failing: FailingRequest, trials: Sequence[Trial]) -> CaseResult:
     trial = sole_cause(failing, trials)
     if trial and trial.cause in HYPOTHESES:
         after = failing.against(trial.scores)

@@ -1,6 +1,6 @@
 """Reads a comparison of the target's modules with the reference's, to name a stage and a module."""
 
-from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.failing import FailingRequest
 from mm_conformance.diagnose.symptoms import Located
 from mm_conformance.protocol.modules import CONFORMS, NOT_FINITE, RAISED, WRONG, Point
 from mm_conformance.recording.entries import Modules
@@ -12,7 +12,7 @@ def wrong_module(found: Modules | None) -> Point | None:
     return blame.point if blame and blame.kind == "module" and blame.point.ratio >= WRONG else None
 
 
-def certain_stage(failing: Failing, found: Modules | None) -> Located | None:
+def certain_stage(failing: FailingRequest, found: Modules | None) -> Located | None:
     """Return the stage that the comparison of modules shows, if no probe needs to confirm it.
 
     Otherwise return None.
@@ -25,7 +25,7 @@ def certain_stage(failing: Failing, found: Modules | None) -> Located | None:
 
 
 def stage_after_probes(
-    failing: Failing, found: Modules | None, probed: Located | None
+    failing: FailingRequest, found: Modules | None, probed: Located | None
 ) -> Located | None:
     """Combine the stage that the probes show, `probed`, with the comparison of modules.
 
@@ -99,7 +99,7 @@ def _stage(found: Modules | None) -> str | None:
     return "decode" if point.only_decoding else "language-model"
 
 
-def _can_tell(failing: Failing, found: Modules | None) -> bool:
+def _can_tell(failing: FailingRequest, found: Modules | None) -> bool:
     """Return whether the comparison of modules may be used to name this request's stage.
 
     If the stage would excuse a known failure, every layer must have been compared, and only one

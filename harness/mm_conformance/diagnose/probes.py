@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.failing import FailingRequest
 from mm_conformance.diagnose.stages import Observe, steps_to_prefill
 from mm_conformance.judge.request import Judgement
 from mm_conformance.media.audio import to_mono
@@ -36,7 +36,7 @@ _SENTENCES = (
 class ProbeMaterial:
     """A failing request, and everything else from which a probe's requests may be built."""
 
-    failing: Failing
+    failing: FailingRequest
     together: Sequence[Query]
     """All requests of the failing request's case, in order."""
     recorded: Sequence[Probe]
@@ -70,7 +70,7 @@ class ProbeKind:
 PROBES: dict[str, ProbeKind] = {}
 
 
-def observer(failing: Failing, probes: Sequence[Probe], group: str) -> Observe:
+def observer(failing: FailingRequest, probes: Sequence[Probe], group: str) -> Observe:
     """Return a function that judges a recorded probe of this group, given the probe's name."""
 
     def observe(name: str) -> list[Judgement] | None:

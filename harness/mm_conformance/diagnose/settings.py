@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from mm_conformance.diagnose.causes import has_fallen
-from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.failing import FailingRequest
 from mm_conformance.judge.request import Judgement, judge_request
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, EngineInfo, Switch
 from mm_conformance.recording.entries import Switched
@@ -50,7 +50,7 @@ def describe_change(switch: Switch) -> str:
     return f"with `{switch.name}={value}`"
 
 
-def judged(failing: Failing, trial: Switched) -> Judgement | None:
+def judged(failing: FailingRequest, trial: Switched) -> Judgement | None:
     """Judge the answer that the target gave with some switches off, or return None without one."""
     if not trial.answer or not trial.scores or not trial.scores.fits(trial.answer):
         return None
@@ -68,7 +68,7 @@ def is_cured(before: Judgement, after: Judgement) -> bool:
     return not before.has("error", "step") or has_fallen(before, after)
 
 
-def sole_setting(failing: Failing, trials: Sequence[Switched], group: str) -> str | None:
+def sole_setting(failing: FailingRequest, trials: Sequence[Switched], group: str) -> str | None:
     """Return the one setting without which the group's failure goes away, or None.
 
     The group's request must be cured at two starts of the target with the setting off, and must
@@ -87,7 +87,7 @@ def sole_setting(failing: Failing, trials: Sequence[Switched], group: str) -> st
     return None
 
 
-def fails_without(name: str, failing: Failing, trials: Sequence[Switched]) -> bool:
+def fails_without(name: str, failing: FailingRequest, trials: Sequence[Switched]) -> bool:
     """Return whether this very case was run with the setting `name` off, and still did not pass."""
     own = (t for t in trials if (t.off, t.case) == ((name,), failing.case.id))
     return any(not each or each.flaws for each in (judged(failing, trial) for trial in own))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from mm_conformance.diagnose.causes import floor_ratio, has_fallen
-from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.failing import FailingRequest
 from mm_conformance.diagnose.symptoms import Located
 from mm_conformance.judge import noise
 from mm_conformance.judge.request import Judgement
@@ -23,7 +23,7 @@ _NUMERIC = ("error", "step", "choice", "not-finite", "routing", "media-routing")
 _PREFILLED_STEPS = 3
 
 
-def coarse_stage(failing: Failing, observe: Observe) -> Located | None:
+def coarse_stage(failing: FailingRequest, observe: Observe) -> Located | None:
     """Return the stage that the first probes show: language model, decode, batch or cache.
 
     Return `WITH_MEDIA` if the fault needs media to show, and None if the probes show nothing.
@@ -49,7 +49,7 @@ def coarse_stage(failing: Failing, observe: Observe) -> Located | None:
     return WITH_MEDIA
 
 
-def fine_stage(failing: Failing, observe: Observe) -> Located | None:
+def fine_stage(failing: FailingRequest, observe: Observe) -> Located | None:
     """Narrow down a fault that needs media to show, or return None if the probes cannot.
 
     This is the step after `coarse_stage` has returned `WITH_MEDIA` and no known mistake fits.

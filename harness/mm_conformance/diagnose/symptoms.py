@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mm_conformance.diagnose.causes import floor_ratio
-from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.failing import FailingRequest
 from mm_conformance.judge.noise import rms
 from mm_conformance.judge.request import Judgement
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS
@@ -34,7 +34,7 @@ class Located:
     """
 
 
-def stage_from_answer(failing: Failing) -> Located | None:
+def stage_from_answer(failing: FailingRequest) -> Located | None:
     """Return the stage that the wrong answer shows by itself, or None if probes are needed."""
     judgement = failing.judgement
     if judgement.has("prompt"):
@@ -67,7 +67,7 @@ def stage_from_answer(failing: Failing) -> Located | None:
     return None
 
 
-def group_of(failing: Failing) -> str:
+def group_of(failing: FailingRequest) -> str:
     """Return the name of the group with which this request shares its module and setting.
 
     The name is the request's `group`, followed by the stage if the answer shows one by itself.
@@ -76,7 +76,7 @@ def group_of(failing: Failing) -> str:
     return f"{failing.group}, {symptom.stage}" if symptom else failing.group
 
 
-def _prompt_stage(failing: Failing) -> Located | None:
+def _prompt_stage(failing: FailingRequest) -> Located | None:
     if failing.judgement.answer.prompt_ids is None:  # Media could account for another length.
         return Located("prompt", "its length differs") if failing.kind == "text" else None
     scores, placeholders = failing.judgement.scores, failing.standard.facts.placeholder_ids

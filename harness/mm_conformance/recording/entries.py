@@ -288,8 +288,8 @@ def preview_key(asset: Asset, resize_factor: float) -> str:
     return f"{asset.sha256[:24]} {asset.track or asset.num_frames} {resize_factor}"
 
 
-Evidence = Probe | Modules | Switched | Diagnosed
-RunEntry = Header | TargetLoaded | ReferenceLoaded | Halt | Crash | Time | Evidence
+EvidenceEntry = Probe | Modules | Switched | Diagnosed
+RunEntry = Header | TargetLoaded | ReferenceLoaded | Halt | Crash | Time | EvidenceEntry
 CaseEntry = Planned | Answered | Rescored | Failure | Trial
 Entry = RunEntry | CaseEntry | Preview
 
@@ -313,10 +313,10 @@ ENTRY_TYPES: dict[str, type[Entry]] = {
 }
 
 
-def is_the_references(entry: Entry) -> bool:
+def depends_on_reference(entry: Entry) -> bool:
     """Return whether the entry depends on the reference, and so is stale once that changes."""
     if isinstance(entry, Failure):
         return entry.side == "reference"
     if isinstance(entry, Halt):
         return entry.target is None
-    return isinstance(entry, ReferenceLoaded | Rescored | Trial | Evidence)
+    return isinstance(entry, ReferenceLoaded | Rescored | Trial | EvidenceEntry)

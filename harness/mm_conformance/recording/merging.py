@@ -15,7 +15,7 @@ from mm_conformance.recording.entries import (
     CaseEntry,
     Crash,
     Entry,
-    Evidence,
+    EvidenceEntry,
     Halt,
     Header,
     Preview,
@@ -27,7 +27,7 @@ from mm_conformance.settings.config import Config
 from mm_conformance.settings.policy import Policy
 
 
-def share(
+def cut_shard(
     header: Header, cases: Sequence[Case], text: str
 ) -> tuple[Header, Callable[[Entry], bool]]:
     """Cut out the shard that `text` names, such as `2/4`, and that holds `cases`.
@@ -44,7 +44,7 @@ def share(
 
     def is_shared(entry: Entry) -> bool:
         # Only the first shard gets these entries, or `merge` would count them several times.
-        if isinstance(entry, Time | Evidence):
+        if isinstance(entry, Time | EvidenceEntry):
             return index == 1
         if isinstance(entry, Preview):
             return entry.key in previews

@@ -20,7 +20,7 @@ def is_superseded(folder: Path) -> bool:
     return (folder / MARK).is_file()
 
 
-def has_ended(folder: Path) -> bool:
+def was_to_be_replaced(folder: Path) -> bool:
     """Return whether the folder is marked by a failed command that was to begin a new run.
 
     A mark that a refused `--resume` left does not count, since the old run was meant to go on.
@@ -36,7 +36,7 @@ def mark(folders: Iterable[Path], *, by_resuming: bool = False) -> None:
     """
     for folder in folders:
         with contextlib.suppress(OSError):
-            if not has_ended(folder):
+            if not was_to_be_replaced(folder):
                 (folder / MARK).write_bytes(_BY_RESUMING if by_resuming else b"")
 
 

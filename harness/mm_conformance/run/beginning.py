@@ -22,12 +22,12 @@ from mm_conformance.recording.entries import (
     Preview,
     ReferenceLoaded,
     TargetLoaded,
-    is_the_references,
+    depends_on_reference,
 )
 from mm_conformance.recording.file import FILE_NAME, Recording
 from mm_conformance.recording.manifest import Manifest
-from mm_conformance.recording.merging import check_shards, merge, share
-from mm_conformance.recording.superseded import has_ended
+from mm_conformance.recording.merging import check_shards, cut_shard, merge
+from mm_conformance.recording.superseded import was_to_be_replaced
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run.out_folder import PREVIOUS, replacing_recording, set_aside_last_run
 from mm_conformance.run.own_weights import carry_weights, find_weights, missing_weights
@@ -65,7 +65,7 @@ def begin(
         is_stale = _has_other_scores(earlier, reference, progress)
 
         def keeps(entry: Entry) -> bool:
-            return not isinstance(entry, Halt) and not (is_stale and is_the_references(entry))
+            return not isinstance(entry, Halt) and not (is_stale and depends_on_reference(entry))
 
         recording = _continued(earlier, header, keeps, out, secrets)
         progress.say(f"--resume: the answers that {path} holds are not asked for again.")
@@ -112,10 +112,10 @@ def for_scoring(
     )
     named = Manifest(reference=manifest.of_settings(config).reference)
     header = replace(header, config=recorded, manifest=header.manifest | named)
-    header, is_shared = share(header, cases, config.shard) if config.shard else (header, None)
+    header, is_shared = cut_shard(header, cases, config.shard) if config.shard else (header, None)
 
     def keeps(entry: Entry) -> bool:
-        is_outdated = is_the_references(entry) and (is_stale or isinstance(entry, Halt))
+        is_outdated = depends_on_reference(entry) and (is_stale or isinstance(entry, Halt))
         if isinstance(entry, Preview) and not config.embed_media:
             return False
         return not is_outdated and (is_shared is None or is_shared(entry))
@@ -155,7 +155,7 @@ def _to_resume(
     with other settings. Asking for a fresh run ends the run before it. But if the fresh run was
     refused, the earlier run can still be resumed if it has cases left to ask or a crash to keep.
     """
-    path, was_refused = out / FILE_NAME, has_ended(out)
+    path, was_refused = out / FILE_NAME, was_to_be_replaced(out)
     source = out / PREVIOUS if was_refused and not path.exists() else path
     if source.exists() and is_run_output(source) and _has_a_header(source):
         earlier = Recording.open(source, secrets)

@@ -53,7 +53,7 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Result
     answers that the output folder's recording already holds are not asked for again.
     """
     config, cache, progress = session.config, session.cache, session.progress
-    plan, reference = make_plan(config), CachedReference(session)
+    plan, reference = make_plan(config), session.open_reference()
     problems, stopwatch = list[Problem](), Stopwatch()
     with tidying_up(reference, session.out, cache, progress):
         is_needed = score and config.reference != SELF_REFERENCE
@@ -99,7 +99,7 @@ def score(session: Session, source: Recording) -> Results:
     problems, stopwatch = list[Problem](), Stopwatch()
     cases = cases_of_shard(cases_on_this_machine(source, config), config)
     recorded = recorded_identity(source)
-    reference = CachedReference(session, hub_commit(recorded))
+    reference = session.open_reference(hub_commit(recorded))
     with tidying_up(reference, session.out, cache, progress):
         is_needed = config.reference != SELF_REFERENCE
         with starting_the_reference(config):

@@ -9,6 +9,8 @@ from mm_conformance.checkout.origin import Commit
 from mm_conformance.checkout.setup import Prepared, read_prepared
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run.identity import RememberedFiles
+from mm_conformance.run.score.reference import CachedReference
+from mm_conformance.run.score.reference_worker import ReferenceWorker
 from mm_conformance.run.workers import WorkerStarter, may_overlap
 from mm_conformance.settings.config import Config
 from mm_conformance.storage.cache import Cache
@@ -49,9 +51,15 @@ class Session:
             reference_works_alone=not may_overlap(self.config),
         )
 
-    def worker(self, role: str, name: str, python: str | None) -> Worker:
-        """Start a worker in the role `engine` or `reference`, for use outside of a command."""
-        return self.workers.start(role, name, python)
+    def open_reference(self, revision: str | None = None) -> CachedReference:
+        """Return the run's reference, whose worker starts when it is first needed.
+
+        `revision` is the model's revision on the hub. None means the config's revision.
+        """
+        worker = ReferenceWorker(
+            self.config, self.progress, self.workers, self.model_files, revision
+        )
+        return CachedReference(worker, self.config, self.cache)
 
 
 def open_session(

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from mm_conformance.cases.model import Case, Request
-from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.failing import FailingRequest
 
 _LOOK_BACK = 200
 """The most earlier requests with the same kinds of media that are considered."""
 
 
-def likely_sources(cases: Sequence[Case], failing: Failing) -> list[tuple[Case, Request]]:
+def likely_sources(cases: Sequence[Case], failing: FailingRequest) -> list[tuple[Case, Request]]:
     """Return the earlier requests that a cache would most easily mistake for the failing request.
 
     Each request comes with its case, and the likeliest comes first.
@@ -24,7 +24,7 @@ def likely_sources(cases: Sequence[Case], failing: Failing) -> list[tuple[Case, 
     return [pair for n, pair in enumerate(candidates) if pair not in candidates[:n]]
 
 
-def _before(cases: Sequence[Case], failing: Failing) -> Iterator[tuple[Case, Request]]:
+def _before(cases: Sequence[Case], failing: FailingRequest) -> Iterator[tuple[Case, Request]]:
     """Yield each request, with its case, that precedes the failing request in the cases' order."""
     for case in cases:
         if case.id == failing.case.id:

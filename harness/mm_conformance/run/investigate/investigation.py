@@ -16,7 +16,7 @@ from pathlib import Path
 from mm_conformance.cases.model import Case
 from mm_conformance.diagnose import modules
 from mm_conformance.diagnose.evidence import Evidence
-from mm_conformance.diagnose.failing import FEW_STEPS, Failing, failing_request, most_biased
+from mm_conformance.diagnose.failing import FEW_STEPS, FailingRequest, failing_request, most_biased
 from mm_conformance.diagnose.stages import WITH_MEDIA, coarse_stage, fine_stage, is_relieved
 from mm_conformance.diagnose.symptoms import group_of, stage_from_answer
 from mm_conformance.judge.attempt import judge_attempts
@@ -122,13 +122,15 @@ def investigate(
         recording.append(Diagnosed(label, config.shard, gaps, investigator.is_out_of_time))
 
 
-def _failures(recording: Recording, cases: Sequence[Case], subject: Subject) -> list[Failing]:
+def _failures(
+    recording: Recording, cases: Sequence[Case], subject: Subject
+) -> list[FailingRequest]:
     """Return the failing requests of the cases, in the order in which to investigate them.
 
     Single requests come before batches. Then the cheapest to repeat come first, then answers that
     are long enough to tell much, then the largest errors.
     """
-    failures: list[Failing] = []
+    failures: list[FailingRequest] = []
     for case in cases:
         entries = recording.entries_of(case.id)
         attempts = [
@@ -141,7 +143,7 @@ def _failures(recording: Recording, cases: Sequence[Case], subject: Subject) -> 
             attempts = attempts[:1]
         failures += filter(None, (failing_request(a, case, entries, subject) for a in attempts))
 
-    def order(failing: Failing) -> tuple[bool, int, int, bool, float]:
+    def order(failing: FailingRequest) -> tuple[bool, int, int, bool, float]:
         cost = sum(a.num_frames or 1 for a in failing.request.assets) * failing.case.tiles**2
         length = len(failing.judgement.scores.prompt_ids) // 1024
         short = len(failing.judgement.steps) < FEW_STEPS
@@ -150,7 +152,7 @@ def _failures(recording: Recording, cases: Sequence[Case], subject: Subject) -> 
     return sorted(failures, key=order)
 
 
-def _investigate_bias(investigator: Investigator, failing: Failing) -> None:
+def _investigate_bias(investigator: Investigator, failing: FailingRequest) -> None:
     """Compare modules and try known mistakes on the request that stands for a common bias.
 
     No probes or settings are tried, since one answer's error is too near its noise floor for those
@@ -163,7 +165,7 @@ def _investigate_bias(investigator: Investigator, failing: Failing) -> None:
     )
 
 
-def _investigate_cohort(investigator: Investigator, failures: Sequence[Failing]) -> None:
+def _investigate_cohort(investigator: Investigator, failures: Sequence[FailingRequest]) -> None:
     """Investigate failures that may share evidence, starting with the first of each group.
 
     A cohort is either all unexpected failures, or one request of a known failure. A group holds
@@ -174,7 +176,7 @@ def _investigate_cohort(investigator: Investigator, failures: Sequence[Failing])
     for failing in failures:
         groups[group_of(failing)].append(failing)
     open_stages: dict[str, Sequence[str]] = {}
-    later: list[tuple[Failing, Sequence[str]]] = []
+    later: list[tuple[FailingRequest, Sequence[str]]] = []
     wants_setting = not failures[0].awaited
     for group, (first, *others) in groups.items():
         single = first.groups[0]
@@ -199,7 +201,9 @@ def _investigate_cohort(investigator: Investigator, failures: Sequence[Failing])
         trials.try_on(failing, stages)
 
 
-def _locate(investigator: Investigator, failing: Failing, trials: TrialRunner) -> Sequence[str]:
+def _locate(
+    investigator: Investigator, failing: FailingRequest, trials: TrialRunner
+) -> Sequence[str]:
     """Find the stage, such as `media` or `cache`, at which a request fails, and try known mistakes.
 
     Return the stages whose known mistakes are worth trying on similar failures.
@@ -231,7 +235,7 @@ def _locate(investigator: Investigator, failing: Failing, trials: TrialRunner) -
 
 
 def _open_after_modules(
-    investigator: Investigator, failing: Failing, stages: Sequence[str]
+    investigator: Investigator, failing: FailingRequest, stages: Sequence[str]
 ) -> Sequence[str]:
     """Return the stages whose known mistakes are still worth trying after modules were compared.
 
@@ -244,13 +248,13 @@ def _open_after_modules(
     return (_LANGUAGE_MODEL,) if modules.is_widespread(found) and not wrong.only_decoding else ()
 
 
-def _fails_alone(investigator: Investigator, failing: Failing) -> bool:
+def _fails_alone(investigator: Investigator, failing: FailingRequest) -> bool:
     """Return whether the request still fails when it is sent alone to a fresh target."""
     alone = prober(investigator, failing)("alone")
     return bool(alone and not is_relieved(failing.judgement, alone[0]))
 
 
-def _probe_that_repeats(investigator: Investigator, failing: Failing) -> str | None:
+def _probe_that_repeats(investigator: Investigator, failing: FailingRequest) -> str | None:
     """Return the name of the probe in which the failure shows again, or None if none is known."""
     if stage_from_answer(failing):
         return "together" if failing.case.is_batch else "alone"

@@ -9,7 +9,7 @@ from pathlib import Path
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.queries import build_query
 from mm_conformance.diagnose.evidence import Evidence
-from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.failing import FailingRequest
 from mm_conformance.diagnose.probes import ProbeMaterial
 from mm_conformance.judge.request import Judgement, judge_numbers
 from mm_conformance.protocol.codec import Array
@@ -76,7 +76,7 @@ class Investigator:
             raise OutOfTime
         return left
 
-    def probe_material(self, failing: Failing) -> ProbeMaterial:
+    def probe_material(self, failing: FailingRequest) -> ProbeMaterial:
         """Return what is needed to build probes, which are variations of the failing request."""
         engine, info = self.target.engine_name, self.pairing.target
 
@@ -147,7 +147,9 @@ class Investigator:
                 a for batch in batches for a in target.generate(batch, self.seconds_left()).answers
             ]
 
-    def judge(self, failing: Failing, query: Query, answer: Answer) -> tuple[Judgement, Passes]:
+    def judge(
+        self, failing: FailingRequest, query: Query, answer: Answer
+    ) -> tuple[Judgement, Passes]:
         """Score a new answer with the reference, and judge it by the failing request's standard.
 
         Return the judgement, and the reference's passes behind it. If the request has several

@@ -4,7 +4,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.failing import FailingRequest
 from mm_conformance.diagnose.stages import is_relieved
 from mm_conformance.diagnose.symptoms import group_of
 from mm_conformance.judge.request import Judgement
@@ -19,7 +19,7 @@ _SCRATCH, _REPRODUCERS = ".mm-conformance-traces", "reproducers"
 _NOT_COMPARED = "Could not compare modules"
 
 
-def compare_modules(investigator: Investigator, failing: Failing) -> None:
+def compare_modules(investigator: Investigator, failing: FailingRequest) -> None:
     """Find the target's module that departs from the reference on this request, and record it.
 
     Nothing is done if the recording already has that evidence. If the modules cannot be compared,
@@ -51,7 +51,9 @@ def _give_up(investigator: Investigator, why: str) -> None:
     investigator.gaps.append(f"{_NOT_COMPARED}: {why}.")
 
 
-def _compare(investigator: Investigator, failing: Failing, group: str, scratch: Path) -> None:
+def _compare(
+    investigator: Investigator, failing: FailingRequest, group: str, scratch: Path
+) -> None:
     """Trace and compare all layers, and then look for the faulty module in the suspect layer.
 
     The traces are written under `scratch`.
@@ -90,7 +92,7 @@ def _compare(investigator: Investigator, failing: Failing, group: str, scratch: 
 
 def _trace(
     investigator: Investigator,
-    failing: Failing,
+    failing: FailingRequest,
     off: list[Switch],
     folder: Path,
     inside: tuple[str, ...],

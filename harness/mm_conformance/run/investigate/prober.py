@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from mm_conformance.cases.model import Case, Request
-from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.failing import FailingRequest
 from mm_conformance.diagnose.probes import PROBES, observer, text_control
 from mm_conformance.diagnose.stages import Observe
 from mm_conformance.judge.request import Judgement
@@ -14,7 +14,7 @@ from mm_conformance.run.investigate.investigator import Investigator
 from mm_conformance.worker.client import WorkerError
 
 
-def prober(investigator: Investigator, failing: Failing) -> Observe:
+def prober(investigator: Investigator, failing: FailingRequest) -> Observe:
     """Return a function that gives, for a probe's name, the judgements of the target's answers.
 
     The function runs the probe only if the recording lacks it, and returns None if the probe does
@@ -33,7 +33,9 @@ def prober(investigator: Investigator, failing: Failing) -> Observe:
     return observe
 
 
-def failing_control(investigator: Investigator, failing: Failing) -> tuple[Failing, Query] | None:
+def failing_control(
+    investigator: Investigator, failing: FailingRequest
+) -> tuple[FailingRequest, Query] | None:
     """Return a text-only control request, as a failure and as a query, if the target fails it too.
 
     Return None if the control conforms or could not be asked.
@@ -43,10 +45,10 @@ def failing_control(investigator: Investigator, failing: Failing) -> tuple[Faili
         return None
     query = text_control(investigator.probe_material(failing))
     request = Request(query.messages, max_tokens=query.max_tokens, ignore_eos=True)
-    return Failing(Case("", None, (request,)), 0, outcome[0], failing.standard), query
+    return FailingRequest(Case("", None, (request,)), 0, outcome[0], failing.standard), query
 
 
-def _probe(investigator: Investigator, failing: Failing, name: str) -> None:
+def _probe(investigator: Investigator, failing: FailingRequest, name: str) -> None:
     """Run the probe called `name` on the target, and record the answers with their scores."""
     kind = PROBES[name]
     if kind.is_fresh and failing.kind in investigator.kinds_seen:

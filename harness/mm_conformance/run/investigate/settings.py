@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.failing import FailingRequest
 from mm_conformance.diagnose.probes import PROBES
 from mm_conformance.diagnose.settings import CONFIRMATIONS, is_cured, judged, switches_of
 from mm_conformance.diagnose.symptoms import group_of
@@ -18,7 +18,7 @@ from mm_conformance.worker.client import WorkerError
 class Repetition:
     """A failing request, and the name of the probe that makes the request fail again."""
 
-    failing: Failing
+    failing: FailingRequest
     probe: str
 
 

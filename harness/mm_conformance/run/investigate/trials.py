@@ -7,7 +7,7 @@ import numpy as np
 
 from mm_conformance.cases.queries import build_query
 from mm_conformance.diagnose.causes import fits, is_promising, sole_cause
-from mm_conformance.diagnose.failing import Failing
+from mm_conformance.diagnose.failing import FailingRequest
 from mm_conformance.diagnose.hypotheses import HYPOTHESES, Hypothesis, TrialMaterial
 from mm_conformance.media.images import decode_image, open_image
 from mm_conformance.protocol.codec import digest
@@ -49,7 +49,7 @@ class TrialRunner:
         """Whether a known mistake has explained any failure so far."""
         return bool(self._best)
 
-    def try_on(self, failing: Failing, stages: Sequence[str]) -> bool:
+    def try_on(self, failing: FailingRequest, stages: Sequence[str]) -> bool:
         """Try the known mistakes of these stages, and return whether exactly one cause fits.
 
         A case's trials are recorded all together or not at all, since a mistake that was left
@@ -69,7 +69,7 @@ class TrialRunner:
             self._best[found.cause] = found.variant
         return found is not None
 
-    def screen(self, control: Failing, query: Query, stage: str) -> None:
+    def screen(self, control: FailingRequest, query: Query, stage: str) -> None:
         """Try a stage's mistakes on a failing text-only request, and drop those that do not help.
 
         Trials are cheap without media. These trials are not recorded.
@@ -84,7 +84,7 @@ class TrialRunner:
         return self._target.engine_name
 
     def _trials(
-        self, failing: Failing, material: TrialMaterial, hypothesis: Hypothesis
+        self, failing: FailingRequest, material: TrialMaterial, hypothesis: Hypothesis
     ) -> Iterator[Trial]:
         """Yield a trial for each variant of one known mistake that is still worth trying."""
         cause, unchanged = hypothesis.cause, digest(material.job)
@@ -106,7 +106,7 @@ class TrialRunner:
             if fits(failing, scores) and self._best.get(cause) == name:
                 return
 
-    def _score(self, failing: Failing, job: Job) -> Scores | None:
+    def _score(self, failing: FailingRequest, job: Job) -> Scores | None:
         """Return the reference's scores for the failing answer, with the mistake in `job`.
 
         Return None if the reference cannot make the mistake, or if the mistake changes no score.
@@ -127,7 +127,7 @@ class TrialRunner:
                 raise
             return None
 
-    def _material(self, failing: Failing, query: Query) -> TrialMaterial:
+    def _material(self, failing: FailingRequest, query: Query) -> TrialMaterial:
         sources = likely_sources(self._cases, failing) if query.media else []
         return TrialMaterial(
             self._pairing.job(

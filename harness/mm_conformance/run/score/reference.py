@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
@@ -31,43 +30,20 @@ from mm_conformance.protocol.reference import Job, Pass, Scored
 from mm_conformance.protocol.resizers import scaled_as_on
 from mm_conformance.recording.entries import ReferenceLoaded
 from mm_conformance.recording.manifest import Manifest, of_files
-from mm_conformance.reports.progress import Progress
 from mm_conformance.run.identity import (
-    RememberedFiles,
     hashes_of,
 )
 from mm_conformance.run.score.reference_worker import ReferenceWorker
-from mm_conformance.run.workers import WorkerStarter
 from mm_conformance.settings.config import Config
 from mm_conformance.storage.cache import Cache
 
 
-class ReferenceNeeds(Protocol):
-    """The parts of a run that the reference uses. What `open_session` returns has all of them."""
-
-    @property
-    def config(self) -> Config: ...
-    @property
-    def cache(self) -> Cache: ...
-    @property
-    def progress(self) -> Progress: ...
-    @property
-    def workers(self) -> WorkerStarter: ...
-    @property
-    def model_files(self) -> RememberedFiles: ...
-
-
 class CachedReference:
-    """The reference model, with its results kept in a cache on disk from run to run.
+    """The reference model, with its results kept in a cache on disk from run to run."""
 
-    `revision` is the model's revision on the hub. None means the config's revision.
-    """
-
-    def __init__(self, needs: ReferenceNeeds, revision: str | None = None) -> None:
-        self._config, self._cache = needs.config, needs.cache
-        self.worker = ReferenceWorker(
-            needs.config, needs.progress, needs.workers, needs.model_files, revision
-        )
+    def __init__(self, worker: ReferenceWorker, config: Config, cache: Cache) -> None:
+        self._config, self._cache = config, cache
+        self.worker = worker
 
     @functools.cached_property
     def manifest(self) -> Manifest:
