@@ -52,8 +52,11 @@ def test_a_number_out_of_range_is_refused_in_all_three_places(tmp_path, holder, 
 def unusual_flag(setting):
     if setting.kind is bool:
         return setting.flag_name
-    numbers = {int: "3", float: "2.5", dict: "a=1"}
-    value = {"check": "text", "declare": "int8"}.get(setting.name, numbers.get(setting.kind, "x"))
+    if setting.kind in (int, float):
+        return f"{setting.flag_name}={(setting.default or 1) + 1}"
+    value = {"check": "text", "declare": "int8"}.get(
+        setting.name, "a=1" if setting.kind is dict else "x"
+    )
     return f"{setting.flag_name}={setting.choices[-1] if setting.choices else value}"
 
 
