@@ -24,7 +24,12 @@ _RIFF_UNKNOWN_SIZE = 0x7FFF0000
 
 
 def decode_audio(content: bytes) -> Media:
-    """Decode the file's first sound track, at the rate and in the channels that it starts with."""
+    """Decode the file's first sound track, at the rate and in the channels that it starts with.
+
+    Raise a `MediaError` if no audio decodes, a sample is not finite, or the rate or length is over
+    a limit. Damage that leaves some audio, and any further tracks, only add to the result's
+    `notes`.
+    """
     with open_container(content) as container:
         stream = container.streams.audio[0]
         name = container.format.name.split(",")[0]
@@ -117,7 +122,10 @@ def _as_floats(frames: Iterable[Any], rate: int) -> Iterator[NDArray[Any]]:
 
 
 def _stated_seconds(playback: Playback) -> float:
-    """Return the track's length according to the file's header, or 0 if the header states none."""
+    """Return the track's length according to the file's header, or 0 if the header states none.
+
+    A length that looks like FFmpeg's own estimate from the bit rate counts as not stated.
+    """
     container, stream = playback.container, playback.stream
     if stream.duration:
         seconds = float(stream.duration * stream.time_base)

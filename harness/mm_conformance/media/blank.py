@@ -8,7 +8,11 @@ from mm_conformance.protocol.query import Media
 
 
 def blanked(item: Media) -> Media:
-    """Return media of the same size that is all mid-grey, or for audio silent."""
+    """Return media of the same size that is all mid-grey, or for audio silent.
+
+    The copy has no `file` and no `embeddings`, since an engine would use those in place of the
+    data.
+    """
     if item.modality == "audio":
         return replace(item, data=np.zeros_like(item.data), file=None, embeddings=None)
     grey = np.full((*item.data.shape[:-1], 3), 128, np.uint8)

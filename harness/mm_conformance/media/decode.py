@@ -14,8 +14,9 @@ from mm_conformance.protocol.query import Media
 def decode(content: bytes, num_frames: int | None = None, *, sound_track: bool = False) -> Media:
     """Decode a file's content as an image, a video or audio, or raise a `MediaError`.
 
-    `num_frames` is the number of frames to sample from a video, and None means the default. With
-    `sound_track`, a video gives its sound instead of its frames.
+    An animated GIF, PNG or WebP counts as a video. `num_frames` is the number of frames to sample
+    from a video, and None means the default. With `sound_track`, a video gives its sound instead of
+    its frames, and a file that has no sound is an error.
     """
     reject_impostors(content)
     if sound_track and not has_sound(content):

@@ -15,7 +15,11 @@ _CONTAINERS = (
 
 
 class MediaError(Exception):
-    """A file that cannot be used. The message ends with the remedy."""
+    """A media file cannot be read, downloaded or decoded, or a field of a case is wrong.
+
+    The message ends with the remedy. The `cases` package puts the name of the file or field in
+    front, and raises the result as an `InputError`.
+    """
 
 
 def reject_impostors(content: bytes) -> None:

@@ -20,7 +20,10 @@ _BRANDS = (b"ftypavif", b"ftypavis", b"ftypheic", b"ftypheix", b"ftypmif1")
 
 
 def open_image(content: bytes) -> Image.Image | None:
-    """Open an image without decoding its pixels. Return None if the file is of another kind."""
+    """Open an image without decoding its pixels. Return None if the file is of another kind.
+
+    Raise a `MediaError` if the file is an image, but has a damaged header or too many pixels.
+    """
     formats = _FORMATS
     if content[4:8] == b"ftyp":
         import pillow_heif
@@ -81,9 +84,9 @@ def decode_image(image: Image.Image, *, upright: bool = True) -> Media:
 
 
 def scaled_size(width: int, height: int, factor: float) -> tuple[int, int]:
-    """Return the width and height scaled by `factor`.
+    """Return the width and height scaled by `factor`, and rounded down.
 
-    Raise if that leaves no pixels, or too many.
+    Raise a `MediaError` if that leaves no pixels, or too many.
     """
     size = int(width * factor), int(height * factor)
     if min(size) < 1:

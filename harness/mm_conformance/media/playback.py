@@ -32,7 +32,10 @@ class Playback:
             self.is_damaged = True
 
     def frames(self) -> Iterator[Any]:
-        """Yield the stream's decoded frames, and skip any packet that does not decode."""
+        """Yield the stream's decoded frames, and skip any packet that does not decode.
+
+        A skipped packet, or a packet or frame that is marked as corrupt, sets `is_damaged`.
+        """
         for packet in self.packets(self.stream):
             self.is_damaged |= packet.is_corrupt
             self.bytes_read += packet.size

@@ -22,7 +22,8 @@ _AUDIO_SECONDS = 60
 def preview(media: Media) -> tuple[tuple[str, ...], str]:
     """Return small copies of the media as data URIs, and words for how much of it they show.
 
-    A video gives a URI for each frame shown. The words are empty if nothing is left out.
+    An image gives one URI, a video gives a URI for each of up to 16 frames, and audio gives one URI
+    for its first 60 seconds. The words are empty if no frames or seconds are left out.
     """
     if media.modality == "image":
         return (_picture(media.data, _PICTURE_EDGE),), ""

@@ -60,7 +60,11 @@ def moving_stream(container: Any) -> Any:
 
 
 def decode_video(content: bytes, num_frames: int | None) -> Media:
-    """Decode `num_frames` evenly spaced frames of a video. None means up to `DEFAULT_FRAMES`."""
+    """Decode `num_frames` evenly spaced frames of a video. None means up to `DEFAULT_FRAMES`.
+
+    Raise a `MediaError` if the video has too few frames, or is over a limit. Damage that leaves
+    enough frames, and HDR colours, only add to the result's `notes`.
+    """
     timeline, missing_seconds = _read_packets(content)
     sampling = _sampling(timeline, num_frames)
     played = _play(content, timeline, sampling)
@@ -79,7 +83,11 @@ def decode_video(content: bytes, num_frames: int | None) -> Media:
 
 
 def decode_animation(image: Image.Image, num_frames: int | None) -> Media:
-    """Decode an animated GIF, PNG or WebP as a video of `num_frames` evenly spaced frames."""
+    """Decode an animated GIF, PNG or WebP as a video of `num_frames` evenly spaced frames.
+
+    None means up to `DEFAULT_FRAMES`. Transparent pixels are laid over white. If a frame is
+    damaged, the video ends before that frame and gets a note.
+    """
     starts, now, is_damaged = list[float](), 0.0, False
     try:
         for frame in ImageSequence.Iterator(image):
