@@ -43,8 +43,10 @@ class Chat:
 
     @functools.cached_property
     def source(self) -> str:
-        """The chat template's Jinja source, or that of all its templates if the model has
-        several."""
+        """The chat template's Jinja source, or an empty string if the model has no template.
+
+        If the model has several templates, their sources are joined.
+        """
         template = getattr(self._owner, "chat_template", "")
         return "\n".join(template.values()) if isinstance(template, dict) else str(template)
 
@@ -62,7 +64,12 @@ class Chat:
     def text(self, query: Query) -> str:
         """Return the prompt text for the query.
 
-        If the query sets `placeholder`, that text replaces the model's usual media placeholders.
+        The query's own `template` is used if it has one, or else the model's chat template. With
+        neither, the messages are joined by newlines. If the query sets `placeholder`, that text
+        replaces the model's usual media placeholders.
+
+        If the chat template rejects the messages, it is tried again with an opening system turn
+        moved into the first user turn. Raise `Refusal` if that does not help.
         """
         text = self._text(query)
         if query.placeholder is not None:
@@ -88,9 +95,10 @@ class Chat:
         return self._text(replace(query, messages=folded))
 
     def _with_known_roles(self, query: Query) -> Query:
-        """Return the query without `developer` turns, unless the template knows that role.
+        """Return the query with its `developer` and `system` turns merged into one first turn.
 
-        The developer and system turns are then merged into one system turn, as vLLM's server does.
+        The merged turn is a system turn, as in vLLM's server. The query is returned unchanged if it
+        has no `developer` turn, or if the template knows that role.
         """
         has_developer = any(message.role == "developer" for message in query.messages)
         if not has_developer or self._has_role("developer"):
@@ -194,7 +202,11 @@ class Chat:
         return [p if isinstance(p, str) else bare(media[p].modality) for p in message.parts]
 
     def _fill(self, template: str, query: Query) -> str:
-        """Return a case's own prompt template with `{prompt}` and `{media}` filled in."""
+        """Return a case's own prompt template with `{prompt}` and `{media}` filled in.
+
+        `{prompt}` is the text of all messages, and `{media}` is a placeholder for each piece of
+        media.
+        """
         values = {
             "{prompt}": "".join(p for m in query.messages for p in m.parts if isinstance(p, str)),
             "{media}": "".join(self._placeholder(item) for item in query.media)
@@ -250,7 +262,7 @@ def _with_clock(template: str, date: str) -> str:
 
 
 def _shows_probe_words(prompt: str) -> bool:
-    """Return whether a rendered test prompt shows the probe words as plain text, and not as the
+    """Return whether a rendered test prompt shows `_PROBE_WORDS` as plain text, and not as the
     printed Python list that held them."""
     return _PROBE_WORDS in prompt and not re.search("type['\"]:", prompt)
 

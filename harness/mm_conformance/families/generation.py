@@ -21,7 +21,11 @@ from mm_conformance.protocol.query import Query
 
 
 def generate(model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int) -> list[Answer]:
-    """Answer the queries greedily with a transformers model, in as few batches as possible."""
+    """Answer the queries greedily with a transformers model, in as few batches as possible.
+
+    For a mixture of experts, each answer also lists the experts that its tokens were routed to, if
+    all routers could be observed.
+    """
     return in_batches(
         prompter, queries, lambda batch: _decode_with_routing(model, prompter, batch, top_k)
     )
@@ -33,6 +37,8 @@ def in_batches(
     """Group the queries into batches that can run together, and call `answer` on each batch.
 
     Return the answers in the order of `queries`.
+
+    Every query gets its own batch if the longest could reach the length at which RoPE is rescaled.
     """
     answers: dict[int, Answer] = {}
     keys = [_batch_key(query, prompter) for query in queries]
@@ -75,7 +81,8 @@ def decode(
 ) -> list[Answer]:
     """Decode one batch greedily, on any model that has transformers' `generate` method.
 
-    `inputs` are the encoded queries. `after_step` is called after each forward pass.
+    `inputs` are the encoded queries. `after_step` is called after each forward pass. The model's
+    `generation_config` is overwritten, and is not restored.
     """
     ids, mask = _prompts(prompter, inputs)
     transcripts = [
@@ -125,8 +132,11 @@ def _prompts(prompter: Prompter, inputs: dict[str, Any]) -> tuple[Any, Any]:
 def _decode_with_routing(
     model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int
 ) -> list[Answer]:
-    """Decode one batch. For a mixture of experts, add to each answer the experts that its tokens
-    were routed to."""
+    """Decode one batch, and return its answers.
+
+    For a mixture of experts, each answer also lists the experts that its tokens were routed to,
+    unless some router could not be observed.
+    """
     embedding, log = model.get_input_embeddings().weight, RoutingLog(model)
     inputs = moved(prompter.encode(queries), embedding.device, embedding.dtype)
     with log.watching(), _embeddings_in_place(model, prompter, queries, inputs):
@@ -150,7 +160,7 @@ def _embeddings_in_place(
     """Make the model use the queries' precomputed media embeddings, if the queries have any.
 
     The pixels are deleted from `inputs`. Inside the context, a hook writes the given embeddings
-    over those of the placeholder tokens.
+    over those of the placeholder tokens. Raise `Refusal` if only some of the media has embeddings.
     """
     media = [item for query in queries for item in query.media]
     given = [item.embeddings["embeds"] for item in media if item.embeddings]

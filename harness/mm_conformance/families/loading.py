@@ -28,7 +28,7 @@ def transformers_version() -> tuple[int, ...]:
 
 
 def load_model(setup: Setup, prompter: Prompter, **options: Any) -> Any:
-    """Load the setup's model for inference, and raise if the checkpoint lacks any weight.
+    """Load the setup's model for inference, and raise `RuntimeError` if a weight is missing.
 
     `options` are passed to `from_pretrained`.
     """
@@ -83,7 +83,10 @@ def refuse_missing_weights(setup: Setup, report: dict[str, Any]) -> None:
 
 
 def auto_class(config: Any) -> Any:
-    """Return the transformers `AutoModel...` class that loads this config as a text generator."""
+    """Return the transformers `AutoModel...` class that loads this config as a text generator.
+
+    Raise `SetupError` if the model does not generate text.
+    """
     _refuse_unless_it_generates(config)
     remote = getattr(config, "auto_map", None) or {}
     for name in _AUTO_CLASSES:

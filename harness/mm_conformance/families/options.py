@@ -30,9 +30,10 @@ def language_and_task(query: Query, tokenizer: Any) -> dict[str, str]:
 
 
 def has_sound_in_video(query: Query) -> bool:
-    """Return whether the query's sounds are its videos' sound tracks (`use_audio_in_video`).
+    """Return whether the query has videos and sets `use_audio_in_video`.
 
-    Raise `UnfitError` if that option is set, but the videos and sounds differ in number.
+    That option says that the query's sounds are its videos' sound tracks. So raise `UnfitError` if
+    the videos and sounds then differ in number.
     """
     clips, sounds = query.media_of("video"), query.media_of("audio")
     if not query.processor_options.get(SOUND_IN_VIDEO) or not clips:

@@ -13,7 +13,8 @@ class FamilyProfile:
 
     tile_edge: int | None = None
     """The edge of an image tile in pixels, for a processor that would scale every image up to many
-    tiles. The harness then limits the image to `Query.tiles` tiles a side. None sets no limit."""
+    tiles. The harness then limits the image to `Query.tiles` tiles a side, unless the case sets the
+    processor's `size`. None sets no limit."""
     separate_tiles: bool = False
     """Whether the vision encoder handles each tile of an image independently of the other tiles."""
     plain_positions: bool = False

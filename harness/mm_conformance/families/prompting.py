@@ -50,7 +50,7 @@ class Prompter:
         """Load the config, processor and tokenizer of `setup.model`, but no weights.
 
         If `setup.layers` is set, the config is cut to that many layers. Raise `SetupError` if the
-        model's files cannot be loaded.
+        model's files cannot be loaded, or if the model has fewer layers than that.
         """
         self._setup = setup
         self.config = load_config(setup)
@@ -166,12 +166,18 @@ class Prompter:
 
     @property
     def chat_template(self) -> str:
-        """The chat template's Jinja source, or that of all its templates if the model has
-        several."""
+        """The chat template's Jinja source, or an empty string if the model has no template.
+
+        If the model has several templates, their sources are joined.
+        """
         return self._chat.source
 
     def text(self, query: Query) -> str:
         """Return the query's prompt as a string, with one placeholder for each piece of media.
+
+        The string ends with `query.answer_start`, unless it is the text for an encoder. A
+        transcription model's prompt is only the start of its decoder's text, and has no
+        placeholder. A sound that is a video's own track has no placeholder either.
 
         Raise `Refusal` if the model does not take the query's modalities or messages.
         """
@@ -214,14 +220,15 @@ class Prompter:
         return [start + text if self.adds_special_tokens(text) else text for text in texts], False
 
     def token_ids(self, text: str) -> list[int]:
-        """Tokenise a prompt text. Media placeholders are not expanded, as `encode` expands them."""
+        """Tokenise a prompt text. Unlike `encode`, this does not expand the media placeholders."""
         return list(self.tokenizer.encode(text, add_special_tokens=self.adds_special_tokens(text)))
 
     def options(self, query: Query) -> dict[str, Any]:
         """Return the keyword arguments that the processor should get for this query.
 
         These are the query's `processor_options`, and for a family that tiles images, a `size` that
-        keeps to `query.tiles`.
+        keeps to `query.tiles` unless the query sets its own `size`. Raise `UnfitError` if the
+        query's `size` is over the limit.
         """
         options = copy.deepcopy(query.processor_options)
         processor_options.refuse_long_edges(options, self._part_for("image"))
@@ -369,7 +376,10 @@ def _without_audio_parts(message: Message, query: Query) -> Message:
 
 
 def cut_layers(config: Any, layers: int) -> None:
-    """Change a language model's config in place, so that it has only its first `layers` layers."""
+    """Change a language model's config in place, so that it has only its first `layers` layers.
+
+    Raise `SetupError` if the model has fewer layers than that.
+    """
     if layers > config.num_hidden_layers:
         raise SetupError(f"--layers: the model has only {config.num_hidden_layers}. Ask for fewer.")
     config.num_hidden_layers = layers

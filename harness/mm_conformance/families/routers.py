@@ -34,7 +34,8 @@ def expert_blocks(model: Any) -> dict[int, Any]:
 def choosing(model: Any, choose: Choose) -> Iterator[None]:
     """Call `choose` each time that one of the model's routers picks experts inside this context.
 
-    A router that first picks among groups of experts calls `choose` for the groups too.
+    If `choose` returns ids, the router takes those experts instead. A router that first picks among
+    groups of experts calls `choose` for the groups too.
     """
     with contextlib.ExitStack() as hooks:
         for layer, block in expert_blocks(model).items():
@@ -45,7 +46,10 @@ def choosing(model: Any, choose: Choose) -> Iterator[None]:
 
 
 class _TopkInterceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Passes each per-token `topk` result to a callback, while one block of experts is running."""
+    """Passes each per-token `topk` result to a callback, while one block of experts is running.
+
+    If the callback returns ids, they replace the ids that `topk` chose.
+    """
 
     def __init__(self, choose: Callable[[Any, Any], Any]) -> None:
         super().__init__()
@@ -94,8 +98,9 @@ class RoutingLog:
     def of_batch(self, size: int, tokens: int) -> Any:
         """Return the chosen expert ids in the shape (requests, tokens, layers, experts).
 
-        `size` is the number of requests. Return None unless every layer that has experts was seen
-        to route exactly `tokens` tokens of each request.
+        `size` is the number of requests. A layer that takes fewer experts than another is padded
+        with -1. Return None unless every layer that has experts was seen to route exactly `tokens`
+        tokens of each request.
         """
         layers = list(self._steps.values())
         if not layers or any(ids is None or len(ids) % size for each in layers for ids in each):

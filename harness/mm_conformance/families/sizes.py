@@ -16,7 +16,11 @@ _ROPE_WINDOW = "original_max_position_embeddings"
 
 def measure(setup: Setup, queries: Sequence[Query], sample: str) -> Sizes:
     """Return the token counts of the `sample` text and of each query's prompt, with the model's
-    context length and the lengths past which its attention or positions work differently."""
+    context length and the lengths past which its attention or positions work differently.
+
+    In place of a prompt's count there is 0 if the query cannot be encoded, or a message if the
+    processor would cut off the query's media.
+    """
     prompter = Prompter(setup)
     config = prompter.text_config
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
