@@ -71,7 +71,10 @@ class OpenVinoEngine:
 
 
 def _supported_properties(core: Any, device: str) -> set[str]:
-    """Return the names of a device's OpenVINO properties. Raise `SetupError` if it is absent."""
+    """Return the names of a device's OpenVINO properties.
+
+    Raise `SetupError` if OpenVINO has no such device.
+    """
     present = core.available_devices
     if not any(device in (name, name.partition(".")[0], f"{name}.0") for name in present):
         raise SetupError(
@@ -85,7 +88,8 @@ def _properties(setup: Setup, supported: set[str]) -> dict[str, Any]:
     """Return the OpenVINO properties to compile the model with. The user's options take priority.
 
     The precisions are set explicitly, since by default OpenVINO would round the KV cache and some
-    activations to fewer bits than the user asked for.
+    activations to fewer bits than the user asked for. Raise `SetupError` for an option that is not
+    among the `supported` properties.
     """
     # OpenVINO's cache of compiled models could return a model from before the change under test.
     own = {"CACHE_DIR": ""}

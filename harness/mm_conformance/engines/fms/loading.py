@@ -21,9 +21,10 @@ _VISION_NAMES = "It expects `vision_tower.vision_model.`, which transformers 5 s
 
 
 def load_model(setup: Setup, prompter: Prompter, head_dim: int | None = None) -> Any:
-    """Load the setup's model into FMS, and raise if a weight is missing or left over.
+    """Load the setup's model into FMS, and cut it to `setup.layers` layers if that is set.
 
-    With `head_dim`, a Granite model's attention heads are padded to that size.
+    With `head_dim`, a Granite model's attention heads are padded to that size. Raise `SetupError`
+    if FMS rejects the model, and `RuntimeError` if a weight is missing or left over.
     """
     folder = _folder(setup)
     overrides = {} if head_dim is None else _head_dim_overrides(folder, prompter, head_dim)

@@ -56,7 +56,11 @@ def find_provider(name: str | None, device_kind: str) -> str:
 
 
 class OnnxGraph:
-    """One ONNX file, loaded into an ONNX Runtime session on one execution provider."""
+    """One ONNX file, loaded into an ONNX Runtime session on one execution provider.
+
+    Creating it raises `SetupError` if the file does not load, or if the model's work would fall
+    back to the CPU without the user's consent.
+    """
 
     def __init__(self, path: Path, provider: Provider, options: Any = None) -> None:
         self.name = path.name
@@ -148,7 +152,8 @@ def _left_to_cpu(graph: OnnxGraph, provider: Provider) -> list[str]:
     """Return the heavy operators, such as matrix products, that fell back to the CPU.
 
     Raise `SetupError` if there are any, unless the user allows the fallback and the provider runs
-    some part of the graph.
+    some part of the graph. The list is empty if this ONNX Runtime does not report where operators
+    run.
     """
     operators = graph.operators() or {}
     heavy = sorted(op for op in operators.get(_CPU, ()) if any(part in op for part in _HEAVY))

@@ -106,7 +106,12 @@ class OnnxRuntimeEngine:
         return greedy_decode(query, prompt[0], self._prompter.end_ids, next_logits, self._top_k)
 
     def _insert_media(self, query: Query, values: dict[str, Any]) -> None:
-        """Write the media's embeddings over the placeholders in `values["inputs_embeds"]`."""
+        """Write the media's embeddings over the placeholders in `values["inputs_embeds"]`.
+
+        The embeddings are those that come with the query, or else the vision encoder's output.
+        Raise `Refusal` if only some of the media has embeddings, or if the vectors and placeholders
+        differ in number.
+        """
         given = [item.embeddings["embeds"] for item in query.media if item.embeddings]
         if len(given) == len(query.media):
             features = np.concatenate(given)

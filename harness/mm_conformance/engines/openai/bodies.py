@@ -36,8 +36,8 @@ The key is the `owned_by` value in the server's list of models, where a server n
 def chat_body(query: Query, prompter: Prompter, top_k: int) -> dict[str, Any]:
     """Return the JSON body of a greedy chat completion request, with `top_k` logprobs a step.
 
-    A field whose value is None is to be left out. Raise `Refusal` for a query that a chat endpoint
-    cannot express.
+    The caller must add `model`, and remove the fields whose value is None. Raise `Refusal` for a
+    query that a chat endpoint cannot express.
     """
     if query.template is not None or query.answer_start:
         raise Refusal("a chat endpoint applies its own template, and takes no `prompt_template`")

@@ -16,7 +16,11 @@ _PROBE_SECONDS = 10
 
 
 class ServerError(Exception):
-    """A call to the server failed. `status` is the HTTP status, or None if no answer came."""
+    """A call to the server failed.
+
+    `status` is the HTTP status, or None if no answer came. It is 200 if the server reported
+    success, but sent an error or something that is no JSON object.
+    """
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -58,7 +62,9 @@ class Client:
     def post(self, path: str, body: bytes, content_type: str) -> Iterator[dict[str, Any]]:
         """Send a POST request, and yield each event of a streamed reply, or else the whole reply.
 
-        Raise `Refusal` if the HTTP status says that the server does not take this request.
+        Raise `Refusal` if the HTTP status says that the server does not take this request, and
+        `ServerError` for any other failure. Nothing is sent until the first item is asked for, and
+        there is no time-out.
         """
         try:
             yield from self._call(path, body, {"Content-Type": content_type}, None)

@@ -90,8 +90,9 @@ def collect(events: Iterable[dict[str, Any]]) -> Reply:
 def chat_answer(reply: Reply, lookup: TokenLookup, top_k: int) -> Answer:
     """Turn a chat reply into an `Answer`, with up to `top_k` logprobs a step.
 
-    If the server gave no usable token ids, its text is tokenised and the answer has no logprobs.
-    Raise `Refusal` if the number of those tokens contradicts the server's own count.
+    All steps are cut to as many logprobs as the step with the fewest has. If the server gave no
+    usable token ids, its text is tokenised and the answer has no logprobs. Raise `Refusal` if the
+    number of those tokens contradicts the server's own count.
     """
     chosen = [lookup.id_of(step) for step in reply.steps]
     known = [token for token in chosen if token is not None]
@@ -151,9 +152,10 @@ def _stop(reply: Reply) -> str | None:
 
 
 def _matches_token_count(tokens: list[int], reply: Reply) -> bool:
-    """Return whether the number of tokens agrees with the server's `completion_tokens`, if given.
+    """Return whether the number of tokens agrees with the server's `completion_tokens`.
 
-    The server's count may be one higher, for an end token that the server does not show.
+    Return True if the server gave no count. If the answer stopped by itself, the count may be one
+    higher, for an end token that the server does not show.
     """
     unseen = reply.usage.get("completion_tokens", len(tokens)) - len(tokens)
     return bool(unseen == 0 or (unseen == 1 and _stop(reply) == "stop"))
@@ -165,7 +167,8 @@ def _step_logprobs(
     """Return a step's best tokens as (id, logprob) pairs, or only the chosen token if none is
     listed.
 
-    If the chosen token is not listed but ties with the best token, it is put first.
+    If the chosen token is not listed but ties with the best token, it is put first, and the last
+    pair is dropped.
     """
     listed, chosen = _candidates(step, lookup)[:top_k], _chosen(token, step)
     if listed and chosen and token not in dict(listed) and chosen[0][1] == listed[0][1]:

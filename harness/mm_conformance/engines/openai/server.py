@@ -18,6 +18,9 @@ def start(command: str | list[str], port: int, client: Client) -> "subprocess.Po
 
     `{port}` in the command is replaced by `port`. The server's output goes to the engine's log.
     Only the harness's time-out for loading limits the wait.
+
+    Raise `SetupError` if a server already answers at that address or the command cannot be run, and
+    `RuntimeError` if the server exits while starting.
     """
     if _is_serving(client):
         raise SetupError(
@@ -48,7 +51,10 @@ def stop(process: "subprocess.Popen[bytes]") -> None:
 
 
 def _is_serving(client: Client) -> bool:
-    """Return whether a server answers at the client's address and has finished loading."""
+    """Return whether a server answers at the client's address and has finished loading.
+
+    Any HTTP answer but 503 counts, even an error such as a rejected key.
+    """
     try:
         client.models()
     except ServerError as error:

@@ -110,7 +110,12 @@ class OpenAiEngine:
         return {name: value for name, value in fields.items() if value is not None}
 
     def _served_model(self, setup: Setup) -> tuple[str, str]:
-        """Return the server's name for the model under test, and that model's `owned_by` value."""
+        """Return the server's name for the model under test, and that model's `owned_by` value.
+
+        The name is the `served_model` option. Without that option it is the target's model, or else
+        the only model that the server lists. Raise `SetupError` if the server does not answer, or
+        has no such model.
+        """
         asked = self._options.served_model
         try:
             served = self._client.models()

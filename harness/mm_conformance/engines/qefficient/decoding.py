@@ -69,8 +69,10 @@ def _prefill(program: Program, request: DecodingRequest, slot: int) -> Array:
 
 
 def _encoded(program: Program, images: dict[str, Array]) -> dict[str, Array]:
-    """Return the decoder's image inputs: the vision encoder's outputs, or `images` unchanged if the
-    program has no separate encoder."""
+    """Run the vision encoder on `images`, and return its outputs as inputs for the decoder.
+
+    Return `images` unchanged if the program has no separate encoder.
+    """
     if program.encoder is None:
         return images
     outputs = program.encoder.run(images)

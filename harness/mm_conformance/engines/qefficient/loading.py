@@ -17,7 +17,11 @@ def text_config(config: Any) -> Any:
 
 
 def load_model(setup: Setup, options: QEfficientOptions, dtype: str, *, takes_images: bool) -> Any:
-    """Load the setup's model through QEfficient. `takes_images` is true for a vision model."""
+    """Load the setup's model through QEfficient. `takes_images` is true for a vision model.
+
+    Raise `SetupError` if QEfficient has no port of the model, or if it is one of Qwen's vision
+    models, whose positions this adapter cannot give.
+    """
     config = transformers.AutoConfig.from_pretrained(setup.model, **setup.hub_options)
     if setup.layers:
         _cut(text_config(config), setup.layers)

@@ -17,7 +17,11 @@ _SKIPPED_INDEX = np.iinfo(np.int32).max
 
 
 def onnx_program(paths: Sequence[str], shapes: Shapes, config: Any) -> Program:
-    """Open an export as a `Program`. The last path is the decoder, after any vision encoder."""
+    """Open an export as a `Program`. The last path is the decoder, after any vision encoder.
+
+    Raise `SetupError` if the decoder has no KV cache, or if it disagrees with `shapes` on whether
+    continuous batching and speculation are on.
+    """
     *encoders, decoder = (_OnnxSession(Path(path), shapes, config) for path in paths)
     inputs = decoder.graph.inputs
     for name, option, is_asked in (
@@ -64,7 +68,7 @@ class _OnnxSession:
 
 
 def _skipped_indices(path: Path) -> Iterator[tuple[str, Any]]:
-    """Yield (name, zero) for each constant of the graph that holds the largest int32.
+    """Yield (name, zero) for each scalar constant of the graph that is the largest int32.
 
     The card skips that value as an index, but ONNX Runtime rejects it, so the zero replaces it.
     """

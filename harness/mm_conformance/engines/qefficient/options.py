@@ -9,7 +9,8 @@ class QEfficientOptions:
     """The `--engine-option`s of the `qefficient` engine."""
 
     stage: Literal["pytorch", "onnx", "qaic"] | None = None
-    """The form of the model to test. None chooses it from `--device`, `onnx` and `qpc`."""
+    """The form of the model to test. None means `qaic` if `--device` is such a card or `qpc` is
+    set, or else `onnx` if the `onnx` option is set, or else `pytorch`."""
     prompt_len: int = 128
     """The number of tokens in each chunk of a prompt's prefill."""
     ctx_len: int = 2048

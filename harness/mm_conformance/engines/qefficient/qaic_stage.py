@@ -53,7 +53,8 @@ def qaic_program(paths: Sequence[str], device_group: Sequence[int] | None) -> Pr
     """Open compiled graphs as a `Program`, with the shapes that they were compiled for.
 
     The last path is the decoder, after any vision encoder. `device_group` lists the cards to use,
-    and None leaves the choice to QEfficient.
+    and None leaves the choice to QEfficient. Raise `SetupError` unless the decoder was compiled
+    with a batch size of 1.
     """
     batch_size, ctx_len, slots = get_compilation_dims(paths[-1])
     if batch_size != 1:

@@ -156,7 +156,11 @@ def _images(inputs: dict[str, Array]) -> dict[str, Array]:
 
 
 def _with_defaults(options: QEfficientOptions, setup: Setup) -> QEfficientOptions:
-    """Return the options with defaults for `stage` and `device_group`, after checking the paths."""
+    """Return the options with defaults filled in for `stage` and `device_group`.
+
+    Raise `SetupError` if the `onnx` or `qpc` option names a missing file or does not suit the
+    stage, or if the `qaic` stage lacks the card's SDK.
+    """
     kind, _, index = (setup.device or "").partition(":")
     usual = "qaic" if kind == "qaic" or options.qpc else "onnx" if options.onnx else "pytorch"
     stage = options.stage or usual

@@ -67,7 +67,10 @@ class TransformersEngine:
                 yield Switch(name, "eager")
 
     def load(self, device: Any) -> Any:
-        """Load the model onto the device. Subclasses override this method to quantise the model."""
+        """Load the model and return it, on `device` unless the `device_map` option places it.
+
+        Subclasses override this method to quantise the model.
+        """
         model = load_model(self.setup, self.prompter, **self.setup.options)
         return model if "device_map" in self.setup.options else model.to(device)
 

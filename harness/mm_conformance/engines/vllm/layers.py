@@ -19,7 +19,8 @@ _MOST_LAYERS = 256
 def arguments_for(layers: int, options: dict[str, Any]) -> dict[str, Any]:
     """Return the `vllm.LLM` arguments that load only the first `layers` layers.
 
-    Raise `SetupError` if the user's `options` set any of the same arguments.
+    Raise `SetupError` if the user's `options` set any of the same arguments, or if this vLLM is too
+    old to take another model loader.
     """
     if not hasattr(model_loader, "register_model_loader"):
         raise SetupError("--layers: this vLLM cannot be cut. Use 0.10.1 or newer, or all layers.")
@@ -65,7 +66,7 @@ class _Loader(model_loader.DefaultModelLoader):  # type: ignore[misc]
 
 
 class Extension(TowerTap):
-    """The usual worker extension, under a name in this module.
+    """The worker extension `TowerTap`, unchanged but under a name in this module.
 
     vLLM's workers must import this module to find the class, and the import registers the loader.
     """

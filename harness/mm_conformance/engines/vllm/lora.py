@@ -13,7 +13,11 @@ _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 def arguments_for(setup: Setup) -> dict[str, Any]:
-    """Return the `vllm.LLM` arguments that enable the setup's LoRA adapter, if there is one."""
+    """Return the `vllm.LLM` arguments that enable the setup's LoRA adapter, if there is one.
+
+    The result is empty without an adapter. Raise `SetupError` if the adapter's config cannot be
+    read.
+    """
     if not setup.lora:
         return {}
     try:

@@ -19,7 +19,11 @@ _RATE = 8000
 
 
 def media_of(query: Query) -> dict[str, Any]:
-    """Return the query's media as the `multi_modal_data` of a vLLM prompt."""
+    """Return the query's media as the `multi_modal_data` of a vLLM prompt.
+
+    A piece of media is given as its embeddings if it has any. Otherwise vLLM's own decoder reads
+    its `file`, if it has one. Raise `Refusal` if only some pieces of one modality have embeddings.
+    """
     modalities = {item.modality for item in query.media}
     return {modality: _input(modality, query.media_of(modality)) for modality in modalities}
 

@@ -22,7 +22,9 @@ def choose_cards(first: str, options: dict[str, Any]) -> None:
     """Make only the cards that vLLM needs visible, starting at the card with the index `first`.
 
     vLLM takes no device index and always begins with card 0, so this sets a variable such as
-    `CUDA_VISIBLE_DEVICES`.
+    `CUDA_VISIBLE_DEVICES`. If the variable is set already, `first` counts among the cards that it
+    lists. The parallel sizes in `options` give the number of cards. Raise `SetupError` if the
+    variable lists too few cards, or the platform has no such variable.
     """
     variable = str(current_platform.device_control_env_var)
     if not first.isdecimal() or not variable.endswith(_LISTS_OF_CARDS):

@@ -88,9 +88,12 @@ class VllmEngine:
         return arguments | self.limits() | self.extension() | lora.arguments_for(setup)
 
     def limits(self) -> dict[str, Any]:
-        """Return the default `max_model_len` argument for `vllm.LLM`, if the model needs a limit.
+        """Return the default `max_model_len` argument for `vllm.LLM`, or an empty dict.
 
-        Without a limit, vLLM refuses to start unless the model's whole context fits on the card.
+        The value is -1, for the longest context that fits, if this vLLM understands that. An older
+        vLLM gets `_LONGEST_CONTEXT` if the model's context is longer, and else no argument. A
+        LongRoPE model always gets an explicit length. Without a limit, vLLM refuses to start unless
+        the model's whole context fits on the card.
         """
         # vLLM would end the context where LongRoPE switches, and cut off an answer that crosses it.
         if (rope := self.prompter.rope_scaling) and not rope.is_dynamic:
@@ -101,7 +104,11 @@ class VllmEngine:
         return {"max_model_len": _LONGEST_CONTEXT} if is_long else {}
 
     def extension(self) -> dict[str, Any]:
-        """Return the `vllm.LLM` arguments that load this adapter's code into vLLM's workers."""
+        """Return the `vllm.LLM` arguments that load this adapter's code into vLLM's workers.
+
+        Under `--layers`, they also cut the model. Otherwise there are none if the workers run on
+        Ray.
+        """
         if not self.setup.layers:
             # Ray's workers cannot import this package unless it is installed for them.
             on_ray = self.setup.options.get("distributed_executor_backend") == "ray"
@@ -114,10 +121,10 @@ class VllmEngine:
         return self._generate(queries)
 
     def embed(self, query: Query) -> dict[str, Array]:
-        """Return the embeddings that vLLM's media encoder gives for the query's media.
+        """Return the embeddings that vLLM's media encoder gives for the query's one piece of media.
 
         They are captured while vLLM answers the query. A fresh cache salt makes the encoder run
-        even if vLLM has seen the media before.
+        even if vLLM has seen the media before. Raise `Refusal` if nothing could be captured.
         """
         self.prompter.text(
             query
@@ -137,7 +144,8 @@ class VllmEngine:
     def trace_modules(self, query: Query, folder: str, inside: Sequence[str]) -> Answer:
         """Answer the query while vLLM's worker records its modules' inputs and outputs in `folder`.
 
-        `inside` names the layers whose submodules are recorded too.
+        `inside` names the layers whose submodules are recorded too. Raise `Refusal` if the workers
+        lack this adapter's extension, or if the trace fails.
         """
         if not self.info.gives_embeddings:
             raise Refusal(f"vLLM's workers cannot be traced on Ray, or with another {_EXTENSION}")
@@ -168,8 +176,9 @@ class VllmEngine:
     def _start_llm(self, arguments: dict[str, Any]) -> tuple[Any, tuple[str, ...]]:
         """Start vLLM, and return the `vllm.LLM` with any notes for the report.
 
-        For a mixture of experts, vLLM is asked to report the routing. If vLLM does not start that
-        way with the user's settings, it is started again without, and a note says why.
+        For a mixture of experts, vLLM is asked to report the routing, if this release can and the
+        user has not set that option. If vLLM does not start that way with the user's settings, it
+        is started again without, and a note says why.
         """
         if _ROUTING not in release.options() - set(arguments) or not self.prompter.active_experts:
             return starting.start(arguments), ()
@@ -228,7 +237,8 @@ class VllmEngine:
         """Submit all prompts while vLLM's scheduler is paused, and return their outputs.
 
         Without the pause, a fast card could finish one request while the next is being prepared,
-        and nothing would be batched. An old vLLM that cannot pause gets a plain `generate` call.
+        and nothing would be batched. A single prompt, or an old vLLM that cannot pause, gets a
+        plain `generate` call.
         """
         if len(prompts) == 1 or not hasattr(self.llm, "enqueue"):
             return self.llm.generate(prompts, parameters, **settings)
@@ -240,7 +250,11 @@ class VllmEngine:
         return self.llm.wait_for_completion(use_tqdm=False)
 
     def _prompt(self, text: str, query: Query, as_ids: bool) -> dict[str, Any]:
-        """Return the vLLM prompt for a query. With `as_ids`, `text` is sent as token ids."""
+        """Return the vLLM prompt for a query whose prompt text is `text`.
+
+        The text is sent as token ids with `as_ids`, for a transcription model, and for a tokenizer
+        with which vLLM would get other ids, such as Mistral's.
+        """
         prompter, items = self.prompter, media.media_of(query)
         if prompter.transcribes:
             return {
@@ -281,7 +295,10 @@ class VllmEngine:
         return {}
 
     def _lacks(self, config: Any) -> dict[str, str]:
-        """Return a reason for each modality that the model takes but vLLM's port of it does not."""
+        """Return a reason for each modality that the model takes but vLLM's port of it does not.
+
+        The result is empty if vLLM cannot be asked.
+        """
         try:
             supported = MULTIMODAL_REGISTRY.get_processing_info(config).get_supported_mm_limits()
         except Exception:  # This check is only an early warning: vLLM still refuses the requests.

@@ -47,7 +47,11 @@ class TowerTap:
         return ""
 
     def mm_conformance_tap(self) -> None:
-        """Wrap the model's method that embeds media, so that its latest output is kept."""
+        """Wrap the model's method that embeds media, so that its latest output is kept.
+
+        Only the embeddings of that call's first piece of media are kept, with its `grid_thw` if it
+        has one.
+        """
         model = self.get_model()
         name = next(name for name in _METHODS if hasattr(model, name))
         embed, self._tapped = getattr(model, name), dict[str, Any]()
@@ -63,7 +67,10 @@ class TowerTap:
         setattr(model, name, tapped)
 
     def mm_conformance_untap(self) -> dict[str, tuple[str, tuple[int, ...], bytes]]:
-        """Remove the wrapper, and return each captured array as (dtype, shape, bytes), by name."""
+        """Remove the wrapper, and return each captured array as (dtype, shape, bytes), by name.
+
+        The result is empty if the wrapped method was never called.
+        """
         for name in _METHODS:
             vars(self.get_model()).pop(name, None)
         arrays = {name: np.asarray(value.cpu()) for name, value in self._tapped.items()}
