@@ -1,7 +1,8 @@
-"""How the reference and its twins multiply.
+"""Computes the matrix products, convolutions and attention of the reference and its twins.
 
-Every operation rounds its result as the target's dtype does. Products are summed in float32, as
-accelerators sum them, so the twin is as quick on a CPU that has no 16-bit arithmetic.
+Every operation rounds its result to the pass's dtype, which for a twin is the target's. Products
+are summed in float32, as accelerators sum them, so the twin is as quick on a CPU that has no 16-bit
+arithmetic.
 """
 
 import contextlib
@@ -33,10 +34,13 @@ _SPLITS = 4
 
 
 class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """A torch mode in which linear layers, convolutions and attention compute at a precision.
+    """A torch mode in which matrix products, convolutions and attention follow a `Precision`.
 
-    It is active while the reference or a twin runs. The caller sets `in_language_model` when the
-    pass reaches the language model.
+    Their operands are rounded as the precision says, such as to TF32 or for an FP8 KV cache. The
+    sums are made in float32, and the result is rounded to the input's dtype.
+
+    The mode is active while the reference or a twin runs. The caller sets `in_language_model` when
+    the pass reaches the language model, since only that part has a KV cache.
     """
 
     def __init__(self, precision: Precision, *, is_attention_fused: bool = True) -> None:
@@ -92,7 +96,7 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return args
 
     def _by_its_scheme(self, inputs: Any, weight: Weight) -> Any:
-        """Return a layer's inputs, rounded if the weight's scheme and the precision ask for that.
+        """Return a layer's inputs, rounded if the weight's `Scheme` and the precision say so.
 
         Also remember the scheme's KV cache scales, for the attention that follows.
         """

@@ -36,7 +36,11 @@ class EncoderDiskCache:
         return pytree.tree_unflatten(leaves, pytree.treespec_loads(entry["tree"]))
 
     def put(self, key: str, output: Any) -> None:
-        """Store an encoder's output, unless it holds non-tensors or the weights have changed."""
+        """Store an encoder's output under `key`.
+
+        Nothing is stored if the output holds anything but None and tensors of at least one
+        dimension, or if the model's weight files have changed since this object was made.
+        """
         leaves, tree = pytree.tree_flatten(output)
         is_plain = all(leaf is None or (torch.is_tensor(leaf) and leaf.dim()) for leaf in leaves)
         # Weights are read as they are used, so a changed file may be in this output.

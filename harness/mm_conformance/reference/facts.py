@@ -43,7 +43,7 @@ def _scaled_with(prompter: Prompter, resample: int) -> tuple[str, ...]:
 def vocabulary(tokenizer: Any, size: int) -> list[str]:
     """Return the text of each token id below `size`.
 
-    An id that the tokenizer lacks reads `<id>`.
+    An id that the tokenizer lacks is shown as its number in angle brackets, such as `<50300>`.
     """
     # Decoded alone, a token would lose the space that it starts with.
     anchor = tokenizer.encode("a", add_special_tokens=False)[-1]

@@ -24,9 +24,11 @@ def refuse_leftovers(
 ) -> list[str]:
     """Raise a `LeftoverError` if any of the unused tensors in `names` may matter to the model.
 
-    A tensor is allowed if the user's patterns match it, or if the checkpoint is unquantised and the
-    tensor belongs to a whole module that the model lacks. Return a note if any were allowed.
-    Tensors of layers that `--layers` has cut off do not count.
+    A tensor is allowed if a pattern of the `ignore_weights` option matches it. In an unquantised
+    checkpoint, it is also allowed if the model has neither the tensor's module nor the numbered
+    layer around it. Tensors of layers that `--layers` has cut off do not count.
+
+    Return a list with one note for the reports if any tensors were allowed, and else an empty list.
     """
     patterns = setup.options.get(IGNORED, [])
     patterns = list(map(str, patterns if isinstance(patterns, list) else [patterns]))

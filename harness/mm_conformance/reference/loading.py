@@ -1,4 +1,7 @@
-"""Loads the reference's model in float32: into memory if it fits, and else to be streamed."""
+"""Loads the reference's model in float32: into memory if it fits, and else to be streamed.
+
+A streamed model's weights stay on disk, and are read a block at a time as each pass needs them.
+"""
 
 import contextlib
 import importlib
@@ -72,7 +75,9 @@ class LoadingPlan:
 def plan_loading(setup: Setup, prompter: Prompter) -> LoadingPlan:
     """Decide whether the model is loaded into memory or streamed from disk, and from which files.
 
-    Raise a `SetupError` if neither is possible.
+    Raise a `SetupError` if neither is possible, or if the setup's options, its device or the
+    checkpoint's format cannot be used. Any quantisation settings are removed from
+    `prompter.config`.
     """
     for name in setup.options:
         if name in _REFUSED_OPTIONS:
@@ -128,7 +133,8 @@ def _without_weights() -> Iterator[None]:
 def check_files(loading: LoadingPlan) -> None:
     """Raise the error that loading would raise, as far as the weight files' headers can tell.
 
-    Nothing is checked unless all the files are on this machine already.
+    Nothing is checked unless all the files are on this machine already. If transformers is to load
+    the model itself, only a `LeftoverError` is raised.
     """
     try:
         files = loading.files or weight_files(loading.setup)
@@ -142,7 +148,10 @@ def check_files(loading: LoadingPlan) -> None:
 
 
 def load(loading: LoadingPlan) -> tuple[Any, list[str]]:
-    """Load the model as planned. Return the model, and notes about it for the reports."""
+    """Load the model as planned. Return the model, and notes about it for the reports.
+
+    Raise if the checkpoint lacks a weight, or has an unused tensor that may matter.
+    """
     setup, device = loading.setup, loading.device
     if not loading.files:
         model, notes = _checked(

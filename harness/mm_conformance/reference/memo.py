@@ -1,4 +1,4 @@
-"""Encodes each distinct piece of media once."""
+"""Remembers the outputs of a model's media encoders, so that passes need not encode media again."""
 
 import contextlib
 import hashlib
@@ -18,7 +18,11 @@ _ENCODERS = ("get_image_features", "get_video_features", "get_audio_features")
 
 
 class EncoderMemo:
-    """Remembers encoder outputs: the most recently used in memory, and all in any disk cache."""
+    """Remembers encoder outputs, in memory and in `disk_cache` if there is one.
+
+    Memory holds the most recently used outputs, up to `most_bytes`. With `separate_tiles`, each
+    tile of an image is encoded and remembered by itself.
+    """
 
     def __init__(
         self, most_bytes: int, disk_cache: EncoderDiskCache | None, *, separate_tiles: bool
@@ -105,7 +109,8 @@ def _tile_by_tile(encode: Callable[..., Any]) -> Callable[..., Any]:
 def _without_inner_states(output: Any) -> Any:
     """Return an encoder's output without its hidden states and attentions.
 
-    They are far larger than the features, which are all that the language model takes.
+    They are far larger than the features, which are all that the language model takes. An output
+    that has no features in `pooler_output` is returned unchanged.
     """
     if not isinstance(output, dict) or output.get("pooler_output") is None:
         return output

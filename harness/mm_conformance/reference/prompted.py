@@ -54,7 +54,10 @@ class _ScalingInFloats(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 class PromptedReference(abc.ABC):
-    """A reference that prompts and scores, and leaves computing the logits to a subclass."""
+    """A reference that builds the prompts, and turns logits into scores.
+
+    A subclass loads the model, sets `facts`, and implements `logits` and `generate`.
+    """
 
     facts: ModelFacts
     measure = staticmethod(measure)
@@ -79,13 +82,15 @@ class PromptedReference(abc.ABC):
         return list(inputs[forward.prompt_key(inputs)][0].tolist())
 
     def check(self, query: Query) -> None:
-        """Raise if the model's processor would cut off a part of the query's media."""
+        """Raise a `TooLongError` if the processor would cut off the query's sound or video."""
         refuse_cut_media(self.prompter, query)
 
     def check_itself(self, query: Query) -> None:
         """Raise a `SetupError` if the reference cannot be trusted with requests like this query.
 
         It generates a few tokens, and checks that its single scoring pass gives the same logprobs.
+        A crash in either step also becomes a `SetupError`, but a `Refusal` or `UnfitError` for the
+        query is passed on.
         """
         query = replace(query, max_tokens=self_check.TOKENS, ignore_eos=True)
         self._inputs(Job(query, (0,) * query.max_tokens))
@@ -110,9 +115,9 @@ class PromptedReference(abc.ABC):
             ) from cause
 
     def _alone(self, work: Callable[[], T]) -> T:
-        """Run work that uses the model by itself.
+        """Call `work`, which uses the model while no other pass runs, and return its result.
 
-        A reference that streams weights overrides this.
+        A reference that streams weights overrides this method.
         """
         return work()
 
@@ -120,7 +125,11 @@ class PromptedReference(abc.ABC):
         return self._scored(job, functools.partial(self._pass, job), ids)
 
     def _scored(self, job: Job, outcome: Callable[[], _PassOutput], ids: IdTable) -> Scored:
-        """Return the logprobs of `ids` and of the best tokens, in the pass `outcome()` gives."""
+        """Return the logprobs of `ids` and of the best tokens, from the pass `outcome()`.
+
+        For a mixture of experts, the result also says how the tokens were routed, if all routers
+        were seen.
+        """
         passed = outcome()
         logprobs = passed.logits.float().log_softmax(-1)
         best = logprobs.topk(min(KEPT_IDS, logprobs.shape[-1])).indices

@@ -23,7 +23,7 @@ class RecentResults:
     def get(self, key: str, compute: Callable[[], Any]) -> Any:
         """Return the result for `key`, and compute it first if it is not cached.
 
-        If another pass of the same sweep is computing it, wait for that pass.
+        If another pass of the same `WeightSweep` is computing the result, wait for that pass.
         """
         wait_until(lambda: key not in self._under_way)
         if key not in self._results:

@@ -31,6 +31,9 @@ def logits_as_decoded(
 
     `logits_of(tokens)` makes a plain pass, and returns the logits before each token and after the
     last. With `is_fixed`, every position has the frequencies of the longest context, as in vLLM.
+
+    If the model recomputes its KV cache at the length where RoPE is rescaled, as Phi-3 does, the
+    steps before and after that length come from separate passes.
     """
     if is_fixed:
         with _rotating(model, prompt_length, scaling.longest):

@@ -1,4 +1,4 @@
-"""Rounds numbers as 8-bit and 4-bit arithmetic does."""
+"""Rounds numbers as 8-bit, 4-bit and TF32 arithmetic do."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -80,7 +80,10 @@ FP8 = Rounding(8, is_float=True)
 
 
 def of_declared_weights(precision: Precision, width: int) -> Rounding | None:
-    """Return the declared rounding for weights with `width` inputs, or None if none is declared."""
+    """Return the rounding that `--declare` asks for, for a weight with `width` inputs.
+
+    Return None if `precision` does not quantise weights.
+    """
     if not precision.weight_bits:
         return None
     group = _whole_groups(precision, width)
@@ -88,7 +91,10 @@ def of_declared_weights(precision: Precision, width: int) -> Rounding | None:
 
 
 def of_declared_inputs(precision: Precision, width: int) -> Rounding | None:
-    """Return the declared rounding for a layer's `width` inputs, or None if none is declared."""
+    """Return the rounding that `--declare` asks for, for a layer's `width` inputs.
+
+    Return None if `precision` has neither int8 nor FP8 activations.
+    """
     if not (precision.int8_activations or precision.fp8_activations):
         return None
     return Rounding(8, precision.fp8_activations, _whole_groups(precision, width))

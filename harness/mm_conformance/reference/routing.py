@@ -21,7 +21,8 @@ _FARTHEST = 1000.0
 def experts_of(model: Any, active: int | None) -> Experts | None:
     """Return the layers and the number of the model's experts, or None if it has no experts.
 
-    `active` is the number of experts that a token takes, if that is known.
+    `active` is the number of experts that a token takes, if that is known. The result's `active` is
+    0 if it is unknown, or if the experts' weights disagree on how many experts there are.
     """
     if not (blocks := expert_blocks(model)):
         return None
@@ -81,6 +82,9 @@ class RouterControl:
     def choose(self, layer: int, scores: Any, own: Any) -> Any:
         """Return the experts, or groups of experts, that each token takes in this layer.
 
+        They are the target's if its routing is replayed, and else the router's own. Near-ties are
+        then flipped if the job asks for that, and the choice and its leads are recorded.
+
         `scores` and `own` are the input and the chosen ids of a `topk` in the layer. Return None if
         that `topk` is not the router's choice, and so must be left alone.
         """
@@ -126,7 +130,7 @@ class RouterControl:
 
 
 def _on_an_even_scale(scores: Any) -> Any:
-    """Return the logarithms of a router's scores if they are probabilities, and else the scores.
+    """Return the logarithms of a router's scores if they come from a softmax, and else the scores.
 
     Rounding moves a probability by a share of itself, and so moves every logarithm about equally.
     """

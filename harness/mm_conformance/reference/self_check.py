@@ -35,10 +35,12 @@ def disagreement(answer: Answer, prompt_ids: tuple[int, ...], logits: Any) -> st
 
 @contextlib.contextmanager
 def few_layers(model: Any, count: int) -> Iterator[None]:
-    """Cut the language model, inside the `with` block, to the first layers that include every kind.
+    """Cut the language model to its first few layers, inside the `with` block.
 
-    `count` is the number of layers that the model has. The later layers have the same masks,
-    positions and caches, and each would cost a reading from disk.
+    Enough layers are kept to include every kind of layer, and never fewer than two. `count` is the
+    number of layers that the model has, and nothing is cut if no list of modules has that length.
+    The later layers have the same masks, positions and caches, and each would cost a reading from
+    disk.
     """
     decoder = model.get_decoder()
     lists = (each for each in decoder.modules() if isinstance(each, torch.nn.ModuleList))

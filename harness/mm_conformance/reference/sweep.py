@@ -1,8 +1,9 @@
 """Takes many passes through a streamed model together, so that each weight is read once.
 
-Each pass is a greenlet. A pass stops before each matrix product, and the passes that have come
-least far go first. So the passes stay abreast, whatever the architecture. Threads are not used,
-because each would start its own OpenMP team, which would have to be woken for every operation.
+Such a joint run is a *sweep*. Each pass is a greenlet. A pass stops before each matrix product, and
+the passes that have come least far go first. So the passes stay abreast, whatever the architecture.
+Threads are not used, because each would start its own OpenMP team, which would have to be woken for
+every operation.
 """
 
 import contextlib
@@ -62,7 +63,10 @@ class WeightSweep:
         self.reads = 0
 
     def run(self, passes: Sequence[Callable[[], Any]]) -> list[Future[Any]]:
-        """Run all the passes to their end, and return a future with each pass's outcome."""
+        """Run all the passes to their end, and return a future with each pass's outcome.
+
+        An exception in a pass is stored in its future, and does not stop the other passes.
+        """
         runners = {}
         for work in passes:
             runner = _Runner(self)

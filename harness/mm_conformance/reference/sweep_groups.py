@@ -34,7 +34,8 @@ def _bytes_of_a_pass(job: Job, encoded: set[str], prompter: Prompter, vocabulary
     """Estimate the memory that a pass holds while it waits for its turn in a sweep.
 
     That is mostly a few rows of the widest layer for each token. `encoded` holds the keys of the
-    media that earlier passes encode, which costs nothing again. This job's key is added to it.
+    media that earlier passes encode, which costs nothing again. This job's key is added to that
+    set. Return 0 if the job's query cannot be encoded.
     """
     try:
         inputs = prompter.encode([job.query])

@@ -184,12 +184,20 @@ class TransformersReference(PromptedReference):
         )
 
     def profile(self, traced: Traced, seconds: float) -> Profile:
-        """Compare a traced answer with the reference layer by layer, taking at most `seconds`."""
+        """Compare a traced answer with the reference layer by layer.
+
+        The result is also kept for `blame`. Raise `Refusal` if the comparison takes more than
+        `seconds`.
+        """
         self._measured = measure(self._passes(traced, seconds), self.model)
         return self._measured.profile
 
     def blame(self, traced: Traced, seconds: float, reproducer: str | None) -> Blame:
-        """Find the module that accounts for the suspect tensor of the latest `profile` call."""
+        """Find the module that accounts for the suspect tensor of the latest `profile` call.
+
+        The tensors of a wrong module or wrong media are written to the folder `reproducer`, if it
+        is given. Raise `Refusal` if the search takes more than `seconds`.
+        """
         assert self._measured is not None
         folder = Path(reproducer) if reproducer else None
         return blame(self._passes(traced, seconds), self._measured, folder)
@@ -224,7 +232,10 @@ class TransformersReference(PromptedReference):
         return logits, routers
 
     def _model_for(self, job: Job) -> tuple[Any, str]:
-        """Return the model or twin that runs the job, and a label for its precision and weights."""
+        """Return the model or twin that runs the job, and a label for its precision and weights.
+
+        If the weights are streamed, the model is a fresh copy that shares them.
+        """
         label = digest([job.precision, job.weights and Path(job.weights).name])
         model = self._variant(job, label)
         if self._sweep_bytes:
@@ -268,7 +279,8 @@ class TransformersReference(PromptedReference):
         """Return the length of the prompt's prefix whose KV cache passes can share, or 0 for none.
 
         The prefix ends with the last media token. It depends on the request alone, so that a score
-        does not depend on what was scored before.
+        does not depend on what was scored before. Nothing is shared if the prefix is short or is
+        the whole prompt, if the family lacks `plain_positions`, or if RoPE depends on the length.
         """
         if not self.prompter.profile.plain_positions or self.prompter.rope_scaling:
             return 0

@@ -29,7 +29,10 @@ def build_twin(model: Any, precision: Precision, weights_file: str | None = None
     def as_declared(name: str, weight: Any, *, is_head: bool, is_transposed: bool = False) -> Any:
         """Return a layer's weight, with the declared rounding if the target quantises that layer.
 
-        If the weights file or the checkpoint shows which layers are quantised, only those are.
+        With a weights file, exactly its layers are quantised, and their weights come from the file.
+        Otherwise all layers are, but for those that `precision.keep` names and, without
+        `precision.lm_head`, the head. If no weight bits are declared, a quantised checkpoint
+        narrows that to the layers that it has a `Scheme` for.
         """
         is_kept = any(part in name for part in precision.keep) or (
             is_head and not precision.lm_head
@@ -146,14 +149,18 @@ class _RoundedEmbedding(torch.nn.Module):  # type: ignore[misc]
 def layer_key(name: str) -> tuple[str, ...]:
     """Return the parts of a layer's name without wrappers such as `model` and `language_model`.
 
-    Versions of transformers nest the same layers differently, and this key is the same in all.
+    A `weight` at the end is dropped too. Versions of transformers nest the same layers differently,
+    and this key is the same in all.
     """
     wrappers = ("model", "language_model", "text_model", "weight")
     return tuple(part for part in name.split(".") if part not in wrappers)
 
 
 def _replacements(linears: Mapping[str, Any], file: str) -> dict[str, Weight]:
-    """Return the weights of an .npz file, by the name of the model's weight that each replaces."""
+    """Return the weights of an .npz file, by the name of the model's weight that each replaces.
+
+    Raise a `ValueError` if an array matches none of the layers in `linears`.
+    """
     weights = np.load(file, allow_pickle=False)
 
     def rows(name: str, wanted: slice) -> Any:

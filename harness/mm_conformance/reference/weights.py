@@ -62,7 +62,11 @@ class Recipe:
 
 
 class Weight(torch.Tensor):  # type: ignore[misc]
-    """A tensor that holds no numbers, only a recipe with which to read them when they are used."""
+    """A tensor that holds no numbers, only a recipe with which to read them when they are used.
+
+    Casting, joining or reshaping weights gives another unread `Weight`. Any other operation reads
+    the numbers, and changing a weight in place raises a `RuntimeError`.
+    """
 
     __torch_function__ = torch._C._disabled_torch_function_impl
     recipe: Recipe
@@ -182,7 +186,10 @@ def _cast(weight: Weight, dtype: Any, device: Any) -> Weight:
 
 
 def _fused(schemes: list[Scheme | None]) -> Scheme | None:
-    """Return the scheme of a weight that is joined from several, or None if none has a scheme."""
+    """Return the scheme of a weight that is joined from several, or None if none has a scheme.
+
+    Its inputs are rounded with the largest of the parts' fixed scales.
+    """
     known = [scheme for scheme in schemes if scheme]
     if inputs := [scheme.inputs for scheme in known if scheme.inputs]:
         return replace(known[0], inputs=functools.reduce(Rounding.widened_for, inputs))

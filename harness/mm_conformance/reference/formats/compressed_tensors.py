@@ -113,7 +113,8 @@ def _groups_of(layers: list[str], groups: list[_Group]) -> dict[str, _Group]:
 def _group_of(layer: str, groups: list[_Group]) -> _Group:
     """Return the config group that targets this layer.
 
-    A target is a layer's name, a pattern or a class, and they take precedence in that order.
+    A target is a layer's name, a pattern or a class, and they take precedence in that order. If the
+    config has only one group, every layer gets that group. Raise a `FormatError` if no group fits.
     """
     targets = sorted(
         ((target, group) for group in groups for target in group.targets),
@@ -198,7 +199,10 @@ def _levels(stored: Any, bits: int, width: int, is_packed: bool) -> Any:
 
 
 def _inputs(checkpoint: Checkpoint, layer: str, group: _Group) -> Rounding | None:
-    """Return how a layer's inputs are rounded, with its stored scales, or None if they are not."""
+    """Return how a layer's inputs are rounded, or None if they are not rounded.
+
+    Any stored input scale or zero point that the rounding uses is taken out of the checkpoint.
+    """
     inputs, prefix = group.inputs, f"{layer}.input"
     if inputs and inputs.scale_format == "fp8":
         # An expert that calibration never reached has 0 here.

@@ -42,6 +42,7 @@ def fixed_if_stored(checkpoint: Checkpoint, name: str, dynamic: Rounding) -> Rou
     """Return how the inputs of the weight `name` are rounded.
 
     That is FP8 with the checkpoint's fixed input scale if it has such a scale, or else `dynamic`.
+    The scale is taken out of the checkpoint, so a second call does not find it.
     """
     layer = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
     for scale in (f"{layer}input_scale", f"{layer}activation_scale"):

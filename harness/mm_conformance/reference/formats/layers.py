@@ -58,9 +58,12 @@ class Checkpoint:
     ) -> None:
         """Add a float32 weight whose rows are dequantised as they are read.
 
-        `band` dequantises a slice of rows, which always begins at a multiple of `multiple`. `parts`
-        are stored tensors that it uses, whose shapes tell kinds of layer apart. `inputs` is how the
-        layer's inputs are rounded. Raise a `FormatError` if the stored tensors do not fit together.
+        `band` dequantises a slice of rows, which always begins at a multiple of `multiple`.
+        `inputs` is how the layer's inputs are rounded.
+
+        The last row is read at once as a test, and a `FormatError` is raised if the stored tensors
+        do not fit together. `parts` are stored tensors that `band` uses, such as the scales. The
+        test is skipped if an earlier weight had the same shape, and parts of the same shapes.
         """
 
         def rows(wanted: slice) -> Any:
@@ -85,7 +88,11 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Format:
-    """A quantisation format: what it asks of engines, and the function that dequantises it."""
+    """A checkpoint's quantisation format, and the function that dequantises it.
+
+    `storage` has the format's name, and says whether engines also round the activations and the KV
+    cache.
+    """
 
     storage: Storage
     dequantise: Callable[[Checkpoint], None]
@@ -95,6 +102,8 @@ def plain_weights(tensors: dict[str, Weight], stored: Format) -> dict[str, Weigh
     """Return the checkpoint's tensors with each quantised layer replaced by a float32 weight.
 
     Tensors that the format does not use stay as they are, for the model to use or to leave over.
+    The exception is the attention's scales, which are removed, and the KV cache's are kept in the
+    weights' `Scheme`s. Raise a `FormatError` if an 8-bit matrix is left with no scale.
     """
     checkpoint = Checkpoint(dict(tensors))
     stored.dequantise(checkpoint)
@@ -114,7 +123,9 @@ def require_quantised(name: str, tensor: Weight) -> None:
 def _hand_out_attention_scales(checkpoint: Checkpoint) -> None:
     """Move the checkpoint's KV cache scales into the schemes of their attention's weights.
 
-    transformers knows how to rename the weights, but not the scales.
+    If only the keys or only the values have a scale, the other scale is 1. Scales for the queries
+    and probabilities are dropped. The scales are moved because transformers knows how to rename the
+    weights, but not the scales.
     """
     found: dict[str, dict[str, float]] = {}
     for match in filter(None, map(_ATTENTION_SCALE.fullmatch, list(checkpoint.tensors))):

@@ -8,9 +8,9 @@ _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 def unpacked(words: Any, bits: int) -> Any:
-    """Unpack words into unsigned bytes of `bits` bits each, along the last dimension.
+    """Split each word into unsigned numbers of `bits` bits, along the last dimension.
 
-    `bits` must divide 8.
+    The result is uint8, with one number in each byte. `bits` must divide 8.
     """
     content = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
     parts = [content >> shift & 2**bits - 1 for shift in range(0, 8, bits)]

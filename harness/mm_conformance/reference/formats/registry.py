@@ -29,6 +29,8 @@ def take_format(setup: Setup, config: Any) -> Format | None:
     """Return the checkpoint's quantisation format, or None if it is not quantised.
 
     The quantisation settings are removed from `config`, so that transformers sees a plain model.
+    Raise a `SetupError` if the format is not supported, its settings are incomplete, or its library
+    is not installed.
     """
     holders = config, config.get_text_config()
     found = [vars(holder).pop(name, None) for holder in holders for name in _FIELDS]

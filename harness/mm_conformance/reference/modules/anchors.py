@@ -1,7 +1,7 @@
-"""Pairs the anchors of the reference and the target: the media, and each layer's input and output.
+"""Pairs the *anchors* of the reference and the target, which are tensors that every engine has.
 
-Every engine must have these tensors. Engines rename and fuse modules, so the tensors are paired by
-their order, their size and their values.
+The anchors are the media, and each layer's input and output. Engines rename and fuse modules, so
+the tensors are paired by their order, their size and their values.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -48,6 +48,8 @@ class Anchors:
         """Return the target's counterpart of the reference's tensor `own`.
 
         Return None if the tensor is not the media or a layer's input or output, or has no match.
+        Only the first tensor of each module's inputs, and of its outputs, is paired. The pairing is
+        noted in `counterparts`, and guides later calls.
         """
         name, side = key[0], key[1].partition(".")[0]
         is_media = name in self._entrances and side == "in"
@@ -96,7 +98,10 @@ class Anchors:
         return [each for module in modules for each in self._target.readings(module, side, size)]
 
     def _nearest(self, readings: list[Reading], own: Any) -> tuple[float, Reading | None]:
-        """Return the distance to the reading nearest to `own`, and that reading or None."""
+        """Return the distance from `own` to the nearest of `readings`, and that nearest reading.
+
+        With no readings, return a distance of 1 and None.
+        """
 
         def away(reading: Reading) -> float:
             return distance(self._target.read(reading).flatten()[: own.numel()], own)

@@ -18,8 +18,9 @@ _LARGEST_ARGUMENT = 1e4
 def differing_argument(passes: PinnedPasses, pair: Pair, taken: Reading) -> str | None:
     """Return the name of an argument, such as the positions, that differs between the two sides.
 
-    `taken` is the main input of the target's module, and the module's other arguments are compared
-    with the reference's. Return None if none is found to differ.
+    `taken` is the main input of the target's module. Each other argument of that module is compared
+    with the arguments of the same name and size in all of the reference's traced modules. It
+    differs if there are some and it matches none. Return None if no argument is found to differ.
     """
     ours, target = pair.ours.trace, passes.target
     for slot in target.modules[taken.module]:
@@ -48,10 +49,12 @@ def _is_alike(passes: PinnedPasses, pair: Pair, key: Key, reading: Reading, floa
 
 
 def has_another_mask(passes: PinnedPasses, pair: Pair, ours: str, theirs: str) -> bool:
-    """Return whether the target's layer `theirs` got another attention mask than the layer `ours`.
+    """Return whether two layers got different attention masks.
 
-    The mask of each of the target's calls must be a block of the reference's mask. If the
-    reference's layer got no mask, a plain causal or full mask is expected.
+    `ours` is the reference's layer, and `theirs` is the target's. The mask of each of the target's
+    calls must be a block of the reference's mask. If the reference's layer got no mask, a plain
+    causal or full mask is expected. Return False if the target's layer got no mask, or none that
+    can be compared.
     """
     target, own = passes.target, pair.ours.trace
     if _MASK not in target.modules[theirs]:

@@ -1,8 +1,10 @@
-"""Finds the module that accounts for a suspect tensor.
+"""Finds the module that accounts for the *suspect*, the tensor at which a fault enters the target.
 
 A module of the target is blamed only if it took the same input as the reference's module, and if
-the suspect conforms once that module's output stands in for the reference's. So a module that is
-merely folded, permuted or fused differently is not blamed: its output would make the suspect worse.
+the suspect's error shrinks enough once that module's output stands in for the reference's. So a
+module that is merely folded, permuted or fused differently is not blamed: its output would make the
+suspect worse. If the suspect is a layer's output and no inner module accounts for it, the whole
+layer can be blamed.
 """
 
 import itertools
@@ -37,8 +39,9 @@ class _Candidate:
 def blame(passes: PinnedPasses, measured: MeasuredLayers, reproducer: Path | None) -> Blame:
     """Return what accounts for the profile's suspect tensor, such as one wrong module.
 
-    If `reproducer` is not None, the tensors of a wrong module or wrong media are written to that
-    folder.
+    The cause may also be the media, an argument such as a mask, or code between modules, or the
+    suspect may not be comparable at all. `Blame.kind` says which. If `reproducer` is not None, the
+    tensors of a wrong module or wrong media are written to that folder.
     """
     index = measured.profile.suspect
     assert index is not None
@@ -141,7 +144,8 @@ def _explains(
 ) -> bool:
     """Return whether the target's output of the candidate accounts for the error at `key`.
 
-    It does if most of that error goes when the reference goes on from that output.
+    The reference goes on from that output, and the error is measured again. At least 75% of the
+    error must go, or at least 30% if what is left is within `CONFORMS` noise floors.
     """
     outputs = {k: reading for k, reading in candidate.pins.items() if k != candidate.input}
     theirs, passed = passes.theirs(key, pins), passes.run({**pins, **outputs}, key, inside)
@@ -152,9 +156,11 @@ def _explains(
 
 
 def _is_comparable(passes: PinnedPasses, pair: Pair, key: Key, pins: Pins) -> bool:
-    """Return whether the reference can go on from the target's tensor at `key`.
+    """Return whether the target's tensor at `key` means the same as the reference's.
 
-    If it cannot, the target's tensor means something else than the reference's.
+    It does if the answer's error hardly grows when the reference goes on from that tensor. If the
+    two tensors are far apart, the error must clearly fall. Without logprobs, only their distance
+    decides. Return True for `ANSWER`, and if the answer's error is not finite.
     """
     before = passes.traced.error
     if key == ANSWER or not math.isfinite(before):

@@ -14,7 +14,8 @@ _RESOLUTION = {"bfloat16": 2.0**-9, "float16": 2.0**-12, "float32": 2e-5}
 def distance(theirs: Any, ours: Any) -> float:
     """Return how far the target's tensor is from the reference's, between 0 and 1.
 
-    It is the mean over the rows of the difference's norm, as a share of the reference's norm.
+    It is the mean over the rows of the difference's norm, as a share of the reference's norm. A row
+    counts as at most 1, also if the target's row is not finite.
     """
     ours = ours.detach().float().cpu().reshape(-1, ours.shape[-1])
     shares = _differences(theirs.reshape(ours.shape), ours) / ours.norm(dim=1).clamp(min=1e-30)

@@ -111,10 +111,14 @@ class PinnedPasses:
     ) -> PassResult:
         """Run one pass in which the target's tensors in `pins` replace the reference's.
 
-        The pass ends at the tensor `until`, or runs to its end if that is None. The inner modules
-        of the layers in `inside` are traced too, and any other layer whose output is pinned is
-        skipped. `choose` is a function that may add pins, and the further modules whose tensors it
-        is shown.
+        The pass ends at the pinned tensor `until`, or runs to its end if that is None. `job` is the
+        reference's job unless another is given, such as the twin's. The inner modules of the layers
+        in `inside` are traced too, and any other layer whose output is pinned is skipped if it is
+        in `outlines`. `choose` is a function that may add pins, and the further modules whose
+        tensors it is shown.
+
+        The pass's trace stays on disk until `discard` deletes it. Raise `Refusal` if the deadline
+        passes.
         """
         pinned = {module for module, slot in pins if slot.startswith("out")} - {*inside}
         skipped = {name: calls for name, calls in self.outlines.items() if name in pinned}
@@ -174,7 +178,8 @@ class PinnedPasses:
         Both errors are multiples of the noise floor, which always comes from `pair`. The tensor
         `theirs` is compared with the pair's reference, or with `instead` if that is given. With
         `whole`, the tensor counts as a single row. The second error is 0 if there are no decode
-        rows to tell apart.
+        rows to tell apart. Otherwise, tokens whose choice of experts was nearly a tie are left out
+        of both errors.
         """
         ours, twin, other = (p.value(key) for p in (pair.ours, pair.twin, instead or pair.ours))
         if whole:

@@ -33,8 +33,9 @@ class Outline:
 class Pinning:
     """The hooks that put the target's tensors in place of the reference's during one pass.
 
-    `choose` is shown each tensor when it first appears, and may add a pin for it. The pass ends
-    after the pinned tensor `until`.
+    A *pin* names a tensor of the reference, and the target's tensor that replaces it. `choose` is
+    shown each floating-point tensor when it first appears, and may add a pin for it. The pass ends
+    with `StopPass` at the pinned tensor `until`. `on_hook` is called whenever a hook runs.
     """
 
     def __init__(
@@ -53,8 +54,8 @@ class Pinning:
     def on_outputs(self, model: Any, modules: Collection[str], *, is_first: bool) -> Iterator[None]:
         """Replace the pinned outputs of these modules, inside the `with` block.
 
-        With `is_first`, the hooks run before the hook with which transformers collects hidden
-        states.
+        The form of each plain output is also noted in `outlines`. With `is_first`, the hooks run
+        before the hook with which transformers collects hidden states.
         """
         with contextlib.ExitStack() as hooks:
             for name in modules:
@@ -90,7 +91,8 @@ class Pinning:
     def _value(self, key: Key, own: Any) -> Any:
         """Return the next part of the target's tensor that is pinned at `key`, or else `own`.
 
-        A module that is called several times takes the parts in order.
+        A module that is called several times takes the parts in order. Raise `StopPass` in place of
+        returning the last part of the tensor `until`.
         """
         if not is_activation(own) or not own.is_floating_point():
             return own

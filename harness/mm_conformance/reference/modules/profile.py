@@ -1,4 +1,9 @@
-"""Measures every layer on the target's own input, and picks the layer at which the fault enters."""
+"""Measures every layer on the target's own input, and picks the tensor at which the fault enters.
+
+Each compared tensor is a *point* of the profile, and the picked point is the *suspect*. A point
+*conforms* if its error is at most `CONFORMS` noise floors, and otherwise it is *off*. A *stack* is
+a list of numbered layers, such as the vision encoder's or the language model's.
+"""
 
 import itertools
 import math
@@ -31,7 +36,12 @@ class MeasuredLayers:
 
 
 def measure(passes: PinnedPasses, model: Any) -> MeasuredLayers:
-    """Compare the media, every layer and the logprobs with the target's, and pick the suspect."""
+    """Compare the media, every layer and the logprobs with the target's, and pick the suspect.
+
+    Media that differs is not suspected if it does not account for the answer's error, unless
+    nothing else is off. If such media seems only to be laid out differently, the layers are
+    measured again without it.
+    """
     leaves = [name for name, module in model.named_modules() if not [*module.children()]]
     outside = [n for n in leaves if n not in passes.language_model and not passes.layer_of(n)]
     measured = _measure(passes, outside if passes.traced.job.query.media else [])
@@ -117,6 +127,11 @@ def _gap(passes: PinnedPasses, ran: list[str], keys: list[Key]) -> int | None:
 def _suspect(passes: PinnedPasses, measured: MeasuredLayers, start: int) -> int | None:
     """Return the index of the point at which the fault enters, or None if all points conform.
 
+    That is the first point that is off, unless a later and far worse point alone accounts for the
+    error. If several outputs of that first point's stack are off, it is the first output of the
+    stack whose error is above `RAISED` and not far below that first point's, even if that output
+    conforms.
+
     The first `start` points that are off are passed over, unless no other point is off.
     """
     points = measured.profile.points
@@ -136,7 +151,8 @@ def _suspect(passes: PinnedPasses, measured: MeasuredLayers, start: int) -> int 
 def _is_the_sole_cause(passes: PinnedPasses, measured: MeasuredLayers, index: int) -> bool:
     """Return whether the point at `index` stands out, and alone accounts for the answer's error.
 
-    An earlier module may be noisier than its twin and still do the answer no harm.
+    Without logprobs or a finite error, it is enough that the point stands out. This test exists
+    because an earlier module may be noisier than its twin and still do the answer no harm.
     """
     points, error = measured.profile.points, passes.traced.error
     others = itertools.chain(points[:index], points[index + 1 :])
@@ -149,7 +165,10 @@ def _is_the_sole_cause(passes: PinnedPasses, measured: MeasuredLayers, index: in
 
 
 def _error_through(passes: PinnedPasses, measured: MeasuredLayers, index: int) -> float:
-    """Return the answer's error when the reference goes on from the target's tensor at `index`."""
+    """Return the answer's error when the reference goes on from the target's tensor at `index`.
+
+    Return 0 if that point is the answer itself, or if the target gave too few logprobs.
+    """
     if measured.keys[index] == ANSWER or not passes.has_logprobs:
         return 0.0
     return passes.error_with(pins_through(measured, index))
