@@ -178,7 +178,7 @@ class ProfileLayers(Command[Profile]):
 
 @dataclass(frozen=True)
 class BlameModule(Command[Blame]):
-    """Asks the reference why the tensor that the last `ProfileLayers` found suspect is off."""
+    """Asks the reference what is at fault for the suspect tensor of the last `ProfileLayers`."""
 
     traced: Traced
     seconds: float
@@ -190,7 +190,7 @@ class BlameModule(Command[Blame]):
 class SaveWeights(Command[int]):
     """Asks the engine to write its dequantised weights as an .npz file.
 
-    The reply is their number.
+    The reply is the number of weight arrays written, which is 0 if the engine hands over none.
     """
 
     path: str
@@ -222,7 +222,8 @@ class CheckMedia(Command[None]):
 class CheckItself(Command[int]):
     """Asks a built-in reference to run its self-check on this query.
 
-    The reply is the worker's peak memory so far, in megabytes.
+    The self-check shows that the reference can run this model correctly. The reply is the worker's
+    peak memory so far, in megabytes.
     """
 
     query: Query

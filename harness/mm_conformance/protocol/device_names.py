@@ -5,7 +5,10 @@ DEVICE_NAMES = {"gaudi": "hpu", "ascend": "npu"}
 
 
 def same_device(asked: str, actual: str) -> bool:
-    """Return whether every device in `actual`, such as `cuda:0+cuda:1`, is the device `asked`."""
+    """Return whether every device in `actual`, such as `cuda:0+cuda:1`, is the device `asked`.
+
+    Indices are compared only if both names have an index. Asking for `cuda` also accepts `rocm`.
+    """
 
     def parse(name: str) -> tuple[str, str]:
         kind, _, index = name.lower().partition(":")

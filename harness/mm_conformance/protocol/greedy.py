@@ -30,7 +30,8 @@ class Transcript:
     def add(self, logits: NDArray[Any], token: int | None = None) -> None:
         """Record one step's token and its best logprobs, unless the answer has already ended.
 
-        `token` is the token that the engine chose. None takes the token with the highest logit.
+        `token` is the token that the engine chose. None takes the token with the highest logit. An
+        end token, or reaching the query's limit of tokens, ends the answer and sets `stop`.
         """
         if self.stop:
             return

@@ -21,7 +21,7 @@ No finite row comes near this value.
 
 @dataclass(frozen=True)
 class Traced:
-    """An answer of the target, with a trace of its modules' inputs and outputs meanwhile."""
+    """An answer of the target, with the inputs and outputs that its modules had as it answered."""
 
     folder: str
     """The folder that holds the trace's tensors."""

@@ -96,7 +96,8 @@ class Precision:
     def on(self, storage: Storage | None) -> "Precision":
         """Return this precision with the rounding that a quantised checkpoint asks for added.
 
-        `storage` is None for a checkpoint that is not quantised.
+        `storage` is None for a checkpoint that is not quantised, and the precision is then
+        unchanged.
         """
         if storage is None:
             return self
@@ -107,7 +108,8 @@ class Precision:
 def parse_precision(dtype: str, declared: Iterable[str]) -> Precision:
     """Return the precision that `--dtype` and the words of `--declare` describe.
 
-    Raise an `InputError` if a word is unknown, or if the words do not go together.
+    Raise an `InputError` if a word is unknown, or if the words do not go together. Without
+    `group=N`, int4 gets groups of 32 weights.
     """
     if dtype not in DTYPES:
         raise InputError(f"--dtype: {dtype!r} is unknown. Use one of {', '.join(DTYPES)}.")

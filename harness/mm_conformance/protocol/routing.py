@@ -20,9 +20,10 @@ class Experts:
 
 
 def compact(routing: Any) -> NDArray[Any]:
-    """Return the experts' ids in the narrowest integer type, since a long prompt has millions.
+    """Return the experts' ids as uint8 or int16, to save room, since a long prompt has millions.
 
-    An id that is negative or too large for int16 becomes -1.
+    An id that is negative or too large for int16 becomes -1. Raise `ValueError` unless `routing`
+    holds integers in the shape (tokens, layers, experts).
     """
     ids = np.asarray(routing)
     if ids.ndim != 3 or ids.dtype.kind not in "iu":
@@ -37,7 +38,8 @@ def told_experts(routing: NDArray[Any] | None, experts: Experts) -> NDArray[np.i
 
     The ids are sorted from the highest down, and padded with -1. Ids that the model lacks are left
     out, since engines that fuse their shared experts list those too. Return None if `routing` is
-    missing, or cannot be a routing of this model.
+    missing, has the wrong number of layers, repeats an expert or leaves a token blank, or if the
+    reference cannot follow this model's routers.
     """
     if routing is None or not routing.size or not experts.active:
         return None
@@ -61,7 +63,8 @@ def replayable(
 ) -> NDArray[np.int64] | None:
     """Return the engine's routing if a pass over this many tokens can replay it, and else None.
 
-    The routing may be one token short, since an engine has not routed the last token that it chose.
+    Every token must take exactly `experts.active` experts in each layer. The routing may be one
+    token short, since an engine has not routed the last token that it chose.
     """
     ids = told_experts(routing, experts)
     if ids is None or len(ids) not in (tokens - 1, tokens):

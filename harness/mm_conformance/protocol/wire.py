@@ -39,7 +39,8 @@ def pack(message: Any) -> list[bytes]:
 def unpack(read: Callable[[int], bytearray]) -> Any:
     """Read one message, and return it as plain data with its arrays restored.
 
-    `read(n)` must return exactly `n` bytes, or raise.
+    Raise `MalformedError` if the bytes are not a valid message. `read(n)` must return exactly `n`
+    bytes, or raise.
     """
 
     def read_part(size: int) -> bytearray:
