@@ -1,8 +1,8 @@
 """Finds a case's attempts among its entries.
 
 A case is attempted `--repeat` times. An engine's first answers after a start are judged like any
-others, but their time holds compilation. So each attempt that was a first answer is followed by
-an extra one, which is timed.
+others, but their time includes compilation. So each attempt that holds such first answers is
+followed by an extra attempt, which is timed.
 """
 
 from collections.abc import Sequence
@@ -37,6 +37,10 @@ def answered_in(entries: Sequence[CaseEntry], target: str, attempt: int) -> Answ
 
 
 def attempt_count(entries: Sequence[CaseEntry], target: str, repeat: int) -> int:
-    """Count the attempts that the case needs on this target, whether or not they have been made."""
+    """Count the attempts that the case needs on this target, whether or not they have been made.
+
+    The count is `repeat`, plus one for each attempt that holds an engine's first answers after a
+    start.
+    """
     answered = (each for each in entries if isinstance(each, Answered) and each.target == target)
     return max(1, repeat) + len({each.attempt for each in answered if each.is_first})

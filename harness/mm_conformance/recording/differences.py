@@ -88,7 +88,8 @@ def difference(
     """Return the first difference between these parts of two manifests, or None.
 
     A group of digests that only one manifest has is ignored, unless it is for a file or a package
-    of a process that both manifests describe. With `only_shared`, such a group is always ignored.
+    of a process that both manifests describe. With `only_shared`, such a group is always ignored. A
+    file that an engine wrote itself is never a difference.
     """
     for part in parts:
         ours: Groups = getattr(one, part)
@@ -108,7 +109,7 @@ def difference(
 
 
 def _would_have(groups: Groups, key: str) -> bool:
-    """Return whether `groups` would hold this key, had their process used that file or package."""
+    """Return whether `groups` would hold this key if their engine had used that file or package."""
     kind, target, item = Group.of(key)
     if kind not in ("file", "code") or not item:
         return False

@@ -171,7 +171,7 @@ class Rescored:
     target: str
     attempt: int
     readings: tuple[tuple[Scores, ...], ...]
-    """For each request, the scores under each correct way to read that request.
+    """For each request, the scores under each correct way to read that request, called a reading.
 
     A transparent image, for example, may be flattened in two ways.
     """
@@ -215,7 +215,8 @@ class Trial:
 class Probe:
     """The target's answers to changed requests that a diagnosis sent, with their scores.
 
-    One probe serves a whole group of cases that fail alike.
+    One probe serves a whole group of cases that fail alike, which `group` names. `group` is empty
+    for a probe without media, since such a probe serves all groups.
     """
 
     target: str
@@ -249,7 +250,8 @@ class Modules:
 class Switched:
     """The answer to a failing request from a target that was restarted with some settings off.
 
-    `off` has the names of those settings.
+    `off` has the names of those settings. It is empty for the control, in which the target is
+    restarted with nothing off.
     """
 
     target: str

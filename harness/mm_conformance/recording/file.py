@@ -77,7 +77,9 @@ class Recording:
     def open(cls, path: Path, secrets: Sequence[str] = ()) -> "Recording":
         """Open an existing recording, given its file or its folder.
 
-        A last line that was only partly written is ignored.
+        A last line that was only partly written is ignored. A recording of format 1 is upgraded in
+        memory. Raise `InputError` if the file cannot be read, is no valid recording, or only lists
+        several models.
         """
         recording = cls(path / FILE_NAME if path.is_dir() else path, secrets)
         if folders := folders_in(path):
@@ -161,7 +163,10 @@ class Recording:
     def write_copy(
         self, path: Path, header: Header, keeps: Callable[[Entry], bool] | None = None
     ) -> None:
-        """Write a copy that has another header, and only the entries that `keeps` accepts."""
+        """Write a copy to `path`, with another header and only the entries that `keeps` accepts.
+
+        If `keeps` is None, all entries are copied.
+        """
         with path.open("wb") as copy:
             copy.write(_line(header, self._secrets))
             copy.writelines(self._lines_to_copy(keeps))

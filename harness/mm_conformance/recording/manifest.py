@@ -173,7 +173,8 @@ def of_engine_process(
 ) -> Manifest:
     """Return the manifest of a target's code, and of the environment variables that it inherits.
 
-    Only variables that are named after the target's libraries count, such as VLLM_*.
+    Only variables that are named after the target's libraries count, such as VLLM_*. Of those,
+    secrets, absolute paths, and variables that only set devices, ports or logging are left out.
     """
     prefixes = tuple(re.sub(r"\W", "_", name).upper() + "_" for name in info.versions)
     variables = {
@@ -210,7 +211,9 @@ def of_reference(
 ) -> Manifest:
     """Return the manifest of all that the reference's scores depend on, apart from the request.
 
-    The keys of the reference's cache are made from this manifest.
+    `identity` and `lora` identify the files of the model and of the LoRA adapter. `code` has a hash
+    or a version of each package that the reference runs. The keys of the reference's cache are made
+    from this manifest.
     """
     # Two cards of one kind compute the same.
     config = replace(config, reference_device=config.reference_device.partition(":")[0])

@@ -23,7 +23,12 @@ _STOP_REASONS = ("stop", "length")
 
 
 def without_secrets(data: Any, secrets: Sequence[str], *, is_text: bool = False) -> Any:
-    """Mask an entry that is given as plain data. A URL loses its credentials in every field."""
+    """Return an entry, given as plain data, with `secrets` masked in its fields of free text.
+
+    Other strings only lose the credentials in any URL, and the fields that hold only numbers,
+    digests or pictures are skipped. If an answer's text is changed, its original code points are
+    stored beside it for the judge. `is_text` says that all of `data` is free text.
+    """
     if isinstance(data, str):
         return redact(data, secrets) if is_text else without_url_credentials(data)
     if isinstance(data, list):
@@ -43,5 +48,8 @@ def without_secrets(data: Any, secrets: Sequence[str], *, is_text: bool = False)
 
 
 def unmasked(text: str | None, code_points: Sequence[int] | None) -> str | None:
-    """Return an answer's text as it was before masking. It is for comparing, never for showing."""
+    """Return an answer's text as it was before masking, for comparing and never for showing.
+
+    `code_points` is None if nothing was masked, and `text` is then returned as it is.
+    """
     return text if code_points is None else "".join(chr(point % 0x110000) for point in code_points)

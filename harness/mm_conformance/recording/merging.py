@@ -30,10 +30,11 @@ from mm_conformance.settings.policy import Policy
 def cut_shard(
     header: Header, cases: Sequence[Case], text: str
 ) -> tuple[Header, Callable[[Entry], bool]]:
-    """Cut out the shard that `text` names, such as `2/4`, and that holds `cases`.
+    """Return the header of one shard of a recording, and a filter for that shard's entries.
 
-    Return the shard's header, and a function that says whether an entry of the recording belongs in
-    the shard.
+    `text` names the shard, such as `2/4`, and `cases` are the cases in the shard. If the recording
+    is itself a shard, the new header numbers the part within the whole run. Only the first shard
+    keeps the times and a diagnosis's probes and other evidence on groups of cases.
     """
     (outer, outer_count), (index, count) = map(parse_shard, (header.config.shard or "1/1", text))
     config = replace(header.config, shard=f"{(outer - 1) * count + index}/{outer_count * count}")

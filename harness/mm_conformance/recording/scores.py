@@ -69,7 +69,8 @@ class Scores:
     ranks: tuple[int, ...] = ()
     """For each step, the number of tokens that the reference ranks above the target's token.
 
-    A last number counts the tokens above the end token, at the step after the answer.
+    A last number counts the tokens above the end token, at the step after the answer. No count
+    exceeds `KEPT_IDS`.
     """
     date: str | None = None
     """The date that the chat template put into the prompt, or None if it prints no date."""

@@ -30,7 +30,10 @@ def write_index(out: Path, names: Iterable[str]) -> None:
 
 
 def model_folders(out: Path) -> list[Path]:
-    """Return the folders of a run's models, or an empty list if the list of models is damaged."""
+    """Return the folder of each model of the run in `out`.
+
+    The list is empty if the run is not of several models, or if its list of models is damaged.
+    """
     with contextlib.suppress(InputError):
         return list(folders_in(out).values())
     return []

@@ -41,7 +41,10 @@ def mark(folders: Iterable[Path], *, by_resuming: bool = False) -> None:
 
 
 def refuse_superseded(path: Path) -> None:
-    """Raise `InputError` if the recording at `path`, a file or its folder, is marked superseded."""
+    """Raise `InputError` if the recording at `path`, a file or its folder, is marked superseded.
+
+    In a run of several models, a mark on any model's folder counts too.
+    """
     file = path / FILE_NAME if path.is_dir() else path
     if file.name != FILE_NAME or not file.exists():
         return
