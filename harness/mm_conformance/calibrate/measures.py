@@ -27,8 +27,8 @@ class AnswerDifferences:
     largest_logprob_gap: float | None
     """The largest difference between the logprobs that two answers give to the same token.
 
-    Only the steps up to the first at which the answers choose different tokens count. It is None if
-    the engine gives no logprobs.
+    Only the steps up to and including the first step at which the answers choose different tokens
+    count. It is None if the engine gives no logprobs.
     """
 
 
@@ -39,7 +39,11 @@ class Measures:
     info: EngineInfo | None
     """The engine's device, dtype and versions, or None if the engine never started."""
     nearness: dict[str, float]
-    """For each check, the largest share of the check's limit that any request has reached."""
+    """For each limit of the noise check, the largest share of it that any answer has reached.
+
+    The keys are the limits' names, such as `error` and `step`. Answers with too few logprobs are
+    left out.
+    """
     ratio: float | None
     """The geometric mean of the answers' logprob errors, as multiples of their noise floors.
 

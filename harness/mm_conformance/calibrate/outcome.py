@@ -21,7 +21,10 @@ class Sweep:
 
     @property
     def smallest_caught(self) -> float | None:
-        """The lowest strength of the fault at which the run failed, or None if no run failed."""
+        """The lowest strength of the fault at which the run failed, or None if no run failed.
+
+        It is 0 if even the control failed, although the control has no fault.
+        """
         return min((strength for strength, run in self.runs if run.verdict == "fail"), default=None)
 
 

@@ -84,7 +84,7 @@ def _change(change: AnswerDifferences) -> str:
 
 
 def _smallest(sweep: Sweep) -> str:
-    """Say at which lowest strength a planted fault was caught, and what came of a weaker fault."""
+    """Give the lowest strength at which a fault was caught, and the outcome of the next weaker."""
     caught = "none" if not sweep.smallest_caught else f"by {sweep.smallest_caught:.0%}"
     last, results = [run for run in sweep.runs if run[0]][-1]
     endings = {"pass": f"{last:.0%} passed", "error": f"{last:.0%} could not be judged"}

@@ -38,8 +38,9 @@ def with_faded_media(command: Any, strength: float) -> Any:
 def plant_in_weights(checkpoint: Path, folder: Path, strength: float) -> bool:
     """Fill `folder` with a copy of the checkpoint in which attention's output weights are shrunk.
 
-    Only every second row is scaled, by `1 - strength`, so that no norm can undo the fault. Return
-    whether the checkpoint has any such weight.
+    Only every second row is scaled, by `1 - strength`, so that no norm can undo the fault. Files
+    with no such weight are linked, and not copied. Return whether the checkpoint has any such
+    weight.
     """
     is_planted = False
     for file in checkpoint.iterdir():

@@ -36,9 +36,9 @@ def calibrate(
 ) -> Iterator[Calibration]:
     """Run each target healthy and then with planted faults, and yield the outcome for each model.
 
-    `config` gives the targets and the reference, but not the cases or the rule. Its model is used
-    in place of the usual small models if `names_model` says that the user passed `--model`, or if
-    the target brings its own weights.
+    `config` gives the targets and the reference, but not the cases. Of its policy, only `accept` is
+    used. Its model is used in place of the usual small models if `names_model` says that the user
+    passed `--model`, or if the target brings its own weights.
     """
     plain = replace(
         config,
@@ -129,7 +129,7 @@ def _calibration(runner: _CalibrationRunner, modality: str | None) -> Calibratio
 
 
 def _sweep(fault: str, runs: Iterable[tuple[float, Results]]) -> Sweep:
-    """Take runs with ever weaker faults from `runs`, up to the first run that does not fail."""
+    """Take runs with ever weaker faults, and stop after the first run that does not fail."""
     done = []
     for run in runs:
         done.append(run)

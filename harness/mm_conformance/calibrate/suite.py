@@ -25,7 +25,7 @@ _TOKENS = 24
 
 
 def modality_among(modalities: Sequence[str]) -> str:
-    """Choose the modality to calibrate on: images if possible, else audio, else text."""
+    """Choose from `modalities` the one to calibrate on: `image`, else `audio`, else `text`."""
     return next((name for name in _ASSETS if name in modalities), "text")
 
 
