@@ -107,13 +107,19 @@ class CaseResult:
 
     # What the answers were like.
     prompt: str = ""
-    """The text of the request. It is empty if the case passes."""
+    """The text of the request. A long text keeps only its first and last 200 characters.
+
+    It is empty if the case passes or is skipped.
+    """
     text: str | None = None
     """The target's answer to the request, or None if the reference has not scored one."""
     reference_text: str | None = None
     """The reference's own answer, if that was asked for."""
     answers: str | None = None
-    """A digest of the tokens and logprobs of all attempts, for `compare --exact`."""
+    """A digest of the answers' prompt ids, tokens, logprobs and endings, for `compare --exact`.
+
+    It covers the first `--repeat` attempts, and is None if none of those was answered in full.
+    """
     figure: Figure | None = None
     """The size of `flaw`, in multiples of the noise floor, with its limit.
 
@@ -122,7 +128,10 @@ class CaseResult:
     """
     divergence: Divergence | None = None
     noise: tuple[Noise, ...] = ()
-    """The logprob error and the noise floor of each request that gave enough logprobs."""
+    """The logprob error and the noise floor of each request that gave enough logprobs.
+
+    It is empty unless the case is judged by the noise check.
+    """
     last_noise: tuple[Noise, ...] = ()
     """Each request's logprob error and noise floor in the last attempt, under `--repeat`."""
     sums: tuple[Sums, ...] = ()
@@ -130,13 +139,17 @@ class CaseResult:
     spiked_requests: int = 0
     """The number of short answers that pass only because their errors count as router flips.
 
+    In a mixture of experts, a flip is a nearly tied router that rounding sends to another expert.
     These answers have the weakness `all-spikes`.
     """
     timing: Timing | None = None
     depends_on_media: bool | None = None
     """Whether the case would have failed on blank media. It is None if that was not tried."""
     deterministic: bool | None = None
-    """Whether all attempts gave the same answers, or None if there was only one attempt."""
+    """Whether the first `--repeat` attempts all gave the same tokens and logprobs.
+
+    It is None if fewer than two of them were answered in full, or if the case is skipped.
+    """
     routing: Literal["replayed", "black-box"] | None = None
     """How a mixture of experts was judged: on the target's own routing, or without it.
 
@@ -192,7 +205,10 @@ class CaseResult:
 
     @property
     def explanation(self) -> str:
-        """The reason in one piece of text, after the stage and the cause in brackets."""
+        """The reason as one text, after the stage and the cause in brackets if either is known.
+
+        With no reason, stage or cause, as for a pass, the text is the status.
+        """
         where = ", ".join(filter(None, (self.stage, self.cause)))
         return f"[{where}] {self.reason}" if where else self.reason or self.status
 

@@ -26,7 +26,9 @@ def leads_for_models(verdicts: Mapping[str, Verdict]) -> list[str]:
 def lead_for_targets(verdict: Verdict, by_target: Mapping[str, Verdict], *, complete: bool) -> str:
     """Return the headline's opening words, such as "Conforms" or "Does not conform".
 
-    With several targets, the words say how each has fared, up to the first target that fails.
+    With several targets, the words say how each has fared, up to the first target that fails. If no
+    target could be judged, they only say that. Unless a failing target is named, the words also say
+    if the run is not `complete`.
     """
     targets, verdicts = list(by_target), list(by_target.values())
     each = [f"{target} {_LEADS[by_target[target]].lower()}" for target in targets]
@@ -42,7 +44,8 @@ def lead_for_targets(verdict: Verdict, by_target: Mapping[str, Verdict], *, comp
 def reason_for(verdict: Verdict, cases: Sequence[CaseResult], problems: Sequence[Problem]) -> str:
     """Sum up, in a few words, the cases and problems that cause this verdict.
 
-    The text is empty for a pass.
+    At most two reasons are given, and ", and more" stands for any others. The text is empty for a
+    pass.
     """
     red = [case for case in cases if case.is_red and verdict_for(case.status) == verdict]
     # A case that is red on several targets is counted once.

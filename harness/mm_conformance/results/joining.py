@@ -10,7 +10,11 @@ from mm_conformance.results.tested import Provenance
 
 
 def joined(runs: Mapping[str, Results]) -> Results:
-    """Join the results of several models, and prefix each case's id with its model's name."""
+    """Join the results of several models, and prefix each case's id with its model's name.
+
+    Problems and findings get the model's name too, and so do the notes and cautions that not all
+    models share. The times are added up.
+    """
     seconds = dict.fromkeys((phase for run in runs.values() for phase in run.seconds), 0.0)
     for run in runs.values():
         seconds |= {phase: seconds[phase] + more for phase, more in run.seconds.items()}

@@ -12,7 +12,7 @@ class Figure:
 
     @property
     def spelt(self) -> tuple[str, str]:
-        """The ratio and the limit as text, with enough digits to tell the two apart."""
+        """The ratio and the limit as text, with up to three decimals to tell the two apart."""
         digits = next((n for n in (1, 2) if round(self.ratio, n) != round(self.limit, n)), 3)
         return f"{self.ratio:.{digits}f}", f"{self.limit:.{digits}f}"
 
@@ -34,7 +34,10 @@ class Noise:
     Requests with the same source share their rounding, so their errors are not independent.
     """
     prompt: str = ""
-    """A digest of the request's text. Requests with equal `source` and `prompt` count once."""
+    """A digest of the request's text.
+
+    In the test for a common bias, requests with equal `source` and `prompt` count once.
+    """
     tolerance: float = 1.0
     """The factor by which the request's case scales its limits. It is 1 if the case sets none."""
     is_resampled: bool = False

@@ -102,13 +102,21 @@ class Results:
 
     @property
     def reason(self) -> str:
-        """Why the run does not pass, in a few words. Only the first failing target is described."""
+        """Why the run does not pass, in a few words. It is empty for a pass.
+
+        If several targets fail in a run of one model, only the first of them is described.
+        """
         failing = (target for target in self.targets if self.verdict_of(target) == "fail")
         target = None if self.models else next(failing, None)
         return reason_for(self.verdict, *self._about(target))
 
     def verdict_of(self, target: str | None) -> Verdict:
-        """Return the verdict of one target, or with None that of the whole run."""
+        """Return the verdict of one target, or with None that of the whole run.
+
+        The verdict is the worst that the cases and problems call for. It is at best `error` if no
+        case passes or is excused, except in a shard. The whole run's verdict is also at best
+        `error` if the run is incomplete.
+        """
         cases, problems = self._about(target)
         statuses = {case.status for case in cases}
         verdicts: list[Verdict] = [*map(verdict_for, statuses), *(p.verdict for p in problems)]
