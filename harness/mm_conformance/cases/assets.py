@@ -66,8 +66,9 @@ class AssetFinder:
     ) -> Asset:
         """Locate or download the media that a case's `entry` names, and check that it decodes.
 
-        A path is relative to `folder`, and must lead into one of the `allowed` folders. Any problem
-        raises `MediaError`, whose message includes the path or URL only if `shows_name` is true.
+        The entry gives a path, a URL or a `data:` URI. A path is relative to `folder`, and must
+        lead into one of the `allowed` folders. Any problem raises `MediaError`, whose message
+        includes the path or URL only if `shows_name` is true.
         """
         settings: dict[str, Any] = {"path": entry} if isinstance(entry, str) else entry
         if ("path" in settings) == ("url" in settings):
@@ -170,9 +171,10 @@ def _data_uri_bytes(uri: str) -> bytes:
 
 
 def _locate(name: str, folder: Path, allowed: list[Path]) -> Path:
-    """Return the real path of the file `name` in `folder`, however its system spelt the name.
+    """Return the real path of the file `name`, which is relative to `folder`.
 
-    Raise `MediaError` if the file is missing or lies outside the `allowed` folders.
+    Windows separators and both Unicode spellings of accents are accepted. Raise `MediaError` if the
+    file is missing or lies outside the `allowed` folders.
     """
     portable = name.translate(_WINDOWS_SEPARATORS).strip()
     # macOS stores accents as separate characters, and other systems do not.

@@ -62,6 +62,9 @@ _KINDS = {
 def case_fields_from_request(line: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
     """Convert the chat request on one line of a JSONL file into the fields of a case.
 
+    The line is the request itself, or an entry of a batch file with the request under `body`. A
+    `max_tokens` above the harness's limit is lowered to that limit.
+
     Return the case's fields, which include the request's `model`, and the names of the request's
     fields that are ignored, such as `temperature`. A bad request raises a `MediaError` that names
     the faulty field, and never quotes the request's text.

@@ -77,8 +77,11 @@ def discover(
 ) -> tuple[list[CaseFile], list[Path]]:
     """Find the case files in `sources`, each of which is a file, a folder or a bundled suite.
 
-    Return the case files, and the paths among them that could be mistaken for cases but are not
-    read. If `prompts` are given, each media file is a case too.
+    Return the case files, and the other paths in those folders that could be mistaken for cases but
+    are not read. Empty `sources` mean `@smoke`. If `prompts` are given, each media file is a case
+    too. `allow_paths` are further folders in which cases and assets may lie.
+
+    Raise `InputError` if a source is missing or holds no case, or if two files get the same id.
     """
     found: dict[str, CaseFile] = {}
     unread: list[Path] = []
@@ -184,7 +187,12 @@ def _project_folders(folder: Path) -> Iterator[Path]:
 def _files(
     folder: Path, allowed: list[Path], seen: set[Path], unread: list[Path], with_media: bool
 ) -> Iterator[Path]:
-    """Yield the case files below a folder, and add look-alikes that are not read to `unread`."""
+    """Yield the case files below a folder, and add look-alikes that are not read to `unread`.
+
+    With `with_media`, media files count as cases. `seen` holds the folders that were already
+    visited. Raise `InputError` for a link to a folder outside `allowed`, and for a link to nothing
+    unless it is hidden or named like media.
+    """
     check_link(folder, allowed)
     if folder.resolve() in seen:
         return

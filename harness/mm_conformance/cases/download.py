@@ -46,7 +46,9 @@ def download(url: str, sha256: str | None, folder: Path, allowed_hosts: Collecti
     """Download `url` into `folder`, and return the file's path, whose name is its SHA-256.
 
     If `sha256` is given and the folder already holds an intact file with that hash, nothing is
-    fetched. The caller must check that a new download has the expected hash.
+    fetched. The caller must check that a new download has the expected hash. Raise `MediaError` if
+    the download fails, is too large or too slow, or reaches a private address whose host is not
+    among `allowed_hosts`.
     """
     if sha256 and (kept := folder / sha256).is_file() and _sha256(kept.read_bytes()) == sha256:
         return kept
@@ -128,7 +130,8 @@ def _hanging_up_at(deadline: float, connection: http.client.HTTPSConnection) -> 
 def _connect(parts: SplitResult, allowed_hosts: Collection[str]) -> http.client.HTTPSConnection:
     """Open an HTTPS connection to a URL's host, through the environment's proxy if one is set.
 
-    Raise `MediaError` if the host has a private address and is not among `allowed_hosts`.
+    Raise `MediaError` if the URL is not https or holds a login, or if the host has a private
+    address and is not among `allowed_hosts`.
     """
     host, port = parts.hostname, parts.port or 443
     if parts.scheme != "https" or not host or parts.username:

@@ -1,4 +1,8 @@
-"""Fills long prompts with made-up text, as much as a case asks for on the model under test."""
+"""Fills long prompts with made-up text, as much as a case asks for on the model under test.
+
+A *filler* is a part of a message that gives only a length, and stands for made-up text of that
+length.
+"""
 
 import random
 from collections.abc import Sequence
@@ -42,9 +46,9 @@ def filler_text(sentences: int, variant: int = 0) -> str:
 def filled(case: Case, sizes: Sizes, prompts: Sequence[int | str]) -> Case:
     """Return the case with text in its fillers, or with `unfit` set if it cannot suit the model.
 
-    A filler is a part of a message that stands for a length of made-up text. `prompts` has one
-    entry for each request: the prompt's length in tokens without its fillers, or the reason why the
-    model would cut the request's media short.
+    `sizes` holds the model's context length and attention windows. `prompts` has one entry for each
+    request: the prompt's length in tokens without its fillers, or the reason why the model would
+    cut the request's media short.
     """
     requests = []
     for request, prompt in zip(case.requests, prompts, strict=True):
@@ -66,7 +70,8 @@ def as_recorded(case: Case, recorded: Case | None) -> Case:
 
     These are whether the case uses the LoRA adapter, the made-up text in its prompts, and whether
     it was skipped as unfit for the model. A later command might choose otherwise. If `recorded` is
-    None, the case is returned unchanged.
+    None, the case is returned unchanged. If the two cases have different fillers, only the choice
+    of the adapter is taken over.
     """
     case = replace(case, on_base_model=recorded.on_base_model) if recorded else case
     if not recorded or not (case.is_sized or recorded.unfit):
@@ -83,13 +88,20 @@ def as_recorded(case: Case, recorded: Case | None) -> Case:
 
 
 def _testable_window(sizes: Sizes) -> int:
-    """Return the model's longest attention window that a prompt can exceed, or 0 if none fits."""
+    """Return the model's longest attention window that a test prompt can exceed, or else 0.
+
+    The window must be at most `_LONGEST_WINDOW` tokens long, and well short of the model's context.
+    """
     most = min(_LONGEST_WINDOW, (sizes.context or _LONGEST_WINDOW) - 2 * _PAST_THE_WINDOW)
     return max((window for window in sizes.windows if window <= most), default=0)
 
 
 def _filler_tokens(filler: Filler, sizes: Sizes, room: int) -> float:
-    """Return the number of tokens that a filler should have. `room` bounds a `context` filler."""
+    """Return the number of tokens that a filler should have.
+
+    A `context` filler gets a little less than `room`, and at most `LONGEST_CONTEXT`. A `window`
+    filler goes a little past the attention window. Any other filler states its own number.
+    """
     if filler.size == "context":
         return min(LONGEST_CONTEXT, room / _SLACK**3)
     return (
@@ -98,7 +110,11 @@ def _filler_tokens(filler: Filler, sizes: Sizes, room: int) -> float:
 
 
 def _with_text(request: Request, sizes: Sizes, room: int) -> Request:
-    """Return the request with text in its fillers. Its `context` fillers share `room` tokens."""
+    """Return a copy of the request in which each filler holds made-up text of about its size.
+
+    `room` is the number of tokens that the model's context still has free. It is divided evenly
+    among the fillers of size `context`, and does not limit the other fillers.
+    """
     room //= max(1, sum(filler.size == "context" for filler in request.fillers))
     per_token = _SLACK * SAMPLE_SENTENCES / sizes.sample_tokens
     return request.with_fillers(

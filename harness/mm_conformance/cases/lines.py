@@ -23,7 +23,9 @@ _ID_DIGITS, _LONGEST_ID = 12, 200
 def lines_of(file: CaseFile) -> Iterator[CaseFile]:
     """Yield a `CaseFile` for each line of a JSONL file, skipping repeats of an earlier line.
 
-    A broken line is yielded too, with the reason in its `line.problem`.
+    A line's id is the file's id, a slash, and the line's `custom_id` or else a hash of its content.
+    A broken line is yielded too, with the reason in its `line.problem`. So is a line that reuses a
+    `custom_id` for other content. A file that is unreadable or empty raises `InputError`.
     """
     check_link(file.path, file.allowed)
     # The ids seen so far are kept on disk, so that memory does not grow with the file.
@@ -46,7 +48,11 @@ def lines_of(file: CaseFile) -> Iterator[CaseFile]:
 
 
 def _numbered_lines(file: CaseFile) -> Iterator[tuple[int, str]]:
-    """Yield the number and the text of each line of the file that is not blank."""
+    """Yield the number and the text of each line of the file that is not blank.
+
+    A `.gz` file is unpacked. Raise `InputError` if the file is unreadable or empty, or if a line is
+    too long.
+    """
     is_empty = True
     opened: Any = gzip.open if file.path.suffix.lower() == ".gz" else open
     try:

@@ -60,8 +60,10 @@ class Filler:
     part: int
     """The index of the filler among the parts of its message."""
     size: int | str
-    """The length of the text: a number of tokens, `window` to go past the model's attention window,
-    or `context` to fill the model's context.
+    """The length of the text: a number of tokens, `window` or `context`.
+
+    `window` goes past the model's attention window. `context` fills the model's context, but with
+    no more than about `LONGEST_CONTEXT` tokens (see filling.py).
     """
     variant: int = 0
     """The seed of the made-up text. Fillers of the same variant begin with the same words."""
@@ -158,15 +160,15 @@ class Case:
         check: The way in which answers are compared, in place of `--check`. None uses the run's
             setting.
         top_k: The k of the `top-k` check, in place of `--top-k`. None uses the run's setting.
-        tolerance: The factor on the limits of the noise check, in place of `--tolerance`. None uses
-            the run's setting.
+        tolerance: A further factor on the limits of the noise check, which is multiplied by
+            `--tolerance`. None counts as 1.
         line: The number of the case's line in a JSONL file. It is None for any other case.
         left_out: The names of the fields of a JSONL chat request that are ignored, such as
             `temperature`.
         skip_if_too_long: Whether the case is skipped, and is no error, on a model that cannot take
             all of its prompt or media.
-        unfit: The reason why the case is skipped on this model. It is empty if the case fits, or
-            has not yet been measured against the model.
+        unfit: The reason why the case is skipped in this run, for example that it is too long for
+            the model or needs a LoRA adapter. It is empty if no such reason has been found yet.
         model: The model or LoRA adapter that a JSONL chat request names. It is None if no model is
             named.
         on_base_model: Whether the case runs without the run's LoRA adapter, because `model` names
@@ -231,7 +233,8 @@ class Case:
     def digest(self) -> str:
         """Return a hash of the case's id, requests and settings, to tell if the case changed.
 
-        The hash does not depend on the case's tags, or on where its files lie.
+        The hash does not depend on the case's tags, on where its files lie, or on the text in its
+        fillers. It also ignores `line`, `left_out`, `unfit`, `model` and `on_base_model`.
         """
         requests = tuple(request.content() for request in self.requests)
         content = to_data(replace(self, file=None, tags=(), requests=requests))

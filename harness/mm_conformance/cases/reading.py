@@ -30,7 +30,10 @@ _AREA_KEYS = {"shortest_edge", "longest_edge"}
 
 
 def read_case(file: CaseFile, finder: AssetFinder) -> Case:
-    """Read and check one case with its assets. Raise `InputError` that names the faulty field."""
+    """Read and check one case with its assets, which are downloaded if need be and decoded.
+
+    A mistake raises an `InputError` that names the file and the faulty field.
+    """
     data, left_out = _fields_of(file)
     entries = data.get("requests", [{}])
     with _reporting_errors_at(file, "processor_options"):
@@ -205,8 +208,9 @@ def _conversation(
 def _normalised_tool(tool: dict[str, Any]) -> dict[str, Any]:
     """Return a tool's definition with its fields filled in, in the order that servers use.
 
-    Servers order and fill a tool's fields before the chat template prints them. They leave a
-    definition in this form unchanged, so the target and the reference get the same prompt.
+    Unknown fields are dropped. Servers order and fill a tool's fields before the chat template
+    prints them. They leave a definition in this form unchanged, so the target and the reference get
+    the same prompt.
     """
     usual = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
     kept = *usual, "strict", "defer_loading"
@@ -229,7 +233,7 @@ def _normalised_call(number: int, call: dict[str, Any]) -> dict[str, Any]:
     """Return a tool call with an id, and with its arguments as the JSON text of an object.
 
     Arguments that are not an object become `{}`, as they do on vLLM's server. A call without an id
-    gets an id made from `number`.
+    gets an id made from `number`. Raise `MediaError` if the arguments are nested too deeply.
     """
     arguments = call["function"].get("arguments", {})
     try:
@@ -250,7 +254,10 @@ def _by_engine(value: str | dict[str, str]) -> dict[str, str]:
 
 
 def _check_sizes(requests: list[Request], finder: AssetFinder) -> None:
-    """Raise `MediaError` if the resized media is too large, or resizes an asset sent as a file."""
+    """Raise `MediaError` if all of a case's media together is too large once it is resized.
+
+    The error is also raised if a request resizes an image that is to be sent as a file.
+    """
     pixels = 0
     for request in requests:
         for asset in request.assets:

@@ -1,4 +1,4 @@
-"""Deals the cases of a run out to its shards."""
+"""Divides the cases of a run among its shards, which are parts that separate jobs can run."""
 
 import re
 from collections.abc import Sequence
@@ -20,7 +20,8 @@ def parse_shard(text: str) -> tuple[int, int]:
 def cases_of_shard(cases: Sequence[Case], config: Config) -> list[Case]:
     """Return the cases that belong to the config's shard, or all cases if it has no shard.
 
-    More shards than cases is an error, unless the config is for one of several models.
+    Raise `InputError` if there are more shards than cases, unless the config is for one of several
+    models.
     """
     count = parse_shard(config.shard)[1] if config.shard else 0
     if count > len(cases) and not config.name:

@@ -43,6 +43,7 @@ class Selection:
 def load_selection(config: Config, *, checks_every_line: bool = False) -> Selection:
     """Find and read the cases that the config selects by --only, --exclude, --tag and --sample.
 
+    Raise `InputError` if a case is broken, a pattern or a tag fits no case, or no case is left.
     With `checks_every_line`, the lines and media files outside the sample are checked too.
     """
     finder = AssetFinder(config.cache_path / ASSETS, config.allow_hosts)
@@ -147,7 +148,10 @@ def all_tags(case: Case) -> list[str]:
 
 
 def _read_all(files: Sequence[CaseFile], finder: AssetFinder) -> list[Case]:
-    """Read the files as cases. If any are broken, raise one `InputError` that reports them all."""
+    """Read the files as cases, or raise a single `InputError` if any of them are broken.
+
+    The error shows the first 20 broken files, and counts the rest.
+    """
     cases, errors = [], []
     for file in files:
         try:
@@ -159,7 +163,7 @@ def _read_all(files: Sequence[CaseFile], finder: AssetFinder) -> list[Case]:
 
 
 def _raise_all(errors: Sequence[str], count: int, what: str) -> None:
-    """Raise one `InputError` that lists the first `errors`, if there are any.
+    """Raise one `InputError` that lists the first 20 `errors`, unless there are none.
 
     `count` is the total number of errors, and `what` is the plural noun for the broken things.
     """
@@ -176,7 +180,9 @@ def _draw(
 
     Return the sample, and a dict of the ids that patterns matched. An id maps to True if only
     --exclude kept the case out. The first id that each pattern matches is listed in any event, so
-    that the pattern is not reported as matching nothing.
+    that the pattern is not reported as matching nothing. A case is read only if `checks_all` is
+    set, its tags are needed, or its line is known to be broken. If any case that is read is broken
+    and not excluded, a single `InputError` is raised at the end.
     """
     unmatched = {*config.only, *config.exclude, *(k.case for k in config.policy.known_failures)}
     named, errors, broken = dict[str, bool](), list[str](), 0
@@ -238,7 +244,10 @@ def _is_chosen(case: Case, only: Sequence[str], tags: Sequence[str]) -> bool:
 
 
 def _may_have_tag(file: CaseFile, finder: AssetFinder, tags: Sequence[str]) -> bool:
-    """Return whether a case has one of the tags, cannot be read, or no tags are asked for."""
+    """Return whether a case has any of the `tags`.
+
+    The answer is also True if `tags` is empty, or if the case cannot be read.
+    """
     try:
         return not tags or _is_chosen(read_case(file, finder), (), tags)
     except InputError:
