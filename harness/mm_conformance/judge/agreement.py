@@ -18,7 +18,8 @@ from mm_conformance.results.checks import Flaw
 def first_other_token(answer: Answer, scores: Scores) -> int | None:
     """Return the first step at which the target's token is not the reference's best, or None.
 
-    Before that step, the reference's own greedy answer equals the target's.
+    Before that step, the reference's own greedy answer equals the target's. A token that ties with
+    the reference's best counts as the best.
     """
     table = scores.reference[: len(answer.tokens)]
     differs = ~(table[:, CHOSEN] >= table[:, BEST.start])
@@ -48,6 +49,8 @@ def top_k_flaws(answer: Answer, scores: Scores, stopped_unseen: bool, k: int) ->
     """Yield a flaw unless, where the two sides first differ, each token is in the other's top k.
 
     The sides are the target and the reference. This is the rule of vLLM's `check_logprobs_close`.
+    If the target stops early, its token is the end token. If the target gives no logprobs, only its
+    own token is checked.
     """
     if (step := _parting_step(answer, scores, stopped_unseen)) is None:
         return
@@ -64,7 +67,10 @@ def top_k_flaws(answer: Answer, scores: Scores, stopped_unseen: bool, k: int) ->
 def self_flaws(answer: Answer, raw: Answer, k: int, bound: float) -> Iterator[Flaw]:
     """Yield each way in which an engine's answers to embeddings and to the raw media differ.
 
-    There is no twin to give a noise floor, so `bound` is the limit on each step's logprob error.
+    `answer` is the answer to embeddings, and `raw` the answer to the raw media. The steps are
+    compared up to the first at which the tokens differ, which is a flaw only if a token is not in
+    the other answer's top `k`. There is no twin to give a noise floor, so `bound` is the limit on
+    each step's logprob error.
     """
     if answer.prompt_ids != raw.prompt_ids:
         yield Flaw("prompt", "the prompt differs from the one for the raw media", 0)

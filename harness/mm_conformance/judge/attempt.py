@@ -59,7 +59,10 @@ def skip_reason(case: Case, target: Target, facts: ModelFacts | None) -> str | N
 def judgements(
     case: Case, entries: Sequence[CaseEntry], subject: Subject, attempt: int
 ) -> list[Judgement] | None:
-    """Judge each answer of an attempt, or return None if some answers or scores are missing."""
+    """Judge each answer of an attempt, or return None if some answers or scores are missing.
+
+    If the target failed partway, the answers that it gave until then are judged.
+    """
     answered = answered_in(entries, subject.target.label, attempt)
     rescored = latest(entries, Rescored, subject.target.label, attempt)
     if not answered or not rescored or not subject.facts:
@@ -165,7 +168,10 @@ def _judge_answers(
 
 
 def _as_answered(result: CaseResult, case: Case, answered: Answered) -> CaseResult:
-    """Add what the engine has said about its answers, which is reported and never judged."""
+    """Return the result with what the engine has said about its answers, such as their batching.
+
+    That is reported and never judged. The result also becomes private if an answer holds a secret.
+    """
     batched = [a.batched for a in answered.answers if a.batched is not None and case.is_batch]
     preempted = [a.preempted for a in answered.answers if a.preempted is not None]
     return replace(
@@ -209,7 +215,11 @@ def _skipped(
     failure: Failure | None,
     subject: Subject,
 ) -> CaseResult:
-    """Skip a case, unless that would hide a malformed answer, a crash, or speech in a video."""
+    """Return the result for a case that is to be skipped, unless a skip would hide something.
+
+    A malformed answer makes the case fail. A crash or a hang of the target makes it an error. So
+    does a video with sound, if the model takes audio but no video and the asset names no track.
+    """
     # No reference can score these answers, but each must still make sense by itself.
     for flaw in itself.shape_flaws(case, answered) if answered else ():
         if flaw.kind != "stop":

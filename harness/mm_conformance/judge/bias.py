@@ -40,7 +40,9 @@ class Bias:
 def common_bias(noises: Iterable[Noise], tolerance: float = 1.0) -> Bias | None:
     """Return a group of requests whose common ratio of error to floor is surely over the limit.
 
-    Return None if chance could explain the ratios of every group.
+    The groups are all requests together, and each modality's requests. The limit is `HONEST_RATIO`
+    times `tolerance` and the cases' own tolerance. Return None if every group has fewer than
+    `FEWEST_REQUESTS` distinct requests, or has ratios that chance could explain.
     """
     found = (each for each in _estimates(noises, tolerance) if each.requests >= FEWEST_REQUESTS)
     return next((each for each in found if each.lowest > each.limit), None)

@@ -1,4 +1,4 @@
-"""Judges one case on one target: excuses each attempt, and lets the worst one count."""
+"""Judges one case on one target: applies known failures to each attempt, and takes the worst."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +22,11 @@ _DIGITS, _PROMPT_END = 16, 200
 def judge_case(
     case: Case, entries: Sequence[CaseEntry], subject: Subject, diagnoses: Diagnoses | None = None
 ) -> CaseResult:
-    """Return the result of the case's worst attempt, so that no retry can hide a failure."""
+    """Return the result of the case's worst attempt, so that no retry can hide a failure.
+
+    Known failures are applied to each attempt first. `diagnoses` is for those that name a stage or
+    a cause. A case that passes in spite of a known failure becomes `xpass`.
+    """
     attempts = [
         with_inexcusable(excused(each.result, subject, diagnoses or {}), each.inexcusable)
         for each in judge_attempts(case, entries, subject)
@@ -53,7 +57,10 @@ def judge_case(
 
 
 def _worst_of(attempts: Sequence[CaseResult]) -> CaseResult:
-    """Return the worst attempt, completed with the checks, timing and crashes of the others."""
+    """Return the worst attempt, completed with the checks, timing and crashes of the others.
+
+    If only the engine's first answer after loading fails, the reason says so.
+    """
     result = min(attempts, key=lambda each: rank(each.status))
     result = replace(
         result,

@@ -29,7 +29,9 @@ def failed(result: CaseResult, case: Case, flaw: Flaw) -> CaseResult:
 def concluded(result: CaseResult, case: Case, found: Sequence[Found], policy: Policy) -> CaseResult:
     """Return the attempt's result with the status that follows from what the checks found.
 
-    A flaw outranks a problem, which outranks weak evidence.
+    The first flaw makes the attempt fail. Without a flaw, the first problem gives its verdict.
+    Without either, a weakness that the policy does not accept makes the attempt an error, except
+    for `all-spikes`. Otherwise the attempt passes.
     """
     weaknesses = sorted({each.id for each in found if isinstance(each, Weakness)})
     result = replace(result, weaknesses=tuple(weaknesses))
@@ -54,7 +56,9 @@ def concluded(result: CaseResult, case: Case, found: Sequence[Found], policy: Po
 def with_inexcusable(attempt: CaseResult, checks: Sequence[Checked]) -> CaseResult:
     """Apply the checks that no known failure excuses, such as time budgets, to an attempt.
 
-    Call this after known failures have been applied. An attempt that already fails is unchanged.
+    A flaw makes the attempt fail, even if a known failure had excused it. Without a flaw, a problem
+    gives its verdict. Call this after known failures have been applied. An attempt that already
+    fails is unchanged.
     """
     if attempt.status == "fail":
         return attempt

@@ -46,8 +46,8 @@ def excuses_a_crash(case_id: str, subject: Subject) -> bool:
 def awaited_diagnosis(case_id: str, subject: Subject) -> str | None:
     """Return, in words, the stage or cause that a known failure of this case asks for.
 
-    Only with that diagnosis is a wrong answer excused. The text is empty if any wrong answer is
-    excused, and the result is None if no known failure excuses a wrong answer.
+    A wrong answer is excused only if its diagnosis shows that stage or cause. The text is empty if
+    any wrong answer is excused, and the result is None if no known failure excuses a wrong answer.
     """
     wanted = [e.diagnosis for e in entries_for(case_id, subject) if e.status == "fail"]
     return None if not wanted else "" if "" in wanted else " or ".join(sorted(set(wanted)))
@@ -56,7 +56,10 @@ def awaited_diagnosis(case_id: str, subject: Subject) -> str | None:
 def excused(attempt: CaseResult, subject: Subject, diagnoses: Diagnoses) -> CaseResult:
     """Return the attempt as `xfail` if known failures cover all that is wrong with it.
 
-    Otherwise the status stays, and the reason says why any known failure of the case does not fit.
+    A known failure with the status `error` covers only a crash, hang or refusal of the target. A
+    known failure that names a stage or a cause must match `diagnoses` for every failing request. If
+    the attempt is not covered, its status stays, and the reason for a wrong answer says why a known
+    failure of the case does not fit.
     """
     # A wrong answer has the status `error` if its twin is as far off. It is excused as a failure.
     status = "fail" if attempt.flaw else attempt.status

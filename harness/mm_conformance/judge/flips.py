@@ -91,8 +91,10 @@ def flips_of(answer: Answer, reference: Vector, routers: Routers | None) -> Flip
 def allowing_for(flips: Flips, steps: Steps, bound: float, *, is_strict: bool = False) -> Steps:
     """Return the steps with the allowance for flipped routers applied.
 
-    Each step's noise floor is raised to the error that earlier flips can cause, and a few spikes of
-    error at near-ties are capped. If `is_strict`, fewer than half of the steps may be capped.
+    Each step's noise floor is raised to the error that earlier flips can cause, up to `bound`. No
+    floor may exceed three times the usual level. A few spikes of error at near-ties are capped. If
+    `is_strict`, fewer than half of the steps may be capped. If no router can flip, the steps are
+    unchanged.
     """
     if not flips.spike:
         return steps

@@ -37,7 +37,9 @@ def gathered(
     """Combine the judgements of a case's requests, and return two things.
 
     The first is the result with the requests' figures and texts filled in. The second is the list
-    of flaws, problems and weaknesses that will decide its status.
+    of flaws, problems and weaknesses that will decide its status. Of the flaws, that list has only
+    the first of the first failing request. If all flaws may come from resizing or resampling the
+    media, the list has an error in their place.
     """
     failing = [n for n, each in enumerate(judged) if each.flaws and not is_swamped(each, standard)]
     index = next(iter(failing), 0)
@@ -100,7 +102,10 @@ def _noise(judgement: Judgement, request: Request, case: Case) -> Noise:
 
 
 def _source(request: Request) -> str:
-    """Name the request's media, or else its text, by a digest that gives away no private prompt."""
+    """Return the request's modality and a digest of its media, or without media of its text.
+
+    A digest gives away no private prompt.
+    """
     if not request.assets:
         text = f"text:{[(message.role, message.parts) for message in request.messages]}"
         return f"text:{digest(text)[:8]}"

@@ -16,7 +16,8 @@ def has_own_rule(case: Case, policy: Policy) -> bool:
 def loosened(policy: Policy, with_own_rule: Sequence[str]) -> Iterator[str]:
     """Yield a sentence for each way in which the run was not judged by the default rule.
 
-    `with_own_rule` holds the ids of the cases that set a tolerance or a check themselves.
+    `with_own_rule` holds the ids of the cases that loosen the limits or set another check
+    themselves, as `has_own_rule` decides.
     """
     flags = [f"--accept {name}" for name in policy.accept]
     if policy.check != "noise":

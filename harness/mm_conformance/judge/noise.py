@@ -42,7 +42,8 @@ class Steps:
     error: Vector
     """The RMS of the mean-centred difference between the target's and the reference's logprobs.
 
-    It is taken over the target's top ids.
+    It is taken over the target's top ids. If the target gives fewer than five logprobs a step, it
+    is 0, and so are `uncentred` and `omitted`.
     """
     floor: Vector
     """The noise floor, which is the twin's error, measured as `error` measures the target's."""
@@ -97,7 +98,9 @@ def measure(
 ) -> Steps:
     """Measure the answer's error against the reference, and the twin's, at each step.
 
-    `ids`, `reference` and `twin` are tables of a `Scores`. If `twin` is None, every floor is 0.
+    `ids`, `reference` and `twin` are tables of a `Scores`. If `twin` is None, every floor is 0. If
+    the target gives fewer than five logprobs a step, `error` is 0 and the floor is taken over the
+    reference's best tokens.
     """
     count = len(answer.tokens)
     ids, reference = ids[:count], reference[:count]
@@ -166,8 +169,9 @@ def step_floors(steps: Steps, bound: float) -> Vector:
     """Return the noise floor against which each single step is judged.
 
     The twin can be very close at one step by chance, so no step's floor is below that of the whole
-    answer. Past its end token a model is unstable, and rounding makes spikes at steps that differ
-    from engine to engine. There, the twin's worst spike is the floor of every step.
+    answer. Nor is any above three times `bound`. Past its end token a model is unstable, and
+    rounding makes spikes at steps that differ from engine to engine. There, the twin's worst spike
+    is the floor of every step.
     """
     whole = bounded_floor(steps.floor, bound)
     floors = np.clip(np.nan_to_num(steps.floor, nan=whole), whole, 3 * bound)
@@ -180,7 +184,10 @@ def ratio_limit(steps: int) -> float:
 
 
 def nearness(steps: Steps, bound: float) -> dict[str, float]:
-    """Return, for each kind of flaw of the noise check, the share of its limit that is used."""
+    """Return, for each kind of flaw of the noise check, the share of its limit that is used.
+
+    The limits are those at a tolerance of 1.
+    """
     floors, floor = step_floors(steps, bound), bounded_floor(steps.floor, bound)
     limit = ratio_limit(len(steps))
     return {

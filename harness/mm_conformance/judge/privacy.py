@@ -18,7 +18,10 @@ def is_private(case: Case, config: Config) -> bool:
 
 
 def shown_message(message: str, config: Config, *, may_quote: bool) -> str:
-    """Return an error's message, or a notice in its place if it may quote a private request."""
+    """Return an error's message, or a notice in its place if it may quote a private request.
+
+    The notice keeps the name of an exception that starts the message.
+    """
     if not may_quote or not config.is_private:
         return message
     kind = f"{match[0]}; " if (match := _EXCEPTION.match(message)) else ""
@@ -29,5 +32,5 @@ def shown_message(message: str, config: Config, *, may_quote: bool) -> str:
 
 
 def shown_log(log_tail: str, config: Config) -> str:
-    """Return the end of an engine's log, or nothing if the run has private requests."""
+    """Return the end of an engine's log, or an empty text if the run must withhold its requests."""
     return "" if config.is_private else log_tail

@@ -69,7 +69,7 @@ def judge_request(
     """Judge an answer against each set of scores in `readings`, and return the best judgement.
 
     There are several sets if the request can correctly be read in several ways, as a transparent
-    image can.
+    image can. A judgement without flaws is best, and then the one with the smallest error.
     """
     each = [
         _judge(ScoredAnswer(answer, scores, max_tokens, ignore_eos, standard))
@@ -102,7 +102,8 @@ def is_swamped(judgement: Judgement, standard: Standard) -> bool:
     """Return whether the answer's flaws may come only from resizing or resampling the media.
 
     That is so if the twin, with another correct resizer or resampler, exceeds the bound on the
-    noise floor, and the answer would pass against the unbounded floor.
+    noise floor, and the answer would pass against the unbounded floor. A twin that is as far off as
+    the answer to an unrelated input is broken, and does not count.
     """
     steps, tolerance = judgement.steps, standard.policy.tolerance
     if not judgement.scores.second_input or not noise.is_at_bound(steps, judgement.bound):
@@ -118,7 +119,8 @@ def is_swamped(judgement: Judgement, standard: Standard) -> bool:
 def depends_on_media(judgement: Judgement, standard: Standard) -> bool | None:
     """Return whether the answer would fail against a reference that was given blank media.
 
-    Return None if the reference was not run on blank media.
+    The noise check decides that, whatever `--check` is. Return None if the reference was not run on
+    blank media.
     """
     answer, scores = judgement.answer, judgement.scores
     if scores.blank is None:

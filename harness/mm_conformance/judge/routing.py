@@ -37,7 +37,8 @@ def routing_flaws(
     """Yield a flaw for the first layer in which the target takes a clearly wrong expert.
 
     An expert is wrong if the reference scores it well below another that the target left out. Text
-    tokens are looked at before media tokens.
+    tokens are looked at before media tokens. Nothing is yielded unless the reference replayed the
+    target's routing.
     """
     if not routers or not routers.is_replayed or not facts.experts:
         return

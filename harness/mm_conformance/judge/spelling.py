@@ -53,7 +53,8 @@ def spelling_flaws(answer: Answer, scores: Scores, facts: ModelFacts) -> Iterato
 def _is_alike(text: str, spelt: str, markup_tokens: int) -> bool:
     """Return whether the engine's text matches the text that its tokens spell.
 
-    Beside each markup token, such as `<think>`, a space may be added or lost.
+    Beside each markup token, such as `<think>`, a space may be added or lost. Where the tokens
+    spell a broken character, the engine may write something else.
     """
     words, spelt_words = text.split(), spelt.split()
     if markup_tokens and abs(len(words) - len(spelt_words)) <= markup_tokens:

@@ -18,7 +18,10 @@ _MOMENTS = {
 
 
 def halt_problems(recording: Recording) -> Iterator[Problem]:
-    """Yield a problem for each target, and for the reference, that could not start or go on."""
+    """Yield a problem for each target, and for the reference, that could not start or go on.
+
+    If a target or the reference halted several times, only its last halt is reported.
+    """
     config = recording.header.config
     for halt in {halt.target: halt for halt in recording.of_type(Halt)}.values():
         text, log_tail = halt.message, halt.log_tail

@@ -51,7 +51,11 @@ class Subject:
         return self.config.reference == SELF_REFERENCE
 
     def standard(self, case: Case) -> Standard:
-        """Return what this case's answers are held to, with its own check and tolerance."""
+        """Return the standard to which this case's answers are held.
+
+        The case's `check` and `top_k`, if set, replace the policy's. The case's `tolerance`
+        multiplies the policy's.
+        """
         policy = replace(
             self.policy,
             check=case.check or self.policy.check,

@@ -25,7 +25,7 @@ from mm_conformance.settings.policy import Policy
 def judge_whole(
     recording: Recording, policy: Policy, diagnoses: Diagnoses | None = None
 ) -> Results:
-    """Judge a recording by this policy.
+    """Judge each case on each target, run the checks of each whole run, and return the results.
 
     A known failure that names a stage or a cause excuses a request only if `diagnoses` shows that
     stage or cause for the request.
@@ -76,7 +76,10 @@ def judge_whole(
 
 
 def _problems(checked: Checked, subject: Subject) -> Iterator[Problem]:
-    """Turn what a check of the whole run has found into problems, except accepted weaknesses."""
+    """Turn what a check of the whole run has found into problems, except accepted weaknesses.
+
+    A weakness becomes an error, and a flaw a failure.
+    """
     label, check = subject.target.label, checked.result.id
     for found in checked.found:
         if isinstance(found, Problem):

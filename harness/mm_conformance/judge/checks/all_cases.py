@@ -20,7 +20,10 @@ def any_passed(run: TargetRun) -> Iterator[Found]:
 
 
 def bias(run: TargetRun) -> Iterator[Found]:
-    """Find an excess of error that the passing cases share."""
+    """Find an excess of error that the passing cases share.
+
+    Under `--repeat`, the cases' last attempts are tested too.
+    """
     tolerance = run.subject.policy.tolerance
     firsts = (noise for case in run.passed for noise in case.noise)
     # A cache can make an engine noisier on the requests that it has seen before.
@@ -38,13 +41,17 @@ def bias(run: TargetRun) -> Iterator[Found]:
 
 
 def few_spikes(run: TargetRun) -> Iterator[Found]:
-    """Find a run in which too many short answers pass only by the allowance for router flips."""
+    """Find a run in which over a fifth of the passing requests have the weakness `all-spikes`.
+
+    Those are short answers that pass only if most of their errors are put down to rounding that
+    flipped a router of experts.
+    """
     requests = sum(max(len(case.noise), 1) for case in run.passed)
     if sum(case.spiked_requests for case in run.passed) > _MOST_SPIKED * requests:
         yield Weakness("all-spikes")
 
 
 def media(run: TargetRun) -> Iterator[Found]:
-    """Find a run whose passing cases would all pass on blank media too."""
+    """Find a run in which no passing case is known to fail on blank media."""
     if not any(case.depends_on_media for case in run.passed):
         yield Weakness("no-media")

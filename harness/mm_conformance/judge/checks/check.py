@@ -62,7 +62,10 @@ class Checked:
 def run_checks(
     checks: Sequence[Check[Asked, Observed]], asked: Asked, observed: Observed
 ) -> list[Checked]:
-    """Run each check that applies, in order. A check with an unmet need is marked as not run."""
+    """Run each check that applies, in order, and return how each has fared and what it found.
+
+    A check with an unmet need is marked as not run, and reports that need's `otherwise`, if any.
+    """
     return [_run(check, observed) for check in checks if check.applies(asked)]
 
 

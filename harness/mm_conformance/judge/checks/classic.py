@@ -18,7 +18,7 @@ def text(seen: ScoredAnswer) -> Iterator[Found]:
 
 
 def top_k(seen: ScoredAnswer) -> Iterator[Found]:
-    """Check that, where the target and the reference first differ, each token is in both top k.
+    """Check that, where target and reference first differ, each token is in the other's top k.
 
     Fewer than k logprobs a step are weak evidence.
     """

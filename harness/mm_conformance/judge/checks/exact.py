@@ -10,7 +10,10 @@ from mm_conformance.results.checks import Weakness
 
 
 def prompt(seen: ScoredAnswer) -> Iterator[Found]:
-    """Compare the prompt with the reference's. Comparing only its length is weak evidence."""
+    """Compare the prompt's ids with the reference's.
+
+    If the engine gives only the prompt's length, the lengths are compared, which is weak evidence.
+    """
     yield from structure.prompt_flaws(seen.answer, seen.scores, seen.standard.facts)
     if seen.answer.prompt_ids is None:
         yield Weakness("no-prompt-ids")

@@ -20,7 +20,10 @@ def shape(seen: AnsweredCase) -> Iterator[Found]:
 
 
 def embeddings(seen: AnsweredCase) -> Iterator[Found]:
-    """Compare the engine's answers to embeddings with its answers to the raw media."""
+    """Compare the engine's answers to embeddings with its answers to the raw media.
+
+    Too few logprobs in any of these answers are weak evidence.
+    """
     answered = seen.answered
     yield from _differences(seen, answered.on_raw_media)
     if any(answer.top_k < FEWEST_LOGPROBS for answer in answered.answers + answered.on_raw_media):

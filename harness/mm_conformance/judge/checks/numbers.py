@@ -45,7 +45,11 @@ def own_weights(seen: ScoredAnswer) -> Iterator[Found]:
 
 
 def floor(seen: ScoredAnswer) -> Iterator[Found]:
-    """Find the ways in which the noise floor is too high to show a small fault."""
+    """Find the ways in which the noise floor is too high to show a small fault.
+
+    That is so at a precision of 4 bits, and if the twin is further from the reference than is
+    plausible at its precision.
+    """
     if seen.baselines[-1].precision.is_coarse:
         yield Weakness("coarse-floor")
     if any(noise.is_at_bound(each.steps, each.bound) for each in seen.baselines):

@@ -69,7 +69,7 @@ class TargetRun:
     header: Header
     is_shard: bool
     uses_lora: bool
-    """Whether some case is to be answered with the LoRA adapter, if the run has one."""
+    """Whether some case does not ask for the base model, and so would use a LoRA adapter."""
 
     @property
     def label(self) -> str:
