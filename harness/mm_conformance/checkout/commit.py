@@ -22,7 +22,7 @@ def as_variable(commit: Commit) -> str:
 def current_commit() -> Commit | None:
     """Return the commit that `COMMIT_VARIABLE` names, or else the current folder's commit.
 
-    Return None outside a repository, or if git is not installed.
+    Return None if git is not installed or fails, as it does outside a repository.
     """
     if words := os.environ.get(COMMIT_VARIABLE, "").split():
         return Commit(words[0], tuple(w for w in words[1:] if w != _CHANGED), _CHANGED in words)

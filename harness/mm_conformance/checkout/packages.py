@@ -24,7 +24,8 @@ HeldPackages = Mapping[str, Sequence[Path]]
 def packages_in_checkout(checkout: Path) -> HeldPackages:
     """Return the paths of the checkout's packages and modules, by their import names.
 
-    A package in a subfolder is also listed as `folder.package`, since the folder may be a namespace
+    Only the top few levels are searched, and folders such as `tests` and `build` are skipped. A
+    package in a subfolder is also listed as `folder.package`, since the folder may be a namespace
     package.
     """
     held: dict[str, list[Path]] = {}
@@ -74,7 +75,11 @@ def _packages_in(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def _relation(path: Path, held: Sequence[Path], checkout: Path, copy: Path | None) -> Relation:
-    """Compare the package imported from `path` with the checkout's `held` packages of that name."""
+    """Compare the package imported from `path` with the checkout's `held` packages of that name.
+
+    The result is one of the words that `Package.relation` explains. `copy` is the copy of the
+    checkout in which `setup` ran, and a package from there counts as the checkout's.
+    """
     source = _installed_from(path) if _is_installed(path) else path
     is_ours = _lies_in(source, copy) or _lies_in(source, checkout)
     if not held:

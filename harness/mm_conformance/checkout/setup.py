@@ -42,6 +42,9 @@ def pack(
     The archive holds the setup script, the shell `commands`, the script's settings `order`, and a
     copy of the current folder. The copy omits the paths in `left_out`, and only links to the paths
     in `linked`. If `left_out` is None, there is no copy at all.
+
+    Wherever the commands name the current folder's path, the copy's path is put in its place.
+    `file` is rewound at the end. Raise `InputError` if the current folder cannot be copied.
     """
     checkout = Path.cwd()
     # `${{ github.workspace }}` has become the real folder's path by now.

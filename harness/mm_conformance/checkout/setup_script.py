@@ -62,7 +62,12 @@ class _Failure(Exception):
 
 
 def _set_up(order: dict[str, Any]) -> None:
-    """Run the commands, check that they changed no guarded folder, and write `prepared.json`."""
+    """Run the commands, check that they changed no guarded folder, and write `prepared.json`.
+
+    The guarded folders are the reference's site-packages and the workspace. The file gives the
+    engine's interpreter, and the variables that the commands changed. Raise `_Failure` if the
+    commands fail or change a guarded folder.
+    """
     name = order["python"] or os.environ.get("MM_CONFORMANCE_ENGINE_PYTHON") or sys.executable
     if not (python := shutil.which(os.path.expanduser(name))):  # noqa: PTH111
         raise _Failure(f"cannot start: the engine's interpreter {name} is no program.")
@@ -144,7 +149,9 @@ def _variables_for(python: str, prefix: str) -> dict[str, str]:
 def _run_commands(variables: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
     """Run the `setup` commands in bash, and return the shell's variables before and after.
 
-    Processes that the commands leave running in the shell's process group are killed.
+    The variables after include what the commands wrote to GITHUB_ENV and GITHUB_PATH. Raise
+    `_Failure` if the commands fail or end with `exec`. Processes that the commands leave running in
+    the shell's process group are killed.
     """
     copy = _FOLDER / "checkout"
     shell = subprocess.Popen(
