@@ -28,9 +28,9 @@ def floor_ratio(steps: int) -> float:
 
 
 def is_promising(failing: FailingRequest, scores: Scores) -> bool:
-    """Return whether a mistaken reference's scores fit well enough to be worth running a twin for.
+    """Return whether a trial's scores fit well enough to be worth computing the trial's twin too.
 
-    They must mend a wrong prompt, or lower the answer's error noticeably.
+    The scores must mend a wrong prompt, or lower the answer's error noticeably.
     """
     tried = failing.against(scores)
     return _mends_prompt(failing, tried) or tried.error < _PROMISING * failing.judgement.error
@@ -39,8 +39,9 @@ def is_promising(failing: FailingRequest, scores: Scores) -> bool:
 def fits(failing: FailingRequest, scores: Scores) -> bool:
     """Return whether the mistake with which the reference made `scores` explains the failure.
 
-    The answer must pass against these scores. Also, either its prompt must now match, or its error
-    must have fallen to about the noise floor.
+    The answer must pass against these scores, and not thanks to a noise floor at its bound or to
+    the allowance for flipped routers. Also, either its prompt must now match, or its error must
+    have fallen as `has_fallen` requires.
     """
     if not scores.fits(failing.judgement.answer):
         return False
@@ -66,7 +67,11 @@ def is_possible(failing: FailingRequest, scores: Scores) -> bool:
 
 
 def has_fallen(before: Judgement, after: Judgement) -> bool:
-    """Return whether a change has removed nearly all of an answer's excess error."""
+    """Return whether a change has removed nearly all of an answer's excess error.
+
+    At most 70% of the error may be left if the error is now near the noise floor, and otherwise at
+    most 20%.
+    """
     left = _EXPLAINED if after.ratio <= floor_ratio(len(after.steps)) else _COLLAPSED
     return not after.error > left * before.error
 
@@ -74,7 +79,8 @@ def has_fallen(before: Judgement, after: Judgement) -> bool:
 def sole_cause(failing: FailingRequest, trials: Sequence[Trial]) -> Trial | None:
     """Return the best trial of the one known mistake that explains the failure.
 
-    Return None if no mistake fits, or if several do, since then any of them could be the wrong one.
+    Return None if no mistake fits, or if several do, since the real cause could then be any of
+    them.
     """
     fitting = [trial for trial in trials if fits(failing, trial.scores)]
     if len({trial.cause for trial in fitting}) != 1:

@@ -35,7 +35,7 @@ class Conclusion:
 
 @dataclass(frozen=True)
 class Evidence:
-    """The probes, module comparisons and trials of settings that are recorded for one target."""
+    """The probes, module comparisons and restarts with settings off, as recorded for one target."""
 
     recording: Recording
     subject: Subject
@@ -46,7 +46,8 @@ class Evidence:
     def modules(self, failing: FailingRequest) -> Modules | None:
         """Return the comparison of modules that was recorded for this request's group, or None.
 
-        A comparison on single requests also serves for batches with the same kind of media.
+        A group is a set of failures with the same kind of request and symptom. A comparison on
+        single requests also serves for batches with the same kind of media.
         """
         # An entry with a blame wins, since a later search may have run out of time before its own.
         entries = sorted(self.of_type(Modules), key=lambda entry: entry.blame is not None)
@@ -54,7 +55,11 @@ class Evidence:
         return next((found[group] for group in _groups(failing) if group in found), None)
 
     def place(self, failing: FailingRequest) -> Located | None:
-        """Return the stage in which the request's fault lies, or None if nothing shows a stage."""
+        """Return the stage in which the request's fault lies, or None if nothing shows a stage.
+
+        A stage that the answer shows for certain comes first, then one that the modules show for
+        certain, then one that the answer suggests, and last what the probes show.
+        """
         symptom, found = stage_from_answer(failing), self.modules(failing)
         if symptom and not symptom.is_tentative:
             return symptom

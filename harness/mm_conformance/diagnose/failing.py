@@ -60,19 +60,24 @@ class FailingRequest:
     def groups(self) -> list[str]:
         """The names of the groups whose evidence applies to this request, with its own group last.
 
-        A batch may also use the evidence on single requests with the same kind of media.
+        A batch may also use the evidence on single requests with the same kind of media. If
+        `awaited` is set, only the request's own group applies.
         """
         kinds = [self.kind, f"{self.kind} batch"] if self.case.is_batch else [self.kind]
         return [kinds[-1] + self.cohort] if self.awaited else kinds
 
     def was_asked_in(self, probe: Probe) -> bool:
-        """Return whether the probe sent this very request, by its prompt and first logprobs."""
+        """Return whether the probe began with this request, by its prompt and first logprobs."""
         theirs, ours = probe.scores[0], self.judgement.scores
         firsts = theirs.reference[0, BEST], ours.reference[0, BEST]
         return theirs.prompt_ids == ours.prompt_ids and np.allclose(*firsts, rtol=0, atol=1e-4)
 
     def resembles(self, other: Answer) -> bool:
-        """Return whether `other` is much nearer to the failing answer than the reference is."""
+        """Return whether `other` is much nearer to the failing answer than the reference is.
+
+        Logprobs within two noise floors of each other always count as near. If either answer has no
+        logprobs, the tokens must be equal.
+        """
         own, distances = self.judgement.answer, []
         if not own.top_k or not other.top_k:
             return own.tokens == other.tokens
@@ -122,8 +127,8 @@ def failing_request(
     """Return the request that the result fails on, or None if there is nothing to diagnose.
 
     There is nothing to diagnose if the noise check finds nothing, as when a stricter check has
-    failed on rounding. Nor is there if only the engine's first answer is wrong, which no probe
-    could narrow down.
+    failed on rounding. Nor is there if the attempt has no scores, or if only the engine's first
+    answer after a start is wrong, which no probe could narrow down.
     """
     subject = replace(subject, policy=replace(subject.policy, check="noise"))
     case = replace(case, check=None)
@@ -158,7 +163,9 @@ def most_biased(
 ) -> tuple[CaseResult, FailingRequest] | None:
     """Choose the passing request on which to diagnose a bias that the passing cases share.
 
-    Return the case's result and the request. Return None if there is no bias, or if a case fails.
+    Return the case's result and the request with the largest ratio of error to noise floor,
+    preferring answers of at least `FEW_STEPS` tokens. Return None if a case fails, or if the cases'
+    `noise` shows no bias. Their `last_noise` is not looked at.
     """
     passed = [result for result in results if result.status == "pass"]
     noises = [(result, noise) for result in passed for noise in result.noise]

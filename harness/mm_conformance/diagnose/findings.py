@@ -46,7 +46,11 @@ _STANDS_FOR_A_BIAS = "it passes alone, and was diagnosed for the bias that all o
 
 
 def assess(recording: Recording, policy: Policy) -> Results:
-    """Judge a recording, and add to the results where each failure lies and what causes it."""
+    """Judge a recording, and add to the results where each failure lies and what causes it.
+
+    The results also get findings: one for each group of cases that go wrong alike, and one for a
+    bias that passing cases share. Only recorded evidence is used.
+    """
     everyone = {subject.target.label: subject for subject in subjects(recording, policy)}
     switched = {n: Evidence(recording, each).of_type(Switched) for n, each in everyone.items()}
     conclusions: dict[tuple[str, str], Conclusion] = {}
@@ -114,7 +118,7 @@ def _with_awaited_diagnosis(
 def _probes_show_another_attempt(
     failing: FailingRequest, result: CaseResult, entries: Sequence[CaseEntry], evidence: Evidence
 ) -> bool:
-    """Return whether the probes reproduce the wrong answer of another attempt, and not this one."""
+    """Return whether the probes reproduce another attempt's wrong answer, but not `failing`'s."""
     subject = evidence.subject
     count = attempt_count(entries, result.target, subject.config.repeat)
     attempts = (replace(result, attempt=n, is_first=False) for n in range(count))

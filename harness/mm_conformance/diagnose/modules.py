@@ -41,7 +41,10 @@ def stage_after_probes(
 
 
 def is_widespread(found: Modules) -> bool:
-    """Return whether at least a quarter of the language model's layers are off, as if quantised."""
+    """Return whether at least a quarter of the language model's layers are off, as if quantised.
+
+    The result is also true if none of those layers was compared.
+    """
     ratios = [p.ratio for p in found.points if p.kind == "output" and p.in_language_model]
     return 4 * sum(ratio > RAISED for ratio in ratios) >= len(ratios)
 

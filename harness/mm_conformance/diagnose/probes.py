@@ -71,7 +71,11 @@ PROBES: dict[str, ProbeKind] = {}
 
 
 def observer(failing: FailingRequest, probes: Sequence[Probe], group: str) -> Observe:
-    """Return a function that judges a recorded probe of this group, given the probe's name."""
+    """Return a function that judges a recorded probe of this group, given the probe's name.
+
+    The function returns a judgement for each of the probe's answers, or None if the probe is not
+    among `probes`.
+    """
 
     def observe(name: str) -> list[Judgement] | None:
         probe = _find(probes, group, name)
@@ -84,7 +88,7 @@ def text_control(material: ProbeMaterial) -> Query:
     """Build a request without media, to see whether the target fails on plain text too.
 
     Some faults show only from a certain position on. So the prompt is about as long as that of the
-    first failing request that needed this probe.
+    first failing request that needed this probe, up to about 1,024 tokens.
     """
     judgement, earlier = material.failing.judgement, _find(material.recorded, "", "text")
     length = (earlier and earlier.length) or len(judgement.scores.prompt_ids)
@@ -151,7 +155,7 @@ def _neutral(material: ProbeMaterial) -> Sequence[Query]:
     """Replace each picture with a grey, symmetric picture that needs no scaling.
 
     The picture has detail, and yet no scaling filter, swap of colours, flip or reordering changes
-    it.
+    it. The probe does not apply to a request with audio.
     """
     if (query := material.query).media_of("audio"):
         return []
@@ -168,7 +172,8 @@ def _neutral(material: ProbeMaterial) -> Sequence[Query]:
 def _plain_audio(material: ProbeMaterial) -> Sequence[Query]:
     """Replace each sound with a short mono clip at the model's rate, followed by silence.
 
-    The target then has nothing to resample or mix, and nothing near the end to lose.
+    The target then has nothing to resample or mix, and nothing near the end to lose. The probe does
+    not apply if the model has no sample rate.
     """
     if not (rate := material.failing.standard.facts.audio_rate):
         return []

@@ -28,7 +28,10 @@ _NO_FEATURE = re.compile(
 def switches_of(target: Target, info: EngineInfo | None) -> dict[str, Switch]:
     """Return, by name, the settings that the diagnosis may switch off on this target.
 
-    The switches that the engine lists come first, and then the user's options and variables.
+    The switches that the engine lists come first, and then the user's options and variables. The
+    user's settings are left out if the engine marks them as fixed, or if they hold a secret or say
+    where the engine runs, such as a device, path or address. The result is empty if the target
+    never started, so that `info` is None.
     """
     if info is None:
         return {}
@@ -51,7 +54,10 @@ def describe_change(switch: Switch) -> str:
 
 
 def judged(failing: FailingRequest, trial: Switched) -> Judgement | None:
-    """Judge the answer that the target gave with some switches off, or return None without one."""
+    """Judge the answer that the target gave with some switches off.
+
+    Return None if there is no answer, or if the answer has no scores that fit it.
+    """
     if not trial.answer or not trial.scores or not trial.scores.fits(trial.answer):
         return None
     limits = trial.max_tokens, trial.ignore_eos
@@ -61,7 +67,9 @@ def judged(failing: FailingRequest, trial: Switched) -> Judgement | None:
 def is_cured(before: Judgement, after: Judgement) -> bool:
     """Return whether switching a setting off has removed the failure.
 
-    Passing is not enough, since an error that lies near the limit can pass by chance.
+    The answer `after` must pass, and have enough logprobs to show that. If the logprobs were wrong
+    `before`, their error must also have fallen far, since an error that lies near the limit can
+    pass by chance.
     """
     if after.flaws or after.answer.top_k < min(FEWEST_LOGPROBS, before.answer.top_k):
         return False
@@ -71,8 +79,9 @@ def is_cured(before: Judgement, after: Judgement) -> bool:
 def sole_setting(failing: FailingRequest, trials: Sequence[Switched], group: str) -> str | None:
     """Return the one setting without which the group's failure goes away, or None.
 
-    The group's request must be cured at two starts of the target with the setting off, and must
-    fail at a start with nothing off.
+    The group's request must fail each time that it was asked with nothing off, and be cured each
+    time with only this setting off. `trials` must also hold more than `CONFIRMATIONS` entries with
+    that setting off, which a search makes over two starts of the target.
     """
     own = of_one_request(trials, group)
     as_it_is = [judged(failing, trial) for trial in own if not trial.off]
@@ -88,15 +97,18 @@ def sole_setting(failing: FailingRequest, trials: Sequence[Switched], group: str
 
 
 def fails_without(name: str, failing: FailingRequest, trials: Sequence[Switched]) -> bool:
-    """Return whether this very case was run with the setting `name` off, and still did not pass."""
+    """Return whether this very case was run with the setting `name` off, and still did not pass.
+
+    Giving no answer counts as not passing.
+    """
     own = (t for t in trials if (t.off, t.case) == ((name,), failing.case.id))
     return any(not each or each.flaws for each in (judged(failing, trial) for trial in own))
 
 
 def of_one_request(trials: Sequence[Switched], group: str) -> list[Switched]:
-    """Return the group's trials of settings that were made on the same case as its first trial.
+    """Return the group's `Switched` entries that are about the same case as the first of them.
 
-    A merged recording can hold trials on several cases, since each shard picks its own.
+    A merged recording can hold such entries for several cases, since each shard picks its own case.
     """
     own = [trial for trial in trials if trial.group == group]
     return [trial for trial in own if trial.case == own[0].case]

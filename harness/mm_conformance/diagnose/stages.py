@@ -26,7 +26,8 @@ _PREFILLED_STEPS = 3
 def coarse_stage(failing: FailingRequest, observe: Observe) -> Located | None:
     """Return the stage that the first probes show: language model, decode, batch or cache.
 
-    Return `WITH_MEDIA` if the fault needs media to show, and None if the probes show nothing.
+    Return `WITH_MEDIA` if a request with media fails alone and no probe shows one of those stages,
+    and None if the probes show nothing.
     """
     control = observe("text") if "text" in failing.standard.facts.modalities else None
     if control and fails(control):
@@ -52,7 +53,8 @@ def coarse_stage(failing: FailingRequest, observe: Observe) -> Located | None:
 def fine_stage(failing: FailingRequest, observe: Observe) -> Located | None:
     """Narrow down a fault that needs media to show, or return None if the probes cannot.
 
-    This is the step after `coarse_stage` has returned `WITH_MEDIA` and no known mistake fits.
+    This is the step after `coarse_stage` has returned `WITH_MEDIA` and no known mistake fits. The
+    stage is `media`, `encoder`, `prompt` or `language-model`.
     """
     if failing.kind == "audio":
         if conforms(observe("plain-sound")):
@@ -87,7 +89,7 @@ def is_relieved(before: Judgement, after: Judgement) -> bool:
 
 
 def steps_to_prefill(judgement: Judgement) -> list[int]:
-    """Return the indices of the three worst decode steps, which a probe will repeat as prefills.
+    """Return the worst decode steps, at most three, which a probe will repeat as prefills.
 
     Step 0 is left out, since a prefill has already computed it.
     """
