@@ -1,4 +1,4 @@
-"""Lays the values of the flags over a `Config`, a `Target` or a `Policy`."""
+"""Applies the values of the command line's flags to a `Config`, a `Target` or a `Policy`."""
 
 import json
 import math
@@ -20,7 +20,11 @@ Flags = Mapping[str, Any]
 
 
 def with_flags(holder: T, flags: Flags) -> T:
-    """Return a copy of `holder` in which each flag that was given has changed its setting."""
+    """Return a copy of `holder` in which each flag that was given has changed its setting.
+
+    A flag's value replaces the setting, with two exceptions. `KEY=VALUE` pairs are merged into the
+    setting's dict, and a flag that is declared with `adds` extends the setting's list.
+    """
     changes = {
         each.name: _new_value(each, getattr(holder, each.name), flags[each.flag_key])
         for each in settings_of(type(holder))
@@ -45,7 +49,10 @@ def _new_value(setting: Setting, old: Any, given: Any) -> Any:
 
 
 def _pair(setting: Setting, text: str) -> tuple[str, Any]:
-    """Split `KEY=VALUE`. The value is read as JSON, unless the setting holds only strings."""
+    """Split `KEY=VALUE` into its key and its value, or raise `InputError` if it lacks that form.
+
+    The value is read as JSON if it is valid JSON, unless the setting holds only strings.
+    """
     key, equals, value = text.partition("=")
     if not key or not equals:
         raise InputError(f"{setting.flag_name}: a value has no `=`. Write KEY=VALUE.")

@@ -18,7 +18,10 @@ from mm_conformance.version import VERSION
 
 
 class _Commands(click.Group):
-    """The group of all commands, which turns any exception into a message and an exit code."""
+    """The group of all commands, which turns an exception into a message and an exit code.
+
+    Secrets are masked in the message. Click's own errors and exits pass through unchanged.
+    """
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         """List the commands for --help in the order in which a user needs them, not by name."""

@@ -26,7 +26,9 @@ from mm_conformance.worker.registry import installed
 def config_from(flags: Flags) -> Config:
     """Return the config file's settings, overridden by the flags.
 
-    If the file has several `models`, the flags apply to each model that `--only-model` selects.
+    The file is the one that `--config` names, or else the current folder's. With no file, the flags
+    override the defaults. If the file has several `models`, the flags apply to each model that
+    `--only-model` selects.
     """
     config, names = _config_file(flags), flags.get("only_model", ())
     if not config.file and not flags.get("engine"):
@@ -97,7 +99,12 @@ def scoring_config(recording: Recording, flags: Flags) -> Config:
 
 
 def _overridden(file: Config, flags: Flags) -> Config:
-    """Return one model's config, with the flags applied to it, to its targets and to its policy."""
+    """Return one model's config, with the flags applied to it, to its targets and to its policy.
+
+    If `--target` is given, only the targets that it names are kept. If the command line names
+    cases, they replace the file's cases, and the file's `exclude` patterns and known failures are
+    fitted to them.
+    """
     config = replace(with_flags(file, flags), cases=flags.get("cases") or file.cases)
     if flags.get("cases") and file.exclude:  # The file's patterns are for the file's cases.
         kept = patterns_that_match(file.exclude, all_ids(config))
@@ -120,7 +127,8 @@ def _judging_policy(recording: Recording, file: Config | None, flags: Flags) -> 
     """Return the policy by which to judge a recording again, with the flags applied.
 
     The policy comes from `file`, the config file that `--config` names, or from the recording if
-    `file` is None.
+    `file` is None. Known failures that differ from the recording's are fitted to the recording's
+    model and case ids.
     """
     header, recorded = recording.header, recording.header.config
     config = _for_model(file, recorded) if file else recorded

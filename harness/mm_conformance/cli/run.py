@@ -26,7 +26,10 @@ _RECORDING = click.Path(path_type=Path)
 
 
 class _ReportingCommand(SectionCommand):
-    """A command that writes reports, and marks its folder as out of date after a usage error."""
+    """A command that writes reports, and marks its folder as out of date after a usage error.
+
+    After a successful parse, it keeps notes on flags that were given twice, for the reports.
+    """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         words = list(args)
@@ -43,6 +46,8 @@ class _ReportingCommand(SectionCommand):
         """Mark what the output folder holds as out of date, after the usage error `message`.
 
         A mistyped flag thus deletes no report, and yet an earlier pass cannot be published as new.
+        If the command was to replace the folder's recording, the recording is marked too, so that
+        later commands refuse it.
         """
         from mm_conformance.run.out_folder import mark_outdated, mark_superseded
 
@@ -233,7 +238,12 @@ def _from_recordings(
     flags: dict[str, Any],
     work: Callable[[Sequence[Path], Path, "Progress"], "Results"],
 ) -> None:
-    """Call `work` on the recordings, once for each model in them, and exit with the run's code."""
+    """Call `work` on the recordings, once for each model in them, and exit with the run's code.
+
+    `work` is given one model's recordings, that model's output folder, and the progress display.
+    The old reports in `out` are removed first. If the recordings come from elsewhere, any recording
+    in `out` is marked as due to be replaced.
+    """
 
     def for_each(progress: "Progress", signalled: Event) -> "Results":
         from mm_conformance.run.models import from_recordings
