@@ -21,14 +21,15 @@ class Changes:
     """The differences between a new run and an old run, the baseline."""
 
     newly_failing: tuple[CaseResult, ...]
-    """The cases that fail or have an error in the new run, and did not in the old run.
+    """The cases that keep the new run from passing, and did not do so in the old run.
 
-    A case counts too if the old run lacks it or did not finish it.
+    Such a case fails, has an error, or passes although it is a known failure. It counts too if the
+    old run lacks it or did not finish it.
     """
     fixed: tuple[CaseResult, ...]
-    """The cases that failed or had an error in the old run, and pass in the new run."""
+    """The cases that kept the old run from passing, and pass in the new run."""
     still_failing: tuple[CaseResult, ...]
-    """The cases that fail or have an error in both runs."""
+    """The cases that keep both runs from passing."""
     unjudged: tuple[CaseResult, ...] = ()
     """The cases that the new run checks less strictly than the old run did.
 

@@ -36,7 +36,9 @@ def grown_errors(pairs: Iterable[tuple[CaseResult, CaseResult]]) -> Iterator[str
     """Yield a sentence wherever the logprob error has grown by more than chance explains.
 
     `pairs` holds each case's old and new result. The growth is tested over all of a target's
-    requests, over the target's requests of each modality, and for each case alone.
+    requests, over the target's requests of each modality, and for each case alone. A test over
+    several cases needs at least four different inputs. If a target's error has grown as a whole,
+    its modalities get no sentence of their own.
     """
     groups: dict[tuple[str, str, str], dict[str, list[_Change]]] = defaultdict(
         lambda: defaultdict(list)
@@ -63,7 +65,11 @@ def grown_errors(pairs: Iterable[tuple[CaseResult, CaseResult]]) -> Iterator[str
 
 
 def _changes(old: CaseResult, new: CaseResult) -> Iterator[tuple[str, _Change]]:
-    """Yield for each request of a case its source (see `Noise.source`) and its error's change."""
+    """Yield the source of each request of a case, with the change in the request's logprob error.
+
+    The source (`Noise.source`) identifies the request's media or text. A request whose source
+    differs between the two results is left out.
+    """
     for before, now in zip(old.noise, new.noise, strict=False):
         if before.source == now.source:
             least = _LEAST_RATIO * min(before.floor, now.floor)

@@ -89,9 +89,10 @@ def compare_runs(
 
 
 def _refuse_missing_cases(changes: Changes, before: Results, now: Results, new: Path) -> None:
-    """Raise `InputError` if the new run lacks cases of the old run, or is only another shard.
+    """Raise `InputError` if the new run lacks cases of the old run.
 
-    A case that was not run may be the very case that has broken.
+    A case that was not run may be the very case that has broken. The error is also raised if the
+    new run is a shard, and the old run is not the same shard.
     """
     if now.shard not in (None, before.shard):
         raise InputError(f"{new} is only shard {now.shard}. Join all shards with `merge` first.")
@@ -121,7 +122,10 @@ def _refuse_outdated(path: Path, flags: Narrowing) -> None:
 
 
 def _compare_exactly(changes: Changes, old: Path, new: Path) -> Comparison:
-    """Compare for `--exact`, where any other token, logprob, status or case is a difference."""
+    """Compare for `--exact`, where any other token, logprob, status or case is a difference.
+
+    Raise `InputError` if either run has no answers for the cases that the runs share.
+    """
     for side, path in enumerate((old, new)):
         if not any(pair[side].answers for pair in changes.alike):
             raise InputError(
