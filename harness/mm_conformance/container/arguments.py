@@ -16,6 +16,7 @@ def flags_and_values(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Yield a (flag, value) pair for each argument that is not itself a `--flag`.
 
     Both `--flag value` and `--flag=value` are read. The flag is empty if none precedes the value.
+    Switches are not known here, so a word after a switch such as `--verbose` is paired with it.
     """
     flag = ""
     for word in arguments:
@@ -72,9 +73,10 @@ def reference_python(arguments: Sequence[str]) -> str | None:
 
 
 def paths_of_the_config(arguments: Sequence[str]) -> list[Path]:
-    """Return the existing local paths of models, adapters and cases that the config file names.
+    """Return the existing local paths that the config file names.
 
-    A model that a command-line flag overrides is left out.
+    These are its models, LoRA adapters, cases and `allow_paths`. A model that a command-line flag
+    overrides is left out.
     """
     names: list[str] = []
     for config in _configs(arguments):
@@ -86,7 +88,11 @@ def paths_of_the_config(arguments: Sequence[str]) -> list[Path]:
 
 
 def _configs(arguments: Sequence[str]) -> list[Config]:
-    """Return a config for each selected model of the config file, or none if there is no file."""
+    """Return a config for each model of the config file that `--only-model` selects.
+
+    If the file has no such `models`, the list holds its top-level config. If there is no file, the
+    list is empty.
+    """
     named = value_of(arguments, "--config")
     if not named and not Path(CONFIG_FILE).exists():
         return []

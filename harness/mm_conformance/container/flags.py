@@ -95,8 +95,8 @@ def split_words(text: str, source: str) -> list[str]:
 def parse_flags(text: str, environ: Mapping[str, str]) -> tuple[DockerFlag, ...]:
     """Parse the text of `--docker-args` into flags, expanding variables from `environ`.
 
-    Flags that mean nothing to a batch job, such as `-it`, are dropped. An unknown or unsupported
-    flag raises `InputError`.
+    Flags that mean nothing to a batch job, such as `-it`, are dropped. An `--env-file` is read, and
+    becomes one `--env` for each variable. An unknown or unsupported flag raises `InputError`.
     """
     if "$(" in text or "`" in text:
         raise InputError("docker-args: commands such as $(...) are not run; write their result")
@@ -122,7 +122,10 @@ def parse_flags(text: str, environ: Mapping[str, str]) -> tuple[DockerFlag, ...]
 
 
 def _name_and_value(word: str) -> tuple[str, str | None]:
-    """Return a flag's long name, and the value attached to the word or None if there is none."""
+    """Return a flag's long name, and the value attached to the word or None if there is none.
+
+    Raise `InputError` if the word is no flag, or is a flag that is unknown or not supported.
+    """
     if not word.startswith("-"):
         shown = word.partition("=")[0]
         raise InputError(
@@ -144,7 +147,10 @@ def _name_and_value(word: str) -> tuple[str, str | None]:
 
 
 def _expand(value: str, environ: Mapping[str, str]) -> str:
-    """Expand a leading `~`, `$NAME`, `${NAME}` and `${NAME:-default}` as a shell does."""
+    """Expand a leading `~`, `$NAME`, `${NAME}` and `${NAME:-default}` as a shell does.
+
+    Unlike a shell, raise `InputError` for a variable that is unset and has no default.
+    """
 
     def look_up(match: re.Match[str]) -> str:
         name, sign, default = match[1] or match[4], match[2], match[3]

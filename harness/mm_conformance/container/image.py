@@ -53,7 +53,8 @@ class BuildRecipe:
 def find_source(named: Path | None) -> Path:
     """Return the checkout of mm-conformance that holds the Dockerfile.
 
-    This is `named`, or if `named` is None, the folder from which the package was installed.
+    This is `named`, or if `named` is None, the folder from which the package was installed. Raise
+    `InputError` if that folder is unknown or has no Dockerfile.
     """
     origin = metadata.distribution("mm-conformance").read_text("direct_url.json") or "{}"
     address = urlsplit(json.loads(origin).get("url", ""))
@@ -67,7 +68,10 @@ def find_source(named: Path | None) -> Path:
 
 
 def pull(client: DockerClient, image: str, policy: str, log: Log) -> None:
-    """Make sure that the host has `image`. `policy` says when to pull: always, missing or never."""
+    """Make sure that the host has `image`. `policy` says when to pull: always, missing or never.
+
+    Raise `ConformanceError` if the pull fails, or if the image is missing and may not be pulled.
+    """
     if policy != "always":
         try:
             client.images.get(image)
@@ -95,7 +99,11 @@ def pull(client: DockerClient, image: str, policy: str, log: Log) -> None:
 
 
 def build(client: DockerClient, recipe: BuildRecipe, log: Log) -> str:
-    """Build the image and return its id, since another job on this host may move the tag."""
+    """Build the image and return its id, or raise `ConformanceError` if the build fails.
+
+    The id is returned since another job on this host may move the tag. `client` loses the user's
+    registry logins.
+    """
     image = recipe.tag
     _forget_credentials(client)
     try:

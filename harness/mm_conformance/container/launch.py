@@ -86,8 +86,10 @@ def dry_run(request: ContainerRequest) -> str:
 def run(request: ContainerRequest, echo: Log) -> int:
     """Run the harness command in a container, and return the harness's exit code.
 
-    Every other ending, such as a failure of Docker, raises `ConformanceError`. So the codes 0 and 1
-    are always verdicts. `echo` receives each line of output, with secrets masked.
+    Earlier reports in the output folder are removed first. Any ending that the harness did not
+    choose, such as a failure of Docker, raises `ConformanceError`, or `KeyboardInterrupt` for a
+    signal while no container runs. So the codes 0 and 1 always come from the harness. `echo`
+    receives each line of output, with secrets masked.
     """
     plan = _plan(request, DaemonKind())
     if plan.out:
@@ -233,7 +235,11 @@ def _hand_back(client: docker.DockerClient, image: str, plan: ContainerPlan) -> 
 
 
 def _checked_exit_code(code: int, plan: ContainerPlan) -> int:
-    """Return the container's exit code, or raise an error if the harness cannot have given it."""
+    """Return the container's exit code, or raise an error if the harness cannot have given it.
+
+    `ConformanceError` is raised for a code outside 0 to 3, and for 0 or 1 if the command should
+    have written results.json and did not.
+    """
     if code not in (0, 1, 2, 3):
         cause = "it was killed, most often for lack of memory" if code == 137 else "see its log"
         raise ConformanceError(f"the container ended with exit code {code}: {cause}")

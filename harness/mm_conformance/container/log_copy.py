@@ -1,4 +1,8 @@
-"""Copies a container's output in whole lines, since a secret or a command can span two chunks."""
+"""Copies a container's output in whole lines.
+
+A secret or a command to GitHub's runner can span two chunks of output, and would then not be
+recognised.
+"""
 
 import contextlib
 import threading

@@ -75,7 +75,9 @@ def named_files(environ: Mapping[str, str]) -> Iterator[DockerFlag]:
 def paths_outside(arguments: Sequence[str], mounted: Sequence[Path]) -> Iterator[Path]:
     """Yield the host paths that the arguments name, and that no `mounted` folder holds.
 
-    A file is replaced by its folder, unless mounting that folder would expose too much.
+    Any argument that is an existing path counts, except the values of flags such as `--only` and
+    `--engine-python`. A file is replaced by its folder, unless mounting that folder would expose
+    too much.
     """
     # The runner keeps credentials in RUNNER_TEMP.
     too_wide = {*_SYSTEM_FOLDERS, Path("/tmp"), Path.home(), Path(os.getenv("RUNNER_TEMP", "/"))}
@@ -94,7 +96,10 @@ def paths_outside(arguments: Sequence[str], mounted: Sequence[Path]) -> Iterator
 
 
 def bind(source: Path, target: Path, *, read_only: bool = False) -> DockerFlag:
-    """Return the `--mount` flag that shows the host's `source` at `target` in the container."""
+    """Return the `--mount` flag that shows the host's `source` at `target` in the container.
+
+    Raise `InputError` if `target` is a system folder such as `/usr`, which the mount would hide.
+    """
     if target in _SYSTEM_FOLDERS:
         raise InputError(f"{target} would hide the image's own; keep your files in a folder below")
     # Unlike --volume, --mount fails where the daemon's host lacks the source.

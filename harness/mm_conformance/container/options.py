@@ -56,7 +56,8 @@ _MOUNT_ALIASES = {"src": "source", "dst": "target", "destination": "target", "ro
 def create_options(flags: Iterable[DockerFlag], environ: Mapping[str, str]) -> dict[str, Any]:
     """Convert `docker run` flags to keyword arguments for the docker package's `create`.
 
-    `environ` supplies the value of an `--env NAME` that gives no value.
+    `environ` supplies the value of an `--env NAME` that gives no value. If `environ` lacks the name
+    too, the variable is left out. A malformed value raises `InputError`.
     """
     options: dict[str, Any] = {}
     for flag in flags:

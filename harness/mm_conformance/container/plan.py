@@ -90,7 +90,9 @@ def make_plan(
     """Decide the flags, mounts and variables of the container that runs the command `arguments`.
 
     `own` holds the user's `docker run` flags, which override the defaults. If `preset` is None, it
-    is chosen by the targets' devices. The host's devices are looked up below `root`.
+    is chosen by the targets' devices. The host's devices are looked up below `root`. Raise
+    `InputError` if no single preset suits the targets, if `setup` is given for a command that
+    starts no engine, or if a GitHub token would enter the container.
     """
     environ, cwd = os.environ, Path.cwd()
     runs_target = arguments[0] in TARGET_COMMANDS
@@ -215,7 +217,10 @@ def _absolute_volume(flag: DockerFlag) -> DockerFlag:
 
 
 def _last_wins(flags: Sequence[DockerFlag]) -> list[DockerFlag]:
-    """Keep only the last of the flags that set the same variable, mount point or single setting."""
+    """Keep only the last of the flags that set the same variable, mount point or single setting.
+
+    `--shm-size` is dropped altogether if `--ipc host` remains.
+    """
 
     def subject(flag: DockerFlag) -> object:
         if flag.name == "--env":

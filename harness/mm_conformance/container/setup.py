@@ -39,7 +39,7 @@ def set_up_image(
     """Run the plan's `setup` commands in `image`, and yield the name of the resulting image.
 
     `python` is any interpreter in `image`, and runs the setup script. The resulting image is
-    removed when the block ends.
+    removed when the block ends. Raise `ConformanceError` if the commands fail.
     """
     order = {
         "python": engine_python(plan.arguments),

@@ -1,4 +1,8 @@
-"""Installs the harness and its reference in a volume, which bases with the same Python share."""
+"""Installs the harness and its reference in a Docker volume, to be mounted into a base image.
+
+A base image is the user's image that holds the engine. Base images with the same Python share a
+volume.
+"""
 
 import contextlib
 import datetime
@@ -56,7 +60,10 @@ def volume_for(
 ) -> Volume:
     """Return a volume with the harness installed for the image `base`, creating it if needed.
 
-    Base images with the same Python, architecture and C library share one volume.
+    Base images with the same Python, architecture and C library share one volume. Each version of
+    the harness's source gets its own volume. When a volume is created, its unused predecessors that
+    are over a week old are removed. Raise `ConformanceError` if the harness cannot run or be
+    installed in `base`.
     """
     files = _source_files(recipe.source)
     settings = {k: v for k, v in recipe.arguments.items() if not k.startswith("BASE_")}
