@@ -107,7 +107,10 @@ def _adapter(subject: str, name: str, role: Role, python: str | None) -> Observa
 
 @functools.cache
 def _modules(python: str) -> dict[str, str]:
-    """Return the version of each module that an adapter may need and this interpreter has."""
+    """Return the version of each module that an adapter may need and this interpreter has.
+
+    Raise `InputError` if `python` does not work as an interpreter.
+    """
     wanted = sorted({*_EVERY_WORKER, *(name for names, _ in _NEEDS.values() for name in names)})
     command = [python, str(Path(__file__).with_name("probe.py")), *wanted]
     try:

@@ -19,8 +19,9 @@ _MOST_LISTED = 1000
 def validation(config: Config, *, names_cases: bool) -> Iterator[str]:
     """Check the targets and the cases, and yield the lines that `validate` prints.
 
-    Raise `InputError` for a mistake. `names_cases` says that the command line names the cases. The
-    known failures are then not checked, since they are written for the config file's cases.
+    The lines list the cases and any notes, for each model in turn. Raise `InputError` for a
+    mistake. `names_cases` says that the command line names the cases. The known failures are then
+    not checked, since they are written for the config file's cases.
     """
     if config.models:
         models, notes = checked_models(config.models)
