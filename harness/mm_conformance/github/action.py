@@ -43,7 +43,10 @@ _RECORDED = "## mm-conformance: recorded\n\nNothing is judged until a job runs `
 def run_step(environ: Mapping[str, str]) -> int:
     """Run the harness as the action's inputs say, and return the step's exit code.
 
-    However the harness ends, write the step's outputs, the job summary and the annotations.
+    However the harness ends, write the step's outputs, the job summary and the annotations. If the
+    harness leaves no results that match its exit code, write reports of an error in their place,
+    and return 2 or 3. A successful `record` returns 0, although its output `verdict` is `error`,
+    since nothing was judged.
     """
     inputs = read_inputs(environ)
     out = Path(inputs["out"])
@@ -82,7 +85,9 @@ def run_step(environ: Mapping[str, str]) -> int:
 def publish_step(environ: Mapping[str, str]) -> int:
     """Post the results of the action's first step to GitHub, and remove any container it left.
 
-    Always return 0, since the first step's exit code is what passes or fails the job.
+    Nothing is posted if the input `publish` is "none". If the results do not have the verdict that
+    the first step gave, an error is posted instead. Always return 0, since the first step's exit
+    code is what passes or fails the job.
     """
     inputs = read_inputs(environ)
     try:

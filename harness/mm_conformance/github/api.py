@@ -17,7 +17,11 @@ _LONGEST_WAIT_SECONDS = 200
 
 
 class ApiError(ConformanceError):
-    """A call to GitHub has failed. `status` is the HTTP status of a rejection, or else None."""
+    """A call to GitHub has failed.
+
+    `status` is the HTTP status if GitHub rejected the call for good. It is None for any other
+    failure, as when the retries after a server error or a rate limit have run out.
+    """
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -42,8 +46,9 @@ class Api:
     def call(self, method: str, path: str, body: object = None, *, appends: bool = False) -> Any:
         """Send one request, and return the reply's JSON, or None if the reply is empty.
 
-        Set `appends` for a request that would add its content twice if it were sent twice. Such a
-        request is not retried if it may have taken effect.
+        A failure raises `ApiError`, after any retries. Set `appends` for a request that would add
+        its content twice if it were sent twice. Such a request is not retried if it may have taken
+        effect.
         """
         return _decoded(self._send(method, self._url + path, body, appends=appends))
 

@@ -83,6 +83,7 @@ def post_check_run(
 
     GitHub shows only the last check run of each name. So the visible verdict is taken from `worst`,
     the result that stands for all jobs of that name, and `row` is stored in the hidden marker.
+    Notes with no file are left out, and at most 200 are posted.
     """
     in_files = [note for note in notes if note.path]
     output = check_output(worst, context) | {"text": check_output(row, context)["text"]}

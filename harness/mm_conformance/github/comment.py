@@ -21,7 +21,11 @@ _SETTLE_SECONDS = (2.0, 4.0)
 
 
 def update_comment(api: Api, context: GitHubContext, own_rows: Iterable[Row]) -> None:
-    """Create or edit the pull request's comment until it shows these rows and all other jobs'."""
+    """Create or edit the pull request's comment until it shows these rows and all other jobs'.
+
+    Duplicates of the comment are deleted. Raise `ApiError` if a call fails, or if the comment is
+    still not right after 12 rounds.
+    """
     repository = f"/repos/{context.repository}"
     thread = f"{repository}/issues/{context.pull}/comments"
     login = _own_login(api)
@@ -87,7 +91,7 @@ def _is_ours(comment: dict[str, Any], login: str | None) -> bool:
 def _rows_of_checks(api: Api, context: GitHubContext) -> list[Row]:
     """Return the jobs' results in the check runs of the pull request's newest commit.
 
-    Return none if the token may not read them.
+    Return an empty list if the token may not read them.
     """
     try:
         head = head_of_pull(api, context)

@@ -58,7 +58,8 @@ def _read_artifacts(run: dict[str, Any], downloads: Path, baseline: str | None) 
     """Return a report for each artifact in `downloads`, apart from shards that pass.
 
     Add an error for the whole workflow if no report is left, or if all pass although `run` did not
-    succeed.
+    succeed. An artifact with no readable results gets a report of an error. If there are over 50
+    artifacts, none is read, and the only report is an error for the whole workflow.
     """
     workflow = run.get("name") or "workflow"
     # A lone artifact is unpacked in the folder itself, and several in a folder each.

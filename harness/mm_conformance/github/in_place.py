@@ -50,9 +50,10 @@ def prepare(arguments: Sequence[str], inputs: Inputs, environ: Mapping[str, str]
 
 
 def _set_up(arguments: Sequence[str], inputs: Inputs, environ: Mapping[str, str]) -> Path:
-    """Run the commands of the `setup` input on a copy of the checkout, and return their folder.
+    """Run the commands of the `setup` input on a copy of the checkout.
 
-    The folder lies in the job's temporary folder, which the runner empties afterwards.
+    Return the folder that holds the copy and `prepared.json`. It lies in the job's temporary
+    folder, which the runner empties afterwards. Raise `ConformanceError` if the commands fail.
     """
     temporary = tempfile.mkdtemp(prefix="mm-conformance.", dir=environ.get("RUNNER_TEMP"))
     folder = Path(temporary, "setup").resolve()

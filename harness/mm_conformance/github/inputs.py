@@ -50,7 +50,11 @@ def read_inputs(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def harness_arguments(inputs: Inputs) -> list[str]:
-    """Return the subcommand and the arguments that the action's inputs ask for."""
+    """Return the subcommand and the arguments that the action's inputs ask for.
+
+    Raise `InputError` if the inputs do not suit the command. `run` and `record` need an engine and
+    a device for each target, from the inputs or from the config file.
+    """
     command = _choice(inputs, "command", REPORTING_COMMANDS)
     runs_target = command in ("run", "record")
     wanted, unwanted = ("cases", "recordings") if runs_target else ("recordings", "cases")
@@ -79,7 +83,9 @@ def harness_arguments(inputs: Inputs) -> list[str]:
 def container_arguments(inputs: Inputs, name: str) -> list[str]:
     """Return the `container` command and its flags, which go before the harness's own arguments.
 
-    `name` is the container's name. The list is empty if no input names an image to run in.
+    `name` is the container's name. The list is empty if no input names an image to run in. Raise
+    `InputError` if both `image` and `base-image` are given, or if an input such as `preset` is
+    given with neither.
     """
     if "image" in inputs and "base-image" in inputs:
         raise InputError("inputs image and base-image: give one of them")
@@ -95,7 +101,11 @@ def container_arguments(inputs: Inputs, name: str) -> list[str]:
 
 
 def what_to_publish(inputs: Inputs) -> str:
-    """Return what the action is to post: "all", "comment", "check" or "none"."""
+    """Return what the action is to post: "all", "comment", "check" or "none".
+
+    The input `publish` decides. Without it, a shard or a `record` job posts nothing, and any other
+    job posts all.
+    """
     if "publish" in inputs:
         return _choice(inputs, "publish", (*POSTING_CHOICES, "none"))
     # A shard or a bare recording has no verdict. The job that merges or scores it will post.
@@ -106,8 +116,9 @@ def what_to_publish(inputs: Inputs) -> str:
 def job_of(inputs: Inputs, environ: Mapping[str, str]) -> WorkflowJob:
     """Return the name and the origin under which this job's results are posted.
 
-    Unless the input `name` is given, the name is made so that it differs between the jobs of a
-    matrix, and stays the same from run to run.
+    The origin is a short id that tells apart two jobs with the same name. Unless the input `name`
+    is given, the name is made so that it differs between the jobs of a matrix, and stays the same
+    from run to run.
     """
     try:
         matrix = json.loads(inputs.get("matrix", "null")) or {}

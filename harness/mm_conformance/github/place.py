@@ -17,9 +17,12 @@ def settle_destination(
     """Find the pull request and commit to post to, and check that the results are for that commit.
 
     This matters on workflow_run, issue_comment and pull_request_target, where GITHUB_SHA and a
-    plain checkout are those of the default or base branch. Raise `ConformanceError` if the job
-    tested another commit's code. Return the completed context and the results, which gain a caution
-    if nothing shows that the job tested the right code.
+    plain checkout are those of the default or base branch. On any other event, the context and the
+    results are returned unchanged.
+
+    Raise `ConformanceError` if the job tested another commit's code, or if asking GitHub for the
+    pull request fails. Return the completed context and the results, which gain a caution if
+    nothing shows that the job tested the right code.
     """
     event = read_event(environ)
     try:
@@ -54,7 +57,8 @@ def no_pull_message(error: ApiError) -> str:
 def pull_of_run(api: Api, context: GitHubContext, run: dict[str, Any]) -> int | None:
     """Return the number of the open pull request whose head is the run's commit, or else None.
 
-    The API is asked because the event's own list of pull requests is empty for a fork.
+    The result is also None if no pull request triggered the run. The API is asked because the
+    event's own list of pull requests is empty for a fork.
     """
     source = (run.get("head_repository") or {}).get("full_name")
     if run["event"] != "pull_request" or not source:

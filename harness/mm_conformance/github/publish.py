@@ -77,7 +77,9 @@ def publish(
 ) -> list[str]:
     """Post a check for each report, and update the pull request's comment.
 
-    `what` is "all", "comment" or "check". Return a warning for each thing that was not posted.
+    `what` is "all", "comment" or "check". Shards that pass are never posted, since they are no
+    verdict, and there is no comment without a pull request. Return a warning for each such shard,
+    and for each thing that GitHub did not accept.
     """
     warnings = [no_verdict_message(r.results) for r in reports if r.results.is_no_verdict]
     if not (reports := [report for report in reports if not report.results.is_no_verdict]):
@@ -155,10 +157,12 @@ def _post_on_commit(api: Api, context: GitHubContext, row: Row, report: Report) 
 
 
 def _post_worst(row: Row, others: Callable[[], list[Row]], post: Callable[[Row], None]) -> None:
-    """Call `post` with the result that stands for all jobs named as `row` is, a failure if any.
+    """Call `post` with the result that the check with the name of `row` must show.
 
-    `others` fetches the results that are already posted. After posting a pass, fetch them again,
-    since a job of the same name may have failed meanwhile. Post nothing if a newer run has posted.
+    That result is `row`, unless `row` passes and another job of the same name does not. `others`
+    fetches the results that are already posted. After posting a pass, fetch them again, and post
+    once more if a job of the same name has failed meanwhile. Post nothing if a newer run has
+    posted.
     """
     if not (worst := _worst_standing(row, _unless_refused(others))):
         return

@@ -70,7 +70,7 @@ class Row:
     The tuple is empty if the results were not compared with the base branch's.
     """
     listable: int
-    """The number of cases that deserve a line in the comment. `cases` holds only the first few."""
+    """The number of cases that deserve a line in the comment, of which `cases` may hold fewer."""
     remarks: tuple[str, ...]
     """Lines of text about the run: its headline, its findings, what changed and what was tested."""
     cases: tuple[tuple[str, ...], ...]
@@ -173,8 +173,9 @@ def _targets(results: Results) -> list[str]:
 def listed_cases(results: Results, changes: Changes | None) -> Iterator[tuple[str, CaseResult]]:
     """Yield the cases that deserve a line in a comment, the most urgent first, each after a label.
 
-    The label is the case's status. If `changes` from the base branch are given, the label is "newly
-    failing", "fixed" or "still failing" instead.
+    Without `changes`, these are the cases that keep the run from passing, and the label is the
+    status. With `changes` from the base branch, the fixed cases are listed too, and the label is
+    "newly failing", "fixed" or "still failing".
     """
     if changes is None:
         bad = sorted((c for c in results.cases if c.is_red), key=lambda c: rank(c.status))
