@@ -34,7 +34,11 @@ _LINES_REMEDY = "If it has a request on each line, name it .jsonl."
 
 
 def read_json(path: Path) -> Any:
-    """Read a JSON file that may have comments, trailing commas and any encoding of Unicode."""
+    """Read a JSON file that may have comments, trailing commas and any encoding of Unicode.
+
+    A backslash that starts no JSON escape is taken literally. Raise `InputError` if the file is
+    missing, malformed, too large or too deeply nested, or if an object repeats a key.
+    """
     return _parse(path, _read_text(path))
 
 
@@ -51,7 +55,10 @@ def depth_of(data: Any) -> int:
 
 
 def refuse_packed(path: Path, start: bytes) -> None:
-    """Raise if the first bytes of a file show that it is compressed, and so is no text."""
+    """Raise `InputError` if a file's first bytes, `start`, show an archive or a Parquet file.
+
+    Compressed files, such as gzip or xz, count as archives.
+    """
     if name := next((name for sign, name in _PACKED.items() if start.startswith(sign)), None):
         raise InputError(
             f"{path}: this is a {name} file. Unpack it. Requests that are packed with gzip are "
@@ -109,9 +116,12 @@ def _parse(path: Path, text: str) -> Any:
 
 
 def _refuse_ambiguous_escapes(path: Path, text: str) -> None:
-    r"""Refuse `\times` and its like in a file whose `\alpha` or `\frac` shows single backslashes.
+    r"""Raise `InputError` if a JSON escape in the text may be meant as a literal backslash.
 
-    An asset's path is never ambiguous, since no file's name holds such a character.
+    JSON reads `\times` as a tab and `imes`. Such a word is refused if the file shows that its
+    author does not double backslashes: it has an invalid escape such as `\alpha`, or a well-known
+    LaTeX command such as `\frac`. An asset's path is never ambiguous, since no file's name holds a
+    control character.
     """
     field, has_literal, doubtful = "", False, list[tuple[int, str]]()
     for token in _STRUCTURE.finditer(text):

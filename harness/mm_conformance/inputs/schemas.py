@@ -30,9 +30,11 @@ def case_schema() -> dict[str, Any]:
 def checked(
     data: Any, schema: dict[str, Any], place: str, *, quotes: bool = True
 ) -> dict[str, Any]:
-    """Return the data with its quoted numbers made numbers, or raise if it breaks the schema.
+    """Validate the data against the schema, and return a copy with loose spellings corrected.
 
-    Each message begins with `place`. If `quotes` is false, no message repeats a value.
+    Where the schema asks for a number or a boolean, `"3"` becomes 3 and `"true"` becomes True.
+    Raise an `InputError` that lists up to ten mistakes, each on a line that begins with `place`. If
+    `quotes` is false, no message repeats a value.
     """
     data = _unquote(data, schema, schema)
     errors = list(itertools.islice(Draft202012Validator(schema).iter_errors(data), 10))
