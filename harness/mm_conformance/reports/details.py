@@ -20,7 +20,8 @@ def details(case: CaseResult) -> str:
 def _lines(case: CaseResult) -> Iterator[str]:
     """Yield the lines that describe a failing case.
 
-    The first three say what is wrong, where to look, and how to repeat the failure.
+    The first lines say what is wrong and, if that is known, where to look and how to repeat the
+    failure. The prompt and the answer are left out if the request is private.
     """
     reason, *rest = case.reason.split("\n")
     yield reason

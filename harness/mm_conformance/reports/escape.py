@@ -11,12 +11,16 @@ _INVISIBLE = re.compile(
 
 
 def visible(text: str) -> str:
-    """Replace each control or invisible character by its escape, apart from tabs and line feeds."""
+    r"""Replace each character that could disturb a display by its escape, such as `\x1b`.
+
+    These are control characters, Unicode's line separators and text-direction overrides, and what
+    XML or UTF-8 cannot hold. Tabs and line feeds are kept.
+    """
     return _INVISIBLE.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
 def one_line(text: str) -> str:
-    """Escape every control or invisible character, including tabs and line feeds."""
+    """Escape the text as `visible` does, and escape its tabs and line feeds too."""
     return visible(text).replace("\n", "\\n").replace("\t", "\\t")
 
 

@@ -21,7 +21,8 @@ def write_reports(
     """Write all four reports into `out`, or none if any cannot be written.
 
     report.html takes the answers and the media from `recordings`, whose keys are the models' names.
-    In a run of one model, the key is the empty string.
+    In a run of one model, the key is the empty string. If writing fails, remove the reports and
+    raise `ConformanceError`.
     """
     try:
         refuse_to_overwrite(out)

@@ -13,7 +13,11 @@ It is written when a later command for that folder is mistyped, and holds the us
 
 
 def remove_reports(out: Path) -> None:
-    """Remove an earlier run's reports, so that they cannot be taken for the present run's."""
+    """Remove an earlier run's reports, so that they cannot be taken for the present run's.
+
+    The `OUTDATED` mark goes too, and the recording stays. Raise `InputError`, and remove nothing,
+    if a user's own file in `out` has the name of a report or of the recording.
+    """
     refuse_to_overwrite(out)
     for name in (*REPORTS, OUTDATED):
         (out / name).unlink(missing_ok=True)

@@ -91,7 +91,10 @@ class Progress:
         self._status(text + self._download(log))
 
     def echo(self, log: Path) -> None:
-        """Print the new lines of a worker's log, if `--verbose` is on and no request is private."""
+        """Print the new lines of a worker's log, if `--verbose` is on.
+
+        If the log may quote private requests, print only a notice instead, once for each log.
+        """
         if not self._verbose:
             return
         if self.is_private:

@@ -21,7 +21,9 @@ from mm_conformance.storage.redaction import MASK
 def target_commands(recording: Recording, policy: Policy) -> dict[str, str]:
     """Return, by each target's label, the shell command that runs that target again.
 
-    The commands have no `--only` and no `--tag`. `for_the_run` and `for_the_case` add those.
+    The commands have no `--only` and no `--tag`. `for_the_run` and `for_the_case` add those. The
+    commands write to another folder than this run did, so that they leave this run's reports as
+    they are.
     """
     header, parts = recording.header, recording.path.absolute().parts
     # A repeat must leave this run's reports as they are, even if this run is a repeat itself.
@@ -53,7 +55,9 @@ def for_the_case(command: str, case: CaseResult, config: Config) -> str:
 def further(repeat: str, case: CaseResult, config: Config) -> str | None:
     """Add to `repeat`, the command that reruns a case, a flag that lets its diagnosis tell more.
 
-    Return None if the case was not diagnosed.
+    The flag gives the diagnosis more time if it ran out, or saves a reproducer if a module is
+    suspect. Otherwise the flag runs the target in float32 if rounding may hide the fault, or else
+    repeats the case. Return None if the case was not diagnosed.
     """
     if not case.inquiry.tried:
         return None

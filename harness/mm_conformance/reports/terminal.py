@@ -17,7 +17,9 @@ def closing_lines(results: Results, out: Path) -> Iterator[str]:
     """Yield the lines that end a run in the terminal, just above the headline.
 
     They describe one case in full for each of the first few kinds of failure. Then they say what
-    was tested, and list the findings and the problems.
+    was tested, give the notes, the cautions and the reports' folder, and list the findings and the
+    problems. The last line is the command that repeats the most important of those, if there is
+    such a command.
     """
     examples = {
         case.failure: case for case in reversed(results.cases) if case.is_red and case.finished

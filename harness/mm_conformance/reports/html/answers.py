@@ -54,7 +54,7 @@ def answer_data(judgement: Judgement, standard: Standard) -> dict[str, Any]:
 
 
 def number(value: float) -> float | None:
-    """Round a number to three digits for JSON, or return None if it is huge or not finite."""
+    """Round a number to three significant digits, or return None if it is huge or not finite."""
     return float(f"{value:.3g}") if abs(value) < 1e300 else None
 
 

@@ -97,6 +97,7 @@ def _worst_first(groups: list[list[CaseResult]]) -> list[list[CaseResult]]:
     """Sort the cases, each given as its results on all targets, with the worst status first.
 
     One case of each kind of failure goes before all others, so that no kind is crowded out.
+    Unfinished cases go last.
     """
     leaders = {
         case.failure: case.id
@@ -137,8 +138,9 @@ def _details(
 ) -> tuple[list[str], dict[str, Recording]]:
     """Return the prompts and answers of the cases as JSON texts, and the previews that they need.
 
-    The texts follow the order of `groups`, and end when the room for them is used up. A single case
-    that is too large gets "null". The dict maps each preview's key to the recording that holds it.
+    The texts follow the order of `groups`, and end when the room for them is used up. A case that
+    does not fit gets "null" if at least half of the room is still free, and otherwise ends the
+    list. The dict maps each preview's key to the recording that holds it.
     """
     texts, keys, room = [], dict[str, Recording](), _DETAIL_BYTES
     everyone = {
@@ -211,6 +213,7 @@ def _media(keys: Mapping[str, Recording], room: int) -> tuple[str, int]:
     """Return the media previews that fit into `room` bytes as JSON, and how many did not fit.
 
     `keys` maps each preview's key to the recording that holds it. Equal URIs are stored only once.
+    A URI is left out unless it is a `data:` URI of a known picture or audio type.
     """
     numbers: dict[str, int] = {}
     previews: dict[str, tuple[list[int], str]] = {}

@@ -30,7 +30,8 @@ _WITHOUT_SECRETS = {
 def load_results(path: Path) -> Results:
     """Read a results.json, given as the file or its folder.
 
-    Raise `InputError` if the file is missing or malformed, or claims a pass that it contradicts.
+    An older file is migrated, and secrets are masked. Raise `InputError` if the file is missing, a
+    link, too large or malformed, or claims a pass that it contradicts.
     """
     path = path / "results.json" if path.is_dir() else path
     data = _read(path)
@@ -158,7 +159,10 @@ def _finding(finding: Data, cases: dict[tuple[str, str], Data]) -> Data:
 
 
 def _cleaned(value: Any, secrets: Sequence[str]) -> Any:
-    """Return JSON data with secrets masked, and without the nulls that stand for default values."""
+    """Return JSON data with secrets masked, and without the nulls that stand for default values.
+
+    The fields in `_WITHOUT_SECRETS` are left as they are.
+    """
     if isinstance(value, dict):
         return {
             name: item if name in _WITHOUT_SECRETS else _cleaned(item, secrets)
