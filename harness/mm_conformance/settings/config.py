@@ -301,7 +301,7 @@ class Config:
 
     @property
     def has_private_requests(self) -> bool:
-        """Whether the run has requests from a JSONL file."""
+        """Whether this model, or another model of the same run, has requests from a JSONL file."""
         has_own = any(Path(name).name.lower().endswith(JSONL_SUFFIXES) for name in self.cases)
         return has_own or self.beside_private_requests
 

@@ -21,7 +21,11 @@ T = TypeVar("T", Config, Policy)
 
 
 def load_config(path: str | os.PathLike[str]) -> Config:
-    """Read a config file. Paths in it are relative to the file. Raise `InputError` if it is bad."""
+    """Read a config file. Paths in it are relative to the file. Raise `InputError` if it is bad.
+
+    Each entry of `models` becomes a `Config` of its own, which takes from the top level every
+    setting that the entry does not give. The two `policy` objects are merged field by field.
+    """
     data = checked(read_json(Path(path)), file_schema(), str(Path(path)))
     entries, models = data.pop("models", []), []
     for entry in entries:
@@ -104,7 +108,11 @@ def _located(value: Any, kind: PathKind | None, folder: Path) -> Any:
 
 
 def _path_from(folder: Path, name: str, kind: PathKind) -> str:
-    """Resolve `name` against the config file's folder, or return it unchanged if it is no path."""
+    """Resolve `name` against the config file's folder, or return it unchanged if it is no path.
+
+    A bundled suite such as `@smoke` is no path. Neither is a model that does not exist in the
+    folder, a program's bare name, or an adapter that is no `.py` file.
+    """
     path = os.path.normpath(folder / name)
     match kind:
         case "cases" if name.startswith("@"):

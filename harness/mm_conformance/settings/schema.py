@@ -57,7 +57,10 @@ def class_schema(holder: type) -> Schema:
 
 
 def _object(holder: type, place: Place | None) -> Schema:
-    """Return the schema of the settings that a file may hold at `place`, or with None of all."""
+    """Return the schema of an object with the settings of the class `holder`.
+
+    It has the settings that a config file may hold at `place`, or all settings if `place` is None.
+    """
     settings = [each for each in settings_of(holder) if place in (None, *each.places)]
     schema: Schema = {"type": "object", "additionalProperties": False}
     if required := [each.name for each in settings if each.default is REQUIRED]:
