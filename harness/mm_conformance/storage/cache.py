@@ -55,8 +55,8 @@ class Cache:
     def put(self, key: str, values: Mapping[str, Any], *, is_bulky: bool = False) -> None:
         """Store NumPy arrays and JSON values under `key`.
 
-        Entries marked `is_bulky` get at most half of the cache's room, so that they do not crowd
-        out the reference's scores.
+        Entries marked `is_bulky` share at most half of the cache's room with the downloaded media,
+        so that they do not crowd out the reference's scores.
         """
         arrays: dict[str, Any] = {n: v for n, v in values.items() if isinstance(v, np.ndarray)}
         plain = {name: value for name, value in values.items() if name not in arrays}
@@ -70,7 +70,11 @@ class Cache:
             self.write_error = f"{self.folder}: {error.strerror}"
 
     def prune(self) -> None:
-        """Delete the least recently used files beyond the size limit, and abandoned drafts."""
+        """Delete the least recently used entries and downloaded media beyond the size limit.
+
+        Bulky entries and downloaded media are first cut to half of the limit. Temporary files of
+        unfinished writes are deleted once they are an hour old.
+        """
         assets = [*self.folder.parent.glob(f"{ASSETS}/{'[0-9a-f]' * 64}")]
         assets += self.folder.parent.glob(f"{ASSETS}/.{'[0-9a-f]' * 64}.*.tmp")
         self._prune([*self.folder.glob(f"{_BULKY}/*"), *assets], self._most_bytes // 2)

@@ -78,7 +78,9 @@ def find_secrets(*sources: Mapping[str, Any]) -> tuple[str, ...]:
     """Return the secrets in this process's environment and arguments, and in `sources`.
 
     Each secret is listed in every spelling that quoting may give it. The longest come first, so
-    that masking a short secret cannot break up a longer secret.
+    that masking a short secret cannot break up a longer secret. A spelling of fewer than six
+    characters, or eight if it comes from the environment, is left out, since masking it would
+    garble ordinary text.
     """
     found = {
         spelling
