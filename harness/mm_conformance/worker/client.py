@@ -143,8 +143,9 @@ class Worker:
     ) -> T:
         """Send a command to the worker and return the reply, or raise `WorkerError`.
 
-        The call times out after `seconds` without a sign of progress. If the worker sends its
-        results in parts, `on_part` is called with each part.
+        The call times out after `seconds` without a sign of progress. A timeout, a crash or an
+        interruption kills the worker. If the worker sends its results in parts, `on_part` is called
+        with each part.
         """
         self._calls += 1
         self._launch.on_output(self._launch.log)

@@ -23,8 +23,10 @@ def code_of(adapter_module: str, also: Iterable[str] = ()) -> dict[str, str]:
     """Identify each package that the adapter can import, without importing any.
 
     The result maps a top-level name to a hash of the package's source, or to its version if it is
-    installed. The search follows the adapter's imports, also within functions, and the packages in
-    `also`. A whole package is hashed, so moving code between its files cannot hide a change.
+    installed. The harness and the adapter's own package are hashed even if they are installed, and
+    a plugin's hash has the key `ADAPTER_CODE`. The search follows the adapter's imports, also
+    within functions, and the packages in `also`. A whole package is hashed, so moving code between
+    its files cannot hide a change.
     """
     adapter = adapter_module.partition(".")[0]
     found: dict[str, str] = {}

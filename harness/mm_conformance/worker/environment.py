@@ -27,7 +27,9 @@ def worker_environment(
     """Return the harness's environment variables with `changes` applied and defaults added.
 
     A value of None in `changes` unsets the variable. `role` is `engine` or `reference`, and
-    `works_alone` says that no other worker computes at the same time.
+    `works_alone` says that no other worker computes at the same time. The reference's
+    LD_LIBRARY_PATH also loses the folders of any torch that does not belong to its interpreter,
+    `python`.
     """
     given = {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
     if role == "reference" and "LD_LIBRARY_PATH" in given:

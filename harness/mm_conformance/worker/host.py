@@ -114,7 +114,10 @@ class Host:
 def describe_error(error: Exception, *, loading: bool) -> tuple[str, str]:
     """Return the kind of an error, such as `usage`, `refusal` or `crash`, and its message.
 
-    For the kind `missing`, the message is the name of the package that could not be imported.
+    The kinds are those of `WorkerError`, and `missing`. `loading` says that the command was loading
+    something. A ValueError or NotImplementedError is then a crash, and otherwise a refusal. For the
+    kind `missing`, which arises only while loading, the message is the name of the package that
+    could not be imported.
     """
     if isinstance(error, SetupError):
         return "usage", str(error)

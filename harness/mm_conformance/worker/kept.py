@@ -68,7 +68,8 @@ class KeptWorkers:
     def start(self, launch: Launch) -> Any:
         """Return the kept worker for the launch's role, starting a worker if none is alive.
 
-        A role that the pool does not keep gets an ordinary `Worker`.
+        A worker that is reused keeps the settings of its first launch. A role that the pool does
+        not keep gets an ordinary `Worker`.
         """
         role, kept = launch.role, self._kept.get(launch.role)
         if role not in self._roles:

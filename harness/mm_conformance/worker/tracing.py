@@ -29,7 +29,11 @@ def model_of(engine: Any) -> Any:
 
 
 def layers_of(model: Any) -> list[str]:
-    """Return the names of the model's layers: the blocks in its outermost lists of modules."""
+    """Return the names of the model's layers: the blocks in its outermost lists of modules.
+
+    A list is a `ModuleList`, or a `Sequential` of several modules of one class. A block counts only
+    if it has at least two child modules.
+    """
     layers: list[str] = []
     for name, module in model.named_modules():
         members = dict(module.named_children())
