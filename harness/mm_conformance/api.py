@@ -24,7 +24,11 @@ from mm_conformance.settings.policy import Policy
 
 
 def load_cases(config: Config) -> list[Case]:
-    """Return the cases that a run would take, with their media checked. No model is loaded."""
+    """Return the cases that a run would take, with their media checked. No model is loaded.
+
+    If the config has several `models`, each case's id begins with its model's name and a slash.
+    Raise `InputError` if the config or a case is bad.
+    """
     config = checked_settings(Config, config)
     if not config.models:
         return cases_of_shard(load_selection(config).cases, config)
@@ -59,7 +63,9 @@ def run_cases(
 def judge_recording(recording: str | os.PathLike[str], policy: Policy | None = None) -> Results:
     """Judge a recording, given its file or its folder, and write nothing.
 
-    If `policy` is None, the policy that the recording was made with is used.
+    If `policy` is None, the policy that the recording was made with is used. The folder of a run of
+    several models gives their joined results. Raise `InputError` if a later command was to replace
+    the recording, and did not.
     """
     refuse_superseded(Path(recording))
     if folders := folders_in(Path(recording)):

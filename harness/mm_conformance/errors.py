@@ -4,7 +4,10 @@ EXIT_CODES = {"pass": 0, "fail": 1, "error": 3}
 
 
 class ConformanceError(Exception):
-    """The work could not be done, through no fault of the input."""
+    """The work could not be done. This is the base class of the errors that reach users.
+
+    Raised as itself, it means that the input is not at fault. `InputError` is for bad input.
+    """
 
     exit_code = 3
 

@@ -40,11 +40,11 @@ def check_engine(
     env: Mapping[str, str] | None = None,
     python: str | None = None,
 ) -> EngineInfo:
-    """Raise an `AssertionError` that lists each way in which an adapter breaks the engine protocol.
+    """Load an engine's adapter in a worker, and test that it keeps to the engine protocol.
 
-    If the adapter keeps to the protocol, return what the engine reports about itself. `modalities`
-    are the kinds of input that the model takes on this engine. The other arguments are named as the
-    flags of `mm-conformance run` are.
+    Return what the engine reports about itself, or raise an `AssertionError` that lists each
+    breach. `modalities` are the kinds of input that the model takes on this engine. The other
+    arguments are named as the flags of `mm-conformance run` are.
     """
     if not modalities or not set(modalities) <= set(_MODALITIES):
         raise ValueError(f"modalities: give some of {', '.join(_MODALITIES)}")
