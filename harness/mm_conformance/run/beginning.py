@@ -51,7 +51,10 @@ def begin(
     """Return the recording for `run` or `record`: a new one, or with `resume` the earlier one.
 
     `reference` is None if no reference will score the answers. A resumed recording loses its scores
-    unless they are known to come from this same reference.
+    unless they are known to come from this same reference. With `resume`, a new recording is begun
+    if there is none to resume, and `InputError` is raised if the recording was begun with other
+    settings. Before a new recording is begun, any old one is set aside. Each case that the
+    recording lacks gets its `Planned` entry.
     """
     header, path = plan.header, out / FILE_NAME
     if earlier := _to_resume(out, header, secrets, progress) if resume else None:
@@ -92,7 +95,8 @@ def for_scoring(
     """Copy the recording `source` to `out` for the `score` command, and return the copy.
 
     Scores from another reference are left out. With --shard, the copy keeps only `cases`.
-    `reference` is None under `--reference self`.
+    `reference` is None under `--reference self`. Raise `InputError` if a shard would replace the
+    whole recording, or if scoring again needs a target's dequantised weights and those are missing.
     """
     header = source.header
     if config.shard and source.path.resolve() == (out / FILE_NAME).resolve():
@@ -134,7 +138,8 @@ def for_judging(source: Recording, config: Config, out: Path) -> Recording:
 def merged(shards: Sequence[Recording], configs: Sequence[Config], out: Path) -> Recording:
     """Join the shards' recordings into one recording in `out`, and return that recording.
 
-    `configs` has, for each shard, the config by which that shard would be judged.
+    `configs` has, for each shard, the config by which that shard would be judged. Raise
+    `InputError` if the shards are not all those of one run, or if `out` holds one of them.
     """
     check_shards(shards, [config.policy for config in configs])
     if any(shard.path.resolve() == (out / FILE_NAME).resolve() for shard in shards):
@@ -152,8 +157,9 @@ def _to_resume(
     """Return the recording in `out` that --resume continues, or None to start afresh.
 
     `now` is the header of the present run. Raise `InputError` if the folder's recording was begun
-    with other settings. Asking for a fresh run ends the run before it. But if the fresh run was
-    refused, the earlier run can still be resumed if it has cases left to ask or a crash to keep.
+    with other settings. A command without --resume normally ends the run before it. But if that
+    command was refused, as for a mistyped flag, the earlier run can still be resumed if it has
+    cases left to ask or a crash to keep.
     """
     path, was_refused = out / FILE_NAME, was_to_be_replaced(out)
     source = out / PREVIOUS if was_refused and not path.exists() else path
@@ -196,7 +202,11 @@ def _difference(earlier: Recording, now: Header) -> object:
 def _has_other_scores(
     recording: Recording, reference: CachedReference | None, progress: Progress
 ) -> bool:
-    """Return whether the recording was scored by a reference not known to equal `reference`."""
+    """Return whether the recording was scored by a reference not known to equal `reference`.
+
+    To compare the two, this may load the reference, and releases it again. If they differ, the user
+    is told how.
+    """
     earlier = [loaded.manifest for loaded in recording.of_type(ReferenceLoaded)]
     if not earlier or reference is None:
         return bool(earlier)

@@ -50,7 +50,10 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Result
     """Put the cases to every target, score and diagnose the answers, and write the reports.
 
     With `score` off, the answers are only recorded, as for the `record` command. With `resume`, the
-    answers that the output folder's recording already holds are not asked for again.
+    answers that the output folder's recording already holds are not asked for again. An
+    interruption or a `ConformanceError` after the recording has begun does not raise, but becomes a
+    problem in the returned results. After a scored run that is complete and passes or fails, the
+    files of the targets' dequantised weights are deleted.
     """
     config, cache, progress = session.config, session.cache, session.progress
     plan, reference = make_plan(config), session.open_reference()

@@ -29,7 +29,8 @@ def dates_in(prompt: str, template: str, near: str) -> list[str]:
     The candidate that accounts for the most text in `prompt` comes first. Only a date that some
     clock showed on the UTC day `near` counts, since any other date is a fault. A date that is
     written in `template` itself does not count either: a template prints such a fallback for an
-    engine that gives it no clock, which is a fault too.
+    engine that gives it no clock, which is a fault too. If no date is found in the prompt, `near`
+    is assumed. If the template prints a time of day and none is found, the list is empty.
     """
     pieces = [_TIME_OF_DAY.split(match[2]) for match in _FORMAT.finditer(template)]
     day_formats = [piece for split in pieces for piece in split[::2] if "%" in piece]

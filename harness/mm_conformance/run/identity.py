@@ -58,6 +58,7 @@ class RememberedFiles:
         """Return the files of the LoRA adapter `name`, or None if no adapter is named.
 
         An adapter on the hub is first downloaded by the worker to which `call` sends commands.
+        Raise `WorkerError` if the adapter cannot be fetched.
         """
         if not name:
             return None

@@ -49,7 +49,8 @@ def run_all(
     """Run each of the config's `models`, or the config itself if it lists none.
 
     Return the joined results. Once `signalled` is set, no further model is started. With `score`
-    off, the answers are only recorded.
+    off, the answers are only recorded. If the config lists `models`, each writes to a subfolder of
+    `out`, and an error in one model becomes a problem in the results instead of raising.
     """
 
     def run(model: Config, folder: Path) -> Results:
@@ -84,7 +85,9 @@ def from_recordings(
     """Call `work` for each model that the recordings hold, and return the joined results.
 
     `paths` are recordings or their folders, such as the shards of one run. `work` gets one model's
-    recording from each path, and the folder to write to.
+    recording from each path, and the folder to write to. Recordings of a single model go to `work`
+    as they are, with `out`. Raise `InputError` if a recording is marked as superseded, or if the
+    recordings list different models.
     """
     for path in paths:
         refuse_superseded(path)
@@ -136,7 +139,7 @@ def checked_models(models: Sequence[Config]) -> tuple[list[Config], list[str]]:
 
     Each returned config keeps only the case patterns and tags that fit its model. A pattern or tag
     that fits no model is kept in all, so that planning reports it. Raise `InputError` if a model's
-    settings are wrong.
+    settings are wrong, or if no model has a case to run.
     """
     narrowed, notes = [], []
     tags = [_tags_of(model) for model in models]
@@ -212,7 +215,10 @@ def _one_by_one(
 
 
 def _tags_of(model: Config) -> set[str]:
-    """Return the tags of all the model's cases, or an empty set if no tag is asked for."""
+    """Return the tags of the model's cases, apart from excluded cases.
+
+    The set is empty if no tag is asked for.
+    """
     if not model.tags:
         return set()
     everything = replace(

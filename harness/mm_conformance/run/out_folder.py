@@ -31,7 +31,8 @@ def claimed(out: Path, *, records_afresh: bool = False, resumes: bool = False) -
 
     However the command ends, the folder's reports are then about this command: a placeholder says
     that it is unfinished, or why it stopped. `records_afresh` also sets the earlier recording
-    aside. `resumes` says that --resume was given.
+    aside. `resumes` says that --resume was given. Raise `InputError` if another command holds the
+    folder, or if the folder cannot be written to.
     """
     with contextlib.ExitStack() as stack:
         try:
@@ -109,7 +110,8 @@ def file_name(text: str) -> str:
 def replacing_recording(out: Path) -> Iterator[Path]:
     """Yield a temporary path to write a recording to, and then make that the recording in `out`.
 
-    The old recording is set aside first, unless the new recording holds all of its entries.
+    The old recording is set aside first, unless the new recording holds all of its entries. If the
+    block raises, the old recording stays as it is.
     """
     draft, path = out / f".{FILE_NAME}.tmp", out / FILE_NAME
     try:
@@ -125,8 +127,9 @@ def replacing_recording(out: Path) -> Iterator[Path]:
 def set_aside_last_run(out: Path) -> list[Path]:
     """Rename the recording in `out`, and those of its models, to make room for a new run.
 
-    Return the folders that held a recording or were marked as superseded. No recording is ever
-    deleted, since a recording can hold hours of work on an accelerator.
+    Their logs are moved too, and marks as superseded are removed. Return the folders that held a
+    recording or such a mark. No recording is ever deleted, since a recording can hold hours of work
+    on an accelerator.
     """
     marked = [file.parent for file in out.glob(f"{MODELS}/*/{MARK}")]
     folders = dict.fromkeys([*model_folders(out), *marked, out])
@@ -139,7 +142,10 @@ def set_aside_last_run(out: Path) -> list[Path]:
 
 
 def _set_aside(out: Path) -> None:
-    """Rename one folder's recording to `PREVIOUS`, and move its logs into a `previous` folder."""
+    """Rename one folder's recording to `PREVIOUS`, and move its logs into a `previous` folder.
+
+    An existing `PREVIOUS` first gets a number in its name.
+    """
     for log in filter(Path.exists, _logs_of(out / FILE_NAME)):
         (log.parent / "previous").mkdir(exist_ok=True)
         log.replace(log.parent / "previous" / log.name)

@@ -29,7 +29,11 @@ class Scoreboard:
     """The number of verdicts so far, over all targets."""
 
     def enter(self, case: Case, target: Target) -> None:
-        """Judge a scored case on a target, keep the verdict, and show it in the terminal."""
+        """Judge a scored case on a target, keep the verdict, and show it in the terminal.
+
+        Unless the case is skipped or `embed_media` is off, previews of its media are also added to
+        the recording.
+        """
         subject = subject_of(self.recording, self.config.policy, target)
         result = judge_case(case, self.recording.entries_of(case.id), subject)
         self.results[target.label].append(result)

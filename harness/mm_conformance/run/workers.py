@@ -59,8 +59,8 @@ class WorkerStarter:
 def may_overlap(config: Config) -> bool:
     """Return whether the reference may compute while the targets are still answering.
 
-    Unless the config decides, the reference may do so if it alone is on the CPU, and the machine
-    has enough cores.
+    Unless `config.overlap` decides, the reference may do so if it is on the CPU, every target names
+    another device, and the machine has at least four cores.
     """
     if config.overlap is not None:
         return config.overlap

@@ -12,7 +12,8 @@ _LOOK_BACK = 200
 def likely_sources(cases: Sequence[Case], failing: FailingRequest) -> list[tuple[Case, Request]]:
     """Return the earlier requests that a cache would most easily mistake for the failing request.
 
-    Each request comes with its case, and the likeliest comes first.
+    Each request comes with its case, and the likeliest comes first. There are at most five. All
+    have the same kinds of media as the failing request, and other content.
     """
     own = failing.request
     before = [pair for pair in _before(cases, failing) if pair[1].content() != own.content()]
@@ -25,7 +26,10 @@ def likely_sources(cases: Sequence[Case], failing: FailingRequest) -> list[tuple
 
 
 def _before(cases: Sequence[Case], failing: FailingRequest) -> Iterator[tuple[Case, Request]]:
-    """Yield each request, with its case, that precedes the failing request in the cases' order."""
+    """Yield each request, with its case, that precedes the failing request in the cases' order.
+
+    Requests of the failing request's own case count only if that case sends them one after another.
+    """
     for case in cases:
         if case.id == failing.case.id:
             if case.sequential:

@@ -69,8 +69,10 @@ def investigate(
 ) -> None:
     """Gather evidence on each target's failures or common bias, and append it to the recording.
 
-    The work stops when `config.diagnosis_seconds` are spent. With `probe_targets` off, as in the
-    `score` command, no target is started and only the reference is asked.
+    All targets share a budget of `config.diagnosis_seconds`. That much is added again for each
+    request, beyond a target's first, whose known failure names a stage or a cause. Nothing is done
+    if the budget is 0, or under `--reference self`. With `probe_targets` off, as in the `score`
+    command, no target is started and only the reference is asked.
     """
     if not config.diagnosis_seconds or config.reference == SELF_REFERENCE:
         return
@@ -127,6 +129,7 @@ def _failures(
 ) -> list[FailingRequest]:
     """Return the failing requests of the cases, in the order in which to investigate them.
 
+    A case gives only its first failing request, unless its known failure names a stage or a cause.
     Single requests come before batches. Then the cheapest to repeat come first, then answers that
     are long enough to tell much, then the largest errors.
     """
@@ -169,8 +172,9 @@ def _investigate_cohort(investigator: Investigator, failures: Sequence[FailingRe
     """Investigate failures that may share evidence, starting with the first of each group.
 
     A cohort is either all unexpected failures, or one request of a known failure. A group holds
-    failures with the same kind of request and symptom. The rest of a group only get the known
-    mistakes tried on them.
+    failures with the same kind of request and symptom. The other failures of a group get only
+    trials of known mistakes. For unexpected failures, one search is also made for a setting whose
+    switching off cures them.
     """
     trials, groups = TrialRunner(investigator), defaultdict(list)
     for failing in failures:
@@ -249,7 +253,10 @@ def _open_after_modules(
 
 
 def _fails_alone(investigator: Investigator, failing: FailingRequest) -> bool:
-    """Return whether the request still fails when it is sent alone to a fresh target."""
+    """Return whether the request still fails when it is sent alone to a fresh target.
+
+    The result is false if the target cannot be asked.
+    """
     alone = prober(investigator, failing)("alone")
     return bool(alone and not is_relieved(failing.judgement, alone[0]))
 

@@ -111,7 +111,7 @@ class Investigator:
 
         A timeout in the block ends all asking of the target. So does a crash or a failed start, but
         only if no feature is off and no modules are traced, since otherwise the diagnosis itself
-        may have caused that failure.
+        may have caused that failure. The `WorkerError` always reaches the caller.
         """
         if tuple(off) != self._off:
             self.stop()

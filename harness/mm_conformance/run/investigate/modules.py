@@ -22,8 +22,9 @@ _NOT_COMPARED = "Could not compare modules"
 def compare_modules(investigator: Investigator, failing: FailingRequest) -> None:
     """Find the target's module that departs from the reference on this request, and record it.
 
-    Nothing is done if the recording already has that evidence. If the modules cannot be compared,
-    the reason is added to the investigator's gaps.
+    Nothing is done if the recording already has that evidence, unless a reproducer is wanted for a
+    suspect module. Nor is anything done if the target may not be asked, or an earlier comparison
+    has failed. If the modules cannot be compared, the reason is added to the investigator's `gaps`.
     """
     known, group = investigator.evidence.modules(failing), group_of(failing)
     if known and (known.suspect is None or (known.blame and not investigator.writes_reproducers)):
@@ -56,7 +57,9 @@ def _compare(
 ) -> None:
     """Trace and compare all layers, and then look for the faulty module in the suspect layer.
 
-    The traces are written under `scratch`.
+    The traces are written under `scratch`, and the findings are appended to the recording. Features
+    that hide modules are switched off meanwhile. If the failure is then gone, nothing is compared,
+    and the investigator's `gaps` say so.
     """
     label, reference = investigator.target.label, investigator.reference
     off = [switch for switch in investigator.pairing.target.switches if switch.hides_modules]

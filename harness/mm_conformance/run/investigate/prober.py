@@ -38,7 +38,8 @@ def failing_control(
 ) -> tuple[FailingRequest, Query] | None:
     """Return a text-only control request, as a failure and as a query, if the target fails it too.
 
-    Return None if the control conforms or could not be asked.
+    The control is the probe `text`, which is run if the recording lacks it. Return None if the
+    control could not be asked, or if its logprob error over the whole answer is within the limit.
     """
     outcome = prober(investigator, failing)("text")
     if not outcome or not outcome[0].has("error"):
@@ -49,7 +50,10 @@ def failing_control(
 
 
 def _probe(investigator: Investigator, failing: FailingRequest, name: str) -> None:
-    """Run the probe called `name` on the target, and record the answers with their scores."""
+    """Run the probe called `name` on the target, and record the answers with their scores.
+
+    Nothing is recorded if the probe does not apply to this request.
+    """
     kind = PROBES[name]
     if kind.is_fresh and failing.kind in investigator.kinds_seen:
         investigator.stop()

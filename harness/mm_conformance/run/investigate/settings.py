@@ -28,7 +28,8 @@ def find_setting(
     """Search for one engine feature whose switching off cures `first`, and record each try.
 
     A feature that is found is confirmed by repeating `first` with the feature on and then off. The
-    `others` are then asked once each, with the feature off.
+    `others` are then asked once each, with the feature off. Nothing is done if the target has no
+    such features or may not be asked, or if the recording already shows the setting.
     """
     failing, switches = first.failing, switches_of(investigator.target, investigator.pairing.target)
     earlier = {

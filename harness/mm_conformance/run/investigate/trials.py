@@ -52,8 +52,9 @@ class TrialRunner:
     def try_on(self, failing: FailingRequest, stages: Sequence[str]) -> bool:
         """Try the known mistakes of these stages, and return whether exactly one cause fits.
 
-        A case's trials are recorded all together or not at all, since a mistake that was left
-        untried could be the real cause.
+        The failing request's trials are appended to the recording all together or not at all, since
+        a mistake that was left untried could be the real cause. Nothing is tried if the answer's
+        error is not finite.
         """
         if not stages or not np.isfinite(failing.judgement.error):
             return False
@@ -86,7 +87,11 @@ class TrialRunner:
     def _trials(
         self, failing: FailingRequest, material: TrialMaterial, hypothesis: Hypothesis
     ) -> Iterator[Trial]:
-        """Yield a trial for each variant of one known mistake that is still worth trying."""
+        """Yield a trial for each variant of one known mistake that is still worth trying.
+
+        A variant that does not help is dropped for later failures. The variant that explained an
+        earlier failure goes first, and if it fits again no other is tried.
+        """
         cause, unchanged = hypothesis.cause, digest(material.job)
         variants = [
             (name, job) for name, job in hypothesis.variants(material) if digest(job) != unchanged

@@ -51,6 +51,10 @@ def record_target(
     `on_case` is called for each case that the target is done with, also in an earlier run. The
     target's process has ended when this function returns. A resumed target is started even with no
     case left, since a changed engine must not get the old engine's verdict.
+
+    If the target cannot start, or fails too often in a row, the recording gets a `Halt` or a
+    `Crash` and the remaining cases stay unanswered. Such a failure is raised only if no case was
+    left to ask. Raise `InputError` if a resumed target is not the engine that was recorded.
     """
     todo = [case for case in cases if _next_attempt(recording, case, target) is not None]
     is_resumed = any(each.target == target.label for each in recording.of_type(TargetLoaded))
@@ -121,7 +125,7 @@ def _next_attempt(recording: Recording, case: Case, target: Target) -> int | Non
     """Return the number of the next attempt that the case needs on the target, or None if none.
 
     An attempt that failed is not made again on resuming, since a retry must not turn a crash into a
-    pass.
+    pass. A case that is skipped on this target needs no attempt.
     """
     if skip_reason(case, target, None):
         return None
@@ -142,7 +146,8 @@ def _start_and_record(
 ) -> None:
     """Start the target, record what has loaded, and warn of cases that the engine cannot take.
 
-    Raise `InputError` if a resumed recording was begun with a different engine.
+    A target with declared quantised weights is also asked to save them beside the recording. Raise
+    `InputError` if a resumed recording was begun with a different engine.
     """
     target = running.target
     try:
@@ -192,7 +197,9 @@ def _attempt(
     """Put the case to the target once, and return the entry with its answers or its failure.
 
     `blank` is an entry without answers, to be filled. A `cache_salt` keeps the engine from reusing
-    what an earlier attempt left in its caches.
+    what an earlier attempt left in its caches. Under `--reference self`, the target also answers
+    the raw media and blank media. The failure is the reference's if the reference cannot make the
+    case's embeddings.
     """
     info, engine = running.load(), running.target.engine_name
     place = case.id, blank.target, blank.attempt
@@ -234,7 +241,8 @@ def _attempt(
 def _narrowed(answer: Answer, width: int, asked: int) -> Answer:
     """Return the answer with only its best `width` logprobs at each step.
 
-    The engine was asked for `asked` logprobs, which is the most that any case of the run needs.
+    The engine was asked for `asked` logprobs, which is the most that any case of the run needs. An
+    answer is left whole if the case needs all of those, or if any logprob is not finite.
     """
     if width >= min(asked, answer.top_k) or not np.isfinite(answer.top_logprobs).all():
         return answer

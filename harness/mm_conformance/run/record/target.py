@@ -66,8 +66,8 @@ class RunningTarget:
     """A target engine in its worker process, which starts on first use and again after a crash.
 
     Each start must match the recording's manifest, so that all answers come from the same engine.
-    `off` lists features that a diagnosis switches off. With any of those off, the engine need not
-    match, and its crashes are not recorded.
+    `off` lists features that a diagnosis switches off. With any such feature off, the engine need
+    not match, and its crashes are not recorded.
     """
 
     def __init__(
@@ -104,7 +104,9 @@ class RunningTarget:
     def load(self, seconds: float | None = None) -> EngineInfo:
         """Start and load the engine unless it is running, and return what it says about itself.
 
-        `seconds` replaces the config's load timeout.
+        `seconds` replaces the config's load timeout. If the start fails, the process is ended, a
+        crash or a hang is recorded, and `WorkerError` is raised. A timeout under `seconds` is not
+        recorded.
         """
         if self._loaded is None:
             target = self.target
@@ -137,7 +139,11 @@ class RunningTarget:
             )
 
     def generate(self, queries: Sequence[Query], seconds: float | None = None) -> Generated:
-        """Return the engine's answers to one batch. `seconds` replaces the case timeout."""
+        """Return the engine's answers to one batch, starting the engine first if needed.
+
+        `seconds` replaces the case timeout. Raise `WorkerError` if the engine refuses, crashes or
+        hangs. A wrong number of answers counts as a crash.
+        """
         generated = self._call(Generate(tuple(map(self._as_sent, queries))), seconds)
         if (count := len(generated.answers)) != len(queries):
             self.close(at_once=True)
@@ -174,7 +180,10 @@ class RunningTarget:
         return name
 
     def close(self, *, at_once: bool = False) -> None:
-        """End the engine's process. With `at_once`, kill it without letting the engine tidy up."""
+        """End the engine's process. With `at_once`, kill it without letting the engine tidy up.
+
+        A crash while the engine shuts down is recorded.
+        """
         worker, self._worker, self._loaded = self._worker, None, None
         self.has_answered = False
         if worker:

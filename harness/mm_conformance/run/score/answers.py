@@ -1,4 +1,10 @@
-"""Asks the reference about a single answer or request at once, without the scoring queue."""
+"""Asks the reference about one answer or request, and waits for the reply.
+
+The diagnosis uses these functions to score single answers. `ScoringQueue`, which scores many cases
+in a batch, uses them to check a request's media, find its date, and get the reference's own answer.
+A `Pairing` plans the reference's forward passes for one target, and `Passes` are the passes for one
+answer.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,7 +22,10 @@ from mm_conformance.run.score.rounds import compute_one
 
 
 def scores_of(reference: CachedReference, passes: Passes) -> Scores:
-    """Compute one answer's passes, and return the scores in the form that a recording holds."""
+    """Compute one answer's passes, and return the scores in the form that a recording holds.
+
+    Raise `WorkerError` if the reference cannot score the answer.
+    """
     tables = compute_one(reference, passes)
     return assemble(passes, tables, reference.loaded.facts, reference.vocabulary)
 
@@ -27,8 +36,8 @@ def dated_queries(
     """Return the query with the date that the target put in its prompt, as a list of one.
 
     If the target reports no prompt ids, return a query for each date that it may have used. If the
-    template prints no date, or no date fits, the query is unchanged. `asked_on` is the UTC day on
-    which the target was asked.
+    chat template prints no date or is not used, or if no date fits, the query is unchanged.
+    `asked_on` is the UTC day on which the target was asked.
     """
     facts, theirs = pairing.reference.facts, answer.prompt_ids
     if not facts.dated_template or query.template is not None:

@@ -101,7 +101,11 @@ class ScoringQueue:
             self._waiting.append((case, target))
 
     def work(self) -> None:
-        """Score cases until the queue is empty. If the reference cannot go on, record a `Halt`."""
+        """Score cases until the queue is empty. If the reference cannot go on, record a `Halt`.
+
+        After a halt, nothing more is scored. Under `--reference self` there is nothing to score,
+        and each case is only passed to `on_case`.
+        """
         try:
             while self._waiting and not self._is_halted:
                 if self._config.reference == SELF_REFERENCE:
@@ -203,7 +207,11 @@ class ScoringQueue:
             finish_the_computed(is_worker_free=True)
 
     def _finish(self, attempt: _Attempt, vocabulary: list[str]) -> None:
-        """Record the scores of a computed attempt, or else the reference's failure on it."""
+        """Record the scores of a computed attempt, or else the reference's failure on it.
+
+        A crash of the reference on an attempt with no answers is not recorded. After the case's
+        last attempt, `on_case` is called.
+        """
         case, label = attempt.case, attempt.target.label
         errors = (outcome for outcome in attempt.outcomes if isinstance(outcome, WorkerError))
         error = attempt.error or next(errors, None)
@@ -242,8 +250,8 @@ class ScoringQueue:
     def _text(self, target: Target, query: Query, answer: Answer, scores: Scores) -> str:
         """Return the text of the reference's own greedy answer to the query.
 
-        If the reference would have chosen every token of the target's `answer`, nothing is
-        generated.
+        If `answer` reached its limit of tokens, and the reference would have chosen each of them,
+        nothing is generated.
         """
         is_whole = answer.stop == "length" and len(answer.tokens) == query.max_tokens
         if is_whole and first_other_token(answer, scores) is None:
@@ -262,7 +270,11 @@ class ScoringQueue:
         return None not in texts or not self._wants_text(case)
 
     def _raise_if_final(self, error: WorkerError) -> WorkerError:
-        """Return the error if only one attempt is lost. Raise it if no other case can be scored."""
+        """Return the error if only one attempt is lost, and raise it if scoring must halt.
+
+        Scoring halts on a wrong setup, or once the reference has crashed or hung
+        `MOST_FAILURES_IN_A_ROW` times with no attempt scored in between.
+        """
         self._failures += error.is_fatal
         if error.kind == "usage" or self._failures >= MOST_FAILURES_IN_A_ROW:
             raise error

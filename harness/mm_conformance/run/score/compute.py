@@ -59,9 +59,10 @@ def compute(
 ) -> None:
     """Compute each item of `planned`, and call `on_outcome` with its index and its outcome.
 
-    The outcomes come in order, each as soon as it is known. `on_outcome` must not ask the
-    reference's worker, which is busy. If the worker dies, this function raises `WorkerError`, and
-    the worker was busy with the first item that has no outcome yet.
+    Passes that the cache lacks are run, and then cached. The outcomes come in order, each as soon
+    as it is known. `on_outcome` must not ask the reference's worker, which is busy. If the worker
+    dies, this function raises `WorkerError`, and the worker was busy with the first item that has
+    no outcome yet.
     """
     keys = [
         {role: reference.key(job) for role, job in [(None, each.reference), *each.others.items()]}

@@ -83,7 +83,9 @@ def routed(
     """Search for the routers that the target flipped, and return the passes to judge its answer by.
 
     `free` and `twin` are the scores of `job` and `twin_job`, before any flip. Return None if there
-    is no flip to allow for: no router is nearly tied, or the target's routing was replayed.
+    is no flip to allow for: no router is nearly tied, or the target's routing was replayed. No
+    search is made if the target gives too few logprobs or there are too many near-ties, and the
+    main pass is then `job` as it is.
     """
     routers = routers_of(free, twin)
     if not routers or free.routing is None or routers.is_replayed or not near_ties(routers).any():

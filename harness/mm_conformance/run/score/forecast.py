@@ -30,8 +30,9 @@ def foresee(
 ) -> None:
     """Check that a built-in reference can load, and warn if scoring the cases will take long.
 
-    The reference's speed is cached for each model, so that a run whose scores are all cached need
-    not import any ML library.
+    Raise `WorkerError` if the reference would not be able to load. The reference's speed is cached
+    for each model, and once it is cached the reference is not asked, so that a run whose scores are
+    all cached need not import any ML library.
     """
     if not reference.worker.is_built_in or not cases:
         return

@@ -92,7 +92,11 @@ class Pairing:
         return [replace(each, others={**each.others, "blank": blank}) for each, blank in pairs]
 
     def job(self, query: Query, answer: Answer) -> Job:
-        """Return the reference's plain forward pass over the query and the answer's tokens."""
+        """Return the reference's plain forward pass over the query and the answer's tokens.
+
+        Ids outside the vocabulary are clipped. The pass replays the target's routing if it can, and
+        scales pictures with a bicubic filter if the target falls back to that.
+        """
         query = scaled_as_on(self.target, self.reference.facts, query)
         return Job(query, tuple(self.in_vocabulary(answer.tokens).tolist()), routing=answer.routing)
 
@@ -111,7 +115,8 @@ class Pairing:
 
         These are the twin, which runs at the target's precision, and both again on the target's
         dequantised weights if there are any. `job.precision` is the reference's own precision,
-        which only the trial of a known mistake changes.
+        which only the trial of a known mistake changes. There is no twin if it would compute just
+        what `job` does.
         """
         twin, precision, others = self._with_second_input(job), self.precision, dict[Role, Job]()
         if job.precision.weight_bits:

@@ -160,9 +160,10 @@ class CachedReference:
         return self.worker.ask(ProfileLayers(self._bare(traced), seconds))
 
     def blame(self, traced: Traced, seconds: float, reproducer: str | None) -> Blame:
-        """Find the faulty module in the layer that the last call of `profile` suspected.
+        """Return what is at fault for the tensor that the last call of `profile` found suspect.
 
-        `reproducer` is the folder in which to save that module's tensors, or None to save none.
+        The fault may lie in a module, between modules, or in an input. `reproducer` is the folder
+        in which to save a wrong module's tensors, or None to save none.
         """
         return self.worker.ask(BlameModule(self._bare(traced), seconds, reproducer))
 

@@ -14,9 +14,10 @@ from mm_conformance.settings.config import Config
 
 
 def cases_on_this_machine(recording: Recording, config: Config) -> list[Case]:
-    """Load the recording's cases from the case files here. Raise if any is missing or changed.
+    """Load the recording's cases from the case files on this machine.
 
-    The case files are needed because a recording holds no media, and its paths are not trusted.
+    Raise `InputError` if a case is missing or has changed. The case files are needed because a
+    recording holds no media, and its paths are not trusted.
     """
     planned = recording.header.planned
     found = {case.id: case for case in load_suite(config, set(planned))}

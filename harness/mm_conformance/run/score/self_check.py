@@ -29,7 +29,8 @@ def check_itself(
 
     A passed check is cached, and a failed check raises `WorkerError`. Return whether the reference
     should be released before a target starts, because it is on an accelerator or holds much of the
-    memory.
+    memory. For a plugin reference, or with the option `check_itself` off, nothing is checked and
+    the result is false.
     """
     megabytes = 0
     if not reference.worker.is_built_in or config.reference_options.get(CHECK_ITSELF) is False:
