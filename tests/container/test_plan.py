@@ -175,6 +175,12 @@ def test_only_the_results_and_the_caches_are_writable(checkout, tmp_path):
     }
 
 
+@pytest.mark.parametrize("flag", ["--only", "--exclude"])
+def test_a_pattern_that_happens_to_be_a_path_is_not_mounted(tmp_path, flag):
+    (tmp_path / "private").mkdir()
+    assert str(tmp_path / "private") not in mounts(options(f"run {flag} ../private"))
+
+
 def test_a_file_in_the_runners_own_folder_is_mounted_alone(tmp_path):
     os.environ["RUNNER_TEMP"] = str(tmp_path)
     (tmp_path / "case.json").touch()

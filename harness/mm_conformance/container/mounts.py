@@ -29,6 +29,7 @@ _NOT_HOST_PATHS = (
     "--engine-python",
     "--reference-python",
     "--only",
+    "--exclude",
     "--tag",
     "--target",
     "--only-model",
