@@ -1,7 +1,10 @@
 """Every family's miniature, as target, reference and twin."""
 
+import re
+
 import pytest
 
+from mm_conformance.errors import InputError
 from mm_conformance.settings.target import Target
 from testbed import miniatures
 from testbed.components import VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, interpreter
@@ -94,3 +97,11 @@ def test_on_vllm_it_fails_only_where_that_is_wrong(judge, miniature, name):
     expected = {case: "fail" if case.startswith(wrong) else "pass" for case in cases}
     expected |= {"audio": "error"} if name == "gemma4" else {}
     assert statuses(results, "vllm") == expected, reasons(results)
+
+
+def test_a_model_with_no_end_token_is_refused_with_the_remedy(judge, tmp_path):
+    model = miniatures.llava(tmp_path / "model")
+    for path in model.glob("*config.json"):
+        path.write_text(re.sub(r'("eos_token(_id)?": )(\d+|"[^"]*")', r"\1null", path.read_text()))
+    with pytest.raises(InputError, match=r"--model: .* Set `eos_token_id` in its generation_"):
+        judge(model, cases_for("text"))

@@ -30,7 +30,7 @@ def find_device(name: str | None) -> Any:
             return device
         problem = "it cannot hold a number"
     except Exception as error:  # Each back end has its own way to say that it is absent.
-        problem = str(error).strip().splitlines()[0][:200]
+        problem = (str(error).strip() or repr(error)).splitlines()[0][:200]
     raise SetupError(
         f"--device: torch {torch.__version__} cannot use {name!r} ({problem}). Check the driver "
         "and the container's devices, or give --engine-python an interpreter built for it."

@@ -50,5 +50,5 @@ def load_part(kind: Any, setup: Setup, **more: Any) -> Any:
             remedy = "If you trust its code, pass --trust-remote-code."
         elif isinstance(error, ImportError):
             remedy = "Install that for the reference's interpreter, and for the engine's."
-        problem = str(error).strip().splitlines()[0]
+        problem = (str(error).strip() or repr(error)).splitlines()[0]
         raise SetupError(f"{setup.model} cannot be loaded: {problem} {remedy}") from error

@@ -107,6 +107,7 @@ class Prompter:
         """The ids of the tokens that end an answer.
 
         They come from the generation config, or else the model's config, or else the tokenizer.
+        If none of those names an end token, there are no ids.
         """
         ends = None
         with contextlib.suppress(OSError):
@@ -117,6 +118,8 @@ class Prompter:
             ends = getattr(self.text_config, "eos_token_id", None)
         if ends is None:
             ends = self.tokenizer.eos_token_id
+        if ends is None:
+            return ()
         return tuple(ends) if isinstance(ends, list) else (ends,)
 
     @functools.cached_property

@@ -8,12 +8,21 @@ from PIL import Image
 
 from mm_conformance.families.loading import transformers_version
 from mm_conformance.families.prompting import Prompter
-from mm_conformance.protocol.engine import versions_of
+from mm_conformance.protocol.engine import SetupError, versions_of
 from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.protocol.resizers import FIRST_WITH_LANCZOS
 
 
 def model_facts(prompter: Prompter, vocabulary_size: int) -> ModelFacts:
+    """Collect what the harness must know about the prompter's model.
+
+    Raise `SetupError` if the model has no end token, since no answer's ending could be judged.
+    """
+    if not prompter.end_ids:
+        raise SetupError(
+            "the model names no token that ends an answer. Set `eos_token_id` in its "
+            "generation_config.json."
+        )
     tokenizer_end = prompter.tokenizer.eos_token_id
     image_processor = getattr(prompter.processor, "image_processor", None)
     size = dict(getattr(image_processor, "size", None) or {})
