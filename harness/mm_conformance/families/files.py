@@ -11,8 +11,8 @@ from mm_conformance.protocol.engine import Setup, SetupError
 def load_config(setup: Setup) -> Any:
     """Load the model's config.
 
-    For a model that can also produce speech, return only the config of its "thinker", which is the
-    part that produces text.
+    For a model with a separate part for speech, such as Qwen2.5-Omni, return only the config of its
+    "thinker", which is the part that produces text.
     """
     config = load_part(transformers.AutoConfig, setup)
     if (thinker := getattr(config, "thinker_config", None)) is None:

@@ -1,4 +1,4 @@
-"""Decodes greedily with transformers' `generate`, and records the raw logits of every step.
+"""Decodes greedily with transformers' `generate`, and records the top logprobs of every step.
 
 The model's own generation config is ignored, so that no sampling or penalty applies.
 """
@@ -21,10 +21,10 @@ from mm_conformance.protocol.query import Query
 
 
 def generate(model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int) -> list[Answer]:
-    """Answer the queries greedily with a transformers model, in as few batches as possible.
+    """Answer the queries greedily with a transformers model, batching those that fit together.
 
-    For a mixture of experts, each answer also lists the experts that its tokens were routed to, if
-    all routers could be observed.
+    An answer has the `top_k` best logprobs of each step. For a mixture of experts, each answer also
+    lists the experts that its tokens were routed to, if all routers could be observed.
     """
     return in_batches(
         prompter, queries, lambda batch: _decode_with_routing(model, prompter, batch, top_k)
@@ -81,8 +81,9 @@ def decode(
 ) -> list[Answer]:
     """Decode one batch greedily, on any model that has transformers' `generate` method.
 
-    `inputs` are the encoded queries. `after_step` is called after each forward pass. The model's
-    `generation_config` is overwritten, and is not restored.
+    `inputs` are the encoded queries, and each answer gets the `top_k` best logprobs of each step.
+    `after_step` is called after each forward pass. The model's `generation_config` is overwritten,
+    and is not restored.
     """
     ids, mask = _prompts(prompter, inputs)
     transcripts = [
@@ -132,7 +133,7 @@ def _prompts(prompter: Prompter, inputs: dict[str, Any]) -> tuple[Any, Any]:
 def _decode_with_routing(
     model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int
 ) -> list[Answer]:
-    """Decode one batch, and return its answers.
+    """Decode one batch greedily, and return its answers with each step's `top_k` best logprobs.
 
     For a mixture of experts, each answer also lists the experts that its tokens were routed to,
     unless some router could not be observed.

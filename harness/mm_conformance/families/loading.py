@@ -49,7 +49,10 @@ def load_reporting(setup: Setup, prompter: Prompter, **options: Any) -> tuple[An
 
 
 def adapted(model: Any, prompter: Prompter) -> Any:
-    """Return the model after the family's override module, if there is one, has changed it."""
+    """Apply the family's own `adapt` function to the model in place, and return the model.
+
+    Most families have no such function, and their models stay unchanged.
+    """
     if adapt := getattr(prompter.profile.override_module(), "adapt", None):
         adapt(model, prompter.processor)
     return model
@@ -57,7 +60,8 @@ def adapted(model: Any, prompter: Prompter) -> Any:
 
 @contextlib.contextmanager
 def naming_wrong_options(setup: Setup) -> Iterator[None]:
-    """Turn a `ValueError` or `TypeError` that mentions an `--engine-option` into a `SetupError`."""
+    """Turn a `ValueError` or `TypeError` in the `with` block into a `SetupError`, if its message
+    names one of `setup.options`. The new message blames that `--engine-option`."""
     try:
         yield
     except ValueError as error:

@@ -47,9 +47,10 @@ def has_sound_in_video(query: Query) -> bool:
 
 
 def refuse_long_edges(options: dict[str, Any], image_processor: Any) -> None:
-    """Raise `UnfitError` if the `size` option asks for an image edge that is over the limit.
+    """Raise `UnfitError` if `shortest_edge` or `longest_edge` in the `size` option is over the
+    harness's limit of `EDGE_OPTION` pixels.
 
-    Qwen's processors are exempt, since they read `shortest_edge` and `longest_edge` as areas.
+    Qwen's processors are exempt, since they read both as areas.
     """
     size = options.get("size")
     if isinstance(size, dict) and image_processor and not hasattr(image_processor, "merge_size"):

@@ -176,7 +176,7 @@ class Prompter:
         return self._chat.source
 
     def text(self, query: Query) -> str:
-        """Return the query's prompt as a string, with one placeholder for each piece of media.
+        """Return the query's prompt as a string, with the media's placeholders not yet expanded.
 
         The string ends with `query.answer_start`, unless it is the text for an encoder. A
         transcription model's prompt is only the start of its decoder's text, and has no
@@ -229,9 +229,10 @@ class Prompter:
     def options(self, query: Query) -> dict[str, Any]:
         """Return the keyword arguments that the processor should get for this query.
 
-        These are the query's `processor_options`, and for a family that tiles images, a `size` that
-        keeps to `query.tiles` unless the query sets its own `size`. Raise `UnfitError` if the
-        query's `size` is over the limit.
+        These are the query's `processor_options`, and for a family whose processor would scale
+        every image up to many tiles, a default `size` of `query.tiles` tiles a side. Raise
+        `UnfitError` if the query's own `size` asks for too long a `shortest_edge` or
+        `longest_edge`.
         """
         options = copy.deepcopy(query.processor_options)
         processor_options.refuse_long_edges(options, self._part_for("image"))
@@ -248,8 +249,9 @@ class Prompter:
         are scaled by Pillow even if the processor would use torchvision.
 
         Prompts are padded on the left. An encoder-decoder model's are padded on the right, and the
-        start of its answer is in `decoder_input_ids`. Audio must be mono, at `audio_rate`. The
-        whole batch gets the processor options of the first query that has media.
+        start of its answer is in `decoder_input_ids`. Unless that model transcribes, every row gets
+        the first query's `answer_start`. Audio must be mono, at `audio_rate`. The whole batch gets
+        the processor options of the first query that has media.
         """
         texts, specials = self.texts(queries)
         if self.transcribes:

@@ -34,8 +34,9 @@ def expert_blocks(model: Any) -> dict[int, Any]:
 def choosing(model: Any, choose: Choose) -> Iterator[None]:
     """Call `choose` each time that one of the model's routers picks experts inside this context.
 
-    If `choose` returns ids, the router takes those experts instead. A router that first picks among
-    groups of experts calls `choose` for the groups too.
+    Only routers that pick with `topk` are seen. `choose` gets the layer's number, the router's
+    scores and the chosen ids. If it returns ids, the router takes those experts instead. A router
+    that first picks among groups of experts calls `choose` for the groups too.
     """
     with contextlib.ExitStack() as hooks:
         for layer, block in expert_blocks(model).items():

@@ -1,7 +1,7 @@
 """Computes the matrix products, convolutions and attention of the reference and its twins.
 
 Every operation rounds its result to the pass's dtype, which for a twin is the target's. Products
-are summed in float32, as accelerators sum them, so the twin is as quick on a CPU that has no 16-bit
+are summed in float32, as accelerators sum them, so the twin stays quick on a CPU that has no 16-bit
 arithmetic.
 """
 
@@ -78,6 +78,8 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         """Return the arguments with attention's keys and values rounded as in an FP8 KV cache.
 
         The queries are rounded too, with the keys' scale, as kernels that multiply in FP8 do.
+        `args` are those of a call of the torch `function`, and come back unchanged unless that call
+        is part of attention.
         """
 
         def rounded(tensor: Any, scale: float) -> Any:
@@ -129,7 +131,11 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 @contextlib.contextmanager
 def computing_at(model: Any, precision: Precision) -> Iterator[None]:
-    """Make the model's products follow `precision` for the duration of the `with` block."""
+    """Make matrix products, convolutions and attention follow `precision`, inside the `with` block.
+
+    Their operands are rounded as it says, such as to TF32 or for an FP8 KV cache, and are summed in
+    float32. The model's dtype is not changed.
+    """
     decoder = model.get_decoder()
     is_fused = getattr(decoder, "config", model.config)._attn_implementation != "eager"
     arithmetic = Arithmetic(precision, is_attention_fused=is_fused)

@@ -70,7 +70,8 @@ def is_at_hand(setup: Setup, name: str) -> bool:
 def file_of(setup: Setup, name: str, **options: Any) -> str | None:
     """Return the local path of a file of the model, downloading the file if necessary.
 
-    Return None if the model has no such file, or if the hub cannot be reached.
+    Return None if the model has no such file, or if the file is not cached and the hub cannot be
+    reached. `options` go to transformers' `cached_file`.
     """
     return cached_file(  # type: ignore[no-any-return]
         setup.model,
@@ -98,7 +99,8 @@ def _stored_in(file: Path) -> dict[str, Weight]:
 
 @contextlib.contextmanager
 def _naming(file: Path, kind: str) -> Iterator[None]:
-    """Turn an error in parsing the file into a `SetupError` that names the file."""
+    """Turn a parsing error in the `with` block into a `SetupError`, which says that `file` is cut
+    off or is no `kind`, such as "safetensors file"."""
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError) as error:

@@ -15,8 +15,8 @@ _MOST_ERROR = 2e-5
 def true_float32_device(name: str | None) -> Any:
     """Return the torch device of this name, after switching TF32 off on an accelerator.
 
-    Raise a `SetupError` if the device still multiplies float32 in fewer bits. Many devices do so by
-    default, and some always.
+    None means the CPU. Raise a `SetupError` if an accelerator still multiplies float32 in fewer
+    bits. Many devices do so by default, and some always.
     """
     device = find_device(name)
     if device.type == "cpu":

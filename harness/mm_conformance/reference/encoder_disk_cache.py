@@ -1,4 +1,4 @@
-"""Keeps an encoder's outputs in the reference's cache on disk, since they suit any answer."""
+"""Keeps media encoders' outputs in the cache on disk, since they do not depend on the answer."""
 
 import contextlib
 from pathlib import Path
@@ -15,9 +15,10 @@ class EncoderDiskCache:
     """Stores the outputs of a model's media encoders on disk, for other processes and runs."""
 
     def __init__(self, model: str, folder: str, reference_key: str) -> None:
-        """Note the state of the model's weight files.
+        """Use the cache in `folder`, and note the state of the weight files if `model` is a folder.
 
-        Call this before the model loads, so that no change to the files is missed.
+        `reference_key` keeps this reference's entries apart from those of others. Call this before
+        the model loads, so that no change to the files is missed.
         """
         self._cache, self._key = Cache(Path(folder), 0), reference_key
         self._file_stamps = _file_stamps(model)

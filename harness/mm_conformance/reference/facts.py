@@ -14,7 +14,10 @@ from mm_conformance.protocol.resizers import FIRST_WITH_LANCZOS
 
 
 def model_facts(prompter: Prompter, vocabulary_size: int) -> ModelFacts:
-    """Collect what the harness must know about the prompter's model.
+    """Return the facts that the model's config and processor give, such as its modalities, end
+    tokens and chat template.
+
+    The facts on quantisation, experts and RoPE are left at their defaults.
 
     Raise `SetupError` if the model has no end token, since no answer's ending could be judged.
     """
@@ -44,7 +47,8 @@ def model_facts(prompter: Prompter, vocabulary_size: int) -> ModelFacts:
 
 
 def _scaled_with(prompter: Prompter, resample: int) -> tuple[str, ...]:
-    """Return the modalities that the processor scales with the Pillow filter `resample`."""
+    """Return which of `image` and `video` the processor resizes with the Pillow filter
+    `resample`."""
     parts = {m: getattr(prompter.processor, f"{m}_processor", None) for m in ("image", "video")}
     return tuple(m for m, part in parts.items() if getattr(part, "resample", None) == resample)
 

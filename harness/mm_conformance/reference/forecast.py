@@ -22,7 +22,10 @@ _PATCH_NUMBERS = 3 * 14 * 14
 
 
 def forecast(setup: Setup, queries: Sequence[Query]) -> Forecast:
-    """Estimate the time of a pass over each query. Raise if the model is known not to load."""
+    """Estimate the seconds of a pass over each query, and say whether weights will be streamed.
+
+    Raise if the config or the weight files' headers already show that the model will not load.
+    """
     loading = plan_loading(setup, Prompter(setup))
     check_files(loading)
     return Forecast(seconds_of(loading, queries), bool(loading.sweep_bytes))
@@ -31,7 +34,9 @@ def forecast(setup: Setup, queries: Sequence[Query]) -> Forecast:
 def seconds_of(loading: LoadingPlan, queries: Sequence[Query]) -> tuple[float, ...]:
     """Estimate the seconds of one pass over each query, or 0 for a query that cannot be encoded.
 
-    Each weight costs a multiplication and an addition for each token or patch that meets it.
+    A pass covers the prompt and the longest answer. The estimate divides its arithmetic by the
+    device's measured speed, and leaves out reading from disk. Each weight costs a multiplication
+    and an addition for each token or patch that meets it.
     """
     model, prompter = loading.outline, loading.prompter
     decoder, experts = model.get_decoder(), experts_of(model, prompter.active_experts)
@@ -62,7 +67,7 @@ def seconds_of(loading: LoadingPlan, queries: Sequence[Query]) -> tuple[float, .
 def _patches(inputs: dict[str, Any]) -> float:
     """Estimate the number of patches that the encoder computes on.
 
-    A patch is taken to be a square of 14 pixels, or two frames of a spectrogram.
+    A patch is taken to be 14 by 14 pixels, or two frames of a spectrogram.
     """
     pixels = sum(v.numel() for n, v in inputs.items() if n.startswith("pixel_values"))
     sounds = inputs.get("input_features")

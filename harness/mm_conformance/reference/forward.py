@@ -49,7 +49,8 @@ def prefix_cache(model: Any, inputs: dict[str, Any], length: int) -> Any:
 def after_prefix(model: Any, inputs: dict[str, Any], length: int, cache: Any) -> dict[str, Any]:
     """Return the model's inputs for the rest of the prompt, after its first `length` tokens.
 
-    They include a copy of `cache`, which holds the keys and values of those first tokens.
+    They hold the remaining ids and a copy of `cache`, the keys and values of those first tokens.
+    All other inputs are dropped, so the media must lie within the first tokens.
     """
     rest = inputs["input_ids"][:, length:]
     return {"input_ids": rest, cache_keyword(model): copy.deepcopy(cache), "use_cache": True}
@@ -99,7 +100,11 @@ def _follows_ids(value: Any, ids: Any) -> bool:
 
 @contextlib.contextmanager
 def _true_embeddings(model: Any, tokens: Sequence[int], stand_ins: list[int]) -> Iterator[None]:
-    """Make the model embed the answer's true `tokens`, though its input holds `stand_ins`."""
+    """Make the model embed the answer's true `tokens`, though its input ends in `stand_ins`.
+
+    The stand-ins are the same tokens, but with another id in place of each media placeholder. The
+    change lasts for the `with` block.
+    """
     if list(tokens) == stand_ins:
         yield
         return

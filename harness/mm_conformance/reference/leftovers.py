@@ -46,13 +46,14 @@ def refuse_leftovers(
 
 
 def without_idle_biases(names: Collection[str], tensors: Mapping[str, Any]) -> list[str]:
-    """Return the names of unused tensors, without the biases that are all zeros.
+    """Return `names`, the unused tensors, without the biases that are all zeros in `tensors`.
 
     AutoGPTQ gives every layer a bias, which is all zeros if the model has none.
     """
 
     def place(name: str) -> tuple[str, ...]:
-        """Return the parts of a tensor's name that transformers' renaming leaves unchanged."""
+        """Return the numbers in a tensor's name and its last two parts, which transformers'
+        renaming leaves unchanged."""
         return *re.findall(r"\.(\d+)\.", name), *name.split(".")[-2:]
 
     places = {place(name) for name in names if name.endswith(".bias")}

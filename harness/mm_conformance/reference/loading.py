@@ -51,7 +51,10 @@ _REFUSED_OPTIONS = (
 
 @dataclass(frozen=True)
 class LoadingPlan:
-    """How a model will be loaded. The plan follows from the config, and needs no weights."""
+    """How a model will be loaded, as decided from its config and the free memory.
+
+    Making the plan reads no weights.
+    """
 
     setup: Setup
     prompter: Prompter
@@ -168,7 +171,10 @@ def load(loading: LoadingPlan) -> tuple[Any, list[str]]:
 
 
 def _options(loading: LoadingPlan) -> dict[str, Any]:
-    """Return the keyword arguments for `from_pretrained`."""
+    """Return the reference's options, less `ignore_weights`, as arguments for `from_pretrained`.
+
+    For a mixture of experts, `experts_implementation` defaults to `eager`.
+    """
     options = {name: value for name, value in loading.setup.options.items() if name != IGNORED}
     # Experts are computed one by one, since the twin rounds and a sweep reads them that way.
     has_experts = any(is_experts(*each) for each in loading.outline.named_parameters())
@@ -199,7 +205,11 @@ def _on_disk(loading: LoadingPlan) -> tuple[Any, dict[str, Any]]:
 
 
 def _checked(loading: LoadingPlan, model: Any, report: dict[str, Any]) -> tuple[Any, list[str]]:
-    """Return the model and notes about it. Raise if weights are missing, or wrongly left unused."""
+    """Return the model unchanged, with a note if it leaves harmless tensors unused.
+
+    Raise if transformers' loading `report` lists a missing weight, or an unused tensor that may
+    matter.
+    """
     names = report["unexpected_keys"]
     notes = refuse_leftovers(loading.setup, model, names, is_quantised=bool(loading.stored))
     refuse_missing_weights(loading.setup, report)

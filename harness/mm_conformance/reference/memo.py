@@ -66,7 +66,11 @@ class EncoderMemo:
         return remembered
 
     def _fetched(self, key: str, encode: Callable[[], Any], device: Any) -> Any:
-        """Return an encoder's output from the disk cache, or else compute it and store it there."""
+        """Return an encoder's output from the disk cache, or else from `encode()`.
+
+        A new output loses its inner hidden states, and is offered to the disk cache if there is
+        one.
+        """
         if self._disk_cache and (output := self._disk_cache.get(key, device)) is not None:
             return output
         output = _without_inner_states(encode())
@@ -76,7 +80,8 @@ class EncoderMemo:
 
 
 def media_key(job: Job) -> str:
-    """Return a key that is equal for jobs whose media is encoded in the same way."""
+    """Return a digest of the job's media and of the settings that can affect its encoding, such as
+    the precision and the processor's options. The text and the answer play no part."""
     query = job.query
     media = Query(
         (),

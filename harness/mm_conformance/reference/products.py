@@ -1,4 +1,4 @@
-"""Linear layers and attention, summed in float32 by the quickest kernel that this CPU has.
+"""Linear layers and attention, summed in float32 by the kernel that should be quickest here.
 
 The kernel is chosen from the CPU and the shapes, never from a timing, so that scores repeat.
 """

@@ -43,7 +43,7 @@ class _PassOutput:
 
 
 class _ScalingInFloats(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """A torch mode that scales 8-bit pictures in floats, and rounds the result back to bytes."""
+    """A torch mode that resizes 8-bit pictures in floats, and rounds the result back to bytes."""
 
     def __torch_function__(
         self, function: Any, _: Any, args: Any = (), kwargs: dict[str, Any] | None = None

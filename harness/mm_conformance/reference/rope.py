@@ -50,9 +50,10 @@ def logits_as_decoded(
 
 @contextlib.contextmanager
 def _rotating(model: Any, prompt_length: int, least_length: int) -> Iterator[None]:
-    """Make RoPE use the prompt's length for the prompt, and the length so far for each later token.
+    """Make length-dependent RoPE take the frequencies that decoding would, inside the `with` block.
 
-    No length is taken to be less than `least_length`.
+    The prompt gets those for `prompt_length`, and each later token those for the length so far. No
+    length is taken to be less than `least_length`.
     """
 
     def rotated(rotary: Any, arguments: Any, keywords: dict[str, Any], _: Any) -> Any:

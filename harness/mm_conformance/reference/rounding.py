@@ -16,7 +16,8 @@ _TINY = 1e-12
 class Rounding:
     """A way to round a tensor to the nearest 8-bit or 4-bit values. Call it on the tensor.
 
-    The scales are worked out from the tensor's numbers, unless `scale` fixes a single scale.
+    The result has the tensor's shape and magnitude, and is still in floats. The scales are worked
+    out from the tensor's numbers, unless `scale` fixes a single scale.
     """
 
     bits: int
@@ -39,8 +40,8 @@ class Rounding:
     """
 
     def widened_for(self, other: "Rounding") -> "Rounding":
-        """Return the rounding for this layer and `other` fused together, which has the larger
-        scale. Engines give the layers that they fuse the largest of their fixed scales."""
+        """Return whichever of this rounding and `other` has the larger fixed scale, with the larger
+        of their `scale_unit`s. Engines round the inputs of layers that they fuse in that way."""
         widest = max(self, other, key=lambda each: each.scale or 0)
         return replace(widest, scale_unit=max(self.scale_unit, other.scale_unit))
 

@@ -19,7 +19,7 @@ _FARTHEST = 1000.0
 
 
 def experts_of(model: Any, active: int | None) -> Experts | None:
-    """Return the layers and the number of the model's experts, or None if it has no experts.
+    """Return which layers have experts and how many each has, or None if the model has none.
 
     `active` is the number of experts that a token takes, if that is known. The result's `active` is
     0 if it is unknown, or if the experts' weights disagree on how many experts there are.
@@ -117,8 +117,12 @@ class RouterControl:
     def _groups_holding(self, layer: int, scores: Any, own: Any, told: Any) -> Any:
         """Return the expert groups to take: the groups of the target's experts, then the best.
 
+        `scores` are the router's scores of the groups, `own` is its own choice, and `told` has the
+        group of each expert that the target took. Each token gets as many groups as in `own`.
+
         The target may have filled its remaining places with different groups. So the lead of an
-        expert in such a group is capped at the margin by which its group was taken.
+        expert in such a group will be capped at the margin by which its group was taken, which is
+        stored for that purpose.
         """
         is_known = torch.zeros_like(scores, dtype=torch.bool)
         is_known[: len(told)].scatter_(1, told, True)

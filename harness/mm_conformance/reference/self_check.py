@@ -20,7 +20,12 @@ _MOST_ERROR = 2e-3
 
 def disagreement(answer: Answer, prompt_ids: tuple[int, ...], logits: Any) -> str | None:
     """Return words for how the scoring pass differs from `generate`'s answer, or None if they
-    agree. `prompt_ids` and `logits` are the scoring pass's."""
+    agree.
+
+    `prompt_ids` and `logits` are the scoring pass's. The two sides agree if the prompts are equal,
+    and the answer's top logprobs are matched closely at every step, apart from a shift that a
+    step's logprobs share.
+    """
     if answer.prompt_ids != prompt_ids:
         return "its one pass has another prompt than its own `generate`"
     ours = logits.float().log_softmax(-1)[:-1].gather(1, torch.from_numpy(answer.top_ids))

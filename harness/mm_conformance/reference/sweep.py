@@ -1,9 +1,9 @@
-"""Takes many passes through a streamed model together, so that each weight is read once.
+"""Takes many passes through a streamed model together, so that they share each reading.
 
-Such a joint run is a *sweep*. Each pass is a greenlet. A pass stops before each matrix product, and
-the passes that have come least far go first. So the passes stay abreast, whatever the architecture.
-Threads are not used, because each would start its own OpenMP team, which would have to be woken for
-every operation.
+Such a joint run is a *sweep*. Each pass is a greenlet. A pass stops before each product with a
+streamed weight, and the passes that have come least far go first. So the passes stay abreast,
+whatever the architecture. Threads are not used, because each would start its own OpenMP team, which
+would have to be woken for every operation.
 """
 
 import contextlib
@@ -38,8 +38,8 @@ class _Runner:
     is_past_prefix: bool = False
     in_language_model: bool = False
     products: int = 0
-    """The number of matrix products that the pass has reached since its encoder or its language
-    model began. The experts' products are not counted."""
+    """The number of blocks of weights that the pass has asked for since it last began its encoder
+    or its language model. The experts' weights are not counted."""
     expert: int = -1
     wanted: str = ""
     """The name of the weight that the pass is waiting for."""
@@ -145,7 +145,8 @@ def _host(runner: _Runner, work: Callable[[], Any]) -> None:
 def block_of(weight: Any, rows: slice, *, in_language_model: bool) -> Any:
     """Return these rows of a linear layer's weight.
 
-    In a sweep, first wait for the other passes to catch up, so that they share the reading.
+    If the weight is streamed in a sweep, first wait for the other passes to catch up, so that they
+    share the reading. `in_language_model` tells the sweep whether this pass is beyond the encoder.
     """
     if not isinstance(weight, Weight):
         return weight[rows]
@@ -162,8 +163,11 @@ def block_of(weight: Any, rows: slice, *, in_language_model: bool) -> Any:
 
 
 def mark_prefix_done() -> None:
-    """Tell the sweep that the calling pass has its prefix's KV cache, and restarts at the first
-    layer. Another pass may have computed that cache."""
+    """Tell the sweep that the calling pass has the KV cache of its prompt's prefix, and is about to
+    start from the first layer again with the remaining tokens.
+
+    Another pass may have computed that cache. Outside a sweep, do nothing.
+    """
     if runner := _current.get():
         runner.is_past_prefix, runner.products = True, 0
 

@@ -15,7 +15,7 @@ from mm_conformance.reference.memo import media_key
 def sweep_groups(
     jobs: Sequence[Job], most_bytes: float, prompter: Prompter, vocabulary_size: int
 ) -> Iterator[list[Job]]:
-    """Yield the jobs in order, in groups whose passes together hold less than `most_bytes`.
+    """Yield the jobs in order, in groups whose passes are estimated to need under `most_bytes`.
 
     A job that is too large by itself gets a group of its own.
     """
@@ -31,7 +31,7 @@ def sweep_groups(
 
 
 def _bytes_of_a_pass(job: Job, encoded: set[str], prompter: Prompter, vocabulary_size: int) -> int:
-    """Estimate the memory that a pass holds while it waits for its turn in a sweep.
+    """Estimate the bytes that a pass holds while it waits for its turn in a sweep.
 
     That is mostly a few rows of the widest layer for each token. `encoded` holds the keys of the
     media that earlier passes encode, which costs nothing again. This job's key is added to that

@@ -184,7 +184,8 @@ class TransformersReference(PromptedReference):
         )
 
     def profile(self, traced: Traced, seconds: float) -> Profile:
-        """Compare a traced answer with the reference layer by layer.
+        """Return the errors of the target's traced tensors against the reference's, layer by layer,
+        and the tensor at which a fault enters.
 
         The result is also kept for `blame`. Raise `Refusal` if the comparison takes more than
         `seconds`.
@@ -280,7 +281,8 @@ class TransformersReference(PromptedReference):
 
         The prefix ends with the last media token. It depends on the request alone, so that a score
         does not depend on what was scored before. Nothing is shared if the prefix is short or is
-        the whole prompt, if the family lacks `plain_positions`, or if RoPE depends on the length.
+        the whole prompt, if the family is not marked as safe to split a prompt (`plain_positions`),
+        or if RoPE depends on the length.
         """
         if not self.prompter.profile.plain_positions or self.prompter.rope_scaling:
             return 0

@@ -17,9 +17,12 @@ from mm_conformance.reference.weights import Recipe, Scheme, Weight, held, round
 
 
 def build_twin(model: Any, precision: Precision, weights_file: str | None = None) -> Any:
-    """Return a copy of the model that computes at `precision`, and shares the large tensors.
+    """Return a copy of the model in `precision`'s dtype and quantisation, which shares the model's
+    large tensors and rounds them as they are used.
 
-    `weights_file` is an .npz file whose arrays replace the linear layers of the same names.
+    The rounding of activations, of the KV cache and to TF32 happens only if the copy runs in the
+    `Arithmetic` mode. `weights_file` is an .npz file whose arrays replace the linear layers of the
+    same names.
     """
     dtype, head = getattr(torch, precision.dtype), model.get_output_embeddings()
     linears = {name: m for name, m in model.named_modules() if type(m) is torch.nn.Linear}
@@ -80,7 +83,8 @@ def _stored_buffers(model: Any) -> list[Any]:
 
 
 def is_experts(name: str, parameter: Any) -> bool:
-    """Return whether the parameter is the stacked weights of a mixture's experts."""
+    """Return whether the parameter is taken for the stacked weights of a mixture's experts: it has
+    three dimensions, and `expert` or `moe` in its name."""
     return parameter.dim() == 3 and ("expert" in name or "moe" in name)
 
 

@@ -46,11 +46,11 @@ class Recipe:
     name: str
     """The name of the first stored tensor that the weight is made from."""
     key: Hashable
-    """A cache key, which is equal for recipes that give the same numbers."""
+    """A cache key. Recipes of one model that have equal keys give the same numbers."""
     rows: Callable[[slice], Any]
     """A function that returns a slice of the weight along its first dimension.
 
-    It reads no more from disk than it must.
+    Where it can, it reads only those rows from disk.
     """
     expert: int = -1
     """The weight's index in the stack of experts that it was taken from, or -1 if there is none."""
@@ -119,13 +119,17 @@ class Weight(torch.Tensor):  # type: ignore[misc]
 
 
 def held(tensor: Any, name: str, scheme: Scheme | None = None) -> Weight:
-    """Wrap a tensor in memory as a `Weight`, so that it can have a scheme and be changed on use."""
+    """Wrap a tensor in memory as a `Weight`, without copying it.
+
+    It can then carry a quantisation `scheme`, and have its rows changed as they are read.
+    """
     recipe = Recipe(name, name, tensor.__getitem__, scheme=scheme)
     return Weight(tensor.shape, tensor.dtype, recipe, tensor.device)
 
 
 def rounded_as_used(tensor: Any, name: str, dtype: Any) -> Weight:
-    """Wrap a float32 tensor in memory as a `Weight` of `dtype`, without making a rounded copy."""
+    """Wrap a float32 tensor in memory as a `Weight` whose rows are rounded to `dtype` when they are
+    read, so that no rounded copy is kept."""
     weight = _cast(held(tensor, name), dtype, None)
     # Most checkpoints are stored in 16 bits, so a product can take the tensor as it is.
     if all(torch.equal(part.to(dtype).float(), part) for part in tensor):

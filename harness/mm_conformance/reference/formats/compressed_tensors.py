@@ -113,8 +113,9 @@ def _groups_of(layers: list[str], groups: list[_Group]) -> dict[str, _Group]:
 def _group_of(layer: str, groups: list[_Group]) -> _Group:
     """Return the config group that targets this layer.
 
-    A target is a layer's name, a pattern or a class, and they take precedence in that order. If the
-    config has only one group, every layer gets that group. Raise a `FormatError` if no group fits.
+    A group selects layers by name, by pattern or by class, which take precedence in that order. If
+    the config has only one group, every layer gets that group. Raise a `FormatError` if no group
+    fits.
     """
     targets = sorted(
         ((target, group) for group in groups for target in group.targets),

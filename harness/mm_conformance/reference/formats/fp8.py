@@ -57,7 +57,8 @@ def put_fp8(
     """Replace the checkpoint's FP8 weight `name` with a weight that is dequantised as it is read.
 
     The weight may be a stack of experts, with scales for each expert. `block` is the height and
-    width that share a scale, or None for a scale for each row or for the whole tensor.
+    width that share a scale, or None for a scale for each row or for the whole tensor. `inputs` is
+    how the layer's inputs are rounded, if they are.
     """
     weight = checkpoint.take(name)
     require_quantised(name, weight)

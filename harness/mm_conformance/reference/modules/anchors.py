@@ -45,11 +45,12 @@ class Anchors:
         """The count of numbers that each tensor was assumed to have when it was paired."""
 
     def choose(self, key: Key, own: Any) -> Reading | None:
-        """Return the target's counterpart of the reference's tensor `own`.
+        """Return the likeliest counterpart, in the target's trace, of the reference's tensor `own`.
 
-        Return None if the tensor is not the media or a layer's input or output, or has no match.
-        Only the first tensor of each module's inputs, and of its outputs, is paired. The pairing is
-        noted in `counterparts`, and guides later calls.
+        `key` gives the module and the input or output that `own` belongs to. Return None if the
+        tensor is not the media or a layer's input or output, or if the target has no tensor of its
+        size at that place. Only the first tensor of each module's inputs, and of its outputs, is
+        paired. The pairing is noted in `counterparts`, and guides later calls.
         """
         name, side = key[0], key[1].partition(".")[0]
         is_media = name in self._entrances and side == "in"
@@ -100,7 +101,8 @@ class Anchors:
     def _nearest(self, readings: list[Reading], own: Any) -> tuple[float, Reading | None]:
         """Return the distance from `own` to the nearest of `readings`, and that nearest reading.
 
-        With no readings, return a distance of 1 and None.
+        `own` is the reference's tensor, and each reading describes a tensor of the target. The
+        distance is relative, from 0 to 1. With no readings, return a distance of 1 and None.
         """
 
         def away(reading: Reading) -> float:

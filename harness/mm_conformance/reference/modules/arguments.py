@@ -20,7 +20,8 @@ def differing_argument(passes: PinnedPasses, pair: Pair, taken: Reading) -> str 
 
     `taken` is the main input of the target's module. Each other argument of that module is compared
     with the arguments of the same name and size in all of the reference's traced modules. It
-    differs if there are some and it matches none. Return None if no argument is found to differ.
+    differs if there are some and it matches none. `pair` holds the finished passes of the reference
+    and its twin. Return None if no argument is found to differ.
     """
     ours, target = pair.ours.trace, passes.target
     for slot in target.modules[taken.module]:
@@ -49,12 +50,12 @@ def _is_alike(passes: PinnedPasses, pair: Pair, key: Key, reading: Reading, floa
 
 
 def has_another_mask(passes: PinnedPasses, pair: Pair, ours: str, theirs: str) -> bool:
-    """Return whether two layers got different attention masks.
+    """Return whether a layer of the target got another attention mask than the reference's.
 
-    `ours` is the reference's layer, and `theirs` is the target's. The mask of each of the target's
-    calls must be a block of the reference's mask. If the reference's layer got no mask, a plain
-    causal or full mask is expected. Return False if the target's layer got no mask, or none that
-    can be compared.
+    `ours` and `theirs` are the layer's names in the reference and in the target, and `pair` holds
+    the reference's finished pass. The mask of each of the target's calls must be a block of the
+    reference's mask. If the reference's layer got no mask, a plain causal or full mask is expected.
+    Return False if the target's layer got no mask, or none that can be compared.
     """
     target, own = passes.target, pair.ours.trace
     if _MASK not in target.modules[theirs]:

@@ -37,11 +37,11 @@ class _Candidate:
 
 
 def blame(passes: PinnedPasses, measured: MeasuredLayers, reproducer: Path | None) -> Blame:
-    """Return what accounts for the profile's suspect tensor, such as one wrong module.
+    """Return what accounts for the suspect, the tensor at which `measured` says a fault enters.
 
-    The cause may also be the media, an argument such as a mask, or code between modules, or the
-    suspect may not be comparable at all. `Blame.kind` says which. If `reproducer` is not None, the
-    tensors of a wrong module or wrong media are written to that folder.
+    The cause may be one wrong module, the media, an argument such as a mask, or code between
+    modules, or the suspect may not be comparable at all. `Blame.kind` says which. If `reproducer`
+    is not None, the tensors of a wrong module or wrong media are written to that folder.
     """
     index = measured.profile.suspect
     assert index is not None
@@ -85,7 +85,13 @@ def _candidates(
     passes: PinnedPasses, pair: Pair, layer: str | None, inside: list[str]
 ) -> Iterator[_Candidate]:
     """Yield the modules whose counterpart in the target took the right input but gave another
-    output. The innermost modules come first."""
+    output. The innermost modules come first.
+
+    `pair` holds the finished passes of the reference and its twin. The search covers the modules
+    outside all layers, and those within the suspect layer. `inside` lists the reference's name for
+    that layer, if there is one, and `layer` is the target's name for it. A module is yielded once
+    for each of its few likeliest counterparts.
+    """
     ours, target = pair.ours.trace, passes.target
     for module in ours.modules:
         inputs = ours.slots(module, "in") or ours.slots(module, "in", floating=False)
@@ -129,7 +135,11 @@ def _candidates(
 
 
 def _conforming(passes: PinnedPasses, pair: Pair, key: Key, module: str) -> Iterator[Reading]:
-    """Yield the inputs of the target's `module` that agree with the reference's tensor at `key`."""
+    """Yield the inputs of the target's `module` that agree with the reference's tensor at `key`.
+
+    Floats must be within `CONFORMS` noise floors, and other tensors must be equal. `pair` holds the
+    finished passes of the reference and its twin, which give that tensor and its noise floor.
+    """
     floating = key[1] in pair.ours.trace.slots(key[0], "in")
     own = pair.ours.value(key)
     for reading in passes.target.readings(module, "in", own.numel(), floating=floating):
@@ -142,10 +152,12 @@ def _conforming(passes: PinnedPasses, pair: Pair, key: Key, module: str) -> Iter
 def _explains(
     passes: PinnedPasses, pair: Pair, candidate: _Candidate, key: Key, pins: Pins, inside: list[str]
 ) -> bool:
-    """Return whether the target's output of the candidate accounts for the error at `key`.
+    """Return whether the candidate module accounts for the error of the target's tensor at `key`.
 
-    The reference goes on from that output, and the error is measured again. At least 75% of the
-    error must go, or at least 30% if what is left is within `CONFORMS` noise floors.
+    The reference runs again with the target's output of that module in place of its own. The error
+    is then compared with the error in `pair`, the earlier passes of the reference and its twin. At
+    least 75% of the error must go, or at least 30% if what is left is within `CONFORMS` noise
+    floors.
     """
     outputs = {k: reading for k, reading in candidate.pins.items() if k != candidate.input}
     theirs, passed = passes.theirs(key, pins), passes.run({**pins, **outputs}, key, inside)
@@ -158,8 +170,9 @@ def _explains(
 def _is_comparable(passes: PinnedPasses, pair: Pair, key: Key, pins: Pins) -> bool:
     """Return whether the target's tensor at `key` means the same as the reference's.
 
-    It does if the answer's error hardly grows when the reference goes on from that tensor. If the
-    two tensors are far apart, the error must clearly fall. Without logprobs, only their distance
+    It does if the error of the answer's logprobs grows by at most a quarter when the reference goes
+    on from the target's tensors in `pins`. If the tensor is far from the reference's in the
+    finished passes `pair`, the error must clearly fall. Without logprobs, only that distance
     decides. Return True for `ANSWER`, and if the answer's error is not finite.
     """
     before = passes.traced.error

@@ -1,4 +1,5 @@
-"""How far a tensor of the target is from the reference's, as a multiple of the twin's distance."""
+"""Measures how far a tensor of the target is from the reference's, relative to the tensor's size or
+as a multiple of the twin's distance."""
 
 from typing import Any
 
@@ -26,7 +27,8 @@ def row_floors(ours: Any, twin: Any, dtype: str) -> Any:
     """Return each row's noise floor, from the distance between the twin's row and the reference's.
 
     Each row has its own floor, since a few tokens hold numbers thousands of times the usual size.
-    No floor is below the median, or below the resolution of `dtype`.
+    No floor is below the median of the rows' distances, or below the error that `dtype`'s
+    resolution alone gives a row of that size.
     """
     floors = (twin - ours).norm(dim=1).nan_to_num(0, 0)
     least = (_RESOLUTION[dtype] * ours.norm(dim=1)).nan_to_num(0, 0)

@@ -1,4 +1,4 @@
-"""Loads the tensors beside this file, and shows where the target's output leaves the reference's.
+"""Loads the tensors beside this file, and prints the errors of the target's and twin's outputs.
 
 `input.*` are the module's arguments: the first as the target had it, the others as the reference
 had them. `output.reference` is what float32 makes of those, and `output.twin` what rounding alone

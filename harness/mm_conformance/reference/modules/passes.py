@@ -53,7 +53,7 @@ class PassResult:
     """What the reference or its twin computed in a pass on some of the target's tensors."""
 
     trace: TraceReader
-    """Each module's inputs and outputs, before the target's tensors replaced any of them."""
+    """Each traced module's inputs and outputs, as they were before a pin replaced them."""
     logprobs: Any
     """The pass's logprobs at the target's top ids, less each step's mean.
 
@@ -63,7 +63,7 @@ class PassResult:
     leads: dict[int, Any] = field(default_factory=dict)
     """By layer, how near each token's choice of experts was to a tie, where 0 is a tie.
 
-    It is empty if the pass replayed the target's routing.
+    It is empty if the model has no experts, or if the pass replayed the target's routing.
     """
 
     def value(self, key: Key) -> Any:
@@ -72,7 +72,10 @@ class PassResult:
 
 @dataclass(frozen=True)
 class Pair:
-    """The same pass, run by the reference (`ours`) and by its twin, which gives the floor."""
+    """The results of one pass by the reference (`ours`), and of the same pass by its twin.
+
+    The difference between the two gives the noise floor.
+    """
 
     ours: PassResult
     twin: PassResult
@@ -95,7 +98,10 @@ class PinnedPasses:
         return self.traced.answer.top_k >= FEWEST_LOGPROBS
 
     def theirs(self, key: Key, pins: Pins) -> Any:
-        """Return the target's tensor for `key`, or for `ANSWER` the target's centred logprobs."""
+        """Return the target's tensor that `pins` pairs with the reference's tensor at `key`.
+
+        For the key `ANSWER`, return the target's top logprobs, less each step's mean.
+        """
         if key == ANSWER:
             return _centred(torch.tensor(self.traced.answer.top_logprobs).float())
         return self.target.read(pins[key])
@@ -135,17 +141,28 @@ class PinnedPasses:
     ) -> Pair:
         """Repeat the reference's pass `ours` with the twin, and return both passes.
 
-        Without a twin, the reference's pass stands for both.
+        The twin gets the same pins. Its pass ends at the pinned tensor `until`, and also traces the
+        inner modules of the layers in `inside`. Without a twin, `ours` stands for both passes.
         """
         job = self.traced.twin
         return Pair(ours, self.run(ours.pinning.pins, until, inside, job=job) if job else ours)
 
     def pair(self, pins: Pins, until: Key | None, inside: Collection[str]) -> Pair:
-        """Run the same pinned pass with the reference and with its twin."""
+        """Run the reference and then its twin, with the target's tensors in `pins` replacing their
+        own, and return both passes.
+
+        Each pass ends at the pinned tensor `until`, if that is not None, and also traces the inner
+        modules of the layers in `inside`.
+        """
         return self.with_twin(self.run(pins, until, inside), until, inside)
 
     def error_with(self, pins: Pins) -> float:
-        """Return the error of the answer's logprobs when the reference goes on from these pins."""
+        """Return how far the target's top logprobs are from the reference's, in a new pass in which
+        the target's tensors in `pins` replace the reference's.
+
+        The error is the root mean square of the differences, less each step's mean difference. It
+        is in nats, and not in noise floors.
+        """
         self.discard(passed := self.run(pins))
         return rms((self.theirs(ANSWER, pins) - passed.logprobs).std(1, correction=0))
 
@@ -160,7 +177,9 @@ class PinnedPasses:
     def ratio(self, pair: Pair, key: Key, reading: Reading) -> float:
         """Return the error of a tensor of the target, in multiples of its noise floor.
 
-        It is the larger of the errors over the prefill and over the decode steps.
+        `reading` describes that tensor, and `key` names its counterpart in `pair`, the finished
+        passes of the reference and its twin. The result is the larger of the errors over the
+        prefill and over the decode steps.
         """
         return max(self.ratios(pair, key, self.target.read(reading)))
 
@@ -175,11 +194,12 @@ class PinnedPasses:
     ) -> tuple[float, float]:
         """Return the error of the target's tensor over the prefill, and over the decode steps.
 
-        Both errors are multiples of the noise floor, which always comes from `pair`. The tensor
-        `theirs` is compared with the pair's reference, or with `instead` if that is given. With
-        `whole`, the tensor counts as a single row. The second error is 0 if there are no decode
-        rows to tell apart. Otherwise, tokens whose choice of experts was nearly a tie are left out
-        of both errors.
+        Both errors are root mean squares over the rows, in multiples of the noise floor. The floor
+        comes from `pair`, the finished passes of the reference and its twin. The target's tensor
+        `theirs` is compared with the tensor at `key` in the reference's pass, or in the pass
+        `instead` if that is given. With `whole`, the tensor counts as a single row. The second
+        error is 0 if there are no decode rows to tell apart. Otherwise, tokens whose choice of
+        experts was nearly a tie are left out of both errors.
         """
         ours, twin, other = (p.value(key) for p in (pair.ours, pair.twin, instead or pair.ours))
         if whole:
@@ -196,7 +216,12 @@ class PinnedPasses:
         return rms(ratios[is_sure & ~is_decoded]), rms(ratios[is_sure & is_decoded])
 
     def _sure_rows(self, pair: Pair, module: str, rows: int) -> Any:
-        """Return a mask of the tokens with no near-tie of experts in the module's layer."""
+        """Return a mask of the `rows` tokens, which is False where the choice of experts in the
+        module's layer was nearly a tie.
+
+        Nearness is judged by how much the routers differ between the reference's and the twin's
+        pass in `pair`. The mask is all True if those passes have no record of that layer's router.
+        """
         number = (self.layer_of(module) or "").rpartition(".")[2]
         ours, twin = (
             p.leads.get(int(number)) if number.isdecimal() else None for p in (pair.ours, pair.twin)

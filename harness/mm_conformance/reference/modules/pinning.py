@@ -34,8 +34,9 @@ class Pinning:
     """The hooks that put the target's tensors in place of the reference's during one pass.
 
     A *pin* names a tensor of the reference, and the target's tensor that replaces it. `choose` is
-    shown each floating-point tensor when it first appears, and may add a pin for it. The pass ends
-    with `StopPass` at the pinned tensor `until`. `on_hook` is called whenever a hook runs.
+    shown each floating-point tensor of the hooked modules when it first appears, and may add a pin
+    for it. The pass ends with `StopPass` at the pinned tensor `until`. `on_hook` is called whenever
+    a hook runs.
     """
 
     def __init__(
@@ -52,10 +53,11 @@ class Pinning:
 
     @contextlib.contextmanager
     def on_outputs(self, model: Any, modules: Collection[str], *, is_first: bool) -> Iterator[None]:
-        """Replace the pinned outputs of these modules, inside the `with` block.
+        """Replace these modules' pinned outputs with the target's tensors, inside the `with` block.
 
-        The form of each plain output is also noted in `outlines`. With `is_first`, the hooks run
-        before the hook with which transformers collects hidden states.
+        If an output holds just one tensor, its structure and shape are also noted in `outlines`.
+        With `is_first`, the hooks run before the hook with which transformers collects hidden
+        states.
         """
         with contextlib.ExitStack() as hooks:
             for name in modules:
@@ -65,7 +67,8 @@ class Pinning:
 
     @contextlib.contextmanager
     def on_inputs(self, model: Any, modules: Collection[str]) -> Iterator[None]:
-        """Replace the pinned inputs of these modules, inside the `with` block."""
+        """Replace these modules' pinned inputs with the target's tensors, inside the `with`
+        block."""
         with contextlib.ExitStack() as hooks:
             for name in modules:
                 module, before = model.get_submodule(name), functools.partial(self._before, name)
@@ -91,8 +94,8 @@ class Pinning:
     def _value(self, key: Key, own: Any) -> Any:
         """Return the next part of the target's tensor that is pinned at `key`, or else `own`.
 
-        A module that is called several times takes the parts in order. Raise `StopPass` in place of
-        returning the last part of the tensor `until`.
+        `own` is the reference's value in this call. A module that is called several times takes the
+        parts in order. Raise `StopPass` in place of returning the last part of the tensor `until`.
         """
         if not is_activation(own) or not own.is_floating_point():
             return own

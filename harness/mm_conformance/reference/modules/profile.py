@@ -1,4 +1,4 @@
-"""Measures every layer on the target's own input, and picks the tensor at which the fault enters.
+"""Measures each layer on the target's own input, and picks the tensor at which the fault enters.
 
 Each compared tensor is a *point* of the profile, and the picked point is the *suspect*. A point
 *conforms* if its error is at most `CONFORMS` noise floors, and otherwise it is *off*. A *stack* is
@@ -36,7 +36,10 @@ class MeasuredLayers:
 
 
 def measure(passes: PinnedPasses, model: Any) -> MeasuredLayers:
-    """Compare the media, every layer and the logprobs with the target's, and pick the suspect.
+    """Compare the media, the layers and the logprobs with the target's, and pick the suspect.
+
+    The suspect is the tensor at which the fault enters. Tensors with no counterpart in the target
+    are left out.
 
     Media that differs is not suspected if it does not account for the answer's error, unless
     nothing else is off. If such media seems only to be laid out differently, the layers are
@@ -67,7 +70,11 @@ def point_at(
     pins: Pins,
     kind: Literal["media", "input", "output", "answer"],
 ) -> Point:
-    """Return the comparison of the target's tensor at `key` with the reference's."""
+    """Return a `Point` with the error of the target's tensor at `key`, in noise floors.
+
+    The error is the worse of those over the prefill and over the decode steps. `pins` maps `key` to
+    the target's tensor, and `pair` holds the finished passes of the reference and its twin.
+    """
     prefill, decode = passes.ratios(pair, key, passes.theirs(key, pins), whole=kind == "media")
     return Point(
         key[0],
@@ -79,7 +86,8 @@ def point_at(
 
 
 def pins_through(measured: MeasuredLayers, index: int) -> Pins:
-    """Return the pins that put the target's tensors at every point up to and including `index`."""
+    """Return the pins that put the target's tensors in place of the reference's, at the profile's
+    points up to and including `index`. The answer's logprobs get no pin."""
     return {key: measured.pins[key] for key in measured.keys[: index + 1] if key != ANSWER}
 
 
@@ -114,8 +122,10 @@ def _paired(
 def _gap(passes: PinnedPasses, ran: list[str], keys: list[Key]) -> int | None:
     """Return how many points come before the first stack of layers with no counterpart, or None.
 
-    A single layer without a counterpart is no gap, since engines drop layers whose output is
-    unused.
+    A stack is a list of numbered layers, such as a vision encoder's. `ran` names the reference's
+    modules in the order in which they ran, and `keys` names the tensors that were compared, which
+    are the points. A single layer without a counterpart is no gap, since engines drop layers whose
+    output is unused.
     """
     paired = {module.rpartition(".")[0] for module, _ in keys if module in passes.layers}
     for place, name in enumerate(ran):
@@ -127,7 +137,8 @@ def _gap(passes: PinnedPasses, ran: list[str], keys: list[Key]) -> int | None:
 def _suspect(passes: PinnedPasses, measured: MeasuredLayers, start: int) -> int | None:
     """Return the index of the point at which the fault enters, or None if all points conform.
 
-    That is the first point that is off, unless a later and far worse point alone accounts for the
+    A point is a compared tensor, and is off if its error is above `CONFORMS` noise floors. The
+    result is the first point that is off, unless a later and far worse point alone accounts for the
     error. If several outputs of that first point's stack are off, it is the first output of the
     stack whose error is above `RAISED` and not far below that first point's, even if that output
     conforms.
@@ -151,6 +162,10 @@ def _suspect(passes: PinnedPasses, measured: MeasuredLayers, start: int) -> int 
 def _is_the_sole_cause(passes: PinnedPasses, measured: MeasuredLayers, index: int) -> bool:
     """Return whether the point at `index` stands out, and alone accounts for the answer's error.
 
+    A point stands out if its error is at least three times that of every other compared tensor. It
+    accounts for the answer's error if that error stays when the reference goes on from the target's
+    previous tensor, and is more than halved when it goes on from this tensor.
+
     Without logprobs or a finite error, it is enough that the point stands out. This test exists
     because an earlier module may be noisier than its twin and still do the answer no harm.
     """
@@ -165,7 +180,8 @@ def _is_the_sole_cause(passes: PinnedPasses, measured: MeasuredLayers, index: in
 
 
 def _error_through(passes: PinnedPasses, measured: MeasuredLayers, index: int) -> float:
-    """Return the answer's error when the reference goes on from the target's tensor at `index`.
+    """Return the error of the answer's logprobs, in nats, when the reference goes on from the
+    target's tensor at the profile's point `index`.
 
     Return 0 if that point is the answer itself, or if the target gave too few logprobs.
     """

@@ -15,12 +15,17 @@ def write_reproducer(
 ) -> None:
     """Write a module's inputs, its output on each side, and a script that loads them, to `folder`.
 
-    `taken` names the module's main input, and `given` its output.
+    `taken` names the module's main input, and `given` its output. `pins` pairs both with the
+    target's tensors. The other inputs, and the reference's and the twin's output, come from the
+    finished passes in `pair`.
     """
     module, trace = given[0], pair.ours.trace
 
     def shaped(tensor: torch.Tensor, slot: str) -> torch.Tensor:
-        """Return the tensor in the shape that the reference's module had, with its calls joined."""
+        """Return the tensor in the shape that the reference's module had, with its calls joined.
+
+        If the calls differ in more than their first dimension, the shape is left as it is.
+        """
         first, *more = trace.shapes(module, slot)
         is_even = all(shape[1:] == first[1:] for shape in more)
         is_float = slot not in trace.slots(module, "in", floating=False)

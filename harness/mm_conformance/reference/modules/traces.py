@@ -65,7 +65,10 @@ class TraceReader:
         return sum(map(math.prod, self.shapes(module, slot)))
 
     def read(self, reading: Reading) -> Any:
-        """Return the tensor that `reading` describes, in float32 and with a row for each token."""
+        """Return the tensor that `reading` describes, as a float32 matrix.
+
+        All dimensions but the last are flattened, so hidden states get a row for each token.
+        """
         tensor = sum(self._stream(reading.module, slot, reading.call) for slot in reading.slots)
         return tensor[:, slice(*reading.columns)] if reading.columns else tensor  # type: ignore[index]
 
@@ -78,7 +81,9 @@ class TraceReader:
     ) -> Iterator[Reading]:
         """Yield each way to read a tensor of `size` numbers from a module's inputs or outputs.
 
-        Sums of two slots come before single slots.
+        `side` is `in` or `out`, and `floating` selects either the floating-point tensors or all the
+        others. A reading takes one tensor or the sum of two, from all calls, the last call or the
+        first. The sums come first.
         """
         slots = self.slots(module, side, floating=floating)
         pairs = [
@@ -97,7 +102,9 @@ class TraceReader:
     def parts(self, module: str, rows: int, width: int) -> Iterator[Reading]:
         """Yield each range of a fused output's columns that could be one projection's output.
 
-        The projections that engines fuse are query, key and value, or gate and up.
+        The projection's output has `rows` rows and `width` columns, and `module` may have computed
+        it together with others. The projections that engines fuse are query, key and value, or gate
+        and up.
         """
         for slot in self.slots(module, "out")[:1]:
             whole = self.shapes(module, slot)[0][-1]
