@@ -22,7 +22,7 @@ def latest(entries: Sequence[CaseEntry], kind: type[E], target: str, attempt: in
 def failure_of(
     side: str, entries: Sequence[CaseEntry], target: str, attempt: int
 ) -> Failure | None:
-    """Return how `side`, "target" or "reference", failed in this attempt, or None if it did not."""
+    """Return the last `Failure` of `side`, "target" or "reference", in this attempt, or None."""
     of_side = [entry for entry in entries if isinstance(entry, Failure) and entry.side == side]
     return latest(of_side, Failure, target, attempt)
 
@@ -37,10 +37,10 @@ def answered_in(entries: Sequence[CaseEntry], target: str, attempt: int) -> Answ
 
 
 def attempt_count(entries: Sequence[CaseEntry], target: str, repeat: int) -> int:
-    """Count the attempts that the case needs on this target, whether or not they have been made.
+    """Count the attempts that a case needs on this target, whether or not they have been made.
 
-    The count is `repeat`, plus one for each attempt that holds an engine's first answers after a
-    start.
+    `entries` are the case's entries so far. The count is `repeat`, plus one for each recorded
+    attempt that holds an engine's first answers after a start, since such answers are not timed.
     """
     answered = (each for each in entries if isinstance(each, Answered) and each.target == target)
     return max(1, repeat) + len({each.attempt for each in answered if each.is_first})

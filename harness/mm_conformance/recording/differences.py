@@ -73,9 +73,9 @@ class Difference:
 
 
 def words_for(name: str) -> str:
-    """Return the words for a worker's special id, such as `@adapter`.
+    """Return a name from a manifest as a message words it, such as "the adapter" for `@adapter`.
 
-    Other names stay as they are.
+    Only a few special names have such words. Other names stay as they are.
     """
     if name.startswith(NAMED_BY):
         return f"that {name.removeprefix(NAMED_BY)} names"
@@ -109,7 +109,11 @@ def difference(
 
 
 def _would_have(groups: Groups, key: str) -> bool:
-    """Return whether `groups` would hold this key if their engine had used that file or package."""
+    """Return whether the absence of `key` from `groups` would show a difference between two runs.
+
+    That is so if the key is for a file or a package of some engine, and `groups`, one part of a
+    manifest, describes that engine's process and so lists what the engine used.
+    """
     kind, target, item = Group.of(key)
     if kind not in ("file", "code") or not item:
         return False

@@ -130,7 +130,7 @@ class Time:
 
 @dataclass(frozen=True)
 class Planned:
-    """The content of a case, which is the first of that case's entries."""
+    """The entry that stores a case's definition. It is the first of that case's entries."""
 
     case: str
     content: Case
@@ -158,7 +158,7 @@ class Answered:
     A server that reads its own clock puts a date near this one into its prompt.
     """
     is_first: bool = False
-    """Whether these are the engine's first answers since it started. They are not timed."""
+    """Whether these are the engine's first answers since it started, whose time is not used."""
     on_blank_media: tuple[Answer, ...] = ()
     """Under `--reference self`, the engine's answers to blank media instead of embeddings."""
 
@@ -232,8 +232,9 @@ class Probe:
 class Modules:
     """The comparison of the target's modules with the reference's, on one failing request.
 
-    One comparison serves a whole group of cases that fail alike. `points`, `suspect` and `gap` are
-    copied from the reference's `Profile`.
+    One comparison serves a whole group of cases that fail alike. `points` are the compared tensors
+    in the model's order, and `suspect` is the index of the point at which the fault enters, if any.
+    If a stack of layers could not be compared, `gap` is the number of points before that stack.
     """
 
     target: str
@@ -316,7 +317,11 @@ ENTRY_TYPES: dict[str, type[Entry]] = {
 
 
 def depends_on_reference(entry: Entry) -> bool:
-    """Return whether the entry depends on the reference, and so is stale once that changes."""
+    """Return whether the entry depends on the reference, and so is stale once that changes.
+
+    Such entries are the reference's description, scores, failures and halts, and a diagnosis's
+    evidence. The target's answers to the cases never count.
+    """
     if isinstance(entry, Failure):
         return entry.side == "reference"
     if isinstance(entry, Halt):

@@ -51,8 +51,8 @@ class _Place:
 class Recording:
     """A recording file, open for reading and appending.
 
-    Only the entries about the run as a whole stay in memory. The entries of cases and previews are
-    large, so they are read from the file when they are needed.
+    The entries about the run as a whole stay in memory. The entries of cases and previews are
+    large, so they are read from the file when they are needed, and only recent ones are kept.
     """
 
     def __init__(self, path: Path, secrets: Sequence[str] = ()) -> None:
@@ -78,8 +78,8 @@ class Recording:
         """Open an existing recording, given its file or its folder.
 
         A last line that was only partly written is ignored. A recording of format 1 is upgraded in
-        memory. Raise `InputError` if the file cannot be read, is no valid recording, or only lists
-        several models.
+        memory. `secrets` are masked in whatever is written later. Raise `InputError` if the file
+        cannot be read, is no valid recording, or only lists several models.
         """
         recording = cls(path / FILE_NAME if path.is_dir() else path, secrets)
         if folders := folders_in(path):
@@ -119,13 +119,19 @@ class Recording:
         return whole
 
     def show_requests(self, shows: bool) -> None:
-        """Choose whether results may quote JSONL requests. The file stays as it is."""
+        """Set the header's `show_requests`, which lets results quote requests from JSONL files.
+
+        Only the header in memory changes, and the file stays as it is.
+        """
         header, place = self.header, self._run_entries.index(self.header)
         config = replace(header.config, show_requests=shows)
         self._run_entries[place] = replace(header, config=config)
 
     def of_type(self, kind: type[T]) -> list[T]:
-        """Return the entries of this type. Entries of cases, and previews, are not searched."""
+        """Return the entries of this type among those about the run as a whole, in order.
+
+        For a type of a case's entry, such as `Answered`, or for `Preview`, the list is empty.
+        """
         return [entry for entry in self._run_entries if isinstance(entry, kind)]
 
     def entries_of(self, case_id: str) -> list[CaseEntry]:

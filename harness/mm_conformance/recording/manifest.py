@@ -66,7 +66,10 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Manifest:
-    """Digests of what a run depends on, in four parts. `a | b` holds the groups of both."""
+    """Digests of what a run depends on, in four parts. `a | b` holds the groups of both.
+
+    If both have a group with the same key, that of `b` replaces that of `a`.
+    """
 
     cases: Groups = field(default_factory=dict)
     """The digests of the ids and the content of the cases, over all shards together."""
@@ -75,19 +78,29 @@ class Manifest:
     reference: Groups = field(default_factory=dict)
     """The digests of all that the reference's scores depend on."""
     share: Groups = field(default_factory=dict)
-    """The digests of what may differ between shards, such as which cases ran and on which card."""
+    """The digests of what may differ between shards, such as which cases ran and on which card.
+
+    `--resume` compares these digests, and `merge` does not.
+    """
 
     def __or__(self, other: "Manifest") -> "Manifest":
         return Manifest(*(getattr(self, f.name) | getattr(other, f.name) for f in fields(self)))
 
 
 def is_placing(variable: str) -> bool:
-    """Return whether a variable only sets an engine's devices, paths, ports or logging."""
+    """Return whether an environment variable's name says it sets devices, paths, hosts or logs.
+
+    Examples are CUDA_VISIBLE_DEVICES and VLLM_PORT. Such variables may differ between shards.
+    """
     return bool(_PLACING.search(variable))
 
 
 def of_settings(config: Config) -> Manifest:
-    """Return the manifest of a run's settings. Each setting declares which parts it affects."""
+    """Return the manifest of the settings of a run and its targets, as each setting declares.
+
+    The `reference` part gets only the choice of reference. `of_reference` covers the other settings
+    that the reference depends on.
+    """
     targets = {
         "target-list": [target.label for target in config.targets],
         "self-reference": config.reference == SELF_REFERENCE,
@@ -111,12 +124,12 @@ def of_shard(config: Config) -> Manifest:
 
 
 def of_cases(planned: Iterable[Case]) -> Manifest:
-    """Describe the content of each case that one recording holds."""
+    """Return a manifest whose `share` part has a digest of each case, by the case's id."""
     return Manifest(share={"case": {case.id: case.digest()[:_DIGITS] for case in planned}})
 
 
 def joined_cases(shards: Iterable[Manifest]) -> Manifest:
-    """Join the digests of the cases of several shards into one manifest."""
+    """Return a manifest that holds only the digest of each case of these shards' manifests."""
     digests = {name: d for shard in shards for name, d in shard.share.get("case", {}).items()}
     return Manifest(share={"case": digests})
 
@@ -136,7 +149,10 @@ def of_model(identity: str | None) -> Manifest:
 
 
 def of_lora(identity: str | None) -> Manifest:
-    """Return the manifest of the LoRA adapter's files. None means that the run has no adapter."""
+    """Return the manifest of the LoRA adapter's files, given their hash, or None for no adapter.
+
+    None gets a digest too, so that a run with an adapter differs from a run without.
+    """
     return Manifest(target=_singles({"lora-files": identity}))
 
 
@@ -173,8 +189,9 @@ def of_engine_process(
 ) -> Manifest:
     """Return the manifest of a target's code, and of the environment variables that it inherits.
 
-    Only variables that are named after the target's libraries count, such as VLLM_*. Of those,
-    secrets, absolute paths, and variables that only set devices, ports or logging are left out.
+    `code` has a fingerprint of each package that the target runs. Of `environ`, only variables that
+    are named after the libraries in `info.versions` count, such as VLLM_*. Of those, secrets,
+    absolute paths, and variables that only set devices, ports or logging are left out.
     """
     prefixes = tuple(re.sub(r"\W", "_", name).upper() + "_" for name in info.versions)
     variables = {
@@ -192,6 +209,7 @@ def of_engine_process(
 def of_files(label: str, hashes: Mapping[str, str]) -> Groups:
     """Return a group of digests for each of the user's files that an engine has read.
 
+    `hashes` has each file's hash by the file's name, or `WRITTEN` if the engine wrote the file.
     `label` names the target, and is empty for the reference.
     """
     groups: Groups = {}
@@ -209,7 +227,7 @@ def of_weights(label: str, weights: str | None) -> Manifest:
 def of_reference(
     config: Config, identity: str, code: Mapping[str, str], lora: str | None = None
 ) -> Manifest:
-    """Return the manifest of all that the reference's scores depend on, apart from the request.
+    """Return the manifest of the model, code and settings that the reference's scores depend on.
 
     `identity` and `lora` identify the files of the model and of the LoRA adapter. `code` has a hash
     or a version of each package that the reference runs. The keys of the reference's cache are made

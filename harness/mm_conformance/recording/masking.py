@@ -25,9 +25,9 @@ _STOP_REASONS = ("stop", "length")
 def without_secrets(data: Any, secrets: Sequence[str], *, is_text: bool = False) -> Any:
     """Return an entry, given as plain data, with `secrets` masked in its fields of free text.
 
-    Other strings only lose the credentials in any URL, and the fields that hold only numbers,
-    digests or pictures are skipped. If an answer's text is changed, its original code points are
-    stored beside it for the judge. `is_text` says that all of `data` is free text.
+    Other strings only lose the credentials in any URL, and the fields that hold numbers, digests,
+    pictures or the texts of single tokens are skipped. If an answer's text is changed, its original
+    code points are stored beside it for the judge. `is_text` says that all of `data` is free text.
     """
     if isinstance(data, str):
         return redact(data, secrets) if is_text else without_url_credentials(data)

@@ -90,7 +90,11 @@ def check_shards(shards: Sequence[Recording], policies: Sequence[Policy]) -> Non
 
 
 def merge(shards: Sequence[Recording], config: Config, path: Path) -> None:
-    """Write the entries of all shards to `path` as one recording, with `config` in its header."""
+    """Write the entries of all shards to `path` as one recording, with `config` in its header.
+
+    A crash or halt that several shards hold is written once. The caller must have checked that the
+    shards belong together.
+    """
     header = shards[0].header
     config = replace(config, shard=None)
     whole = replace(

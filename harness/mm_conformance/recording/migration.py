@@ -84,7 +84,11 @@ def upgraded_fields(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_entry(entry: Entry) -> Entry:
-    """Upgrade a parsed entry of format 1: key its manifest by ids, and add ranks to its scores."""
+    """Upgrade a parsed entry of format 1: key its manifest by ids, and add ranks to its scores.
+
+    Missing ranks are estimated from the stored logprobs. A `TargetLoaded` that has no manifest gets
+    one.
+    """
     match entry:
         case TargetLoaded() if entry.manifest == Manifest():
             return replace(
@@ -106,7 +110,8 @@ def upgraded_entry(entry: Entry) -> Entry:
 def upgraded_run(entries: Sequence[RunEntry], entries_of: EntriesOf) -> Iterator[RunEntry]:
     """Yield the entries about the run as a whole, with the upgrades that need the whole recording.
 
-    The header gets a manifest if it has none, and halts that `--resume` got past are dropped.
+    The header gets today's format number, and a digest of the release that wrote it. If the header
+    has no manifest, one is built, and halts that `--resume` got past are dropped.
     """
     header = next(entry for entry in entries if isinstance(entry, Header))
     has_manifest = header.manifest != Manifest()
@@ -124,7 +129,10 @@ def upgraded_run(entries: Sequence[RunEntry], entries_of: EntriesOf) -> Iterator
 
 
 def weights_in_cache(cache_folder: Path, name: str) -> Path:
-    """Return where the earliest recordings left a target's dequantised weights."""
+    """Return the path in the cache at which the earliest recordings kept dequantised weights.
+
+    `name` is the hash of the weights. The file need not exist.
+    """
     return (cache_folder / "weights" / f"{Path(name).name}.npz").absolute()
 
 
@@ -171,7 +179,11 @@ def _manifest_from(header: Header, entries_of: EntriesOf) -> Manifest:
 
 
 def _halt_still_stands(halt: Halt, run: Sequence[RunEntry], entries_of: EntriesOf) -> bool:
-    """Return whether a result is still missing because of this halt, even after any `--resume`."""
+    """Return whether the recording still lacks a result for the target that halted.
+
+    For a halt of the reference, any target counts. If no result is missing, `--resume` has got past
+    the halt. `run` has the entries about the run as a whole.
+    """
     header = next(entry for entry in run if isinstance(entry, Header))
     facts = next((entry.facts for entry in run if isinstance(entry, ReferenceLoaded)), None)
     config = header.config
@@ -200,7 +212,11 @@ def _with_ranks(scores: Scores) -> Scores:
 
 
 def _worst_rank(scores: Scores, row: int, column: int) -> int:
-    """Return an upper bound on how many tokens the reference ranks above the token in this cell."""
+    """Return how many tokens the reference may rank above this cell's token, capped at `KEPT_IDS`.
+
+    The scores list only a few tokens for each step. So unless the token is among the best five, the
+    count includes as many unlisted tokens as the remaining probability has room for.
+    """
     logprobs = dict(zip(scores.ids[row].tolist(), scores.reference[row], strict=True))
     own = scores.reference[row, column]
     above = sum(logprob > own for logprob in logprobs.values())

@@ -22,9 +22,16 @@ class Routers:
     is_replayed: bool
     """Whether the reference and the twin took the target's experts, instead of choosing."""
     leads: Array
-    """How far the best expert that was left out scores above the worst expert that was taken."""
+    """For each token and layer, the best left-out expert's score less the worst taken expert's.
+
+    The value is negative if the router took its best experts, and near 0 at a near-tie.
+    """
     noise: Array
-    """The twin's `leads` less the reference's, which shows what rounding does to each router."""
+    """For each token and layer, how far the twin's rounding moves the router's lead.
+
+    The lead is the best left-out expert's score less the worst taken expert's, and this is the
+    twin's lead less the reference's. It is 0 if there is no twin to compare with.
+    """
     flipped: LogprobTable | None = None
     """The reference's logprobs if every nearly tied router takes the other expert.
 
@@ -63,21 +70,24 @@ class Scores:
     blank: LogprobTable | None = None
     """The reference's logprobs with grey pictures or silence as media, or None if not computed."""
     pieces: dict[str, str] = field(default_factory=dict)
-    """The text of each token, by the token's id written as a string."""
+    """The text of each token that a report may show, by the token's id written as a string."""
     text: str = ""
     reference_text: str | None = None
     ranks: tuple[int, ...] = ()
     """For each step, the number of tokens that the reference ranks above the target's token.
 
-    A last number counts the tokens above the end token, at the step after the answer. No count
-    exceeds `KEPT_IDS`.
+    A last number counts the tokens above the end token, at the step after the answer. Each count is
+    capped at `KEPT_IDS`.
     """
     date: str | None = None
     """The date that the chat template put into the prompt, or None if it prints no date."""
     routers: Routers | None = None
-    """What the routers did in the pass that gave `reference`, or None if none were followed."""
+    """What the routers of a mixture of experts did in the pass that gave `reference`.
+
+    It is None if the model has no routers, or if they could not be observed.
+    """
     own_routers: Routers | None = None
-    """What the routers did in the pass on the target's dequantised weights, or None."""
+    """What the routers of experts did in the pass on the target's dequantised weights, or None."""
     exact_text: tuple[int, ...] | None = None
     """The code points of `text` before a secret in it was masked, or None if none was."""
     exact_reference_text: tuple[int, ...] | None = None
@@ -98,6 +108,6 @@ class Scores:
         return self.pieces.get(str(token), f"<{token}>")
 
     def fits(self, answer: Answer) -> bool:
-        """Return whether these scores have the rows, columns and ranks that the answer needs."""
+        """Return whether the numbers of rows, columns and ranks are those that the answer needs."""
         rows = len(answer.tokens) + 1
         return self.ids.shape == (rows, BEST.stop + answer.top_k) and len(self.ranks) == rows

@@ -29,7 +29,7 @@ def was_to_be_replaced(folder: Path) -> bool:
 
 
 def mark(folders: Iterable[Path], *, by_resuming: bool = False) -> None:
-    """Mark the recordings in these folders as superseded.
+    """Put a mark in each folder, so that later commands refuse its recording as superseded.
 
     `by_resuming` says that the command was a `--resume`. Such a mark never replaces the mark of a
     command that was to begin a new run.
@@ -43,7 +43,9 @@ def mark(folders: Iterable[Path], *, by_resuming: bool = False) -> None:
 def refuse_superseded(path: Path) -> None:
     """Raise `InputError` if the recording at `path`, a file or its folder, is marked superseded.
 
-    In a run of several models, a mark on any model's folder counts too.
+    The mark says that a later command was to replace the recording, and failed. In a run of several
+    models, a mark on any model's folder counts too. A file with another name than recording.jsonl
+    is never refused.
     """
     file = path / FILE_NAME if path.is_dir() else path
     if file.name != FILE_NAME or not file.exists():

@@ -128,7 +128,10 @@ def for_scoring(
 
 
 def for_judging(source: Recording, config: Config, out: Path) -> Recording:
-    """Copy the recording to `out` with the config to judge it by, and return the copy."""
+    """Copy the recording to `out` with `config` in its header, and return the copy to be judged.
+
+    Files of dequantised weights that lie beside the recording are linked or copied too.
+    """
     carry_weights(source, out)
     with replacing_recording(out) as draft:
         source.write_copy(draft, replace(source.header, config=config))
@@ -157,9 +160,9 @@ def _to_resume(
     """Return the recording in `out` that --resume continues, or None to start afresh.
 
     `now` is the header of the present run. Raise `InputError` if the folder's recording was begun
-    with other settings. A command without --resume normally ends the run before it. But if that
-    command was refused, as for a mistyped flag, the earlier run can still be resumed if it has
-    cases left to ask or a crash to keep.
+    with other settings. A run normally cannot be resumed once a command without --resume has
+    followed it. But if that command was refused, as for a mistyped flag, the earlier run is still
+    resumed if it has cases left to ask or a crash to keep.
     """
     path, was_refused = out / FILE_NAME, was_to_be_replaced(out)
     source = out / PREVIOUS if was_refused and not path.exists() else path
@@ -178,7 +181,11 @@ def _to_resume(
 
 
 def _is_worth_keeping(earlier: Recording, now: Header) -> bool:
-    """Return whether the earlier recording has cases left to ask, or a failure of a target."""
+    """Return whether the earlier recording has cases left to ask, or a target's failure to keep.
+
+    A failure here is no wrong answer. It is a crash while loading, or a crash, hang or refusal that
+    leaves a case in error under the policy in `now`.
+    """
     cases = judge_whole(earlier, now.config.policy).cases
     in_error = (e for case in cases if case.status == "error" for e in earlier.entries_of(case.id))
     has_crashed = any(isinstance(entry, Failure) and entry.side == "target" for entry in in_error)
@@ -189,7 +196,8 @@ def _is_worth_keeping(earlier: Recording, now: Header) -> bool:
 def _difference(earlier: Recording, now: Header) -> object:
     """Return what keeps a run with the header `now` from resuming `earlier`, or None.
 
-    The result is meant to be printed in a message.
+    That is another release, a shorter case timeout, or a difference in the manifest outside the
+    reference's part. The result is meant to be printed in a message.
     """
     if earlier.header.version != now.version:
         return f"the version of mm-conformance, which was {earlier.header.version}"
@@ -204,8 +212,8 @@ def _has_other_scores(
 ) -> bool:
     """Return whether the recording was scored by a reference not known to equal `reference`.
 
-    To compare the two, this may load the reference, and releases it again. If they differ, the user
-    is told how.
+    If `reference` is None, any earlier reference counts. To compare the two, this may load the
+    reference, and releases it again. If they differ, the user is told how.
     """
     earlier = [loaded.manifest for loaded in recording.of_type(ReferenceLoaded)]
     if not earlier or reference is None:
@@ -228,7 +236,7 @@ def _continued(
     out: Path,
     secrets: tuple[str, ...],
 ) -> Recording:
-    """Copy `source` to `out` with only the entries that `keeps` accepts, and return the copy."""
+    """Copy `source` to `out` with `header` and the entries that `keeps` accepts, and open it."""
     with replacing_recording(out) as draft:
         source.write_copy(draft, header, keeps)
     return Recording.open(out, secrets)

@@ -95,8 +95,9 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Result
 def score(session: Session, source: Recording) -> Results:
     """Score the answers in the recording `source` with the reference, and write the reports.
 
-    No target is started. Raise `InputError` if the model, the LoRA adapter or the cases are not the
-    ones that were recorded.
+    The scores go into a copy of the recording in the session's output folder. Failures are
+    diagnosed as far as the reference alone can, and no target is started. Raise `InputError` if the
+    model, the LoRA adapter or the cases are not the ones that were recorded.
     """
     config, cache, progress = session.config, session.cache, session.progress
     problems, stopwatch = list[Problem](), Stopwatch()

@@ -19,7 +19,7 @@ def today_in_utc() -> str:
 
 
 def days_around(day_in_utc: str) -> list[str]:
-    """Return that UTC day, the next and the previous: all dates that any time zone showed then."""
+    """Return this ISO date, the next and the previous, which cover that UTC day in all zones."""
     return [(date.fromisoformat(day_in_utc) + timedelta(n)).isoformat() for n in (0, 1, -1)]
 
 
@@ -47,9 +47,10 @@ def dates_in(prompt: str, template: str, near: str) -> list[str]:
 def _best(
     moments: Sequence[datetime], formats: Sequence[str], prompt: str, template: str
 ) -> list[datetime]:
-    """Return the few moments that, printed in `formats`, match the most text in the prompt.
+    """Return up to three moments that, printed in `formats`, match the most text in the prompt.
 
-    Text that is in the template itself does not count. In a tie, the moment listed first wins.
+    The best comes first, and a moment that matches nothing is left out. Text that is in the chat
+    template itself does not count. In a tie, the moment listed first wins.
     """
     by_text = {tuple(map(moment.strftime, formats)): moment for moment in reversed(moments)}
     order = {moment: n for n, moment in enumerate(moments)}

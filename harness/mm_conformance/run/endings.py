@@ -22,7 +22,7 @@ from mm_conformance.worker.client import WorkerError
 def tidying_up(
     reference: CachedReference, out: Path, cache: Cache, progress: Progress
 ) -> Iterator[None]:
-    """Keep the debug log during the block. Then stop the reference and prune its cache."""
+    """Write the debug log while the block runs. Then kill the reference and prune the cache."""
     try:
         with debug_log(out):
             yield
@@ -45,7 +45,7 @@ def keeping_partial_results(
     """Add an interruption or a `ConformanceError` in the block to `problems`, instead of raising.
 
     The caller can then still report the results so far. However the block ends, the reference is
-    stopped and the stopwatch's times are recorded.
+    stopped for good, and the stopwatch's times are recorded.
     """
     try:
         try:

@@ -42,20 +42,20 @@ class ModelFiles:
 
 
 class RememberedFiles:
-    """Remembers each model's files as a run first saw them, and notices when they change."""
+    """Remembers the hashes of each model's files as a run first saw them, to check for changes."""
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._by_model: dict[str, ModelFiles | None] = {}
 
     def of_model(self, model: str) -> ModelFiles | None:
-        """Return the model's files as this run first saw them, or None if `model` is no path."""
+        """Return the model's file hashes as first seen, or None if `model` is no local path."""
         if model not in self._by_model:
             self._by_model[model] = _hash_model(model, self._cache)
         return self._by_model[model]
 
     def of_lora(self, name: str | None, call: Callable[[Snapshot], str]) -> ModelFiles | None:
-        """Return the files of the LoRA adapter `name`, or None if no adapter is named.
+        """Return the hashes of the files of the LoRA adapter `name`, or None if `name` is empty.
 
         An adapter on the hub is first downloaded by the worker to which `call` sends commands.
         Raise `WorkerError` if the adapter cannot be fetched.
@@ -69,10 +69,10 @@ class RememberedFiles:
             raise (error if error.kind == "timeout" else WorkerError("usage", problem)) from None
 
     def changed_file(self, files: ModelFiles) -> str | None:
-        """Return the path of a file that has changed since `files` were hashed, or None.
+        """Return the path of a file that has changed or gone since `files` were hashed, or None.
 
-        Logs do not count. A new file counts only if it would change the model, since an engine
-        may add files of its own to the folder.
+        Logs do not count. A new file counts only if it is named like a config, template, tokenizer
+        or weights file, since an engine may add files of its own to the folder.
         """
         now = _hash_model(files.model, self._cache)
         changed = set(files.hashes.items()) ^ set(now.hashes.items() if now else ())
@@ -133,7 +133,8 @@ def hashes_of(paths: Mapping[str, str]) -> dict[str, str]:
 def _files(path: Path, seen: set[Path]) -> Iterator[Path]:
     """Yield the model's files under `path`, following links but skipping the folders in `seen`.
 
-    Hidden files are left out. So is a run's output, which may lie in a model's folder.
+    Each folder that is entered is added to `seen`. Hidden files are left out. So is a run's output,
+    which may lie in a model's folder.
     """
     if (
         path.is_file()
@@ -152,9 +153,10 @@ def _files(path: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _remembered_hash(path: Path, cache: Cache) -> str:
-    """Return the file's hash, from the cache if the file's inode, size and times are unchanged.
+    """Return the file's SHA-256, which is cached if the file is over 1 MiB and not just written.
 
-    That is safe because no program can change a file and keep its `ctime`.
+    A cached hash is used while the file's inode, size and times are unchanged. That is safe because
+    no program can change a file and keep its `ctime`.
     """
     status = path.stat()
     marks = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

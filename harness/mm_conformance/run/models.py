@@ -115,6 +115,8 @@ def for_its_model(policy: Policy, recording: Recording) -> Policy:
     """Return the policy without the known failures that match only other models' cases.
 
     In a run of several models, such entries would otherwise look stale in this model's recording.
+    If the other models' recordings cannot be read, each entry that matches no case of this model is
+    dropped. The policy of a run without `models` is returned as it is.
     """
     header, folder = recording.header, recording.path.parent.resolve()
     if not header.config.name:
@@ -173,7 +175,9 @@ def _one_by_one(
     """Do each model's work in the model's own subfolder of `out`, and write one joined report.
 
     `goes_on` says that the work continues from the recordings in `out`. Otherwise those recordings
-    are set aside before any model starts. An error in one model does not stop the other models.
+    are set aside before any model starts. A `ConformanceError` in one model becomes a problem in
+    the results, and does not stop the other models. Once `signalled` is set, no further model is
+    started.
     """
     folders = {name: folder_of(out, name) for name in works}
     if goes_on and (others := folders_in(out).keys() - works.keys()):
@@ -217,7 +221,8 @@ def _one_by_one(
 def _tags_of(model: Config) -> set[str]:
     """Return the tags of the model's cases, apart from excluded cases.
 
-    The set is empty if no tag is asked for.
+    `--only` and `--tag` do not narrow the cases here. The set is empty if the config has no `tags`
+    to choose cases by.
     """
     if not model.tags:
         return set()

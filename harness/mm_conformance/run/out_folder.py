@@ -29,10 +29,10 @@ _LOCK = ".mm-conformance.lock"
 def claimed(out: Path, *, records_afresh: bool = False, resumes: bool = False) -> Iterator[None]:
     """Lock the output folder for one command, and remove the earlier run's reports from it.
 
-    However the command ends, the folder's reports are then about this command: a placeholder says
-    that it is unfinished, or why it stopped. `records_afresh` also sets the earlier recording
-    aside. `resumes` says that --resume was given. Raise `InputError` if another command holds the
-    folder, or if the folder cannot be written to.
+    However the command ends, the folder's reports are then about this command: until the command
+    writes its own, placeholders say that it is unfinished, or why it stopped. `records_afresh` also
+    sets the earlier recording aside. `resumes` says that --resume was given. Raise `InputError` if
+    another command holds the folder, or if the folder cannot be written to.
     """
     with contextlib.ExitStack() as stack:
         try:
@@ -102,7 +102,7 @@ def log_path(out: Path, name: str) -> Path:
 
 
 def file_name(text: str) -> str:
-    """Return the text as a safe file name of at most 100 characters."""
+    """Return the text with each run of unsafe characters as a hyphen, cut to 100 characters."""
     return re.sub(r"[^A-Za-z0-9._-]+", "-", text)[:100]
 
 
@@ -156,7 +156,10 @@ def _set_aside(out: Path) -> None:
 
 
 def _logs_of(recording: Path) -> list[Path]:
-    """Return the paths of the logs that the recording's run wrote. Other logs are the user's."""
+    """Return the paths of the logs that the recording's run may have written, existing or not.
+
+    These are the reference's log, each target's, and the debug log. Other logs are the user's.
+    """
     names = ["reference", DEBUG_LOG]
     with recording.open("rb") as file, contextlib.suppress(ValueError, LookupError, TypeError):
         targets = json.loads(file.readline())["config"]["targets"]
@@ -165,7 +168,10 @@ def _logs_of(recording: Path) -> list[Path]:
 
 
 def _holds_all_of(new: Path, old: Path) -> bool:
-    """Return whether the new recording starts with all whole entries of the old, header aside."""
+    """Return whether the file `new` starts with the same lines as `old`, apart from the header.
+
+    A last line of `old` that was only partly written is ignored.
+    """
     with new.open("rb") as ours, old.open("rb") as theirs:
         pairs = itertools.islice(zip(theirs, itertools.chain(ours, itertools.repeat(b""))), 1, None)  # noqa: B905
         return all(one == other or not one.endswith(b"\n") for one, other in pairs)

@@ -79,7 +79,10 @@ def _unfit_without_lora(case: Case, config: Config) -> Case:
 
 
 def _adapter_source(target: Target) -> list[str]:
-    """Return the hashes of a plugin adapter's files, or our version for a built-in adapter."""
+    """Return the hashes of the Python files of the target's adapter, which identify its code.
+
+    For a built-in adapter, or one whose files are unknown, return mm-conformance's version instead.
+    """
     adapter = find_adapter(target.engine_name, "engine")
     if adapter.location is None or adapter.module.startswith("mm_conformance."):
         return [VERSION]
@@ -108,7 +111,10 @@ def _configured(config: Config) -> Config | None:
 
 
 def check_targets(config: Config) -> None:
-    """Raise `InputError` unless there are targets, with distinct names and valid settings."""
+    """Raise `InputError` if there is no target, or two share a label, or one is misconfigured.
+
+    Of a target's settings, only the engine's name and the precision are checked.
+    """
     if not config.targets:
         raise InputError("targets: there is none. Give at least one.")
     for label, count in Counter(target.label for target in config.targets).items():

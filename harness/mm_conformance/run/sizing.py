@@ -1,4 +1,4 @@
-"""Fills in the cases whose prompt length depends on the model, such as on its context size.
+"""Adds made-up text to prompts that ask for a length in tokens, such as the context's size.
 
 The reference measures the prompts, and loads no weights to do so.
 """
@@ -36,7 +36,8 @@ def sized(cases: Sequence[Case], reference: CachedReference, cache: Cache) -> li
 def _sizes(cases: Sequence[Case], reference: CachedReference, cache: Cache) -> Sizes:
     """Return the token counts of the cases' prompts and the model's limits, cached if possible.
 
-    A plugin reference cannot measure, so each word is then counted as one token.
+    The result also counts the tokens of a sample of filler text. A plugin reference cannot measure,
+    so each word of the sample then counts as one token, each prompt as 0, and no limit is known.
     """
     if not reference.worker.is_built_in:
         return Sizes(len(_SAMPLE.split()), (0,) * sum(len(case.requests) for case in cases))

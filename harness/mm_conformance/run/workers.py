@@ -36,7 +36,8 @@ class WorkerStarter:
         """Start a worker in the role `engine` or `reference`, with a log file called `name`.
 
         If `setup` has prepared an environment, an engine gets that environment's interpreter in
-        place of `python`, and its variables as well as `env`.
+        place of `python`, and its variables as well as `env`. Where both set a variable, `env`
+        wins.
         """
         variables: Mapping[str, str | None] = env or {}
         if role == "engine" and self.prepared:

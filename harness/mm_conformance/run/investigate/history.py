@@ -10,10 +10,11 @@ _LOOK_BACK = 200
 
 
 def likely_sources(cases: Sequence[Case], failing: FailingRequest) -> list[tuple[Case, Request]]:
-    """Return the earlier requests that a cache would most easily mistake for the failing request.
+    """Return up to five earlier requests that a cache might mistake for the failing request.
 
-    Each request comes with its case, and the likeliest comes first. There are at most five. All
-    have the same kinds of media as the failing request, and other content.
+    All have the same kinds of media as the failing request, and other content. Of such requests,
+    these are the latest, the first in the same case, the latest and the first with the same
+    messages, and the first, in that order. Each request comes with its case.
     """
     own = failing.request
     before = [pair for pair in _before(cases, failing) if pair[1].content() != own.content()]

@@ -51,7 +51,10 @@ _ALL_STAGES = ("media", "prompt", "cache", _LANGUAGE_MODEL)
 # The probe in which a failure of each stage shows again.
 _SHOWS_IN = {"batch": "together", "cache": "after"}
 _MORE_ASKED = 16
-"""The number of failures, beyond one for each group, on which a curing setting is tried too."""
+"""The most further failures that are asked again once a setting is found to cure one failure.
+
+They come on top of the first failure of each group of similar failures.
+"""
 
 
 def investigate(
@@ -129,9 +132,9 @@ def _failures(
 ) -> list[FailingRequest]:
     """Return the failing requests of the cases, in the order in which to investigate them.
 
-    A case gives only its first failing request, unless its known failure names a stage or a cause.
-    Single requests come before batches. Then the cheapest to repeat come first, then answers that
-    are long enough to tell much, then the largest errors.
+    A case gives only one failing request, from its first failing attempt, unless its known failure
+    names a stage or a cause. Single requests come before batches. Then the cheapest to repeat come
+    first, then answers that are long enough to tell much, then the largest errors.
     """
     failures: list[FailingRequest] = []
     for case in cases:
@@ -158,8 +161,9 @@ def _failures(
 def _investigate_bias(investigator: Investigator, failing: FailingRequest) -> None:
     """Compare modules and try known mistakes on the request that stands for a common bias.
 
-    No probes or settings are tried, since one answer's error is too near its noise floor for those
-    to tell anything.
+    A common bias is an error that many passing cases share, so `failing` has itself passed. No
+    probes or settings are tried, since one answer's error is too near its noise floor for those to
+    tell anything.
     """
     compare_modules(investigator, failing)
     investigator.stop()
@@ -253,16 +257,21 @@ def _open_after_modules(
 
 
 def _fails_alone(investigator: Investigator, failing: FailingRequest) -> bool:
-    """Return whether the request still fails when it is sent alone to a fresh target.
+    """Return whether the request's numbers are still off when it is sent alone to a fresh target.
 
-    The result is false if the target cannot be asked.
+    They count as off unless they pass and their error has fallen far. This runs and records the
+    probe `alone` if the recording lacks it. The result is false if the target cannot be asked.
     """
     alone = prober(investigator, failing)("alone")
     return bool(alone and not is_relieved(failing.judgement, alone[0]))
 
 
 def _probe_that_repeats(investigator: Investigator, failing: FailingRequest) -> str | None:
-    """Return the name of the probe in which the failure shows again, or None if none is known."""
+    """Return the name of the probe that should make the request fail again, or None if unknown.
+
+    The name is `alone`, `together` (in its case's batch) or `after` (after earlier requests). To
+    decide, this may ask the target the request alone.
+    """
     if stage_from_answer(failing):
         return "together" if failing.case.is_batch else "alone"
     place = investigator.evidence.place(failing)

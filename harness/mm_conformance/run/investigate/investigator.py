@@ -68,7 +68,10 @@ class Investigator:
         self.gaps: list[str] = []
         """Sentences for the report that say why some steps of the diagnosis were not taken."""
         self.kinds_seen: set[str] = set()
-        """The kinds of request, such as `image` or `text`, sent since the target last started."""
+        """The kinds of request, such as `image` or `text`, sent since the target last started.
+
+        A probe that needs a fresh target restarts the target only if its request's kind is here.
+        """
 
     def seconds_left(self) -> float:
         """Return the seconds left in the diagnosis's budget, or raise `OutOfTime` if none are."""
@@ -77,7 +80,11 @@ class Investigator:
         return left
 
     def probe_material(self, failing: FailingRequest) -> ProbeMaterial:
-        """Return what is needed to build probes, which are variations of the failing request."""
+        """Return what is needed to build probes, which are variations of the failing request.
+
+        This decodes the media of the request's whole case, and asks the reference or the target for
+        any embeddings that the case sends.
+        """
         engine, info = self.target.engine_name, self.pairing.target
 
         def own_embeddings(item: Media, query: Query) -> dict[str, Array]:
@@ -150,7 +157,7 @@ class Investigator:
     def judge(
         self, failing: FailingRequest, query: Query, answer: Answer
     ) -> tuple[Judgement, Passes]:
-        """Score a new answer with the reference, and judge it by the failing request's standard.
+        """Score a new answer to `query`, and judge its numbers by the limits that `failing` had.
 
         Return the judgement, and the reference's passes behind it. If the request has several
         correct readings, the passes are for the reading that suits the answer best.

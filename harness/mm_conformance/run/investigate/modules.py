@@ -57,9 +57,10 @@ def _compare(
 ) -> None:
     """Trace and compare all layers, and then look for the faulty module in the suspect layer.
 
-    The traces are written under `scratch`, and the findings are appended to the recording. Features
-    that hide modules are switched off meanwhile. If the failure is then gone, nothing is compared,
-    and the investigator's `gaps` say so.
+    The traces are written under `scratch`, and the findings are appended to the recording. Engine
+    features that keep modules from being traced are switched off meanwhile. If the failure is then
+    gone, or the target's prompt is not the reference's, nothing is compared, and a note is added to
+    the investigator's `gaps`.
     """
     label, reference = investigator.target.label, investigator.reference
     off = [switch for switch in investigator.pairing.target.switches if switch.hides_modules]
@@ -102,8 +103,10 @@ def _trace(
 ) -> tuple[Traced, Judgement]:
     """Have the target answer the failing request while its modules are traced to `folder`.
 
-    Return the trace's description for the reference, and the judgement of the traced answer. The
-    answer has a fixed length, so that the engine computes no step beyond its last token.
+    `off` are the features to switch off, and `inside` names the layers whose inner modules are
+    traced too. Return the trace's description for the reference, and the judgement of the traced
+    answer. That answer is made as long as the failing answer, so that the engine computes no step
+    beyond its last token.
     """
     length = max(len(failing.judgement.answer.tokens), 1)
     query = replace(investigator.probe_material(failing).query, max_tokens=length, ignore_eos=True)

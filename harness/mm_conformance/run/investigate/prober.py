@@ -17,8 +17,8 @@ from mm_conformance.worker.client import WorkerError
 def prober(investigator: Investigator, failing: FailingRequest) -> Observe:
     """Return a function that gives, for a probe's name, the judgements of the target's answers.
 
-    The function runs the probe only if the recording lacks it, and returns None if the probe does
-    not apply or cannot be run.
+    A probe is a variation of the request `failing`. The function runs and records the probe only if
+    the recording lacks it, and returns None if the probe does not apply or cannot be run.
     """
 
     def recorded(name: str) -> Sequence[Judgement] | None:

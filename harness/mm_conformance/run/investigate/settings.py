@@ -27,9 +27,10 @@ def find_setting(
 ) -> None:
     """Search for one engine feature whose switching off cures `first`, and record each try.
 
-    A feature that is found is confirmed by repeating `first` with the feature on and then off. The
-    `others` are then asked once each, with the feature off. Nothing is done if the target has no
-    such features or may not be asked, or if the recording already shows the setting.
+    To confirm a feature that is found, `first` is repeated with the feature on. If it still fails,
+    it is repeated with the feature off, and the `others` are then asked once each. Nothing is done
+    if the target has no such features or may not be asked, or if the recording already shows the
+    setting.
     """
     failing, switches = first.failing, switches_of(investigator.target, investigator.pairing.target)
     earlier = {
@@ -39,7 +40,10 @@ def find_setting(
     }
 
     def cures(names: tuple[str, ...]) -> bool | None:
-        """Return whether switching off these features cures the failure. None if no answer came."""
+        """Return whether switching off these features cures the failure. None if no answer came.
+
+        Unless the recording already held that try, the target is restarted to find out.
+        """
         off = [switches[name] for name in names]
         outcome = (
             earlier[names] if names in earlier else _restart_and_repeat(investigator, off, [first])
@@ -62,10 +66,11 @@ def _bisect(
     *,
     is_known: bool = False,
 ) -> str | None:
-    """Return the name of one feature whose switching off cures the failure, or None.
+    """Bisect `names` for one feature whose switching off alone cures the failure, or return None.
 
-    `cures` returns None if the target gives no answer with those features off. Each half is then
-    still tried. `is_known` says that switching off all of `names` is already known to cure.
+    `cures` says whether switching off the given features cures the failure. It returns None if the
+    target then gives no answer, and each half is then still tried. `is_known` says that switching
+    off all of `names` is already known to cure.
     """
     outcome = True if is_known and len(names) > 1 else cures(names)
     if outcome is False or len(names) == 1:

@@ -24,8 +24,8 @@ from mm_conformance.worker.client import WorkerError
 class TrialRunner:
     """Runs trials, in each of which the reference scores a failing answer with a known mistake.
 
-    A mistake that does not help to explain one failing case is not tried on later cases, unless it
-    is a mistake of caching.
+    A variant of a mistake that does not help to explain one failure is not tried on later failures,
+    unless it is a mistake of caching.
     """
 
     def __init__(self, investigator: Investigator) -> None:
@@ -71,9 +71,11 @@ class TrialRunner:
         return found is not None
 
     def screen(self, control: FailingRequest, query: Query, stage: str) -> None:
-        """Try a stage's mistakes on a failing text-only request, and drop those that do not help.
+        """Try a stage's known mistakes on a failing text-only request, and drop the unhelpful ones.
 
-        Trials are cheap without media. These trials are not recorded.
+        `query` is the query of that request, `control`. The dropped mistakes are not tried on later
+        failures, which saves time since trials are cheap without media. These trials are not
+        recorded.
         """
         material = self._material(control, query)
         for hypothesis in HYPOTHESES.values():
@@ -89,8 +91,9 @@ class TrialRunner:
     ) -> Iterator[Trial]:
         """Yield a trial for each variant of one known mistake that is still worth trying.
 
-        A variant that does not help is dropped for later failures. The variant that explained an
-        earlier failure goes first, and if it fits again no other is tried.
+        A variant that does not help is dropped for later failures, unless it is a mistake of
+        caching. The variant that explained an earlier failure goes first, and if it fits again no
+        other is tried.
         """
         cause, unchanged = hypothesis.cause, digest(material.job)
         variants = [
@@ -114,7 +117,9 @@ class TrialRunner:
     def _score(self, failing: FailingRequest, job: Job) -> Scores | None:
         """Return the reference's scores for the failing answer, with the mistake in `job`.
 
-        Return None if the reference cannot make the mistake, or if the mistake changes no score.
+        The twin is computed too only if the mistake looks promising, or if the target has
+        dequantised weights. Return None if the reference cannot make the mistake, or if the mistake
+        leaves the logprobs of the target's top tokens as they were.
         """
         self._investigator.seconds_left()
         original = failing.judgement

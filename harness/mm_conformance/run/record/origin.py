@@ -19,8 +19,9 @@ def with_origin(
 ) -> TargetLoaded:
     """Return `loaded` with the commit under test and the places of the engine's imported packages.
 
-    `copy` is the copy of the checkout in which `setup` ran, or None if there is no such copy. `ask`
-    sends a command to the engine's worker.
+    `copy` is the copy of the checkout in which `setup` ran, or None if there is no such copy.
+    `adapter_module` is the name of the module of the engine's adapter, and `ask` sends a command to
+    the engine's worker.
     """
     checkout = Path.cwd()
     is_project = any(Path(name).exists() for name in BUILD_FILES)

@@ -16,7 +16,10 @@ from mm_conformance.worker.client import WorkerError
 
 
 def raw_queries(case: Case, engine: str) -> list[Query]:
-    """Return a query for each of the case's requests, with decoded media and no embeddings."""
+    """Return a query for each of the case's requests, with decoded media and no embeddings.
+
+    `engine` is the engine's name, which selects a request's own template and placeholder.
+    """
     return [build_query(case, request, engine) for request in case.requests]
 
 
@@ -53,9 +56,11 @@ def target_queries(
 
 
 def prepare_embeddings(config: Config, cases: Sequence[Case], reference: CachedReference) -> None:
-    """Put the embeddings that the cases need into the cache, and then release the reference.
+    """Have the reference compute and cache the embeddings that cases send, and then release it.
 
-    This is done before a target starts, since the target may occupy the reference's device.
+    This is done before a target starts, since the target may occupy the reference's device. Nothing
+    is done if no case sends the reference's embeddings. A `WorkerError` is ignored here, and is
+    recorded when its case is asked.
     """
     wanting = [case for case in cases if case.sends("embeddings")]
     for case in wanting:

@@ -124,8 +124,9 @@ def _in_order(cases: Sequence[Case], running: RunningTarget, subject: Subject) -
 def _next_attempt(recording: Recording, case: Case, target: Target) -> int | None:
     """Return the number of the next attempt that the case needs on the target, or None if none.
 
-    An attempt that failed is not made again on resuming, since a retry must not turn a crash into a
-    pass. A case that is skipped on this target needs no attempt.
+    Attempts count from 0. An attempt on which the target crashed, hung or refused is not made again
+    on resuming, since a retry must not turn a crash into a pass. A case that is skipped on this
+    target needs no attempt.
     """
     if skip_reason(case, target, None):
         return None
@@ -137,7 +138,7 @@ def _next_attempt(recording: Recording, case: Case, target: Target) -> int | Non
 
 
 def _logprobs_needed(case: Case, config: Config) -> int:
-    """Return the number of top logprobs that the case needs at each step."""
+    """Return how many top logprobs a step needs: `TOP_K`, or more if the policy or case asks so."""
     return max(TOP_K, config.policy.top_k, case.top_k or 0)
 
 
@@ -177,7 +178,10 @@ def _changed_since(recording: Recording, target: Target, what: str) -> InputErro
 
 
 def _inabilities(info: EngineInfo, case: Case) -> Iterator[str]:
-    """Yield a message for each thing that the case needs and the engine cannot do."""
+    """Yield a message for each need of the case that the engine cannot meet.
+
+    The needs are the case's modalities, and taking or giving embeddings.
+    """
     for modality in sorted(case.modalities & set(info.lacks)):
         yield f"{info.lacks[modality]}. To skip such cases, pass --lacks {modality}."
     if case.sends_embeddings and not info.takes_embeddings:
@@ -241,8 +245,9 @@ def _attempt(
 def _narrowed(answer: Answer, width: int, asked: int) -> Answer:
     """Return the answer with only its best `width` logprobs at each step.
 
-    The engine was asked for `asked` logprobs, which is the most that any case of the run needs. An
-    answer is left whole if the case needs all of those, or if any logprob is not finite.
+    The engine was asked for `asked` logprobs, which is the most that any case of the run needs.
+    `width` is what this answer's case needs. An answer is left whole if that is all of its
+    logprobs, or if any logprob is not finite.
     """
     if width >= min(asked, answer.top_k) or not np.isfinite(answer.top_logprobs).all():
         return answer

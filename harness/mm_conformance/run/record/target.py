@@ -66,8 +66,9 @@ class RunningTarget:
     """A target engine in its worker process, which starts on first use and again after a crash.
 
     Each start must match the recording's manifest, so that all answers come from the same engine.
-    `off` lists features that a diagnosis switches off. With any such feature off, the engine need
-    not match, and its crashes are not recorded.
+    `top_k` is the number of top logprobs to report at each step. `off` lists features that a
+    diagnosis switches off. With any such feature off, the engine need not match, and its crashes
+    are not recorded.
     """
 
     def __init__(
@@ -105,8 +106,8 @@ class RunningTarget:
         """Start and load the engine unless it is running, and return what it says about itself.
 
         `seconds` replaces the config's load timeout. If the start fails, the process is ended, a
-        crash or a hang is recorded, and `WorkerError` is raised. A timeout under `seconds` is not
-        recorded.
+        crash or a hang is recorded, and `WorkerError` is raised. If `seconds` is given, a timeout
+        is not recorded, since it only means that a diagnosis ran out of time.
         """
         if self._loaded is None:
             target = self.target
@@ -131,7 +132,10 @@ class RunningTarget:
         return self._loaded.info
 
     def record_crash(self, during: During, error: WorkerError) -> None:
-        """Record that the engine died or hung outside any case, unless a feature is off."""
+        """Append a `Crash` to the recording, to say that the engine died or hung outside any case.
+
+        Nothing is recorded if a diagnosis has switched off any of this engine's features.
+        """
         if not self._off:
             details = str(error), error.log_tail
             self._recording.append(
@@ -212,7 +216,7 @@ class RunningTarget:
         """Load the engine in `worker`, and return the entry that describes the engine.
 
         Raise `WorkerError` if the engine is not as configured, if the model has changed during the
-        run, or if the engine differs from the recording's.
+        run, or if the engine differs from the recording's although no feature is switched off.
         """
         target, config, prepared = self.target, self._config, self._workers.prepared
         is_own = self._model != config.model

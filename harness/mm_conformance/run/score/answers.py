@@ -33,10 +33,11 @@ def scores_of(reference: CachedReference, passes: Passes) -> Scores:
 def dated_queries(
     reference: CachedReference, pairing: Pairing, query: Query, answer: Answer, asked_on: str
 ) -> list[Query]:
-    """Return the query with the date that the target put in its prompt, as a list of one.
+    """Return a copy of the query for each date that the target may have put in its prompt.
 
-    If the target reports no prompt ids, return a query for each date that it may have used. If the
-    chat template prints no date or is not used, or if no date fits, the query is unchanged.
+    If the answer has prompt ids, the list has one query, with the date that reproduces those ids.
+    Otherwise the dates are the query's own and the three around `asked_on`. If the chat template
+    prints no date or is not used, or if no date fits, the list has just the unchanged query.
     `asked_on` is the UTC day on which the target was asked.
     """
     facts, theirs = pairing.reference.facts, answer.prompt_ids

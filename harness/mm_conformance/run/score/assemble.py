@@ -65,7 +65,7 @@ def _shown_ids(answer: Answer, scored: Scored, ids: NDArray[Any], facts: ModelFa
 
 
 def _ranks(scored: Scored, logprobs: NDArray[Any]) -> tuple[int, ...]:
-    """Return, for each step, how many tokens the reference finds likelier than the given logprob.
+    """Return, for each step, how many tokens in `scored` lie above that step's entry of `logprobs`.
 
     The count stops at `KEPT_IDS`, since the reference reports only that many of its best tokens.
     """

@@ -38,7 +38,10 @@ from mm_conformance.storage.cache import Cache
 from mm_conformance.worker.client import WorkerError
 
 _MOST_READINGS = 64
-"""The number of planned `Passes`, or of attempts, at which a batch takes no further case."""
+"""The number of attempts, or of readings of answers, at which a batch takes no further case.
+
+A reading is one correct way to compute an answer, and has one `Passes`.
+"""
 
 
 @dataclass
@@ -181,7 +184,11 @@ class ScoringQueue:
             yield index, pairing.alone(pairing.job(query, longest), longest)
 
     def _compute(self, batch: deque[_Attempt]) -> None:
-        """Compute the batch's passes, and record each attempt in order as soon as it is ready."""
+        """Compute the batch's passes, and record each attempt in order as it becomes ready.
+
+        This empties `batch`. If the reference crashes, the attempt that it was on fails and the
+        others go on, unless scoring must halt.
+        """
         vocabulary = self._reference.vocabulary  # Fetched now, while the worker is free.
 
         def finish_the_computed(*, is_worker_free: bool) -> None:
@@ -234,7 +241,11 @@ class ScoringQueue:
             self._on_case(case, attempt.target)
 
     def _readings(self, attempt: _Attempt, vocabulary: list[str]) -> tuple[tuple[Scores, ...], ...]:
-        """Return, for each answered request, the scores under each correct reading of it."""
+        """Return, for each answered request, the scores under each correct way to compute it.
+
+        They are assembled from the attempt's outcomes. If the case needs the reference's own
+        answer, that is added too, which may have the reference generate it.
+        """
         readings: list[list[Scores]] = [[] for _ in range(attempt.answers)]
         for (index, passes), tables in zip(attempt.planned, attempt.outcomes, strict=True):
             if index >= attempt.answers:
@@ -250,8 +261,8 @@ class ScoringQueue:
     def _text(self, target: Target, query: Query, answer: Answer, scores: Scores) -> str:
         """Return the text of the reference's own greedy answer to the query.
 
-        If `answer` reached its limit of tokens, and the reference would have chosen each of them,
-        nothing is generated.
+        If the target's `answer` reached its limit of tokens, and `scores` show that the reference
+        would have chosen each of them, nothing is generated and that answer's text is returned.
         """
         is_whole = answer.stop == "length" and len(answer.tokens) == query.max_tokens
         if is_whole and first_other_token(answer, scores) is None:
@@ -259,7 +270,10 @@ class ScoringQueue:
         return reference_text(self._reference, self._pairing(target), query)
 
     def _wants_text(self, case: Case) -> bool:
-        """Return whether the reference's own answer to the case must be recorded too."""
+        """Return whether the reference's own answer to the case must be generated and recorded too.
+
+        That is so if `reference_answer` is on, or if the case's check is `text`.
+        """
         config = self._config
         return config.reference_answer or (case.check or config.policy.check) == "text"
 
@@ -296,7 +310,10 @@ class ScoringQueue:
 
 
 def _pairing_with(recording: Recording, reference: CachedReference, target: Target) -> Pairing:
-    """Return the `Pairing` for a target that has loaded, without its dequantised weights."""
+    """Return the planner of the reference's passes for a target that the recording has loaded.
+
+    The planner is not given the target's dequantised weights, so it plans no pass on them.
+    """
     precision = parse_precision(target.dtype, target.declare).on(reference.loaded.facts.storage)
     return Pairing(reference.loaded, _loaded(recording, target)[-1].info, precision)
 
@@ -304,10 +321,11 @@ def _pairing_with(recording: Recording, reference: CachedReference, target: Targ
 def pairing_for_diagnosis(
     recording: Recording, reference: CachedReference, target: Target, cache: Cache
 ) -> Pairing:
-    """Return the `Pairing` for a target, with its dequantised weights if their file is found.
+    """Return the planner of the reference's passes for diagnosing a target's failures.
 
-    On the model's weights, a quantised target's noise floor is so coarse that it would hide a
-    fault.
+    It uses the target's dequantised weights if their file lies beside the recording or in the
+    cache, and otherwise goes without. On the model's weights, a quantised target's noise floor is
+    so coarse that it would hide a fault.
     """
     name = _loaded(recording, target)[-1].weights
     path = find_weights(name, [recording.path.parent], cache) if name else None

@@ -1,6 +1,6 @@
 """The second step of scoring: gets the planned passes' logprobs from the cache or the reference.
 
-All passes that the cache lacks are sent in one command, and each result is used as it arrives.
+The passes that the cache lacks are sent together, and each result is used as it arrives.
 """
 
 import logging
@@ -34,7 +34,7 @@ class Tables:
     others: dict[Role, Scored]
     """The results of the further passes, such as the twin's, by their role."""
     best_ids: NDArray[Any]
-    """For each step, the ids of the likeliest tokens in the main pass, the best first."""
+    """For each step, the ids of the five likeliest tokens in the main pass, the best first."""
 
 
 Outcome = Tables | WorkerError
@@ -49,7 +49,10 @@ class _Miss:
     ids: list[NDArray[Any]] = field(default_factory=list)
     """The tables of token ids whose logprobs are wanted, one for each use of this pass."""
     like: list[str] = field(default_factory=list)
-    """The cache keys of main passes, still to be run, whose ids this pass must score too."""
+    """The cache keys of main passes, still to be run, whose token ids this pass must score too.
+
+    A twin, for example, must score the main pass's best tokens, which are not known yet.
+    """
 
 
 def compute(
@@ -93,7 +96,10 @@ def compute(
 
 
 def logprobs_at(scored: Scored, ids: NDArray[Any]) -> NDArray[np.float64]:
-    """Return the logprobs of the token ids in `ids`, which has a row for each step."""
+    """Look up in `scored` the logprobs of the token ids in `ids`, which has a row for each step.
+
+    `scored` must hold each id at its step. An absent id gives a wrong number, and no error.
+    """
     return np.take_along_axis(scored.logprobs, _positions(scored, ids), 1).astype(np.float64)
 
 
@@ -112,7 +118,8 @@ def _best_ids(scored: Scored) -> NDArray[Any]:
 def _outcome(passes: Passes, keys: dict[Role | None, str], known: dict[str, Any]) -> Outcome | None:
     """Return one answer's tables or error from the `known` results, or None if some are lacking.
 
-    `keys` gives the cache key for each role. The role None is the main pass.
+    `known` has the results by cache key, and `keys` gives the key for each role, such as `twin`.
+    The role None is the main pass. A result that lacks a needed token id counts as lacking.
     """
     found = {role: known[key] for role, key in keys.items()}
     if error := next((each for each in found.values() if isinstance(each, WorkerError)), None):
@@ -130,7 +137,9 @@ def _misses(
 ) -> dict[str, _Miss]:
     """Return the passes that must still be run, by their cache key.
 
-    Equal answers, as under --repeat, share their passes.
+    A pass must be run if its result in `known` is absent or lacks a needed token id. `keys` has,
+    for each item of `planned`, the cache key of each pass by role. Equal answers, as under
+    --repeat, share their passes.
     """
     wanted: dict[str, _Miss] = {}
     missing: set[str] = set()
@@ -159,7 +168,8 @@ def _ask(
 ) -> None:
     """Have the reference run the missing passes, and put each result in `known` and the cache.
 
-    `on_arrival` is called after each result.
+    A pass that fails puts its `WorkerError` in `known` alone. `on_arrival` is called after each
+    result.
     """
     order, latest = list(misses), time.monotonic()
     places = {key: index for index, key in enumerate(order)}

@@ -26,9 +26,10 @@ Asking = Generator[Sequence[Job], Sequence[Scored], T]
 """A generator that yields lists of forward passes, is sent their scores, and returns a `T`."""
 
 _MOST_TIES = 200
-"""The most nearly tied routers for which single flips are searched.
+"""The largest number of near-ties of routers at which a target's flips are still searched for.
 
-More near-ties than this average out, and the twin's own flips are then a fair sample of them.
+A flip is a nearly tied router's choice of the other expert. More near-ties than this average out,
+and the twin's own flips are then a fair sample of them.
 """
 _ROUNDS, _TRIES_A_ROUND, _MOST_TOGETHER = 6, 16, 3
 # The errors of a step and of an answer above which flips are searched for. Both are in noise floors
@@ -37,12 +38,18 @@ _STEP_OFF, _ANSWER_OFF = 3.0, 1.5
 # An error that is this many times the effect of flipping all near-ties cannot come from flips.
 _BEYOND_FLIPS = 3.0
 _LEAST_GAIN = 0.5
-"""The amount by which a flip must lower the misfit to the target's logprobs, to be kept."""
+"""The amount by which flipping a router must improve the match with the target, to be kept.
+
+The unit is that of `_misfit`, a sum over steps of the logarithm of the error.
+"""
 
 
 @dataclass(frozen=True)
 class Routed:
-    """The passes by which an answer is judged, once the target's router flips are allowed for."""
+    """The passes by which an answer is judged, once the target's router flips are allowed for.
+
+    A flip is a nearly tied router's choice of another expert than the reference's, due to rounding.
+    """
 
     reference: Job
     """The main pass, with any flips that were found to explain the target's logprobs."""
@@ -67,7 +74,8 @@ class _Guess:
 def routers_of(reference: Scored, twin: Scored | None) -> Routers | None:
     """Return how near each router of experts is to a tie, and how far the twin's rounding moves it.
 
-    Return None if the reference followed no routers.
+    `reference` and `twin` are the results of two passes over one answer. Without a comparable twin,
+    the movement is 0. Return None if the reference observed no routers.
     """
     if (leads := reference.leads) is None:
         return None
@@ -82,10 +90,11 @@ def routed(
 ) -> Asking[Routed | None]:
     """Search for the routers that the target flipped, and return the passes to judge its answer by.
 
-    `free` and `twin` are the scores of `job` and `twin_job`, before any flip. Return None if there
-    is no flip to allow for: no router is nearly tied, or the target's routing was replayed. No
-    search is made if the target gives too few logprobs or there are too many near-ties, and the
-    main pass is then `job` as it is.
+    This generator yields lists of passes to compute, and is sent their scores. A flip is a nearly
+    tied router's choice of the other expert. `free` and `twin` are the scores of `job` and
+    `twin_job`, before any flip. Return None if there is no flip to allow for: no router is nearly
+    tied, or the target's routing was replayed. No search is made if the target gives too few
+    logprobs or there are too many near-ties, and the main pass is then `job` as it is.
     """
     routers = routers_of(free, twin)
     if not routers or free.routing is None or routers.is_replayed or not near_ties(routers).any():
@@ -119,8 +128,8 @@ def routed(
 def _all_flipped(job: Job, base: Scored, routers: Routers) -> Job:
     """Return the job with every nearly tied router flipped, and every router of the last token.
 
-    No step of the answer depends on the last token, so its flips show the size of a single flip's
-    effect without changing any step.
+    The flips start from the experts that the pass `base` took. No step of the answer depends on the
+    last token, so its flips show the size of a single flip's effect without changing any step.
     """
     flips = near_ties(routers)
     flips[-1] = True
@@ -128,9 +137,11 @@ def _all_flipped(job: Job, base: Scored, routers: Routers) -> Job:
 
 
 def _nearest(passes: Passes, best: _Guess, margins: Vector, floor: float) -> Asking[_Guess]:
-    """Return the guess whose flips bring the reference nearest to the target, starting at `best`.
+    """Search greedily from `best` for router flips that bring the reference nearer to the target.
 
-    Each round tries near-ties one by one, and keeps those that together explain the most.
+    Yield passes to compute, and return the best guess after a few rounds. Each round tries
+    near-ties one by one, and keeps those that together explain the most. `margins` says for each
+    layer how near a tie a router must be to flip, and `floor` is the noise floor.
     """
     assert best.scored.leads is not None
     flips, tried = np.zeros(best.scored.leads.shape, bool), np.zeros(best.scored.leads.shape)
@@ -161,8 +172,10 @@ def _nearest(passes: Passes, best: _Guess, margins: Vector, floor: float) -> Ask
 def _suspects(
     guess: _Guess, margins: Vector, flips: NDArray[Any], tried: NDArray[Any]
 ) -> NDArray[Any]:
-    """Return the near-ties to try flipping next, each as a mask over tokens and layers.
+    """Return a few nearly tied routers to try flipping next, each as a mask over tokens and layers.
 
+    `margins` says for each layer what counts as a near-tie. `flips` marks the routers that `guess`
+    has flipped, which may be flipped back, and a router whose `tried` is 1 or more is left out.
     Untried near-ties at steps with a spike in the error go first. There are no suspects if the
     guess already matches the target.
     """
@@ -186,8 +199,9 @@ def _tipping_flips(
 ) -> NDArray[Any]:
     """Return sets of flips that together bring a router at the worst step to a tie, as masks.
 
-    Such flips explain nothing one by one. Each set comes twice, with and without that router
-    flipped, since the router may then go either way.
+    `singles` has the outcome of flipping each of `suspects` alone, and `margins` says for each
+    layer what counts as a tie. Such flips explain nothing one by one. Each set comes twice, with
+    and without that router flipped, since the router may then go either way.
     """
     errors = guess.residue.std(axis=1)
     row, tables = int(errors.argmax()) - len(errors) - 1, []
@@ -204,10 +218,11 @@ def _tipping_flips(
 
 
 def _explaining_flips(residue: Vector, residues: Sequence[Vector]) -> list[int]:
-    """Return the indices of the single flips that together shrink `residue` the most.
+    """Choose router flips that together shrink the error `residue`, and return their indices.
 
-    `residues` has what is left of the error after each single flip. The choice is greedy, and
-    assumes that the flips' effects add up.
+    `residue` is the target's logprobs less the reference's, and `residues` has what is left of it
+    after each single flip. The choice is greedy, best flip first, and assumes that the flips'
+    effects add up. The list is empty if no flip helps enough.
     """
     effects, kept = np.array(residues) - residue, list[int]()
     while True:
@@ -221,14 +236,18 @@ def _explaining_flips(residue: Vector, residues: Sequence[Vector]) -> list[int]:
 def _misfit(residue: Vector) -> float:
     """Return one number for how far a guess's logprobs are from the target's.
 
-    The number grows only with the logarithm of a step's error, so that a step which no guess
-    explains does not hide the other steps.
+    `residue` is their difference in noise floors, with a row for each step. The number is 0 for a
+    perfect match, and is a sum over the steps. It grows only with the logarithm of a step's error,
+    so that a step which no guess explains does not hide the other steps.
     """
     return float(np.log1p((residue**2).mean(axis=1) / 4).sum())
 
 
 def _residue(passes: Passes, scored: Scored) -> Vector:
-    """Return the target's top logprobs less those in `scored`, centred at each step."""
+    """Return the target's top logprobs less those in `scored`, with a row for each step.
+
+    Each row has its mean subtracted, and values that are not finite become 0.
+    """
     answer = passes.answer
     difference = answer.top_logprobs - logprobs_at(scored, passes.ids)[:-1, -answer.top_k :]
     centred: Vector = difference - difference.mean(axis=1, keepdims=True)

@@ -53,8 +53,9 @@ def foresee(
 def _pace(reference: CachedReference, cases: Sequence[Case]) -> dict[str, Any]:
     """Estimate the reference's speed from a few requests, which range from cheap to costly.
 
-    In the result, `core_seconds` is the CPU time of one pass for each unit of a case's `cost`, and
-    `is_streamed` says whether the weights will be read from disk as they are used.
+    The reference forecasts their times without loading its weights. In the result, `core_seconds`
+    is the CPU time of one pass for each unit of a case's `cost`, which is about one generated
+    token, and `is_streamed` says whether the weights will be read from disk as they are used.
     """
     by_cost = sorted(cases, key=lambda case: (cost(case), case.id))
     spread = by_cost[len(cases) // (2 * _SAMPLES) :: -(-len(cases) // _SAMPLES)]

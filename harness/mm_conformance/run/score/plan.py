@@ -18,13 +18,13 @@ from mm_conformance.protocol.resizers import have_two_torchvisions, scaled_as_on
 from mm_conformance.recording.entries import ReferenceLoaded
 
 Role = Literal["twin", "own", "own_twin", "blank", "flipped", "own_flipped"]
-"""The purpose of a further pass for an answer. The recording's `Scores` use the same names.
+"""The purpose of a further pass for an answer. The recording's fields are named after these.
 
 `twin` is at the target's precision, `own` is on the target's dequantised weights, `blank` has blank
 media, and `flipped` has every nearly tied router of experts flipped.
 """
 MOST_MEDIA_BYTES = 96 << 20
-"""The size of media at which a command to the reference takes no further passes.
+"""The size of decoded media, in bytes, at which a command to the reference is about full.
 
 Both processes keep all of a command's media in memory until the command ends.
 """
@@ -38,7 +38,7 @@ class Passes:
     reference: Job
     """The main pass, by which the answer is judged."""
     ids: NDArray[np.int64]
-    """The token ids to score at each step: the chosen token, end tokens, and the target's top."""
+    """The ids to score, in a row for each step: the target's token, the end tokens, its top ids."""
     others: dict[Role, Job] = field(default_factory=dict)
     """The further passes by role, such as the twin's. They also score the main pass's best ids."""
     second_input: bool = False
@@ -70,8 +70,9 @@ class Pairing:
         """Return the passes for each correct way to compute the answer, called a reading.
 
         Transparency may be flattened as the processor does it, or onto white. On some engines, RoPE
-        may be scaled for the sequence or for the whole context. `with_blank` adds a pass with blank
-        media, which shows whether the media matters to the answer.
+        may be scaled for the sequence or for the whole context. If the query has media,
+        `with_blank` adds to each reading a pass with blank media, which shows whether the media
+        matters to the answer.
         """
         queries = [query]
         if any(item.data.shape[-1] == 4 for item in query.media_of("image")):
@@ -94,14 +95,15 @@ class Pairing:
     def job(self, query: Query, answer: Answer) -> Job:
         """Return the reference's plain forward pass over the query and the answer's tokens.
 
-        Ids outside the vocabulary are clipped. The pass replays the target's routing if it can, and
-        scales pictures with a bicubic filter if the target falls back to that.
+        The pass is only described here, and not run. Ids outside the vocabulary are clipped. The
+        pass replays the target's choice of experts if it can, and scales pictures with a bicubic
+        filter if the target falls back to that.
         """
         query = scaled_as_on(self.target, self.reference.facts, query)
         return Job(query, tuple(self.in_vocabulary(answer.tokens).tolist()), routing=answer.routing)
 
     def alone(self, job: Job, answer: Answer) -> Passes:
-        """Return the `Passes` that hold only `job`, with no twin and so no noise floor."""
+        """Plan the scoring of `answer` by `job` alone, with no twin and so no noise floor."""
         facts, rows = self.reference.facts, len(job.tokens) + 1
         chosen = np.array([*job.tokens, 0]).reshape(rows, 1)
         ends = np.tile([*facts.end_ids, *facts.optional_end_ids], (rows, 1))
@@ -152,9 +154,10 @@ class Pairing:
         return np.asarray(np.clip(np.asarray(ids, dtype=object), 0, size - 1), np.int64)
 
     def _with_second_input(self, job: Job) -> Job:
-        """Return the twin's job, with a second resizer or resampler if the target has its own.
+        """Return `job` with another correct resizer or resampler, if the target's is not the same.
 
-        If the target prepares media as the reference does, return `job` itself.
+        The twin uses the result, so that the noise floor covers such a difference. If the target
+        prepares media as the reference does, return `job` itself.
         """
         if job.query.media_of("image") and self.target.resizer != self.reference.info.resizer:
             job = job if job.pillow_resizer else replace(job, pillow_resizer=True)

@@ -47,7 +47,10 @@ class CachedReference:
 
     @functools.cached_property
     def manifest(self) -> Manifest:
-        """The digests of all that the reference's results depend on, apart from the request."""
+        """The digests of the model, code and settings that the reference's results depend on.
+
+        For a plugin, this covers the files that it reads too, and finding those may load the model.
+        """
         known = self.worker.manifest_before_loading
         if self.worker.is_built_in:
             return known
@@ -84,7 +87,10 @@ class CachedReference:
         return pieces
 
     def key(self, job: Job) -> str:
-        """Return the key under which the cache keeps the scores of a forward pass."""
+        """Return the key under which the cache keeps the scores of a forward pass.
+
+        The key covers the reference's manifest and the job, but not which token ids were scored.
+        """
         # The weights' file is named by its hash, and lies elsewhere on another machine.
         weights = job.weights and job.weights.rpartition("/")[2]
         content = replace(job, query=self._content(job.query), weights=weights)
@@ -118,14 +124,18 @@ class CachedReference:
         return list(known["ids"])
 
     def check(self, query: Query) -> None:
-        """Raise `WorkerError` if the model would not get all of the query's media."""
+        """Raise `WorkerError` if the model's processor would cut the query's media short."""
         key = digest([self._key, "check", self._content(query)])
         if self._cache.get(key) is None:
             self.worker.ask(CheckMedia(self._content(query)))
             self._cache.put(key, {})
 
     def check_itself(self, query: Query) -> int:
-        """Run the reference's self-check, uncached, and return its peak memory in megabytes."""
+        """Run the reference's self-check on the query, and return its peak memory in megabytes.
+
+        The reference generates a few tokens, and `WorkerError` is raised unless its scoring pass
+        gives the same logprobs. Nothing is cached.
+        """
         return self.worker.ask(CheckItself(self._content(query)))
 
     def embed(
@@ -185,7 +195,11 @@ class CachedReference:
         return replace(traced, job=bare(traced.job), twin=traced.twin and bare(traced.twin))
 
     def _content(self, query: Query) -> Query:
-        """Return the query without what cannot change a score, such as its token limit."""
+        """Return the query with the fields blanked that cannot change a score.
+
+        These are the token limit, `ignore_eos`, the media's encoded files and embeddings, and a
+        date or LoRA flag that has no effect on this model.
+        """
         media = tuple(replace(m, file=None, mime_type="", embeddings=None) for m in query.media)
         date = query.date if query.date and self.loaded.facts.dated_template else None
         lora = query.lora and bool(self._config.lora)

@@ -85,7 +85,7 @@ class ReferenceWorker:
 
     @functools.cached_property
     def code(self) -> dict[str, str]:
-        """A fingerprint of each part of the reference's code that is known before it loads."""
+        """A hash or version of each package that the reference would run, by its name."""
         return self._call(ReferenceCode(self.adapter))
 
     @functools.cached_property
@@ -97,7 +97,10 @@ class ReferenceWorker:
         return of_reference(self._config, self.identity, self.code, self.lora_identity)
 
     def forecast(self, queries: Sequence[Query]) -> Forecast:
-        """Return the reference's estimated time for each query. Raise if it could not load."""
+        """Return the reference's estimated time for a pass over each query, loading no weights.
+
+        Raise `WorkerError` if the model would not load.
+        """
         found = self._call(Foresee(self.adapter, self._setup, tuple(queries)))
         if self._config.reference_device != "cpu":
             self.release()  # The target may need all of that accelerator.
@@ -137,7 +140,11 @@ class ReferenceWorker:
         return self._info
 
     def ask(self, command: Command[T], *on_part: Callable[[Computed], None]) -> T:
-        """Send a command that needs the loaded model, and return the reply."""
+        """Load the model if needed, send the command, and return the reply.
+
+        `on_part` is called with each partial result. Raise `WorkerError` if the command fails, or
+        if the model's files have changed during the run.
+        """
         self.load()
         reply = self._call(command, *on_part)
         self.refuse_changed_files()

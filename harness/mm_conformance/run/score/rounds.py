@@ -15,7 +15,10 @@ from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.worker.client import WorkerError
 
 _Rounds = Generator[list[Passes], list[Tables], Tables]
-"""A generator that yields each round's passes, is sent their results, and returns the last."""
+"""A generator that yields each round's passes, is sent their results, and returns the final one.
+
+The final result is the `Tables` by which the answer is judged.
+"""
 
 
 def compute_in_rounds(
@@ -25,9 +28,10 @@ def compute_in_rounds(
 ) -> None:
     """Compute each item of `planned` with its follow-up passes, and report the outcomes in order.
 
-    `on_outcome` gets an item's index and outcome, and must not ask the reference's worker, which is
-    busy. All answers go through a round together, so that a reference that streams its weights from
-    disk reads them less often.
+    Follow-up passes arise only for nearly tied routers in a mixture of experts. `on_outcome` gets
+    an item's index and outcome, and must not ask the reference's worker, which is busy. All answers
+    go through a round together, so that a reference that streams its weights from disk reads them
+    less often.
     """
     rounds = [_rounds(passes) for passes in planned]
     wanted = dict(enumerate(map(next, rounds)))
@@ -72,7 +76,7 @@ def compute_one(reference: CachedReference, passes: Passes) -> Tables:
 
 
 def _parts(left: list[tuple[int, Passes]]) -> Iterator[list[tuple[int, Passes]]]:
-    """Split the numbered passes into runs that each hold about `MOST_MEDIA_BYTES` of media."""
+    """Split the numbered passes, in order, into lists with about `MOST_MEDIA_BYTES` of media."""
     totals = itertools.accumulate(passes.media_bytes for _, passes in left)
     numbered = zip((total // MOST_MEDIA_BYTES for total in totals), left, strict=True)
     for _, part in itertools.groupby(numbered, lambda pair: pair[0]):
@@ -109,7 +113,11 @@ def _rounds(passes: Passes) -> _Rounds:
 def _as_rounds(
     passes: Passes, asking: Asking[Routed | None]
 ) -> Generator[list[Passes], list[Tables], Routed | None]:
-    """Drive the search `asking`, yielding its jobs as `Passes`, and return the search's result."""
+    """Drive `asking`, a search for flipped routers, and return the search's result.
+
+    Each job that the search wants is yielded as a `Passes` with the answer and token ids of
+    `passes`, and the scores that come back are sent on to the search.
+    """
     scores: list[Scored] | None = None
     try:
         while True:

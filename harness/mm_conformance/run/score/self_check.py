@@ -1,4 +1,4 @@
-"""Has the reference prove, before a target starts, that it can run the model correctly."""
+"""Checks, before a target starts, that the reference's generating and scoring agree."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from mm_conformance.worker.capacity import free_memory
 from mm_conformance.worker.client import WorkerError
 
 _TRIES = 3
-"""The most requests of one kind on which the reference's self-check is tried."""
+"""The most requests with one mix of modalities on which the reference's self-check is tried."""
 
 
 def check_itself(
@@ -27,10 +27,11 @@ def check_itself(
 ) -> bool:
     """Have a built-in reference check itself on one request for each mix of modalities.
 
-    A passed check is cached, and a failed check raises `WorkerError`. Return whether the reference
-    should be released before a target starts, because it is on an accelerator or holds much of the
-    memory. For a plugin reference, or with the option `check_itself` off, nothing is checked and
-    the result is false.
+    The reference generates a few tokens, and its scoring pass must give the same logprobs. A passed
+    check is cached, and a failed check raises `WorkerError`. Return whether the reference should be
+    released before a target starts, because it is on an accelerator or holds much of the memory.
+    For a plugin reference, or with the option `check_itself` off, nothing is checked and the result
+    is false.
     """
     megabytes = 0
     if not reference.worker.is_built_in or config.reference_options.get(CHECK_ITSELF) is False:
@@ -66,8 +67,9 @@ def _check_until_one_passes(
 ) -> int:
     """Run the self-check on each case until one passes, and return the reference's peak megabytes.
 
-    Return 0 if every case is itself at fault, which the case's own result will report. Raise
-    `WorkerError` if the reference is at fault.
+    Each case has one request, and `kind` names their modalities for the error message. Return 0 if
+    every case is itself at fault, which the case's own result will report. Raise `WorkerError` if
+    the reference is at fault.
     """
     facts, refusal = reference.loaded.facts, None
     for case in cases:
