@@ -38,12 +38,13 @@ def load_cases(config: Config) -> list[Case]:
 def run_cases(
     config: Config, out: str | os.PathLike[str], *, resume: bool = False, quiet: bool = False
 ) -> Results:
-    """Do what `mm-conformance run` does, and write the recording and the reports to `out`.
+    """Run the config's cases on its targets and judge them, as `mm-conformance run` does.
 
-    `resume` goes on with the recording in `out`, and `quiet` prints no progress.
+    The recording and the reports are written to the folder `out`. `resume` goes on with the
+    recording there, and `quiet` prints no progress.
 
-    It raises `InputError` for bad input that is found before a model loads. Whatever goes
-    wrong later is in the results. An interruption is raised after partial reports are written.
+    It raises `InputError` for bad input that is found before a model loads. Whatever goes wrong
+    later is in the results. An interruption is raised after partial reports are written.
     """
     progress = Progress(None if quiet else sys.stdout)
     with (
@@ -64,8 +65,8 @@ def judge_recording(recording: str | os.PathLike[str], policy: Policy | None = N
     """Judge a recording, given its file or its folder, and write nothing.
 
     If `policy` is None, the policy that the recording was made with is used. The folder of a run of
-    several models gives their joined results. Raise `InputError` if a later command was to replace
-    the recording, and did not.
+    several models gives their joined results. Raise `InputError` if the recording is marked as out
+    of date, which happens when a later command was to replace it but stopped first.
     """
     refuse_superseded(Path(recording))
     if folders := folders_in(Path(recording)):

@@ -43,8 +43,10 @@ def check_engine(
     """Load an engine's adapter in a worker, and test that it keeps to the engine protocol.
 
     Return what the engine reports about itself, or raise an `AssertionError` that lists each
-    breach. `modalities` are the kinds of input that the model takes on this engine. The other
-    arguments are named as the flags of `mm-conformance run` are.
+    breach. `modalities` are the kinds of input that the model takes on this engine. `options`,
+    `env` and `python` stand for `--engine-option`, `--engine-env` and `--engine-python` of
+    `mm-conformance run`, and the other arguments for the flags of the same name. No answer is
+    compared with a reference.
     """
     if not modalities or not set(modalities) <= set(_MODALITIES):
         raise ValueError(f"modalities: give some of {', '.join(_MODALITIES)}")
@@ -140,9 +142,10 @@ def _begin_alike(one: Answer, other: Answer) -> bool:
 
 
 def _query(modality: str, seed: int, info: EngineInfo) -> Query:
-    """Build a small request with this modality.
+    """Build a small query with made-up media of this modality, or with text alone.
 
     Seeds 0 and 1 give requests that differ only in their media, or for `text` only in their text.
+    `info` gives the sample rate for audio.
     """
     if modality == "text":
         text = ("Name a colour.", "How many legs does a spider have, and how many a fly?")[seed]

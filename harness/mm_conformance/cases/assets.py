@@ -46,7 +46,8 @@ class _Inspection:
 class AssetFinder:
     """Turns the asset entries of case files into checked `Asset` objects.
 
-    The finder remembers what it has fetched and decoded, since many cases share an asset.
+    It locates or downloads each media file, and tests that the file decodes. It remembers its
+    downloads and what it learnt about each file, since many cases share an asset.
     """
 
     downloads: Path
@@ -143,7 +144,10 @@ class AssetFinder:
 
 @functools.cache
 def _scratch() -> tempfile.TemporaryDirectory[str]:
-    """Make the folder for inline and downloaded media, which is removed when the process ends."""
+    """Return the process's one temporary folder for inline and downloaded media.
+
+    The folder is made on the first call, and removed when the process ends.
+    """
     return tempfile.TemporaryDirectory(prefix="mm-conformance-assets-")
 
 

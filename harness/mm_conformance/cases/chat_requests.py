@@ -63,11 +63,12 @@ def case_fields_from_request(line: dict[str, Any]) -> tuple[dict[str, Any], set[
     """Convert the chat request on one line of a JSONL file into the fields of a case.
 
     The line is the request itself, or an entry of a batch file with the request under `body`. A
-    `max_tokens` above the harness's limit is lowered to that limit.
+    `max_tokens` above the harness's limit is lowered to that limit, and is listed with the ignored
+    fields.
 
     Return the case's fields, which include the request's `model`, and the names of the request's
     fields that are ignored, such as `temperature`. A bad request raises a `MediaError` that names
-    the faulty field, and never quotes the request's text.
+    the faulty field, and never quotes the content of a message.
     """
     if "body" in line:
         if not str(line.get("url") or "chat/completions").rstrip("/").endswith("chat/completions"):
@@ -125,7 +126,11 @@ def _left_out(
 
 
 def _turn(turn: Any, place: str, left_out: set[str]) -> dict[str, Any]:
-    """Convert one chat message to the case format, and add its ignored fields to `left_out`."""
+    """Convert one OpenAI-style chat message to a message as a case file has it.
+
+    The names of its ignored fields are added to `left_out`. `place` names the message in the
+    `MediaError` that a bad message raises.
+    """
     turn = {name: value for name, value in _expect(turn, dict, place).items() if value is not None}
     if (role := _expect(turn.get("role"), str, f"{place}.role")) not in ROLES:
         raise MediaError(f"{place}.role: it is unknown. {suggest(role, ROLES)}")
@@ -142,9 +147,10 @@ def _turn(turn: Any, place: str, left_out: set[str]) -> dict[str, Any]:
 
 
 def _part(part: Any, place: str, left_out: set[str]) -> Any:
-    """Convert one part of a message's content to text or to an asset entry.
+    """Convert one part of an OpenAI-style message to a string, or for media to `{"asset": ...}`.
 
-    The names of the part's ignored fields are added to `left_out`.
+    The names of the part's ignored fields are added to `left_out`. `place` names the part in the
+    `MediaError` that a bad part raises.
     """
     if isinstance(part, str):
         return part

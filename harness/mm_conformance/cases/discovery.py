@@ -37,7 +37,10 @@ class Line:
     data: dict[str, Any] = field(default_factory=dict)
     """The JSON object on the line. It is empty if the line has a `problem`."""
     problem: str = ""
-    """The reason why the line cannot be used, or an empty text if the line is sound."""
+    """The reason why the line cannot be used, or an empty text if none has been found.
+
+    The line has only been parsed at this point, and its chat request is checked later.
+    """
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,8 @@ def discover(
 
     Return the case files, and the other paths in those folders that could be mistaken for cases but
     are not read. Empty `sources` mean `@smoke`. If `prompts` are given, each media file is a case
-    too. `allow_paths` are further folders in which cases and assets may lie.
+    too. A JSONL file is found only if it is itself a source, and is not yet split into its lines.
+    `allow_paths` are further folders in which cases and assets may lie.
 
     Raise `InputError` if a source is missing or holds no case, or if two files get the same id.
     """
@@ -131,7 +135,12 @@ def check_link(path: Path, allowed: list[Path]) -> None:
 def _discover_one(
     source: str, allowed: list[Path], unread: list[Path], prompts: tuple[str, ...]
 ) -> list[CaseFile]:
-    """Return the case files of one source, and add look-alikes that are not read to `unread`."""
+    """Return the case files of `source`, which is a file, a folder or a suite such as `@smoke`.
+
+    Paths that could be mistaken for cases, but are not read, are added to `unread`. `allowed` holds
+    further folders in which cases and assets may lie. If `prompts` are given, each media file is a
+    case too.
+    """
     bundled = source.startswith("@")
     path = bundled_root() / source[1:] if bundled else Path(source)
     if not path.exists():
@@ -187,8 +196,9 @@ def _project_folders(folder: Path) -> Iterator[Path]:
 def _files(
     folder: Path, allowed: list[Path], seen: set[Path], unread: list[Path], with_media: bool
 ) -> Iterator[Path]:
-    """Yield the case files below a folder, and add look-alikes that are not read to `unread`.
+    """Yield the `.json` case files below a folder, at any depth, except hidden ones.
 
+    Paths that could be mistaken for cases, such as YAML and JSONL files, are added to `unread`.
     With `with_media`, media files count as cases. `seen` holds the folders that were already
     visited. Raise `InputError` for a link to a folder outside `allowed`, and for a link to nothing
     unless it is hidden or named like media.
@@ -233,7 +243,10 @@ def _is_run_output(path: Path) -> bool:
 
 
 def _has_another_use(path: Path) -> bool:
-    """Return whether a JSON file is a report, a config or a schema, and so is no case."""
+    """Return whether a JSON file is named as a report, a config or a schema, and so is no case.
+
+    A `results.json` counts as a report only if a `summary.md` lies beside it.
+    """
     is_report = path.name == "results.json" and path.with_name("summary.md").exists()
     return is_report or path.name.endswith(_NOT_CASES)
 

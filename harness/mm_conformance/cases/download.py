@@ -1,4 +1,4 @@
-"""Fetches https assets, without letting a case reach into the runner's own network."""
+"""Fetches https assets, and refuses hosts at private addresses unless the user allows them."""
 
 import hashlib
 import http.client
@@ -81,7 +81,11 @@ def _sha256(content: bytes) -> str:
 
 
 def _fetch(url: str, allowed_hosts: Collection[str]) -> bytes:
-    """Return the body at `url`, following redirects and checking the host of each."""
+    """Return the body at an https `url`, following up to five redirects.
+
+    Raise `MediaError` if a host on the way has a private address and is not among `allowed_hosts`,
+    or if the download is refused, too large or too slow.
+    """
     deadline = time.monotonic() + limits.DOWNLOAD_SECONDS
     for _ in range(_MOST_REDIRECTS + 1):
         parts = urlsplit(url)
@@ -106,7 +110,8 @@ def _fetch(url: str, allowed_hosts: Collection[str]) -> bytes:
 def _hanging_up_at(deadline: float, connection: http.client.HTTPSConnection) -> Iterator[None]:
     """Cut the connection and raise `MediaError` if the block is still running at `deadline`.
 
-    A socket's own time-out would not stop a slow server, since it starts again with every byte.
+    `deadline` is a value of `time.monotonic()`. A socket's own time-out would not stop a slow
+    server, since it starts again with every byte.
     """
 
     def hang_up() -> None:

@@ -12,7 +12,7 @@ from mm_conformance.cases.model import Case, Filler, Request
 from mm_conformance.protocol.reference import Sizes
 
 SAMPLE_SENTENCES = 60
-"""The number of filler sentences that are tokenised to estimate the tokens in a sentence."""
+"""The number of made-up sentences that are tokenised to estimate the tokens in a sentence."""
 # The longest context goes just past vLLM's usual prefill chunk of 8,192 tokens. It goes no
 # further, since the reference runs on a CPU.
 LONGEST_CONTEXT, _LONGEST_WINDOW = 8400, 16384
@@ -44,11 +44,12 @@ def filler_text(sentences: int, variant: int = 0) -> str:
 
 
 def filled(case: Case, sizes: Sizes, prompts: Sequence[int | str]) -> Case:
-    """Return the case with text in its fillers, or with `unfit` set if it cannot suit the model.
+    """Return the case with made-up text in its fillers, the parts that give only a length.
 
-    `sizes` holds the model's context length and attention windows. `prompts` has one entry for each
-    request: the prompt's length in tokens without its fillers, or the reason why the model would
-    cut the request's media short.
+    If the case is too long for the model, or needs an attention window that the model lacks, it is
+    returned unfilled, with the reason in `unfit`. `sizes` holds the model's context length and
+    attention windows. `prompts` has one entry for each request: the prompt's length in tokens
+    without its fillers, or the reason why the model would cut the request's media short.
     """
     requests = []
     for request, prompt in zip(case.requests, prompts, strict=True):
@@ -66,12 +67,12 @@ def filled(case: Case, sizes: Sizes, prompts: Sequence[int | str]) -> Case:
 
 
 def as_recorded(case: Case, recorded: Case | None) -> Case:
-    """Return `case` with the choices that were made for it when it was `recorded`.
+    """Return `case` with the choices that were made for `recorded`, its copy in a recording.
 
     These are whether the case uses the LoRA adapter, the made-up text in its prompts, and whether
     it was skipped as unfit for the model. A later command might choose otherwise. If `recorded` is
-    None, the case is returned unchanged. If the two cases have different fillers, only the choice
-    of the adapter is taken over.
+    None, the case is returned unchanged. If the two cases ask for made-up text of different lengths
+    or in different places, only the choice of the adapter is taken over.
     """
     case = replace(case, on_base_model=recorded.on_base_model) if recorded else case
     if not recorded or not (case.is_sized or recorded.unfit):
@@ -88,19 +89,21 @@ def as_recorded(case: Case, recorded: Case | None) -> Case:
 
 
 def _testable_window(sizes: Sizes) -> int:
-    """Return the model's longest attention window that a test prompt can exceed, or else 0.
+    """Return the tokens in the longest attention window that a test prompt can exceed, or else 0.
 
-    The window must be at most `_LONGEST_WINDOW` tokens long, and well short of the model's context.
+    The window must be at most 16,384 tokens long (`_LONGEST_WINDOW`), and well short of the model's
+    context.
     """
     most = min(_LONGEST_WINDOW, (sizes.context or _LONGEST_WINDOW) - 2 * _PAST_THE_WINDOW)
     return max((window for window in sizes.windows if window <= most), default=0)
 
 
 def _filler_tokens(filler: Filler, sizes: Sizes, room: int) -> float:
-    """Return the number of tokens that a filler should have.
+    """Return the number of tokens of made-up text that a filler should hold.
 
-    A `context` filler gets a little less than `room`, and at most `LONGEST_CONTEXT`. A `window`
-    filler goes a little past the attention window. Any other filler states its own number.
+    `room` is the filler's share of the tokens that are free in the model's context. A filler of
+    size `context` gets a little less than that, and at most `LONGEST_CONTEXT`. A `window` filler
+    goes a little past the attention window. Any other filler states its own number.
     """
     if filler.size == "context":
         return min(LONGEST_CONTEXT, room / _SLACK**3)

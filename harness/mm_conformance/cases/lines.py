@@ -87,8 +87,9 @@ def _numbered_lines(file: CaseFile) -> Iterator[tuple[int, str]]:
 def _parsed(text: str) -> tuple[dict[str, Any], str, str]:
     """Parse a JSONL line into its object, its name within the file, and a hash of its content.
 
-    The name is the line's `custom_id`, or else the start of the hash. A broken line raises
-    ValueError with a message for the user.
+    The name is the line's `custom_id`, or else the start of the hash. If a `custom_id` holds a
+    URL's credentials, they are masked, and the start of the hash goes in front. A broken line
+    raises ValueError with a message for the user.
     """
     try:
         data = json.loads(

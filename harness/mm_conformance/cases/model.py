@@ -29,7 +29,7 @@ class Asset:
         path: The local file that holds the content. For a URL, the file is a temporary copy.
         sha256: The SHA-256 of the file's bytes, in hexadecimal.
         modality: The kind of media that the file decodes to: `image`, `video` or `audio`.
-        num_frames: The number of frames to sample evenly from a video. None takes the default.
+        num_frames: The number of frames to sample evenly from a video. None means up to 8.
         send: The form in which the target receives the media. `decoded` is pixels or samples,
             `file` is the file's bytes, `embeddings` is the output of the reference's encoder, and
             `own-embeddings` is the output of the target's encoder.
@@ -53,7 +53,10 @@ class Asset:
 
 @dataclass(frozen=True)
 class Filler:
-    """A part of a message that is filled with made-up text once the model is known."""
+    """The place and the length of a part of a message that is to hold made-up text.
+
+    The text is made once the model is known, since the length is in the model's tokens.
+    """
 
     message: int
     """The index of the filler's message among the request's messages."""
@@ -63,7 +66,7 @@ class Filler:
     """The length of the text: a number of tokens, `window` or `context`.
 
     `window` goes past the model's attention window. `context` fills the model's context, but with
-    no more than about `LONGEST_CONTEXT` tokens (see filling.py).
+    no more than about 8,400 tokens (`LONGEST_CONTEXT` in filling.py).
     """
     variant: int = 0
     """The seed of the made-up text. Fillers of the same variant begin with the same words."""
@@ -122,7 +125,7 @@ class Request:
             raise ValueError("a message names an asset that the request lacks")
 
     def content(self) -> "Request":
-        """Return a copy without the details that may differ between two runs of this request.
+        """Return a copy for hashing, without the details that may differ between two runs.
 
         The copy lacks the assets' names and paths, the decoder's remarks, and the fillers' text.
         """
@@ -130,7 +133,10 @@ class Request:
         return replace(self.with_fillers(lambda _: ""), assets=tuple(assets))
 
     def with_fillers(self, text_of: Callable[[Filler], str]) -> "Request":
-        """Return a copy in which each filler part of a message holds the text `text_of(filler)`."""
+        """Return a copy in which each filler holds the text `text_of(filler)`.
+
+        A filler is a part of a message that stands for made-up text of a given length.
+        """
         texts = {(filler.message, filler.part): text_of(filler) for filler in self.fillers}
         messages = (
             replace(m, parts=tuple(texts.get((n, at), part) for at, part in enumerate(m.parts)))
@@ -211,19 +217,27 @@ class Case:
 
     @property
     def is_sized(self) -> bool:
-        """Whether the case's prompts must be measured against the model's limits before a run."""
+        """Whether the case's prompts must be measured against the model's limits before a run.
+
+        This is so if the case sets `skip_if_too_long`, or has a part to be filled with made-up
+        text.
+        """
         return self.skip_if_too_long or any(request.fillers for request in self.requests)
 
     def name_of(self, asset: Asset) -> str:
         """Return a name for one of the case's assets that is safe to show in a message.
 
-        A case from a JSONL file gets a description instead, since the asset's path or URL is part
-        of a private request.
+        The name is the asset's path or URL. A case from a JSONL file gets a description instead,
+        such as "the image in" and the case's id, since the asset's path or URL is part of a private
+        request.
         """
         return f"the {asset.modality} in {self.id}" if self.line else asset.name
 
     def sends(self, way: str) -> bool:
-        """Return whether any asset is sent in the form `way`, which is a value of `Asset.send`."""
+        """Return whether any asset goes to the target in the form `way`.
+
+        `way` is `decoded`, `file`, `embeddings` or `own-embeddings`.
+        """
         return any(asset.send == way for asset in self.assets)
 
     @property

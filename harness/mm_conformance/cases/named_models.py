@@ -10,10 +10,11 @@ from mm_conformance.settings.config import Config
 
 
 def with_named_models(cases: Sequence[Case], config: Config) -> list[Case]:
-    """Apply the `model` field of each case's chat request, and return the updated cases.
+    """Return the cases, each marked as to whether its chat request's `model` is the base model.
 
     A case that names the base model runs without the run's LoRA adapter. A name that is neither the
-    model's nor the adapter's is ignored, and `model` is added to the case's `left_out`.
+    model's nor the adapter's is ignored, and the word `model` is added to the case's `left_out`,
+    its list of ignored fields.
     """
 
     def resolved(case: Case) -> Case:
@@ -27,9 +28,10 @@ def with_named_models(cases: Sequence[Case], config: Config) -> list[Case]:
 
 
 def refuse_several_models(cases: Sequence[Case], config: Config) -> None:
-    """Raise `InputError` if the cases name several models, and the config lacks one of them.
+    """Raise `InputError` if the cases' chat requests name several models, and one is unknown.
 
-    If all the cases use the same unknown name, that name is taken for a server's alias of the
+    A name is known if it means the config's model, a target's model or the LoRA adapter. If the
+    requests use just one name and it is unknown, that name is taken for a server's alias of the
     model.
     """
     named = {case.model: case for case in reversed(cases) if case.model is not None}
@@ -46,7 +48,8 @@ def refuse_several_models(cases: Sequence[Case], config: Config) -> None:
 def _takes_adapter(name: str, config: Config) -> bool | None:
     """Return True if `name` means the LoRA adapter, and False if it means the base model.
 
-    Return None if the name matches neither, or cannot be told apart between the two.
+    `name` is the `model` of a chat request. It may be just the last part of a path, and its letter
+    case is ignored. Return None if the name fits neither, or fits both equally well.
     """
     served = (each for t in config.targets for each in (t.model, t.options.get("served_model")))
     known = [(str(each), False) for each in (config.model, *served) if each]

@@ -46,7 +46,8 @@ def build_query(case: Case, request: Request, engine: str) -> Query:
 def load_media(asset: Asset, factor: float) -> Media:
     """Return the asset decoded and resized by `factor`, reusing media that is still in memory.
 
-    Raise `InputError` if the file has changed since the cases were read.
+    Audio is not resized. Raise `InputError` if the file has to be read, and has changed or gone
+    since the cases were read.
     """
     media = _in_use.get((asset, factor)) or _decoded(asset, factor)
     return _in_use.setdefault((asset, factor), media)

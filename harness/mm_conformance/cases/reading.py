@@ -30,9 +30,10 @@ _AREA_KEYS = {"shortest_edge", "longest_edge"}
 
 
 def read_case(file: CaseFile, finder: AssetFinder) -> Case:
-    """Read and check one case with its assets, which are downloaded if need be and decoded.
+    """Read and check one case with its assets, which are downloaded if need be.
 
-    A mistake raises an `InputError` that names the file and the faulty field.
+    The assets are decoded only to check them, and the case holds their paths. A mistake raises an
+    `InputError` that names the file and the faulty field.
     """
     data, left_out = _fields_of(file)
     entries = data.get("requests", [{}])
@@ -72,9 +73,11 @@ def read_case(file: CaseFile, finder: AssetFinder) -> Case:
 
 
 def _fields_of(file: CaseFile) -> tuple[dict[str, Any], set[str]]:
-    """Return the file's fields in the case format, and the names of the fields that are ignored.
+    """Return one case's fields as a JSON case file has them, and the names of any ignored fields.
 
-    Only a chat request from a JSONL file has ignored fields, such as `temperature`.
+    A JSON file or a JSONL line is read and checked against the case schema. A media file becomes a
+    case that asks the texts of `--prompt` about it. Only a JSONL line has ignored fields, such as
+    `temperature`.
     """
     if file.line:
         with _reporting_errors_at(file, ""):
@@ -106,11 +109,12 @@ def _expand(
     own: dict[str, Any],
     position: int,
 ) -> list[Request]:
-    """Expand one entry of `requests` into a request for each asset, prompt and resize factor.
+    """Expand one entry of `requests` into a request for each combination of its listed values.
 
-    `own` holds the entry's fields, which override those of the `case`. A list of `max_tokens` on
-    the case cycles over all of the case's requests, of which `position` come before this entry.
-    `prefix` names the entry in error messages.
+    The values that are combined are those of `each_asset`, `prompt` and `resize_factor`. `own`
+    holds the entry's fields, which override those of the `case`. A list of `max_tokens` on the case
+    cycles over all of the case's requests, of which `position` come before this entry. `prefix`
+    names the entry in error messages.
     """
     fields = case | own
     with _reporting_errors_at(file, prefix + "each_asset"):
@@ -135,7 +139,11 @@ def _expand(
 def _conversation(
     file: CaseFile, finder: AssetFinder, prefix: str, fields: dict[str, Any]
 ) -> Request:
-    """Build one request from `fields`, which give `messages` or else a prompt and its assets."""
+    """Build one request from `fields`, which give `messages` or else a prompt and its assets.
+
+    `finder` fetches and checks the assets, and `prefix` precedes a field's name in error messages.
+    The caller sets the request's `max_tokens`, resize factor, processor options and tiles.
+    """
     assets: list[Asset] = []
     fillers: list[Filler] = []
 
@@ -206,11 +214,11 @@ def _conversation(
 
 
 def _normalised_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """Return a tool's definition with its fields filled in, in the order that servers use.
+    """Return a tool's definition with a name, a description and parameters, in that order.
 
-    Unknown fields are dropped. Servers order and fill a tool's fields before the chat template
-    prints them. They leave a definition in this form unchanged, so the target and the reference get
-    the same prompt.
+    Any of the three that is missing gets an empty default, and unknown fields are dropped. Servers
+    order and fill a tool's fields before the chat template prints them. They leave a definition in
+    this form unchanged, so the target and the reference get the same prompt.
     """
     usual = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
     kept = *usual, "strict", "defer_loading"
@@ -220,7 +228,10 @@ def _normalised_tool(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def _details(turn: dict[str, Any]) -> dict[str, Any]:
-    """Return a message's fields other than role and content, with its tool calls normalised."""
+    """Return a message's fields other than role and content, such as `name` and `tool_calls`.
+
+    Each tool call gets an id if it lacks one, and its arguments become JSON text.
+    """
     details = {name: turn[name] for name in DETAILS if name in turn}
     if calls := details.get("tool_calls"):
         details["tool_calls"] = [
@@ -254,8 +265,9 @@ def _by_engine(value: str | dict[str, str]) -> dict[str, str]:
 
 
 def _check_sizes(requests: list[Request], finder: AssetFinder) -> None:
-    """Raise `MediaError` if all of a case's media together is too large once it is resized.
+    """Raise `MediaError` if all of a case's media together is over the limit of pixels.
 
+    Pixels are counted after resizing and for every request, and an audio sample counts as a pixel.
     The error is also raised if a request resizes an image that is to be sent as a file.
     """
     pixels = 0
@@ -277,9 +289,10 @@ def _check_sizes(requests: list[Request], finder: AssetFinder) -> None:
 
 
 def _check_processor_options(value: Any, name: str = "") -> None:
-    """Raise `MediaError` if a number in the options is too large for the edge of an image.
+    """Raise `MediaError` if a number in a case's processor options is too large for an image edge.
 
-    `name` is the key that holds `value`. Options that count pixels or give a rate are exempt.
+    `value` is the options or any value nested in them, and `name` is the key that holds it. Options
+    that count pixels or give a rate are exempt.
     """
     if isinstance(value, dict):
         # In a `size` with both edges, Qwen's processors read the two as areas. Only the model's

@@ -32,7 +32,8 @@ def cases_of_shard(cases: Sequence[Case], config: Config) -> list[Case]:
 def shard(cases: Sequence[Case], text: str | None) -> list[Case]:
     """Return the cases of the shard that `text` names as `I/N`, or all cases if `text` is None.
 
-    The cases are dealt out costliest first, so that the shards get even counts and even work.
+    The cases are dealt out costliest first, so that the shards get about the same number of cases
+    and about the same work. The result keeps the order of `cases`.
     """
     if text is None:
         return list(cases)
@@ -44,7 +45,10 @@ def shard(cases: Sequence[Case], text: str | None) -> list[Case]:
 
 
 def cost(case: Case) -> int:
-    """Estimate the work of running a case, in units of about one generated token."""
+    """Estimate the work of running a case, in units of about one generated token.
+
+    The estimate counts the longest answers allowed, the media, and any made-up text in the prompts.
+    """
     pictures = sum(a.num_frames or 1 for request in case.requests for a in request.assets)
     sizes = (filler.size for request in case.requests for filler in request.fillers)
     filled = sum(size if isinstance(size, int) else LONGEST_CONTEXT for size in sizes)

@@ -1,4 +1,4 @@
-"""Chooses among the many cases of a JSONL file or a folder of media, without holding them all."""
+"""Samples the many cases of a JSONL file or a folder of media, holding only the chosen lines."""
 
 import hashlib
 import heapq

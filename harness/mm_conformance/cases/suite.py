@@ -44,7 +44,8 @@ def load_selection(config: Config, *, checks_every_line: bool = False) -> Select
     """Find and read the cases that the config selects by --only, --exclude, --tag and --sample.
 
     Raise `InputError` if a case is broken, a pattern or a tag fits no case, or no case is left.
-    With `checks_every_line`, the lines and media files outside the sample are checked too.
+    Every JSON case file that is not excluded is checked, selected or not. With `checks_every_line`,
+    so is every JSONL line and media file. The cases are not yet divided among shards.
     """
     finder = AssetFinder(config.cache_path / ASSETS, config.allow_hosts)
     files, unread = discover(config.cases, config.allow_paths, config.prompts)
@@ -91,7 +92,7 @@ def all_ids(config: Config) -> Iterator[str]:
 
 
 def patterns_that_match(patterns: Sequence[str], ids: Iterable[str]) -> tuple[str, ...]:
-    """Return the patterns that match at least one of the case ids."""
+    """Return the shell-style patterns that equal or match at least one of the case ids."""
     found = {pattern for case_id in ids for pattern in patterns if matches(case_id, pattern)}
     return tuple(pattern for pattern in patterns if pattern in found)
 
@@ -111,9 +112,10 @@ def matches(case_id: str, pattern: str) -> bool:
 
 
 def selects(pattern: str, case_id: str, ids: Collection[str]) -> bool:
-    """Return whether `pattern` selects the case, either as its id or as a wildcard.
+    """Return whether `pattern` equals `case_id`, or matches it as a shell-style wildcard.
 
-    A pattern that is itself among `ids`, such as `c[1]`, is no wildcard and selects only that case.
+    `ids` holds the ids of all cases. A pattern that is itself among them, such as `c[1]`, is no
+    wildcard and selects only that case.
     """
     pattern = unicodedata.normalize("NFC", pattern)
     return case_id == pattern or (fnmatchcase(case_id, pattern) and pattern not in ids)
@@ -178,11 +180,14 @@ def _draw(
 ) -> tuple[Drawn, dict[str, bool]]:
     """Select and sample the cases of JSONL files and media files in a single pass.
 
-    Return the sample, and a dict of the ids that patterns matched. An id maps to True if only
-    --exclude kept the case out. The first id that each pattern matches is listed in any event, so
-    that the pattern is not reported as matching nothing. A case is read only if `checks_all` is
-    set, its tags are needed, or its line is known to be broken. If any case that is read is broken
-    and not excluded, a single `InputError` is raised at the end.
+    Return the sample, and a dict of some ids. Each case that only --exclude kept out maps to True.
+    The dict also has the first id that each pattern of --only, --exclude or a known failure
+    matches, so that the pattern is not reported as matching nothing. Such an id otherwise maps to
+    False.
+
+    A case is read only if `checks_all` is set, its tags are needed, or its line is known to be
+    broken. If any case that is read is broken and not excluded, a single `InputError` is raised at
+    the end.
     """
     unmatched = {*config.only, *config.exclude, *(k.case for k in config.policy.known_failures)}
     named, errors, broken = dict[str, bool](), list[str](), 0
@@ -244,7 +249,7 @@ def _is_chosen(case: Case, only: Sequence[str], tags: Sequence[str]) -> bool:
 
 
 def _may_have_tag(file: CaseFile, finder: AssetFinder, tags: Sequence[str]) -> bool:
-    """Return whether a case has any of the `tags`.
+    """Read the case in `file`, and return whether it has any of the `tags` as a tag or modality.
 
     The answer is also True if `tags` is empty, or if the case cannot be read.
     """

@@ -17,10 +17,11 @@ from mm_conformance.settings.policy import KnownFailure
 def for_named_cases(named: Config, own_cases: tuple[str, ...]) -> tuple[KnownFailure, ...]:
     """Return the known failures that apply to `named.cases`, the cases on the command line.
 
-    The entries are written for the ids that cases have among the config file's `own_cases`. A case
-    that is named by a deeper path has a shorter id, so its entry is rewritten. An entry for a case
-    that was not named is left out. An entry that fits no case at all stays, so that the run reports
-    the mistake.
+    The entries come from `named.policy`. They are written for the ids that cases have under
+    `own_cases`, the files and folders that the config file lists. A case that is named by a deeper
+    path has a shorter id, so its entry is rewritten. An entry for a case that was not named is left
+    out. An entry that fits no case at all stays, so that the run reports the mistake, unless it may
+    be meant for another model or for files that were not named.
     """
     entries = named.policy.known_failures
     if not entries or named.cases == own_cases:
@@ -51,7 +52,9 @@ def for_named_cases(named: Config, own_cases: tuple[str, ...]) -> tuple[KnownFai
 def _ids_in_the_suite(named: Config, own_files: list[CaseFile]) -> Iterator[tuple[str, str]]:
     """Yield, for each case named on the command line, its id there and its id in the config file.
 
-    `own_files` are the config file's case files. A case that is not among them has one id for both.
+    `named.cases` are the command line's cases, and `own_files` are the config file's. The two ids
+    can differ, since an id is a path below the folder that was named. A case that is not among
+    `own_files` has the same id twice.
     """
     own_ids = {os.path.realpath(file.path): file.id for file in own_files}
     for file in discover(named.cases, named.allow_paths, named.prompts)[0]:

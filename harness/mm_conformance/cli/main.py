@@ -1,4 +1,4 @@
-"""The command group, and the one place where errors become exit codes."""
+"""The group of all commands, which turns their exceptions into messages and exit codes."""
 
 import traceback
 from typing import Any

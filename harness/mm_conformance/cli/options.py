@@ -48,7 +48,10 @@ def flag(section: Section, name: str, metavar: str | None, text: str, **more: An
 
 
 def _option_for(setting: Setting) -> Decorator:
-    """Make a setting's flag. The flag has no default, which would override the config file."""
+    """Return the click decorator that adds a setting's flag to a command.
+
+    The flag has no default, since a default would override the config file.
+    """
     assert setting.flag is not None
     metavar, more = setting.flag.metavar, dict[str, Any]()
     if setting.kind is bool:

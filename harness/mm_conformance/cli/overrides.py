@@ -27,8 +27,8 @@ def config_from(flags: Flags) -> Config:
     """Return the config file's settings, overridden by the flags.
 
     The file is the one that `--config` names, or else the current folder's. With no file, the flags
-    override the defaults. If the file has several `models`, the flags apply to each model that
-    `--only-model` selects.
+    override the defaults. If the file has several `models`, the flags apply to each of them, and
+    `--only-model` and `--target` drop the models that they do not select.
     """
     config, names = _config_file(flags), flags.get("only_model", ())
     if not config.file and not flags.get("engine"):
@@ -71,10 +71,12 @@ def judging_config(recording: Recording, flags: Flags) -> Config:
 
 
 def scoring_config(recording: Recording, flags: Flags) -> Config:
-    """Return the settings for `score`.
+    """Return the settings with which `score` adds the reference's scores to a recording.
 
-    The recording says what the target ran. Only this machine's flags and config file say what may
-    be opened or executed, since a recording can come from anyone.
+    The targets, the model, the cases and the policy come from the recording, unless a flag changes
+    them. Settings that grant trust, such as `trust_remote_code`, the allowed paths and the
+    reference's interpreter, come only from this machine's flags and config file, since a recording
+    can come from anyone. The recording's reference is used only if it is installed here.
     """
     recorded = recording.header.config
     local = _overridden(_for_model(_config_file(flags), recorded), flags)
@@ -101,9 +103,9 @@ def scoring_config(recording: Recording, flags: Flags) -> Config:
 def _overridden(file: Config, flags: Flags) -> Config:
     """Return one model's config, with the flags applied to it, to its targets and to its policy.
 
-    If `--target` is given, only the targets that it names are kept. If the command line names
-    cases, they replace the file's cases, and the file's `exclude` patterns and known failures are
-    fitted to them.
+    `file` is that config as the config file gives it. If `--target` is given, only the targets that
+    it names are kept. If the command line names cases, they replace the file's cases, and the
+    file's `exclude` patterns and known failures are fitted to them.
     """
     config = replace(with_flags(file, flags), cases=flags.get("cases") or file.cases)
     if flags.get("cases") and file.exclude:  # The file's patterns are for the file's cases.
@@ -159,7 +161,10 @@ def _config_file(flags: Flags) -> Config:
 
 
 def _warn_of_config_above() -> None:
-    """Warn if a parent folder has a config file, whose engine the user probably meant to test."""
+    """If a folder above the current one has a config file, warn on stderr that it is not read.
+
+    The user probably meant to test that file's engine.
+    """
     above = (Path(*[".."] * (depth + 1), CONFIG_FILE) for depth in range(len(Path.cwd().parents)))
     if file := next(filter(os.path.isfile, above), None):
         click.echo(

@@ -26,9 +26,10 @@ _RECORDING = click.Path(path_type=Path)
 
 
 class _ReportingCommand(SectionCommand):
-    """A command that writes reports, and marks its folder as out of date after a usage error.
+    """The click class of the commands that write reports, which adds two steps to parsing.
 
-    After a successful parse, it keeps notes on flags that were given twice, for the reports.
+    After a usage error, it marks the reports in the output folder as out of date. After a
+    successful parse, it keeps notes on flags that were given twice, for the reports.
     """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -45,9 +46,10 @@ class _ReportingCommand(SectionCommand):
     def _mark_mistake(self, words: list[str], message: str) -> None:
         """Mark what the output folder holds as out of date, after the usage error `message`.
 
-        A mistyped flag thus deletes no report, and yet an earlier pass cannot be published as new.
-        If the command was to replace the folder's recording, the recording is marked too, so that
-        later commands refuse it.
+        The folder is found by parsing `words`, the command's arguments, again leniently. Nothing is
+        deleted, so a mistyped flag costs no report, and yet an earlier pass cannot be published as
+        new. If the command was to replace the folder's recording, the recording is marked too, so
+        that later commands refuse it.
         """
         from mm_conformance.run.out_folder import mark_outdated, mark_superseded
 
@@ -70,7 +72,11 @@ class _ReportingCommand(SectionCommand):
             mark_superseded(out)  # A pipeline's list of recordings has come out empty.
 
     def _notes_on_repeated_flags(self, ctx: click.Context, words: list[str]) -> Iterator[str]:
-        """Yield a note for each flag or key that was given again, and so lost its earlier value."""
+        """Yield a note for each flag that was repeated in the arguments `words`, and lost a value.
+
+        A flag that collects several values gets no note, unless it repeats the key of a
+        `KEY=VALUE`.
+        """
         given = Counter(self.make_parser(ctx).parse_args(words)[2])
         for flag, count in given.items():
             if not isinstance(flag, click.Option) or flag.is_flag:
@@ -212,7 +218,10 @@ def merge(recordings: tuple[Path, ...], out: Path, **flags: Any) -> None:
 
 
 def _are_elsewhere(recordings: Sequence[Path], out: Path) -> bool:
-    """Return whether no recording lies in `out`, or in the folder of one of the models there."""
+    """Return whether none of the `recordings` lies in `out`, or in a model's folder within it.
+
+    Each is a file or its folder. Any folder exactly two levels below `out` is taken for a model's.
+    """
     folders = ((path if path.is_dir() else path.parent).resolve() for path in recordings)
     return not any(out.resolve() in (folder, *folder.parents[1:2]) for folder in folders)
 
@@ -266,10 +275,12 @@ def _in_folder(
     is_verdict: bool = True,
     records_afresh: bool = False,
 ) -> "Results":
-    """Lock the output folder, remove its reports, call `work`, and print and return the results.
+    """Lock the output folder, remove its reports, call `work`, and return the results of `work`.
 
-    `work` is given the progress display, and an event that is set by an interruption. `is_verdict`
-    is false for `record`, which judges nothing. `records_afresh` sets an old recording aside.
+    `work` is given the progress display, and an event that is set by an interruption. The closing
+    lines and the verdict are printed afterwards. `is_verdict` is false for `record`, which then
+    says that nothing is judged yet, unless the run had problems. `records_afresh` sets an old
+    recording aside.
     """
     from mm_conformance.run.interruption import interruptible
     from mm_conformance.run.out_folder import claimed

@@ -68,9 +68,10 @@ def examine(config: Config, root: Path = _ROOT) -> dict[str, list[Observation]]:
 
 
 def accelerators(root: Path = _ROOT) -> list[str]:
-    """Return the container presets, such as "cuda", whose device files this machine has.
+    """Return the kinds of accelerator, such as "cuda", whose device files this machine has.
 
-    Some vendors use the same device files, so several names may stand for one card.
+    The names are those of the container presets, and the files are sought under `root`. Some
+    vendors use the same device files, so several names may stand for one card.
     """
     return [
         name
@@ -90,7 +91,11 @@ def _needs(config: Config, root: Path) -> Iterator[Observation]:
 
 
 def _adapter(subject: str, name: str, role: Role, python: str | None) -> Observation:
-    """Check that an adapter exists, and that `python` has the modules that the adapter needs."""
+    """Return a line for `doctor` on whether the adapter `name` exists and has its modules.
+
+    The modules are sought in the interpreter `python`, or in the default one if that is None. For
+    an adapter that is not built in, only NumPy and Pillow are sought. `subject` labels the line.
+    """
     modules, remedy = _NEEDS.get(name, ((), "pip install numpy pillow"))
     try:
         find_adapter(name, role)
@@ -107,9 +112,9 @@ def _adapter(subject: str, name: str, role: Role, python: str | None) -> Observa
 
 @functools.cache
 def _modules(python: str) -> dict[str, str]:
-    """Return the version of each module that an adapter may need and this interpreter has.
+    """Return the version of each module that a built-in adapter needs and `python` has, by name.
 
-    Raise `InputError` if `python` does not work as an interpreter.
+    `python` is an interpreter, which is run once to find out. Raise `InputError` if it fails.
     """
     wanted = sorted({*_EVERY_WORKER, *(name for names, _ in _NEEDS.values() for name in names)})
     command = [python, str(Path(__file__).with_name("probe.py")), *wanted]

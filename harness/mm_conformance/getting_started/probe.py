@@ -1,6 +1,7 @@
 """Prints as JSON the version of each module that is named in the arguments and is installed.
 
-`doctor` runs this file as a script in the interpreter of an engine or of the reference.
+A version that cannot be told is `?`. `doctor` runs this file as a script in the interpreter of an
+engine or of the reference.
 """
 
 import importlib.metadata

@@ -24,7 +24,11 @@ _EXAMPLES: dict[str, dict[str, str]] = {
 def starter_files(
     folder: Path, engine: str, device: str, dtype: str, model: str
 ) -> dict[str, bytes]:
-    """Return the contents of a config file, example cases and a workflow, by relative path."""
+    """Return the contents of a config file, example cases and a GitHub workflow, by relative path.
+
+    Nothing is written. `folder` is the project's folder, which is looked at to suit the files to
+    it.
+    """
     is_package = any((folder / name).exists() for name in BUILD_FILES)
     workflow = starter_workflow(device, engine, is_package=is_package)
     # setuptools would take `cases` for a second package, and refuse to choose.
@@ -82,7 +86,11 @@ def ignore_output(folder: Path) -> Path | None:
 
 
 def _leaves_packages_to_setuptools(folder: Path) -> bool:
-    """Return whether the project relies on setuptools to find its package directly in `folder`."""
+    """Return whether the project seems to rely on setuptools to find its package in `folder`.
+
+    A new folder named `cases` would then break its build. The answer is False if `src` or `cases`
+    already exists, or if the build files name their packages or another build backend.
+    """
     files = [folder / name for name in (*BUILD_FILES, "setup.cfg")]
     text = b"".join(file.read_bytes() for file in files if file.is_file())
     is_flat = not any((folder / name).exists() for name in ("src", "cases"))

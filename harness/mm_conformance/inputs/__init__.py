@@ -1,1 +1,1 @@
-"""Reads the JSON that people write, and holds the upper bounds on all input."""
+"""Reads the JSON that people write, and holds the limits on the size of cases and media."""

@@ -1,4 +1,4 @@
-"""Reads JSON as people save it, and says where and why a file cannot be read."""
+"""Reads JSON that may have comments and trailing commas, and says where and why a file is bad."""
 
 import codecs
 import json
@@ -34,7 +34,7 @@ _LINES_REMEDY = "If it has a request on each line, name it .jsonl."
 
 
 def read_json(path: Path) -> Any:
-    """Read a JSON file that may have comments, trailing commas and any encoding of Unicode.
+    """Read a JSON file in UTF-8, UTF-16 or UTF-32, which may have comments and trailing commas.
 
     A backslash that starts no JSON escape is taken literally. Raise `InputError` if the file is
     missing, malformed, too large or too deeply nested, or if an object repeats a key.
@@ -45,7 +45,8 @@ def read_json(path: Path) -> Any:
 def depth_of(data: Any) -> int:
     """Count how deeply lists and objects are nested.
 
-    This does not recurse, so any depth is safe.
+    A plain value has depth 0, and a flat list has depth 1. This does not recurse, so any depth is
+    safe.
     """
     depth, level = 0, [data]
     while holders := [each for each in level if isinstance(each, dict | list)]:
@@ -55,9 +56,9 @@ def depth_of(data: Any) -> int:
 
 
 def refuse_packed(path: Path, start: bytes) -> None:
-    """Raise `InputError` if a file's first bytes, `start`, show an archive or a Parquet file.
+    """Raise `InputError` if a file's first bytes, `start`, show a compressed or a Parquet file.
 
-    Compressed files, such as gzip or xz, count as archives.
+    The compressed formats that it knows are gzip, zstd, xz, bzip2 and zip.
     """
     if name := next((name for sign, name in _PACKED.items() if start.startswith(sign)), None):
         raise InputError(
@@ -141,7 +142,10 @@ def _refuse_ambiguous_escapes(path: Path, text: str) -> None:
 
 
 def _blank_unless_string(match: re.Match[str]) -> str:
-    """Replace a comment or a comma with spaces, so that later text keeps its line and column."""
+    """Return a matched JSON string as it is, and a matched comment or trailing comma as spaces.
+
+    Line breaks stay, so that later text keeps its line and column.
+    """
     return match[1] or re.sub(r"[^\n]", " ", match[0])
 
 

@@ -30,11 +30,11 @@ def case_schema() -> dict[str, Any]:
 def checked(
     data: Any, schema: dict[str, Any], place: str, *, quotes: bool = True
 ) -> dict[str, Any]:
-    """Validate the data against the schema, and return a copy with loose spellings corrected.
+    """Validate the data against the schema, and return a copy with quoted values converted.
 
     Where the schema asks for a number or a boolean, `"3"` becomes 3 and `"true"` becomes True.
-    Raise an `InputError` that lists up to ten mistakes, each on a line that begins with `place`. If
-    `quotes` is false, no message repeats a value.
+    Raise an `InputError` that lists up to ten mistakes, each on a line that begins with `place`,
+    such as the file's name. If `quotes` is false, no message repeats a value.
     """
     data = _unquote(data, schema, schema)
     errors = list(itertools.islice(Draft202012Validator(schema).iter_errors(data), 10))
@@ -45,7 +45,10 @@ def checked(
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """Return a sentence that names the choice nearest to a mistyped word, or lists them all."""
+    """Return a sentence that names the choice nearest to a mistyped word, or lists them all.
+
+    The choices are listed if none of them is close to the word.
+    """
     known = sorted(choices)
     close = difflib.get_close_matches(word.strip().lower(), known, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Use one of: {', '.join(known)}."

@@ -1,1 +1,1 @@
-"""Decodes images, video and audio as a viewer would show them."""
+"""Decodes images, video and audio into arrays, with pictures turned as a viewer shows them."""

@@ -90,7 +90,7 @@ def to_mono(media: Media, rate: int, *, second_resampler: bool = False) -> Media
 
 
 def _big_endian(decoder: Any) -> Any:
-    """Return the big-endian counterpart of a PCM decoder, or the decoder itself if it needs none.
+    """Return the big-endian counterpart of a little-endian PCM decoder, or any other unchanged.
 
     FFmpeg reads a big-endian WAV's header, but then takes its samples for little-endian.
     """
@@ -122,9 +122,10 @@ def _as_floats(frames: Iterable[Any], rate: int) -> Iterator[NDArray[Any]]:
 
 
 def _stated_seconds(playback: Playback) -> float:
-    """Return the track's length according to the file's header, or 0 if the header states none.
+    """Return the track's seconds according to the file's header, or 0 if the header states none.
 
-    A length that looks like FFmpeg's own estimate from the bit rate counts as not stated.
+    A length that looks like FFmpeg's own estimate from the bit rate counts as not stated. That test
+    needs `playback` to have been read to its end.
     """
     container, stream = playback.container, playback.stream
     if stream.duration:

@@ -15,8 +15,8 @@ def decode(content: bytes, num_frames: int | None = None, *, sound_track: bool =
     """Decode a file's content as an image, a video or audio, or raise a `MediaError`.
 
     An animated GIF, PNG or WebP counts as a video. `num_frames` is the number of frames to sample
-    from a video, and None means the default. With `sound_track`, a video gives its sound instead of
-    its frames, and a file that has no sound is an error.
+    from a video, and None means up to 8. With `sound_track`, a video gives its sound instead of its
+    frames, and a file that has no sound is an error.
     """
     reject_impostors(content)
     if sound_track and not has_sound(content):

@@ -1,4 +1,7 @@
-"""Rejects files that are not media, and opens containers so that they can name no other file."""
+"""Rejects files that pose as media, and opens video and audio files with PyAV.
+
+PyAV is kept from following a file's references to other files or URLs.
+"""
 
 import io
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Plays a stream as ffmpeg does: past damage, and for as long as there is something to read."""
+"""Decodes a video or audio stream as ffmpeg does: past damage, until nothing more can be read."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +10,10 @@ _LONGEST_STATED_SECONDS = 86400
 
 @dataclass
 class Playback:
-    """One reading of a video or audio stream, which notes any damage that it meets on the way."""
+    """One pass through a PyAV video or audio stream, which yields its packets or decoded frames.
+
+    Damage that is met on the way sets `is_damaged`, and raises no error.
+    """
 
     container: Any
     stream: Any
@@ -58,7 +61,8 @@ class Playback:
 def damage_notes(is_damaged: bool, seconds: float, stated_seconds: float = 0) -> tuple[str, ...]:
     """Return a note for the reports if a file is damaged or plays much less than it states.
 
-    `seconds` is the length that plays. The result is empty if nothing is wrong.
+    `seconds` is the length that plays, and `stated_seconds` the length in the file's header, or 0
+    if there is none. The result holds one note, or is empty if nothing is wrong.
     """
     missing = stated_seconds - seconds
     # A program that writes to a pipe states a huge length, as it cannot know the true one.

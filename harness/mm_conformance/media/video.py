@@ -22,7 +22,10 @@ _HDR = {16: "PQ", 18: "HLG"}
 
 @dataclass(frozen=True)
 class _Timeline:
-    """When each frame of a clip appears, in order, and how long the last frame stays."""
+    """When each frame of a clip appears, in order, and how long the last frame stays.
+
+    The times are in seconds. `size` is the frames' width and height in pixels.
+    """
 
     starts: tuple[float, ...]
     last_seconds: float
@@ -46,7 +49,11 @@ class _Sampling:
 
 @dataclass(frozen=True)
 class _Played:
-    """What decoding a whole video gave: each frame's start, and the pixels of the chosen frames."""
+    """What decoding a whole video gave: each frame's start, and the pixels of the chosen frames.
+
+    The starts are in seconds, and `pictures` is keyed by the frame's position in the video. `hdr`
+    is `PQ` or `HLG` for an HDR video, and otherwise None.
+    """
 
     starts: tuple[float, ...]
     pictures: dict[int, NDArray[Any]]
@@ -60,7 +67,7 @@ def moving_stream(container: Any) -> Any:
 
 
 def decode_video(content: bytes, num_frames: int | None) -> Media:
-    """Decode `num_frames` evenly spaced frames of a video. None means up to `DEFAULT_FRAMES`.
+    """Decode a video, and keep `num_frames` frames evenly spaced in time. None means up to 8.
 
     Raise a `MediaError` if the video has too few frames, or is over a limit. Damage that leaves
     enough frames, and HDR colours, only add to the result's `notes`.
@@ -85,8 +92,8 @@ def decode_video(content: bytes, num_frames: int | None) -> Media:
 def decode_animation(image: Image.Image, num_frames: int | None) -> Media:
     """Decode an animated GIF, PNG or WebP as a video of `num_frames` evenly spaced frames.
 
-    None means up to `DEFAULT_FRAMES`. Transparent pixels are laid over white. If a frame is
-    damaged, the video ends before that frame and gets a note.
+    None means up to 8 frames. Transparent pixels are laid over white. If a frame is damaged, the
+    video ends before that frame and gets a note.
     """
     starts, now, is_damaged = list[float](), 0.0, False
     try:
@@ -115,7 +122,8 @@ def decode_animation(image: Image.Image, num_frames: int | None) -> Media:
 def _read_packets(content: bytes) -> tuple[_Timeline, float]:
     """Work out a video's timeline from its packets, without decoding them.
 
-    Return the timeline, and the seconds by which the file's stated length exceeds its packets'.
+    Return the timeline, which says when each frame appears, and the seconds by which the length in
+    the file's header exceeds the end of its last packet. That number may be negative.
     """
     with open_container(content) as container:
         stream = moving_stream(container)
@@ -191,7 +199,10 @@ def _rate(stream: Any) -> float:
 
 
 def _start(stream: Any, timed: Any, index: int) -> float:
-    """Return the time, in seconds, at which a packet or a frame comes on the screen."""
+    """Return the time, in seconds, at which `timed`, a packet or a frame, comes on the screen.
+
+    If it has no timestamp, the time is worked out from the frame rate and its position, `index`.
+    """
     if timed.pts is None:
         return index / _rate(stream)
     return float(timed.pts * float(stream.time_base or 0))

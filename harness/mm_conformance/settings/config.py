@@ -307,7 +307,11 @@ class Config:
 
     @property
     def is_private(self) -> bool:
-        """Whether reports must withhold JSONL requests, and engine messages that may quote them."""
+        """Whether public output must withhold JSONL requests, and messages that may quote them.
+
+        Public output is the terminal, the summary, JUnit and GitHub. The answer is True if the run
+        has a JSONL file and `show_requests` is off.
+        """
         return self.has_private_requests and not self.show_requests
 
     @property

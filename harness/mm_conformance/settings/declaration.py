@@ -1,8 +1,8 @@
 """How a setting is declared: once, as a field of `Config`, `Target`, `Policy` or `KnownFailure`.
 
 The flag, the config file's schema, the checks of the Python API, the manifest, the Repeat line,
-`help()` and docs/reference.md are all made from that one declaration. This module imports no
-library, so that `--help` stays quick.
+`help()` and docs/reference.md are all made from that one declaration. This module imports only the
+standard library, so that `--help` stays quick.
 """
 
 import dataclasses
@@ -44,7 +44,7 @@ class Flag:
     metavar: str | None = None
     """The word that stands for the flag's value in `--help`."""
     name: str | None = None
-    """The flag's name, or None if it is the field's name with dashes."""
+    """The flag's name, such as `--tag`, or None if it is the field's name with dashes."""
     help: str | None = None
     """The flag's own help, for a flag such as `--no-media` that switches its setting off.
 
@@ -60,7 +60,8 @@ class Flag:
 class Setting:
     """The declaration of one setting.
 
-    The function `setting` makes it, and `settings_of` reads it.
+    It holds the setting's help, default, flag and allowed values, and says where the setting is
+    stored. The function `setting` makes it, and `settings_of` reads it.
     """
 
     help: str
@@ -87,8 +88,9 @@ class Setting:
     affects: tuple[Affected, ...] = ("target", "reference")
     """The parts of the manifest that hold the setting, because it changes what is observed.
 
-    Runs that differ in `target` or `reference` are never resumed or merged into one. Only shards
-    may differ in `share`. The default is the safe choice for a new setting.
+    Runs that differ in `target` or `reference` are never resumed or merged into one. `share` holds
+    what the shards of one run may differ in, such as the shard's number and the engine's
+    interpreter. The default is the safe choice for a new setting.
     """
     repeated: Literal["if-unusual", "always", "never"] = "if-unusual"
     """When the flag is part of the "Repeat" command that reports print to reproduce a result.
@@ -123,7 +125,7 @@ class Setting:
 
     @property
     def description(self) -> str:
-        """The help, followed by the default if that is a number or a name."""
+        """The setting's help, followed by its default if that is a number or a string."""
         if isinstance(self.default, bool) or not isinstance(self.default, str | int | float):
             return self.help
         default = self.default if isinstance(self.default, str) else f"{self.default:g}"
@@ -135,7 +137,10 @@ REQUIRED: Any = dataclasses.MISSING
 
 
 def setting(default: Any, help: str, flag: Flag | None = None, **details: Any) -> Any:
-    """Declare a dataclass's field as a setting. `details` are further attributes of `Setting`."""
+    """Return a dataclass field that has this default, and a `Setting` in its metadata.
+
+    `details` are further attributes of the `Setting`, such as `least` and `choices`.
+    """
     metadata = {"setting": Setting(help, flag, **details)}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)

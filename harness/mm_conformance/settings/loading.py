@@ -24,7 +24,8 @@ def load_config(path: str | os.PathLike[str]) -> Config:
     """Read a config file. Paths in it are relative to the file. Raise `InputError` if it is bad.
 
     Each entry of `models` becomes a `Config` of its own, which takes from the top level every
-    setting that the entry does not give. The two `policy` objects are merged field by field.
+    setting that the entry does not give. The entry's `policy` and the top level's are merged field
+    by field.
     """
     data = checked(read_json(Path(path)), file_schema(), str(Path(path)))
     entries, models = data.pop("models", []), []
@@ -71,7 +72,10 @@ def _without_unset(data: Any) -> Any:
 
 
 def _refuse_namesakes(models: list[Config], place: str) -> None:
-    """Raise unless each model has a name of its own, which also names its output folder."""
+    """Raise `InputError` if a model has no name, or two share a name in any letter case.
+
+    A model's name also names its output folder. The message begins with `place`.
+    """
     for name, count in Counter((model.name or "").lower() for model in models).items():
         if not name:
             raise InputError(f"{place}: models: one has no name. Give each its own `name`.")
@@ -80,7 +84,10 @@ def _refuse_namesakes(models: list[Config], place: str) -> None:
 
 
 def _config_of(path: str | os.PathLike[str], data: dict[str, Any]) -> Config:
-    """Build a `Config` from the validated fields of a config file, or of one entry of `models`."""
+    """Build a `Config` from the validated fields of a config file, or of one entry of `models`.
+
+    `path` is the config file, and relative paths in `data` are taken to start from its folder.
+    """
     known = data.get("known_failures", [])
     for number, entry in enumerate(known):
         if entry.get("status") == "error" and {"stage", "cause"} & entry.keys():
@@ -95,7 +102,11 @@ def _config_of(path: str | os.PathLike[str], data: dict[str, Any]) -> Config:
 
 
 def _located(value: Any, kind: PathKind | None, folder: Path) -> Any:
-    """Make every path within a setting's value start from the config file's folder."""
+    """Return a setting's value with each relative path in it joined to the config file's `folder`.
+
+    `kind` is the kind of path that the setting is declared to hold, or None if it holds none.
+    Tuples are searched item by item, and nested settings by their own declarations.
+    """
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         own = {
             each.name: _located(getattr(value, each.name), each.path, folder)

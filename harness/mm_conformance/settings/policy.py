@@ -85,7 +85,10 @@ class KnownFailure:
 
     @property
     def diagnosis(self) -> str:
-        """The stage and the cause that this entry asks for, in words. Empty if it names neither."""
+        """The stage and the cause that a failure must have to be excused, for use in a message.
+
+        An example is "stage media and cause mirrored". It is empty if the entry names neither.
+        """
         named = (("stage", self.stage), ("cause", self.cause))
         return " and ".join(f"{kind} {name}" for kind, name in named if name)
 

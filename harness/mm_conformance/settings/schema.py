@@ -30,7 +30,7 @@ _WHAT_TO_GIVE = {
 
 @functools.cache
 def file_schema() -> Schema:
-    """Return the schema of a config file."""
+    """Return the JSON schema of a config file."""
     # A file has its known failures beside `policy`, whereas the class `Policy` has them inside.
     known = {"known_failures": _schema_of(setting_named(Policy, "known_failures"), "top")}
     top, model = _object(Config, "top"), _object(Config, "model")
@@ -52,7 +52,10 @@ def file_schema() -> Schema:
 
 
 def class_schema(holder: type) -> Schema:
-    """Return the schema of all fields of `Config` or `Policy`, leaving out entries of `models`."""
+    """Return a JSON schema of all fields of `Config` or `Policy`, to check one built in Python.
+
+    The schema does not look into the entries of `models`.
+    """
     return _object(holder, None)
 
 
@@ -69,7 +72,12 @@ def _object(holder: type, place: Place | None) -> Schema:
 
 
 def _schema_of(setting: Setting, place: Place | None) -> Schema:
-    """Return the schema of one setting. An error about the setting ends with its `description`."""
+    """Return the JSON schema of one setting's value.
+
+    Its `description` is the help and what to give, since an error about the setting ends with that.
+    Nested settings are limited to those that a config file may hold at `place`, unless that is
+    None.
+    """
     is_list = setting.kind is tuple
     item = typing.get_args(setting.annotation)[0] if is_list else setting.annotation
     is_nested = dataclasses.is_dataclass(item)

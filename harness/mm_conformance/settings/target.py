@@ -72,10 +72,10 @@ class Target:
 
     @property
     def engine_name(self) -> str:
-        """The engine, with the default filled in."""
+        """The `engine` setting, or `transformers` if it is not set."""
         return self.engine or DEFAULT_ENGINE
 
     @property
     def label(self) -> str:
-        """The name by which recordings and reports know this target."""
+        """The target's name in recordings and reports: its `name`, or else its engine's."""
         return self.name or self.engine_name

@@ -1,4 +1,4 @@
-"""Writes files so that a crash leaves either the old content or the new, never a part."""
+"""Writes files so that a killed process leaves either the old content or the new, never a part."""
 
 import secrets
 from pathlib import Path

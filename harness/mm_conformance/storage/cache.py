@@ -56,7 +56,8 @@ class Cache:
         """Store NumPy arrays and JSON values under `key`.
 
         Entries marked `is_bulky` share at most half of the cache's room with the downloaded media,
-        so that they do not crowd out the reference's scores.
+        so that they do not crowd out the reference's scores. Only `prune` enforces that limit. A
+        failed write is noted in `write_error`, and raises no error.
         """
         arrays: dict[str, Any] = {n: v for n, v in values.items() if isinstance(v, np.ndarray)}
         plain = {name: value for name, value in values.items() if name not in arrays}

@@ -19,8 +19,9 @@ _SIGNATURES = {
 def is_run_output(path: Path) -> bool:
     """Return whether a file is a report or a recording that mm-conformance wrote.
 
-    This is also true of the stub that a kill or a full disk leaves of such a file, and of a file of
-    such a name that is empty or holds only `{}`.
+    The file is judged by its name, such as `results.json`, and by its first bytes. A file of such a
+    name also counts if it is empty, holds only `{}`, or is a recording that a kill or a full disk
+    cut off within its first bytes.
     """
     name = "recording.jsonl" if path.match("recording*.jsonl") else path.name
     if name not in _SIGNATURES or not path.is_file():
@@ -32,7 +33,10 @@ def is_run_output(path: Path) -> bool:
 
 
 def refuse_to_overwrite(out: Path) -> None:
-    """Raise `InputError` if a run would overwrite a file in `out` that no earlier run wrote."""
+    """Raise `InputError` if a file in `out` is named as a report or recording, but no run wrote it.
+
+    A run would overwrite that file.
+    """
     for path in (out / name for name in _SIGNATURES):
         if path.exists() and not is_run_output(path):
             raise InputError(

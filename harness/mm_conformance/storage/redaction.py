@@ -65,9 +65,10 @@ _CREDENTIAL_HINTS = (
 
 
 def is_secret_name(name: str) -> bool:
-    """Return whether a variable or option of this name holds a secret, as `HF_TOKEN` does.
+    """Return whether the name of a variable or option ends in a word that marks a secret.
 
-    The names of a model's special tokens, such as `eos_token`, do not count.
+    Examples are `HF_TOKEN`, `api-key` and `SLACK_WEBHOOK`. The names of a model's special tokens,
+    such as `eos_token`, and counts such as `max_tokens` are no secrets.
     """
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name)
     is_named = _SECRET_NAME.search(words) or _SECRET_ADDRESS.search(words)
@@ -77,7 +78,8 @@ def is_secret_name(name: str) -> bool:
 def find_secrets(*sources: Mapping[str, Any]) -> tuple[str, ...]:
     """Return the secrets in this process's environment and arguments, and in `sources`.
 
-    Each secret is listed in every spelling that quoting may give it. The longest come first, so
+    A secret is a value under a name such as `HF_TOKEN`, or a credential within a URL or a header.
+    Each is also listed as Python, JSON, URLs and shells would quote it. The longest come first, so
     that masking a short secret cannot break up a longer secret. A spelling of fewer than six
     characters, or eight if it comes from the environment, is left out, since masking it would
     garble ordinary text.
@@ -97,7 +99,11 @@ def find_secrets(*sources: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def masked(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a copy of the variables or options with every secret masked, however short."""
+    """Return a copy of the variables or options with `***` in place of secrets, however short.
+
+    A secret is a value under a name such as `HF_TOKEN`, or a credential within a URL or a header.
+    Nested dicts and lists are searched too.
+    """
 
     def mask(name: str, value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -111,7 +117,11 @@ def masked(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
-    """Return the text with the `secrets` masked, and anything else that looks like a credential."""
+    """Return the text with `***` in place of the `secrets`, and of credentials in a known form.
+
+    Those forms are a URL's credentials, an authorisation header, a long value after a name such as
+    `token=`, and well-known kinds of token such as `hf_...`.
+    """
     for secret in secrets:
         text = text.replace(secret, MASK)
     # An HTTP client's error may give only the path and the query of its URL.
@@ -123,7 +133,10 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
 
 
 def without_url_credentials(text: str) -> str:
-    """Return the text with the logins and the secret query parameters of its URLs masked."""
+    """Return the text with `***` in place of its URLs' passwords and secret query parameters.
+
+    A user name is masked too if it may be a token, because it is long or has no password.
+    """
     return _mask_url_credentials(text) if "://" in text else text
 
 
@@ -138,7 +151,11 @@ def _with_last_group_masked(match: re.Match[str]) -> str:
 
 
 def _named_values(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Yield each plain value within nested dicts and lists, with the name that applies to it."""
+    """Yield (name, value) for each plain value within `value`, which may nest dicts and lists.
+
+    The name is the one by which to judge whether the value is a secret: its key, the flag before
+    it, or an outer name that marks a secret. `name` is the name of `value` itself.
+    """
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _named_values(_inner_name(name, key), item)
@@ -153,6 +170,7 @@ def _inner_name(outer: str, key: object) -> str:
     """Return the name by which to judge whether the entry `key` within `outer` is a secret.
 
     The name is `outer` if that name marks a secret, since all that lies within a secret is secret.
+    Otherwise it is `key`.
     """
     return outer if is_secret_name(outer) else str(key)
 
@@ -160,8 +178,9 @@ def _inner_name(outer: str, key: object) -> str:
 def _named_items(name: str, values: list[Any] | tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
     """Yield a (name, item) pair for each item of the list that is called `name`.
 
-    An item after a command-line flag is named by the flag, and the second item of a pair such as an
-    HTTP header is named by the first. Any other item gets the list's name.
+    The name serves to judge whether the item is a secret. An item after a command-line flag is
+    named by the flag, and the second item of a pair such as an HTTP header is named by the first.
+    Any other item gets the list's name, and all do if that name marks a secret.
     """
     flag = ""
     for place, value in enumerate(values):
@@ -173,7 +192,11 @@ def _named_items(name: str, values: list[Any] | tuple[Any, ...]) -> Iterator[tup
 
 
 def _secrets_in(name: str, value: Any) -> Iterator[str]:
-    """Yield the secrets in one named value: the whole value, or credentials within its text."""
+    """Yield the secrets in the value of the variable or option `name`.
+
+    The whole value is a secret if `name` marks it so, as `HF_TOKEN` does. So are the credentials
+    within its text, such as a URL's password or the value in `--api-key=...`.
+    """
     if isinstance(value, bool | None) or value == "":
         return
     is_within = _SECRET_WITHIN.search(name) and _LIKE_A_CREDENTIAL.fullmatch(str(value))
