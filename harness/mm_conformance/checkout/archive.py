@@ -1,4 +1,4 @@
-"""Adds the checkout to a tar archive, with its Git history and without Git's credentials."""
+"""Adds the checkout to a tar archive, with its Git history but no credentials in Git's config."""
 
 import io
 import re
@@ -18,9 +18,10 @@ def add_checkout(
     left_out: Collection[Path],
     linked: Collection[Path],
 ) -> None:
-    """Add the folder `checkout` to the archive as `name`, without Git's credentials.
+    """Add the folder `checkout` to the archive as `name`, with credentials cut from Git's config.
 
-    The paths in `left_out` are skipped. Each path in `linked` becomes a link to the original.
+    The paths in `left_out` are skipped. Each path in `linked` becomes a symbolic link to the
+    original.
     """
 
     def add(path: Path, place: Path) -> None:
@@ -78,7 +79,11 @@ def _as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
 
 
 def _without_credentials(config: bytes) -> bytes:
-    """Return a Git config with only its harmless sections, and no URL logins or SSH command."""
+    """Return a Git config without the places in which credentials are kept.
+
+    Only a few sections, such as `core` and `remote`, remain. They lose `sshCommand` and the logins
+    in their URLs.
+    """
     sections = re.split(rb"(?m)^[ \t]*(?=\[)", config)
     kept = (each for each in sections if each[1:].lower().startswith(_KEPT_SECTIONS))
     return _CREDENTIALS.sub(b"", b"".join(kept))

@@ -12,7 +12,11 @@ _CHANGED = "changed"
 
 
 def as_variable(commit: Commit) -> str:
-    """Encode a commit as the value of `COMMIT_VARIABLE`, which `current_commit` reads back."""
+    """Encode a commit for the variable MM_CONFORMANCE_COMMIT, which passes it to a container.
+
+    The words are its hash, the hashes that it merges, and "changed" if there are uncommitted
+    changes.
+    """
     words = [commit.sha, *commit.merges]
     if commit.is_changed:
         words.append(_CHANGED)
@@ -20,9 +24,10 @@ def as_variable(commit: Commit) -> str:
 
 
 def current_commit() -> Commit | None:
-    """Return the commit that `COMMIT_VARIABLE` names, or else the current folder's commit.
+    """Return the commit in the variable MM_CONFORMANCE_COMMIT, or else the current folder's HEAD.
 
-    Return None if git is not installed or fails, as it does outside a repository.
+    Without the variable, return None if git is not installed or fails, as it does outside a
+    repository.
     """
     if words := os.environ.get(COMMIT_VARIABLE, "").split():
         return Commit(words[0], tuple(w for w in words[1:] if w != _CHANGED), _CHANGED in words)

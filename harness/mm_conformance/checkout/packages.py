@@ -46,9 +46,10 @@ def imported_packages(
 ) -> tuple[Package, ...]:
     """Describe the imported packages that matter, and how each relates to the checkout.
 
-    `paths` maps each imported package's name to its location. A package matters if it is named in
-    `engines`, is `held` by the checkout, or was imported from `copy`. `copy` is the copy of the
-    checkout in which `setup` ran, or None if there is no copy.
+    `paths` maps the name of each package that the target has imported to its location. A package
+    matters if it is one of `engines`, the names of the engine's own packages, or is among the
+    checkout's packages, `held`, or was imported from the sources in `copy`. `copy` is the copy of
+    the checkout in which `setup` ran, or None if there is no copy.
     """
     namespaced = {part for name in paths if "." in name for part in name.split(".")}
     copied = [
@@ -77,8 +78,10 @@ def _packages_in(folder: Path, depth: int) -> Iterator[Path]:
 def _relation(path: Path, held: Sequence[Path], checkout: Path, copy: Path | None) -> Relation:
     """Compare the package imported from `path` with the checkout's `held` packages of that name.
 
-    The result is one of the words that `Package.relation` explains. `copy` is the copy of the
-    checkout in which `setup` ran, and a package from there counts as the checkout's.
+    Return `unlike` if its Python files differ from theirs. Otherwise return `itself` if it was
+    imported or installed from the checkout, `alike` if it is from elsewhere, or `none` if it is
+    from elsewhere and `held` is empty. `copy` is the copy of the checkout in which `setup` ran, and
+    a package from there counts as the checkout's.
     """
     source = _installed_from(path) if _is_installed(path) else path
     is_ours = _lies_in(source, copy) or _lies_in(source, checkout)
@@ -102,7 +105,10 @@ def _lies_in(path: str | Path | None, folder: Path | None) -> bool:
 
 
 def _installed_from(package: Path) -> Path | None:
-    """Return the local path from which a package was installed, or None if none is recorded."""
+    """Return the local path from which a package in site-packages was installed, or else None.
+
+    The path is read from the `direct_url.json` that the installer left.
+    """
     site = next(folder for folder in package.parents if folder.name.endswith("-packages"))
     name = package.relative_to(site).as_posix()
     for origin in site.glob("*.dist-info/direct_url.json"):

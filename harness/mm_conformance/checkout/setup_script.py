@@ -56,17 +56,17 @@ _PRINT_FOLDERS = "import json, site, sys; print(json.dumps([sys.prefix, site.get
 
 
 class _Failure(Exception):
-    """A failure of the setup. The message completes the sentence that `FAILED` begins."""
+    """A failure of the user's `setup` commands. The message is printed after "Error: setup "."""
 
     pass
 
 
 def _set_up(order: dict[str, Any]) -> None:
-    """Run the commands, check that they changed no guarded folder, and write `prepared.json`.
+    """Run the user's `setup` commands, check what they changed, and write `prepared.json`.
 
-    The guarded folders are the reference's site-packages and the workspace. The file gives the
-    engine's interpreter, and the variables that the commands changed. Raise `_Failure` if the
-    commands fail or change a guarded folder.
+    `order` holds the settings from `order.json`. The written file gives the engine's interpreter,
+    and the variables that the commands changed. Raise `_Failure` if the commands fail, or change
+    the reference's site-packages or the workspace outside the paths that `order` spares.
     """
     name = order["python"] or os.environ.get("MM_CONFORMANCE_ENGINE_PYTHON") or sys.executable
     if not (python := shutil.which(os.path.expanduser(name))):  # noqa: PTH111
@@ -124,8 +124,9 @@ def _layer_on(folders: list[str]) -> tuple[str, str]:
 def _variables_for(python: str, prefix: str) -> dict[str, str]:
     """Return environment variables under which `python`, `pip` and `uv pip` act on the target.
 
-    `python` is the target's interpreter, and `prefix` is the root of its environment. The wrapper
-    scripts that the returned PATH needs are written too.
+    The result is a whole environment, built on this process's. `python` is the target's
+    interpreter, and `prefix` is the root of its environment. The wrapper scripts that the returned
+    PATH needs are written too.
     """
     variables = {name: value for name, value in os.environ.items() if name != "VIRTUAL_ENV"}
     path = f"{Path(python).parent}:{variables.get('PATH', os.defpath)}"

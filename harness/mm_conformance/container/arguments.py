@@ -13,7 +13,7 @@ TARGET_COMMANDS = ("run", "record", "calibrate")
 
 
 def flags_and_values(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Yield a (flag, value) pair for each argument that is not itself a `--flag`.
+    """Yield each value in a command's arguments as (flag, value), with the `--flag` before it.
 
     Both `--flag value` and `--flag=value` are read. The flag is empty if none precedes the value.
     Switches are not known here, so a word after a switch such as `--verbose` is paired with it.
@@ -42,10 +42,10 @@ def value_of(arguments: Sequence[str], name: str) -> str | None:
 
 
 def target_settings(arguments: Sequence[str], field: str) -> list[str | None]:
-    """Return one setting, such as `engine` or `device`, of each target that the command runs.
+    """Return the setting `field`, such as `engine`, of each target that a harness command runs.
 
-    A flag of that name wins over the config file, and gives a single entry. An entry is None where
-    neither gives the setting.
+    The flag `--<field>` in `arguments` wins over the config file, and gives a single entry. An
+    entry is None where neither gives the setting, so the list is never empty.
     """
     if given := value_of(arguments, f"--{field}"):
         return [given]
@@ -55,9 +55,9 @@ def target_settings(arguments: Sequence[str], field: str) -> list[str | None]:
 
 
 def engine_python(arguments: Sequence[str]) -> str | None:
-    """Return the targets' interpreter, which `setup` prepares, or None if none is named.
+    """Return the targets' interpreter from `--engine-python` or the config file, or else None.
 
-    Raise `InputError` if the targets have different interpreters.
+    Raise `InputError` if the targets have different interpreters, since `setup` prepares only one.
     """
     flag = value_of(arguments, "--engine-python")
     first, *others = {flag} if flag else set(target_settings(arguments, "python"))

@@ -74,9 +74,10 @@ def run_container(
 ) -> int:
     """Run a container to its end, remove it, and return its exit code.
 
-    `archive` is a tar file that is unpacked at the container's root before the start. `on_success`
-    is called before the removal if the exit code is 0. A signal to this process stops the
-    container, and raises `ConformanceError`.
+    `options` are keyword arguments for the docker package's `create`, and `log` gets each line of
+    output. `archive` is a tar file that is unpacked at the container's root before the start.
+    `on_success` is called before the removal if the exit code is 0. SIGINT, SIGTERM or SIGHUP to
+    this process stops the container, and raises `ConformanceError`.
     """
     # From here on a signal is only noted, so that it cannot prevent the container's removal.
     signals: list[int] = []
@@ -115,8 +116,9 @@ def explain(error: Exception) -> str:
 def _wait(container: Container, signals: Sequence[int]) -> int:
     """Wait for the container to end, and return its exit code.
 
-    Once a signal appears in `signals`, the container gets SIGTERM and a few seconds to end. After
-    those seconds, the harness's exit code for an error is returned.
+    A signal handler appends to `signals` meanwhile. Once a signal appears there, the container gets
+    SIGTERM and six seconds to end. If it still runs then, return 3, the harness's code for an
+    error.
     """
     deadline = None
     while deadline is None or time.monotonic() < deadline:

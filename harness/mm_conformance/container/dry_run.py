@@ -43,7 +43,11 @@ def _setting_up(plan: ContainerPlan, image: str) -> Iterator[str]:
 def _docker_run(
     lead: str, flags: Sequence[DockerFlag], command: Sequence[str], secrets: Sequence[str]
 ) -> str:
-    """Format a `docker run` command, naming variables that hold secrets without their values."""
+    """Format a `docker run` command, naming variables that hold secrets without their values.
+
+    `lead` is text to put before the flags, such as `--rm`. `command` is the image and its
+    arguments.
+    """
     lines = [f"docker run {lead}"]
     for flag in flags:
         value = flag.value or ""

@@ -26,7 +26,7 @@ ENTRYPOINT, REFERENCE_PYTHON = f"{HARNESS}/mm-conformance", f"{HARNESS}/python"
 
 @dataclass(frozen=True)
 class BuildRecipe:
-    """The inputs for building the project's Dockerfile in the checkout at `source`."""
+    """What `docker build` needs for the Dockerfile in mm-conformance's checkout at `source`."""
 
     source: Path
     arguments: Mapping[str, str]
@@ -101,8 +101,8 @@ def pull(client: DockerClient, image: str, policy: str, log: Log) -> None:
 def build(client: DockerClient, recipe: BuildRecipe, log: Log) -> str:
     """Build the image and return its id, or raise `ConformanceError` if the build fails.
 
-    The id is returned since another job on this host may move the tag. `client` loses the user's
-    registry logins.
+    The id is returned since another job on this host may move the tag. As a side effect, the
+    `client` object forgets the user's registry logins.
     """
     image = recipe.tag
     _forget_credentials(client)

@@ -1,4 +1,4 @@
-"""Runs one harness command in the image, and leaves no container behind."""
+"""Runs one harness command in a container, and removes the container afterwards."""
 
 import contextlib
 import io
@@ -74,7 +74,11 @@ class ContainerRequest:
 
 
 def dry_run(request: ContainerRequest) -> str:
-    """Return the `docker` commands that are equivalent to the request, without running anything."""
+    """Return a shell script of `docker` commands that do the request's job, and run nothing.
+
+    The script assumes a Docker daemon that runs as root. It builds the Dockerfile unless the
+    request names a ready image. Secrets are masked.
+    """
     plan = _plan(request, DaemonKind())
     if request.image:
         return shell_commands(plan, request.image)
@@ -185,9 +189,10 @@ def _run_in(
 def _get_image(
     client: docker.DockerClient, request: ContainerRequest, log: Log
 ) -> tuple[str, BuildRecipe | None]:
-    """Pull or build the image, and return it with the recipe for adding the harness.
+    """Pull or build the image, and return its name or id with the recipe for adding the harness.
 
-    The recipe is None if the image already holds the harness.
+    A base image is returned as it is, with a recipe, so that the caller can mount the harness into
+    it. The recipe is None if the image already holds the harness.
     """
     if request.image:
         pull(client, request.image, request.pull, log)
@@ -202,8 +207,9 @@ def _get_image(
 
 
 def _dockerfile_variables(recipe: BuildRecipe, base_variables: Sequence[str]) -> dict[str, str]:
-    """Return the variables that the Dockerfile would set, for a base image that is used unbuilt.
+    """Return the environment variables that the Dockerfile would set on top of a base image.
 
+    They are needed when the harness is mounted into the base image, and nothing is built.
     `base_variables` holds the base image's own variables, each as `NAME=value`.
     """
     inherited = dict(entry.partition("=")[::2] for entry in base_variables)
@@ -226,7 +232,11 @@ def _home_archive() -> io.BytesIO:
 
 
 def _hand_back(client: docker.DockerClient, image: str, plan: ContainerPlan) -> None:
-    """Make the calling user the owner of the files that a container wrote as another user."""
+    """Make the calling user the owner of the output folder and the caches, with all their files.
+
+    The run's container has written there as another user, so a container of `image` runs `chown` as
+    root.
+    """
     folders = list(map(str, plan.writable))
     mounts = [flag for flag in plan.flags if mount_target(flag) in folders]
     command = ["-R", str(plan.hand_back_to), *filter(None, map(mount_target, mounts))]

@@ -46,7 +46,12 @@ def absolute(path: str | Path) -> Path:
 
 
 def caches(arguments: Sequence[str], environ: Mapping[str, str], preset: str) -> dict[str, Path]:
-    """Return the host's cache folders to mount, each under the variable that points to it."""
+    """Return the host's cache folders to mount, by the environment variable that names each.
+
+    They are Hugging Face's and the harness's own. vLLM's is added if the harness command
+    `arguments` or `environ` calls for it, and QEFF_HOME if it is set and the device `preset` is
+    `qaic`.
+    """
     user_cache = environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     models = environ.get("HF_HOME") or Path(user_cache, "huggingface")
     folders = {
@@ -63,9 +68,11 @@ def caches(arguments: Sequence[str], environ: Mapping[str, str], preset: str) ->
 
 
 def named_files(environ: Mapping[str, str]) -> Iterator[DockerFlag]:
-    """Yield flags that pass on the token and certificate files which variables name.
+    """Yield `docker run` flags that pass in the host's token and certificate files.
 
-    The files are mounted in a folder of their own, so that they hide none of the image's files.
+    HF_TOKEN_PATH and variables such as SSL_CERT_FILE name them. Each file is mounted read-only, and
+    its variable is pointed at it. The files get a folder of their own, so that they hide none of
+    the image's files.
     """
     for variable in ("HF_TOKEN_PATH", *_CERTIFICATES):
         if (source := absolute(os.path.expanduser(environ.get(variable, "")))).is_file():  # noqa: PTH111
@@ -74,11 +81,11 @@ def named_files(environ: Mapping[str, str]) -> Iterator[DockerFlag]:
 
 
 def paths_outside(arguments: Sequence[str], mounted: Sequence[Path]) -> Iterator[Path]:
-    """Yield the host paths that the arguments name, and that no `mounted` folder holds.
+    """Yield the host paths that a harness command's arguments name, outside the `mounted` folders.
 
     Any argument that is an existing path counts, except the values of flags such as `--only` and
-    `--engine-python`. A file is replaced by its folder, unless mounting that folder would expose
-    too much.
+    `--engine-python`. A file is replaced by its folder, unless that is too wide to mount: a system
+    folder, `/tmp`, the home folder or RUNNER_TEMP.
     """
     # The runner keeps credentials in RUNNER_TEMP.
     too_wide = {*_SYSTEM_FOLDERS, Path("/tmp"), Path.home(), Path(os.getenv("RUNNER_TEMP", "/"))}

@@ -81,7 +81,7 @@ def mount_target(flag: DockerFlag) -> str | None:
 
 
 def host_path(flag: DockerFlag) -> Path | None:
-    """Return the host's device, file or folder that a flag passes in, or else None."""
+    """Return the host's absolute path that a `--device`, `--volume` or `--mount` names, or None."""
     source = ""
     if flag.name == "--device" or (flag.name == "--volume" and ":" in (flag.value or "")):
         source = (flag.value or "").partition(":")[0]
@@ -126,7 +126,7 @@ def _add(options: dict[str, Any], flag: DockerFlag, environ: Mapping[str, str]) 
 
 
 def _device(value: str) -> str:
-    """Spell out `--device PATH:PERMISSIONS` as `PATH:PATH:PERMISSIONS`, and keep other forms."""
+    """Expand a `--device` value `PATH:PERMISSIONS` to `PATH:PATH:PERMISSIONS`. Keep any other."""
     source, *rest = value.split(":")
     if len(rest) == 1 and not rest[0].startswith("/"):
         return f"{source}:{source}:{rest[0]}"

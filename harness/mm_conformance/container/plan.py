@@ -46,7 +46,10 @@ class ContainerPlan:
     name: str
     arguments: tuple[str, ...]
     flags: tuple[DockerFlag, ...]
-    """All `docker run` flags of the container that runs the harness command."""
+    """The `docker run` flags of the container that runs the harness command.
+
+    The launcher adds the harness's volume and the variable for `setup` to them, where needed.
+    """
     helper_flags: tuple[DockerFlag, ...]
     """The `docker run` flags of the helper containers, which install things before the run. They
     run as root with the devices and the user's flags, but without the workspace or the caches.
@@ -89,10 +92,13 @@ def make_plan(
 ) -> ContainerPlan:
     """Decide the flags, mounts and variables of the container that runs the command `arguments`.
 
-    `own` holds the user's `docker run` flags, which override the defaults. If `preset` is None, it
-    is chosen by the targets' devices. The host's devices are looked up below `root`. Raise
-    `InputError` if no single preset suits the targets, if `setup` is given for a command that
-    starts no engine, or if a GitHub token would enter the container.
+    `own` holds the user's `docker run` flags, which override the defaults. `preset` names a
+    vendor's set of device flags, and None chooses one by the targets' devices. `name` is the
+    container's name, and `setup` holds the user's shell commands to run first. `rootless` and
+    `podman` describe the daemon. The host's devices are looked up below `root`.
+
+    Raise `InputError` if no single preset suits the targets, if `setup` is given for a command that
+    starts no engine, or if the arguments, `setup` or the variables hold a GitHub token.
     """
     environ, cwd = os.environ, Path.cwd()
     runs_target = arguments[0] in TARGET_COMMANDS
@@ -196,7 +202,7 @@ def _stored_token(file: Path) -> dict[str, str]:
 
 
 def _unmounted_notes(arguments: Sequence[str], flags: Sequence[DockerFlag]) -> Iterator[str]:
-    """Yield a warning for each path that the config file names and that the flags do not mount.
+    """Yield a warning for each existing path in the config file that the `flags` do not mount.
 
     Such paths are not mounted automatically, since a pull request can edit the config file.
     """
@@ -217,8 +223,9 @@ def _absolute_volume(flag: DockerFlag) -> DockerFlag:
 
 
 def _last_wins(flags: Sequence[DockerFlag]) -> list[DockerFlag]:
-    """Keep only the last of the flags that set the same variable, mount point or single setting.
+    """Keep only the last of the flags that are equal, or set the same variable or mount point.
 
+    The same goes for repeats of `--name`, `--user`, `--shm-size`, `--runtime` and `--ipc`.
     `--shm-size` is dropped altogether if `--ipc host` remains.
     """
 

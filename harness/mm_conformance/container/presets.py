@@ -105,7 +105,10 @@ def preset_for(device: str) -> str | None:
 
 
 def missing_device(name: str, root: Path) -> str | None:
-    """Return the pattern of a device that the preset `name` needs and the host lacks, or None."""
+    """Return the pattern of a device that the preset `name` needs and the host lacks, or None.
+
+    The device's files are looked for below `root`, which stands for the host's `/`.
+    """
     preset = PRESETS[name]
     has_driver = name == "cuda" and shutil.which("nvidia-smi")
     if preset.signs and not has_driver and not any(_find(sign, root) for sign in preset.signs):
@@ -121,10 +124,12 @@ def preset_flags(
     *,
     with_groups: bool,
 ) -> Iterator[DockerFlag]:
-    """Yield the `docker run` flags that pass in the devices of the preset `name`.
+    """Yield the `docker run` flags that one vendor's devices need, as the preset `name` has them.
 
-    Where the user's `own` flags choose particular devices, the other devices of that kind are left
-    out. `with_groups` adds the groups that own the devices, which a rootless daemon cannot use.
+    The host's devices and driver files are looked up below `root`. Where the user's `own` flags, or
+    NVIDIA_VISIBLE_DEVICES in `environ`, choose particular devices, the other devices of that kind
+    are left out. `with_groups` adds the groups that own the devices, which a rootless daemon cannot
+    use.
     """
     preset = PRESETS[name]
     chosen = [path for flag in own if flag.name == "--device" and (path := host_path(flag))]
@@ -180,7 +185,10 @@ def _find(pattern: str, root: Path) -> list[str]:
 
 
 def _groups(pattern: str, root: Path) -> Iterator[int]:
-    """Yield the id of the group that owns each device node in or at the matching paths."""
+    """Yield the owning group's id for each device node that matches a glob pattern below `root`.
+
+    For a matching folder, the nodes directly in it count.
+    """
     for path in root.glob(pattern[1:]):
         for node in path.iterdir() if path.is_dir() else [path]:
             if node.exists() and not node.is_dir():

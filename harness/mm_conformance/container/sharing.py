@@ -1,4 +1,4 @@
-"""Replaces the mounts whose source the Docker daemon cannot see.
+"""Replaces the mounts of caches, tokens and certificates that the Docker daemon cannot see.
 
 A daemon that runs beside a Kubernetes runner sees only the runner's `_work` folder.
 """
@@ -24,10 +24,11 @@ from mm_conformance.protocol.codec import digest
 def with_stand_ins(
     client: DockerClient, image: str, plan: ContainerPlan, log: Log
 ) -> ContainerPlan:
-    """Return the plan with a substitute for each cache or file that the daemon cannot mount.
+    """Return the plan with substitutes for caches, tokens and certificates that fail to mount.
 
-    The substitutes lie in the GitHub job's temporary folder: an empty folder for a cache, and a
-    copy for a file. Outside such a job, the plan is returned unchanged.
+    Whether the Docker daemon can mount them is tried by creating containers of `image`. The
+    substitutes lie in the GitHub job's temporary folder: an empty folder for a cache, and a copy
+    for a file. Outside such a job, the plan is returned unchanged.
     """
 
     def sees(flags: Sequence[DockerFlag]) -> bool:

@@ -61,9 +61,9 @@ def volume_for(
     """Return a volume with the harness installed for the image `base`, creating it if needed.
 
     Base images with the same Python, architecture and C library share one volume. Each version of
-    the harness's source gets its own volume. When a volume is created, its unused predecessors that
-    are over a week old are removed. Raise `ConformanceError` if the harness cannot run or be
-    installed in `base`.
+    the harness's source, and each set of build arguments, gets its own volume. Both come from
+    `recipe`. When a volume is created, its unused predecessors that are over a week old are
+    removed. Raise `ConformanceError` if the harness cannot run or be installed in `base`.
     """
     files = _source_files(recipe.source)
     settings = {k: v for k, v in recipe.arguments.items() if not k.startswith("BASE_")}
@@ -109,9 +109,10 @@ def _tar(files: Mapping[str, bytes]) -> io.BytesIO:
 
 
 def _remove_old(client: DockerClient, created: Mapping[str, str]) -> None:
-    """Remove the volumes that are over a week old and not in use, since each holds gigabytes.
+    """Remove those volumes in `created` that are over a week old and not in use.
 
-    `created` maps the name of each volume of an earlier release to the time of its creation.
+    Each holds gigabytes. `created` maps the name of each volume of another version of the harness
+    to the time of its creation, in ISO format.
     """
     for name, time in created.items():
         if time[:10] < str(datetime.date.today() - _KEPT_FOR):

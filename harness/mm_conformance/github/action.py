@@ -83,11 +83,12 @@ def run_step(environ: Mapping[str, str]) -> int:
 
 
 def publish_step(environ: Mapping[str, str]) -> int:
-    """Post the results of the action's first step to GitHub, and remove any container it left.
+    """Post the results of the action's first step, which ran the harness, to GitHub.
 
-    Nothing is posted if the input `publish` is "none". If the results do not have the verdict that
-    the first step gave, an error is posted instead. Always return 0, since the first step's exit
-    code is what passes or fails the job.
+    If that step ended without a verdict, first remove its container. Nothing is posted if the input
+    `publish` is "none". If results.json does not have the verdict that the first step gave, an
+    error is posted instead. Always return 0, since the first step's exit code is what passes or
+    fails the job.
     """
     inputs = read_inputs(environ)
     try:
@@ -127,7 +128,9 @@ def _baseline(inputs: Inputs) -> Path | None:
 def _run_harness(inputs: Inputs, environ: Mapping[str, str]) -> tuple[int, str]:
     """Run the harness in a child process, and return its exit code and an error message.
 
-    The message is for the case that the harness has left no results that match its exit code.
+    The harness runs in a container if the inputs name an image. Otherwise the reference is
+    installed and `setup` is run first, where needed. The message is never empty, even after a
+    success. It is for use if the harness has left no results that match its exit code.
     """
     arguments = harness_arguments(inputs)
     container = f"mm-conformance-{secrets.token_hex(6)}"
@@ -157,7 +160,8 @@ def _agreeing_results(out: Path, code: int) -> Results | None:
 def _write_error_reports(out: Path, problem: str) -> None:
     """Write reports that state only `problem`, for a harness that left no usable reports.
 
-    The step's outputs name these files, so later steps expect them to exist.
+    The step's outputs name these files, so later steps expect them to exist. A failure to write
+    them only gets a warning.
     """
     try:
         out.mkdir(parents=True, exist_ok=True)

@@ -29,7 +29,7 @@ class ApiError(ConformanceError):
 
     @property
     def is_refusal(self) -> bool:
-        """Whether GitHub's reply may mean that the token lacks a permission."""
+        """Whether GitHub answered 403 or 404, which may mean that the token lacks a permission."""
         # GitHub answers 404 where a token may not even see the thing.
         return self.status in (403, 404)
 
@@ -53,7 +53,7 @@ class Api:
         return _decoded(self._send(method, self._url + path, body, appends=appends))
 
     def pages(self, path: str, key: str | None = None, **query: str) -> Iterator[Any]:
-        """Yield the items of a list from all of its pages.
+        """GET the list at `path`, with the URL parameters `query`, and yield all its pages' items.
 
         If each reply is an object rather than a list, `key` names the field that holds the items.
         """
@@ -121,7 +121,11 @@ class Api:
 
 
 def _retry_delay(response: requests.Response, attempt: int) -> float | None:
-    """Return the seconds to wait before retrying a failed request, or None if a retry is futile."""
+    """Return the seconds to wait before retrying after a server error or a rate limit.
+
+    Return None for any other failure, which is not retried. `attempt` counts from 0, and each
+    attempt doubles the wait unless GitHub names one.
+    """
     status, headers = response.status_code, response.headers
     if status >= 500:
         return 2.0**attempt

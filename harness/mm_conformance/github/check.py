@@ -34,7 +34,11 @@ class Annotation:
 
 
 def annotations(results: Results, changes: Changes | None) -> Iterator[Annotation]:
-    """Yield an annotation for each case that keeps the run from passing, the most urgent first."""
+    """Yield an annotation for each case that keeps the run from passing.
+
+    With `changes` from the base branch, the newly failing cases come first. Without them, the worst
+    status does.
+    """
     secrets = find_secrets()
     for what, case in listed_cases(results, changes):
         if case.is_red:
@@ -81,9 +85,9 @@ def post_check_run(
 ) -> None:
     """Create the check run for one job's result, `row`, with `notes` as its annotations.
 
-    GitHub shows only the last check run of each name. So the visible verdict is taken from `worst`,
-    the result that stands for all jobs of that name, and `row` is stored in the hidden marker.
-    Notes with no file are left out, and at most 200 are posted.
+    GitHub shows only the last check run of each name. So the visible verdict and summary are taken
+    from `worst`, the result that stands for all jobs of that name. `row` is stored in a hidden
+    marker, for other jobs to read. Notes with no file are left out, and at most 200 are posted.
     """
     in_files = [note for note in notes if note.path]
     output = check_output(worst, context) | {"text": check_output(row, context)["text"]}

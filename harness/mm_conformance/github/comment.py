@@ -1,8 +1,9 @@
 """Keeps one comment on a pull request, which many jobs edit at once.
 
-GitHub has no conditional write, so a job may overwrite another's row. Every job therefore reads
-again after it has written, and repairs the comment from the rows that it has seen and from those
-in the check runs. Whoever writes last sees every check run, so the comment ends complete.
+GitHub has no conditional write, so a job may overwrite another job's result, its row. Every job
+therefore reads again after it has written, and repairs the comment from the rows that it has seen
+and from those in the check runs. Whoever writes last sees every check run, so the comment ends
+complete.
 """
 
 import random
@@ -21,10 +22,11 @@ _SETTLE_SECONDS = (2.0, 4.0)
 
 
 def update_comment(api: Api, context: GitHubContext, own_rows: Iterable[Row]) -> None:
-    """Create or edit the pull request's comment until it shows these rows and all other jobs'.
+    """Merge this job's results, `own_rows`, with other jobs' in the pull request's one comment.
 
-    Duplicates of the comment are deleted. Raise `ApiError` if a call fails, or if the comment is
-    still not right after 12 rounds.
+    The comment is created or edited, and then read again, until it holds the merged results.
+    Duplicates of the comment are deleted. Raise `ApiError` if a call fails, or if the comment still
+    differs after 12 rounds.
     """
     repository = f"/repos/{context.repository}"
     thread = f"{repository}/issues/{context.pull}/comments"
@@ -89,7 +91,7 @@ def _is_ours(comment: dict[str, Any], login: str | None) -> bool:
 
 
 def _rows_of_checks(api: Api, context: GitHubContext) -> list[Row]:
-    """Return the jobs' results in the check runs of the pull request's newest commit.
+    """Return the jobs' results for this pull request from the check runs of its newest commit.
 
     Return an empty list if the token may not read them.
     """

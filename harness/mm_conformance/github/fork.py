@@ -24,7 +24,9 @@ _MOST_ARTIFACTS = 50
 def publish_artifacts(environ: Mapping[str, str]) -> int:
     """Post the results in the downloaded artifacts of another workflow run, such as a fork's.
 
-    Return the step's exit code. It is 0 unless posting has failed, whatever the verdicts are.
+    The workflow_run event names that run, and the input `results` names the folder of the
+    downloads. Return the step's exit code: 3 if anything could not be posted, and otherwise 0,
+    whatever the verdicts are.
     """
     run = read_event(environ).get("workflow_run")
     if not run:
@@ -56,6 +58,9 @@ def publish_artifacts(environ: Mapping[str, str]) -> int:
 
 def _read_artifacts(run: dict[str, Any], downloads: Path, baseline: str | None) -> list[Report]:
     """Return a report for each artifact in `downloads`, apart from shards that pass.
+
+    `run` is GitHub's description of the workflow run that uploaded them. `baseline` is a folder
+    with the base branch's artifacts to compare with, laid out like `downloads`.
 
     Add an error for the whole workflow if no report is left, or if all pass although `run` did not
     succeed. An artifact with no readable results gets a report of an error. If there are over 50

@@ -27,9 +27,11 @@ _ENGINE, _REFERENCE = "MM_CONFORMANCE_ENGINE_PYTHON", "MM_CONFORMANCE_REFERENCE_
 
 
 def prepare(arguments: Sequence[str], inputs: Inputs, environ: Mapping[str, str]) -> dict[str, str]:
-    """Install the reference and run the `setup` input, where either is needed.
+    """Prepare the runner to run the harness command `arguments` without a container.
 
-    Return the environment variables with which to start the harness.
+    For `run` and `score`, install the reference's packages into this Python, unless a flag or a
+    variable names another interpreter for it. Run the commands of the `setup` input, if there are
+    any. Return the environment variables with which to start the harness.
     """
     # A runner that is a container inherits its image's variables, which may set OMP_NUM_THREADS=1.
     # That value is marked as the image's, so that the harness does not keep to one core for it.

@@ -117,8 +117,8 @@ def job_of(inputs: Inputs, environ: Mapping[str, str]) -> WorkflowJob:
     """Return the name and the origin under which this job's results are posted.
 
     The origin is a short id that tells apart two jobs with the same name. Unless the input `name`
-    is given, the name is made so that it differs between the jobs of a matrix, and stays the same
-    from run to run.
+    is given, the name consists of the workflow, the job, the matrix's values and inputs such as
+    `device`. It thus differs between the jobs of a matrix, and stays the same from run to run.
     """
     try:
         matrix = json.loads(inputs.get("matrix", "null")) or {}

@@ -18,9 +18,11 @@ _DETAIL_LEVELS = (MOST_CASES, 10, 3, 1, 0)
 
 
 def comment_body(rows: Sequence[Row], context: GitHubContext) -> str:
-    """Return the pull request's comment for these jobs' results, with as much detail as fits.
+    """Return the markdown of the pull request's comment for these jobs' results.
 
-    `rows` must come from `merge`, which puts the rows of the newest commit first.
+    It begins with a hidden marker that stores the rows, and lists up to ten cases for each job.
+    Cases, and then jobs, are cut until it fits GitHub's size limit. `rows` must have the newest
+    commit's rows first, as `merge` returns them.
     """
     sha = rows[0].sha
     urgent = sorted(rows, key=lambda row: (row.sha != sha, rank(row.verdict)))
@@ -37,9 +39,10 @@ def comment_body(rows: Sequence[Row], context: GitHubContext) -> str:
 
 
 def check_output(row: Row, context: GitHubContext) -> dict[str, str]:
-    """Return the title, summary and text of a job's check run, with as much detail as fits.
+    """Return the `title`, `summary` and `text` of a job's check run, cut to GitHub's size limit.
 
-    The text is only the hidden marker from which other jobs read the row back.
+    The summary lists up to 50 cases. The text is only the hidden marker from which other jobs read
+    the row back.
     """
     for level in _DETAIL_LEVELS:
         output = {
@@ -66,7 +69,7 @@ def changes_line(counts: Sequence[int]) -> str:
 
 
 def case_line(what: str, case: str, why: str) -> str:
-    """Return a list item with what happened to a case, the case's name, and any reason."""
+    """Return a markdown list item: the label `what`, such as "fixed", the case, and any reason."""
     return f"- **{what}** {code_span(case)}" + (f": {code_span(why)}" if why else "")
 
 
@@ -95,7 +98,11 @@ def _page(rows: Sequence[Row], shown: int, context: GitHubContext) -> str:
 
 
 def _opening(row: Row) -> Iterator[str]:
-    """Yield a job's first two remarks, its headline and where to look, and its Repeat command."""
+    """Yield the markdown that opens a page about a job that did not pass.
+
+    It has the job's first two remarks, which are its headline and usually its main finding, and
+    then its Repeat command if it has one.
+    """
     yield from map(code_span, row.remarks[:2])
     if row.repeat:
         yield code_block(row.repeat, "sh")
@@ -129,9 +136,10 @@ def _table(rows: Sequence[Row], sha: str, context: GitHubContext) -> Iterator[st
 
 
 def _details(row: Row, *, has_opened: bool) -> Iterator[str]:
-    """Yield the section about one job.
+    """Yield the markdown section about one job: its name, remarks, cases and Repeat command.
 
-    If `has_opened`, leave out what `_opening` has already put at the top of the page.
+    `has_opened` says that the first two remarks and the command already stand at the top of the
+    page, so that they are left out here.
     """
     yield f"### {code_span(row.name)}"
     yield from map(code_span, row.remarks[2:] if has_opened else row.remarks)

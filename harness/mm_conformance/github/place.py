@@ -21,8 +21,8 @@ def settle_destination(
     results are returned unchanged.
 
     Raise `ConformanceError` if the job tested another commit's code, or if asking GitHub for the
-    pull request fails. Return the completed context and the results, which gain a caution if
-    nothing shows that the job tested the right code.
+    pull request fails. Return the completed context and the results. The results gain a caution if
+    their commit is unknown, or is that of a plain checkout whose code the engine did not use.
     """
     event = read_event(environ)
     try:
@@ -55,10 +55,11 @@ def no_pull_message(error: ApiError) -> str:
 
 
 def pull_of_run(api: Api, context: GitHubContext, run: dict[str, Any]) -> int | None:
-    """Return the number of the open pull request whose head is the run's commit, or else None.
+    """Return the number of the open pull request whose head is `context.sha`, or else None.
 
-    The result is also None if no pull request triggered the run. The API is asked because the
-    event's own list of pull requests is empty for a fork.
+    `run` is GitHub's description of the workflow run for that commit. The result is also None if no
+    pull request triggered the run. The API is asked because the event's own list of pull requests
+    is empty for a fork.
     """
     source = (run.get("head_repository") or {}).get("full_name")
     if run["event"] != "pull_request" or not source:

@@ -43,10 +43,11 @@ def connect(context: GitHubContext, environ: Mapping[str, str]) -> Api:
 def changes_since(
     baseline: Path | None, results: Results, warn: Callable[[str], None]
 ) -> Changes | None:
-    """Compare results with those of the base branch, which lie at `baseline`.
+    """Compare results with the base branch's results.json, whose path or folder is `baseline`.
 
-    Return None if there is nothing to compare. A missing or unusable baseline only gets a warning,
-    since a base branch has no results at first.
+    Return None if `baseline` is None or the run has no cases. A baseline that is missing, unusable
+    or only a shard also gives None, after a call to `warn`. That is no error, since a base branch
+    has no results at first.
     """
     if baseline is None or not results.cases:
         return None
@@ -79,7 +80,7 @@ def publish(
 
     `what` is "all", "comment" or "check". Shards that pass are never posted, since they are no
     verdict, and there is no comment without a pull request. Return a warning for each such shard,
-    and for each thing that GitHub did not accept.
+    one if the comment fails, and one if a check fails, after which no more checks are tried.
     """
     warnings = [no_verdict_message(r.results) for r in reports if r.results.is_no_verdict]
     if not (reports := [report for report in reports if not report.results.is_no_verdict]):
@@ -104,7 +105,10 @@ def publish(
 
 
 def preview(context: GitHubContext, report: Report, what: str) -> Iterator[str]:
-    """Yield the lines that `publish` would post for this report, if no other job had posted."""
+    """Yield lines that show the comment and the check for this report, without posting them.
+
+    They are shown as if no other job had posted. `what` is "all", "comment" or "check".
+    """
     row = make_row(report.job, context, report.results, report.changes)
     if what != "check":
         place = (
@@ -121,9 +125,10 @@ def preview(context: GitHubContext, report: Report, what: str) -> Iterator[str]:
 
 
 def _after_all_others(api: Api, context: GitHubContext, rows: list[Row]) -> list[Row]:
-    """Give rows that are published by hand a run and a time that sort after those already posted.
+    """Return results that are published by hand, dated so as to sort after those already posted.
 
-    Outside GitHub Actions there is no run id, so the rows join the last run of their commit.
+    Outside GitHub Actions there is no run id, so the rows take the id and the attempt of the last
+    workflow run that has posted for their commit. GitHub is asked for what is posted.
     """
     others = _unless_refused(lambda: check.recorded_rows(api, context, context.sha))
     others += _unless_refused(lambda: check.rows_of_statuses(api, context, rows[0]))
@@ -157,12 +162,12 @@ def _post_on_commit(api: Api, context: GitHubContext, row: Row, report: Report) 
 
 
 def _post_worst(row: Row, others: Callable[[], list[Row]], post: Callable[[Row], None]) -> None:
-    """Call `post` with the result that the check with the name of `row` must show.
+    """Call `post` with the result to show in the check that jobs with the name of `row` share.
 
-    That result is `row`, unless `row` passes and another job of the same name does not. `others`
-    fetches the results that are already posted. After posting a pass, fetch them again, and post
-    once more if a job of the same name has failed meanwhile. Post nothing if a newer run has
-    posted.
+    That result is `row`, this job's own, unless `row` passes and another job of the same name does
+    not. `others` fetches the results that are already posted. After posting a pass, fetch them
+    again, and post once more if a job of the same name has failed meanwhile. Post nothing if a
+    newer run or attempt has posted under that name.
     """
     if not (worst := _worst_standing(row, _unless_refused(others))):
         return
@@ -174,10 +179,11 @@ def _post_worst(row: Row, others: Callable[[], list[Row]], post: Callable[[Row],
 
 
 def _worst_standing(row: Row, others: Sequence[Row]) -> Row | None:
-    """Return the result that the check with this row's name must show.
+    """Return the result to show in the check that jobs with the name of `row` share.
 
-    That is `row`, unless `row` passes and another current job of the same name does not. Return
-    None if a newer run or attempt has already posted under that name.
+    That is `row`, this job's own, unless `row` passes and another current job of the same name does
+    not. `others` holds the results that are already posted. Return None if a newer run or attempt
+    has posted under that name.
     """
     namesakes = [other for other in others if check.check_name(other) == check.check_name(row)]
     if any((other.run, other.attempt) > (row.run, row.attempt) for other in namesakes):

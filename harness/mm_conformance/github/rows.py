@@ -70,7 +70,7 @@ class Row:
     The tuple is empty if the results were not compared with the base branch's.
     """
     listable: int
-    """The number of cases that deserve a line in the comment, of which `cases` may hold fewer."""
+    """The number of cases that keep the run from passing or were fixed, listed or not."""
     remarks: tuple[str, ...]
     """Lines of text about the run: its headline, its findings, what changed and what was tested."""
     cases: tuple[tuple[str, ...], ...]
@@ -150,7 +150,11 @@ def make_row(
 
 
 def _remarks(results: Results, changes: Changes | None) -> Iterator[str]:
-    """Yield a row's lines of text: the headline, where to look, what changed, what was tested."""
+    """Yield the lines of text that a job's result shows on the pull request.
+
+    They are the headline, the findings and problems, the remarks on `changes` from the base branch,
+    the excluded cases, the targets and the imported packages. A kind gets about five lines at most.
+    """
     yield results.headline
     texts = list(dict.fromkeys(remark.text for remark in remarks(results) if remark.text))
     yield from texts[:_MOST_REMARKS]
@@ -171,11 +175,11 @@ def _targets(results: Results) -> list[str]:
 
 
 def listed_cases(results: Results, changes: Changes | None) -> Iterator[tuple[str, CaseResult]]:
-    """Yield the cases that deserve a line in a comment, the most urgent first, each after a label.
+    """Yield (label, case) for each case that deserves a line in a comment.
 
-    Without `changes`, these are the cases that keep the run from passing, and the label is the
-    status. With `changes` from the base branch, the fixed cases are listed too, and the label is
-    "newly failing", "fixed" or "still failing".
+    Without `changes`, these are the cases that keep the run from passing, the worst first, and the
+    label is the status. With `changes` from the base branch, the fixed cases are listed too. The
+    labels are then "newly failing", "fixed" and "still failing", in that order.
     """
     if changes is None:
         bad = sorted((c for c in results.cases if c.is_red), key=lambda c: rank(c.status))
@@ -187,9 +191,11 @@ def listed_cases(results: Results, changes: Changes | None) -> Iterator[tuple[st
 
 
 def merge(rows: Iterable[Row]) -> list[Row]:
-    """Return each job's newest row, for the last two commits, with the newest commit's rows first.
+    """Reduce posted results to one row for each job, and keep those of the last two commits.
 
-    The order of `rows` does not matter, so jobs that have seen the same rows agree.
+    A job's newest row wins, except that an unnamed job's pass does not replace its failure or error
+    from the same attempt. The newest commit's rows come first. The order of `rows` does not matter,
+    so jobs that have seen the same rows agree.
     """
     ordered = sorted(rows, key=_recency)
     last = {row.name: row for row in ordered}
@@ -208,17 +214,23 @@ def merge(rows: Iterable[Row]) -> list[Row]:
 
 
 def _recency(row: Row) -> tuple[float, ...]:
-    """Return a sort key that puts a row after the rows that it may replace.
+    """Return a sort key that puts a job's result after the results that it may replace.
 
-    Within one attempt, a pass replaces a failure or an error only if the user has named the job.
-    Between copies of one row, the copy with the most details comes last.
+    Rows are ordered by workflow run, attempt and time. But within one attempt, a pass replaces a
+    failure or an error only if the user has named the job. Between copies of one row, the copy with
+    the most details comes last.
     """
     outlasts_passes = row.origin.startswith(UNNAMED) and row.verdict != "pass"
     return row.run, row.attempt, outlasts_passes, row.time, len(row.cases), len(row.remarks)
 
 
 def _is_current(row: Row, last: Row) -> bool:
-    """Return whether `row` still counts, given that `last` is the newest row of the same name."""
+    """Return whether a job's result still counts, given `last`, the newest row of the same name.
+
+    It must have the workflow run and the commit of `last`. A row that is posted by hand under a
+    job's name replaces all others, and a later attempt replaces an unnamed job's row that names no
+    target.
+    """
     if (row.run, row.sha) != (last.run, last.sha):
         return False
     if last.by_hand and not last.origin.startswith(UNNAMED):

@@ -34,7 +34,8 @@ def warn(message: str) -> None:
 def stream(command: Sequence[str], environ: Mapping[str, str]) -> tuple[int, str]:
     """Run a command, and copy its output to the job's log with runner commands made harmless.
 
-    Return the exit code, and the text of the last line that begins with "Error: ", or else "".
+    Secrets are masked in the log. Return the exit code, and what follows "Error: " in the last line
+    that begins so, or else "".
     """
     problem = ""
     with (
@@ -58,7 +59,10 @@ def stream(command: Sequence[str], environ: Mapping[str, str]) -> tuple[int, str
 
 
 def annotate(results: Results, notes: Sequence[Annotation]) -> None:
-    """Print error annotations for a run that did not pass: one for the run, and a few for cases."""
+    """Print GitHub error annotations: one for the run, and up to eight of the cases' `notes`.
+
+    Nothing is printed if the run passes.
+    """
     if results.verdict == "pass":
         return
     shown = sorted(notes, key=lambda note: not note.path)[: _MOST_ERRORS - 1]
@@ -81,9 +85,10 @@ def set_outputs(environ: Mapping[str, str], outputs: Mapping[str, str]) -> None:
 def write_summary(
     environ: Mapping[str, str], report: Path, results: Results, changes: Changes | None
 ) -> None:
-    """Add the run's summary.md, at `report`, to the job summary, after any changes from the base.
+    """Add the run's summary.md, at `report`, to the job summary, after any `changes` from the base.
 
-    If that file is missing or too large, write only the verdict and a list of cases.
+    If that file is missing, or the text would be over 1 MiB, write only the verdict, the changes,
+    up to 50 cases and the headline.
     """
     verdict = "one shard, and no verdict" if results.is_no_verdict else VERDICTS[results.verdict]
     lead = [f"## mm-conformance: {verdict} ({results.tally})"]

@@ -67,10 +67,11 @@ _NO_IMAGE = (
 
 
 def starter_workflow(device: str, engine: str = "", *, is_package: bool = True) -> str:
-    """Return the text of a workflow file that tests this engine on this device.
+    """Return the text of a GitHub workflow file that runs the action on `device`.
 
-    The workflow takes its other settings from the config file. `is_package` says that the
-    repository is known to be a Python package, which `setup` can install without checking.
+    `engine` only chooses a base image, which vLLM alone gets. The workflow takes the engine and its
+    other settings from the config file. `is_package` says that the repository is known to be a
+    Python package, which `setup` can install without checking.
     """
     preset = preset_for(device)
     image = _VLLM_IMAGES.get(preset or "") if engine == "vllm" else None

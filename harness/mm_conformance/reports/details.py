@@ -21,7 +21,8 @@ def _lines(case: CaseResult) -> Iterator[str]:
     """Yield the lines that describe a failing case.
 
     The first lines say what is wrong and, if that is known, where to look and how to repeat the
-    failure. The prompt and the answer are left out if the request is private.
+    failure. The prompt, the answer, the end of the log and the diagnosis's steps follow, where the
+    case has them. The prompt and the answer are left out if the request is private.
     """
     reason, *rest = case.reason.split("\n")
     yield reason
@@ -56,7 +57,11 @@ def _prompt_and_answer(case: CaseResult) -> Iterator[str]:
 
 
 def _where(case: CaseResult) -> Iterator[str]:
-    """Yield a line on where the diagnosis places the fault, or nothing if there is no hint."""
+    """Yield at most one line on where to look for a case's fault.
+
+    The line gives the diagnosed stage and cause, or says that no stage was shown, or points to the
+    log. It also names any setting with which the target conforms.
+    """
     sentences = []
     if case.stage:
         cause = f", cause {case.cause}" if case.cause else ""
@@ -71,7 +76,11 @@ def _where(case: CaseResult) -> Iterator[str]:
 
 
 def _divergence(place: Divergence) -> Iterator[str]:
-    """Yield an answer's first bad step, and a table of both sides' best tokens at that step."""
+    """Yield the lines that show the step at which an answer first goes wrong.
+
+    They give the text before that step, and a table of the target's and the reference's best tokens
+    there, with their logprobs.
+    """
     before = place.text_before
     before = before if len(before) <= _TEXT_BEFORE else "…" + before[-_TEXT_BEFORE:]
     yield f"First bad step: {place.step}, " + (f"after {before!r}" if before else "at the start")

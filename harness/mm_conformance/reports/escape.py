@@ -20,7 +20,10 @@ def visible(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """Escape the text as `visible` does, and escape its tabs and line feeds too."""
+    """Return the text on one line, with line feeds, tabs and control characters as escapes.
+
+    Text-direction overrides, and characters that XML or UTF-8 cannot hold, are escaped too.
+    """
     return visible(text).replace("\n", "\\n").replace("\t", "\\t")
 
 

@@ -12,7 +12,8 @@ def facts_of(results: Results, target: str | None = None) -> Iterator[tuple[str,
     """Yield the title and the text of each line that says what a run has tested.
 
     The lines give the commit, the imported packages, the engines, and how closely each target
-    follows the reference. If `target` is given, that last kind of line is only for that target.
+    follows the reference. `target` is a target's label, and limits only that last kind of line to
+    the one target.
     """
     tested = results.tested
     if tested.commits:

@@ -1,4 +1,7 @@
-"""Writes junit.xml, with a suite for each target and another for problems of the whole run."""
+"""Makes junit.xml, with a suite for each target.
+
+One more suite holds any problem of the whole run that is worse than every case's result.
+"""
 
 import math
 import os
@@ -48,7 +51,7 @@ def junit(results: Results) -> str:
 
 
 def _is_worse_than_every_case(problem: Problem, results: Results) -> bool:
-    """Return whether the problem's verdict is worse than that of every case.
+    """Return whether a problem of the whole run has a worse verdict than any case gives the run.
 
     Such a problem needs a test case of its own, or junit.xml would look better than the run is.
     """

@@ -1,4 +1,4 @@
-"""Chooses what the reports of a run that did not pass say first, after the headline."""
+"""Orders a run's findings and problems, and chooses what reports say after the headline."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,11 @@ class Opening:
 
 
 def remarks(results: Results) -> list[Finding | Problem]:
-    """List the findings and the problems, beginning with those that give the run its verdict."""
+    """List a run's findings and problems, the most important first.
+
+    Findings that fail the run or name a stage come first. The problems follow, the worst first, and
+    then the other findings.
+    """
     # A common bias is both a finding and a problem. The problem says more, and so comes first,
     # unless the finding names a stage.
     telling = [f for f in results.findings if verdict_for(f.example.status) == "fail" or f.stage]
@@ -28,9 +32,10 @@ def remarks(results: Results) -> list[Finding | Problem]:
 
 
 def opening(results: Results) -> Opening | None:
-    """Return what a report says right after its headline: where to look, and what to run.
+    """Return the text of a run's most important finding or problem, and the command to repeat it.
 
-    Return None if the run has no finding and no problem.
+    Reports show these right after their headline. Return None if the run has no finding and no
+    problem.
     """
     first = next(iter(remarks(results)), None)
     if isinstance(first, Finding):

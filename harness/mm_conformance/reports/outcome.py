@@ -18,8 +18,9 @@ def results_of(
 ) -> Results:
     """Judge and diagnose a recording, and add what was tested and the commands that repeat it.
 
-    The policy is the recording's own by default. `stopped_by` holds what cut the run short, such as
-    an interruption, which the recording does not know of.
+    No engine runs, since the diagnosis uses only recorded evidence. The policy is the recording's
+    own by default. `stopped_by` holds what cut the run short, such as an interruption, which the
+    recording does not know of.
     """
     config = recording.header.config
     policy = policy or config.policy

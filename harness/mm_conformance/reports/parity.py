@@ -33,7 +33,7 @@ class Parity:
     steps: int
     """The number of the target's tokens that the reference has scored."""
     top_token_agreement: TargetAndTwin
-    """The share of steps at which the chosen token is the reference's best token."""
+    """The share of steps at which the target, or the twin, picks the reference's best token."""
     mean_logprob_difference: TargetAndTwin | None
     """The mean distance of the chosen token's logprob from the reference's logprob for it.
 
@@ -47,9 +47,10 @@ class Parity:
 
 
 def parities(results: Results) -> list[Parity]:
-    """Work out how closely each target follows the reference, on each model.
+    """Return figures on how closely each target's tokens and logprobs follow the reference's.
 
-    Every answer that was scored counts, whether or not it conforms.
+    There is an entry for each model and target with scored tokens. Answers count whether or not
+    they conform.
     """
     groups: defaultdict[tuple[str | None, str], list[Sums]] = defaultdict(list)
     for case in results.cases:
@@ -69,9 +70,10 @@ def parities(results: Results) -> list[Parity]:
 
 
 def parity_facts(results: Results, target: str | None = None) -> Iterator[tuple[str, str]]:
-    """Yield a title and a sentence on how closely each target follows the reference.
+    """Yield for each target a title, and a line of figures on how closely it follows the reference.
 
-    If `target` is given, leave out all other targets.
+    The figures are the top-token agreement and, if the target gives logprobs, the mean logprob
+    difference and KL divergence. If the label `target` is given, leave out all other targets.
     """
     for each in (p for p in parities(results) if target in (None, p.target)):
         names = filter(None, (each.model, each.target if len(results.targets) > 1 else None))
@@ -92,7 +94,7 @@ def parity_facts(results: Results, target: str | None = None) -> Iterator[tuple[
 
 
 def _mean(sums: tuple[float, float], count: int) -> TargetAndTwin:
-    """Divide the target's total and the twin's total by `count`, keeping six digits."""
+    """Divide `sums`, the target's and the twin's total, by `count`, to six significant digits."""
     return TargetAndTwin(
         *(float(f"{each / count:.6g}") if math.isfinite(each) else None for each in sums)
     )

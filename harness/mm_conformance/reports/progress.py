@@ -54,12 +54,12 @@ class Progress:
         self._loading, self._loading_since = what, time.monotonic()
 
     def begin(self, phase: str, total: int) -> None:
-        """Begin to count the `total` cases of a phase, which is a target's or the reference's."""
+        """Start counting `total` cases under `phase`, which is "the reference" or a target."""
         self._phase, self._total, self._done, self._loading = phase, total, 0, ""
         self._began = time.monotonic()
 
     def advance(self, case_id: str) -> None:
-        """Count one more case as done in the present phase, and show the new count."""
+        """Count the case `case_id` as done in the present phase, and show the new count."""
         self._done, self._loading = self._done + 1, ""
         self._status(f"{self._count()} (after {case_id})", always=True)
 
@@ -93,7 +93,8 @@ class Progress:
     def echo(self, log: Path) -> None:
         """Print the new lines of a worker's log, if `--verbose` is on.
 
-        If the log may quote private requests, print only a notice instead, once for each log.
+        In a run with private requests, which the log may quote, print only a notice instead, once
+        for each log.
         """
         if not self._verbose:
             return
@@ -141,9 +142,9 @@ class Progress:
         return text
 
     def _status(self, text: str, *, always: bool = False) -> None:
-        """Show `text` as the status line.
+        """Show `text` as the status line, which a terminal rewrites in place.
 
-        Outside a terminal, print the text only after a long silence, or if `always` is set.
+        Outside a terminal, print the text only after 20 seconds of silence, or if `always` is set.
         """
         if self._is_terminal:
             width = shutil.get_terminal_size().columns - 1

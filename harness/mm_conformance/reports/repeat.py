@@ -19,11 +19,10 @@ from mm_conformance.storage.redaction import MASK
 
 
 def target_commands(recording: Recording, policy: Policy) -> dict[str, str]:
-    """Return, by each target's label, the shell command that runs that target again.
+    """Return, by each target's label, the shell command that runs that target again under `policy`.
 
-    The commands have no `--only` and no `--tag`. `for_the_run` and `for_the_case` add those. The
-    commands write to another folder than this run did, so that they leave this run's reports as
-    they are.
+    The commands have no `--only` and no `--tag`, which the caller adds. They write to another
+    folder than this run did, so that they leave this run's reports as they are.
     """
     header, parts = recording.header, recording.path.absolute().parts
     # A repeat must leave this run's reports as they are, even if this run is a repeat itself.
@@ -36,7 +35,7 @@ def target_commands(recording: Recording, policy: Policy) -> dict[str, str]:
 
 
 def for_the_run(command: str, config: Config) -> str:
-    """Add to a target's command the `--only` and `--tag` flags that the run was given."""
+    """Add to a shell `command` the `--only` and `--tag` flags that the run's `config` holds."""
     only = (_flag("--only", pattern) for pattern in config.only)
     return " ".join((command, *only, *(_flag("--tag", tag) for tag in config.tags)))
 
@@ -57,7 +56,7 @@ def further(repeat: str, case: CaseResult, config: Config) -> str | None:
 
     The flag gives the diagnosis more time if it ran out, or saves a reproducer if a module is
     suspect. Otherwise the flag runs the target in float32 if rounding may hide the fault, or else
-    repeats the case. Return None if the case was not diagnosed.
+    asks for three attempts. Return None if the case was not diagnosed.
     """
     if not case.inquiry.tried:
         return None
@@ -73,9 +72,10 @@ def further(repeat: str, case: CaseResult, config: Config) -> str | None:
 def _words(
     config: Config, configured: Config | None, target: Target, policy: Policy
 ) -> Iterator[str]:
-    """Yield the parts of the command that runs one target again.
+    """Yield the shell-quoted parts of the `mm-conformance run` command that runs one target again.
 
-    `configured` holds the settings of the config file alone, without any flag. It is None if the
+    The parts leave out `--out`, `--only` and `--tag`. `config` holds the settings that the run
+    used. `configured` holds those of the config file alone, without any flag, and is None if the
     recording does not have them.
     """
     yield "mm-conformance run"
@@ -104,10 +104,11 @@ def _words(
 
 
 def _flags(holder: Config | Target | Policy, in_file: object) -> Iterator[str]:
-    """Yield the flags that a repeated command needs to get the settings in `holder`.
+    """Yield the flags that give the settings in `holder` to the command that reproduces a run.
 
     `in_file` holds the config file's values for the same settings, or is None if they are unknown.
-    A setting needs no flag if it has its default value both in `holder` and in the file.
+    A setting gets no flag if it has its default value both in `holder` and in the file, unless it
+    is declared as `repeated="always"`. One that is declared as `repeated="never"` gets none.
     """
     for setting in settings_of(type(holder)):
         if setting.flag and setting.repeated != "never":
@@ -132,7 +133,9 @@ def _flags_for(setting: Setting, value: Any, of_file: Any) -> list[str]:
 def _pairs(setting: Setting, given: Mapping[str, Any], in_file: Mapping[str, Any]) -> list[str]:
     """Return `KEY=VALUE` for each entry of `given` that the config file lacks or sets otherwise.
 
-    The file's own entries are left out, so that a report does not publish them.
+    `given` is the run's value for a dict setting, and `in_file` is the file's. The file's own
+    entries are left out, so that a report does not publish them. So is an entry that holds a masked
+    secret.
     """
     is_text = typing.get_args(setting.annotation)[1] is str
     texts = {

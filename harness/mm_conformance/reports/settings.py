@@ -11,7 +11,12 @@ from mm_conformance.settings.declaration import settings_of
 
 
 def listed_settings(config: Config, tested: Provenance) -> dict[str, str]:
-    """Return the settings and versions of one model's run, leaving out those that are not set."""
+    """Return, by name and as text, the settings and versions that `compare` checks for changes.
+
+    These are the fields of `config` that are declared `is_listed`, the policy, the commit, the
+    model's revision, each target's settings, and the engines' devices and versions. Nested values
+    are flattened, and empty ones are left out.
+    """
     found = {
         each.name: getattr(config, each.name) for each in settings_of(Config) if each.is_listed
     }

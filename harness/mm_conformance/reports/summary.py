@@ -1,4 +1,7 @@
-"""Writes summary.md. Text from users and models is set as code, so that GitHub links nothing."""
+"""Makes the text of summary.md.
+
+Text from users and models is set as code, so that GitHub links nothing.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -52,7 +55,7 @@ def summary(results: Results) -> str:
 
 
 def _one_of_each_first(cases: list[CaseResult]) -> list[CaseResult]:
-    """Move the first case of each kind of failure to the front, so that every kind is shown."""
+    """Move the first case of each kind of failure to the front, so that no kind is crowded out."""
     firsts = {case.failure: case for case in reversed(cases)}
     leaders = set(map(id, firsts.values()))
     return sorted(cases, key=lambda case: id(case) not in leaders)

@@ -16,9 +16,9 @@ _MOST_DETAILS = 3
 def closing_lines(results: Results, out: Path) -> Iterator[str]:
     """Yield the lines that end a run in the terminal, just above the headline.
 
-    They describe one case in full for each of the first few kinds of failure. Then they say what
-    was tested, give the notes, the cautions and the reports' folder, and list the findings and the
-    problems. The last line is the command that repeats the most important of those, if there is
+    They describe one case in full for each of up to three kinds of failure. Then they say what was
+    tested, give the notes, the cautions and the reports' folder `out`, and list the findings and
+    the problems. The last line is the command that repeats the most important of those, if there is
     such a command.
     """
     examples = {

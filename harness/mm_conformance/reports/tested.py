@@ -37,7 +37,11 @@ def tested_in(recording: Recording) -> Provenance:
 
 
 def cautions_about(recording: Recording) -> list[str]:
-    """List the reasons why the verdict may not be about the checkout's code."""
+    """Return a sentence for each sign that a run may not have tested the checkout's code.
+
+    The signs are that the engine imported a package of the checkout from elsewhere or with other
+    code, that it imported none after `setup`, and that the cases ran on several commits.
+    """
     cautions = [caution for load in recording.of_type(TargetLoaded) for caution in _cautions(load)]
     if len({commit.sha for commit in _commits(recording)}) > 1:
         cautions.append("The cases did not all run on one commit.")

@@ -18,8 +18,9 @@ _LONGEST_PIECE = 200
 def answer_data(judgement: Judgement, standard: Standard) -> dict[str, Any]:
     """Return the JSON data with which report.html shows an answer's tokens, errors and logprobs.
 
-    Each token is an index into the list `pieces`, which holds the tokens' texts. Logprobs are in
-    thousandths, and a number that is not finite is None.
+    `standard` has the policy and the precision that the answer is held to. Each token is an index
+    into the result's list `pieces`, which holds the tokens' texts. Logprobs are in thousandths, and
+    a number that is not finite is None.
     """
     answer, scores, steps = judgement.answer, judgement.scores, judgement.steps
     count = len(answer.tokens)
@@ -54,14 +55,14 @@ def answer_data(judgement: Judgement, standard: Standard) -> dict[str, Any]:
 
 
 def number(value: float) -> float | None:
-    """Round a number to three significant digits, or return None if it is huge or not finite."""
+    """Round to three significant digits. Return None for NaN, or a magnitude of 1e300 or more."""
     return float(f"{value:.3g}") if abs(value) < 1e300 else None
 
 
 def _thousandths(table: NDArray[Any]) -> Any:
     """Return a table of logprobs as lists of whole thousandths, which keep the JSON short.
 
-    A value that is huge or not finite becomes None.
+    A value becomes None if it is NaN, or if its magnitude is 1e9 or more.
     """
     usable = np.abs(table) < 1e9
     whole = np.rint(np.where(usable, table, 0) * 1000).astype(np.int64)

@@ -37,7 +37,10 @@ class PageData:
     cases: str
     """JSON with the targets, the findings, and a row for each case in the page's list."""
     details: str
-    """A JSON list of the cases' prompts, answers and diagnoses, in the order of the page's rows."""
+    """A JSON list of the cases' prompts, answers and diagnoses, in the order of the page's rows.
+
+    To keep the page small, the list may end early, and has null for a case that is too large.
+    """
     media: str
     """JSON with the previews of the pictures, videos and audio clips, as data URIs."""
     left_out: tuple[str, ...]
@@ -138,9 +141,10 @@ def _details(
 ) -> tuple[list[str], dict[str, Recording]]:
     """Return the prompts and answers of the cases as JSON texts, and the previews that they need.
 
-    The texts follow the order of `groups`, and end when the room for them is used up. A case that
-    does not fit gets "null" if at least half of the room is still free, and otherwise ends the
-    list. The dict maps each preview's key to the recording that holds it.
+    Each of `groups` holds one case's results on all targets. The texts follow that order, and end
+    when their 8 MB of room is used up. A case that does not fit gets "null" if at least half of the
+    room is still free, and otherwise ends the list. The dict maps the key of each media preview to
+    the recording that holds it.
     """
     texts, keys, room = [], dict[str, Recording](), _DETAIL_BYTES
     everyone = {

@@ -63,9 +63,10 @@ def _findings(results: Results) -> Iterator[str]:
 
 
 def _command(command: str) -> str:
-    """Return the HTML for a Repeat command and its Copy button, as `commandView` in elements.js.
+    """Return the HTML that shows a shell command under the label "Repeat", with a Copy button.
 
-    The command is never shortened, since half a command would do something else.
+    The markup matches that of `commandView` in elements.js. The command is never shortened, since
+    half a command would do something else.
     """
     copy = '<button type="button" class="copy">Copy</button>'
     return f'<p class="command"><b>Repeat</b><code>{html.escape(visible(command))}</code>{copy}</p>'

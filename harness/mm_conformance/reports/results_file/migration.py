@@ -41,9 +41,11 @@ def _model_identities(data: Data) -> Data:
 
 
 def _problem_scopes(data: Data) -> list[Data]:
-    """Return the entry of `problem_scopes` for each problem, adding a missing verdict or command.
+    """Return, for each problem in the data of a results.json, its fields other than its text.
 
-    A missing verdict is `fail` if the run fails although no case does, and otherwise `error`.
+    They come from the file's `problem_scopes`, with the verdict and the Repeat command filled in
+    where an older file lacks them. A missing verdict is `fail` if the run fails although no case
+    does, and otherwise `error`.
     """
     has_failing_case = any(case["status"] in ("fail", "xpass") for case in data["cases"])
     verdict = "fail" if data["verdict"] == "fail" and not has_failing_case else "error"
@@ -55,8 +57,9 @@ def _problem_scopes(data: Data) -> list[Data]:
 
 
 def _repeat_for(text: str, data: Data) -> str | None:
-    """Return the command that reproduces the finding or problem with this text, or else None.
+    """Return the Repeat command that an older results.json has for a finding's or problem's `text`.
 
-    An older file has only one such command, which belongs to the text in its field `where`.
+    Such a file has only one command for them all, which belongs to the text in its field `where`.
+    Any other text gets None.
     """
     return data.get("repeat") if text == data.get("where") else None

@@ -53,16 +53,18 @@ def load_results(path: Path) -> Results:
 def outdating_mistake(path: Path) -> str | None:
     """Return the usage error of a later command that was meant to replace the results at `path`.
 
-    Return None if no such command was mistyped.
+    A mistyped command leaves that error in a marker file beside the results. `path` is results.json
+    or its folder. Return None if there is no marker.
     """
     mark = (path if path.is_dir() else path.parent) / OUTDATED
     return mark.read_text("utf-8", "replace") if mark.is_file() else None
 
 
 def current_results(path: Path) -> Results:
-    """Read a results.json, but return an error in place of a pass that is out of date.
+    """Read a results.json, but replace an outdated pass by results whose verdict is `error`.
 
     A pass is out of date if a later command for the same folder was mistyped, and so never ran.
+    `path` is the file or its folder. Raise `InputError` if the file is missing or unusable.
     """
     results = load_results(path)
     if results.verdict == "pass" and (why := outdating_mistake(path)) is not None:
@@ -71,9 +73,11 @@ def current_results(path: Path) -> Results:
 
 
 def results_or_error(path: Path) -> Results:
-    """Read a results.json as `current_results` does, but raise no `InputError`.
+    """Read a results.json, given as the file or its folder, and raise no `InputError`.
 
-    If the file cannot be read, return results whose verdict is `error` and whose headline says why.
+    If the file is missing or unusable, return results whose verdict is `error` and whose headline
+    says why. The same goes for a pass that is out of date, because a later command for its folder
+    was mistyped and never ran.
     """
     try:
         return current_results(path)
@@ -101,7 +105,7 @@ def _read(path: Path) -> Any:
 
 
 def _fields(data: Data) -> Data:
-    """Rearrange the data of a results.json into the fields of `Results`, undoing writing.py."""
+    """Rearrange the migrated data of a results.json into a dict with the fields of `Results`."""
     cases = list(map(_case, data["cases"]))
     by_name = {(case["id"], case["target"]): case for case in cases}
     same = "notes", "cautions", "complete", "seconds", "excluded", "shard", "models"
@@ -159,9 +163,10 @@ def _finding(finding: Data, cases: dict[tuple[str, str], Data]) -> Data:
 
 
 def _cleaned(value: Any, secrets: Sequence[str]) -> Any:
-    """Return JSON data with secrets masked, and without the nulls that stand for default values.
+    """Return JSON data with `secrets` masked, and without null fields, so that defaults apply.
 
-    The fields in `_WITHOUT_SECRETS` are left as they are.
+    The nulls of `trouble`, `error` and `floor` are kept. Nothing is masked in the fields of
+    `_WITHOUT_SECRETS`, which hold ids, numbers or fixed words.
     """
     if isinstance(value, dict):
         return {
@@ -177,8 +182,9 @@ def _cleaned(value: Any, secrets: Sequence[str]) -> Any:
 def _checked_against(stated: Verdict, results: Results, path: Path) -> Results:
     """Return the results, after checking them against the verdict that their file has `stated`.
 
-    Raise `InputError` if the file states a pass that the results contradict. If the stated verdict
-    is worse than that of the results, add a problem that makes the two equal.
+    Raise `InputError` if the file, at `path`, states a pass that the results contradict. If the
+    stated verdict is worse than the one that follows from the results, add a problem that gives
+    them the stated verdict.
     """
     if stated == "pass" and (flaw := next(_flaws_of_a_pass(results), None)):
         raise InputError(f"{path}: verdict is 'pass' although {flaw}; run again")

@@ -1,4 +1,4 @@
-"""Writes results.json."""
+"""Turns a run's `Results` into the text of results.json."""
 
 import json
 from collections.abc import Sequence
