@@ -83,6 +83,7 @@ class IpexLlmEngine(TransformersEngine):
     def _original_row_counts(self, name: str, shape: tuple[int, int]) -> dict[str, int]:
         """Return how many rows of a quantised layer belong to each original layer, by name.
 
+        `name` and `shape` are the quantised layer's. It usually stands for one layer, but
         `optimize_model` fuses the query, key and value layers into one. The result is empty if the
         original layers do not add up to `shape`.
         """

@@ -87,9 +87,10 @@ def _supported_properties(core: Any, device: str) -> set[str]:
 def _properties(setup: Setup, supported: set[str]) -> dict[str, Any]:
     """Return the OpenVINO properties to compile the model with. The user's options take priority.
 
-    The precisions are set explicitly, since by default OpenVINO would round the KV cache and some
-    activations to fewer bits than the user asked for. Raise `SetupError` for an option that is not
-    among the `supported` properties.
+    OpenVINO's cache of compiled models is switched off. The precisions are set explicitly where the
+    device supports that, since by default OpenVINO would round the KV cache and some activations to
+    fewer bits than the user asked for. Raise `SetupError` for an option that is not among the
+    `supported` properties.
     """
     # OpenVINO's cache of compiled models could return a model from before the change under test.
     own = {"CACHE_DIR": ""}

@@ -94,8 +94,9 @@ class SpyreEngine(VllmEngine):
 def listed_limits(config: Any, options: dict[str, Any]) -> dict[str, int]:
     """Return the `max_model_len` and `max_num_seqs` that the Spyre plugin lists for this model.
 
-    The first entry that agrees with the user's `options` is taken. With no such entry, the result
-    is empty.
+    `config` is the model's Hugging Face config. The first entry is taken that agrees with the
+    user's `options` on these two limits and on the tensor parallel size. With no such entry, the
+    result is empty.
     """
     model = get_model_registry().find_matching_model(SimpleNamespace(hf_config=config, model=""))
     for each in model.continuous_batching_configs if model else ():
@@ -115,7 +116,7 @@ class SpyreWorkerExtension:
     model_runner: Any
 
     def placement_of_weights(self) -> tuple[bool, str]:
-        """Return whether the model is on a Spyre card, and the name of its weights' dtype."""
+        """Return whether the model is on a Spyre card, and its token embeddings' dtype name."""
         model = self.model_runner.model
         language_model = getattr(model.fms_model, "language_model", model.fms_model)
         dtype = language_model.base_model.embedding.weight.dtype

@@ -33,7 +33,8 @@ class MalformedError(ValueError):
 def to_data(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any:
     """Convert dataclasses, mappings and tuples to nested dicts and lists.
 
-    `leaf` converts the other values, arrays included.
+    Keys become strings. `leaf` is called on each other value, arrays included, except for the
+    integers in a list or tuple.
     """
     if dataclasses.is_dataclass(value):
         return {f.name: to_data(getattr(value, f.name), leaf) for f in dataclasses.fields(value)}
@@ -45,10 +46,11 @@ def to_data(value: Any, leaf: Callable[[Any], Any] = lambda value: value) -> Any
 
 
 def json_leaf(value: Any) -> Any:
-    """Convert an array or a number to a value that JSON can hold.
+    """Convert a NumPy array or a float to a value that JSON can hold. Return others unchanged.
 
-    JSON has no NaN or infinity, so those become strings. Arrays of 8 or 16 bits are bulky, so they
-    become an .npy file in base 64. Other arrays become lists, with floats rounded to 7 decimals.
+    JSON has no NaN or infinity, so those become strings. Arrays of 8-bit or 16-bit numbers are
+    bulky, so they become an .npy file in base 64. Other arrays become lists, with floats rounded to
+    7 decimals.
     """
     if isinstance(value, np.ndarray):
         if value.itemsize <= 2:
@@ -64,7 +66,10 @@ def json_leaf(value: Any) -> Any:
 
 
 def digest(value: Any) -> str:
-    """Return a SHA-256 hash of the value's content, which is the same on every machine."""
+    """Return a SHA-256 hash of the value's content in hex, which is the same on every machine.
+
+    The value may nest dataclasses, arrays, bytes and JSON values. The order of keys does not count.
+    """
 
     def leaf(item: Any) -> Any:
         if isinstance(item, np.ndarray):

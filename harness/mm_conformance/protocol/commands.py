@@ -13,7 +13,7 @@ from mm_conformance.protocol.reference import Forecast, ModelFacts, Pass, Scored
 R = TypeVar("R")
 
 ADAPTER_CODE = "@adapter"
-"""The key for the package of a plugin's adapter, in a worker's reply about the code it runs."""
+"""The key for the hash of a plugin adapter's source, in a worker's reply about the code it runs."""
 ADAPTER_CLASS = "@class"
 """The key for the name of the reference's class, in a worker's reply about the code it runs."""
 NAMED_BY = "@named-by/"
@@ -58,7 +58,10 @@ class Command(Generic[R]):
     """A request from the harness to a worker. The type argument is the type of the reply."""
 
     is_loading: ClassVar[bool] = False
-    """Whether the command may download or read a model, and so gets the longer timeout."""
+    """Whether the command may download or read a model.
+
+    If so, a reference gets the load timeout for it, and a missing package counts as a wrong setup.
+    """
 
     @classmethod
     def reply_type(cls) -> Any:
@@ -76,7 +79,10 @@ class HubCommit(Command[str]):
 
 @dataclass(frozen=True)
 class Snapshot(Command[str]):
-    """Asks for the folder that holds a model's files, which are downloaded if necessary."""
+    """Asks for the local folder of a model's files.
+
+    For a model on the hub, the configs, tokenizer, code and safetensors are downloaded if needed.
+    """
 
     is_loading = True
     model: str
@@ -92,9 +98,9 @@ class Load(Command[EngineInfo]):
 
 @dataclass(frozen=True)
 class Foresee(Command[Forecast]):
-    """Asks a built-in reference, before it loads, how long it will take for these queries.
+    """Asks a built-in reference, before it loads, to estimate the time of a pass over each query.
 
-    The command fails if the reference would not be able to load.
+    The command fails if the reference can already tell that the model will not load.
     """
 
     is_loading = True
@@ -107,7 +113,8 @@ class Foresee(Command[Forecast]):
 class Measure(Command[Sizes]):
     """Asks a built-in reference for the lengths in tokens of these prompts and of `sample`.
 
-    The reference need not have loaded.
+    `sample` is a plain text. The reply also has the sizes of the model's context and attention
+    windows. The reference need not have loaded.
     """
 
     is_loading = True
@@ -119,21 +126,32 @@ class Measure(Command[Sizes]):
 
 @dataclass(frozen=True)
 class ReferenceCode(Command[dict[str, str]]):
-    """Asks for a hash or a version of each package that the reference would run, loaded or not."""
+    """Asks for the source hash or the version of each package found to be the reference's code.
+
+    Those are the harness, the adapter, its imports and a fixed list of libraries, such as torch.
+    The reply also names the adapter's class. The reference need not have loaded.
+    """
 
     adapter: Adapter
 
 
 @dataclass(frozen=True)
 class EngineCode(Command[dict[str, str]]):
-    """Asks for a hash or a version of each package that the loaded engine runs."""
+    """Asks for the source hash or the version of each package found to be a loaded engine's code.
+
+    Those are the harness, the adapter, its imports, the engine's own libraries, and any imported
+    package that is not installed.
+    """
 
     adapter: Adapter
 
 
 @dataclass(frozen=True)
 class Imported(Command[dict[str, str]]):
-    """Asks for the path from which the worker has imported each top-level package or module."""
+    """Asks for the path from which the worker has imported each top-level package or module.
+
+    The standard library and the harness itself are left out.
+    """
 
     also: tuple[str, ...] = ()
     """Further packages to locate without importing them, since a child process may import them.
@@ -146,8 +164,9 @@ class Imported(Command[dict[str, str]]):
 class FilesRead(Command[dict[str, str]]):
     """Asks which of the user's own files the adapter read while loading.
 
-    The reply maps a name for each file to its path. `with_modules` adds the Python modules that
-    were imported from outside the installed packages.
+    Those are the files that lie beside a plugin's adapter, or that an option or a variable names.
+    The reply maps a name for each file to its path, which is empty if the adapter wrote the file.
+    `with_modules` adds the Python modules that were imported from outside the installed packages.
     """
 
     with_modules: bool
@@ -160,7 +179,7 @@ class Generate(Command[Generated]):
 
 @dataclass(frozen=True)
 class Trace(Command[Answer]):
-    """Asks the engine to answer the query, and to save its layers' tensors in `folder`."""
+    """Asks the engine to answer the query, and save its modules' inputs and outputs in `folder`."""
 
     query: Query
     folder: str
@@ -170,7 +189,10 @@ class Trace(Command[Answer]):
 
 @dataclass(frozen=True)
 class ProfileLayers(Command[Profile]):
-    """Asks the reference to compare a target's trace with its own tensors, layer by layer."""
+    """Asks the reference to compare a target's trace with its own tensors, layer by layer.
+
+    The reference refuses if that takes longer than `seconds`.
+    """
 
     traced: Traced
     seconds: float
@@ -178,7 +200,10 @@ class ProfileLayers(Command[Profile]):
 
 @dataclass(frozen=True)
 class BlameModule(Command[Blame]):
-    """Asks the reference what is at fault for the suspect tensor of the last `ProfileLayers`."""
+    """Asks the reference what is at fault for the tensor that the last `ProfileLayers` suspected.
+
+    The reference refuses if the search takes longer than `seconds`.
+    """
 
     traced: Traced
     seconds: float
@@ -213,7 +238,10 @@ class PromptIds(Command[tuple[int, ...]]):
 
 @dataclass(frozen=True)
 class CheckMedia(Command[None]):
-    """Asks the reference to raise an error if the model would not get all of the query's media."""
+    """Asks the reference to raise an error if the model would not get all of the query's media.
+
+    A reference that has no `check` method accepts every query.
+    """
 
     query: Query
 
@@ -222,8 +250,8 @@ class CheckMedia(Command[None]):
 class CheckItself(Command[int]):
     """Asks a built-in reference to run its self-check on this query.
 
-    The self-check shows that the reference can run this model correctly. The reply is the worker's
-    peak memory so far, in megabytes.
+    The reference generates a few tokens, and the command fails unless its scoring pass gives them
+    the same logprobs. The reply is the worker's peak memory so far, in megabytes.
     """
 
     query: Query

@@ -227,11 +227,17 @@ class Engine(Protocol):
     info: EngineInfo
 
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
-        """Decode the queries greedily and together. Return when the device has finished."""
+        """Decode the queries greedily, batched where possible, and return their answers in order.
+
+        The call is timed, so it must not return before the device has finished.
+        """
 
 
 def versions_of(*distributions: str) -> dict[str, str]:
-    """Return the version of each of these packages that is installed, without importing any."""
+    """Return the installed version of each of these distributions by name, without importing any.
+
+    The names are those that pip uses, such as `pillow`. One that is not installed is left out.
+    """
     found = {}
     for name in distributions:
         try:

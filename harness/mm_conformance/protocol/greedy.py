@@ -28,10 +28,11 @@ class Transcript:
         self.stop: str | None = None
 
     def add(self, logits: NDArray[Any], token: int | None = None) -> None:
-        """Record one step's token and its best logprobs, unless the answer has already ended.
+        """Record one step's token and its `top_k` best logprobs, unless the answer has ended.
 
-        `token` is the token that the engine chose. None takes the token with the highest logit. An
-        end token, or reaching the query's limit of tokens, ends the answer and sets `stop`.
+        `token` is the token that the engine chose. None takes the token with the highest logit.
+        Reaching the query's limit of tokens ends the answer and sets `stop`. So does an end token,
+        unless the query has `ignore_eos`.
         """
         if self.stop:
             return
@@ -78,7 +79,9 @@ def greedy_decode(
     """Decode the query greedily, until an end token or its limit of tokens, and return the answer.
 
     `next_logits` is called with the answer's tokens so far, and returns the logits of the next
-    token. In the first call, which is the prefill, the list of tokens is empty.
+    token. In the first call, which is the prefill, the list of tokens is empty. `end_ids` are the
+    end tokens, which do not stop a query that has `ignore_eos`. The answer holds `prompt_ids` as
+    given, and the `top_k` best logprobs of each step.
     """
     transcript = Transcript(query, prompt_ids, end_ids, top_k)
     while not transcript.stop:

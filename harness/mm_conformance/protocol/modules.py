@@ -21,7 +21,7 @@ No finite row comes near this value.
 
 @dataclass(frozen=True)
 class Traced:
-    """An answer of the target, with the inputs and outputs that its modules had as it answered."""
+    """A target's answer, the folder of its modules' tensors, and the passes to compare with."""
 
     folder: str
     """The folder that holds the trace's tensors."""
@@ -29,9 +29,12 @@ class Traced:
     job: Job
     """The reference's forward pass over the same request and answer."""
     twin: Job | None
-    """The same pass at the target's precision. None if no twin differs from the reference."""
+    """The twin's forward pass over the traced request and answer, at the target's precision.
+
+    None if no twin differs from the reference.
+    """
     error: float
-    """The error of the answer's logprobs against the reference's."""
+    """The root mean square, over the answer's steps, of its logprobs' error from the reference."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,10 @@ class Point:
     """Which tensor is compared: the pixels or audio features (`media`), a layer's `input`, a
     module's `output`, or the logprobs of the `answer`."""
     ratio: float
-    """The tensor's error divided by its noise floor, which is the error of rounding alone."""
+    """The tensor's error divided by its noise floor, which is the error of rounding alone.
+
+    It is the worse of two such ratios: the prefill's and the decode steps'.
+    """
     in_language_model: bool
     only_decoding: bool = False
     """Whether the tensor is off only in the decode steps, while the prefill's tokens conform."""
@@ -60,15 +66,15 @@ class Profile:
     points: tuple[Point, ...]
     """The compared tensors, in the order in which the model computes them."""
     suspect: int | None = None
-    """The index of the point at which the fault enters. None if every point conforms."""
+    """The index in `points` at which the fault seems to enter. None if every point conforms."""
     inside: tuple[str, ...] = ()
     """The target's name for the layer whose inner modules must be traced next.
 
     It is empty unless the suspect is a layer's output.
     """
     gap: int | None = None
-    """The number of points that come before a stack of layers, such as a vision tower, that could
-    not be compared. None if every stack was compared."""
+    """The number of points that come before the first stack of layers, such as a vision tower, that
+    could not be compared. None if every stack was compared."""
 
 
 @dataclass(frozen=True)

@@ -88,13 +88,16 @@ class Precision:
         return _WITHOUT_TF32 if self.dtype == "float32" and not self.tf32 else {}
 
     def without_quantised_weights(self) -> "Precision":
-        """Return this precision without the rounding of weights. Activations stay as declared."""
+        """Return this precision without the rounding of weights, and without `keep` and `lm_head`.
+
+        The dtype and the rounding of activations and of the KV cache remain.
+        """
         group = self.group if self.int8_activations or self.fp8_activations else None
         unset = {"asymmetric": False, "lm_head": False, "fp8_weights": False}
         return replace(self, weight_bits=None, group=group, keep=(), **unset)  # type: ignore[arg-type]
 
     def on(self, storage: Storage | None) -> "Precision":
-        """Return this precision with the rounding that a quantised checkpoint asks for added.
+        """Return this precision with a quantised checkpoint's rounding of activations and KV cache.
 
         `storage` is None for a checkpoint that is not quantised, and the precision is then
         unchanged.

@@ -123,7 +123,10 @@ class Query:
         return [item for item in self.media if item.modality == modality]
 
     def of_only(self, item: Media) -> "Query":
-        """Return a query with only this media, no text, and the same processor and LoRA fields."""
+        """Return a query that has `item` as its only media, and no text.
+
+        It keeps this query's `processor_options`, `tiles` and `lora`. All else is the default.
+        """
         return Query(
             (Message("user", (0, "")),),
             (item,),
@@ -134,7 +137,7 @@ class Query:
 
 
 def with_texts_joined(parts: Iterable[T], separator: str = "") -> list[T | str]:
-    """Return the parts with each run of adjacent strings joined into a single string.
+    """Return the parts with each run of adjacent strings joined into one, by `separator`.
 
     Templates and servers differ in what they put between two texts, but agree on a single text.
     """

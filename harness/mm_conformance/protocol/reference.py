@@ -85,7 +85,7 @@ class Forecast:
     seconds: tuple[float, ...]
     """For each query, the estimated time of one pass over the prompt and the longest answer.
 
-    It is 0 for a query that the reference does not take.
+    It is 0 for a query that cannot be encoded.
     """
     is_streamed: bool
     """Whether the weights do not fit in memory, and so will be read from disk as they are used."""
@@ -113,9 +113,10 @@ class Job:
     None lets the reference's routers choose.
     """
     flips: Array | None = None
-    """A margin for each token and each layer with experts.
+    """The margins within which a router's choice is overturned, as (tokens, layers with experts).
 
-    A router that is nearer to a tie than its margin takes the other expert. None flips no router.
+    If a token's worst chosen expert and the best one left out differ in score by less than the
+    margin, the two are swapped. None overturns no choice.
     """
     float_resizer: bool = False
     """Whether pictures are scaled in floats, as by some torchvision releases' bilinear filter."""
@@ -130,9 +131,9 @@ class Pass:
     job: Job
     ids: IdTable
     like: tuple[int, ...] = ()
-    """The indices of earlier passes in the same command.
+    """The indices of earlier passes in the same command, whose token ids this pass scores too.
 
-    The ids that those passes scored are wanted from this pass too.
+    Those ids include each earlier pass's best tokens, which are not known when the command is sent.
     """
 
 
@@ -146,12 +147,16 @@ class Scored:
 
     prompt_ids: tuple[int, ...]
     ids: IdTable
-    """At each step, the ids that were asked for, and then the reference's best `KEPT_IDS` ids."""
+    """For each step, the token ids that were asked for, and then the reference's 64 best."""
     logprobs: Array
     text: str
     leads: Array | None = None
     """For each token and each layer with experts, how far the best expert that was left out scores
-    above the worst expert that was taken. None if no routers were followed."""
+    above the worst expert that was taken.
+
+    The tokens are the prompt's and the answer's. A lead is negative where the pass took the
+    router's best experts, and near 0 at a tie. None if no routers were followed.
+    """
     routing: Array | None = None
     """The experts that the reference's routers took.
 
@@ -180,7 +185,11 @@ class Reference(Protocol):
         """Return the text of each token, in the order of the ids."""
 
     def score(self, job: Job, ids: IdTable) -> Scored:
-        """Run the job's forward pass, and return the logprobs of `ids` and of the best tokens."""
+        """Run the job's forward pass, and return the logprobs of `ids` and of the best tokens.
+
+        `ids` has a row of token ids for each token of the job's answer, and one for the token that
+        would follow.
+        """
 
     def embed(self, query: Query) -> dict[str, Array]:
         """Return the encoder's output for the query's only piece of media."""

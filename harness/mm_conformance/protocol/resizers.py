@@ -34,9 +34,11 @@ def bicubic_for_lanczos(target: EngineInfo, facts: ModelFacts) -> set[str]:
 
 
 def scaled_as_on(target: EngineInfo, facts: ModelFacts, query: Query) -> Query:
-    """Return the query with a bicubic filter if the target falls back to that from Lanczos.
+    """Return the query with a bicubic `resample` option, if the target uses that for Lanczos.
 
-    Otherwise return the query unchanged.
+    The reference then scales pictures as a target with an old torchvision does. The query is
+    changed only if the target falls back for all of its images and videos, and the query asks for
+    no filter other than Lanczos.
     """
     seen = {item.modality for item in query.media} - {"audio"}
     asks = query.processor_options.get("resample", Resampling.LANCZOS) == Resampling.LANCZOS

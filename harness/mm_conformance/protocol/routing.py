@@ -34,10 +34,11 @@ def compact(routing: Any) -> NDArray[Any]:
 
 
 def told_experts(routing: NDArray[Any] | None, experts: Experts) -> NDArray[np.int64] | None:
-    """Return the experts that an engine reports, for each token and each layer with experts.
+    """Return an engine's `routing` cleaned up, as ids in the shape (tokens, layers, experts).
 
-    The ids are sorted from the highest down, and padded with -1. Ids that the model lacks are left
-    out, since engines that fuse their shared experts list those too. Return None if `routing` is
+    Only the layers with experts are kept, and a last token that was not routed is dropped. The ids
+    are sorted from the highest down, and padded with -1. Ids that the model lacks are left out,
+    since engines that fuse their shared experts list those too. Return None if `routing` is
     missing, has the wrong number of layers, repeats an expert or leaves a token blank, or if the
     reference cannot follow this model's routers.
     """
@@ -63,8 +64,9 @@ def replayable(
 ) -> NDArray[np.int64] | None:
     """Return the engine's routing if a pass over this many tokens can replay it, and else None.
 
-    Every token must take exactly `experts.active` experts in each layer. The routing may be one
-    token short, since an engine has not routed the last token that it chose.
+    The result holds expert ids, in the shape (tokens, layers with experts, `experts.active`). Every
+    token must take exactly `experts.active` experts in each layer. The routing may be one token
+    short, since an engine has not routed the last token that it chose.
     """
     ids = told_experts(routing, experts)
     if ids is None or len(ids) not in (tokens - 1, tokens):

@@ -17,7 +17,8 @@ _WATCHED_SECONDS = 0.2
 def usable_cores(root: Path = Path("/")) -> int:
     """Return the number of cores to use: the user's OMP_NUM_THREADS, or what the system allows.
 
-    The system's limit is the lower of the CPU affinity and the control groups' quotas.
+    The system's limit is the lower of the CPU affinity and the control groups' quotas. `root` is
+    the folder that holds `proc` and `sys`.
     """
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdigit() and int(asked) and asked != os.environ.get(IMAGE_THREADS_VARIABLE):
@@ -35,7 +36,10 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def are_cores_idle(root: Path = Path("/")) -> bool:
-    """Watch the CPU briefly, and return whether as many cores are idle as this process may use."""
+    """Wait 0.2 seconds, and return whether about as many cores were idle as this process may use.
+
+    `root` is the folder that holds `proc` and `sys`.
+    """
 
     def idle_seconds() -> float:
         ticks = _text(root / "proc/stat").split()[4:6]  # Idle, and waiting for a disk.
@@ -47,7 +51,11 @@ def are_cores_idle(root: Path = Path("/")) -> bool:
 
 
 def free_memory(root: Path = Path("/")) -> int | None:
-    """Return the bytes of memory available without swapping, or None if the system does not say."""
+    """Return the bytes of memory available without swapping, or None if the system does not say.
+
+    That is the lower of the machine's available memory and what the control groups' limits leave.
+    `root` is the folder that holds `proc` and `sys`.
+    """
     free = [
         1024 * int(n) for n in re.findall(r"MemAvailable: *(\d+)", _text(root / "proc/meminfo"))
     ]

@@ -174,7 +174,8 @@ class Worker:
     def _ending_on_failure(self, seconds: float) -> Iterator[None]:
         """Kill the worker if the block fails, and turn a timeout or crash into a `WorkerError`.
 
-        A call that stops halfway leaves the pipes unusable for another call.
+        `seconds` is only quoted in a timeout's message. A call that stops halfway leaves the pipes
+        unusable for another call.
         """
         try:
             yield
@@ -193,9 +194,9 @@ class Worker:
             raise
 
     def close(self) -> WorkerError | None:
-        """Let the engine tidy up, unless the run is being cancelled, and then kill the worker.
+        """Call the adapter's `close`, unless the run is being cancelled, and then kill the worker.
 
-        Return the error that the tidying caused, or None if there was no error.
+        Return the error that the call caused, or None if there was no error.
         """
         try:
             if self._status is None and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
@@ -225,7 +226,11 @@ class Worker:
         return self._status
 
     def _reported(self, kind: str, message: str) -> WorkerError:
-        """Return the `WorkerError` for an error that the worker sent. A crash ends the worker."""
+        """Return the `WorkerError` for an error that the worker sent, with secrets masked.
+
+        The kind `missing` becomes a `usage` error that says which package to install. Any other
+        kind but `usage`, `input` and `refusal` counts as a crash, and the worker is killed.
+        """
         message = redact(message, self._launch.secrets)[:2000]
         if kind == "missing":
             package, role = _DISTRIBUTIONS.get(message, message), self._launch.role

@@ -20,13 +20,14 @@ _BYSTANDERS = ("transformers_modules", "sitecustomize", "usercustomize")
 
 
 def code_of(adapter_module: str, also: Iterable[str] = ()) -> dict[str, str]:
-    """Identify each package that the adapter can import, without importing any.
+    """Identify the harness, the adapter and the packages that it imports, without importing any.
 
     The result maps a top-level name to a hash of the package's source, or to its version if it is
     installed. The harness and the adapter's own package are hashed even if they are installed, and
-    a plugin's hash has the key `ADAPTER_CODE`. The search follows the adapter's imports, also
-    within functions, and the packages in `also`. A whole package is hashed, so moving code between
-    its files cannot hide a change.
+    a plugin's hash has the key `ADAPTER_CODE`. An installed package is left out if no distribution
+    has its name. The search starts at the adapter and the packages in `also`, and follows the
+    import statements of each hashed package but the harness, also within functions. A whole package
+    is hashed, so moving code between its files cannot hide a change.
     """
     adapter = adapter_module.partition(".")[0]
     found: dict[str, str] = {}
@@ -49,19 +50,22 @@ def code_of(adapter_module: str, also: Iterable[str] = ()) -> dict[str, str]:
 
 
 def reference_code(adapter_module: str, libraries: Sequence[str]) -> dict[str, str]:
-    """Identify the reference's code as `code_of` does, and add the versions of `libraries`.
+    """Return a source hash or a version for each package of the reference's code, by name.
 
-    A library that runs from a checkout is identified by a hash of its source too.
+    The harness and the adapter's package are hashed. The packages that a plugin adapter imports,
+    and `libraries`, get their version if they are installed, and a hash if they run from a
+    checkout.
     """
     checkouts = [n for n in libraries if not is_installed(n) and len(_sources(_roots(n))) > 1]
     return versions_of(*libraries) | code_of(adapter_module, checkouts)
 
 
 def loaded_code(adapter_module: str, libraries: Iterable[str]) -> dict[str, str]:
-    """Identify a loaded engine's code as `code_of` does, and add more of its imported packages.
+    """Return a source hash or a version for each package of a loaded engine's code, by name.
 
-    A package is added if it is not installed, or if its name begins with that of one of
-    `libraries`.
+    The harness, the adapter's package, and each imported package that is not installed are hashed.
+    An installed package gets its version if hashed code outside the harness imports it, or if it is
+    imported and its name begins with one of `libraries`, as `vllm_ascend` begins with `vllm`.
     """
     names = {name.partition(".")[0] for name in list(sys.modules) if not name.startswith("_")}
     kin = tuple(library.replace("-", "_") for library in libraries)
@@ -69,7 +73,11 @@ def loaded_code(adapter_module: str, libraries: Iterable[str]) -> dict[str, str]
 
 
 def loaded_files() -> dict[str, str]:
-    """Return the file of each module that was imported from outside the installed packages."""
+    """Return the file of each module that was imported from outside the installed packages.
+
+    The keys are the modules' names. The standard library, the harness and a model's remote code are
+    left out.
+    """
     ignored = {*sys.stdlib_module_names, *_BYSTANDERS, _OWN}
     modules = {name: m for name, m in list(sys.modules.items()) if not name.startswith("_")}
     tops = {name.partition(".")[0] for name in modules} - ignored
@@ -79,9 +87,10 @@ def loaded_files() -> dict[str, str]:
 
 
 def imported_paths(also: Iterable[str]) -> dict[str, str]:
-    """Return the folder or file of each imported library, and of each package in `also`.
+    """Return the folder or file of each imported top-level package, and of each one in `also`.
 
-    Nothing is imported for this.
+    The keys are the packages' names. The standard library and the harness are left out. Nothing is
+    imported for this.
     """
     ignored = {*sys.stdlib_module_names, *_BYSTANDERS, _OWN}
     names = {name for name in list(sys.modules) if "." not in name and name[:1] != "_"}

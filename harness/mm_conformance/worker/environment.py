@@ -24,12 +24,15 @@ _REUSED_MEMORY = {
 def worker_environment(
     role: str, python: str, changes: Mapping[str, str | None], *, works_alone: bool
 ) -> dict[str, str]:
-    """Return the harness's environment variables with `changes` applied and defaults added.
+    """Return a new worker's environment: the harness's own variables, with `changes` applied.
 
-    A value of None in `changes` unsets the variable. `role` is `engine` or `reference`, and
-    `works_alone` says that no other worker computes at the same time. The reference's
-    LD_LIBRARY_PATH also loses the folders of any torch that does not belong to its interpreter,
-    `python`.
+    A value of None in `changes` removes the inherited value. Variables that are then unset get
+    defaults, for unbuffered output, progress bars, tokenizer threads and OpenMP's spinning.
+    `works_alone` says that no other worker computes at the same time, so threads may spin longer.
+
+    `role` is `engine` or `reference`. The reference also gets defaults that make malloc reuse
+    memory, and its LD_LIBRARY_PATH loses the folders of any torch that does not belong to its
+    interpreter, `python`.
     """
     given = {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
     if role == "reference" and "LD_LIBRARY_PATH" in given:

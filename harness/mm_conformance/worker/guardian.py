@@ -89,7 +89,9 @@ def _reap() -> None:
 def _guard(order: dict[str, Any], is_stopped: Callable[[], bool]) -> int | None:
     """Run the worker that `order` describes until it ends or must stop, then kill its processes.
 
-    Return the worker's exit status, or None if the worker was still running.
+    The worker must stop when `is_stopped()` is true, or when this process's standard input closes
+    or has more to read. Its output goes to its log, with secrets masked. Return the worker's exit
+    status, or None if the worker was still running.
     """
     # Orphans, even those in a session of their own, become this process's children.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)

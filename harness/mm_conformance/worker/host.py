@@ -39,9 +39,9 @@ class Host:
         self._settings_files: dict[str, str] = {}
 
     def obey(self, command: Command[Any]) -> Any:
-        """Carry out a command, and return its reply.
+        """Carry out a command from the harness in this worker, and return its reply.
 
-        For `Score`, return an iterator over the passes.
+        For `Score`, return an iterator that runs the passes and yields a `Computed` for each.
         """
         adapter = self._adapter
         match command:
@@ -112,12 +112,12 @@ class Host:
 
 
 def describe_error(error: Exception, *, loading: bool) -> tuple[str, str]:
-    """Return the kind of an error, such as `usage`, `refusal` or `crash`, and its message.
+    """Return an error's kind (`usage`, `input`, `missing`, `refusal` or `crash`) and its message.
 
-    The kinds are those of `WorkerError`, and `missing`. `loading` says that the command was loading
-    something. A ValueError or NotImplementedError is then a crash, and otherwise a refusal. For the
-    kind `missing`, which arises only while loading, the message is the name of the package that
-    could not be imported.
+    A `SetupError` is `usage`, an `UnfitError` is `input`, and a `Refusal` is `refusal`. `loading`
+    says that the command may load a model. A failed import is then `missing`, and the message is
+    the package's name. When not loading, a ValueError or NotImplementedError is a `refusal` too.
+    Anything else is a `crash`.
     """
     if isinstance(error, SetupError):
         return "usage", str(error)
@@ -194,9 +194,10 @@ def _trace(adapter: Any, query: Query, folder: str, inside: tuple[str, ...]) -> 
 
 
 def _save_weights(adapter: Any, path: str) -> int:
-    """Write the engine's dequantised weights to an .npz file, and return their number.
+    """Write the engine's dequantised weights to an .npz file, and return how many arrays.
 
-    They are written one layer at a time, since all of them in float32 may not fit in memory.
+    An adapter without a `weights` method gives an empty file and 0. The arrays are written one at a
+    time, since all of them in float32 may not fit in memory.
     """
     try:
         with zipfile.ZipFile(path, "w") as archive:

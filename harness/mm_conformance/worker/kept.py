@@ -11,10 +11,11 @@ from mm_conformance.worker.client import Launch, Worker, WorkerError
 
 
 class _KeptWorker:
-    """A substitute for `Worker` that survives `close`, and does not load the same model twice.
+    """A substitute for `Worker` whose process survives `close` and `kill`, for use by a later run.
 
-    A different `Load` command starts a new process, which frees the device's memory. With
-    `in_place`, the process is kept instead, and an engine is loaded again by every `Load`.
+    A `Load` command equal to the last one gets the earlier reply, and loads nothing. A different
+    `Load` starts a new process, which frees the device's memory. With `in_place`, the process is
+    kept instead, and an engine, unlike a reference, is loaded again by every `Load`.
     """
 
     def __init__(self, launch: Launch, in_place: bool) -> None:
@@ -85,7 +86,11 @@ class KeptWorkers:
 
     @contextlib.contextmanager
     def changing(self, role: str, change: Callable[[Any], Any]) -> Iterator[None]:
-        """Rewrite with `change` each command to the `role`'s worker that the block starts."""
+        """Pass each command through `change` before it is sent to the kept worker for `role`.
+
+        This applies to a worker that `start` hands out within the `with` block, until its next
+        `start`.
+        """
         self._changes[role] = change
         try:
             yield

@@ -36,10 +36,11 @@ def settings_files(
 ) -> dict[str, str]:
     """Pick out the opened files that lie beside the adapter, or that an option or a variable names.
 
-    Python files beside the adapter are left out, and so are the system's variables, such as those
-    for certificates and tokens. The result maps a name for each file to its path. The path is empty
-    if the adapter wrote the file, since an adapter may write a cache at its first start and only
-    read it at the next.
+    `opened` maps each path to whether the file was only read, and `adapter_location` is a plugin
+    adapter's own file, or None. Python files beside the adapter are left out, and so are the
+    system's variables, such as those for certificates and tokens. The result maps a name for each
+    file to its path. The path is empty if the adapter wrote the file, since an adapter may write a
+    cache at its first start and only read it at the next.
     """
     used = {path: path if only_read else "" for path, only_read in opened.items()}
     used = {path: read for path, read in used.items() if Path(path).is_file()}

@@ -19,9 +19,11 @@ def installed(role: Role) -> dict[str, str]:
 
 
 def find_adapter(name: str, role: Role) -> Adapter:
-    """Return where to import the adapter `name` from, or raise `InputError` if it is unknown.
+    """Return where to import the adapter `name` from, without importing it.
 
-    `name` is the name of an entry point, `module:Class` or `file.py:Class`.
+    `name` is the name of an entry point, `module:Class` or `file.py:Class`. Raise `InputError` for
+    an unknown entry point or a missing file. A wrong module or class shows only when a worker loads
+    it.
     """
     # Listing the entry points reads every installed package's metadata, and a file needs none.
     known = {} if name.rpartition(":")[0].endswith(".py") else installed(role)

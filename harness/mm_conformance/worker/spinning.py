@@ -15,8 +15,8 @@ _BRIEF, _LONG = "3000", "100000"
 def spin_variables(given: Mapping[str, str], *, works_alone: bool) -> dict[str, str]:
     """Return the environment variables that make a new worker's OpenMP threads spin briefly.
 
-    A worker that `works_alone` is also allowed to spin longer if it finds the cores idle. Nothing
-    is set if the `given` environment already has the user's own choice.
+    A worker that `works_alone` is also allowed to spin longer if it finds the cores idle. The
+    result is empty if the `given` environment already sets GOMP_SPINCOUNT or OMP_WAIT_POLICY.
     """
     if _COUNT in given or "OMP_WAIT_POLICY" in given:
         return {}
@@ -26,7 +26,8 @@ def spin_variables(given: Mapping[str, str], *, works_alone: bool) -> dict[str, 
 def spin_longer_if_undisturbed() -> None:
     """Let OpenMP's threads spin longer, if this worker works alone and the cores are idle.
 
-    Call this in the worker before it imports torch or another library that reads the setting.
+    This raises GOMP_SPINCOUNT, unless the user has chosen how threads wait. Call it in the worker
+    before it imports torch or another library that reads the setting.
     """
     if os.environ.pop(_MAY_GROW, None) and are_cores_idle():
         os.environ[_COUNT] = _LONG

@@ -18,9 +18,10 @@ INDEX = "index.json"
 
 
 def model_of(engine: Any) -> Any:
-    """Return the engine's `model`, or else the attribute that holds the most torch modules.
+    """Return the engine's `model` if it is a torch module, or else its largest attribute that is.
 
-    Raise `Refusal` if no attribute of the engine is a torch module.
+    The largest is the one with the most submodules. Raise `Refusal` if no attribute of the engine
+    is a torch module.
     """
     held = [getattr(engine, "model", None), *getattr(engine, "__dict__", {}).values()]
     if not (models := [each for each in held if isinstance(each, torch.nn.Module)]):
@@ -87,8 +88,9 @@ def tracing(
 ) -> Iterator[None]:
     """Write the inputs and outputs of the model's modules to `folder` while the block runs.
 
-    The traced modules are the layers, the modules that neither hold a layer nor lie in a layer, and
-    all modules within the layers named in `inside`. With `is_first`, a layer's output is recorded
+    Only plain tensors are written, and an index of them follows when the block ends. The traced
+    modules are the layers, the modules that neither hold a layer nor lie in a layer, and all
+    modules within the layers named in `inside`. With `is_first`, a layer's output is recorded
     before any other forward hook of the layer can change it.
     """
     folder.mkdir(parents=True, exist_ok=True)
@@ -114,7 +116,8 @@ def tracing(
 class _TensorWriter:
     """The forward hooks that write modules' tensors to a folder.
 
-    Each input or output of a module has its own file, to which every call appends its tensor.
+    Each tensor among a module's inputs and outputs has its own file, to which every call appends
+    its tensor.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -131,9 +134,10 @@ class _TensorWriter:
         self._ended[name] = None
 
     def finish(self, layers: list[str]) -> None:
-        """Write the index, listing modules in the order in which their first calls ended.
+        """Write the trace's index file, with the names in `layers` and each module's tensor files.
 
-        Raise `Refusal` if the index or any tensor could not be written.
+        Modules are listed in the order in which their first calls ended. Raise `Refusal` if the
+        index or any tensor could not be written.
         """
         modules = {name: self._modules.get(name, {}) for name in (*self._ended, *self._modules)}
         try:

@@ -81,7 +81,11 @@ def decoder_input(model: Any, ids: Any, inputs: dict[str, Any]) -> Any:
 
 
 def _head_dim_overrides(folder: str, prompter: Prompter, head_dim: int) -> dict[str, Any]:
-    """Return the config overrides that make FMS pad Granite's attention heads to `head_dim`."""
+    """Return the config overrides that make FMS pad Granite's attention heads to `head_dim`.
+
+    `folder` holds the checkpoint. Raise `SetupError` for another kind of model, or unless
+    `head_dim` is the model's own head size or an even multiple of it.
+    """
     config = prompter.text_config
     if config.model_type != "granite":
         raise SetupError("--engine-option: head_dim expands only Granite models. Leave it out.")
@@ -96,9 +100,10 @@ def _head_dim_overrides(folder: str, prompter: Prompter, head_dim: int) -> dict[
 
 
 def _folder(setup: Setup) -> str:
-    """Return the local folder of the model's checkpoint, downloading the files if necessary.
+    """Return the local folder of the model's checkpoint, downloading its config and weights.
 
-    FMS could download them itself, but it cannot be given a revision.
+    A model that is a folder already is returned as it is. FMS could download the files itself, but
+    it cannot be given a revision.
     """
     if Path(setup.model).is_dir():
         return setup.model

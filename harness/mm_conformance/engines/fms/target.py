@@ -34,7 +34,10 @@ class FmsEngine:
 
 
 def describe(model: Any, prompter: Prompter, setup: Setup) -> EngineInfo:
-    """Return the device, dtype and versions of a loaded FMS model, as an `EngineInfo`."""
+    """Return the `EngineInfo` of a loaded FMS model, such as its device, dtype and versions.
+
+    It has a note if the setup's `head_dim` option has padded the attention heads.
+    """
     notes: tuple[str, ...] = ()
     if setup.options.get("head_dim"):
         size = language_model(model).config.head_dim

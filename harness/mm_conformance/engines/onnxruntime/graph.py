@@ -32,7 +32,10 @@ class Provider:
 
 
 def device_of(provider: str) -> str:
-    """Return the kind of device that an execution provider runs on, such as `cuda`."""
+    """Return the kind of device for an execution provider's name, such as `cuda` for TensorRT's.
+
+    Most providers give their own short name, such as `openvino` for `OpenVINOExecutionProvider`.
+    """
     short = provider.removesuffix(_SUFFIX).lower()
     return _DEVICES.get(short, short)
 
@@ -135,9 +138,11 @@ def _open(path: Path, provider: Provider, options: Any) -> Any:
 
 
 def _linked_weights(path: Path, options: Any) -> dict[str, Array]:
-    """Return the graph's external weight files that are symbolic links, memory-mapped, by name.
+    """Return the symbolic links among the weight files of the graph at `path`, memory-mapped.
 
-    The Hugging Face cache stores files as links, which ONNX Runtime would refuse to follow.
+    The keys are the file names. The Hugging Face cache stores files as links, which ONNX Runtime
+    would refuse to follow. The result is empty if the session `options` cannot take weights from
+    memory, since such a release does follow links.
     """
     links = (file for file in path.parent.glob(f"{path.name}?*") if file.is_symlink())
     # A release that takes no weights from memory follows links.
@@ -149,7 +154,7 @@ def _linked_weights(path: Path, options: Any) -> dict[str, Array]:
 
 
 def _left_to_cpu(graph: OnnxGraph, provider: Provider) -> list[str]:
-    """Return the heavy operators, such as matrix products, that fell back to the CPU.
+    """Return the types of the heavy operators, such as `MatMul`, that fell back to the CPU.
 
     Raise `SetupError` if there are any, unless the user allows the fallback and the provider runs
     some part of the graph. The list is empty if this ONNX Runtime does not report where operators

@@ -14,9 +14,9 @@ _PARTS = (DECODER, WHOLE_MODEL, EMBEDDING, VISION_ENCODER, ENCODER)
 def find_graphs(setup: Setup, variant: str | dict[str, str]) -> dict[str, Path]:
     """Return the path of each of the export's ONNX files by part, such as `DECODER`.
 
-    `variant` is the file names' suffix, or a suffix for each part. A model on the hub is
-    downloaded. A model that is a single graph is listed as the decoder. Any other part whose file
-    is missing is left out, but with no decoder this raises `SetupError`.
+    `variant` is the file names' suffix, such as `fp16`, or a suffix for each part. A model on the
+    hub is downloaded. A model that is a single graph is listed as the decoder. Any other part whose
+    file is missing is left out, but with no decoder this raises `SetupError`.
     """
     variants = dict.fromkeys(_PARTS, variant) if isinstance(variant, str) else variant
     for part in variants:

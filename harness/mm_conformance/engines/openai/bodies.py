@@ -118,7 +118,10 @@ def _part(item: Media) -> dict[str, Any]:
 
 
 def _audio_file(item: Media) -> tuple[bytes, str]:
-    """Return a sound as the bytes of a file, and the name of the file's format, such as `wav`."""
+    """Return a sound as the bytes of a file, and the name of the file's format, such as `wav`.
+
+    That is the item's own `file` if it has one, and otherwise its samples as a float32 WAV file.
+    """
     if item.file:
         kind = item.mime_type.rpartition("/")[2].removeprefix("x-")
         return item.file, "mp3" if kind == "mpeg" else kind

@@ -60,11 +60,11 @@ class Client:
         return {str(each["id"]): str(each.get("owned_by")) for each in listing.get("data") or ()}
 
     def post(self, path: str, body: bytes, content_type: str) -> Iterator[dict[str, Any]]:
-        """Send a POST request, and yield each event of a streamed reply, or else the whole reply.
+        """POST `body` to `path` under the base URL, and yield the reply's parsed JSON objects.
 
-        Raise `Refusal` if the HTTP status says that the server does not take this request, and
-        `ServerError` for any other failure. Nothing is sent until the first item is asked for, and
-        there is no time-out.
+        A streamed reply has one for each event, and any other reply just one. Raise `Refusal` if
+        the HTTP status says that the server does not take this request, and `ServerError` for any
+        other failure. Nothing is sent until the first item is asked for, and there is no time-out.
         """
         try:
             yield from self._call(path, body, {"Content-Type": content_type}, None)
@@ -112,7 +112,10 @@ class Client:
 
 
 def _documents(reply: http.client.HTTPResponse) -> Iterator[bytes]:
-    """Yield the data of each server-sent event, or the whole body if the reply is not streamed."""
+    """Yield the data of each server-sent event, or the whole body if the reply is not streamed.
+
+    The closing `[DONE]` event is left out.
+    """
     if reply.headers.get_content_type() != "text/event-stream":
         yield reply.read()
         return

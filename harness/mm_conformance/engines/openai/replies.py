@@ -66,7 +66,7 @@ class TokenLookup:
 
 
 def collect(events: Iterable[dict[str, Any]]) -> Reply:
-    """Read the events of a chat completion into one `Reply`, and time the first token."""
+    """Read the events of a chat completion into one `Reply`, and time a stream's first token."""
     reply, started = Reply(), time.perf_counter()
     for event in events:
         reply.usage = event.get("usage") or reply.usage
@@ -122,7 +122,10 @@ def chat_answer(reply: Reply, lookup: TokenLookup, top_k: int) -> Answer:
 
 
 def transcription_answer(text: str, query: Query, lookup: TokenLookup) -> Answer:
-    """Tokenise a transcript into an `Answer`, cut to the query's `max_tokens`."""
+    """Tokenise a transcript into an `Answer`, cut to the query's `max_tokens`.
+
+    The answer has no logprobs. Its `stop` is `length` if the text reaches that limit, else `stop`.
+    """
     # Servers strip the space that Whisper's first token has.
     tokens = lookup.encode(" " + text.strip()) if text.strip() else []
     stop = "length" if len(tokens) >= query.max_tokens else "stop"
@@ -164,11 +167,11 @@ def _matches_token_count(tokens: list[int], reply: Reply) -> bool:
 def _step_logprobs(
     token: int, step: dict[str, Any], lookup: TokenLookup, top_k: int
 ) -> list[tuple[int, float]]:
-    """Return a step's best tokens as (id, logprob) pairs, or only the chosen token if none is
-    listed.
+    """Return up to `top_k` of a step's best tokens as (id, logprob) pairs.
 
-    If the chosen token is not listed but ties with the best token, it is put first, and the last
-    pair is dropped.
+    `step` is the server's logprob entry, and `token` is the id that the server chose. If no best
+    token can be identified, the chosen token stands alone, provided that it has a logprob. If it is
+    not listed but ties with the best token, it is put first, and the last pair is dropped.
     """
     listed, chosen = _candidates(step, lookup)[:top_k], _chosen(token, step)
     if listed and chosen and token not in dict(listed) and chosen[0][1] == listed[0][1]:
@@ -177,8 +180,10 @@ def _step_logprobs(
 
 
 def _chosen(token: int, step: dict[str, Any]) -> list[tuple[int, float]]:
-    """Return a list with the chosen token's (id, logprob), or an empty list if it has no
-    logprob."""
+    """Return `[(token, logprob)]` from the server's logprob entry `step` for the chosen `token`.
+
+    A null logprob becomes NaN. The list is empty if the entry has no `logprob` field.
+    """
     if "logprob" not in step:
         return []
     return [(token, np.nan if step["logprob"] is None else step["logprob"])]

@@ -114,7 +114,8 @@ class OpenAiEngine:
 
         The name is the `served_model` option. Without that option it is the target's model, or else
         the only model that the server lists. Raise `SetupError` if the server does not answer, or
-        has no such model.
+        has no such model. If the server has no list of models, the option is taken on trust, and
+        `owned_by` is empty.
         """
         asked = self._options.served_model
         try:

@@ -69,9 +69,10 @@ def _prefill(program: Program, request: DecodingRequest, slot: int) -> Array:
 
 
 def _encoded(program: Program, images: dict[str, Array]) -> dict[str, Array]:
-    """Run the vision encoder on `images`, and return its outputs as inputs for the decoder.
+    """Run the vision encoder on the processor's `images` arrays, and return its outputs by name.
 
-    Return `images` unchanged if the program has no separate encoder.
+    They serve as inputs for the decoder. Return `images` unchanged if the program has no separate
+    encoder.
     """
     if program.encoder is None:
         return images
@@ -82,7 +83,10 @@ def _encoded(program: Program, images: dict[str, Array]) -> dict[str, Array]:
 
 
 def _step(program: Program, slots: Sequence[DecodingRequest | None]) -> None:
-    """Run the decoder once, and add a token to the transcript of each request in a slot."""
+    """Run the decoder once, and add a token to the transcript of each request in a slot.
+
+    `slots` holds the request in each row of the batch, or None for a free row.
+    """
     width = program.shapes.drafts + 1
     ids = np.zeros((len(slots), width), np.int64)
     positions = np.tile(np.arange(width), (len(slots), 1))

@@ -11,8 +11,9 @@ from mm_conformance.protocol.engine import Refusal
 def fitted(pixels: Array, compiled: Sequence[Sequence[int]]) -> Array:
     """Return `pixels` in the smallest of the `compiled` shapes that fits, or raise `Refusal`.
 
-    A flat list of images or tiles is padded with blank ones, which no placeholder reads. An array
-    of any other layout must match a shape exactly.
+    Nothing is scaled. An array of four dimensions, which is a flat list of images or tiles, is
+    padded along its first with blank ones, which no placeholder reads. Any other array must match a
+    shape exactly.
     """
     for count, *rest in sorted(map(tuple, compiled)):
         has_room = len(pixels) == count or (len(pixels) < count and pixels.ndim == 4)

@@ -17,10 +17,11 @@ _SKIPPED_INDEX = np.iinfo(np.int32).max
 
 
 def onnx_program(paths: Sequence[str], shapes: Shapes, config: Any) -> Program:
-    """Open an export as a `Program`. The last path is the decoder, after any vision encoder.
+    """Open ONNX files as a `Program`. The last path is the decoder, after any vision encoder.
 
-    Raise `SetupError` if the decoder has no KV cache, or if it disagrees with `shapes` on whether
-    continuous batching and speculation are on.
+    The graphs run on ONNX Runtime's CPU provider. `shapes` and the language model's `config` give
+    the size of the KV cache. Raise `SetupError` if the decoder has no KV cache, or if it disagrees
+    with `shapes` on whether continuous batching and speculation are on.
     """
     *encoders, decoder = (_OnnxSession(Path(path), shapes, config) for path in paths)
     inputs = decoder.graph.inputs

@@ -13,7 +13,11 @@ from mm_conformance.protocol.codec import Array
 
 
 def pytorch_program(model: Any, shapes: Shapes, *, kv_offload: bool) -> Program:
-    """Wrap a loaded QEfficient model as a `Program` that runs on the CPU."""
+    """Wrap a loaded QEfficient model as a `Program` that runs on the CPU.
+
+    `shapes` gives the size of its KV cache. With `kv_offload`, the vision encoder is a separate
+    graph from the decoder.
+    """
     whole = model.model
     dtype, config = next(whole.parameters()).dtype, text_config(whole.config)
     cache = {
@@ -64,7 +68,11 @@ class _Module:
 
 
 def _flattened(value: Any) -> list[Any]:
-    """Return all tensors in a module's nested output, in the order of the export's output names."""
+    """Return the tensors in a module's nested output as a flat list, in their order.
+
+    A KV cache gives each layer's keys and then its values, which is the order of the export's
+    output names.
+    """
     if torch.is_tensor(value):
         return [value]
     if hasattr(value, "layers"):

@@ -31,7 +31,11 @@ def check_sdk() -> None:
 def compile_graphs(
     model: Any, exported: Sequence[str], folder: Path, options: QEfficientOptions
 ) -> list[str]:
-    """Compile the exported graphs into `folder`, and return the programs' paths, decoder last."""
+    """Compile the exported graphs into `folder`, and return the programs' paths, decoder last.
+
+    `model` is the QEfficient model whose compiler is called, and `exported` lists its ONNX files,
+    also with the decoder last. The programs are for the Cloud AI 100 card.
+    """
     names = ("vision_onnx_path", "lang_onnx_path") if options.kv_offload else ("onnx_path",)
     arguments = {
         **dict(zip(names, exported, strict=True)),

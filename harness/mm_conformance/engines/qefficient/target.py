@@ -78,8 +78,11 @@ class QEfficientEngine:
         self._scratch.cleanup()
 
     def _build(self) -> Program:
-        """Load, export and compile the model as far as the chosen stage needs, and return the
-        result."""
+        """Return the runnable `Program` for the chosen stage: `pytorch`, `onnx` or `qaic`.
+
+        The model is loaded, exported and compiled as far as that stage needs. Files that the `onnx`
+        or `qpc` option names are used instead of making new ones.
+        """
         setup, options = self._setup, self._options
         shapes = Shapes(
             options.prompt_len,
@@ -142,7 +145,7 @@ class QEfficientEngine:
 
     @functools.cached_property
     def _blank_image_inputs(self) -> dict[str, Array]:
-        """The encoded inputs of a blank image, for a text-only request to a vision model.
+        """The processor's arrays for a black image, for a text-only request to a vision model.
 
         The graphs always need an image, even if the prompt has no placeholder that reads it.
         """

@@ -16,8 +16,9 @@ def answers_of(
 ) -> list[Answer]:
     """Return an `Answer` for each output of one call to vLLM.
 
-    `steps` is the number of engine steps that the whole call took, or 0 if vLLM does not count
-    them. `preemptions` is the number of preemptions during the call, or None if that is unknown.
+    Each answer keeps up to `top_k` logprobs a token. `steps` is the number of engine steps that the
+    whole call took, or 0 if vLLM does not count them. `preemptions` is the number of preemptions
+    during the call, or None if that is unknown.
     """
     answers = [_answer(output, top_k, steps) for output in outputs]
     preempted = None if preemptions is None else preemptions > 0
@@ -51,7 +52,9 @@ def _answer(output: Any, top_k: int, steps: float) -> Answer:
 def _is_batched(answer: Answer, answers: Sequence[Answer], steps: float) -> bool | None:
     """Return whether this answer's request ran at the same time as another, or None if unknown.
 
-    Without timestamps, the requests count as batched if they took fewer engine steps than tokens.
+    `answers` are all answers of one call to vLLM, and `steps` is the number of engine steps that
+    the call took, or 0 if unknown. If timestamps are missing, every request counts as batched if
+    the call took fewer steps than it generated tokens.
     """
     if not all({"scheduled_ts", "last_token_ts"} <= set(each.statistics) for each in answers):
         return steps < sum(len(each.tokens) for each in answers) if steps else None

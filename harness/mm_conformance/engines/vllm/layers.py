@@ -45,7 +45,7 @@ def _cut(layers: int, config: Any) -> Any:
 class _Loader(model_loader.DefaultModelLoader):  # type: ignore[misc]
     """A vLLM model loader that skips the weights of the layers that `--layers` has cut off.
 
-    It marks those layers as belonging to another pipeline stage, which every model knows to skip.
+    It marks those layers as belonging to another pipeline stage, which vLLM's models know to skip.
     """
 
     def __init__(self, load_config: Any) -> None:

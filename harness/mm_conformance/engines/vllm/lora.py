@@ -29,5 +29,5 @@ def arguments_for(setup: Setup) -> dict[str, Any]:
 
 
 def request_for(setup: Setup, query: Query) -> Any:
-    """Return the `LoRARequest` for a query, or None if the query is for the base model."""
+    """Return the `LoRARequest` for the setup's LoRA adapter, or None if `query.lora` is false."""
     return LoRARequest("adapter", 1, setup.lora) if query.lora else None

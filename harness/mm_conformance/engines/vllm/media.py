@@ -22,7 +22,8 @@ def media_of(query: Query) -> dict[str, Any]:
     """Return the query's media as the `multi_modal_data` of a vLLM prompt.
 
     A piece of media is given as its embeddings if it has any. Otherwise vLLM's own decoder reads
-    its `file`, if it has one. Raise `Refusal` if only some pieces of one modality have embeddings.
+    its `file`, or without a file, its decoded `data` is given. Raise `Refusal` if only some pieces
+    of one modality have embeddings.
     """
     modalities = {item.modality for item in query.media}
     return {modality: _input(modality, query.media_of(modality)) for modality in modalities}

@@ -1,6 +1,7 @@
 """Finds out which features the installed vLLM has.
 
-Vendors backport features, so this module inspects vLLM's code and not its version number.
+Vendors backport features, so this module inspects vLLM's code. The version number serves only to
+refuse a release that is too old.
 """
 
 import dataclasses

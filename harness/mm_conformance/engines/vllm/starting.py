@@ -47,7 +47,11 @@ def choose_cards(first: str, options: dict[str, Any]) -> None:
 
 
 def start(arguments: dict[str, Any]) -> Any:
-    """Return `vllm.LLM(**arguments)`, and turn an error about an argument into a `SetupError`."""
+    """Return `vllm.LLM(**arguments)`, which starts vLLM and loads the model.
+
+    An unknown argument, a number of the wrong type or a failed validation raises `SetupError`.
+    Other errors pass unchanged.
+    """
     try:
         return vllm.LLM(**arguments)
     except (TypeError, ValueError, release.rejection()) as error:
@@ -69,8 +73,8 @@ def start(arguments: dict[str, Any]) -> Any:
 def exit_when_core_dies(closing: threading.Event) -> None:
     """Start a thread that exits this process if vLLM's engine core process dies.
 
-    vLLM would otherwise wait for the core's answer for ever. Set `closing` before a normal
-    shutdown.
+    vLLM would otherwise wait for the core's answer for ever. Nothing is started if the core is no
+    child process. Set `closing` before a normal shutdown.
     """
     cores = {p.sentinel: p for p in multiprocessing.active_children() if "EngineCore" in p.name}
 

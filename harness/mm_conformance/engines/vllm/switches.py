@@ -53,7 +53,10 @@ FIXED = (
 
 
 def active_switches(config: Any, device: str) -> tuple[Switch, ...]:
-    """Return a `Switch` for each listed feature that is on in this vLLM config and on this
-    device."""
+    """Return a `Switch` for each of vLLM's own default features that is on, such as prefix caching.
+
+    `config` is the running engine's `VllmConfig`. On a `cuda` or `rocm` device, there is also a
+    switch that changes the attention back end to Triton's.
+    """
     known = release.options()
     return tuple(each for each, is_on in _SWITCHES if each.name in known and is_on(config, device))

@@ -76,7 +76,11 @@ class VllmEngine:
         return "rocm" if current_platform.is_rocm() else str(current_platform.device_type)
 
     def defaults(self) -> dict[str, Any]:
-        """Return the arguments for `vllm.LLM` that apply unless the user's options replace them."""
+        """Return the arguments for `vllm.LLM` that apply unless the user's options replace them.
+
+        They give the model, its dtype and revision, the context length, this adapter's worker
+        extension and any LoRA, and they turn on statistics and input embeddings.
+        """
         setup = self.setup
         arguments = {
             "model": setup.model,
@@ -91,9 +95,9 @@ class VllmEngine:
         """Return the default `max_model_len` argument for `vllm.LLM`, or an empty dict.
 
         The value is -1, for the longest context that fits, if this vLLM understands that. An older
-        vLLM gets `_LONGEST_CONTEXT` if the model's context is longer, and else no argument. A
-        LongRoPE model always gets an explicit length. Without a limit, vLLM refuses to start unless
-        the model's whole context fits on the card.
+        vLLM gets 16,384 tokens if the model's context is longer, and else no argument. A LongRoPE
+        model always gets an explicit length. Without a limit, vLLM refuses to start unless the
+        model's whole context fits on the card.
         """
         # vLLM would end the context where LongRoPE switches, and cut off an answer that crosses it.
         if (rope := self.prompter.rope_scaling) and not rope.is_dynamic:
@@ -106,8 +110,8 @@ class VllmEngine:
     def extension(self) -> dict[str, Any]:
         """Return the `vllm.LLM` arguments that load this adapter's code into vLLM's workers.
 
-        Under `--layers`, they also cut the model. Otherwise there are none if the workers run on
-        Ray.
+        That code captures embeddings and traces. Under `--layers`, the arguments also cut the
+        model. Without `--layers`, the result is empty if the workers run on Ray.
         """
         if not self.setup.layers:
             # Ray's workers cannot import this package unless it is installed for them.
@@ -250,7 +254,7 @@ class VllmEngine:
         return self.llm.wait_for_completion(use_tqdm=False)
 
     def _prompt(self, text: str, query: Query, as_ids: bool) -> dict[str, Any]:
-        """Return the vLLM prompt for a query whose prompt text is `text`.
+        """Return the prompt dict for vLLM, with the query's media and its templated prompt, `text`.
 
         The text is sent as token ids with `as_ids`, for a transcription model, and for a tokenizer
         with which vLLM would get other ids, such as Mistral's.

@@ -67,9 +67,9 @@ class TowerTap:
         setattr(model, name, tapped)
 
     def mm_conformance_untap(self) -> dict[str, tuple[str, tuple[int, ...], bytes]]:
-        """Remove the wrapper, and return each captured array as (dtype, shape, bytes), by name.
+        """Stop capturing the encoder's output, and return its arrays as (dtype, shape, bytes).
 
-        The result is empty if the wrapped method was never called.
+        The keys are `embeds` and perhaps `grid_thw`. The result is empty if nothing was captured.
         """
         for name in _METHODS:
             vars(self.get_model()).pop(name, None)
