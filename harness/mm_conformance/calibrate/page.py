@@ -84,7 +84,10 @@ def _change(change: AnswerDifferences) -> str:
 
 
 def _smallest(sweep: Sweep) -> str:
-    """Give the lowest strength at which a fault was caught, and the outcome of the next weaker."""
+    """Word the weakest planted fault that was caught, and how the next weaker one fared.
+
+    An example is "by 10%; 5% passed".
+    """
     caught = "none" if not sweep.smallest_caught else f"by {sweep.smallest_caught:.0%}"
     last, results = [run for run in sweep.runs if run[0]][-1]
     endings = {"pass": f"{last:.0%} passed", "error": f"{last:.0%} could not be judged"}
@@ -96,7 +99,7 @@ def _names(names: Sequence[str]) -> str:
 
 
 def _name(text: str) -> str:
-    """Format a name or a version for a table cell, cut off where a path begins.
+    """Format a name or a version for a table cell, cut off at the first word with a slash in it.
 
     An engine may put the path of its build into its version.
     """

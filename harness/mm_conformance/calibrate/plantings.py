@@ -38,9 +38,9 @@ def with_faded_media(command: Any, strength: float) -> Any:
 def plant_in_weights(checkpoint: Path, folder: Path, strength: float) -> bool:
     """Fill `folder` with a copy of the checkpoint in which attention's output weights are shrunk.
 
-    Only every second row is scaled, by `1 - strength`, so that no norm can undo the fault. Files
-    with no such weight are linked, and not copied. Return whether the checkpoint has any such
-    weight.
+    Only every second row is scaled, by `1 - strength`, so that no norm can undo the fault. Only
+    weights that a safetensors file stores as floats of 16 or 32 bits are altered. Files with no
+    such weight are linked, and not copied. Return whether the checkpoint has any such weight.
     """
     is_planted = False
     for file in checkpoint.iterdir():
@@ -60,7 +60,11 @@ def plant_in_weights(checkpoint: Path, folder: Path, strength: float) -> bool:
 
 
 def _tensors_to_plant(file: Path) -> list[tuple[str, int, tuple[int, ...]]]:
-    """Return the dtype, offset and shape of each attention output weight in a safetensors file."""
+    """Return the dtype, offset and shape of each attention output weight in a safetensors file.
+
+    The offset is in bytes from the start of the file. Weights that are not stored as floats of 16
+    or 32 bits are left out.
+    """
     with file.open("rb") as source:
         header = json.loads(source.read(int.from_bytes(source.read(8), "little")))
         start = source.tell()

@@ -34,7 +34,7 @@ _WITH_OWN_WEIGHTS, _COMPILED = ("openai", "onnxruntime"), {"qpc", "onnx"}
 def calibrate(
     config: Config, out: Path, progress: Progress, *, names_model: bool
 ) -> Iterator[Calibration]:
-    """Run each target healthy and then with planted faults, and yield the outcome for each model.
+    """Run each target healthy and, if it passes, with planted faults. Yield each model's outcome.
 
     `config` gives the targets and the reference, but not the cases. Of its policy, only `accept` is
     used. Its model is used in place of the usual small models if `names_model` says that the user
@@ -71,7 +71,11 @@ def calibrate(
 
 
 def _brings_its_weights(target: Target) -> bool:
-    """Return whether the target has weights of its own, so that no fault can be planted in them."""
+    """Return whether the target has weights of its own, so that no fault can be planted in them.
+
+    That is so for a target that names its own model, for a server, and for an exported or compiled
+    model.
+    """
     is_compiled = target.engine == "qefficient" and _COMPILED & target.options.keys()
     return bool(target.model or is_compiled) or target.engine in _WITH_OWN_WEIGHTS
 

@@ -27,16 +27,16 @@ class Changes:
     old run lacks it or did not finish it.
     """
     fixed: tuple[CaseResult, ...]
-    """The cases that kept the old run from passing, and pass in the new run."""
+    """The cases that were finished and kept the old run from passing, and pass in the new run."""
     still_failing: tuple[CaseResult, ...]
-    """The cases that keep both runs from passing."""
+    """The cases that keep both runs from passing, unless the old run did not finish them."""
     unjudged: tuple[CaseResult, ...] = ()
     """The cases that the new run checks less strictly than the old run did.
 
     They are newly skipped or excused as known failures, or they pass on weaker evidence.
     """
     growth: tuple[str, ...] = ()
-    """A sentence for each target or case that still passes, but whose logprob error has grown."""
+    """A sentence for each target, modality or case that passes with a grown logprob error."""
     slower: tuple[str, ...] = ()
     """A line for each passing case that has become much slower, with its old and new speed."""
     settings: tuple[str, ...] = ()
@@ -48,9 +48,13 @@ class Changes:
     edited: tuple[CaseResult, ...] = ()
     """The cases that both runs have under one id, but with different content."""
     alike: tuple[Pair, ...] = ()
-    """The old and the new result of each case that both runs have with the same content."""
+    """The old and the new result of each case that both runs have, except those in `edited`."""
     otherwise_failing: tuple[Pair, ...] = ()
-    """The old and the new result of each case that goes wrong in both runs, in different ways."""
+    """The old and the new result of each case that goes wrong in both runs, in different ways.
+
+    That means another status or another kind of trouble, such as a crash in place of a wrong
+    answer. Another stage or cause does not count.
+    """
 
     @property
     def counts(self) -> tuple[int, int, int]:
@@ -126,7 +130,10 @@ def _is_judged_less(old: CaseResult, new: CaseResult) -> bool:
 
 
 def _fails_otherwise(old: CaseResult, new: CaseResult) -> bool:
-    """Return whether a case goes wrong in both runs, but with another status or kind of trouble."""
+    """Return whether a case goes wrong in both runs, but with another status or kind of trouble.
+
+    A case that is excused as a known failure in both runs counts too, if its trouble differs.
+    """
     if old.status != new.status:
         return old.is_red and not old.awaits and new.is_red
     return new.status != "pass" and old.all_trouble not in (None, new.all_trouble)

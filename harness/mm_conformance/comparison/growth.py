@@ -79,7 +79,7 @@ def _changes(old: CaseResult, new: CaseResult) -> Iterator[tuple[str, _Change]]:
 
 
 def _growth(sources: Iterable[Sequence[_Change]], standard_errors: float) -> float | None:
-    """Return the factor by which the error has grown, or None if that is small or may be chance.
+    """Return the factor by which the error has grown, or None if at most 1.25 or maybe chance.
 
     Each item of `sources` holds the changes of requests with the same media or text. Such requests
     share their rounding, so they count as one sample. The mean change must exceed `standard_errors`

@@ -40,10 +40,11 @@ def narrowed(runs: Sequence[Results], flags: Narrowing) -> list[Results]:
 
 
 def part_of(run: Results, flags: Narrowing, ids: Collection[str] = ()) -> Results:
-    """Return the run with only the cases, problems and models that the flags select.
+    """Return the run with only the cases, problems and `tested.models` that the flags select.
 
-    A pattern that is among the case ids in `ids` selects only that case, and is no wildcard. An
-    incomplete run counts as complete if the selected part has no problem and no unfinished case.
+    The findings, notes and verdicts by model stay those of the whole run. A pattern that is among
+    the case ids in `ids` selects only that case, and is no wildcard. An incomplete run counts as
+    complete if the selected part has no problem and no unfinished case.
     """
     if flags == Narrowing():
         return run

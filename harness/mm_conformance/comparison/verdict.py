@@ -41,8 +41,10 @@ def compare_runs(
 ) -> Comparison:
     """Compare two runs, each given as a recording, a run's folder or a results.json.
 
-    With `exact`, any difference in tokens, logprobs or cases counts as worse. Raise `InputError` if
-    the runs cannot be compared, as when a run is unfinished or their models differ.
+    The new run is worse if it has a worse verdict or a new problem, or if a case newly fails, fails
+    in another way, is judged less strictly or has a grown error. With `exact`, what counts instead
+    is any difference in tokens, logprobs, statuses or cases. Raise `InputError` if the runs cannot
+    be compared, as when a run is unfinished or their models differ.
     """
     before, now = narrowed([_read(old, show_requests), _read(new, show_requests)], flags)
     _refuse_outdated(new, flags)
@@ -162,7 +164,11 @@ def _lines(sections: dict[str, Sequence[str]]) -> Iterator[str]:
 
 
 def _is_new(problem: Problem, before: Results, now: Results) -> bool:
-    """Return whether the old run, `before`, lacks a problem like this problem of the new run."""
+    """Return whether the old run, `before`, lacks a problem like this problem of the new run.
+
+    Two problems are alike if they concern the same model and target, and their texts begin the same
+    apart from numbers.
+    """
 
     def kind_of(text: str) -> str:
         """Return the start of a problem's text without its numbers, which vary between runs."""

@@ -30,7 +30,8 @@ def floor_ratio(steps: int) -> float:
 def is_promising(failing: FailingRequest, scores: Scores) -> bool:
     """Return whether a trial's scores fit well enough to be worth computing the trial's twin too.
 
-    The scores must mend a wrong prompt, or lower the answer's error noticeably.
+    `scores` come from a reference that made a known mistake on purpose. Against them, a wrong
+    prompt must match, or the answer's logprob error must fall by over 15%.
     """
     tried = failing.against(scores)
     return _mends_prompt(failing, tried) or tried.error < _PROMISING * failing.judgement.error
@@ -39,9 +40,9 @@ def is_promising(failing: FailingRequest, scores: Scores) -> bool:
 def fits(failing: FailingRequest, scores: Scores) -> bool:
     """Return whether the mistake with which the reference made `scores` explains the failure.
 
-    The answer must pass against these scores, and not thanks to a noise floor at its bound or to
-    the allowance for flipped routers. Also, either its prompt must now match, or its error must
-    have fallen as `has_fallen` requires.
+    The answer must pass against these scores, without the weaknesses `floor-at-bound` and
+    `all-spikes`. Also, either its wrong prompt must now match, or its logprob error must have
+    fallen: to 70% if it is now near the noise floor, and otherwise to 20%.
     """
     if not scores.fits(failing.judgement.answer):
         return False
@@ -60,14 +61,15 @@ def fits(failing: FailingRequest, scores: Scores) -> bool:
 def is_possible(failing: FailingRequest, scores: Scores) -> bool:
     """Return whether the mistake behind `scores` explains the failure, or at least a part of it.
 
-    A mistake explains a part if, for example, only half of a cached prefix is wrongly reused.
+    `scores` come from a reference that made a known mistake on purpose. It explains a part if less
+    than 70% of the logprob error is left, as when only half of a cached prefix is wrongly reused.
     """
     error = failing.judgement.error
     return fits(failing, scores) or failing.against(scores).error < _EXPLAINED * error
 
 
 def has_fallen(before: Judgement, after: Judgement) -> bool:
-    """Return whether a change has removed nearly all of an answer's excess error.
+    """Return whether a change has clearly lowered the logprob error from `before` to `after`.
 
     At most 70% of the error may be left if the error is now near the noise floor, and otherwise at
     most 20%.

@@ -92,7 +92,11 @@ class Evidence:
         return failing
 
     def reproduces(self, failing: FailingRequest) -> bool:
-        """Return whether the target gave an answer like the failing one when it was asked again."""
+        """Return whether a probe that repeated the request got an answer like the failing one.
+
+        The probes are those of the request's group that sent it alone, in its batch or after
+        others.
+        """
         group = self._in_its_recorded_group(failing).group
         probes = (p for p in self.of_type(Probe) if p.group == group and p.name in _REPETITIONS)
         return any(failing.resembles(answer) for probe in probes for answer in probe.answers)

@@ -67,16 +67,19 @@ class FailingRequest:
         return [kinds[-1] + self.cohort] if self.awaited else kinds
 
     def was_asked_in(self, probe: Probe) -> bool:
-        """Return whether the probe began with this request, by its prompt and first logprobs."""
+        """Return whether the probe's first request was this request.
+
+        That is told by the prompt's ids, and by the reference's logprobs at the first step.
+        """
         theirs, ours = probe.scores[0], self.judgement.scores
         firsts = theirs.reference[0, BEST], ours.reference[0, BEST]
         return theirs.prompt_ids == ours.prompt_ids and np.allclose(*firsts, rtol=0, atol=1e-4)
 
     def resembles(self, other: Answer) -> bool:
-        """Return whether `other` is much nearer to the failing answer than the reference is.
+        """Return whether `other` is at least twice as near the failing answer as the reference is.
 
-        Logprobs within two noise floors of each other always count as near. If either answer has no
-        logprobs, the tokens must be equal.
+        The logprobs are compared until the tokens first differ. Logprobs within two noise floors of
+        each other always count as near. If either answer has no logprobs, the tokens must be equal.
         """
         own, distances = self.judgement.answer, []
         if not own.top_k or not other.top_k:
@@ -126,9 +129,10 @@ def failing_request(
 ) -> FailingRequest | None:
     """Return the request that the result fails on, or None if there is nothing to diagnose.
 
-    There is nothing to diagnose if the noise check finds nothing, as when a stricter check has
-    failed on rounding. Nor is there if the attempt has no scores, or if only the engine's first
-    answer after a start is wrong, which no probe could narrow down.
+    The answer is judged again as under `--check noise`. There is nothing to diagnose if it then has
+    no flaw, as when a stricter check has failed on rounding. Nor is there if the attempt has no
+    scores, or if only the engine's first answer after a start is wrong, which no probe could narrow
+    down.
     """
     subject = replace(subject, policy=replace(subject.policy, check="noise"))
     case = replace(case, check=None)

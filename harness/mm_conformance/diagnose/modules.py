@@ -7,15 +7,20 @@ from mm_conformance.recording.entries import Modules
 
 
 def wrong_module(found: Modules | None) -> Point | None:
-    """Return the module that was found to compute wrongly, or None if none is clearly wrong."""
+    """Return the compared tensor of the module that is blamed for the fault, or None.
+
+    `found` is the recorded comparison of modules. The module's error must be at least four noise
+    floors.
+    """
     blame = found and found.blame
     return blame.point if blame and blame.kind == "module" and blame.point.ratio >= WRONG else None
 
 
 def certain_stage(failing: FailingRequest, found: Modules | None) -> Located | None:
-    """Return the stage that the comparison of modules shows, if no probe needs to confirm it.
+    """Return the stage that the comparison of modules, `found`, shows with no need for a probe.
 
-    Otherwise return None.
+    Return None if it shows no stage, or one that a probe must confirm: `decode`, or `media` in a
+    request with several assets.
     """
     stage = _stage(found) if _can_tell(failing, found) else None
     # Two stages still need a probe. Pixels also differ if the pictures are only in another order,
@@ -27,10 +32,11 @@ def certain_stage(failing: FailingRequest, found: Modules | None) -> Located | N
 def stage_after_probes(
     failing: FailingRequest, found: Modules | None, probed: Located | None
 ) -> Located | None:
-    """Combine the stage that the probes show, `probed`, with the comparison of modules.
+    """Combine the stage that the probes show, `probed`, with the comparison of modules, `found`.
 
-    The modules decide if the probes show no stage, or if the probes blame the media although its
-    pixels or features conform. Return None if neither shows a stage.
+    The probes' stage wins, and the modules decide only if there is none. But `media` becomes
+    `encoder` if the pixels or features conform and the fault shows further in. Return None if
+    neither shows a stage.
     """
     if not found or not _can_tell(failing, found):
         return probed
@@ -43,7 +49,8 @@ def stage_after_probes(
 def is_widespread(found: Modules) -> bool:
     """Return whether at least a quarter of the language model's layers are off, as if quantised.
 
-    The result is also true if none of those layers was compared.
+    A layer is off if its error in the comparison `found` is over 1.4 noise floors. The result is
+    also true if none of those layers was compared.
     """
     ratios = [p.ratio for p in found.points if p.kind == "output" and p.in_language_model]
     return 4 * sum(ratio > RAISED for ratio in ratios) >= len(ratios)

@@ -73,8 +73,8 @@ PROBES: dict[str, ProbeKind] = {}
 def observer(failing: FailingRequest, probes: Sequence[Probe], group: str) -> Observe:
     """Return a function that judges a recorded probe of this group, given the probe's name.
 
-    The function returns a judgement for each of the probe's answers, or None if the probe is not
-    among `probes`.
+    The function returns a judgement for each of the probe's scored answers, or None if the probe is
+    not among `probes`. A probe without media serves every group.
     """
 
     def observe(name: str) -> list[Judgement] | None:
@@ -152,7 +152,7 @@ def _flat(material: ProbeMaterial) -> Sequence[Query]:
 
 @_probe("neutral", "a picture that preprocessing cannot change", "the encoder")
 def _neutral(material: ProbeMaterial) -> Sequence[Query]:
-    """Replace each picture with a grey, symmetric picture that needs no scaling.
+    """Build the failing request with its pictures made grey, symmetric and in need of no scaling.
 
     The picture has detail, and yet no scaling filter, swap of colours, flip or reordering changes
     it. The probe does not apply to a request with audio.
@@ -187,9 +187,11 @@ def _plain_audio(material: ProbeMaterial) -> Sequence[Query]:
 
 
 def _prefilled(material: ProbeMaterial, query: Query, probe: str) -> list[Query]:
-    """Build a request for each worst step of the named probe, so that a prefill computes the step.
+    """Build up to three requests that have a prefill compute the worst steps of an earlier probe.
 
-    Each request has the answer up to that step in its prompt, and asks for one token.
+    `probe` is that probe's name, and `query` its request. Each new request has the probe's answer
+    up to the step in its prompt, and asks for one token. There is none if the probe is not
+    recorded.
     """
     outcome = observer(material.failing, material.recorded, material.failing.group)(probe)
     if not outcome:

@@ -67,9 +67,9 @@ def judged(failing: FailingRequest, trial: Switched) -> Judgement | None:
 def is_cured(before: Judgement, after: Judgement) -> bool:
     """Return whether switching a setting off has removed the failure.
 
-    The answer `after` must pass, and have enough logprobs to show that. If the logprobs were wrong
-    `before`, their error must also have fallen far, since an error that lies near the limit can
-    pass by chance.
+    The answer `after` must have no flaw, and five logprobs a step or as many as `before` had. If
+    the logprobs were wrong `before`, their error must also have fallen far, since an error that
+    lies near the limit can pass by chance.
     """
     if after.flaws or after.answer.top_k < min(FEWEST_LOGPROBS, before.answer.top_k):
         return False
@@ -77,7 +77,7 @@ def is_cured(before: Judgement, after: Judgement) -> bool:
 
 
 def sole_setting(failing: FailingRequest, trials: Sequence[Switched], group: str) -> str | None:
-    """Return the one setting without which the group's failure goes away, or None.
+    """Return the first setting that removes the group's failure when it alone is off, or None.
 
     The group's request must fail each time that it was asked with nothing off, and be cured each
     time with only this setting off. `trials` must also hold more than `CONFIRMATIONS` entries with
@@ -97,9 +97,9 @@ def sole_setting(failing: FailingRequest, trials: Sequence[Switched], group: str
 
 
 def fails_without(name: str, failing: FailingRequest, trials: Sequence[Switched]) -> bool:
-    """Return whether this very case was run with the setting `name` off, and still did not pass.
+    """Return whether this very case was run with only the setting `name` off, and did not pass.
 
-    Giving no answer counts as not passing.
+    One such entry in `trials` with a flaw is enough. An entry with no scored answer counts too.
     """
     own = (t for t in trials if (t.off, t.case) == ((name,), failing.case.id))
     return any(not each or each.flaws for each in (judged(failing, trial) for trial in own))

@@ -27,7 +27,8 @@ def coarse_stage(failing: FailingRequest, observe: Observe) -> Located | None:
     """Return the stage that the first probes show: language model, decode, batch or cache.
 
     Return `WITH_MEDIA` if a request with media fails alone and no probe shows one of those stages,
-    and None if the probes show nothing.
+    and None if the probes show nothing. `observe` takes a probe's name, and returns the judgements
+    of its answers or None.
     """
     control = observe("text") if "text" in failing.standard.facts.modalities else None
     if control and fails(control):
@@ -53,8 +54,9 @@ def coarse_stage(failing: FailingRequest, observe: Observe) -> Located | None:
 def fine_stage(failing: FailingRequest, observe: Observe) -> Located | None:
     """Narrow down a fault that needs media to show, or return None if the probes cannot.
 
-    This is the step after `coarse_stage` has returned `WITH_MEDIA` and no known mistake fits. The
-    stage is `media`, `encoder`, `prompt` or `language-model`.
+    This is the step after the first probes have shown no stage and no known mistake fits. `observe`
+    takes a probe's name, and returns the judgements of its answers or None. The stage is `media`,
+    `encoder`, `prompt` or `language-model`.
     """
     if failing.kind == "audio":
         if conforms(observe("plain-sound")):
@@ -84,12 +86,16 @@ def fine_stage(failing: FailingRequest, observe: Observe) -> Located | None:
 
 
 def is_relieved(before: Judgement, after: Judgement) -> bool:
-    """Return whether the numbers that were wrong in `before` are right in `after`."""
+    """Return whether `after` has no flaw in its numbers, and clearly less error than `before`.
+
+    The numbers are the logprobs, the choice of tokens and the routing. Other flaws, such as a wrong
+    prompt or ending, are ignored.
+    """
     return not after.has(*_NUMERIC) and has_fallen(before, after)
 
 
 def steps_to_prefill(judgement: Judgement) -> list[int]:
-    """Return the worst decode steps, at most three, which a probe will repeat as prefills.
+    """Return, in order, the at most three steps with the most logprob error, to repeat as prefills.
 
     Step 0 is left out, since a prefill has already computed it.
     """
@@ -113,9 +119,11 @@ def _decode_stage(original: Judgement, probe: str, observe: Observe) -> Located 
 
 
 def fails(outcome: Sequence[Judgement] | None) -> bool:
-    """Return whether any answer of a probe is clearly off.
+    """Return whether the numbers of any answer of a probe are clearly off.
 
-    A probe with no outcome does not fail.
+    They are if the logprobs, the choice of tokens or the routing have a flaw, or if the error is
+    over 15% above what is usual for a healthy engine. A wrong prompt or ending does not count. A
+    probe with no outcome does not fail.
     """
     return any(
         each.has(*_NUMERIC) or each.ratio > 1.15 * floor_ratio(len(each.steps))
@@ -124,9 +132,11 @@ def fails(outcome: Sequence[Judgement] | None) -> bool:
 
 
 def conforms(outcome: Sequence[Judgement] | None) -> bool:
-    """Return whether a probe has answers, and all of them are clearly right.
+    """Return whether a probe has answers, and the numbers of all of them are clearly right.
 
-    An outcome near the limit neither conforms nor fails.
+    The logprobs, the choice of tokens and the routing must have no flaw, and the error must be no
+    more than is usual for a healthy engine, which is stricter than passing. The prompt and the
+    ending are not looked at. False does not mean that the probe fails: it may be unclear.
     """
     return bool(outcome) and all(
         not each.has(*_NUMERIC) and each.ratio <= floor_ratio(len(each.steps))
@@ -139,7 +149,8 @@ def _is_much_worse_than_flat(
 ) -> bool:
     """Return whether the detailed `neutral` picture has over three times the flat picture's error.
 
-    That points to preprocessing: a crop or a blur cannot show on a flat picture, whereas a fault in
-    the encoder shows a little even there.
+    The arguments are the outcomes of the two probes, and errors are in noise floors. True points to
+    preprocessing: a crop or a blur cannot show on a flat picture, whereas a fault in the encoder
+    shows a little even there.
     """
     return bool(flat and neutral and neutral[0].ratio > 3 * flat[0].ratio)

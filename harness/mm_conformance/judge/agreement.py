@@ -39,18 +39,23 @@ def token_flaws(answer: Answer, scores: Scores, stopped_unseen: bool) -> Iterato
 
 
 def text_flaws(answer: Answer, scores: Scores, stopped_unseen: bool) -> Iterator[Flaw]:
-    """Yield a flaw if both the answer's tokens and its text differ from the reference's answer."""
+    """Yield a flaw if the answer differs from the reference's own both in tokens and in text.
+
+    The text is what the tokens spell, not the text that the engine returned. `stopped_unseen` says
+    that the answer claims to have ended, but shows no end token.
+    """
     theirs = unmasked(scores.reference_text, scores.exact_reference_text)
     if theirs != unmasked(scores.text, scores.exact_text):
         yield from token_flaws(answer, scores, stopped_unseen)
 
 
 def top_k_flaws(answer: Answer, scores: Scores, stopped_unseen: bool, k: int) -> Iterator[Flaw]:
-    """Yield a flaw unless, where the two sides first differ, each token is in the other's top k.
+    """Yield a flaw if, where target and reference first differ, a token misses the other's top k.
 
-    The sides are the target and the reference. This is the rule of vLLM's `check_logprobs_close`.
-    If the target stops early, its token is the end token. If the target gives no logprobs, only its
-    own token is checked.
+    This is the rule of vLLM's `check_logprobs_close`. `stopped_unseen` says that the answer claims
+    to have ended without showing an end token, and the end token then counts as its last choice. If
+    the target gives no logprobs, only its own token is checked. On the reference's side, `k` is
+    capped at 64.
     """
     if (step := _parting_step(answer, scores, stopped_unseen)) is None:
         return
@@ -65,12 +70,13 @@ def top_k_flaws(answer: Answer, scores: Scores, stopped_unseen: bool, k: int) ->
 
 
 def self_flaws(answer: Answer, raw: Answer, k: int, bound: float) -> Iterator[Flaw]:
-    """Yield each way in which an engine's answers to embeddings and to the raw media differ.
+    """Yield flaws if an engine's answers to embeddings and to the raw media differ too much.
 
     `answer` is the answer to embeddings, and `raw` the answer to the raw media. The steps are
     compared up to the first at which the tokens differ, which is a flaw only if a token is not in
     the other answer's top `k`. There is no twin to give a noise floor, so `bound` is the limit on
-    each step's logprob error.
+    each step's logprob error. Another prompt is a flaw too, and so is another length if no token
+    differs.
     """
     if answer.prompt_ids != raw.prompt_ids:
         yield Flaw("prompt", "the prompt differs from the one for the raw media", 0)
@@ -98,7 +104,8 @@ def self_flaws(answer: Answer, raw: Answer, k: int, bound: float) -> Iterator[Fl
 def _parting_step(answer: Answer, scores: Scores, stopped_unseen: bool) -> int | None:
     """Return the first step at which the reference would choose otherwise, or None.
 
-    If the answer stops without an end token, that counts as a choice at the step after its last.
+    With `stopped_unseen`, the answer has stopped without an end token. That counts as choosing the
+    end token at the step after its last.
     """
     step, after = first_other_token(answer, scores), scores.reference[-1]
     goes_on = stopped_unseen and not after[END] >= after[BEST.start]

@@ -44,7 +44,8 @@ class JudgedAttempt:
 def skip_reason(case: Case, target: Target, facts: ModelFacts | None) -> str | None:
     """Return why the case is skipped on this target, or None if it is not skipped.
 
-    `facts` is None while the reference has not yet described the model.
+    A case is skipped if the target or the model lacks one of its modalities, or if the case is
+    marked as unfit. `facts` is None while the reference has not yet described the model.
     """
     for modality in sorted(case.modalities) or ["text"]:
         if modality in target.lacks:
@@ -145,7 +146,11 @@ def _judge_answers(
     entries: Sequence[CaseEntry],
     subject: Subject,
 ) -> JudgedAttempt | None:
-    """Run the checks of each request and of the case. Return None if the scores are missing."""
+    """Run the checks of each request and of the case, and fill the outcome into `blank`.
+
+    `blank` is a result that only identifies the attempt. Return None if the reference's scores are
+    needed and missing.
+    """
     is_whole = not failure_of("target", entries, blank.target, blank.attempt)
     timing = timing_of(answered) if is_whole and not answered.is_first else None
     result = _as_answered(replace(blank, timing=timing), case, answered)
@@ -193,7 +198,10 @@ def _none_run(case: Case, subject: Subject, lacks: str) -> tuple[CheckResult, ..
 
 
 def _after_failure(blank: CaseResult, failure: Failure, config: Config) -> CaseResult:
-    """Return the error for an attempt in which the target or the reference failed."""
+    """Return the result `blank` with the reason and the log of a crash, hang or refusal added.
+
+    The failure is the target's or the reference's. `blank` already has the status `error`.
+    """
     did, in_general = _FAILURES.get(failure.kind, ("crashed", "crashed"))
     message = shown_message(failure.message, config, may_quote=failure.may_quote)
     return replace(
@@ -215,10 +223,11 @@ def _skipped(
     failure: Failure | None,
     subject: Subject,
 ) -> CaseResult:
-    """Return the result for a case that is to be skipped, unless a skip would hide something.
+    """Return the empty result `blank` as skipped for `reason`, unless a skip would hide something.
 
-    A malformed answer makes the case fail. A crash or a hang of the target makes it an error. So
-    does a video with sound, if the model takes audio but no video and the asset names no track.
+    An answer with malformed tokens or logprobs makes the case fail. A crash or a hang of the target
+    makes it an error. So does a video with sound, if the model takes audio but no video and the
+    asset names no track.
     """
     # No reference can score these answers, but each must still make sense by itself.
     for flaw in itself.shape_flaws(case, answered) if answered else ():

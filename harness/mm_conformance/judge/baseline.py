@@ -38,9 +38,10 @@ class Baseline:
 
 
 def baselines_of(answer: Answer, scores: Scores, standard: Standard) -> list[Baseline]:
-    """Return the baselines for an answer: the first is on the model's weights.
+    """Measure an answer's errors and noise floors against the reference, on each set of weights.
 
-    A second, tighter baseline follows if the target handed over its dequantised weights.
+    The first baseline is on the model's weights. A second, tighter one follows if the target handed
+    over its dequantised weights.
     """
 
     def baseline(

@@ -26,11 +26,17 @@ class Bias:
     """An estimate of the ratio of error to noise floor that a group of requests have in common."""
 
     kind: str
-    """The modality of the requests in the group, or `all` if the group has every modality."""
+    """The modality of the requests in the group, or `all` if they were not chosen by modality."""
     mean: float
-    """The geometric mean of the requests' ratios of error to noise floor."""
+    """The geometric mean of the requests' ratios of error to noise floor.
+
+    Requests on the same media together weigh as one, and no ratio counts as less than 0.25.
+    """
     lowest: float
-    """The lower confidence bound of the common ratio: the mean, less 3.5 standard errors."""
+    """The lower confidence bound of the common ratio.
+
+    It lies 3.5 standard errors below the mean, on a logarithmic scale.
+    """
     limit: float
     requests: int
     """The number of requests in the group that differ in their media or their text."""
@@ -38,20 +44,22 @@ class Bias:
 
 
 def common_bias(noises: Iterable[Noise], tolerance: float = 1.0) -> Bias | None:
-    """Return a group of requests whose common ratio of error to floor is surely over the limit.
+    """Return the estimate for the first group of requests that shares too much error, or None.
 
-    The groups are all requests together, and each modality's requests. The limit is `HONEST_RATIO`
-    times `tolerance` and the cases' own tolerance. Return None if every group has fewer than
-    `FEWEST_REQUESTS` distinct requests, or has ratios that chance could explain.
+    The groups are all requests together, and each modality's requests. A group needs
+    `FEWEST_REQUESTS` distinct requests, and its mean ratio of error to noise floor must be over the
+    limit by more than chance explains. The limit is `HONEST_RATIO` times `tolerance` and the cases'
+    own tolerance.
     """
     found = (each for each in _estimates(noises, tolerance) if each.requests >= FEWEST_REQUESTS)
     return next((each for each in found if each.lowest > each.limit), None)
 
 
 def unproven_bias(noises: Iterable[Noise], tolerance: float = 1.0) -> Bias | None:
-    """Return the estimate over all requests if their mean error is well over the limit, or None.
+    """Return the estimate of a bias that requests of any modality seem to share, or None.
 
-    Unlike `common_bias`, this does not ask whether there are enough requests to rule out chance.
+    Their mean ratio of error to noise floor must be more than 15% over the limit for a bias, which
+    `tolerance` scales. Chance is not ruled out, so even one request can be enough.
     """
     found = (each for each in _estimates(noises, tolerance) if each.kind == "all")
     return next((each for each in found if each.mean > each.limit * (1 + _LEAST_SPREAD)), None)

@@ -93,7 +93,11 @@ def _prompt(request: Request) -> str:
 
 
 def _digest_of(attempts: Sequence[Answered]) -> str | None:
-    """Hash the distinct answers of these attempts. Return None if there is no attempt."""
+    """Hash the prompt ids, tokens, logprobs and endings of these attempts' answers.
+
+    Neither the order of the attempts nor a repeat of the same answers changes the hash. Return None
+    if there is no attempt.
+    """
     each = {
         digest(
             [

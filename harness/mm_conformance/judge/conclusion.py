@@ -54,7 +54,7 @@ def concluded(result: CaseResult, case: Case, found: Sequence[Found], policy: Po
 
 
 def with_inexcusable(attempt: CaseResult, checks: Sequence[Checked]) -> CaseResult:
-    """Apply the checks that no known failure excuses, such as time budgets, to an attempt.
+    """Add to an attempt the findings of checks that no known failure excuses, such as budgets.
 
     A flaw makes the attempt fail, even if a known failure had excused it. Without a flaw, a problem
     gives its verdict. Call this after known failures have been applied. An attempt that already
@@ -76,5 +76,5 @@ def with_inexcusable(attempt: CaseResult, checks: Sequence[Checked]) -> CaseResu
 
 
 def weak_evidence(name: str) -> str:
-    """Return the sentence that explains a weakness, and says how to accept it."""
+    """Return the text that explains the weakness with this id, and says how to accept it."""
     return f"weak evidence: {WEAKNESSES[name]}. If that is enough for you, pass --accept {name}."

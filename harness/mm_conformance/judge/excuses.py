@@ -120,6 +120,9 @@ def _with_near_miss(attempt: CaseResult, subject: Subject) -> CaseResult:
 
 
 def _same_name(name: str, pattern: str) -> bool:
-    """Return whether an engine's or a model's name matches the pattern, as text or as a path."""
+    """Return whether an engine's or a model's name matches the wildcard pattern, ignoring case.
+
+    The two are compared as they are, and also as absolute paths.
+    """
     spellings = ((name, pattern), (os.path.abspath(name), os.path.abspath(pattern)))  # noqa: PTH100
     return any(matches(one.casefold(), other.casefold()) for one, other in spellings)

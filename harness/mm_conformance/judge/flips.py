@@ -52,12 +52,19 @@ class Flips:
 
     @property
     def at_the_end(self) -> float:
-        """How far a flip can move the logprob of ending after the answer's last token."""
+        """How far a flip can move the logprob of ending after the answer's last token.
+
+        It is 0 unless a router is close to a tie at that step.
+        """
         return _LARGEST_SPIKE * self.spike if self.nearest and self.nearest[-1] < 2 else 0
 
 
 def near_tie_margins(routers: Routers) -> Vector:
-    """Return, for each layer, how near to a tie its router must be for rounding to flip it."""
+    """Return, for each layer, how near to a tie its router must be for rounding to flip it.
+
+    The margin is a difference between two experts' scores. It is six times the median by which the
+    twin's rounding moves that difference, and never 0.
+    """
     noise = np.median(np.abs(np.nan_to_num(routers.noise.astype(float))), axis=0)
     return np.asarray(_NEAR_TIE * np.maximum(noise, LEAST_ROUTER_NOISE))
 
@@ -68,9 +75,11 @@ def near_ties(routers: Routers) -> NDArray[Any]:
 
 
 def flips_of(answer: Answer, reference: Vector, routers: Routers | None) -> Flips:
-    """Estimate how far flipped routers can move this answer.
+    """Estimate how far this answer's logprobs can move if rounding flips routers of experts.
 
-    The estimate is empty for a dense model, and if the reference replayed the target's routing.
+    `reference` is the reference's table of logprobs, which is compared with a pass in which all
+    nearly tied routers were flipped. The estimate is empty without such a pass, as for a dense
+    model or if the reference replayed the target's routing.
     """
     if routers is None or routers.flipped is None:
         return Flips()
@@ -89,11 +98,12 @@ def flips_of(answer: Answer, reference: Vector, routers: Routers | None) -> Flip
 
 
 def allowing_for(flips: Flips, steps: Steps, bound: float, *, is_strict: bool = False) -> Steps:
-    """Return the steps with the allowance for flipped routers applied.
+    """Return the steps' errors and noise floors, made lenient for flipped routers of experts.
 
-    Each step's noise floor is raised to the error that earlier flips can cause, up to `bound`. No
-    floor may exceed three times the usual level. A few spikes of error at near-ties are capped. If
-    `is_strict`, fewer than half of the steps may be capped. If no router can flip, the steps are
+    Each step's floor is raised to the error that earlier flips can cause, though not beyond
+    `bound`, and is cut to three times the answer's typical floor. The largest few errors at
+    near-ties are lowered to two typical floors, unless they are too large for a flip. If
+    `is_strict`, that is done for fewer than half of the steps. If no router can flip, the steps are
     unchanged.
     """
     if not flips.spike:

@@ -102,9 +102,10 @@ def _noise(judgement: Judgement, request: Request, case: Case) -> Noise:
 
 
 def _source(request: Request) -> str:
-    """Return the request's modality and a digest of its media, or without media of its text.
+    """Return an id for the request's input, such as `image:1a2b3c4d`.
 
-    A digest gives away no private prompt.
+    It has the modality of the first asset and a digest of all the media, or without media `text`
+    and a digest of the text. A digest gives away no private prompt.
     """
     if not request.assets:
         text = f"text:{[(message.role, message.parts) for message in request.messages]}"

@@ -8,16 +8,17 @@ from mm_conformance.settings.policy import Policy
 
 
 def has_own_rule(case: Case, policy: Policy) -> bool:
-    """Return whether the case loosens the policy's limits, or sets another check than `noise`."""
+    """Return whether the case raises the tolerance or `top_k`, or sets any check but `noise`."""
     is_wider = (case.tolerance or 1) > 1 or (case.top_k or 0) > policy.top_k
     return is_wider or case.check not in (None, "noise")
 
 
 def loosened(policy: Policy, with_own_rule: Sequence[str]) -> Iterator[str]:
-    """Yield a sentence for each way in which the run was not judged by the default rule.
+    """Yield up to two sentences on how the run's rule differs from the default rule.
 
-    `with_own_rule` holds the ids of the cases that loosen the limits or set another check
-    themselves, as `has_own_rule` decides.
+    One lists the policy's `--tolerance`, `--check` and `--accept` flags, even a stricter tolerance.
+    The other names the first few of `with_own_rule`, the ids of the cases that loosen the limits or
+    set another check themselves.
     """
     flags = [f"--accept {name}" for name in policy.accept]
     if policy.check != "noise":

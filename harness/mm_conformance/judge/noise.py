@@ -57,6 +57,7 @@ class Steps:
     """How far the reference ranks a token that the target omits above the target's top ids.
 
     It is the omitted token's logprob less the lowest among those ids, or 0 if that is negative.
+    Only the reference's best five tokens are looked for.
     """
     past_end: NDArray[np.bool_]
     """Whether the step comes after an end token, which can happen under `ignore_eos`."""
@@ -75,7 +76,7 @@ class Steps:
 
 
 def floor_bound(precision: Precision, *, second_input: bool = False) -> float:
-    """Return the highest noise floor that is plausible at this precision.
+    """Return the highest noise floor, as an error in logprobs, that is plausible at this precision.
 
     A higher floor means that the twin is broken, and must not excuse the target. `second_input`
     says that the twin's media came from another resizer or resampler than the reference's.
@@ -157,10 +158,10 @@ def bounded_floor(values: Vector, bound: float) -> float:
 
 
 def is_at_bound(steps: Steps, bound: float) -> bool:
-    """Return whether the twin is further from the reference than `bound` makes plausible.
+    """Return whether the twin's error over the answer exceeds `bound`, the highest plausible floor.
 
     A healthy twin can exceed the bound for a step or two, so a short answer gets some slack here.
-    The floor by which the target is judged never exceeds the bound.
+    The floor by which the whole answer is judged never exceeds the bound.
     """
     return not rms(steps.floor) <= bound * (1 + 2 / max(len(steps), 1))
 
@@ -169,9 +170,9 @@ def step_floors(steps: Steps, bound: float) -> Vector:
     """Return the noise floor against which each single step is judged.
 
     The twin can be very close at one step by chance, so no step's floor is below that of the whole
-    answer. Nor is any above three times `bound`. Past its end token a model is unstable, and
-    rounding makes spikes at steps that differ from engine to engine. There, the twin's worst spike
-    is the floor of every step.
+    answer. Nor is any above three times `bound`, the highest plausible floor of a whole answer.
+    Past its end token a model is unstable, and rounding makes spikes at steps that differ from
+    engine to engine. There, the twin's worst spike is the floor of every step.
     """
     whole = bounded_floor(steps.floor, bound)
     floors = np.clip(np.nan_to_num(steps.floor, nan=whole), whole, 3 * bound)
@@ -179,14 +180,15 @@ def step_floors(steps: Steps, bound: float) -> Vector:
 
 
 def ratio_limit(steps: int) -> float:
-    """Return how many noise floors of error an answer of this many steps may have."""
+    """Return the limit on the error of an answer this long, in noise floors at tolerance 1."""
     return _WHOLE_ANSWER + _SHORT_ANSWER / (steps + 1)
 
 
 def nearness(steps: Steps, bound: float) -> dict[str, float]:
-    """Return, for each kind of flaw of the noise check, the share of its limit that is used.
+    """Return the share of each of five limits of the noise check that the answer uses.
 
-    The limits are those at a tolerance of 1.
+    The keys are `error`, `step`, `offset`, `choice` and `omission`. A share over 1 fails at a
+    tolerance of 1. `bound` is the highest plausible noise floor.
     """
     floors, floor = step_floors(steps, bound), bounded_floor(steps.floor, bound)
     limit = ratio_limit(len(steps))
@@ -200,15 +202,21 @@ def nearness(steps: Steps, bound: float) -> dict[str, float]:
 
 
 def noise_flaws(steps: Steps, bound: float, tolerance: float = 1.0) -> Iterator[Flaw]:
-    """Yield every way in which an answer lies further from the reference than rounding explains."""
+    """Yield the flaws of an answer whose logprobs or chosen tokens are off by more than rounding.
+
+    The answer's ending and routing are not looked at. `bound` is the highest plausible noise floor,
+    and `tolerance` multiplies the limits.
+    """
     yield from logprob_flaws(steps, bound, tolerance)
     yield from choice_flaws(steps, bound, tolerance)
 
 
 def logprob_flaws(steps: Steps, bound: float, tolerance: float) -> Iterator[Flaw]:
-    """Yield a flaw if the logprob error is too large over the whole answer, or at one step.
+    """Yield a flaw if the logprob error is too large over the whole answer, and one if at any step.
 
-    Also yield a flaw if the logprobs are all shifted together, which centring would hide.
+    Also yield a flaw if the logprobs are all shifted together, which centring would hide. The
+    limits are multiples of the noise floor, times `tolerance`. `bound` is the highest plausible
+    floor.
     """
     if not len(steps):
         return
@@ -232,7 +240,9 @@ def logprob_flaws(steps: Steps, bound: float, tolerance: float) -> Iterator[Flaw
 def choice_flaws(steps: Steps, bound: float, tolerance: float) -> Iterator[Flaw]:
     """Yield a flaw if the target chose a poor token, or left a good token out of its top ids.
 
-    If the target gives only one to four logprobs a step, also yield a flaw if these are off.
+    The reference's logprobs decide that, by a limit of 10 noise floors times `tolerance`. `bound`
+    is the highest plausible floor. If the target gives only one to four logprobs a step, also yield
+    a flaw if these are off.
     """
     if not len(steps):
         return
@@ -263,7 +273,9 @@ def stop_flaws(
     """Yield a flaw if the answer stops where the reference would clearly go on.
 
     This is for an answer that shows no end token, so that stopping is judged like the choice of a
-    token. `flips` is how far flipped routers of a mixture of experts can move that choice.
+    token. `reference` and `twin` are tables of logprobs, whose last row is the step after the
+    answer. `flips` is how far flipped routers of a mixture of experts can move the end token's
+    logprob there. `bound` is the highest plausible noise floor.
     """
     after = reference[-1]
     gap = float(after.max() - after[END])

@@ -18,7 +18,11 @@ _Table = NDArray[np.float64]
 
 
 def sums_of(answer: Answer, scores: Scores) -> Sums:
-    """Return one answer's totals for the parity figures."""
+    """Sum top-token agreement, logprob difference and KL divergence over one answer's steps.
+
+    Each total compares the target, and also the twin, with the reference. If the target gives no
+    logprobs, only the agreement is counted.
+    """
     count = len(answer.tokens)
     reference = scores.reference[:count]
     twin = reference if scores.twin is None else scores.twin[:count]
@@ -42,10 +46,10 @@ def total(parts: Iterable[Sums]) -> Sums:
 
 
 def _kl(reference: _Table, other: _Table) -> _Table:
-    """Return each step's KL divergence from the reference's logprobs to the other logprobs.
+    """Estimate KL(reference ‖ other) at each step, from two tables of logprobs of the same tokens.
 
-    All unlisted tokens are taken as one token, which makes the result a lower bound. That token
-    gets a probability of at least 1e-6, since less is lost in the rounding of the logprobs.
+    All unlisted tokens are taken as one token, so the estimate tends to be too low. That token gets
+    a probability of at least 1e-6, since less is lost in the rounding of the logprobs.
     """
     p, q = (
         np.hstack([np.exp(t), np.maximum(1 - np.exp(t).sum(axis=1, keepdims=True), 1e-6)])

@@ -79,7 +79,11 @@ def judge_request(
 
 
 def judge_numbers(answer: Answer, readings: Sequence[Scores], standard: Standard) -> Judgement:
-    """Judge an answer without regard to how it ends, as the diagnosis does for changed requests."""
+    """Run a request's checks on an answer, but accept its length and its ending as they are.
+
+    The diagnosis judges the answers to changed requests so. `readings` has the reference's scores
+    for each correct way to read the request, and the best judgement is returned.
+    """
     return judge_request(
         replace(answer, stop="length"), readings, len(answer.tokens), True, standard
     )
@@ -136,7 +140,10 @@ def depends_on_media(judgement: Judgement, standard: Standard) -> bool | None:
 
 
 def divergence(judgement: Judgement, request: int) -> Divergence | None:
-    """Describe the earliest step that any flaw points to, or return None if no flaw has a step."""
+    """Describe the earliest step that any flaw points to, with both sides' top tokens there.
+
+    `request` is the request's index in its case. Return None if no flaw has a step.
+    """
     answer, scores, steps = judgement.answer, judgement.scores, judgement.steps
     places = [flaw.step for flaw in judgement.flaws if flaw.step is not None]
     if not places:

@@ -16,11 +16,15 @@ from mm_conformance.results.checks import Flaw
 from mm_conformance.results.measures import Figure
 
 _WORST_LEAD = 8.0
-"""How far an expert that the target omits may score above one that it takes, in router floors."""
+"""How many noise floors an expert that the target omits may score above one that it takes."""
 
 
 def count_flaws(answer: Answer, facts: ModelFacts) -> Iterator[Flaw]:
-    """Yield a flaw for the first layer in which the target takes the wrong number of experts."""
+    """Yield a flaw for the first layer in which the target takes the wrong number of experts.
+
+    The right number is the model's number of active experts for a token. Nothing is yielded unless
+    the target reports its routing.
+    """
     if not facts.experts or (ids := told_experts(answer.routing, facts.experts)) is None:
         return
     wanted = facts.experts.active
@@ -36,9 +40,9 @@ def routing_flaws(
 ) -> Iterator[Flaw]:
     """Yield a flaw for the first layer in which the target takes a clearly wrong expert.
 
-    An expert is wrong if the reference scores it well below another that the target left out. Text
-    tokens are looked at before media tokens. Nothing is yielded unless the reference replayed the
-    target's routing.
+    An expert is wrong if the reference scores it below one that the target left out, by more than 8
+    noise floors times `tolerance`. Media tokens are looked at only if no text token has such an
+    expert. Nothing is yielded unless the reference replayed the target's routing.
     """
     if not routers or not routers.is_replayed or not facts.experts:
         return
@@ -64,8 +68,8 @@ def routing_flaws(
 def router_floors(routers: Routers, is_media: NDArray[Any]) -> Vector:
     """Return the noise floor of the routers' scores, for each token and each layer.
 
-    Each router has one level of noise for text and another for media. The level is raised for
-    tokens that are noisier than usual across the layers.
+    Each router has one level of noise for text tokens, and another for the tokens that `is_media`
+    marks. The level is raised for tokens that are noisier than usual across the layers.
     """
     noise = np.abs(np.nan_to_num(routers.noise.astype(float), posinf=0, neginf=0))
     levels = np.full(noise.shape, LEAST_ROUTER_NOISE)

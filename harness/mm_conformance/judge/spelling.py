@@ -51,10 +51,12 @@ def spelling_flaws(answer: Answer, scores: Scores, facts: ModelFacts) -> Iterato
 
 
 def _is_alike(text: str, spelt: str, markup_tokens: int) -> bool:
-    """Return whether the engine's text matches the text that its tokens spell.
+    """Return whether the engine's `text` matches `spelt`, the text that its tokens spell.
 
-    Beside each markup token, such as `<think>`, a space may be added or lost. Where the tokens
-    spell a broken character, the engine may write something else.
+    `markup_tokens` counts the tokens such as `<think>` that were removed from both. A space may be
+    added or lost beside each. So if there are any, and the numbers of words differ by no more than
+    their count, all whitespace is ignored. Where `spelt` has a broken character, the engine may
+    write something else.
     """
     words, spelt_words = text.split(), spelt.split()
     if markup_tokens and abs(len(words) - len(spelt_words)) <= markup_tokens:
@@ -63,7 +65,7 @@ def _is_alike(text: str, spelt: str, markup_tokens: int) -> bool:
 
 
 def _reads_as(text: str, spelt: str) -> bool:
-    """Return whether `text` equals `spelt`, apart from the broken characters in `spelt`.
+    """Return whether `text` equals `spelt`, where each U+FFFD in `spelt` matches 0 to 3 characters.
 
     Where tokens do not form whole characters, decoders differ in what they write.
     """

@@ -55,7 +55,8 @@ def crash_problems(
 def _has_seen_requests(recording: Recording, target: str | None) -> bool:
     """Return whether a target, or with None the reference, may have been sent a request yet.
 
-    Targets and models can share a server, so a request to any of them counts for all.
+    That is assumed once it has loaded. Targets and models can share a server, so a target also
+    counts if another target has loaded, or if another model of the run has private requests.
     """
     if target is None:
         return bool(recording.of_type(ReferenceLoaded))

@@ -21,7 +21,8 @@ def first_prompt_difference(
     """Return the first position at which two prompts' ids differ, or None if they agree.
 
     Engines have their own placeholder ids for media, so any id may stand where the reference has a
-    placeholder.
+    placeholder. If one prompt is only the beginning of the other, the position is the shorter
+    prompt's length.
     """
     for position, (ours, theirs) in enumerate(zip(target, reference, strict=False)):
         if ours != theirs and theirs not in placeholders:
@@ -34,8 +35,9 @@ def answer_flaws(
 ) -> Iterator[Flaw]:
     """Yield the ways in which an answer contradicts itself, its request or the model's facts.
 
-    This needs no reference, and runs under every `--check`. If `facts` is None, the vocabulary and
-    the end tokens are not checked.
+    Examples are an id outside the vocabulary, a logprob that is not finite, and more tokens than
+    `max_tokens`. This needs no reference, and runs under every `--check`. If `facts` is None, the
+    vocabulary and the end tokens are not checked.
     """
     if answer.prompt_ids is not None and answer.prompt_length not in (None, len(answer.prompt_ids)):
         text = f"it counts {answer.prompt_length} prompt tokens, and gives {len(answer.prompt_ids)}"

@@ -112,7 +112,7 @@ class CaseResult:
     It is empty if the case passes or is skipped.
     """
     text: str | None = None
-    """The target's answer to the request, or None if the reference has not scored one."""
+    """The text that the target's tokens spell, or None if the reference has not scored them."""
     reference_text: str | None = None
     """The reference's own answer, if that was asked for."""
     answers: str | None = None
@@ -178,12 +178,16 @@ class CaseResult:
 
     @property
     def is_red(self) -> bool:
-        """Whether this result keeps its run from passing."""
+        """Whether the status is `fail`, `error` or `xpass`, which keeps the run from passing."""
         return verdict_for(self.status) != "pass"
 
     @property
     def failure(self) -> tuple[object, ...]:
-        """A key that is equal for cases that go wrong in the same way on the same target."""
+        """A key that is equal for cases that go wrong in the same way on the same target.
+
+        It holds the target, status, trouble, stage, cause, module and setting. The reason is left
+        out.
+        """
         place = self.stage, self.cause, self.module, self.setting
         return self.target, self.status, self.trouble, *place
 
@@ -205,7 +209,7 @@ class CaseResult:
 
     @property
     def explanation(self) -> str:
-        """The reason as one text, after the stage and the cause in brackets if either is known.
+        """The reason, preceded by any known stage and cause, as in "[media, mirrored] ...".
 
         With no reason, stage or cause, as for a pass, the text is the status.
         """

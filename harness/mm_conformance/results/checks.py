@@ -45,7 +45,10 @@ class Flaw:
 
 @dataclass(frozen=True)
 class Weakness:
-    """A reason why evidence is too weak for a pass. `id` is a key of `WEAKNESSES`."""
+    """A reason why evidence is too weak for a pass, unless the user accepts it.
+
+    `id` is a key of `WEAKNESSES`, such as `tokens-only`.
+    """
 
     id: str
 

@@ -16,7 +16,10 @@ _MOST_REASONS, _LONGEST_REASON = 2, 160
 
 
 def leads_for_models(verdicts: Mapping[str, Verdict]) -> list[str]:
-    """Name the models that have each verdict, the worst verdict first."""
+    """Return a phrase for each verdict that some model has, such as "Conforms: a, b".
+
+    `verdicts` has each model's verdict by its name. The worst verdict comes first.
+    """
     return [
         f"{_LEADS[verdict]}: {', '.join(name for name in verdicts if verdicts[name] == verdict)}"
         for verdict in sorted(set(verdicts.values()), key=rank)

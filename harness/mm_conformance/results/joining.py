@@ -10,7 +10,7 @@ from mm_conformance.results.tested import Provenance
 
 
 def joined(runs: Mapping[str, Results]) -> Results:
-    """Join the results of several models, and prefix each case's id with its model's name.
+    """Join the results of several models, given by name, and prefix each case's id with that name.
 
     Problems and findings get the model's name too, and so do the notes and cautions that not all
     models share. The times are added up.
@@ -49,7 +49,11 @@ def joined(runs: Mapping[str, Results]) -> Results:
 
 
 def _told_once(by_model: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
-    """Put the model's name before each sentence, unless all models have that sentence."""
+    """Merge the models' sentences into one list without duplicates.
+
+    A sentence that not all models have is listed for each model that has it, after the model's
+    name.
+    """
     counts = Counter(text for texts in by_model.values() for text in {*texts})
     named = (
         text if counts[text] == len(by_model) else f"{name}: {text}"

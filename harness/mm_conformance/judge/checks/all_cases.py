@@ -11,7 +11,7 @@ _MOST_SPIKED = 0.2
 
 
 def any_passed(run: TargetRun) -> Iterator[Found]:
-    """Find a run that proves nothing, since all of its cases were skipped or excused."""
+    """Yield an error if every case of the run was skipped or excused, since that proves nothing."""
     label, statuses = run.label, {case.status for case in run.cases}
     if statuses <= {"skip"}:
         yield Problem("error", f"no case was judged on {label}: every one was skipped", label)
@@ -20,9 +20,10 @@ def any_passed(run: TargetRun) -> Iterator[Found]:
 
 
 def bias(run: TargetRun) -> Iterator[Found]:
-    """Find an excess of error that the passing cases share.
+    """Yield a failure if the passing cases, taken together, have too much logprob error.
 
-    Under `--repeat`, the cases' last attempts are tested too.
+    The error is measured in noise floors, over all requests and for each modality. Under
+    `--repeat`, the cases' last attempts are tested too.
     """
     tolerance = run.subject.policy.tolerance
     firsts = (noise for case in run.passed for noise in case.noise)
@@ -41,10 +42,10 @@ def bias(run: TargetRun) -> Iterator[Found]:
 
 
 def few_spikes(run: TargetRun) -> Iterator[Found]:
-    """Find a run in which over a fifth of the passing requests have the weakness `all-spikes`.
+    """Yield the weakness `all-spikes` if over a fifth of the run's passing requests have it.
 
-    Those are short answers that pass only if most of their errors are put down to rounding that
-    flipped a router of experts.
+    Those are short answers that pass only if the errors of half or more of their steps are put down
+    to rounding that flipped a router of experts.
     """
     requests = sum(max(len(case.noise), 1) for case in run.passed)
     if sum(case.spiked_requests for case in run.passed) > _MOST_SPIKED * requests:
@@ -52,6 +53,9 @@ def few_spikes(run: TargetRun) -> Iterator[Found]:
 
 
 def media(run: TargetRun) -> Iterator[Found]:
-    """Find a run in which no passing case is known to fail on blank media."""
+    """Yield the weakness `no-media` unless some passing case is known to fail on blank media.
+
+    Without such a case, an engine that ignores the media could pass.
+    """
     if not any(case.depends_on_media for case in run.passed):
         yield Weakness("no-media")

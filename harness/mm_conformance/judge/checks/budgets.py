@@ -13,7 +13,8 @@ from mm_conformance.results.measures import Timing
 def timing_of(answered: Answered) -> Timing:
     """Return an attempt's total time, its time to the first token, and its tokens per second.
 
-    The time to the first token is the slowest request's, or None unless every request reports one.
+    The time to the first token is the slowest request's. It is None unless every answer that has
+    tokens reports one.
     """
     firsts = [first_token_seconds(answer) for answer in answered.answers if answer.tokens]
     slowest = None if None in firsts else max(filter(None, firsts), default=None)

@@ -64,7 +64,9 @@ def run_checks(
 ) -> list[Checked]:
     """Run each check that applies, in order, and return how each has fared and what it found.
 
-    A check with an unmet need is marked as not run, and reports that need's `otherwise`, if any.
+    `asked` holds the settings that decide whether a check applies, and `observed` the data that it
+    looks at. A check with an unmet need is marked as not run, and reports that need's `otherwise`,
+    if any.
     """
     return [_run(check, observed) for check in checks if check.applies(asked)]
 
@@ -72,7 +74,10 @@ def run_checks(
 def not_run(
     checks: Sequence[Check[Asked, Observed]], asked: Asked, lacks: str
 ) -> list[CheckResult]:
-    """Mark each check that applies as not run, for lack of the need whose id is `lacks`."""
+    """Return a `not-run` result for each check that applies under the settings `asked`.
+
+    `lacks` is the id of the need that was not met.
+    """
     return [CheckResult(check.id, "not-run", lacks) for check in checks if check.applies(asked)]
 
 

@@ -20,9 +20,10 @@ def shape(seen: AnsweredCase) -> Iterator[Found]:
 
 
 def embeddings(seen: AnsweredCase) -> Iterator[Found]:
-    """Compare the engine's answers to embeddings with its answers to the raw media.
+    """Yield flaws where the engine's answers to embeddings stray from its answers to the raw media.
 
-    Too few logprobs in any of these answers are weak evidence.
+    Also yield the weakness `tokens-only` if any of these answers has fewer than five logprobs a
+    step.
     """
     answered = seen.answered
     yield from _differences(seen, answered.on_raw_media)
@@ -31,7 +32,10 @@ def embeddings(seen: AnsweredCase) -> Iterator[Found]:
 
 
 def shape_flaws(case: Case, answered: Answered) -> Iterator[Flaw]:
-    """Yield what is wrong with each answer by itself, which needs no reference to see."""
+    """Yield the flaws that need no reference to see, such as too many tokens or a NaN logprob.
+
+    Any answers to the raw media and to blank media are checked too.
+    """
     for answers in (answered.answers, answered.on_raw_media, answered.on_blank_media):
         for index, (request, answer) in enumerate(zip(case.requests, answers, strict=False)):
             flaws = structure.answer_flaws(answer, request.max_tokens, request.ignore_eos, None)
@@ -39,7 +43,10 @@ def shape_flaws(case: Case, answered: Answered) -> Iterator[Flaw]:
 
 
 def depends_on_media(seen: AnsweredCase) -> bool | None:
-    """Return whether the case would have failed on blank media, or None if that was not tried."""
+    """Return whether the engine's answers to blank media differ enough from its real ones to fail.
+
+    Return None if blank media was not tried.
+    """
     blank = seen.answered.on_blank_media
     return any(_differences(seen, blank)) if blank else None
 

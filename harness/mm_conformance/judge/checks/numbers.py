@@ -45,10 +45,11 @@ def own_weights(seen: ScoredAnswer) -> Iterator[Found]:
 
 
 def floor(seen: ScoredAnswer) -> Iterator[Found]:
-    """Find the ways in which the noise floor is too high to show a small fault.
+    """Yield a weakness for each way in which the noise floor is too high to show a small fault.
 
-    That is so at a precision of 4 bits, and if the twin is further from the reference than is
-    plausible at its precision.
+    It is `coarse-floor` at a precision of 4 bits, which does not count weights that the target has
+    handed over. It is `floor-at-bound` if the twin is further from the reference than is plausible
+    at its precision.
     """
     if seen.baselines[-1].precision.is_coarse:
         yield Weakness("coarse-floor")
@@ -57,7 +58,11 @@ def floor(seen: ScoredAnswer) -> Iterator[Found]:
 
 
 def spikes(seen: ScoredAnswer) -> Iterator[Found]:
-    """Find a short answer that passes only if half or more of its steps count as router flips."""
+    """Yield the weakness `all-spikes` for a short answer that passes only thanks to router flips.
+
+    That is so if the errors of half or more of its steps must be put down to rounding that sent a
+    token to another expert.
+    """
     tightest, tolerance = seen.baselines[-1], seen.standard.policy.tolerance
     if len(seen.answer.tokens) > SHORT_ANSWER or not tightest.routers:
         return

@@ -29,7 +29,7 @@ class ScoredAnswer:
 
     @functools.cached_property
     def baselines(self) -> list[Baseline]:
-        """The answer's errors against the reference on the model's weights.
+        """A list that begins with the errors against the reference on the model's weights.
 
         A second entry has the errors against the target's dequantised weights, if it handed them
         over.
@@ -57,7 +57,10 @@ class AnsweredCase:
     is_whole: bool
     """Whether the target answered all requests, and did not fail partway."""
     timing: Timing | None
-    """The attempt's times, or None if the target failed partway or these were its first answers."""
+    """The attempt's times.
+
+    It is None if the target failed partway, or if these were its first answers after a start.
+    """
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,10 @@ _LORA_IS_UNUSED = (
 
 
 def mismatch(target: Target, info: EngineInfo, config: Config) -> str | None:
-    """Return how a loaded engine differs from the engine that was asked for, or None if it fits.
+    """Return a message if a loaded engine's device, dtype, layers or LoRA adapter is not as asked.
 
-    The recorder calls this too, so that it sends no case to the wrong engine.
+    Only the first difference is described, and the result is None if there is none. The recorder
+    calls this, so that it sends no case to the wrong engine.
     """
     found = (
         *_other_device(target, info),
@@ -51,7 +52,10 @@ def loaded(run: TargetRun) -> Iterator[Found]:
 
 
 def known_failures(run: TargetRun) -> Iterator[Found]:
-    """Find the known failures that match no case of the suite, and so have gone stale."""
+    """Yield a failure for each known failure that applies to this target, but matches no case.
+
+    All cases of the suite count, whether or not they were selected.
+    """
     for known in run.subject.policy.known_failures:
         is_stale = not any(matches(case_id, known.case) for case_id in run.header.suite)
         if is_stale and applies(known, run.subject):
