@@ -219,3 +219,18 @@ def test_scoring_that_halts_is_not_green_on_earlier_scores(tmp_path):
 def test_resuming_cannot_shorten_the_deadline_of_cases_that_have_run(project):
     flags = ([], ["--resume", "--case-timeout=900"], ["--resume", "--case-timeout=60"])
     assert [project.run(*each).code for each in flags] == [0, 0, 2]
+
+
+def test_an_upgrade_is_seen_if_a_package_is_imported_by_another_name(project):
+    site = project.folder / "site-packages"
+    record = site / "vendor_sdk-1.dist-info"
+    record.mkdir(parents=True)
+    (site / "vendor_ops.py").touch()
+    (record / "top_level.txt").write_text("vendor_ops\n")
+    (project.folder / "port.py").write_text(f"{TOY.read_text()}\nimport vendor_ops\n")
+    flags = "--engine=port.py:Target", f"--engine-env=PYTHONPATH={site}", "--resume"
+    for version, code in ((1, 0), (1, 0), (2, 2)):
+        (record / "METADATA").write_text(f"Name: vendor-sdk\nVersion: {version}\n")
+        outcome = project.run(*flags)
+        assert outcome.code == code, outcome.output
+    assert "vendor-sdk" in outcome.output

@@ -1,11 +1,13 @@
 """Identifies the code that an adapter runs, by hashes of editable source and installed versions."""
 
 import contextlib
+import functools
 import hashlib
+import importlib.metadata
 import importlib.util
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from mm_conformance.protocol.commands import ADAPTER_CODE
@@ -24,10 +26,9 @@ def code_of(adapter_module: str, also: Iterable[str] = ()) -> dict[str, str]:
 
     The result maps a top-level name to a hash of the package's source, or to its version if it is
     installed. The harness and the adapter's own package are hashed even if they are installed, and
-    a plugin's hash has the key `ADAPTER_CODE`. An installed package is left out if no distribution
-    has its name. The search starts at the adapter and the packages in `also`, and follows the
-    import statements of each hashed package but the harness, also within functions. A whole package
-    is hashed, so moving code between its files cannot hide a change.
+    a plugin's hash has the key `ADAPTER_CODE`. The search starts at the adapter and the packages
+    in `also`, and follows the import statements of each hashed package but the harness, also within
+    functions. A whole package is hashed, so moving code between its files cannot hide a change.
     """
     adapter = adapter_module.partition(".")[0]
     found: dict[str, str] = {}
@@ -36,9 +37,11 @@ def code_of(adapter_module: str, also: Iterable[str] = ()) -> dict[str, str]:
         if (name := pending.pop()) in seen:
             continue
         seen.add(name)
-        roots = _roots(name)
-        if not roots or (name not in (adapter, _OWN) and is_installed(name)):
+        if not (roots := _roots(name)):
             found |= versions_of(name)
+            continue
+        if name not in (adapter, _OWN) and is_installed(name):
+            found |= versions_of(name) or versions_of(*_distributions().get(name, ()))
             continue
         sources = _sources(roots)
         hashes = (hashlib.sha256(place.encode() + text).digest() for place, text in sources)
@@ -106,6 +109,12 @@ def imported_paths(also: Iterable[str]) -> dict[str, str]:
 def is_installed(name: str) -> bool:
     """Return whether the package lies in site-packages or dist-packages, or cannot be found."""
     return all({"site-packages", "dist-packages"} & set(root.parts) for root in _roots(name))
+
+
+@functools.cache
+def _distributions() -> Mapping[str, Sequence[str]]:
+    """Map each importable name to the distributions that provide it, such as `yaml` to `PyYAML`."""
+    return importlib.metadata.packages_distributions()
 
 
 def _roots(name: str) -> list[Path]:
