@@ -16,7 +16,7 @@ from mm_conformance.reports.progress import Progress
 from mm_conformance.results.joining import joined
 from mm_conformance.results.run import Results
 from mm_conformance.run.interruption import interruptible
-from mm_conformance.run.models import for_its_model, run_all
+from mm_conformance.run.models import for_its_model, narrowed_models, run_all
 from mm_conformance.run.out_folder import claimed
 from mm_conformance.settings.config import Config
 from mm_conformance.settings.loading import checked_settings
@@ -32,7 +32,8 @@ def load_cases(config: Config) -> list[Case]:
     config = checked_settings(Config, config)
     if not config.models:
         return cases_of_shard(load_selection(config).cases, config)
-    return [replace(c, id=f"{m.name}/{c.id}") for m in config.models for c in load_cases(m)]
+    models, _ = narrowed_models(config.models)
+    return [replace(c, id=f"{m.name}/{c.id}") for m in models for c in load_cases(m)]
 
 
 def run_cases(

@@ -82,3 +82,12 @@ def test_every_public_name_is_there_and_none_is_loaded_early():
     code = "import sys, mm_conformance; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert [name for name in loaded if name.startswith(("mm_", "numpy"))] == ["mm_conformance"]
+
+
+def test_a_pattern_need_fit_only_one_of_several_models(project):
+    project.write("more/dune.json", {"prompt": "Describe the dune."})
+    models = [{"name": "a", "model": "model"}, {"name": "b", "model": "model", "cases": ["more"]}]
+    project.configure(models=models, exclude=["birch"], allow_paths=["."])
+    config = mm_conformance.load_config(project.folder / "mm-conformance.json")
+    ids = [case.id for case in mm_conformance.load_cases(config)]
+    assert ids == ["a/apple", "a/cedar", "b/dune"]

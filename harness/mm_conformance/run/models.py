@@ -139,9 +139,24 @@ def for_its_model(policy: Policy, recording: Recording) -> Policy:
 def checked_models(models: Sequence[Config]) -> tuple[list[Config], list[str]]:
     """Return the models that have a case to run, and a note on each model that has none.
 
-    Each returned config keeps only the case patterns and tags that fit its model. A pattern or tag
-    that fits no model is kept in all, so that planning reports it. Raise `InputError` if a model's
-    settings are wrong, or if no model has a case to run.
+    Each model's run is planned once, so that `InputError` is raised for wrong settings before any
+    model starts. The configs are those of `narrowed_models`.
+    """
+    narrowed, notes = narrowed_models(models)
+    for model in narrowed:
+        try:
+            make_plan(model)
+        except InputError as error:
+            raise InputError(f"{model.name}: {error}") from None
+    return narrowed, notes
+
+
+def narrowed_models(models: Sequence[Config]) -> tuple[list[Config], list[str]]:
+    """Return each model's config with only the patterns and tags that fit its own cases.
+
+    A pattern or tag that fits no model is kept in all, so that loading the cases reports it. A
+    model for which --only or --tag chooses no case is left out, and gets a note in the second list.
+    Raise `InputError` if that leaves no model.
     """
     narrowed, notes = [], []
     tags = [_tags_of(model) for model in models]
@@ -152,12 +167,8 @@ def checked_models(models: Sequence[Config]) -> tuple[list[Config], list[str]]:
             notes.append(
                 f"{model.name} was not run, since --only or --tag chooses none of its cases."
             )
-            continue
-        try:
-            make_plan(fit)
-        except InputError as error:
-            raise InputError(f"{model.name}: {error}") from None
-        narrowed.append(fit)
+        else:
+            narrowed.append(fit)
     if not narrowed:
         raise InputError("no case matches both --only and --tag. Widen one of them.")
     return narrowed, notes
