@@ -5,8 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from mm_conformance.diagnose.findings import assess
+from mm_conformance.recording import entries
+from mm_conformance.recording.file import Recording
 from mm_conformance.settings.policy import KnownFailure, Policy
-from tests.judge.making import END, PROMPT, SIZE, exchange
+from tests.judge.making import END, PROMPT, SIZE, exchange, record
 
 
 def flaw_of(results):
@@ -187,3 +190,20 @@ def test_top_k_means_what_vllm_means(judge):
 
     verdicts = [judge(lift(rank), policy=Policy(check="top-k")).verdict for rank in (4, 5)]
     assert verdicts == ["pass", "fail"]
+
+
+def test_a_swamped_request_is_shown_with_its_own_answer(tmp_path):
+    first = exchange().scoring(text="first")
+    second = exchange(noise=3, twin=3).scoring(second_input=True, text="second")
+    single = record(tmp_path / "single.jsonl", first)
+    case = single.case("case-0")
+    both = Recording.create(tmp_path / "recording.jsonl", single.header)
+    both.append(
+        *single.of_type(entries.TargetLoaded),
+        *single.of_type(entries.ReferenceLoaded),
+        entries.Planned(case.id, replace(case, requests=case.requests * 2)),
+        entries.Answered(case.id, "t", 0, (first.answer, second.answer), 1.0),
+        entries.Rescored(case.id, "t", 0, ((first.scores,), (second.scores,))),
+    )
+    (result,) = assess(Recording.open(both.path), Policy()).cases
+    assert (result.status, result.request, result.text) == ("error", 1, "second")

@@ -42,7 +42,8 @@ def gathered(
     media, the list has an error in their place.
     """
     failing = [n for n, each in enumerate(judged) if each.flaws and not is_swamped(each, standard)]
-    index = next(iter(failing), 0)
+    flawed = [n for n, each in enumerate(judged) if each.flaws]
+    index = next(iter(failing or flawed), 0)
     dependence = {depends_on_media(judgement, standard) for judgement in judged} - {None}
     figures = filter(None, (figure_of(judgement, standard) for judgement in judged))
     result = replace(
@@ -68,8 +69,8 @@ def gathered(
     if failing:
         result = replace(result, divergence=divergence(judged[index], index))
         found.append(replace(judged[index].flaws[0], request=index))
-    elif swamped := [n for n, judgement in enumerate(judged) if judgement.flaws]:
-        result = replace(result, request=swamped[0], flaw=judged[swamped[0]].flaws[0], figure=None)
+    elif flawed:
+        result = replace(result, request=index, flaw=judged[index].flaws[0], figure=None)
         found.append(_SWAMPED)
     elif any(judgement.broken_reference for judgement in judged):
         found.append(_BROKEN_REFERENCE)
