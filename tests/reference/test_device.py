@@ -62,3 +62,4 @@ def test_a_mistake_exits_2_and_names_the_references_flag(tmp_path, flag, complai
     outcome = run(tmp_path / "out", f"--model={model}", "--only=image/coffee", flag)
     assert outcome.code == 2
     assert complaint in outcome.output
+    assert "--engine-" not in outcome.output

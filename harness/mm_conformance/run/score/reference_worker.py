@@ -212,7 +212,6 @@ class ReferenceWorker:
             if self._cancelled:
                 raise KeyboardInterrupt from None
             # An adapter's messages name a target's flags, so name the reference's flags instead.
-            error.args = (
-                re.sub(r"^--(?:engine-)?(option|device):", r"--reference-\1:", str(error)),
-            )
+            text = re.sub(r"^--(?:engine-)?(option|device):", r"--reference-\1:", str(error))
+            error.args = (text.replace("--engine-python", "--reference-python"),)
             raise
