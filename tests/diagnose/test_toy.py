@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from mm_conformance.recording.entries import Trial
+from mm_conformance.recording.file import Recording
 from testbed.fakes.project import Project
 
 
@@ -94,3 +96,13 @@ def test_without_time_it_says_so_and_its_command_goes_further(project, seconds):
     assert f"Go further: {finding['further']}" in outcome.output
     further = project.command(*shlex.split(finding["further"])[1:])
     assert diagnoses(further) == {("media", "channels-swapped")}
+
+
+@pytest.mark.lengthy
+def test_score_tries_a_cause_on_the_weights_beside_the_recording(project):
+    flags = "--declare=int4", "--out", "recorded"
+    assert project.command("record", *flags, weights=True, fault="channels-swapped").code == 0
+    outcome = project.command("score", "recorded")
+    assert diagnoses(outcome) == {("media", "channels-swapped")}
+    entries = Recording.open(outcome.out).entries_of("cedar")
+    assert {each.scores.own is not None for each in entries if isinstance(each, Trial)} == {True}

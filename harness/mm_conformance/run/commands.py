@@ -134,7 +134,8 @@ def score(session: Session, source: Recording) -> Results:
                 progress=progress,
             )
         board = Scoreboard(recording, config, progress)
-        queue = ScoringQueue(recording, reference, config, cache, board.enter, source.path.parent)
+        folder = source.path.parent
+        queue = ScoringQueue(recording, reference, config, cache, board.enter, folder)
         with keeping_partial_results(recording, problems, stopwatch, reference, session.secrets):
             for target, case in itertools.product(config.targets, cases):
                 queue.add(case, target)
@@ -142,7 +143,7 @@ def score(session: Session, source: Recording) -> Results:
             with stopwatch.timing("reference"):
                 queue.work()
             with stopwatch.timing("diagnosis"):
-                _investigate(session, board, cases, reference, probe_targets=False)
+                _investigate(session, board, cases, reference, probe_targets=False, source=folder)
     notes = *session.notes, *notes_on_ignored_options(source, config)
     return report(recording, session.out, problems, notes)
 
@@ -228,6 +229,7 @@ def _investigate(
     reference: CachedReference,
     *,
     probe_targets: bool,
+    source: Path | None = None,
 ) -> None:
     investigate(
         board.recording,
@@ -240,6 +242,7 @@ def _investigate(
         cache=session.cache,
         progress=session.progress,
         out=session.out,
+        source=source,
     )
 
 

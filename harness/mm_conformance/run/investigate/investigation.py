@@ -69,13 +69,15 @@ def investigate(
     cache: Cache,
     progress: Progress,
     out: Path,
+    source: Path | None,
 ) -> None:
     """Gather evidence on each target's failures or common bias, and append it to the recording.
 
     All targets share a budget of `config.diagnosis_seconds`. That much is added again for each
     request, beyond a target's first, whose known failure names a stage or a cause. Nothing is done
     if the budget is 0, or under `--reference self`. With `probe_targets` off, as in the `score`
-    command, no target is started and only the reference is asked.
+    command, no target is started and only the reference is asked. `source` is the folder that the
+    recording was copied from, if any, where the targets' dequantised weights may lie.
     """
     if not config.diagnosis_seconds or config.reference == SELF_REFERENCE:
         return
@@ -97,7 +99,7 @@ def investigate(
         investigator = Investigator(
             evidence,
             reference,
-            pairing_for_diagnosis(recording, reference, subject.target, cache),
+            pairing_for_diagnosis(recording, reference, subject.target, cache, source),
             cases,
             deadline,
             start_target=functools.partial(make_target, as_given, TOP_K),

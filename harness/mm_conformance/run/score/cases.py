@@ -319,16 +319,21 @@ def _pairing_with(recording: Recording, reference: CachedReference, target: Targ
 
 
 def pairing_for_diagnosis(
-    recording: Recording, reference: CachedReference, target: Target, cache: Cache
+    recording: Recording,
+    reference: CachedReference,
+    target: Target,
+    cache: Cache,
+    source: Path | None,
 ) -> Pairing:
     """Return the planner of the reference's passes for diagnosing a target's failures.
 
-    It uses the target's dequantised weights if their file lies beside the recording or in the
-    cache, and otherwise goes without. On the model's weights, a quantised target's noise floor is
-    so coarse that it would hide a fault.
+    It uses the target's dequantised weights if their file lies beside the recording, in the folder
+    `source` that the recording was copied from, or in the cache. Otherwise it goes without. On the
+    model's weights, a quantised target's noise floor is so coarse that it would hide a fault.
     """
     name = _loaded(recording, target)[-1].weights
-    path = find_weights(name, [recording.path.parent], cache) if name else None
+    folders = [recording.path.parent, *filter(None, [source])]
+    path = find_weights(name, folders, cache) if name else None
     return replace(_pairing_with(recording, reference, target), weights=str(path) if path else None)
 
 
