@@ -91,3 +91,9 @@ def test_a_pattern_need_fit_only_one_of_several_models(project):
     config = mm_conformance.load_config(project.folder / "mm-conformance.json")
     ids = [case.id for case in mm_conformance.load_cases(config)]
     assert ids == ["a/apple", "a/cedar", "b/dune"]
+
+
+@pytest.mark.parametrize("name", ["a b", "a\n", "../a"])
+def test_a_models_name_must_suit_a_folder(name):
+    with pytest.raises(InputError, match=r"name: .* is not allowed"):
+        mm_conformance.load_cases(Config(models=(Config(name=name),)))

@@ -272,7 +272,8 @@ class Config:
     name: str | None = setting(
         None,
         "The model's name in reports, for an entry of `models`: letters, digits, dots and dashes.",
-        pattern="^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$",
+        # In Python, `$` alone would also match before a final line break.
+        pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$(?!\n)",
         places=("model",),
         affects=(),
     )

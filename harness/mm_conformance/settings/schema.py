@@ -7,6 +7,7 @@ editors.
 import dataclasses
 import functools
 import json
+import re
 import typing
 from typing import Annotated, Any, Literal
 
@@ -87,7 +88,7 @@ def _schema_of(setting: Setting, place: Place | None) -> Schema:
     bounds: dict[str, Any] = {"min_length": setting.least, "max_length": setting.most}
     if setting.kind in (int, float):
         bounds = {"ge": setting.least, "le": setting.most, "gt": setting.above}
-    checks = Field(pattern=setting.pattern, **bounds)
+    checks = Field(pattern=re.compile(setting.pattern) if setting.pattern else None, **bounds)
     annotated: Any = Annotated[list[plain] if is_list else plain, checks]
     schema: Schema = TypeAdapter(annotated).json_schema()
     if is_nested and item is not Config:
