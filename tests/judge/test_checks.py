@@ -71,3 +71,31 @@ def test_nothing_passes_without_an_answer_and_a_shard_leaves_the_run_unchecked(t
     assert set(case["checks"].values()) == {"not-run"}
     assert (case["not_run"]["logprobs"], case["not_run"]["latency"]) == ("answer", "answer")
     assert crashed.results["run_checks"]["toy"]["not_run"]["media"] == "all-shards"
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize(
+    ("words", "options"),
+    [(["run"], {"fault": "crash", "when": "load"}), (["run", "--device=cuda"], {})],
+)
+def test_no_check_passes_on_a_target_that_has_not_started(tmp_path, words, options):
+    checks = Project(tmp_path, ["apple"]).command(*words, **options).results["run_checks"]["toy"]
+    assert set(checks["checks"].values()) == {"not-run"}
+    assert (checks["not_run"]["loaded"], checks["not_run"]["media"]) == ("started", "green-cases")
+
+
+@pytest.mark.lengthy
+def test_a_recording_without_scores_lists_the_checks_that_await_them(tmp_path):
+    checks = Project(tmp_path, ["apple"]).command("record").results["run_checks"]["toy"]
+    assert {"any-passed", "few-spikes", "media"} <= set(checks["not_run"])
+
+
+def test_checks_of_the_passing_cases_do_not_pass_without_one(tmp_path):
+    checks = written(tmp_path, exchange(fault=flatten))["run_checks"]["t"]
+    assert {"any-passed", "few-spikes"} <= set(checks["not_run"])
+
+
+def test_what_no_flag_can_accept_is_an_error_and_not_weak(tmp_path):
+    policy = Policy(known_failures=(KnownFailure("case-0", "It is known."),))
+    results = written(tmp_path, exchange(fault=flatten), policy=policy)
+    assert results["run_checks"]["t"]["checks"]["any-passed"] == "error"

@@ -91,6 +91,15 @@ def test_an_adapter_that_no_line_gets_is_no_pass_and_can_be_scored_anywhere(proj
     assert project.command("record", project.lines("a.jsonl", *lines), *flags).code == 0
     assert project.command("score", project.out, "--model=copy", flags[-1]).code == 0
 
+    project.case("apple", prompt="Hello.", lora=False)
+    project.case("birch", prompt="Describe it.", asset=project.picture("birch"))
+    cases = "cases/apple.json", "cases/birch.json"
+    assert project.run(*cases, *flags).code == 0
+    for words in (cases[:1], (*cases, "--lacks=image")):
+        outcome = project.run(*words, *flags)
+        assert (outcome.code, "adapter was not tested" in outcome.output) == (2, True)
+        assert outcome.results["run_checks"]["toy"]["checks"]["lora-used"] == "error"
+
 
 @pytest.mark.parametrize("has_mount_point", [False, True])
 def test_a_link_to_a_folder_that_is_not_mounted(project, has_mount_point):

@@ -233,6 +233,10 @@ class Case:
         """
         return f"the {asset.modality} in {self.id}" if self.line else asset.name
 
+    def takes_adapter(self, request: Request) -> bool:
+        """Return whether this request of the case gets the LoRA adapter, if the run has one."""
+        return request.lora is not False and not self.on_base_model
+
     def sends(self, way: str) -> bool:
         """Return whether any asset goes to the target in the form `way`.
 

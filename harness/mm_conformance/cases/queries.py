@@ -36,7 +36,7 @@ def build_query(case: Case, request: Request, engine: str) -> Query:
         placeholder=request.placeholders.get(engine, request.placeholders.get("default")),
         tools=request.tools,
         chat_template_kwargs=request.chat_template_kwargs,
-        lora=request.lora is not False and not case.on_base_model,
+        lora=case.takes_adapter(request),
         add_generation_prompt=request.add_generation_prompt is not False,
         continue_final_message=bool(request.continue_final_message),
     )

@@ -32,11 +32,12 @@ def judge_whole(
     """
     header, everyone = recording.header, subjects(recording, policy)
     by_target: dict[str, list[CaseResult]] = {subject.target.label: [] for subject in everyone}
-    notes, with_own_rule, uses_lora = dict.fromkeys(run_notes(recording)), [], False
+    notes, with_own_rule, without_adapter = dict.fromkeys(run_notes(recording)), [], set()
     for case_id in header.planned:
         entries = recording.entries_of(case_id)
         case = next((entry.content for entry in entries if isinstance(entry, Planned)), None)
-        uses_lora = uses_lora or not (case and case.on_base_model)
+        if case and not any(map(case.takes_adapter, case.requests)):
+            without_adapter.add(case_id)
         if case and has_own_rule(case, policy):
             with_own_rule.append(case_id)
         for subject in everyone:
@@ -54,7 +55,7 @@ def judge_whole(
     problems, checks = list(halt_problems(recording)), {}
     for subject in everyone:
         own = by_target[subject.target.label]
-        run = TargetRun(subject, own, header, is_shard=shard is not None, uses_lora=uses_lora)
+        run = TargetRun(subject, own, header, shard is not None, without_adapter)
         checked = run_checks(RUN_CHECKS, subject, run)
         checks[run.label] = tuple(each.result for each in checked)
         problems += crash_problems(recording, subject, own)

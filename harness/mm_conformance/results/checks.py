@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from mm_conformance.results.measures import Figure
 
-CheckStatus = Literal["fail", "not-run", "weak", "pass"]
+CheckStatus = Literal["fail", "error", "not-run", "weak", "pass"]
 """How a check has fared. The values are listed from the least reassuring to the most."""
 
 

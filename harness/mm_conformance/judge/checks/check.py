@@ -4,12 +4,19 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from mm_conformance.results.checks import CheckResult, CheckStatus, Flaw, Problem, Weakness
+from mm_conformance.results.checks import (
+    CheckResult,
+    CheckStatus,
+    Flaw,
+    Problem,
+    Weakness,
+    least_reassuring,
+)
 
 Found = Flaw | Weakness | Problem
 """Anything that a check can find.
 
-A flaw, or a problem whose verdict is `fail`, fails the check. Anything else makes it weak.
+A flaw fails the check, a weakness makes it weak, and a problem gives it the problem's verdict.
 """
 
 Asked = TypeVar("Asked")
@@ -87,9 +94,12 @@ def _run(check: Check[Asked, Observed], observed: Observed) -> Checked:
             reported = (need.otherwise,) if need.otherwise else ()
             return Checked(CheckResult(check.id, "not-run", need.id), reported, check.inexcusable)
     found = tuple(check.find(observed))
-    status: CheckStatus = "fail" if any(map(_fails, found)) else "weak" if found else "pass"
-    return Checked(CheckResult(check.id, status), found, check.inexcusable)
+    results = [CheckResult(check.id, _status_after(each)) for each in found]
+    (result,) = least_reassuring([CheckResult(check.id, "pass"), *results])
+    return Checked(result, found, check.inexcusable)
 
 
-def _fails(found: Found) -> bool:
-    return isinstance(found, Flaw) or (isinstance(found, Problem) and found.verdict == "fail")
+def _status_after(found: Found) -> CheckStatus:
+    if isinstance(found, Problem):
+        return found.verdict
+    return "fail" if isinstance(found, Flaw) else "weak"

@@ -95,7 +95,19 @@ FIRST_TOKEN_TIME = Need[AnsweredCase](
 )
 
 # What the checks of a whole run need.
+# The recorder stops an engine that is not as it was asked to be, which then counts as not started.
 STARTED = Need[TargetRun]("started", "a target that has started", lambda run: run.subject.info)
+JUDGED_CASE = Need[TargetRun](
+    "judged-case",
+    "a case that is neither skipped nor an error",
+    lambda run: any(case.status not in ("skip", "error") for case in run.cases),
+)
+PASSING_CASE = Need[TargetRun]("passing-case", "a passing case", lambda run: run.passed)
+PASS_OR_NO_RED = Need[TargetRun](
+    "pass-or-no-red",
+    "a passing case, or else no red one",
+    lambda run: run.passed or not any(case.is_red for case in run.cases),
+)
 DEVICE = Need[TargetRun](
     "device",
     "an engine that tells its device",

@@ -1,7 +1,7 @@
 """The data that checks look at: one answer, one attempt at a case, or one target's whole run."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,8 +71,8 @@ class TargetRun:
     cases: Sequence[CaseResult]
     header: Header
     is_shard: bool
-    uses_lora: bool
-    """Whether some case does not ask for the base model, and so would use a LoRA adapter."""
+    without_adapter: Collection[str]
+    """The ids of the cases whose requests all ask for the base model, and not a LoRA adapter."""
 
     @property
     def label(self) -> str:

@@ -12,11 +12,6 @@ from mm_conformance.results.checks import Problem
 from mm_conformance.settings.config import Config
 from mm_conformance.settings.target import Target
 
-_LORA_IS_UNUSED = (
-    "--lora: every request names the base model, so the adapter was not tested. Name the adapter "
-    "in a request's `model`, or remove that field."
-)
-
 
 def mismatch(target: Target, info: EngineInfo, config: Config) -> str | None:
     """Return a message if a loaded engine's device, dtype, layers or LoRA adapter is not as asked.
@@ -43,11 +38,15 @@ def dtype(run: TargetRun) -> Iterator[Found]:
 
 
 def loaded(run: TargetRun) -> Iterator[Found]:
-    """Check that the target's loading is recorded, with the layers and LoRA adapter asked for."""
+    """Find an engine that has not loaded the layers or the LoRA adapter that were asked for."""
     subject = run.subject
-    if subject.info:
-        yield from _as_bad_input(_other_model(subject.target, subject.info, subject.config), run)
-    elif any(case.status not in ("skip", "error") for case in run.cases):
+    assert subject.info is not None
+    return _as_bad_input(_other_model(subject.target, subject.info, subject.config), run)
+
+
+def described(run: TargetRun) -> Iterator[Found]:
+    """Find a recording that lacks the entry which says how the target has loaded."""
+    if not run.subject.info:
         yield Problem("error", f"the recording does not say what {run.label} ran on", run.label)
 
 
@@ -64,8 +63,14 @@ def known_failures(run: TargetRun) -> Iterator[Found]:
 
 
 def lora_used(run: TargetRun) -> Iterator[Found]:
-    if not run.uses_lora:
-        yield Problem("error", _LORA_IS_UNUSED, bad_input=True)
+    """Find a run in which each case is skipped, or asks only for the base model."""
+    if all(case.status == "skip" or case.id in run.without_adapter for case in run.cases):
+        text = (
+            f"--lora: each request is skipped on {run.label} or asks for the base model, so the "
+            'adapter was not tested. Add a request that has no `"lora": false`, and whose `model` '
+            "is the adapter or is left out."
+        )
+        yield Problem("error", text, run.label, bad_input=True)
 
 
 def _as_bad_input(texts: Iterator[str], run: TargetRun) -> Iterator[Problem]:

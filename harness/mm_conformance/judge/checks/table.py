@@ -24,9 +24,9 @@ def _chosen(choice: CheckChoice) -> Callable[[Standard], bool]:
     return lambda standard: standard.policy.check == choice
 
 
-def _has_media(subject: Subject) -> bool:
-    takes_media = subject.facts is not None and set(subject.facts.modalities) != {"text"}
-    return takes_media or subject.is_own_reference
+def _may_take_media(subject: Subject) -> bool:
+    is_text_only = subject.facts is not None and set(subject.facts.modalities) == {"text"}
+    return not is_text_only or subject.is_own_reference
 
 
 REQUEST_CHECKS: tuple[Check[Standard, ScoredAnswer], ...] = (
@@ -164,7 +164,7 @@ CASE_CHECKS: tuple[Check[Subject, AnsweredCase], ...] = (
 RUN_CHECKS: tuple[Check[Subject, TargetRun], ...] = (
     Check(
         "lora-used",
-        "Some request is answered with the LoRA adapter.",
+        "Some request that is not skipped takes the LoRA adapter.",
         setup.lora_used,
         (need.ALL_SHARDS, need.ALL_CASES),
         applies=lambda subject: subject.config.lora,
@@ -182,7 +182,18 @@ RUN_CHECKS: tuple[Check[Subject, TargetRun], ...] = (
         setup.dtype,
         (need.STARTED, need.DTYPE),
     ),
-    Check("loaded", "The engine has the layers and the adapter that were asked for.", setup.loaded),
+    Check(
+        "loaded",
+        "The engine has the layers and the adapter that were asked for.",
+        setup.loaded,
+        (need.STARTED,),
+    ),
+    Check(
+        "described",
+        "The recording says what the target ran on.",
+        setup.described,
+        (need.JUDGED_CASE,),
+    ),
     Check(
         "known-failures",
         "Every known failure matches a case.",
@@ -191,9 +202,9 @@ RUN_CHECKS: tuple[Check[Subject, TargetRun], ...] = (
     ),
     Check(
         "any-passed",
-        "Not every case is skipped or excused.",
+        "Some case passes, so that not all are skipped or excused.",
         all_cases.any_passed,
-        (need.ALL_SHARDS,),
+        (need.ALL_SHARDS, need.PASS_OR_NO_RED),
     ),
     Check(
         BIAS,
@@ -205,14 +216,14 @@ RUN_CHECKS: tuple[Check[Subject, TargetRun], ...] = (
         "few-spikes",
         "At most a fifth of the passing requests pass only as flipped routers.",
         all_cases.few_spikes,
-        (need.ALL_SHARDS,),
+        (need.ALL_SHARDS, need.PASSING_CASE),
     ),
     Check(
         "media",
         "Some passing case would fail on blank media.",
         all_cases.media,
         (need.ALL_SHARDS, need.GREEN_CASES, need.BLANK_MEDIA),
-        applies=_has_media,
+        applies=_may_take_media,
     ),
 )
 """The checks of all cases on one target together."""
