@@ -79,7 +79,8 @@ class VllmEngine:
         """Return the arguments for `vllm.LLM` that apply unless the user's options replace them.
 
         They give the model, its dtype and revision, the context length, this adapter's worker
-        extension and any LoRA, and they turn on statistics and input embeddings.
+        extension and any LoRA. They turn on statistics, and the input of media embeddings if this
+        release of vLLM has that option.
         """
         setup = self.setup
         arguments = {
