@@ -221,16 +221,31 @@ def test_resuming_cannot_shorten_the_deadline_of_cases_that_have_run(project):
     assert [project.run(*each).code for each in flags] == [0, 0, 2]
 
 
-def test_an_upgrade_is_seen_if_a_package_is_imported_by_another_name(project):
-    site = project.folder / "site-packages"
-    record = site / "vendor_sdk-1.dist-info"
-    record.mkdir(parents=True)
-    (site / "vendor_ops.py").touch()
-    (record / "top_level.txt").write_text("vendor_ops\n")
-    (project.folder / "port.py").write_text(f"{TOY.read_text()}\nimport vendor_ops\n")
-    flags = "--engine=port.py:Target", f"--engine-env=PYTHONPATH={site}", "--resume"
-    for version, code in ((1, 0), (1, 0), (2, 2)):
-        (record / "METADATA").write_text(f"Name: vendor-sdk\nVersion: {version}\n")
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        ("site-packages/vendor_ops/version.py", "vendor_ops"),
+        ("site-packages/vendor_ops/ops.so", "vendor_ops"),
+        ("checkout/vendor.py", "vendor"),
+    ],
+)
+def test_a_change_is_seen_if_pip_knows_a_package_by_another_name(project, file, name):
+    """The distribution `vendor` runs from a checkout, and has installed its compiled half."""
+    files = {
+        "site-packages/vendor-1.dist-info/METADATA": "Name: vendor\nVersion: 1\n",
+        "site-packages/vendor-1.dist-info/top_level.txt": "vendor\nvendor_ops\n",
+        "site-packages/vendor_ops/__init__.py": "",
+        "checkout/vendor.py": "import vendor_ops\n",
+        "port.py": f"{TOY.read_text()}\nimport vendor\n",
+    }
+    for path, text in files.items():
+        (project.folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (project.folder / path).write_text(text)
+    search = f"{project.folder}/site-packages:{project.folder}/checkout"
+    flags = "--engine=port.py:Target", f"--engine-env=PYTHONPATH={search}", "--resume"
+    for addition, code in (("#", 0), ("", 0), ("#", 2)):
+        with (project.folder / file).open("a") as changed:
+            changed.write(addition)
         outcome = project.run(*flags)
         assert outcome.code == code, outcome.output
-    assert "vendor-sdk" in outcome.output
+    assert f"toy's code in {name}." in outcome.output

@@ -1,13 +1,11 @@
 """Identifies the code that an adapter runs, by hashes of editable source and installed versions."""
 
 import contextlib
-import functools
 import hashlib
-import importlib.metadata
 import importlib.util
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from mm_conformance.protocol.commands import ADAPTER_CODE
@@ -25,10 +23,13 @@ def code_of(adapter_module: str, also: Iterable[str] = ()) -> dict[str, str]:
     """Identify the harness, the adapter and the packages that it imports, without importing any.
 
     The result maps a top-level name to a hash of the package's source, or to its version if it is
-    installed. The harness and the adapter's own package are hashed even if they are installed, and
-    a plugin's hash has the key `ADAPTER_CODE`. The search starts at the adapter and the packages
-    in `also`, and follows the import statements of each hashed package but the harness, also within
-    functions. A whole package is hashed, so moving code between its files cannot hide a change.
+    installed. An installed package that pip knows by another name, such as `cv2`, gets a hash too.
+    The harness and the adapter's own package are hashed even if they are installed, and a plugin's
+    hash has the key `ADAPTER_CODE`.
+
+    The search starts at the adapter and the packages in `also`. It follows the import statements,
+    also those within functions, of a plugin and of each package that is not installed. A whole
+    package is hashed, so moving code between its files cannot hide a change.
     """
     adapter = adapter_module.partition(".")[0]
     found: dict[str, str] = {}
@@ -41,13 +42,10 @@ def code_of(adapter_module: str, also: Iterable[str] = ()) -> dict[str, str]:
             found |= versions_of(name)
             continue
         if name not in (adapter, _OWN) and is_installed(name):
-            found |= versions_of(name) or versions_of(*_distributions().get(name, ()))
+            found |= versions_of(name) or {name: _hash([*_sources(roots), *_library_sizes(roots)])}
             continue
         sources = _sources(roots)
-        hashes = (hashlib.sha256(place.encode() + text).digest() for place, text in sources)
-        found[ADAPTER_CODE if name == adapter != _OWN else name] = hashlib.sha256(
-            b"".join(hashes)
-        ).hexdigest()
+        found[ADAPTER_CODE if name == adapter != _OWN else name] = _hash(sources)
         pending += [] if name == _OWN else [n for _, text in sources for n in _imports(text)]
     return found
 
@@ -67,7 +65,7 @@ def loaded_code(adapter_module: str, libraries: Iterable[str]) -> dict[str, str]
     """Return a source hash or a version for each package of a loaded engine's code, by name.
 
     The harness, the adapter's package, and each imported package that is not installed are hashed.
-    An installed package gets its version if hashed code outside the harness imports it, or if it is
+    An installed package is identified if that code, other than the harness, imports it, or if it is
     imported and its name begins with one of `libraries`, as `vllm_ascend` begins with `vllm`.
     """
     names = {name.partition(".")[0] for name in list(sys.modules) if not name.startswith("_")}
@@ -111,12 +109,6 @@ def is_installed(name: str) -> bool:
     return all({"site-packages", "dist-packages"} & set(root.parts) for root in _roots(name))
 
 
-@functools.cache
-def _distributions() -> Mapping[str, Sequence[str]]:
-    """Map each importable name to the distributions that provide it, such as `yaml` to `PyYAML`."""
-    return importlib.metadata.packages_distributions()
-
-
 def _roots(name: str) -> list[Path]:
     """Return a package's folders or a module's file, or an empty list if neither is found."""
     with contextlib.suppress(ImportError, ValueError, AttributeError):
@@ -133,6 +125,21 @@ def _sources(roots: list[Path]) -> list[tuple[str, bytes]]:
         for file in sorted([root, *root.rglob("*.py"), *root.rglob(_OWN_DATA)])
         if file.is_file()
     ]
+
+
+def _library_sizes(roots: list[Path]) -> list[tuple[str, bytes]]:
+    """Return the name and size of each compiled library in a package, as they are large to read."""
+    return [
+        (file.relative_to(root).as_posix(), b"%d" % file.stat().st_size)
+        for root in roots
+        for file in sorted(root.rglob("*.so"))
+        if file.is_file()
+    ]
+
+
+def _hash(files: Sequence[tuple[str, bytes]]) -> str:
+    hashes = (hashlib.sha256(place.encode() + content).digest() for place, content in files)
+    return hashlib.sha256(b"".join(hashes)).hexdigest()
 
 
 def _imports(source: bytes) -> list[str]:
