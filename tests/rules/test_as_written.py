@@ -73,6 +73,7 @@ def test_fields_beside_a_batch_lines_body(project):
         read(project, line | {"documents": [{"text": "A"}]})
 
 
+@pytest.mark.lengthy
 def test_an_adapter_that_no_line_gets_is_no_pass_and_can_be_scored_anywhere(project):
     project.model("sql")
     project.model("copy")
@@ -95,7 +96,12 @@ def test_an_adapter_that_no_line_gets_is_no_pass_and_can_be_scored_anywhere(proj
     project.case("birch", prompt="Describe it.", asset=project.picture("birch"))
     cases = "cases/apple.json", "cases/birch.json"
     assert project.run(*cases, *flags).code == 0
-    for words in (cases[:1], (*cases, "--lacks=image")):
+    crashed = project.run(*cases, *flags, fault="crash", when="load")
+    assert "lora-used" in crashed.results["run_checks"]["toy"]["not_run"]
+    known = [{"case": "birch", "reason": "A bug.", "status": "error"}]
+    refusing = *cases, "--engine-option=fault=refuse", "--engine-option=when=Describe"
+    for words, excuses in ((cases[:1], []), ((*cases, "--lacks=image"), []), (refusing, known)):
+        project.configure(known_failures=excuses)
         outcome = project.run(*words, *flags)
         assert (outcome.code, "adapter was not tested" in outcome.output) == (2, True)
         assert outcome.results["run_checks"]["toy"]["checks"]["lora-used"] == "error"

@@ -55,7 +55,8 @@ def judge_whole(
     problems, checks = list(halt_problems(recording)), {}
     for subject in everyone:
         own = by_target[subject.target.label]
-        run = TargetRun(subject, own, header, shard is not None, without_adapter)
+        with_adapter = [case for case in own if case.id not in without_adapter]
+        run = TargetRun(subject, own, header, shard is not None, with_adapter)
         checked = run_checks(RUN_CHECKS, subject, run)
         checks[run.label] = tuple(each.result for each in checked)
         problems += crash_problems(recording, subject, own)

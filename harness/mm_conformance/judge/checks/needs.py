@@ -1,11 +1,14 @@
 """What the checks need in order to run. results.json names the need that a check lacked."""
 
+from collections.abc import Sequence
+
 from mm_conformance.judge import agreement
 from mm_conformance.judge.bias import FEWEST_REQUESTS, distinct_requests
 from mm_conformance.judge.checks.check import Need
 from mm_conformance.judge.checks.observed import AnsweredCase, ScoredAnswer, TargetRun
 from mm_conformance.protocol import routing
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, UNKNOWN
+from mm_conformance.results.case import CaseResult
 from mm_conformance.results.checks import Problem, Weakness
 
 ANSWER = "answer"
@@ -37,6 +40,10 @@ def _has_raw_answers(seen: AnsweredCase) -> bool:
 
 def _is_green(run: TargetRun) -> bool:
     return bool(run.passed) and not any(case.is_red for case in run.cases)
+
+
+def _pass_or_no_red(cases: Sequence[CaseResult]) -> bool:
+    return any(case.status == "pass" for case in cases) or not any(case.is_red for case in cases)
 
 
 def _has_tried_blank_media(run: TargetRun) -> bool:
@@ -104,9 +111,12 @@ JUDGED_CASE = Need[TargetRun](
 )
 PASSING_CASE = Need[TargetRun]("passing-case", "a passing case", lambda run: run.passed)
 PASS_OR_NO_RED = Need[TargetRun](
-    "pass-or-no-red",
-    "a passing case, or else no red one",
-    lambda run: run.passed or not any(case.is_red for case in run.cases),
+    "pass-or-no-red", "a passing case, or else no red one", lambda run: _pass_or_no_red(run.cases)
+)
+ADAPTER_PASS_OR_NO_RED = Need[TargetRun](
+    "adapter-pass-or-no-red",
+    "a passing case with the adapter, or else no red one with it",
+    lambda run: _pass_or_no_red(run.with_adapter),
 )
 DEVICE = Need[TargetRun](
     "device",

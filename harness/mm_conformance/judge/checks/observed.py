@@ -1,7 +1,7 @@
 """The data that checks look at: one answer, one attempt at a case, or one target's whole run."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,8 +71,8 @@ class TargetRun:
     cases: Sequence[CaseResult]
     header: Header
     is_shard: bool
-    without_adapter: Collection[str]
-    """The ids of the cases whose requests all ask for the base model, and not a LoRA adapter."""
+    with_adapter: Sequence[CaseResult]
+    """Those of `cases` in which some request gets the LoRA adapter, if the run has one."""
 
     @property
     def label(self) -> str:

@@ -63,12 +63,12 @@ def known_failures(run: TargetRun) -> Iterator[Found]:
 
 
 def lora_used(run: TargetRun) -> Iterator[Found]:
-    """Find a run in which each case is skipped, or asks only for the base model."""
-    if all(case.status == "skip" or case.id in run.without_adapter for case in run.cases):
+    """Find a run in which no passing case has a request with the LoRA adapter."""
+    if not any(case.status == "pass" for case in run.with_adapter):
         text = (
-            f"--lora: each request is skipped on {run.label} or asks for the base model, so the "
-            'adapter was not tested. Add a request that has no `"lora": false`, and whose `model` '
-            "is the adapter or is left out."
+            f"--lora: the adapter was not tested on {run.label}, since each case is skipped, is a "
+            "known failure or asks for the base model. Select or add a request that has no "
+            '`"lora": false`, and whose `model` is the adapter or is left out.'
         )
         yield Problem("error", text, run.label, bad_input=True)
 

@@ -164,9 +164,9 @@ CASE_CHECKS: tuple[Check[Subject, AnsweredCase], ...] = (
 RUN_CHECKS: tuple[Check[Subject, TargetRun], ...] = (
     Check(
         "lora-used",
-        "Some request that is not skipped takes the LoRA adapter.",
+        "Some passing case has a request with the LoRA adapter.",
         setup.lora_used,
-        (need.ALL_SHARDS, need.ALL_CASES),
+        (need.ALL_SHARDS, need.ALL_CASES, need.ADAPTER_PASS_OR_NO_RED),
         applies=lambda subject: subject.config.lora,
     ),
     Check(
