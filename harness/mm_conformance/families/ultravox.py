@@ -20,11 +20,9 @@ class UltravoxProcessor:
     """Wraps Ultravox's processor, so that it takes a batch and gives audio its own token id."""
 
     def __init__(self, own: Any, vocabulary_size: int) -> None:
-        self._wrapped, self.tokenizer, self.audio_processor = (
-            own,
-            own.tokenizer,
-            own.audio_processor,
-        )
+        self._wrapped = own
+        self.tokenizer = own.tokenizer
+        self.audio_processor = own.audio_processor
         self.audio_token = own.audio_placeholder
         # Ultravox fills the audio's positions with the end token, which would hide a wrong end
         # token in a prompt. So the vocabulary's last id is used instead.

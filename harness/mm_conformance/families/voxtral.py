@@ -30,11 +30,9 @@ class VoxtralProcessor:
     chat_template = "in the tokenizer"
 
     def __init__(self, own: Any) -> None:
-        self._wrapped, self.tokenizer, self.feature_extractor = (
-            own,
-            own.tokenizer,
-            own.feature_extractor,
-        )
+        self._wrapped = own
+        self.tokenizer = own.tokenizer
+        self.feature_extractor = own.feature_extractor
         self.audio_token, self.audio_token_id = own.audio_token, own.audio_token_id
         self._specials = dict(
             zip(own.tokenizer.all_special_tokens, own.tokenizer.all_special_ids, strict=True)

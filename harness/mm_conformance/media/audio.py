@@ -33,12 +33,10 @@ def decode_audio(content: bytes) -> Media:
     with open_container(content) as container:
         stream = container.streams.audio[0]
         name = container.format.name.split(",")[0]
-        rate, playback, chunks, samples = (
-            stream.codec_context.rate,
-            Playback(container, stream),
-            [],
-            0,
-        )
+        rate = stream.codec_context.rate
+        playback = Playback(container, stream)
+        chunks = []
+        samples = 0
         if not rate:
             raise cut_off("it states no sample rate")
         if rate not in (rates := limits.SAMPLE_RATES):

@@ -134,12 +134,10 @@ def _read_packets(content: bytes) -> tuple[_Timeline, float]:
             stream.codec_context.height,
         )
         check_pixels(max(stream.codec_context.width, size[0]), size[1])
-        tick, starts, last_seconds, end_of_all = (
-            float(stream.time_base or 0),
-            list[float](),
-            0.0,
-            0.0,
-        )
+        tick = float(stream.time_base or 0)
+        starts = list[float]()
+        last_seconds = 0.0
+        end_of_all = 0.0
         last_dts, offset = None, 0.0
         for packet in Playback(container, stream).packets():
             if packet.pts is not None and packet.time_base:

@@ -27,11 +27,9 @@ class EncoderMemo:
     def __init__(
         self, most_bytes: int, disk_cache: EncoderDiskCache | None, *, separate_tiles: bool
     ) -> None:
-        self._outputs, self._disk_cache, self._separate_tiles = (
-            RecentResults(most_bytes),
-            disk_cache,
-            separate_tiles,
-        )
+        self._outputs = RecentResults(most_bytes)
+        self._disk_cache = disk_cache
+        self._separate_tiles = separate_tiles
 
     @contextlib.contextmanager
     def serving(self, model: Any, variant: str) -> Iterator[None]:

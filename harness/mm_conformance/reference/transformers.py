@@ -218,10 +218,8 @@ class TransformersReference(PromptedReference):
         (inputs, prompt_ids), tokens = self._inputs(job), job.tokens[:-1]
         count, experts, logits = len(prompt_ids) + len(tokens), self.facts.experts, None
         job = replace(job, routing=None if job.routing is None else job.routing[:count])
-        model, routers = (
-            self._model_for(job)[0],
-            RouterControl(experts, job, count) if experts else None,
-        )
+        model = self._model_for(job)[0]
+        routers = RouterControl(experts, job, count) if experts else None
         inputs = moved(inputs, self._device, getattr(torch, job.precision.dtype))
         with (
             self._adapting(model, job.query),

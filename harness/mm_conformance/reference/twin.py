@@ -174,9 +174,7 @@ def _replacements(linears: Mapping[str, Any], file: str) -> dict[str, Weight]:
     for theirs in weights:
         if not (name := ours.get(layer_key(theirs))):
             raise ValueError(f"the target's layer {theirs} has no counterpart in the reference")
-        plain, recipe = (
-            linears[name].weight,
-            Recipe(name, (file, name), functools.partial(rows, theirs)),
-        )
+        plain = linears[name].weight
+        recipe = Recipe(name, (file, name), functools.partial(rows, theirs))
         found[f"{name}.weight"] = Weight(plain.shape, torch.float32, recipe, plain.device)
     return found

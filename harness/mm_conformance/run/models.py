@@ -121,10 +121,8 @@ def for_its_model(policy: Policy, recording: Recording) -> Policy:
     header, folder = recording.header, recording.path.parent.resolve()
     if not header.config.name:
         return policy
-    patterns, siblings = (
-        [e.case for e in policy.known_failures],
-        model_folders(folder.parent.parent),
-    )
+    patterns = [e.case for e in policy.known_failures]
+    siblings = model_folders(folder.parent.parent)
     # Without the other models' recordings, any entry might be for another model.
     others = set(patterns)
     if folder in siblings:

@@ -35,10 +35,8 @@ _ALONG_THE_PROMPT = ("input_ids", "attention_mask", "cross_attention_mask", "tok
 
 class QEfficientEngine:
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._options = (
-            setup,
-            _with_defaults(read_options(setup, QEfficientOptions), setup),
-        )
+        self._setup = setup
+        self._options = _with_defaults(read_options(setup, QEfficientOptions), setup)
         processor = self._options.processor
         self._prompter = Prompter(
             replace(setup, model=processor, revision=None) if processor else setup

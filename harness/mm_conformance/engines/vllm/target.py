@@ -131,9 +131,8 @@ class VllmEngine:
         They are captured while vLLM answers the query. A fresh cache salt makes the encoder run
         even if vLLM has seen the media before. Raise `Refusal` if nothing could be captured.
         """
-        self.prompter.text(
-            query
-        )  # This raises `Refusal` if the model has no encoder for the media.
+        # This raises `Refusal` if the model has no encoder for the media.
+        self.prompter.text(query)
         self.llm.collective_rpc("mm_conformance_tap")
         try:
             self._generate([_unknown_to_caches(replace(query, max_tokens=1))])

@@ -65,10 +65,8 @@ def _probe(investigator: Investigator, failing: FailingRequest, name: str) -> No
     scores = [
         investigator.judge(failing, *pair)[0].scores for pair in zip(queries, answers, strict=True)
     ]
-    group, length = (
-        "" if kind.is_shared else failing.group,
-        len(failing.judgement.scores.prompt_ids),
-    )
+    group = "" if kind.is_shared else failing.group
+    length = len(failing.judgement.scores.prompt_ids)
     investigator.recording.append(
         Probe(investigator.target.label, group, name, tuple(answers), tuple(scores), length)
     )

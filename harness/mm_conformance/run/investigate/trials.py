@@ -29,16 +29,12 @@ class TrialRunner:
     """
 
     def __init__(self, investigator: Investigator) -> None:
-        self._investigator, self._recording, self._target = (
-            investigator,
-            investigator.recording,
-            investigator.target,
-        )
-        self._reference, self._pairing, self._cases = (
-            investigator.reference,
-            investigator.pairing,
-            investigator.cases,
-        )
+        self._investigator = investigator
+        self._recording = investigator.recording
+        self._target = investigator.target
+        self._reference = investigator.reference
+        self._pairing = investigator.pairing
+        self._cases = investigator.cases
         self._dropped: set[tuple[str, str]] = set()
         """The mistakes that are not tried again, each as a cause and the name of its variant."""
         self._best: dict[str, str] = {}
