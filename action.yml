@@ -45,7 +45,7 @@ inputs:
   args:
     description: More flags for the command, quoted as for a shell.
   command:
-    description: run, record, score, judge or merge.
+    description: run, stress, record, score, judge or merge.
     default: run
   recordings:
     description: The recordings to score, judge or merge, as files or patterns, one a line.

@@ -18,6 +18,7 @@ from testbed.fakes.forking import can_fork, run_forked
 
 TOY = Path(__file__).with_name("toy.py")
 TARGET, REFERENCE = f"{TOY}:Target", f"{TOY}:Reference"
+SERVING, WAVES = (f"{TOY.with_name('serving.py')}:{name}" for name in ("Serving", "Waves"))
 # Generous, since it only keeps a broken test from hanging on a busy machine.
 PATIENCE = 120
 
@@ -134,6 +135,9 @@ class Project:
 
     def run(self, *arguments, **options):
         return self.command("run", *arguments, **options)
+
+    def stress(self, *arguments, **options):
+        return self.command("stress", *arguments, **options)
 
     def processes(self):
         """The living processes that descend from this project's commands."""

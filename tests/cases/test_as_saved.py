@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mm_conformance.errors import InputError
-from mm_conformance.inputs.schemas import case_schema
+from mm_conformance.inputs.schemas import published_schema
 
 CLEAN = """{
   "prompt": "Café, ] // /* not a comment */ \\"x\\" ,}",
@@ -104,7 +104,7 @@ def test_any_prompt_survives_the_lenient_reader(folder, prompt, escaped, encodin
 
 
 FIELDS = st.sampled_from(
-    [*case_schema()["properties"], "path", "num_frames", "send", "role", "content"]
+    [*published_schema("case")["properties"], "path", "num_frames", "send", "role", "content"]
 )
 WORDS = st.sampled_from(["a.png", "clip.gif", "tone.wav", "user", "file", "2", "..", "\0", ""])
 VALUES = st.recursive(

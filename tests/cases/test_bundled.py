@@ -10,7 +10,7 @@ from jsonschema import Draft202012Validator
 from PIL import Image
 
 from mm_conformance.cases.suite import load_suite
-from mm_conformance.inputs.schemas import case_schema
+from mm_conformance.inputs.schemas import published_schema
 from mm_conformance.media.decode import decode
 from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.settings.config import CONFIG_FILE, Config
@@ -101,12 +101,14 @@ def standard():
 
 
 def test_files_are_plain_json_that_an_editor_validates():
-    for schema in (case_schema(), file_schema()):
+    for schema in (published_schema("case"), file_schema()):
         Draft202012Validator.check_schema(schema)
     for file in CASES.rglob("*.json"):
         data = json.loads(file.read_text("utf-8"))
         is_config = file.name == CONFIG_FILE
-        Draft202012Validator(file_schema() if is_config else case_schema()).validate(data)
+        Draft202012Validator(file_schema() if is_config else published_schema("case")).validate(
+            data
+        )
         assert is_config or data["description"], file
 
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from mm_conformance.cases.schedule_file import SCHEDULE_FILES
 from mm_conformance.errors import InputError
-from mm_conformance.settings.config import CONFIG_FILE, JSONL_SUFFIXES
+from mm_conformance.settings.config import CONFIG_FILE, DEFAULT_SUITE, JSONL_SUFFIXES
 from mm_conformance.storage.own_files import is_run_output
 
-DEFAULT_SUITE = "@smoke"
 _NOT_CASES = (CONFIG_FILE, ".schema.json")
 _LIKE_CASES = (
     *(".json", ".jsonl", ".ndjson", ".json5", ".jsonc", ".yaml", ".yml", ".toml"),
@@ -243,12 +243,12 @@ def _is_run_output(path: Path) -> bool:
 
 
 def _has_another_use(path: Path) -> bool:
-    """Return whether a JSON file is named as a report, a config or a schema, and so is no case.
+    """Return whether a JSON file is named as a report, schedule, config or schema, so is no case.
 
     A `results.json` counts as a report only if a `summary.md` lies beside it.
     """
     is_report = path.name == "results.json" and path.with_name("summary.md").exists()
-    return is_report or path.name.endswith(_NOT_CASES)
+    return is_report or path.name.endswith(_NOT_CASES) or path.match(SCHEDULE_FILES)
 
 
 def _could_hold_cases(path: Path) -> bool:

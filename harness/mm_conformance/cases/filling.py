@@ -8,7 +8,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mm_conformance.cases.model import Case, Filler, Request
+from mm_conformance.cases.model import REST, Case, Filler, Request
 from mm_conformance.protocol.reference import Sizes
 
 SAMPLE_SENTENCES = 60
@@ -43,6 +43,10 @@ def filler_text(sentences: int, variant: int = 0) -> str:
     )
 
 
+SAMPLE = filler_text(SAMPLE_SENTENCES)
+"""The made-up text from which the tokens in a sentence and in a word are estimated."""
+
+
 def filled(case: Case, sizes: Sizes, prompts: Sequence[int | str]) -> Case:
     """Return the case with made-up text in its fillers, the parts that give only a length.
 
@@ -56,7 +60,7 @@ def filled(case: Case, sizes: Sizes, prompts: Sequence[int | str]) -> Case:
         if isinstance(prompt, str):
             return replace(case, unfit=prompt)
         room = (sizes.context or 1 << 30) - prompt - request.max_tokens
-        if any(f.size == "window" for f in request.fillers) and not _testable_window(sizes):
+        if any(f.size == "window" for f in request.fillers) and not testable_window(sizes):
             reason = f"the model has no window or chunk of up to {_LONGEST_WINDOW} tokens"
             return replace(case, unfit=reason)
         fixed = sum(_filler_tokens(f, sizes, 0) for f in request.fillers if f.size != "context")
@@ -88,7 +92,7 @@ def as_recorded(case: Case, recorded: Case | None) -> Case:
     return replace(case, requests=requests, unfit=recorded.unfit)
 
 
-def _testable_window(sizes: Sizes) -> int:
+def testable_window(sizes: Sizes) -> int:
     """Return the tokens in the longest attention window that a test prompt can exceed, or else 0.
 
     The window must be at most 16,384 tokens long (`_LONGEST_WINDOW`), and well short of the model's
@@ -103,12 +107,15 @@ def _filler_tokens(filler: Filler, sizes: Sizes, room: int) -> float:
 
     `room` is the filler's share of the tokens that are free in the model's context. A filler of
     size `context` gets a little less than that, and at most `LONGEST_CONTEXT`. A `window` filler
-    goes a little past the attention window. Any other filler states its own number.
+    goes a little past the attention window. A `rest` filler stays empty here, and fitting.py fills
+    it. Any other filler states its own number.
     """
+    if filler.size == REST:
+        return 0
     if filler.size == "context":
         return min(LONGEST_CONTEXT, room / _SLACK**3)
     return (
-        _testable_window(sizes) + _PAST_THE_WINDOW if filler.size == "window" else int(filler.size)
+        testable_window(sizes) + _PAST_THE_WINDOW if filler.size == "window" else int(filler.size)
     )
 
 

@@ -13,10 +13,14 @@ from mm_conformance.settings.policy import CheckChoice
 # keeps the digest that earlier releases recorded.
 _LATER_FIELDS = (
     *("placeholders", "tools", "chat_template_kwargs", "fillers", "details", "skip_if_too_long"),
+    "skip_if_unsupported",
 )
 _LATER_OVERRIDES = (
     *("lora", "processor_options", "tiles", "add_generation_prompt", "continue_final_message"),
+    "length",
 )
+REST = "rest"
+"""The size of the filler that brings a prompt to the exact length that its request asks for."""
 
 
 @dataclass(frozen=True)
@@ -63,13 +67,32 @@ class Filler:
     part: int
     """The index of the filler among the parts of its message."""
     size: int | str
-    """The length of the text: a number of tokens, `window` or `context`.
+    """The length of the text: a number of tokens, `window`, `context` or `rest`.
 
     `window` goes past the model's attention window. `context` fills the model's context, but with
-    no more than about 8,400 tokens (`LONGEST_CONTEXT` in filling.py).
+    no more than about 8,400 tokens (`LONGEST_CONTEXT` in filling.py). `rest` is whatever the
+    request's `length` needs.
     """
     variant: int = 0
     """The seed of the made-up text. Fillers of the same variant begin with the same words."""
+
+
+@dataclass(frozen=True)
+class ExactLength:
+    """The exact number of tokens that a request asks for, in its prompt or in a part of it."""
+
+    tokens: int
+    of: Literal["prompt", "media", "window"] = "prompt"
+    """What `tokens` counts.
+
+    `prompt` is the whole prompt. `media` is the prompt up to the last token of its media. `window`
+    is the room that the prompt leaves in the model's attention window.
+    """
+    modulo: int | None = None
+    """If the prompt cannot be as short as `tokens`, it grows in steps of this many tokens.
+
+    With None, such a case is skipped.
+    """
 
 
 @dataclass(frozen=True)
@@ -101,6 +124,7 @@ class Request:
             request to vLLM's server. None means true.
         continue_final_message: Whether the answer goes on with the last message, as in a request to
             vLLM's server. None means false.
+        length: The exact length that the prompt must have. None asks for no length.
     """
 
     messages: tuple[Message, ...]
@@ -118,6 +142,7 @@ class Request:
     fillers: tuple[Filler, ...] = ()
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    length: ExactLength | None = None
 
     def __post_init__(self) -> None:
         indices = (p for message in self.messages for p in message.parts if isinstance(p, int))
@@ -179,6 +204,8 @@ class Case:
             named.
         on_base_model: Whether the case runs without the run's LoRA adapter, because `model` names
             the base model.
+        skip_if_unsupported: Whether the case is skipped, and is no error, on a model whose chat
+            template refuses its messages.
     """
 
     id: str
@@ -197,6 +224,7 @@ class Case:
     unfit: str = ""
     model: str | None = None
     on_base_model: bool = False
+    skip_if_unsupported: bool = False
 
     def __post_init__(self) -> None:
         if not self.requests:
@@ -219,10 +247,11 @@ class Case:
     def is_sized(self) -> bool:
         """Whether the case's prompts must be measured against the model's limits before a run.
 
-        This is so if the case sets `skip_if_too_long`, or has a part to be filled with made-up
-        text.
+        This is so if the case sets `skip_if_too_long` or `skip_if_unsupported`, or has a part to be
+        filled with made-up text.
         """
-        return self.skip_if_too_long or any(request.fillers for request in self.requests)
+        may_skip = self.skip_if_too_long or self.skip_if_unsupported
+        return may_skip or any(request.fillers for request in self.requests)
 
     def name_of(self, asset: Asset) -> str:
         """Return a name for one of the case's assets that is safe to show in a message.

@@ -12,16 +12,17 @@ from typing import Any
 from mm_conformance.cases.assets import AssetFinder
 from mm_conformance.cases.chat_requests import DETAILS, case_fields_from_request
 from mm_conformance.cases.discovery import CaseFile, check_link
+from mm_conformance.cases.lengths import LENGTH_FIELDS, lengths_in, with_length
 from mm_conformance.cases.model import Asset, Case, Filler, Request
 from mm_conformance.errors import InputError
 from mm_conformance.inputs import limits
 from mm_conformance.inputs.jsonfile import depth_of, read_json
-from mm_conformance.inputs.schemas import case_schema, checked
+from mm_conformance.inputs.schemas import checked, published_schema
 from mm_conformance.media.formats import MediaError
 from mm_conformance.media.images import scaled_size
 from mm_conformance.protocol.query import Message
 
-_AXES = ("each_asset", "prompt", "resize_factor")
+_AXES = ("each_asset", "prompt", "resize_factor", *LENGTH_FIELDS)
 """The fields whose lists multiply: a case gets one request for each combination of values."""
 _CHAT_TEMPLATE_FIELDS = (
     *("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"),
@@ -60,7 +61,7 @@ def read_case(file: CaseFile, finder: AssetFinder) -> Case:
         "top_k",
         "tolerance",
     )
-    shared += ("skip_if_too_long", "model")
+    shared += ("skip_if_too_long", "skip_if_unsupported", "model")
     return Case(
         id=file.id,
         file=None if file.bundled else str(file.path),
@@ -85,11 +86,11 @@ def _fields_of(file: CaseFile) -> tuple[dict[str, Any], set[str]]:
                 raise MediaError(file.line.problem)
             data, left_out = case_fields_from_request(file.line.data)
         model = {"model": data.pop("model")} if "model" in data else {}
-        return checked(data, case_schema(), file.place, quotes=False) | model, left_out
+        return checked(data, published_schema("case"), file.place, quotes=False) | model, left_out
     check_link(file.path, file.allowed)
     if file.kind == "media":
         return {"prompt": list(file.prompts), "asset": {"path": f"./{file.path.name}"}}, set()
-    return checked(read_json(file.path), case_schema(), str(file.path)), set()
+    return checked(read_json(file.path), published_schema("case"), str(file.path)), set()
 
 
 @contextmanager
@@ -111,10 +112,10 @@ def _expand(
 ) -> list[Request]:
     """Expand one entry of `requests` into a request for each combination of its listed values.
 
-    The values that are combined are those of `each_asset`, `prompt` and `resize_factor`. `own`
-    holds the entry's fields, which override those of the `case`. A list of `max_tokens` on the case
-    cycles over all of the case's requests, of which `position` come before this entry. `prefix`
-    names the entry in error messages.
+    The values that are combined are those of `each_asset`, `prompt`, the exact lengths and
+    `resize_factor`. `own` holds the entry's fields, which override those of the `case`. A list of
+    `max_tokens` on the case cycles over all of the case's requests, of which `position` come before
+    this entry. `prefix` names the entry in error messages.
     """
     fields = case | own
     with _reporting_errors_at(file, prefix + "each_asset"):
@@ -127,6 +128,9 @@ def _expand(
         replace(_conversation(file, finder, prefix, fields | asset | prompt), **overrides)
         for asset, prompt in itertools.product(assets, prompts)
     ]
+    with _reporting_errors_at(file, prefix + "prompt_tokens"):
+        lengths = lengths_in(fields)
+        requests = [with_length(request, length) for request in requests for length in lengths]
     token_limits = itertools.cycle(_as_list(fields.get("max_tokens", Request.max_tokens)))
     token_limits_here = itertools.islice(token_limits, 0 if "max_tokens" in own else position, None)
     return [

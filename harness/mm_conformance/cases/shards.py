@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from mm_conformance.cases.filling import LONGEST_CONTEXT
-from mm_conformance.cases.model import Case
+from mm_conformance.cases.model import REST, Case
 from mm_conformance.errors import InputError
 from mm_conformance.settings.config import Config
 
@@ -51,6 +51,8 @@ def cost(case: Case) -> int:
     """
     pictures = sum(a.num_frames or 1 for request in case.requests for a in request.assets)
     sizes = (filler.size for request in case.requests for filler in request.fillers)
-    filled = sum(size if isinstance(size, int) else LONGEST_CONTEXT for size in sizes)
+    filled = sum(s if isinstance(s, int) else LONGEST_CONTEXT for s in sizes if s != REST)
+    lengths = filter(None, (request.length for request in case.requests))
+    filled += sum(LONGEST_CONTEXT if each.of == "window" else each.tokens for each in lengths)
     answers = sum(request.max_tokens for request in case.requests)
     return answers + 32 * pictures * case.tiles**2 + filled // 16

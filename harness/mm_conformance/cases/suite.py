@@ -14,7 +14,7 @@ from mm_conformance.cases.reading import read_case
 from mm_conformance.cases.subset import Drawn, draw, each_case_file
 from mm_conformance.errors import InputError
 from mm_conformance.inputs.schemas import suggest
-from mm_conformance.settings.config import Config
+from mm_conformance.settings.config import SERVING_SUITE, Config
 from mm_conformance.storage.cache import ASSETS
 
 _MOST_ERRORS_SHOWN = 20
@@ -48,7 +48,7 @@ def load_selection(config: Config, *, checks_every_line: bool = False) -> Select
     so is every JSONL line and media file. The cases are not yet divided among shards.
     """
     finder = AssetFinder(config.cache_path / ASSETS, config.allow_hosts)
-    files, unread = discover(config.cases, config.allow_paths, config.prompts)
+    files, unread = discover(config.sources, config.allow_paths, config.prompts)
     known = [entry.case for entry in config.policy.known_failures]
     exact = _exact_ids([*config.only, *config.exclude, *known], files)
     only, exclude = (
@@ -78,6 +78,7 @@ def load_selection(config: Config, *, checks_every_line: bool = False) -> Select
             "file that is not hidden, and not named as a config or a schema is.",
         )
     cases = select(cases, only or config.only, config.tags)
+    cases = _without_foreign_media(cases, files, config)
     refuse_several_models(cases, config)
     cases = with_named_models(cases, config)
     notes += tuple(_left_out_notes(cases, config))
@@ -85,9 +86,25 @@ def load_selection(config: Config, *, checks_every_line: bool = False) -> Select
     return Selection(cases, found, excluded, notes, unsampled, tuple(drawn.notes))
 
 
+def _without_foreign_media(
+    cases: Sequence[Case], files: Sequence[CaseFile], config: Config
+) -> list[Case]:
+    """Leave out the cases that `stress` has added for a kind of media that no other case has.
+
+    A user whose cases have no video may well have an engine that takes none. Nothing is left out if
+    the user has asked for the added cases, by naming their suite or by choosing only them.
+    """
+    added = {file.id for file in files if file.source == SERVING_SUITE}
+    own = [case for case in cases if case.id not in added]
+    if SERVING_SUITE in config.cases or not own:
+        return list(cases)
+    modalities = {modality for case in own for modality in case.modalities}
+    return [case for case in cases if case.id not in added or case.modalities <= modalities]
+
+
 def all_ids(config: Config) -> Iterator[str]:
     """Return the id of every case in the config's sources, selected or not."""
-    files, _ = discover(config.cases, config.allow_paths, config.prompts)
+    files, _ = discover(config.sources, config.allow_paths, config.prompts)
     return (file.id for file in each_case_file(files))
 
 
@@ -98,9 +115,9 @@ def patterns_that_match(patterns: Sequence[str], ids: Iterable[str]) -> tuple[st
 
 
 def load_suite(config: Config, ids: Collection[str] | None = None) -> list[Case]:
-    """Read every case in `config.cases`, selected or not. If `ids` is given, read only those."""
+    """Read every case in the config's sources, selected or not, or only those with these `ids`."""
     finder = AssetFinder(config.cache_path / ASSETS, config.allow_hosts)
-    files, _ = discover(config.cases, config.allow_paths, config.prompts)
+    files, _ = discover(config.sources, config.allow_paths, config.prompts)
     wanted = [file for file in each_case_file(files) if ids is None or file.id in ids]
     return _read_all(wanted, finder)
 

@@ -29,7 +29,7 @@ def for_named_cases(named: Config, own_cases: tuple[str, ...]) -> tuple[KnownFai
     own = replace(named, cases=own_cases)
     patterns, own_files, own_ids = [entry.case for entry in entries], [], set[str]()
     with contextlib.suppress(InputError):  # The config file's own cases need not be here.
-        own_files, own_ids = discover(own.cases, own.allow_paths, own.prompts)[0], {*all_ids(own)}
+        own_files, own_ids = discover(own.sources, own.allow_paths, own.prompts)[0], {*all_ids(own)}
     try:
         in_suite = dict(_ids_in_the_suite(named, own_files))
     except InputError:  # A run reports that itself, and judging needs no case files.
@@ -57,7 +57,7 @@ def _ids_in_the_suite(named: Config, own_files: list[CaseFile]) -> Iterator[tupl
     `own_files` has the same id twice.
     """
     own_ids = {os.path.realpath(file.path): file.id for file in own_files}
-    for file in discover(named.cases, named.allow_paths, named.prompts)[0]:
+    for file in discover(named.sources, named.allow_paths, named.prompts)[0]:
         start = own_ids.get(os.path.realpath(file.path), file.id)
         yield from (
             (each.id, start + each.id.removeprefix(file.id)) for each in each_case_file([file])

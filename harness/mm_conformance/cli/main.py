@@ -10,7 +10,7 @@ from mm_conformance.cli.compare import compare
 from mm_conformance.cli.container import container
 from mm_conformance.cli.getting_started import completion, doctor, init, validate
 from mm_conformance.cli.github import action_step, publish
-from mm_conformance.cli.run import judge, merge, record, run, score
+from mm_conformance.cli.run import judge, merge, record, run, score, stress
 from mm_conformance.errors import ConformanceError
 from mm_conformance.reports.escape import log_safe
 from mm_conformance.storage.redaction import find_secrets, redact
@@ -66,7 +66,7 @@ def main() -> None:
 
 
 for _command in (
-    *(init, doctor, validate, calibrate, run, record, score, judge, merge, compare),
+    *(init, doctor, validate, calibrate, run, stress, record, score, judge, merge, compare),
     *(container, publish, completion, action_step),
 ):
     # In the list of commands, click would cut a long first sentence short instead of wrapping it.

@@ -1,5 +1,6 @@
 """Gives the commands their flags: a flag for each setting, and a few that are not settings."""
 
+import functools
 import typing
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -31,6 +32,12 @@ def settings(command: str) -> Decorator:
         return function
 
     return apply
+
+
+def of_a_run(command: str) -> Decorator:
+    """Return a decorator that adds the cases and all flags of `run`, `stress` or `record`."""
+    parts = cases, settings(command), only_model, only_target, config_file, resume, verbose, out
+    return lambda function: functools.reduce(lambda f, add: add(f), reversed(parts), function)
 
 
 def flag(section: Section, name: str, metavar: str | None, text: str, **more: Any) -> Decorator:

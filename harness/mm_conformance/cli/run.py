@@ -1,4 +1,4 @@
-"""The commands that write reports: `run`, `record`, `score`, `judge` and `merge`.
+"""The commands that write reports: `run`, `stress`, `record`, `score`, `judge` and `merge`.
 
 Slow imports are made inside the functions, so that --help is quick and an earlier run's reports are
 removed at once.
@@ -16,13 +16,14 @@ import click
 from mm_conformance.cli import options
 from mm_conformance.cli.sections import SectionCommand
 from mm_conformance.settings.config import DEFAULT_OUT
+from mm_conformance.settings.declaration import RECORDING
 
 if TYPE_CHECKING:
     from mm_conformance.reports.progress import Progress
     from mm_conformance.results.run import Results
 
 _NOTES = "mm_conformance.notes"
-_RECORDING = click.Path(path_type=Path)
+_RECORDING_PATH = click.Path(path_type=Path)
 
 
 class _ReportingCommand(SectionCommand):
@@ -63,7 +64,7 @@ class _ReportingCommand(SectionCommand):
         given, out = lenient.params, lenient.params.get("out") or Path(DEFAULT_OUT)
         mark_outdated(out, message)
         sources = given.get("recordings") or [*filter(None, [given.get("recording")])]
-        if self.name in ("run", "record"):
+        if self.name in RECORDING:
             mark_superseded(out, by_resuming="--resume" in words)
         # An unknown flag is parsed as the recording, so the real one ends up in `lenient.args`.
         elif sources and _are_elsewhere([*sources, *map(Path, lenient.args)], out):
@@ -92,14 +93,7 @@ class _ReportingCommand(SectionCommand):
 
 
 @click.command(cls=_ReportingCommand)
-@options.cases
-@options.settings("run")
-@options.only_model
-@options.only_target
-@options.config_file
-@options.resume
-@options.verbose
-@options.out
+@options.of_a_run("run")
 def run(out: Path, **flags: Any) -> None:
     """Run cases on a target, and judge it against the CPU reference.
 
@@ -116,29 +110,42 @@ def run(out: Path, **flags: Any) -> None:
 
 
 @click.command(cls=_ReportingCommand)
-@options.cases
-@options.settings("record")
-@options.only_model
-@options.only_target
-@options.config_file
-@options.resume
-@options.verbose
-@options.out
+@options.of_a_run("stress")
+def stress(out: Path, **flags: Any) -> None:
+    """Put a target under load, and judge every answer.
+
+    The requests of CASES, and those of @serving, arrive in a seeded schedule: in batches of every
+    size, in mid-decode, with cancellations, and at every prompt length. A failure is shrunk to a
+    small schedule, which --schedule replays.
+
+    \b
+    Examples:
+      mm-conformance stress --engine vllm --device cuda
+      mm-conformance stress cases --requests 10000 --concurrency 64 --seed 7
+    """
+    sys.exit(_run(out, flags | {"stress": True}, score=True).exit_code)
+
+
+@click.command(cls=_ReportingCommand)
+@options.of_a_run("record")
 def record(out: Path, **flags: Any) -> None:
     """Run the target alone, for `score` to finish on another machine.
 
     Exits 0 when every case has been put to the target. That is no verdict, and the reports say so.
+    With --stress, or any other flag under Load, it records what `stress` would send.
 
     \b
     Example:
       mm-conformance record @standard --engine vllm --device cuda --out recorded
     """
-    results = _run(out, flags, score=False)
+    load = ("stress", "requests", "concurrency", "seed", "schedule")
+    is_stress = any(flags[name] is not None for name in load)
+    results = _run(out, flags | {"stress": is_stress or None}, score=False)
     sys.exit(results.exit_code if results.problems else 0)
 
 
 @click.command(cls=_ReportingCommand)
-@click.argument("recording", type=_RECORDING)
+@click.argument("recording", type=_RECORDING_PATH)
 @options.flag(
     "Cases", "--cases", "PATH", "Where its cases are now.", multiple=True, type=click.Path()
 )
@@ -168,7 +175,7 @@ def score(recording: Path, out: Path, **flags: Any) -> None:
 
 
 @click.command(cls=_ReportingCommand)
-@click.argument("recording", type=_RECORDING)
+@click.argument("recording", type=_RECORDING_PATH)
 @options.settings("judge")
 @options.config_file
 @options.out
@@ -193,7 +200,7 @@ def judge(recording: Path, out: Path, **flags: Any) -> None:
 
 
 @click.command(cls=_ReportingCommand)
-@click.argument("recordings", nargs=-1, required=True, type=_RECORDING)
+@click.argument("recordings", nargs=-1, required=True, type=_RECORDING_PATH)
 @options.settings("merge")
 @options.config_file
 @options.out

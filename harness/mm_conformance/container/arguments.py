@@ -8,8 +8,8 @@ from mm_conformance.errors import InputError
 from mm_conformance.settings.config import CONFIG_FILE, Config
 from mm_conformance.settings.loading import load_config
 
-REPORTING_COMMANDS = ("run", "record", "score", "judge", "merge")
-TARGET_COMMANDS = ("run", "record", "calibrate")
+REPORTING_COMMANDS = ("run", "stress", "record", "score", "judge", "merge")
+TARGET_COMMANDS = ("run", "stress", "record", "calibrate")
 
 
 def flags_and_values(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:

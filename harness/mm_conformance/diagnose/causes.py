@@ -78,6 +78,16 @@ def has_fallen(before: Judgement, after: Judgement) -> bool:
     return not after.error > left * before.error
 
 
+def has_lost_its_routing(before: Judgement, after: Judgement) -> bool:
+    """Return whether the answer `before` was judged on its own routing, and `after` was not.
+
+    Without the routing, the limits are wider and a router's own faults are not seen. So `after` may
+    pass although nothing was cured.
+    """
+    was, is_still = (j.scores.routers and j.scores.routers.is_replayed for j in (before, after))
+    return bool(was and not is_still)
+
+
 def sole_cause(failing: FailingRequest, trials: Sequence[Trial]) -> Trial | None:
     """Return the best trial of the one known mistake that explains the failure.
 

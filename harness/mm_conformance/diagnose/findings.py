@@ -10,11 +10,13 @@ from mm_conformance.diagnose.causes import is_possible, sole_cause
 from mm_conformance.diagnose.evidence import Conclusion, Evidence
 from mm_conformance.diagnose.failing import FailingRequest, failing_request, most_biased
 from mm_conformance.diagnose.hypotheses import HYPOTHESES
+from mm_conformance.diagnose.serving.explanation import Explanation
 from mm_conformance.diagnose.settings import fails_without
 from mm_conformance.diagnose.symptoms import group_of, stage_from_answer
 from mm_conformance.judge.attempt import judge_attempts
 from mm_conformance.judge.checks.table import BIAS
 from mm_conformance.judge.excuses import awaited_diagnosis, diagnosis_key
+from mm_conformance.judge.serving.tally import Tallies, tallies_of
 from mm_conformance.judge.subject import Subject, subjects
 from mm_conformance.judge.whole import judge_whole
 from mm_conformance.recording.attempts import attempt_count
@@ -23,7 +25,7 @@ from mm_conformance.recording.file import Recording
 from mm_conformance.results.case import CaseResult, Finding, Inquiry
 from mm_conformance.results.headline import counted
 from mm_conformance.results.run import Results
-from mm_conformance.settings.policy import Policy
+from mm_conformance.settings.policy import SERVING, Policy
 
 _STAGE_SENTENCES = {
     "media": "the target prepares media differently",
@@ -45,12 +47,15 @@ _MISTAKES = "Had the reference make known mistakes"
 _STANDS_FOR_A_BIAS = "it passes alone, and was diagnosed for the bias that all of them share"
 
 
-def assess(recording: Recording, policy: Policy) -> Results:
+def assess(recording: Recording, policy: Policy, tallies: Tallies | None = None) -> Results:
     """Judge a recording, and add to the results where each failure lies and what causes it.
 
     The results also get findings: one for each group of cases that go wrong alike, and one for a
-    bias that passing cases share. Only recorded evidence is used.
+    bias that passing cases share. Only recorded evidence is used. For a run of `stress`, a caller
+    that already has the `tallies` under this policy may pass them.
     """
+    tallies = tallies or tallies_of(recording, policy)
+    under_load = {label: Explanation.of(recording, tally) for label, tally in tallies.items()}
     everyone = {subject.target.label: subject for subject in subjects(recording, policy)}
     switched = {n: Evidence(recording, each).of_type(Switched) for n, each in everyone.items()}
     conclusions: dict[tuple[str, str], Conclusion] = {}
@@ -89,21 +94,26 @@ def assess(recording: Recording, policy: Policy) -> Results:
         for attempt in judge_attempts(case, entries, subject)
         for request in (replace(attempt.result, request=n) for n in attempt.result.failing_requests)
     }
-    results, cases = judge_whole(recording, policy, awaited), []
+    for explanation in under_load.values():
+        awaited = {**explanation.diagnoses, **awaited}
+    results, cases = judge_whole(recording, policy, awaited, tallies), []
     for result in results.cases:
-        if result.status == "fail" and (case := recording.case(result.id)):
+        if under_load and (result.served or result.status == "error"):
+            result = under_load[result.target].placed(result)
+        elif result.status == "fail" and (case := recording.case(result.id)):
             entries = recording.entries_of(result.id)
             result = diagnosis(case, entries, everyone[result.target], result)
         cases.append(result)
     findings = list(_findings(cases))
     for label in (str(problem.target) for problem in results.problems if problem.check == BIAS):
         own = [case for case in cases if case.target == label]
-        if biased := most_biased(own, recording, everyone[label]):
+        if not under_load and (biased := most_biased(own, recording, everyone[label])):
             result, failing = biased
             result = replace(result, request=failing.index, reason=_STANDS_FOR_A_BIAS)
             example = explained(result, failing, recording.entries_of(result.id))
             findings.append(_finding("The common bias", [example], len(everyone) > 1))
-    return replace(results, cases=tuple(cases), findings=tuple(findings))
+    serving = tuple(each.serving for each in under_load.values())
+    return replace(results, cases=tuple(cases), findings=tuple(findings), serving=serving)
 
 
 def _with_awaited_diagnosis(
@@ -204,6 +214,8 @@ def _finding(subject: str, members: Sequence[CaseResult], names_target: bool) ->
 
 def _where(members: Sequence[CaseResult]) -> str:
     first = members[0]
+    if first.stage == SERVING:
+        return f"{first.trouble}, {first.evidence}" if first.trouble else first.evidence
     if first.status in ("xpass", "error") or first.trouble:
         return f"in {first.id}, {first.reason.splitlines()[0].rstrip('.'):.400}"
     if first.cause:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from mm_conformance.diagnose.causes import has_fallen
+from mm_conformance.diagnose.causes import has_fallen, has_lost_its_routing
 from mm_conformance.diagnose.failing import FailingRequest
 from mm_conformance.judge.request import Judgement, judge_request
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, EngineInfo, Switch
@@ -69,8 +69,10 @@ def is_cured(before: Judgement, after: Judgement) -> bool:
 
     The answer `after` must have no flaw, and five logprobs a step or as many as `before` had. If
     the logprobs were wrong `before`, their error must also have fallen far, since an error that
-    lies near the limit can pass by chance.
+    lies near the limit can pass by chance. If `before` told its routing, `after` must too.
     """
+    if has_lost_its_routing(before, after):
+        return False
     if after.flaws or after.answer.top_k < min(FEWEST_LOGPROBS, before.answer.top_k):
         return False
     return not before.has("error", "step") or has_fallen(before, after)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mm_conformance.diagnose.causes import floor_ratio, has_fallen
+from mm_conformance.diagnose.causes import floor_ratio, has_fallen, has_lost_its_routing
 from mm_conformance.diagnose.failing import FailingRequest
 from mm_conformance.diagnose.symptoms import Located
 from mm_conformance.judge import noise
@@ -89,8 +89,10 @@ def is_relieved(before: Judgement, after: Judgement) -> bool:
     """Return whether `after` has no flaw in its numbers, and clearly less error than `before`.
 
     The numbers are the logprobs, the choice of tokens and the routing. Other flaws, such as a wrong
-    prompt or ending, are ignored.
+    prompt or ending, are ignored. An answer that no longer tells its routing shows no relief.
     """
+    if has_lost_its_routing(before, after):
+        return False
     return not after.has(*_NUMERIC) and has_fallen(before, after)
 
 

@@ -19,6 +19,7 @@ from mm_conformance.protocol.engine import (
 )
 from mm_conformance.protocol.greedy import greedy_decode
 from mm_conformance.protocol.query import Media, Message, Query
+from mm_conformance.protocol.serving import ServingEngine, Update
 
 if TYPE_CHECKING:
     from mm_conformance.families.prompting import Prompter as Prompter
@@ -40,9 +41,11 @@ __all__ = [
     "Message",
     "Query",
     "Refusal",
+    "ServingEngine",
     "Setup",
     "SetupError",
     "Switch",
+    "Update",
     "greedy_decode",
     "read_options",
 ]

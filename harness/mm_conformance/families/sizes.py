@@ -9,7 +9,7 @@ from mm_conformance.families.cuts import refuse_cut_media
 from mm_conformance.families.prompting import Prompter
 from mm_conformance.protocol.engine import Setup
 from mm_conformance.protocol.query import Media, Query
-from mm_conformance.protocol.reference import Sizes, TooLongError
+from mm_conformance.protocol.reference import Sizes, TooLongError, media_end
 
 _ROPE_WINDOW = "original_max_position_embeddings"
 
@@ -29,16 +29,20 @@ def measure(setup: Setup, queries: Sequence[Query], sample: str) -> Sizes:
         names.append("sliding_window")
     windows = [rope.get(_ROPE_WINDOW), *(getattr(config, name, None) for name in names)]
     windows += [prompter.rope_scaling.switch] if prompter.rope_scaling else []
+    prompts = [_prompt_ids(prompter, query) for query in queries]
+    placeholders = set(prompter.placeholder_ids.values())
     return Sizes(
         len(prompter.tokenizer.encode(sample, add_special_tokens=False)),
-        tuple(_prompt_length(prompter, query) for query in queries),
+        tuple(ids if isinstance(ids, str) else len(ids) for ids in prompts),
         prompter.context_length,
         tuple(window for window in windows if isinstance(window, int) and window > 0),
+        tuple(0 if isinstance(ids, str) else media_end(ids, placeholders) for ids in prompts),
+        prompter.modalities,
     )
 
 
-def _prompt_length(prompter: Prompter, query: Query) -> int | str:
-    """Return the number of tokens in the query's prompt, or 0 if the query cannot be encoded.
+def _prompt_ids(prompter: Prompter, query: Query) -> list[int] | str:
+    """Return the token ids of the query's prompt, or none if the query cannot be encoded.
 
     If the processor would cut off the query's media, return a message that says so instead.
     """
@@ -51,8 +55,8 @@ def _prompt_length(prompter: Prompter, query: Query) -> int | str:
     except TooLongError as error:
         return str(error).partition(", so ")[0]
     except Exception:  # The error is reported when its case runs, and must not stop other cases.
-        return 0
-    return int(inputs["decoder_input_ids" if prompter.transcribes else "input_ids"].shape[1])
+        return []
+    return list(inputs["decoder_input_ids" if prompter.transcribes else "input_ids"][0].tolist())
 
 
 def _with_same_duration(item: Media, rate: int | None) -> Media:

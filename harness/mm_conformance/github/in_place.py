@@ -21,6 +21,7 @@ from mm_conformance.container.mounts import absolute, caches
 from mm_conformance.errors import ConformanceError
 from mm_conformance.github.inputs import Inputs
 from mm_conformance.github.runner import say, stream
+from mm_conformance.settings.declaration import SCORING
 from mm_conformance.worker.capacity import IMAGE_THREADS_VARIABLE
 
 _ENGINE, _REFERENCE = "MM_CONFORMANCE_ENGINE_PYTHON", "MM_CONFORMANCE_REFERENCE_PYTHON"
@@ -39,7 +40,7 @@ def prepare(arguments: Sequence[str], inputs: Inputs, environ: Mapping[str, str]
     if not environ.get(_ENGINE) and None in target_settings(arguments, "python"):
         variables[_ENGINE] = shutil.which("python3") or "python"
     has_reference = environ.get(_REFERENCE) or value_of(arguments, "--reference-python")
-    if arguments[0] in ("run", "score") and not has_reference:
+    if arguments[0] in SCORING and not has_reference:
         script = Path(environ["GITHUB_ACTION_PATH"], "scripts", "install-reference")
         if stream(["sh", str(script), sys.prefix, inputs.get("torch-index-url", "")], environ)[0]:
             raise ConformanceError(

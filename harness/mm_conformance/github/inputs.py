@@ -12,6 +12,7 @@ from mm_conformance.errors import InputError
 from mm_conformance.github.publish import POSTING_CHOICES
 from mm_conformance.github.rows import UNNAMED, WorkflowJob
 from mm_conformance.settings.config import CONFIG_FILE, DEFAULT_OUT
+from mm_conformance.settings.declaration import RECORDING
 
 Inputs = Mapping[str, str]
 """The values of the action's inputs that are not empty, by their names in action.yml."""
@@ -52,11 +53,11 @@ def read_inputs(environ: Mapping[str, str]) -> dict[str, str]:
 def harness_arguments(inputs: Inputs) -> list[str]:
     """Return the subcommand and the arguments that the action's inputs ask for.
 
-    Raise `InputError` if the inputs do not suit the command. `run` and `record` need an engine and
-    a device for each target, from the inputs or from the config file.
+    Raise `InputError` if the inputs do not suit the command. A command that starts a target needs
+    an engine and a device for each, from the inputs or from the config file.
     """
     command = _choice(inputs, "command", REPORTING_COMMANDS)
-    runs_target = command in ("run", "record")
+    runs_target = command in RECORDING
     wanted, unwanted = ("cases", "recordings") if runs_target else ("recordings", "cases")
     if unwanted in inputs:
         raise InputError(f"input {unwanted}: command {command} takes {wanted} instead")

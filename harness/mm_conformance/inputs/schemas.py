@@ -21,9 +21,9 @@ _LITERALS = {
 
 
 @functools.cache
-def case_schema() -> dict[str, Any]:
-    """Return the published schema of a case file."""
-    text = (Path(__file__).parents[1] / "schemas" / "case.schema.json").read_text("utf-8")
+def published_schema(kind: str) -> dict[str, Any]:
+    """Return the published schema of a `case` file or of a `schedule` file."""
+    text = (Path(__file__).parents[1] / "schemas" / f"{kind}.schema.json").read_text("utf-8")
     return dict(json.loads(text))
 
 

@@ -29,6 +29,8 @@ _FAILURES = {
     "refusal": ("refused it", "refused a request"),
     "input": ("cannot take it", "cannot take a request"),
     "timeout": ("hung", "hung"),
+    "failed": ("answered with an error", "answered with an error"),
+    "lost": ("lost it", "lost a request"),
 }
 
 
@@ -82,6 +84,20 @@ def judgements(
     ]
 
 
+def blank_result(case: Case, subject: Subject) -> CaseResult:
+    """Return a result that only identifies the case and the target. Its status is `error`."""
+    return CaseResult(
+        case.id,
+        subject.target.label,
+        "error",
+        file=case.file,
+        tags=tuple(all_tags(case)),
+        line=case.line,
+        left_out=case.left_out,
+        is_private=is_private(case, subject.config),
+    )
+
+
 def judge_attempts(
     case: Case, entries: Sequence[CaseEntry], subject: Subject
 ) -> list[JudgedAttempt]:
@@ -91,16 +107,7 @@ def judge_attempts(
     answers, and one for the failure.
     """
     label = subject.target.label
-    blank = CaseResult(
-        case.id,
-        label,
-        "error",
-        file=case.file,
-        tags=tuple(all_tags(case)),
-        line=case.line,
-        left_out=case.left_out,
-        is_private=is_private(case, subject.config),
-    )
+    blank = blank_result(case, subject)
     return [
         judged
         for attempt in range(attempt_count(entries, label, subject.config.repeat))
@@ -120,11 +127,11 @@ def _judge_attempt(
         return [judged]
     lacks = needs.SCORES if answered and not failure else needs.ANSWER
     blank = replace(blank, checks=_none_run(case, subject, lacks))
-    after = [_after_failure(blank, failure, subject.config)] if failure else []
+    after = [after_failure(blank, failure, subject.config)] if failure else []
     if judged:
         return [judged, *map(JudgedAttempt, after)]
     if references := failure_of("reference", entries, blank.target, blank.attempt):
-        result = _after_failure(blank, references, subject.config)
+        result = after_failure(blank, references, subject.config)
         if failure and failure.kind in ("crash", "timeout"):
             reason = f"{result.reason.rstrip('.')}. Before that, {after[0].reason}"
             withheld = "\n".join(filter(None, (result.withheld, after[0].withheld)))
@@ -197,7 +204,7 @@ def _none_run(case: Case, subject: Subject, lacks: str) -> tuple[CheckResult, ..
     )
 
 
-def _after_failure(blank: CaseResult, failure: Failure, config: Config) -> CaseResult:
+def after_failure(blank: CaseResult, failure: Failure, config: Config) -> CaseResult:
     """Return the result `blank` with the reason and the log of a crash, hang or refusal added.
 
     The failure is the target's or the reference's. `blank` already has the status `error`.
@@ -234,7 +241,7 @@ def _skipped(
         if flaw.kind != "stop":
             return failed(replace(blank, checks=(CheckResult("shape", "fail"),)), case, flaw)
     if failure and failure.kind in ("crash", "timeout"):
-        crashed = _after_failure(blank, failure, subject.config)
+        crashed = after_failure(blank, failure, subject.config)
         hint = f"Since {reason}, it should refuse; --lacks keeps such cases from it."
         return replace(crashed, reason=f"{crashed.reason.rstrip('.')}. {hint}")
     heard = subject.facts.modalities if subject.facts else ()

@@ -41,17 +41,27 @@ def judge_case(
         and entry.target == result.target
         and entry.attempt < subject.config.repeat
     ]
-    result = replace(result, digest=case.digest()[:_DIGITS], answers=_digest_of(answered))
-    if case.line and result.finished and result.status in ("fail", "error"):
-        result = replace(result, reason=f"{case.file}: line {case.line}: {result.reason}")
+    result = with_its_origin(replace(result, answers=_digest_of(answered)), case)
     if len(answered) > 1 and result.status != "skip":
         same = all(_same_answers(answered[0], other) for other in answered[1:])
         result = replace(result, deterministic=same)
-    result = unless_expected_to_fail(result, subject)
+    return with_its_prompt(unless_expected_to_fail(result, subject), case)
+
+
+def with_its_origin(result: CaseResult, case: Case) -> CaseResult:
+    """Add the case's digest to its result, and to a red result's reason any line that it is on."""
+    result = replace(result, digest=case.digest()[:_DIGITS])
+    if case.line and result.finished and result.status in ("fail", "error"):
+        return replace(result, reason=f"{case.file}: line {case.line}: {result.reason}")
+    return result
+
+
+def with_its_prompt(result: CaseResult, case: Case) -> CaseResult:
+    """Add the text of the request to a result that neither passes nor is skipped."""
     if result.status in ("pass", "skip") or not case.requests:
         return result
     prompt = _prompt(case.requests[result.request])
-    if len(case.requests) > 1 and not result.flaw:
+    if len(case.requests) > 1 and not result.flaw and not result.request:
         prompt = f"(the first of {len(case.requests)} requests) {prompt}"
     return replace(result, prompt=prompt)
 

@@ -8,7 +8,7 @@ from mm_conformance.cases.suite import matches, selects
 from mm_conformance.judge.subject import Subject
 from mm_conformance.protocol.device_names import same_device
 from mm_conformance.results.case import CaseResult
-from mm_conformance.settings.policy import KnownFailure
+from mm_conformance.settings.policy import SERVING, KnownFailure
 
 Diagnoses = Mapping[tuple[str, str, int, int], CaseResult]
 """The diagnosis of each failing request, as a result with stage and cause, by `diagnosis_key`."""
@@ -20,7 +20,10 @@ def diagnosis_key(attempt: CaseResult) -> tuple[str, str, int, int]:
 
 
 def applies(known: KnownFailure, subject: Subject) -> bool:
-    """Return whether the known failure covers this target's engine, model, device and dtype."""
+    """Return whether the known failure covers this target's engine, model, device and dtype.
+
+    A known failure of the stage `serving` needs load, so it applies only under `stress`.
+    """
     target = subject.target
     device = subject.info.device if subject.info else target.device or ""
     engines = target.engine_name, target.label
@@ -30,6 +33,7 @@ def applies(known: KnownFailure, subject: Subject) -> bool:
         and (known.model is None or any(_same_name(name, known.model) for name in models))
         and (known.device is None or same_device(known.device, device))
         and known.dtype in (None, target.dtype)
+        and (known.stage != SERVING or subject.config.stress)
     )
 
 

@@ -4,8 +4,8 @@ Each figure is computed for the target and for the twin. They are reported, and 
 them.
 """
 
+import functools
 from collections.abc import Iterable
-from dataclasses import astuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,9 +40,18 @@ def sums_of(answer: Answer, scores: Scores) -> Sums:
 
 def total(parts: Iterable[Sums]) -> Sums:
     """Add up the totals of several answers."""
-    steps, agreeing, measured, difference, kl = zip(*map(astuple, (Sums(), *parts)), strict=True)
-    pairs = (_pair(zip(*each, strict=True)) for each in (agreeing, difference, kl))
-    return Sums(sum(steps), next(pairs), sum(measured), *pairs)
+    return functools.reduce(added, parts, Sums())
+
+
+def added(one: Sums, other: Sums) -> Sums:
+    """Add up the totals of two answers."""
+
+    def both(name: str) -> tuple[float, float]:
+        ours, theirs = getattr(one, name), getattr(other, name)
+        return ours[0] + theirs[0], ours[1] + theirs[1]
+
+    steps, measured = one.steps + other.steps, one.measured_steps + other.measured_steps
+    return Sums(steps, both("agreeing"), measured, both("difference"), both("kl"))
 
 
 def _kl(reference: _Table, other: _Table) -> _Table:

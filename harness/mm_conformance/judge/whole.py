@@ -12,6 +12,9 @@ from mm_conformance.judge.conclusion import weak_evidence
 from mm_conformance.judge.excuses import Diagnoses
 from mm_conformance.judge.loosening import has_own_rule, loosened
 from mm_conformance.judge.notes import case_notes, first_answer_notes, run_notes, target_notes
+from mm_conformance.judge.serving.case import judge_served_case
+from mm_conformance.judge.serving.notes import serving_notes
+from mm_conformance.judge.serving.tally import Tallies, tallies_of
 from mm_conformance.judge.stoppages import crash_problems, halt_problems
 from mm_conformance.judge.subject import Subject, subjects
 from mm_conformance.recording.entries import Planned, Time
@@ -23,13 +26,18 @@ from mm_conformance.settings.policy import Policy
 
 
 def judge_whole(
-    recording: Recording, policy: Policy, diagnoses: Diagnoses | None = None
+    recording: Recording,
+    policy: Policy,
+    diagnoses: Diagnoses | None = None,
+    tallies: Tallies | None = None,
 ) -> Results:
     """Judge each case on each target, run the checks of each whole run, and return the results.
 
     A known failure that names a stage or a cause excuses a request only if `diagnoses` shows that
-    stage or cause for the request.
+    stage or cause for the request. For a run of `stress`, a caller that already has the `tallies`
+    under this policy may pass them, since they take long to make.
     """
+    tallies = tallies or tallies_of(recording, policy)
     header, everyone = recording.header, subjects(recording, policy)
     by_target: dict[str, list[CaseResult]] = {subject.target.label: [] for subject in everyone}
     notes, with_own_rule, without_adapter = dict.fromkeys(run_notes(recording)), [], set()
@@ -43,7 +51,9 @@ def judge_whole(
         for subject in everyone:
             label = subject.target.label
             result = CaseResult(case_id, label, "error", "not run", finished=False, awaits="target")
-            if case:
+            if case and tallies:
+                result = judge_served_case(case, entries, subject, tallies[label], diagnoses or {})
+            elif case:
                 result = judge_case(case, entries, subject, diagnoses)
             if case and result.status != "skip":
                 notes |= dict.fromkeys(case_notes(case, entries, subject))
@@ -62,6 +72,8 @@ def judge_whole(
         problems += crash_problems(recording, subject, own)
         problems += (problem for each in checked for problem in _problems(each, subject))
         notes |= dict.fromkeys(target_notes(subject, own))
+        if tallies:
+            notes |= dict.fromkeys(serving_notes(tallies[run.label].serving, header.config))
     cases = tuple(result for results in by_target.values() for result in results)
     return Results(
         cases,
@@ -74,6 +86,7 @@ def judge_whole(
         excluded=header.excluded,
         shard=shard,
         checks=checks,
+        serving=tuple(tally.serving for tally in tallies.values()),
     )
 
 

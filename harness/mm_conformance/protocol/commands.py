@@ -9,6 +9,7 @@ from mm_conformance.protocol.engine import Answer, EngineInfo, Setup
 from mm_conformance.protocol.modules import Blame, Profile, Traced
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import Forecast, ModelFacts, Pass, Scored, Sizes
+from mm_conformance.protocol.serving import Arrival, BurstReport, Outcome
 
 R = TypeVar("R")
 
@@ -62,6 +63,8 @@ class Command(Generic[R]):
 
     If so, a reference gets the load timeout for it, and a missing package counts as a wrong setup.
     """
+    part_type: ClassVar[Any] = None
+    """The type of the partial results that the worker sends before its reply, if it sends any."""
 
     @classmethod
     def reply_type(cls) -> Any:
@@ -178,6 +181,18 @@ class Generate(Command[Generated]):
 
 
 @dataclass(frozen=True)
+class Serve(Command[BurstReport]):
+    """Asks the engine to serve one burst. The worker sends an `Outcome` as each request ends."""
+
+    part_type = Outcome
+    arrivals: tuple[Arrival, ...]
+    queries: dict[str, Query]
+    """The query of each arrival, by the arrival's `key`."""
+    salt_prefix: str
+    """The text in front of each arrival's salt, which keeps the caches of earlier runs out."""
+
+
+@dataclass(frozen=True)
 class Trace(Command[Answer]):
     """Asks the engine to answer the query, and save its modules' inputs and outputs in `folder`."""
 
@@ -269,6 +284,7 @@ class Score(Command[None]):
     The worker sends a `Computed` for each pass as that pass ends, and then an empty reply.
     """
 
+    part_type = Computed
     passes: tuple[Pass, ...]
 
 

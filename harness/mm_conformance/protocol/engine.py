@@ -132,6 +132,8 @@ class EngineInfo:
         may_fix_rope: Whether the engine may scale LongRoPE or dynamic RoPE for the whole context
             from the first token on, as vLLM does. transformers scales them for the length of the
             sequence so far.
+        outlives_worker: Whether the engine keeps its state when the harness starts the adapter
+            again, as a server that was already running does.
     """
 
     device: str
@@ -149,6 +151,7 @@ class EngineInfo:
     switches: tuple[Switch, ...] = ()
     fixed: tuple[str, ...] = ()
     may_fix_rope: bool = False
+    outlives_worker: bool = False
 
 
 def _no_ids() -> IdTable:
@@ -218,7 +221,8 @@ class Engine(Protocol):
 
     An engine may also have `close()`, and `weights()`, which yields the name and the dequantised
     float32 array of each quantised linear layer. A `torch.nn.Module` in its `model` attribute lets
-    a diagnosis name the first wrong module.
+    a diagnosis name the first wrong module. The methods of `ServingEngine` let `stress` send
+    requests while others run, and cancel them.
 
     Attributes:
         info: What the loaded engine reports about itself, such as its device and dtype.

@@ -90,6 +90,8 @@ class Query:
         continue_final_message: Whether the last turn is left open, so that the answer continues it.
         cache_salt: If this is not None, the engine's caches should match the query only with
             queries that have the same salt.
+        logprobs: Whether the answer should have logprobs. `stress` sends some queries without,
+            since an engine may then take a faster path. An engine may give them all the same.
     """
 
     messages: tuple[Message, ...]
@@ -108,6 +110,7 @@ class Query:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     cache_salt: str | None = None
+    logprobs: bool = True
 
     @property
     def for_the_template(self) -> str:

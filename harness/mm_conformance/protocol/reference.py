@@ -1,6 +1,6 @@
 """What passes between the harness and a reference."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -76,6 +76,17 @@ class Sizes:
     windows: tuple[int, ...] = ()
     """The sequence lengths past which attention or positions work differently, such as the size of
     a sliding window."""
+    media_ends: tuple[int, ...] = ()
+    """For each query, the number of prompt tokens up to the end of its media, or 0 without any."""
+    modalities: tuple[str, ...] = ()
+    """Which of `text`, `image`, `video` and `audio` the model takes."""
+
+
+def media_end(prompt_ids: Sequence[int], placeholder_ids: Collection[int]) -> int:
+    """Return the number of a prompt's tokens up to its last placeholder, or 0 if it has none."""
+    return max(
+        (at for at, token in enumerate(prompt_ids, 1) if token in placeholder_ids), default=0
+    )
 
 
 @dataclass(frozen=True)
@@ -122,6 +133,8 @@ class Job:
     """Whether pictures are scaled in floats, as by some torchvision releases' bilinear filter."""
     fixed_rope: bool = False
     """Whether RoPE is scaled for the model's longest context, however short the sequence is."""
+    shares_prefix: bool = False
+    """Whether many other jobs' prompts begin as this one does, so that their work can be shared."""
 
 
 @dataclass(frozen=True)

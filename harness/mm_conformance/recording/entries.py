@@ -12,6 +12,7 @@ from mm_conformance.inputs import limits
 from mm_conformance.protocol.engine import Answer, EngineInfo
 from mm_conformance.protocol.modules import Blame, Point
 from mm_conformance.protocol.reference import ModelFacts
+from mm_conformance.protocol.serving import Burst, BurstReport, Outcome
 from mm_conformance.recording import FORMAT as FORMAT
 from mm_conformance.recording.manifest import Manifest
 from mm_conformance.recording.scores import Scores
@@ -278,6 +279,90 @@ class Diagnosed:
 
 
 @dataclass(frozen=True)
+class Scheduled:
+    """The record that `stress` has drawn a target's schedule, and is about to serve it."""
+
+    target: str
+    shard: str | None
+    cases: tuple[str, ...]
+    """The ids of the cases that this schedule answers for, whether or not it reaches them."""
+    known_failures: tuple[str, ...]
+    """The ids of those cases that were left out, since they are known to fail without any load."""
+    bursts: int
+    requests: int
+
+
+@dataclass(frozen=True)
+class Served:
+    """One burst of a schedule, with what became of each of its requests on a target."""
+
+    target: str
+    shard: str | None
+    number: int
+    """The burst's place in the schedule, counted from 0."""
+    burst: Burst
+    outcomes: tuple[Outcome, ...]
+    """An outcome for each arrival, in the order of the arrivals."""
+    report: BurstReport
+    is_first: bool = False
+    """Whether this is the engine's first burst since it started."""
+    date: str | None = None
+    """The date that the target's chat template was given."""
+    asked_on: str | None = None
+    """The date in UTC on which the target was asked."""
+    log_tail: str = ""
+    """The end of the engine's log, if the engine crashed or hung."""
+
+    def __post_init__(self) -> None:
+        if [outcome.index for outcome in self.outcomes] != [*range(len(self.burst.arrivals))]:
+            raise ValueError("a burst needs one outcome for each arrival")
+        if not self.outcomes:
+            raise ValueError("a burst needs an arrival")
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """The reference's scores for one way in which a target has answered a request under load.
+
+    They serve every answer to the request whose tokens are these tokens, or the first of them.
+    """
+
+    case: str
+    target: str
+    request: int
+    answer: Answer
+    """The tokens that were scored, with their prompt's ids and their routing, but no logprobs."""
+    readings: tuple[Scores, ...]
+    """The scores under each correct way to read the request.
+
+    In place of one answer's top ids, their tables have the top ids of all the answers.
+    """
+
+
+@dataclass(frozen=True)
+class Shrunk:
+    """What came of replaying parts of a failing schedule, to find the smallest that fails."""
+
+    target: str
+    bursts: tuple[Burst, ...] = ()
+    """The smallest schedule that was seen to fail. It is empty if the failure did not come back."""
+    wrong: tuple[tuple[int, ...], ...] = ()
+    """For each of those bursts, the indices of the arrivals that went wrong."""
+    needs: tuple[str, ...] = ()
+    """The ids of the conditions without which that schedule was seen to pass, such as `cancel`."""
+    is_confirmed: bool = False
+    """Whether that schedule also failed on an engine that had just been started."""
+    right_alone: tuple[str, ...] = ()
+    """The keys of failing requests that conformed when they were sent alone."""
+    wrong_alone: tuple[str, ...] = ()
+    """The keys of failing requests that also failed when they were sent alone, twice."""
+    replays: int = 0
+    is_out_of_time: bool = False
+    gap: str = ""
+    """A sentence that says why the search could not go on, or empty."""
+
+
+@dataclass(frozen=True)
 class Preview:
     """Small copies of one asset, as data URIs, for the HTML report."""
 
@@ -291,10 +376,10 @@ def preview_key(asset: Asset, resize_factor: float) -> str:
     return f"{asset.sha256[:24]} {asset.track or asset.num_frames} {resize_factor}"
 
 
-EvidenceEntry = Probe | Modules | Switched | Diagnosed
-RunEntry = Header | TargetLoaded | ReferenceLoaded | Halt | Crash | Time | EvidenceEntry
-CaseEntry = Planned | Answered | Rescored | Failure | Trial
-Entry = RunEntry | CaseEntry | Preview
+EvidenceEntry = Probe | Modules | Switched | Diagnosed | Shrunk
+RunEntry = Header | TargetLoaded | ReferenceLoaded | Halt | Crash | Time | Scheduled | EvidenceEntry
+CaseEntry = Planned | Answered | Rescored | Failure | Trial | Continuation
+Entry = RunEntry | CaseEntry | Served | Preview
 
 ENTRY_TYPES: dict[str, type[Entry]] = {
     "header": Header,
@@ -312,6 +397,10 @@ ENTRY_TYPES: dict[str, type[Entry]] = {
     "scores": Rescored,
     "failure": Failure,
     "trial": Trial,
+    "scheduled": Scheduled,
+    "served": Served,
+    "continuation": Continuation,
+    "shrunk": Shrunk,
     "preview": Preview,
 }
 
@@ -326,4 +415,4 @@ def depends_on_reference(entry: Entry) -> bool:
         return entry.side == "reference"
     if isinstance(entry, Halt):
         return entry.target is None
-    return isinstance(entry, ReferenceLoaded | Rescored | Trial | EvidenceEntry)
+    return isinstance(entry, ReferenceLoaded | Rescored | Continuation | Trial | EvidenceEntry)

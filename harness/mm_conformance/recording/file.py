@@ -1,5 +1,6 @@
 """Appends to recording.jsonl a line at a time, and reads it back a case at a time."""
 
+import array
 import functools
 import itertools
 import json
@@ -8,7 +9,7 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -27,6 +28,7 @@ from mm_conformance.recording.entries import (
     Preview,
     ReferenceLoaded,
     RunEntry,
+    Served,
     TargetLoaded,
 )
 from mm_conformance.recording.manifest import Manifest, of_reference_versions
@@ -38,6 +40,7 @@ T = TypeVar("T")
 _NAMES = {kind: name for name, kind in ENTRY_TYPES.items()}
 # Matches the start of a case's or a preview's line, so that indexing need not parse the rest.
 _START = re.compile(rb'\{"entry":"(\w+)","(case|key)":"([ !#-\[\]-~]*)",')
+_BURST_START = b'{"entry":"served",'
 _RECENT_ENTRIES = 128
 
 
@@ -51,8 +54,8 @@ class _Place:
 class Recording:
     """A recording file, open for reading and appending.
 
-    The entries about the run as a whole stay in memory. The entries of cases and previews are
-    large, so they are read from the file when they are needed, and only recent ones are kept.
+    The entries about the run as a whole stay in memory. The entries of cases, bursts and
+    previews are large, so they are read from the file when they are needed.
     """
 
     def __init__(self, path: Path, secrets: Sequence[str] = ()) -> None:
@@ -60,6 +63,8 @@ class Recording:
         self._run_entries: list[RunEntry] = []
         self._cases: dict[str, list[_Place]] = defaultdict(list)
         self._previews: dict[str, _Place] = {}
+        # The line, offset and size of each burst. A long schedule has millions, so they are packed.
+        self._bursts = array.array("q")
         self._lines = self._end = 0
         self._is_migrated = False
         self._appending = threading.Lock()
@@ -142,6 +147,20 @@ class Recording:
         first = next(self._read(self._places_of(case_id)[:1]), None)
         return first.content if isinstance(first, Planned) else None
 
+    def served(self, target: str | None = None) -> Iterator[tuple[int, Served]]:
+        """Yield the bursts that a target has served, or with None those of all targets, in order.
+
+        Each comes with the position from which `burst_at` reads it again.
+        """
+        for position in range(len(self._bursts) // 3):
+            if target in (None, (served := self.burst_at(position)).target):
+                yield position, served
+
+    def burst_at(self, position: int) -> Served:
+        entry = self._read_one(_Place(*self._bursts[3 * position : 3 * position + 3]))
+        assert isinstance(entry, Served)
+        return entry
+
     def has_preview(self, key: str) -> bool:
         return key in self._previews
 
@@ -153,6 +172,7 @@ class Recording:
         yield from self._run_entries
         for places in (*self._cases.values(), self._previews.values()):
             yield from self._read(places)
+        yield from (served for _, served in self.served())
 
     def append(self, *entries: Entry) -> None:
         lines = [_line(entry, self._secrets) for entry in entries]
@@ -215,10 +235,14 @@ class Recording:
         self._lines, self._end = place.line, place.offset + place.size
         if match := _START.match(line):
             self._remember_place(match[1] == b"preview", match[3].decode(), place)
+        elif line.startswith(_BURST_START):
+            self._bursts.extend(astuple(place))
         elif line.strip():
             entry = self._parse(line, place)
             if isinstance(entry, Preview):
                 self._remember_place(True, entry.key, place)
+            elif isinstance(entry, Served):
+                self._bursts.extend(astuple(place))
             elif isinstance(entry, CaseEntry):
                 self._remember_place(False, entry.case, place)
             else:

@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 from mm_conformance.cases.model import Case
 from mm_conformance.protocol.codec import digest
 from mm_conformance.protocol.engine import EngineInfo
+from mm_conformance.protocol.serving import Burst
 from mm_conformance.settings.config import SELF_REFERENCE, Config
 from mm_conformance.settings.declaration import Affected, settings_of
 from mm_conformance.settings.target import Target
@@ -115,6 +116,11 @@ def of_settings(config: Config) -> Manifest:
     return manifest
 
 
+def of_schedule(bursts: Sequence[Burst]) -> Manifest:
+    """Return the manifest of the schedule that `stress --schedule` replays, which may be empty."""
+    return Manifest(target=_single(Group("setting", item="schedule"), bursts))
+
+
 def of_release(version: str) -> Manifest:
     return Manifest(target=_singles({"release": version}))
 
@@ -174,7 +180,7 @@ def of_engine(label: str, identity: str | None, info: EngineInfo) -> Manifest:
 
     `identity` is the commit or the hash of the model that the target loaded.
     """
-    irrelevant = "notes", "switches", "fixed"
+    irrelevant = "notes", "switches", "fixed", "outlives_worker"
     facts = {f.name: getattr(info, f.name) for f in fields(info) if f.name not in irrelevant}
     versions, device = facts.pop("versions"), facts.pop("device")
     facts |= {"model_files": identity, "device_kind": device.partition(":")[0]}

@@ -9,7 +9,7 @@ from mm_conformance.storage.redaction import redact, without_url_credentials
 _TEXT_FIELDS = {
     *("options", "env", "reason", "parts", "templates", "placeholders"),
     *("message", "log_tail", "notes", "lacks", "versions", "stop", "text", "reference_text"),
-    *("details", "tools", "chat_template_kwargs", "gaps"),
+    *("details", "tools", "chat_template_kwargs", "gaps", "gap"),
 }
 # These fields are skipped, since they are large and hold only numbers or pictures.
 _WITHOUT_TEXT = {

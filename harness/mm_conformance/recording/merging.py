@@ -19,6 +19,8 @@ from mm_conformance.recording.entries import (
     Halt,
     Header,
     Preview,
+    Scheduled,
+    Served,
     Time,
     preview_key,
 )
@@ -92,8 +94,8 @@ def check_shards(shards: Sequence[Recording], policies: Sequence[Policy]) -> Non
 def merge(shards: Sequence[Recording], config: Config, path: Path) -> None:
     """Write the entries of all shards to `path` as one recording, with `config` in its header.
 
-    A crash or halt that several shards hold is written once. The caller must have checked that the
-    shards belong together.
+    A crash, halt or schedule that several shards hold is written once. The caller must have checked
+    that the shards belong together.
     """
     header = shards[0].header
     config = replace(config, shard=None)
@@ -109,8 +111,11 @@ def merge(shards: Sequence[Recording], config: Config, path: Path) -> None:
     )
     merged = Recording.create(path, whole)
     for shard in shards:
+        # Shards that were cut from one recording all hold the same crashes, halts and schedules.
+        schedules = {(each.target, each.shard) for each in merged.of_type(Scheduled)}
         for entry in shard.all_entries():
-            # Shards that were cut from one recording all hold the same crashes and halts.
             is_told = isinstance(entry, Crash | Halt) and entry in merged.of_type(type(entry))
+            if isinstance(entry, Scheduled | Served):
+                is_told = (entry.target, entry.shard) in schedules
             if not isinstance(entry, Header) and not is_told:
                 merged.append(entry)

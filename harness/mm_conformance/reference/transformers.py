@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import numpy as np
 import torch
 
 from mm_conformance.families.devices import devices_of, dtype_of
@@ -30,7 +29,7 @@ from mm_conformance.protocol.engine import (
 from mm_conformance.protocol.modules import Blame, Profile, Traced
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Query
-from mm_conformance.protocol.reference import Job, Scored
+from mm_conformance.protocol.reference import Job, Scored, media_end
 from mm_conformance.reference import forward
 from mm_conformance.reference.arithmetic import computing_at
 from mm_conformance.reference.encoder_disk_cache import EncoderDiskCache
@@ -58,6 +57,8 @@ _MOST_TWINS = 4
 # weights would cost more than sharing saves. A model with more parameters than `_LARGE_MODEL` may
 # be streamed, which makes that trip cost more.
 _SHORTEST_PREFIX, _LARGE_MODEL = 64, 3e9
+# Prompts that begin alike differ in their last tokens, which hold the question and open the answer.
+_PREFIX_STEP, _UNSHARED_END = 32, 24
 
 T = TypeVar("T")
 
@@ -156,7 +157,7 @@ class TransformersReference(PromptedReference):
 
     def logits(self, job: Job, inputs: dict[str, Any], routers: RouterControl | None) -> Any:
         model, label = self._model_for(job)
-        length = 0 if routers else self._shared_length(inputs)
+        length = 0 if routers else self._shared_length(inputs, job)
         inputs = moved(inputs, self._device, getattr(torch, job.precision.dtype))
         with (
             self._memo.serving(model, label + self._adapter_label(job.query)),
@@ -274,16 +275,19 @@ class TransformersReference(PromptedReference):
         self._twins = dict([*self._twins.items(), (label, twin)][-_MOST_TWINS:])
         return twin
 
-    def _shared_length(self, inputs: dict[str, Any]) -> int:
+    def _shared_length(self, inputs: dict[str, Any], job: Job) -> int:
         """Return the length of the prompt's prefix whose KV cache passes can share, or 0 for none.
 
-        The prefix ends with the last media token. It depends on the request alone, so that a score
-        does not depend on what was scored before. Nothing is shared if the prefix is short or is
-        the whole prompt, if the family is not marked as safe to split a prompt (`plain_positions`),
-        or if RoPE depends on the length.
+        The prefix ends with the last media token. In a job without media that `shares_prefix`, it
+        is a multiple of 32 tokens, and ends well before the prompt does. It depends on the job
+        alone, so that a score does not depend on what was scored before. Nothing is shared if the
+        prefix is short or is the whole prompt, if the family is not marked as safe to split a
+        prompt (`plain_positions`), or if RoPE depends on the length.
         """
         if not self.prompter.profile.plain_positions or self.prompter.rope_scaling:
             return 0
-        ids = inputs["input_ids"][0].numpy()
-        length = int(np.flatnonzero(np.isin(ids, self.facts.placeholder_ids)).max(initial=-1)) + 1
+        ids = inputs["input_ids"][0].tolist()
+        length = media_end(ids, self.facts.placeholder_ids)
+        if job.shares_prefix and not job.query.media:
+            length = (len(ids) - _UNSHARED_END) // _PREFIX_STEP * _PREFIX_STEP
         return length if self._shortest_prefix <= length < len(ids) else 0

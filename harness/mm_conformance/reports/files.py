@@ -1,8 +1,9 @@
-"""Writes the four reports into a run's folder."""
+"""Writes the four reports into a run's folder, and the schedules that they name."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
+from mm_conformance.cases.schedule_file import schedule_json
 from mm_conformance.errors import ConformanceError
 from mm_conformance.recording.file import Recording
 from mm_conformance.reports.html.page import html_report
@@ -13,6 +14,13 @@ from mm_conformance.reports.summary import summary
 from mm_conformance.results.run import Results
 from mm_conformance.storage.atomic import write_atomically
 from mm_conformance.storage.own_files import refuse_to_overwrite
+
+
+def write_schedules(results: Results) -> None:
+    """Save each target's smallest failing schedule, in the file that its Repeat command names."""
+    for serving in results.serving:
+        if serving.schedule_file:
+            write_atomically(Path(serving.schedule_file), schedule_json(serving.schedule))
 
 
 def write_reports(

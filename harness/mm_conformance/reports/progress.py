@@ -54,7 +54,7 @@ class Progress:
         self._loading, self._loading_since = what, time.monotonic()
 
     def begin(self, phase: str, total: int) -> None:
-        """Start counting `total` cases under `phase`, which is "the reference" or a target."""
+        """Start counting `total` cases or requests under `phase`, such as "the reference"."""
         self._phase, self._total, self._done, self._loading = phase, total, 0, ""
         self._began = time.monotonic()
 
@@ -62,6 +62,12 @@ class Progress:
         """Count the case `case_id` as done in the present phase, and show the new count."""
         self._done, self._loading = self._done + 1, ""
         self._status(f"{self._count()} (after {case_id})", always=True)
+
+    def advance_by(self, count: int) -> None:
+        """Count several requests as done. Outside a terminal, each tenth gets a line."""
+        before, self._done, self._loading = self._done, self._done + count, ""
+        tenths = [10 * done // max(self._total, 1) for done in (before, self._done)]
+        self._status(self._count(), always=tenths[0] != tenths[1])
 
     def result(self, result: CaseResult) -> None:
         """Print a case's result on one line. In the reference's phase, also count it as done."""
@@ -123,7 +129,7 @@ class Progress:
         self._write("")
 
     def _count(self) -> str:
-        text = f"{self._phase}: {self._done}/{self._total}"
+        text = f"{self._phase}: {self._done}/{self._total}" if self._total else self._phase
         if 0 < self._done < self._total:
             each = (time.monotonic() - self._began) / self._done
             text += f", {_clock(each * (self._total - self._done))} left"

@@ -9,28 +9,31 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from mm_conformance.recording.entries import Scheduled
 from mm_conformance.recording.file import Recording
 from mm_conformance.results.case import CaseResult
 from mm_conformance.settings.config import DEFAULT_OUT, Config
 from mm_conformance.settings.declaration import Setting, settings_of
-from mm_conformance.settings.policy import Policy
+from mm_conformance.settings.policy import SERVING, Policy
 from mm_conformance.settings.target import Target
 from mm_conformance.storage.redaction import MASK
 
 
-def target_commands(recording: Recording, policy: Policy) -> dict[str, str]:
+def target_commands(recording: Recording, policy: Policy, command: str) -> dict[str, str]:
     """Return, by each target's label, the shell command that runs that target again under `policy`.
 
-    The commands have no `--only` and no `--tag`, which the caller adds. They write to another
-    folder than this run did, so that they leave this run's reports as they are.
+    `command` is `run` or `stress`. The commands have no `--only` and no `--tag`, which the caller
+    adds. They write to another folder than this run did, so that its reports stay as they are.
     """
     header, parts = recording.header, recording.path.absolute().parts
     # A repeat must leave this run's reports as they are, even if this run is a repeat itself.
     names = ("repeat", *(f"repeat-{n}" for n in range(2, len(parts) + 2)))
     out = _flag("--out", f"{DEFAULT_OUT}/{next(name for name in names if name not in parts)}")
     return {
-        target.label: " ".join((*_words(header.config, header.configured, target, policy), out))
-        for target in header.config.targets
+        each.label: " ".join(
+            (*_words(command, header.config, header.configured, each, policy), out)
+        )
+        for each in header.config.targets
     }
 
 
@@ -51,6 +54,31 @@ def for_the_case(command: str, case: CaseResult, config: Config) -> str:
     return f"{command} {_flag('--only', glob.escape(case.id))}"
 
 
+def needs_no_load(case: CaseResult) -> bool:
+    """Return whether a case that has failed under `stress` is better repeated by `run`."""
+    is_too_slow = case.flaw is not None and case.flaw.kind == "budget"
+    return case.status == "fail" and case.stage != SERVING and not is_too_slow
+
+
+def under_load(command: str, recording: Recording, case_id: str | None, saved: str | None) -> str:
+    """Add to a target's `stress` command the flags that serve the same requests again.
+
+    `saved` is the file of a smaller schedule that fails, if there is any. Otherwise the command
+    draws the schedule that had the case `case_id` again, which takes the same shard.
+    """
+    config = recording.header.config
+    command = for_the_run(command, config)
+    if schedule := saved or config.schedule:
+        return f"{command} {_flag('--schedule', schedule)}"
+    own = (each.shard for each in recording.of_type(Scheduled) if case_id in each.cases)
+    shard = next(own, config.shard)
+    return f"{command} {_flag('--shard', shard)}" if shard else command
+
+
+def with_more_time(command: str, config: Config) -> str:
+    return f"{command} --diagnosis-seconds {max(4 * config.diagnosis_seconds, 900):.0f}"
+
+
 def further(repeat: str, case: CaseResult, config: Config) -> str | None:
     """Add to `repeat`, the command that reruns a case, a flag that lets its diagnosis tell more.
 
@@ -61,7 +89,7 @@ def further(repeat: str, case: CaseResult, config: Config) -> str | None:
     if not case.inquiry.tried:
         return None
     if case.inquiry.is_out_of_time:
-        return f"{repeat} --diagnosis-seconds {max(4 * config.diagnosis_seconds, 900):.0f}"
+        return with_more_time(repeat, config)
     if case.module or (case.stage == "media" and case.inquiry.modules):
         return f"{repeat} --reproducer"
     target = next(each for each in config.targets if each.label == case.target)
@@ -70,16 +98,17 @@ def further(repeat: str, case: CaseResult, config: Config) -> str | None:
 
 
 def _words(
-    config: Config, configured: Config | None, target: Target, policy: Policy
+    command: str, config: Config, configured: Config | None, target: Target, policy: Policy
 ) -> Iterator[str]:
-    """Yield the shell-quoted parts of the `mm-conformance run` command that runs one target again.
+    """Yield the shell-quoted parts of the `run` or `stress` command that runs one target again.
 
     The parts leave out `--out`, `--only` and `--tag`. `config` holds the settings that the run
     used. `configured` holds those of the config file alone, without any flag, and is None if the
     recording does not have them.
     """
-    yield "mm-conformance run"
-    yield from (shlex.quote(f"./{s}" if s.startswith("-") else s) for s in config.cases)
+    yield f"mm-conformance {command}"
+    cases = config.sources if command == "run" else config.cases
+    yield from (shlex.quote(f"./{s}" if s.startswith("-") else s) for s in cases)
     name = target.label if len(config.targets) > 1 else target.name
     choices = {
         "--config": config.file,
@@ -95,15 +124,17 @@ def _words(
     # the file cannot change the policy. The command then gives no environment variable, since a
     # variable may be a secret from the file.
     is_file_unknown = bool(config.file and not configured)
-    yield from _flags(config, file)
-    yield from _flags(target, replace(Target(), env=target.env) if is_file_unknown else in_file)
-    yield from _flags(policy, None if is_file_unknown else file.policy)
+    yield from _flags(command, config, file)
+    yield from _flags(
+        command, target, replace(Target(), env=target.env) if is_file_unknown else in_file
+    )
+    yield from _flags(command, policy, None if is_file_unknown else file.policy)
     awaits_diagnosis = any(entry.diagnosis for entry in policy.known_failures)
     if awaits_diagnosis and config.diagnosis_seconds != file.diagnosis_seconds:
         yield _flag("--diagnosis-seconds", str(config.diagnosis_seconds))
 
 
-def _flags(holder: Config | Target | Policy, in_file: object) -> Iterator[str]:
+def _flags(command: str, holder: Config | Target | Policy, in_file: object) -> Iterator[str]:
     """Yield the flags that give the settings in `holder` to the command that reproduces a run.
 
     `in_file` holds the config file's values for the same settings, or is None if they are unknown.
@@ -111,7 +142,7 @@ def _flags(holder: Config | Target | Policy, in_file: object) -> Iterator[str]:
     is declared as `repeated="always"`. One that is declared as `repeated="never"` gets none.
     """
     for setting in settings_of(type(holder)):
-        if setting.flag and setting.repeated != "never":
+        if setting.flag and command in setting.flag.commands and setting.repeated != "never":
             value = getattr(holder, setting.name)
             of_file = getattr(in_file, setting.name, None)
             if setting.repeated == "always" or not value == setting.default == of_file:

@@ -13,13 +13,16 @@ from mm_conformance.settings.declaration import settings_of
 def listed_settings(config: Config, tested: Provenance) -> dict[str, str]:
     """Return, by name and as text, the settings and versions that `compare` checks for changes.
 
-    These are the fields of `config` that are declared `is_listed`, the policy, the commit, the
-    model's revision, each target's settings, and the engines' devices and versions. Nested values
-    are flattened, and empty ones are left out.
+    These are the fields of `config` that are declared `is_listed`, any load, the policy, the
+    commit, the model's revision, each target's settings, and the engines' devices and versions.
+    Nested values are flattened, and empty ones are left out.
     """
     found = {
         each.name: getattr(config, each.name) for each in settings_of(Config) if each.is_listed
     }
+    if config.stress:
+        load = "requests", "concurrency", "seed", "schedule"
+        found["stress"] = {name: getattr(config, name) for name in load}
     found |= {"model files": tested.models[""].revision, "policy": to_data(config.policy)}
     found["commit"] = " ".join(commit.sha for commit in tested.commits)
     for target, side in zip(config.targets, tested.targets, strict=True):

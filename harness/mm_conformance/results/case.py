@@ -165,6 +165,12 @@ class CaseResult:
     preempted: bool | None = None
     """Whether the engine preempted any of the requests. It is None if the engine does not tell."""
 
+    served: tuple[tuple[int, int], ...] = ()
+    """Under `stress`, where the worst answer to each request that came up lies in the recording.
+
+    Each pair is the position of a burst, and an index among the burst's arrivals.
+    """
+
     # Where to look.
     evidence: str = ""
     """The observation that shows the stage or the cause, in words."""

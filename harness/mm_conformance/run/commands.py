@@ -3,7 +3,7 @@
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -12,22 +12,20 @@ from mm_conformance.cases.filling import as_recorded
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.shards import cases_of_shard
 from mm_conformance.errors import InputError
+from mm_conformance.judge.serving.tally import Tallies
 from mm_conformance.recording.differences import difference
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.manifest import Manifest, of_embeddings, of_lora, of_model
-from mm_conformance.reports.files import write_reports
+from mm_conformance.reports.files import write_reports, write_schedules
 from mm_conformance.reports.outcome import results_of
 from mm_conformance.results.checks import Problem
 from mm_conformance.results.run import Results
-from mm_conformance.run import beginning
+from mm_conformance.run import beginning, steps, under_load
 from mm_conformance.run.endings import keeping_partial_results, starting_the_reference, tidying_up
 from mm_conformance.run.identity import hub_commit
-from mm_conformance.run.investigate.investigation import investigate
 from mm_conformance.run.own_weights import discard_weights
 from mm_conformance.run.plan import Plan, make_plan
 from mm_conformance.run.record.queries import prepare_embeddings
-from mm_conformance.run.record.recorder import record_target
-from mm_conformance.run.record.target import RunningTarget, TargetFactory
 from mm_conformance.run.score.cases import ScoringQueue
 from mm_conformance.run.score.forecast import foresee
 from mm_conformance.run.score.reference import CachedReference
@@ -39,7 +37,7 @@ from mm_conformance.run.score.relocation import (
 from mm_conformance.run.score.self_check import check_itself
 from mm_conformance.run.scoreboard import Scoreboard
 from mm_conformance.run.session import Session
-from mm_conformance.run.sizing import sized
+from mm_conformance.run.sizing import model_modalities, sized
 from mm_conformance.run.stopwatch import Stopwatch
 from mm_conformance.run.workers import may_overlap
 from mm_conformance.settings.config import SELF_REFERENCE, Config
@@ -49,6 +47,7 @@ from mm_conformance.settings.target import Target
 def run(session: Session, *, resume: bool = False, score: bool = True) -> Results:
     """Put the cases to every target, score and diagnose the answers, and write the reports.
 
+    If the config has `stress` on, the cases are put under load, as under_load.py says.
     With `score` off, the answers are only recorded, as for the `record` command. With `resume`, the
     answers that the output folder's recording already holds are not asked for again. An
     interruption or a `ConformanceError` after the recording has begun does not raise, but becomes a
@@ -57,13 +56,14 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Result
     """
     config, cache, progress = session.config, session.cache, session.progress
     plan, reference = make_plan(config), session.open_reference()
-    problems, stopwatch = list[Problem](), Stopwatch()
+    problems, stopwatch, tallies = list[Problem](), Stopwatch(), Tallies()
     with tidying_up(reference, session.out, cache, progress):
         is_needed = score and config.reference != SELF_REFERENCE
         with starting_the_reference(config):
             with stopwatch.timing("reference"):
                 plan = _with_the_model(session, plan, reference, is_needed)
-                plan = replace(plan, cases=sized(plan.cases, reference, cache))
+                plan = replace(plan, cases=sized(plan.cases, reference, cache, plan.header.date))
+                modalities = model_modalities(reference, cache) if config.stress else ()
                 if not is_needed:
                     reference.release()
                 if is_needed:
@@ -78,15 +78,21 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Result
         with keeping_partial_results(recording, problems, stopwatch, reference, session.secrets):
             with stopwatch.timing("reference"):
                 prepare_embeddings(config, plan.cases, reference)
-            if score:
-                board = Scoreboard(recording, config, progress)
+            board = Scoreboard(recording, config, progress)
+            if config.stress:
+                under_load.serve(session, recording, plan, reference, modalities)
+                if score:
+                    tallies = under_load.score(session, board, plan.cases, reference, stopwatch)
+                    with stopwatch.timing("diagnosis"):
+                        under_load.diagnose(session, board, tallies, plan.cases, reference)
+            elif score:
                 _record_and_score(session, board, plan.cases, reference, stopwatch)
                 with stopwatch.timing("diagnosis"):
-                    _investigate(session, board, plan.cases, reference, probe_targets=True)
+                    steps.diagnose(session, board, plan.cases, reference, probe_targets=True)
             else:
                 for target in config.targets:
-                    _record(session, recording, target, plan.cases, reference, lambda _: None)
-    results = report(recording, session.out, problems)
+                    steps.record(session, recording, target, plan.cases, reference, lambda _: None)
+    results = report(recording, session.out, problems, tallies=tallies)
     if score and results.verdict != "error" and results.complete:
         discard_weights(recording)
     return results
@@ -100,7 +106,7 @@ def score(session: Session, source: Recording) -> Results:
     model, the LoRA adapter or the cases are not the ones that were recorded.
     """
     config, cache, progress = session.config, session.cache, session.progress
-    problems, stopwatch = list[Problem](), Stopwatch()
+    problems, stopwatch, tallies = list[Problem](), Stopwatch(), Tallies()
     cases = cases_of_shard(cases_on_this_machine(source, config), config)
     recorded = recorded_identity(source)
     reference = session.open_reference(hub_commit(recorded))
@@ -135,28 +141,30 @@ def score(session: Session, source: Recording) -> Results:
             )
         board = Scoreboard(recording, config, progress)
         folder = source.path.parent
-        queue = ScoringQueue(recording, reference, config, cache, board.enter, folder)
         with keeping_partial_results(recording, problems, stopwatch, reference, session.secrets):
-            for target, case in itertools.product(config.targets, cases):
-                queue.add(case, target)
-            progress.begin("the reference", len(queue))
-            with stopwatch.timing("reference"):
-                queue.work()
-            with stopwatch.timing("diagnosis"):
-                _investigate(session, board, cases, reference, probe_targets=False, source=folder)
+            if config.stress:
+                tallies = under_load.score(session, board, cases, reference, stopwatch, folder)
+            else:
+                _score_and_diagnose(session, board, cases, reference, stopwatch, folder)
     notes = *session.notes, *notes_on_ignored_options(source, config)
-    return report(recording, session.out, problems, notes)
+    return report(recording, session.out, problems, notes, tallies)
 
 
 def report(
-    recording: Recording, out: Path, problems: Sequence[Problem] = (), notes: Sequence[str] = ()
+    recording: Recording,
+    out: Path,
+    problems: Sequence[Problem] = (),
+    notes: Sequence[str] = (),
+    tallies: Tallies | None = None,
 ) -> Results:
     """Judge a recording by the policy stored in it, write the reports, and return the results.
 
     `problems` are the errors that stopped the run early, and `notes` are further remarks to show.
+    `tallies` spares judging a long schedule's answers again.
     """
-    results = results_of(recording, stopped_by=problems)
+    results = results_of(recording, stopped_by=problems, tallies=tallies)
     results = replace(results, notes=(*results.notes, *notes))
+    write_schedules(results)
     write_reports(out, results, {"": recording})
     return results
 
@@ -190,60 +198,24 @@ def _with_the_model(
     return replace(plan, header=header)
 
 
-def _target_factory(session: Session, recording: Recording) -> TargetFactory:
-    return functools.partial(
-        RunningTarget,
-        session.config,
-        session.progress,
-        session.workers,
-        session.model_files,
-        session.commit,
-        recording,
-    )
-
-
-def _record(
-    session: Session,
-    recording: Recording,
-    target: Target,
-    cases: Sequence[Case],
-    reference: CachedReference,
-    on_case: Callable[[Case], None],
-) -> None:
-    record_target(
-        recording,
-        target,
-        cases,
-        reference,
-        on_case,
-        make_target=_target_factory(session, recording),
-        config=session.config,
-        progress=session.progress,
-    )
-
-
-def _investigate(
+def _score_and_diagnose(
     session: Session,
     board: Scoreboard,
     cases: Sequence[Case],
     reference: CachedReference,
-    *,
-    probe_targets: bool,
-    source: Path | None = None,
+    stopwatch: Stopwatch,
+    source: Path,
 ) -> None:
-    investigate(
-        board.recording,
-        board.results,
-        cases,
-        reference,
-        probe_targets=probe_targets,
-        make_target=_target_factory(session, board.recording),
-        config=session.config,
-        cache=session.cache,
-        progress=session.progress,
-        out=session.out,
-        source=source,
-    )
+    """Score the answers of a recording that was copied from `source`, and diagnose any failures."""
+    config = session.config
+    queue = ScoringQueue(board.recording, reference, config, session.cache, board.enter, source)
+    for target, case in itertools.product(config.targets, cases):
+        queue.add(case, target)
+    session.progress.begin("the reference", len(queue))
+    with stopwatch.timing("reference"):
+        queue.work()
+    with stopwatch.timing("diagnosis"):
+        steps.diagnose(session, board, cases, reference, probe_targets=False, source=source)
 
 
 def _record_and_score(
@@ -275,7 +247,7 @@ def _record_and_score(
         try:
             for target in config.targets:
                 done = functools.partial(on_case, target)
-                _record(session, recording, target, cases, reference, done)
+                steps.record(session, recording, target, cases, reference, done)
             session.progress.begin("the reference", len(config.targets) * len(cases) - board.count)
             for future in futures:
                 future.result()

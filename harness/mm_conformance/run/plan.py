@@ -2,15 +2,18 @@
 
 import contextlib
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mm_conformance.cases.model import Case
+from mm_conformance.cases.schedule_file import read_schedule, refuse_unknown_requests
 from mm_conformance.cases.shards import cases_of_shard
 from mm_conformance.cases.suite import load_selection
 from mm_conformance.errors import InputError
 from mm_conformance.protocol.codec import digest
 from mm_conformance.protocol.precision import parse_precision
+from mm_conformance.protocol.serving import Burst
 from mm_conformance.recording import manifest
 from mm_conformance.recording.entries import FORMAT, Header
 from mm_conformance.run.dates import today
@@ -30,6 +33,8 @@ class Plan:
 
     header: Header
     cases: list[Case]
+    schedule: tuple[Burst, ...] = ()
+    """The bursts of `--schedule`. It is empty if there is no such file."""
 
 
 def make_plan(config: Config) -> Plan:
@@ -39,6 +44,7 @@ def make_plan(config: Config) -> Plan:
         find_python(target.python, "engine")
     selection = load_selection(config)
     cases = [_unfit_without_lora(case, config) for case in cases_of_shard(selection.cases, config)]
+    schedule = _given_schedule(config, cases)
     if config.reference == SELF_REFERENCE:
         for case in cases:
             if not case.sends_embeddings:
@@ -63,13 +69,34 @@ def make_plan(config: Config) -> Plan:
         | manifest.of_settings(config)
         | manifest.of_selection(selected, cases_digest)
         | manifest.of_cases(cases)
+        | manifest.of_schedule(schedule)
         | manifest.of_adapters(adapters_digest),
         date=today(),
         excluded=selection.excluded,
-        notes=(*selection.notes, *selection.samples),
+        notes=(*selection.notes, *selection.samples, *_stress_notes(config)),
         configured=_configured(config),
     )
-    return Plan(header, cases)
+    return Plan(header, cases, schedule)
+
+
+def _given_schedule(config: Config, cases: Sequence[Case]) -> tuple[Burst, ...]:
+    """Return the bursts of `--schedule`, if any. Raise `InputError` if `stress` cannot run so."""
+    if config.stress and config.reference == SELF_REFERENCE:
+        raise InputError("--reference: `stress` needs a reference other than `self`. Leave it out.")
+    if not config.schedule:
+        return ()
+    if not config.stress:
+        raise InputError("schedule: only a run with `stress` replays one. Set that too.")
+    if config.shard:
+        raise InputError("--shard: a given --schedule cannot be divided. Leave one of them out.")
+    refuse_unknown_requests(config.schedule, bursts := read_schedule(config.schedule), cases)
+    return bursts
+
+
+def _stress_notes(config: Config) -> list[str]:
+    if config.stress and config.overlap:
+        return ["`stress` scores after the target has finished, so --overlap has no effect."]
+    return []
 
 
 def _unfit_without_lora(case: Case, config: Config) -> Case:

@@ -35,8 +35,11 @@ class Scoreboard:
         the recording.
         """
         subject = subject_of(self.recording, self.config.policy, target)
-        result = judge_case(case, self.recording.entries_of(case.id), subject)
-        self.results[target.label].append(result)
+        self.show(case, judge_case(case, self.recording.entries_of(case.id), subject))
+
+    def show(self, case: Case, result: CaseResult) -> None:
+        """Keep and show a verdict that has been made already, and add previews as `enter` does."""
+        self.results[result.target].append(result)
         if result.status != "skip" and self.config.embed_media:
             self._add_previews(case)
         self.count += 1

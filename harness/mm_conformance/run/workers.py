@@ -61,8 +61,11 @@ def may_overlap(config: Config) -> bool:
     """Return whether the reference may compute while the targets are still answering.
 
     Unless `config.overlap` decides, the reference may do so if it is on the CPU, every target names
-    another device, and the machine has at least four cores.
+    another device, and the machine has at least four cores. Under `stress` it never does, since it
+    must first see which answers repeat.
     """
+    if config.stress:
+        return False
     if config.overlap is not None:
         return config.overlap
     elsewhere = all(target.device not in (None, "cpu") for target in config.targets)

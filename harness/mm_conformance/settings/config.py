@@ -12,6 +12,7 @@ from mm_conformance.settings.declaration import (
     RECORDING,
     SCORING,
     SELECTING,
+    STRESSING,
     Flag,
     documented,
     setting,
@@ -23,6 +24,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CONFIG_FILE = "mm-conformance.json"
 DEFAULT_OUT = "mm-conformance-out"
 SELF_REFERENCE = "self"
+DEFAULT_SUITE, SERVING_SUITE = "@smoke", "@serving"
 JSONL_SUFFIXES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
 
 
@@ -185,7 +187,7 @@ class Config:
     overlap: bool | None = setting(
         None,
         "Score while the target runs. Default: on an accelerator, given 4 cores.",
-        Flag("Running", ("run",), name="--overlap/--no-overlap"),
+        Flag("Running", ("run", "stress"), name="--overlap/--no-overlap"),
         places=(),
         affects=(),
         repeated="never",
@@ -299,6 +301,53 @@ class Config:
         places=(),
         affects=(),
     )
+    stress: bool = setting(
+        False,
+        "Put the cases to the target under load, as the `stress` command does.",
+        Flag("Load", ("record",)),
+        places=(),
+        affects=("target",),
+        repeated="never",
+    )
+    requests: int = setting(
+        1000,
+        "The number of requests in the schedule of `stress`.",
+        Flag("Load", STRESSING, "N"),
+        least=1,
+        most=limits.SCHEDULED_REQUESTS,
+        affects=("target",),
+    )
+    concurrency: int = setting(
+        32,
+        "The most requests that `stress` has under way at once.",
+        Flag("Load", STRESSING, "N"),
+        least=1,
+        most=limits.CONCURRENCY,
+        affects=("target",),
+    )
+    seed: int = setting(
+        0,
+        "The seed from which `stress` draws its schedule.",
+        Flag("Load", STRESSING, "N"),
+        least=0,
+        affects=("target",),
+    )
+    # The manifest holds the file's content.
+    schedule: str | None = setting(
+        None,
+        "Replay this schedule, such as one that a failure has saved, instead of drawing one.",
+        Flag("Load", STRESSING, "FILE"),
+        least=1,
+        path="path",
+        places=(),
+        affects=(),
+        repeated="never",
+    )
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The files, folders and suites that hold the run's cases. `stress` adds `@serving`."""
+        return (*(self.cases or (DEFAULT_SUITE,)), SERVING_SUITE) if self.stress else self.cases
 
     @property
     def has_private_requests(self) -> bool:

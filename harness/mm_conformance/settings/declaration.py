@@ -18,15 +18,16 @@ from typing import Any, Literal, TypeVar
 T = TypeVar("T")
 
 Section = Literal[
-    "Cases", "Model", "Target", "Reference", "Verdict", "Diagnosis", "Running", "Output"
+    "Cases", "Model", "Target", "Reference", "Verdict", "Diagnosis", "Load", "Running", "Output"
 ]
 Affected = Literal["target", "reference", "share"]
 Place = Literal["top", "model"]
 PathKind = Literal["path", "cases", "model", "program", "adapter"]
 
 # The commands that take a flag, by what they do.
-RECORDING = ("run", "record")
-SCORING = ("run", "score")
+RECORDING = ("run", "stress", "record")
+SCORING = ("run", "stress", "score")
+STRESSING = ("stress", "record")
 SELECTING = (*RECORDING, "validate")
 STARTING_TARGETS = (*RECORDING, "calibrate")
 LOADING_MODELS = (*STARTING_TARGETS, "score")

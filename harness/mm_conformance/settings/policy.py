@@ -31,9 +31,20 @@ WEAKNESSES = {
 """The ways in which evidence can be too weak for a pass, by the id that `--accept` takes."""
 
 Stage = Literal[
-    "media", "prompt", "encoder", "language-model", "routing", "decode", "batch", "cache", "output"
+    "media",
+    "prompt",
+    "encoder",
+    "language-model",
+    "routing",
+    "decode",
+    "batch",
+    "cache",
+    "output",
+    "serving",
 ]
 """The parts of an engine in which a diagnosis can locate a fault."""
+SERVING: Stage = "serving"
+"""The stage of a fault that needs a serving condition, such as a cancellation, to show."""
 
 Cause = Literal[
     "channels-swapped",

@@ -18,7 +18,7 @@ from typing import Any, TypeVar, cast
 from mm_conformance.errors import InputError
 from mm_conformance.protocol import wire
 from mm_conformance.protocol.codec import MalformedError, from_data
-from mm_conformance.protocol.commands import Close, Command, Computed
+from mm_conformance.protocol.commands import Close, Command
 from mm_conformance.storage.redaction import redact
 from mm_conformance.worker.environment import worker_environment
 from mm_conformance.worker.logs import log_size, log_tail
@@ -139,7 +139,7 @@ class Worker:
         self,
         command: Command[T],
         seconds: float,
-        on_part: Callable[[Computed], None] = lambda _: None,
+        on_part: Callable[[Any], None] = lambda _: None,
     ) -> T:
         """Send a command to the worker and return the reply, or raise `WorkerError`.
 
@@ -156,7 +156,7 @@ class Worker:
                 self._write(part, deadline)
             while (reply := self._next_message(deadline)).keys() & {"progress", "part"}:
                 if "part" in reply:
-                    on_part(from_data(Computed, reply["part"]))
+                    on_part(from_data(command.part_type, reply["part"]))
                 else:
                     self._launch.on_progress(str(reply["progress"]))
                 deadline = time.monotonic() + seconds

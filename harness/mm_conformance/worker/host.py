@@ -22,6 +22,7 @@ from mm_conformance.protocol.engine import Refusal, SetupError, versions_of
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import UnfitError
 from mm_conformance.worker.adapters import make_importable
+from mm_conformance.worker.bursts import serve_burst
 from mm_conformance.worker.code import imported_paths, loaded_code, loaded_files, reference_code
 from mm_conformance.worker.reads import settings_files, watching
 from mm_conformance.worker.spinning import spin_longer_if_undisturbed
@@ -41,7 +42,8 @@ class Host:
     def obey(self, command: Command[Any]) -> Any:
         """Carry out a command from the harness in this worker, and return its reply.
 
-        For `Score`, return an iterator that runs the passes and yields a `Computed` for each.
+        For `Score` and `Serve`, return a generator that does the work, yields each partial result
+        and returns the reply.
         """
         adapter = self._adapter
         match command:
@@ -81,6 +83,8 @@ class Host:
                 started = time.perf_counter()
                 answers = adapter.generate(list(queries))
                 return {"answers": answers, "seconds": time.perf_counter() - started}
+            case commands.Serve():
+                return serve_burst(adapter, command)
             case commands.Trace(query, folder, inside):
                 return _trace(adapter, query, folder, inside)
             case commands.ProfileLayers(traced, seconds):

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any, BinaryIO
 
 from mm_conformance.protocol import progress, wire
@@ -42,10 +42,11 @@ def _answer(host: Host, call: dict[str, Any], replies: BinaryIO) -> None:
     command = from_data(COMMANDS[call["name"]], call["with"])
     try:
         value = host.obey(command)
-        if isinstance(value, Iterator):
-            for part in value:
-                send(part=part)
-            value = None
+        while isinstance(value, Generator):
+            try:
+                send(part=next(value))
+            except StopIteration as end:
+                value = end.value
         send(value=value)
     except Exception as error:
         traceback.print_exc()

@@ -36,26 +36,18 @@ The key is the `owned_by` value in the server's list of models, where a server n
 def chat_body(query: Query, prompter: Prompter, top_k: int) -> dict[str, Any]:
     """Return the JSON body of a greedy chat completion request, with `top_k` logprobs a step.
 
-    The caller must add `model`, and remove the fields whose value is None. Raise `Refusal` for a
-    query that a chat endpoint cannot express.
+    A `top_k` of 0 asks for no logprobs. The caller must add `model`, and remove the fields whose
+    value is None. Raise `Refusal` for a query that a chat endpoint cannot express.
     """
     if query.template is not None or query.answer_start:
-        raise Refusal("a chat endpoint applies its own template, and takes no `prompt_template`")
+        raise Refusal("a server takes media only in its own template, with no `prompt_template`")
     if query.placeholder is not None and query.media:
         raise Refusal("a chat endpoint writes its own placeholders, and takes no `placeholder`")
     body = {
         "messages": [_message(message, query) for message in query.messages],
-        "max_tokens": query.max_tokens,
-        "logprobs": True,
-        "top_logprobs": top_k,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-        **_PLAIN_GREEDY,
-        # Extensions, which servers that lack them ignore.
-        "ignore_eos": query.ignore_eos,
-        "add_special_tokens": prompter.adds_special_tokens(prompter.text(query)),
-        "return_token_ids": True,
-        "return_tokens_as_token_ids": True,
+        "logprobs": bool(top_k),
+        "top_logprobs": top_k or None,
+        **_common_fields(query, prompter),
         "mm_processor_kwargs": prompter.options(query) or None,
         "chat_template_kwargs": query.chat_template_kwargs or None,
         "tools": list(query.tools) or None,
@@ -67,6 +59,29 @@ def chat_body(query: Query, prompter: Prompter, top_k: int) -> dict[str, Any]:
             raise Refusal("a server takes one frame rate and length for all videos of a request")
         body["media_io_kwargs"] = {"video": {**video_metadata(clips[0]), "num_frames": -1}}
     return body
+
+
+def raw_body(query: Query, prompter: Prompter, top_k: int) -> dict[str, Any]:
+    """Return the JSON body of a greedy completion of the query's raw prompt, which has no media.
+
+    The caller must add `model`, and remove the fields whose value is None.
+    """
+    prompt = {"prompt": prompter.text(query), "logprobs": top_k or None}
+    return prompt | _common_fields(query, prompter)
+
+
+def _common_fields(query: Query, prompter: Prompter) -> dict[str, Any]:
+    return {
+        "max_tokens": query.max_tokens,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        **_PLAIN_GREEDY,
+        # Extensions, which servers that lack them ignore.
+        "ignore_eos": query.ignore_eos,
+        "add_special_tokens": prompter.adds_special_tokens(prompter.text(query)),
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+    }
 
 
 def transcription_fields(query: Query, token_limit: int) -> dict[str, Any]:

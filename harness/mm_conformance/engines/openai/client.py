@@ -1,11 +1,14 @@
 """Makes HTTP calls to the server under test, using only the standard library."""
 
+import contextlib
 import http.client
 import json
+import socket
+import threading
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +37,42 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
+@dataclass
+class Call:
+    """One HTTP call to the server, which another thread can hang up on."""
+
+    on_accepted: Callable[[], None] = lambda: None
+    """A function that is called when the server has sent the headers of a successful reply."""
+    is_sent: threading.Event = field(default_factory=threading.Event)
+    connection: socket.socket | None = None
+
+    def hang_up(self) -> None:
+        """Wait until the whole request has been sent, and then end the connection."""
+        self.is_sent.wait()
+        if self.connection:
+            with contextlib.suppress(OSError):  # The server may have ended it already.
+                self.connection.shutdown(socket.SHUT_RDWR)
+
+
+class _Watching(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
+    """Opens HTTP and HTTPS connections, and gives a `Call` the socket once its request is sent."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self._call = call
+
+    def do_open(self, http_class: Any, req: Any, **arguments: Any) -> http.client.HTTPResponse:
+        call = self._call
+
+        class Connection(http_class):  # type: ignore[misc]
+            def getresponse(self) -> Any:
+                call.connection = self.sock
+                call.is_sent.set()
+                return super().getresponse()
+
+        return super().do_open(Connection, req, **arguments)
+
+
 @dataclass(frozen=True)
 class Client:
     """Calls an OpenAI-style API at `base_url`, with `key` as the bearer token if it is set."""
@@ -56,34 +95,51 @@ class Client:
 
         Most servers put their own name there, such as `vllm`.
         """
-        (listing,) = self._call("models", None, {}, _PROBE_SECONDS)
+        (listing,) = self._call("models", None, {}, _PROBE_SECONDS, Call())
         return {str(each["id"]): str(each.get("owned_by")) for each in listing.get("data") or ()}
 
-    def post(self, path: str, body: bytes, content_type: str) -> Iterator[dict[str, Any]]:
+    def raise_if_gone(self) -> None:
+        """Raise `ServerError` if the server no longer answers at all, not even with an error."""
+        try:
+            self.models()
+        except ServerError as error:
+            if error.status is None:
+                raise
+
+    def post(
+        self, path: str, body: bytes, content_type: str, call: Call
+    ) -> Iterator[dict[str, Any]]:
         """POST `body` to `path` under the base URL, and yield the reply's parsed JSON objects.
 
         A streamed reply has one for each event, and any other reply just one. Raise `Refusal` if
         the HTTP status says that the server does not take this request, and `ServerError` for any
         other failure. Nothing is sent until the first item is asked for, and there is no time-out.
+        `call` lets another thread hang up.
         """
         try:
-            yield from self._call(path, body, {"Content-Type": content_type}, None)
+            yield from self._call(path, body, {"Content-Type": content_type}, None, call)
         except ServerError as error:
             if error.status in (400, 404, 413, 415, 422, 501):
                 raise Refusal(str(error)) from None
             raise
 
     def _call(
-        self, path: str, body: bytes | None, headers: dict[str, str], seconds: float | None
+        self,
+        path: str,
+        body: bytes | None,
+        headers: dict[str, str],
+        seconds: float | None,
+        call: Call,
     ) -> Iterator[dict[str, Any]]:
         url = f"{self.base_url.rstrip('/')}/{path}"
         if self.key:
             headers = headers | {"Authorization": f"Bearer {self.key}"}
         is_local = urllib.parse.urlsplit(url).hostname in (LOOPBACK, "localhost", "::1")
         proxies = urllib.request.ProxyHandler({} if is_local else None)
-        opener = urllib.request.build_opener(proxies, _NoRedirects)
+        opener = urllib.request.build_opener(proxies, _NoRedirects, _Watching(call))
         try:
             with opener.open(urllib.request.Request(url, body, headers), timeout=seconds) as reply:
+                call.on_accepted()
                 for text in _documents(reply):
                     yield self._parse(url, text)
         except urllib.error.HTTPError as error:

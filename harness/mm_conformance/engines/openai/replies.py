@@ -3,7 +3,7 @@
 import functools
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,13 @@ class Reply:
     is_parsed: bool = False
     """Whether the server may have moved reasoning or tool calls out of `text`. If so, `text` need
     not spell all of the tokens."""
+    texts: int = 0
+    """The number of events that have brought some text."""
+
+    @property
+    def token_count(self) -> int:
+        """The number of tokens so far. If the server tells none, each piece of text counts."""
+        return max(len(self.token_ids), len(self.steps), self.texts)
 
 
 class TokenLookup:
@@ -65,26 +72,31 @@ class TokenLookup:
         return ids
 
 
-def collect(events: Iterable[dict[str, Any]]) -> Reply:
-    """Read the events of a chat completion into one `Reply`, and time a stream's first token."""
-    reply, started = Reply(), time.perf_counter()
+def collect(events: Iterable[dict[str, Any]], reply: Reply, on_token: Callable[[], None]) -> None:
+    """Read the events of a completion into `reply`, and time a stream's first token.
+
+    `on_token` is called after each event that comes once the answer has begun.
+    """
+    started = time.perf_counter()
     for event in events:
         reply.usage = event.get("usage") or reply.usage
         for choice in event.get("choices") or ():
             if ids := event.get("prompt_token_ids") or choice.get("prompt_token_ids"):
                 reply.prompt_ids = tuple(ids)
             said = choice.get("delta") or choice.get("message") or {}
-            reply.text += said.get("content") or ""
+            text = said.get("content") or choice.get("text") or ""
+            reply.text += text
+            reply.texts += bool(text)
             reply.is_parsed |= any(map(said.get, ("reasoning", "reasoning_content", "tool_calls")))
-            reply.steps += (
-                _sglangs_steps(choice) or (choice.get("logprobs") or {}).get("content") or ()
-            )
+            logprobs = choice.get("logprobs") or {}
+            reply.steps += _sglangs_steps(choice) or logprobs.get("content") or _raw_steps(logprobs)
             reply.token_ids += choice.get("token_ids") or choice.get("response_token_ids") or ()
             reply.stop = choice.get("finish_reason") or reply.stop
-            has_begun = reply.text or reply.steps or reply.token_ids
-            if "delta" in choice and has_begun and reply.first_token_seconds is None:
-                reply.first_token_seconds = time.perf_counter() - started
-    return reply
+            if "message" not in choice and reply.token_count:
+                reply.first_token_seconds = (
+                    reply.first_token_seconds or time.perf_counter() - started
+                )
+                on_token()
 
 
 def chat_answer(reply: Reply, lookup: TokenLookup, top_k: int) -> Answer:
@@ -147,6 +159,25 @@ def _sglangs_steps(choice: dict[str, Any]) -> list[dict[str, Any]]:
             "top_logprobs": [{"logprob": each[0], "id": each[1]} for each in top or ()],
         }
         for token, top in zip(chosen, tops or [None] * len(chosen), strict=False)
+    ]
+
+
+def _raw_steps(logprobs: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the logprobs of the endpoint for raw prompts as the entries that a chat reply has.
+
+    That endpoint gives three lists: the tokens, their logprobs, and a map of each step's best.
+    """
+    tokens = logprobs.get("tokens") or ()
+    tops = logprobs.get("top_logprobs") or [None] * len(tokens)
+    return [
+        {
+            "token": token,
+            "logprob": logprob,
+            "top_logprobs": [{"token": t, "logprob": value} for t, value in (top or {}).items()],
+        }
+        for token, logprob, top in zip(
+            tokens, logprobs.get("token_logprobs") or (), tops, strict=False
+        )
     ]
 
 

@@ -2,13 +2,14 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 from mm_conformance.engines.openai import bodies, replies, server
-from mm_conformance.engines.openai.client import Client, ServerError
+from mm_conformance.engines.openai.client import Call, Client, ServerError
+from mm_conformance.engines.openai.streams import Ask, Streams
 from mm_conformance.engines.ports import LOOPBACK, free_port
 from mm_conformance.families.options import language_and_task
 from mm_conformance.families.prompting import Prompter
@@ -21,6 +22,7 @@ from mm_conformance.protocol.engine import (
     read_options,
 )
 from mm_conformance.protocol.query import Query
+from mm_conformance.protocol.serving import Update
 
 _MOST_LOGPROBS = 20
 # A transcription server does not say whether it reached the token limit. So it is allowed this many
@@ -58,50 +60,87 @@ class OpenAiEngine:
         self._top_k, self._prompter = min(setup.top_k, _MOST_LOGPROBS), Prompter(setup)
         self._token_lookup = replies.TokenLookup(self._prompter.tokenizer)
         self._server = options.command and server.start(options.command, port, self._client)
-        self._model, owner = self._served_model(setup)
-        self._dialect = bodies.DIALECTS.get(owner, {})
+        self._model, self._owner = self._served_model(setup)
+        self._streams = Streams()
         self.info = EngineInfo(
             device=UNKNOWN,
             dtype=UNKNOWN,
             decodes=("image", "audio"),
             may_fix_rope=True,
+            outlives_worker=not options.command,
             fixed=("base_url", "command", "served_model"),
             notes=(f"A server does not tell its dtype. It was held to {setup.dtype}.",),
         )
 
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
-        answer = self._transcribe if self._prompter.transcribes else self._chat
+        def answer(query: Query) -> Answer:
+            return self._prepared(query)(Call(), replies.Reply(), lambda: None)
+
         with ThreadPoolExecutor(len(queries)) as pool:
             return list(pool.map(answer, queries))
+
+    def submit(self, name: str, query: Query) -> None:
+        self._streams.start(name, self._prepared(query))
+
+    def step(self) -> list[Update] | None:
+        """Wait for news of any request. Raise `ServerError` if the server is gone."""
+        updates = self._streams.updates()
+        if any(isinstance(update.error, ServerError) for update in updates or ()):
+            self._client.raise_if_gone()
+        return updates
+
+    def cancel(self, name: str) -> Answer | None:
+        reply = self._streams.drop(name)
+        # Text alone cannot be judged, since there is no count of its tokens to check it by.
+        has_ids = reply.token_ids or (
+            reply.steps and None not in map(self._token_lookup.id_of, reply.steps)
+        )
+        reply.usage = {}
+        return replies.chat_answer(reply, self._token_lookup, self._top_k) if has_ids else None
 
     def close(self) -> None:
         if self._server:
             server.stop(self._server)
 
-    def _chat(self, query: Query) -> Answer:
+    def _prepared(self, query: Query) -> Ask:
+        """Return a function that sends the query and returns its answer.
+
+        Raise `Refusal` if no endpoint can express the query.
+        """
+        if self._prompter.transcribes:
+            return lambda call, _reply, _on_token: self._transcribe(query, call)
+        # Other servers tell their token ids only beside the logprobs, so those are always asked.
+        top_k = self._top_k if query.logprobs or self._owner != "vllm" else 0
+        if query.template is not None and not query.media:
+            path, body = "completions", bodies.raw_body(query, self._prompter, top_k)
+        else:
+            path, body = "chat/completions", bodies.chat_body(query, self._prompter, top_k)
+            body |= bodies.DIALECTS.get(self._owner, {})
         # Only the servers in `DIALECTS` are known to accept `cache_salt`.
-        salt = {"cache_salt": query.cache_salt} if self._dialect else {}
-        body = bodies.chat_body(query, self._prompter, self._top_k) | self._dialect | salt
-        body = self._final_body(body)
+        salt = {"cache_salt": query.cache_salt} if self._owner in bodies.DIALECTS else {}
+        body = self._final_body(body | salt)
         if not body.get("stream"):
             body.pop("stream_options", None)
         if not query.tools:
             body.pop("tool_choice", None)
-        events = self._client.post(
-            "chat/completions", json.dumps(body).encode(), "application/json"
-        )
-        reply = replies.collect(events)
-        # A server's tool parser holds back text that could become a call, so some may be missing.
-        reply.is_parsed |= bool(query.tools) and body.get("tool_choice") != "none"
-        return replies.chat_answer(reply, self._token_lookup, self._top_k)
+        content = json.dumps(body).encode()
 
-    def _transcribe(self, query: Query) -> Answer:
+        def ask(call: Call, reply: replies.Reply, on_token: Callable[[], None]) -> Answer:
+            events = self._client.post(path, content, "application/json", call)
+            replies.collect(events, reply, on_token)
+            # A server's tool parser holds back text that could become a call.
+            reply.is_parsed |= bool(query.tools) and body.get("tool_choice") != "none"
+            return replies.chat_answer(reply, self._token_lookup, self._top_k)
+
+        return ask
+
+    def _transcribe(self, query: Query, call: Call) -> Answer:
         asked = language_and_task(query, self._prompter.tokenizer)
         fields = bodies.transcription_fields(query, query.max_tokens + _SPARE_TOKENS)
         fields["language"] = asked["language"]
         path = "audio/translations" if asked["task"] == "translate" else "audio/transcriptions"
         body, content_type = bodies.form(self._final_body(fields), query.media[0])
-        (reply,) = self._client.post(path, body, content_type)
+        (reply,) = self._client.post(path, body, content_type, call)
         return replies.transcription_answer(reply["text"], query, self._token_lookup)
 
     def _final_body(self, body: dict[str, Any]) -> dict[str, Any]:

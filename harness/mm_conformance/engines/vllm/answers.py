@@ -20,7 +20,7 @@ def answers_of(
     whole call took, or 0 if vLLM does not count them. `preemptions` is the number of preemptions
     during the call, or None if that is unknown.
     """
-    answers = [_answer(output, top_k, steps) for output in outputs]
+    answers = [answer_of(output, top_k, steps) for output in outputs]
     preempted = None if preemptions is None else preemptions > 0
     return [
         replace(answer, batched=_is_batched(answer, answers, steps), preempted=preempted)
@@ -28,7 +28,8 @@ def answers_of(
     ]
 
 
-def _answer(output: Any, top_k: int, steps: float) -> Answer:
+def answer_of(output: Any, top_k: int, steps: float = 0) -> Answer:
+    """Return the `Answer` for one request's output, which need not be finished."""
     completion = output.outputs[0]
     # A token that ties for the last place can be listed beside the top k.
     rows = [list(step.items())[:top_k] for step in completion.logprobs or ()]

@@ -1,9 +1,6 @@
 """Runs vLLM as the engine under test."""
 
-import contextlib
-import gc
 import threading
-import traceback
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +12,8 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.platforms import current_platform
 
 from mm_conformance.engines.vllm import lora, media, release, starting, switches, tower
-from mm_conformance.engines.vllm.answers import answers_of
+from mm_conformance.engines.vllm.answers import answer_of, answers_of
+from mm_conformance.engines.vllm.counting import totals_of
 from mm_conformance.families.prompting import Prompter
 from mm_conformance.protocol.codec import Array, digest
 from mm_conformance.protocol.device_names import same_device
@@ -28,9 +26,9 @@ from mm_conformance.protocol.engine import (
     versions_of,
 )
 from mm_conformance.protocol.query import Query
+from mm_conformance.protocol.serving import Update
 
 _ROUTING, _EXTENSION = "enable_return_routed_experts", "worker_extension_cls"
-_STEPS, _PREEMPTIONS = "vllm:iteration_tokens_total", "vllm:num_preemptions"
 # The default context length for LongRoPE, and for a vLLM that cannot fit the context to the card.
 _LONGEST_CONTEXT = 16384
 
@@ -41,10 +39,12 @@ class VllmEngine:
     def __init__(self, setup: Setup) -> None:
         release.refuse_if_too_old()
         self.setup, self._closing = setup, threading.Event()
+        # The latest output of each request that was submitted and has not ended, by its name.
+        self._unfinished: dict[str, Any] = {}
         device = self._chosen_device()
         self.prompter = Prompter(setup)
         arguments = {**self.defaults(), **setup.options}
-        self.llm, notes = self._start_llm(arguments)
+        self.llm = starting.start(arguments)
         starting.exit_when_core_dies(self._closing)
         config = self.llm.llm_engine.model_config
         self.top_k = (
@@ -63,7 +63,7 @@ class VllmEngine:
             decodes=("image", "audio"),
             resizer=self.prompter.resizer,
             layers=config.hf_text_config.num_hidden_layers if setup.layers else None,
-            notes=notes,
+            notes=self._routing_notes(),
             lora=bool(setup.lora and self.llm.llm_engine.vllm_config.lora_config),
             switches=switches.active_switches(self.llm.llm_engine.vllm_config, device),
             fixed=switches.FIXED,
@@ -125,6 +125,42 @@ class VllmEngine:
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
         return self._generate(queries)
 
+    def submit(self, name: str, query: Query) -> None:
+        (prompt,), (parameters,), settings = self._requests([query])
+        if self.setup.lora:
+            settings["lora_request"] = lora.request_for(self.setup, query)
+        try:
+            self.llm.llm_engine.add_request(name, prompt, parameters, **settings)
+        except release.rejection() as error:
+            raise Refusal(str(error)) from error
+        self._unfinished[name] = None
+
+    def step(self) -> list[Update] | None:
+        """Run one step of vLLM, and return an update for each request that is under way.
+
+        vLLM says nothing of a request until its first token. So a request that has none after a
+        step counts as begun, although it may still be waiting for its turn.
+        """
+        if not self.llm.llm_engine.has_unfinished_requests():
+            self._unfinished.clear()
+            return None
+        updates = []
+        for output in self.llm.llm_engine.step():
+            if (name := output.request_id) not in self._unfinished:
+                continue
+            self._unfinished[name] = output
+            answer = answer_of(self._unfinished.pop(name), self.top_k) if output.finished else None
+            updates.append(Update(name, len(output.outputs[0].token_ids), answer))
+        return updates + [Update(name) for name, last in self._unfinished.items() if last is None]
+
+    def cancel(self, name: str) -> Answer | None:
+        self.llm.llm_engine.abort_request([name])
+        output = self._unfinished.pop(name)
+        return None if output is None else answer_of(output, self.top_k)
+
+    def totals(self) -> dict[str, float]:
+        return totals_of(self.llm)
+
     def embed(self, query: Query) -> dict[str, Array]:
         """Return the embeddings that vLLM's media encoder gives for the query's one piece of media.
 
@@ -177,23 +213,20 @@ class VllmEngine:
         starting.choose_cards(index, self.setup.options)
         return f"{device}:{index}"
 
-    def _start_llm(self, arguments: dict[str, Any]) -> tuple[Any, tuple[str, ...]]:
-        """Start vLLM, and return the `vllm.LLM` with any notes for the report.
+    def _routing_notes(self) -> tuple[str, ...]:
+        """Return a note on vLLM's capture of the routing, if the model is a mixture of experts.
 
-        For a mixture of experts, vLLM is asked to report the routing, if this release can and the
-        user has not set that option. If vLLM does not start that way with the user's settings, it
-        is started again without, and a note says why.
+        The adapter never turns that capture on by itself. vLLM gives up some kernels and features
+        for it, so the run would not test the code that the user deploys.
         """
-        if _ROUTING not in release.options() - set(arguments) or not self.prompter.active_experts:
-            return starting.start(arguments), ()
-        try:
-            return starting.start({**arguments, _ROUTING: True}), ()
-        except Exception as error:
-            traceback.print_exc()
-            # A pydantic error prints the whole config after `[type=`, so that part is dropped.
-            problem = " ".join(str(error.__cause__ or error).partition("[type=")[0].split())[:200]
-        gc.collect()
-        return starting.start(arguments), (f"vLLM does not start with {_ROUTING}: {problem}",)
+        if not self.prompter.active_experts or _ROUTING not in release.options():
+            return ()
+        if self.setup.options.get(_ROUTING):
+            return (f"With {_ROUTING}, vLLM may use other kernels than it does without.",)
+        return (
+            f"vLLM was not asked for its routing, since that can change its kernels. For a second, "
+            f"sharper run, pass --engine-option {_ROUTING}=true.",
+        )
 
     def _with_audio_limits(self, info: EngineInfo) -> EngineInfo:
         """Return `info`, changed so that the harness resamples or decodes audio if vLLM cannot."""
@@ -206,6 +239,19 @@ class VllmEngine:
         return replace(info, notes=(*info.notes, note)) if spared else info
 
     def _generate(self, queries: Sequence[Query]) -> list[Answer]:
+        prompts, parameters, settings = self._requests(queries)
+        if self.setup.lora:
+            settings["lora_request"] = [lora.request_for(self.setup, query) for query in queries]
+        before = self.totals()
+        try:
+            outputs = self._generate_together(prompts, parameters, settings | {"use_tqdm": False})
+        except release.rejection() as error:
+            raise Refusal(str(error)) from error
+        counts = {name: count - before.get(name, 0) for name, count in self.totals().items()}
+        return answers_of(outputs, self.top_k, counts.get("steps", 0), counts.get("preemptions"))
+
+    def _requests(self, queries: Sequence[Query]) -> tuple[list[Any], list[Any], dict[str, Any]]:
+        """Return vLLM's prompts and parameters for the queries, and their common keywords."""
         texts, specials = self.prompter.texts(queries)
         can_omit_specials = release.takes(self.llm.generate, "tokenization_kwargs")
         as_ids = not specials and not can_omit_specials
@@ -218,22 +264,14 @@ class VllmEngine:
                 temperature=0,
                 max_tokens=query.max_tokens,
                 ignore_eos=query.ignore_eos,
-                logprobs=self.top_k or None,
+                logprobs=(query.logprobs and self.top_k) or None,
             )
             for query in queries
         ]
-        settings: dict[str, Any] = {"use_tqdm": False}
+        settings: dict[str, Any] = {}
         if not specials and can_omit_specials:
             settings["tokenization_kwargs"] = {"add_special_tokens": False}
-        if self.setup.lora:
-            settings["lora_request"] = [lora.request_for(self.setup, query) for query in queries]
-        before = self._metric_totals()
-        try:
-            outputs = self._generate_together(prompts, parameters, settings)
-        except release.rejection() as error:
-            raise Refusal(str(error)) from error
-        counts = {name: count - before[name] for name, count in self._metric_totals().items()}
-        return answers_of(outputs, self.top_k, counts.get(_STEPS, 0), counts.get(_PREEMPTIONS))
+        return prompts, parameters, settings
 
     def _generate_together(
         self, prompts: list[Any], parameters: list[Any], settings: dict[str, Any]
@@ -283,20 +321,6 @@ class VllmEngine:
             if name in query.processor_options or name not in users
         }
         return prompt | {"multi_modal_data": items, "mm_processor_kwargs": options}
-
-    def _metric_totals(self) -> dict[str, float]:
-        """Return vLLM's running totals of preemptions and of engine steps that produced a token.
-
-        The keys are the metrics' names. The result is empty if this vLLM keeps no metrics.
-        """
-        # `get_metrics` fails an assertion if statistics are off, or on the engine from before 0.11.
-        with contextlib.suppress(AssertionError):
-            metrics = self.llm.get_metrics()
-            return {
-                _STEPS: float(sum(m.count for m in metrics if m.name == _STEPS)),
-                _PREEMPTIONS: float(sum(m.value for m in metrics if m.name == _PREEMPTIONS)),
-            }
-        return {}
 
     def _lacks(self, config: Any) -> dict[str, str]:
         """Return a reason for each modality that the model takes but vLLM's port of it does not.

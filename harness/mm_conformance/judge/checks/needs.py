@@ -131,6 +131,9 @@ DTYPE = Need[TargetRun](
 )
 ALL_SHARDS = Need[TargetRun]("all-shards", "all shards", lambda run: not run.is_shard)
 ALL_CASES = Need[TargetRun]("all-cases", "no `--only`", lambda run: not run.subject.config.only)
+NO_REPLAY = Need[TargetRun](
+    "no-replay", "no `--schedule`", lambda run: not run.subject.config.schedule
+)
 NO_FAILURE = Need[TargetRun](
     "no-failure", "no failing case", lambda run: all(case.status != "fail" for case in run.cases)
 )

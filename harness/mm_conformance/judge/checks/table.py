@@ -166,7 +166,7 @@ RUN_CHECKS: tuple[Check[Subject, TargetRun], ...] = (
         "lora-used",
         "Some passing case has a request with the LoRA adapter.",
         setup.lora_used,
-        (need.ALL_SHARDS, need.ALL_CASES, need.ADAPTER_PASS_OR_NO_RED),
+        (need.ALL_SHARDS, need.ALL_CASES, need.NO_REPLAY, need.ADAPTER_PASS_OR_NO_RED),
         applies=lambda subject: subject.config.lora,
     ),
     Check(
@@ -222,7 +222,7 @@ RUN_CHECKS: tuple[Check[Subject, TargetRun], ...] = (
         "media",
         "Some passing case would fail on blank media.",
         all_cases.media,
-        (need.ALL_SHARDS, need.GREEN_CASES, need.BLANK_MEDIA),
+        (need.ALL_SHARDS, need.NO_REPLAY, need.GREEN_CASES, need.BLANK_MEDIA),
         applies=_may_take_media,
     ),
 )

@@ -122,7 +122,7 @@ function searchText(row, columns, findings) {
     detail?.requests.map(({ messages, assets }) => [messages, assets.map(([name]) => name)]),
     outcomes.map(({ reason, evidence, change, log, answers }) => [
       [reason, evidence, change, log],
-      answers?.map((answer) => answer.tokens.map((id) => answer.pieces[id]).join("")),
+      answers?.map((answer) => answer?.tokens.map((id) => answer.pieces[id]).join("")),
     ]),
   ]
     .flat(Infinity)

@@ -10,10 +10,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mm_conformance.cases.model import Request
+from mm_conformance.cases.model import Case, Request
 from mm_conformance.judge.attempt import judgements
-from mm_conformance.judge.subject import subjects
-from mm_conformance.recording.entries import Planned, preview_key
+from mm_conformance.judge.serving.outcomes import OutcomeJudge
+from mm_conformance.judge.subject import Subject, subjects
+from mm_conformance.recording.entries import CaseEntry, Planned, preview_key
 from mm_conformance.recording.file import Recording
 from mm_conformance.reports.escape import shorten, visible
 from mm_conformance.reports.html.answers import answer_data, number
@@ -159,11 +160,8 @@ def _details(
         requests, outcomes = case.requests if case else (), []
         for result in group:
             subject = everyone.get((model, result.target))
-            judged = case and subject and judgements(case, entries, subject, result.attempt)
             answers = (
-                [answer_data(j, subject.standard(case)) for j in judged]
-                if case and subject and judged
-                else []
+                _answers(result, case, entries, subject, recording) if case and subject else []
             )
             outcomes.append(_outcome(result) | {"answers": answers})
         text = _json({"requests": [*map(_request, requests)], "outcomes": outcomes})
@@ -176,6 +174,30 @@ def _details(
         shown = requests if recording.header.config.embed_media else ()
         keys |= {preview_key(a, r.resize_factor): recording for r in shown for a in r.assets}
     return texts, keys
+
+
+def _answers(
+    result: CaseResult,
+    case: Case,
+    entries: Sequence[CaseEntry],
+    subject: Subject,
+    recording: Recording,
+) -> list[dict[str, Any] | None]:
+    """Return the data of the answer to each of the case's requests, or none if there are none.
+
+    Under `stress`, that is each request's worst answer, and None for a request that had no answer.
+    """
+    if not result.served:
+        judged = judgements(case, entries, subject, result.attempt) or ()
+        return [answer_data(judgement, subject.standard(case)) for judgement in judged]
+    answers: list[dict[str, Any] | None] = [None] * len(case.requests)
+    judge = OutcomeJudge(recording, subject)
+    for position, index in result.served:
+        served = recording.burst_at(position)
+        worst = judge.judge(served.burst.arrivals[index], served.outcomes[index])
+        if worst and worst.judgement:
+            answers[worst.arrival.request] = answer_data(worst.judgement, worst.standard)
+    return answers
 
 
 def _outcome(case: CaseResult) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from mm_conformance.results.case import CaseResult, Finding
 from mm_conformance.results.checks import CheckResult, Problem
 from mm_conformance.results.measures import Noise
 from mm_conformance.results.run import Results
+from mm_conformance.results.serving import Serving
 
 
 def results_json(results: Results) -> str:
@@ -38,6 +39,7 @@ def results_json(results: Results) -> str:
         "settings": tested.settings,
         "counts": results.counts,
         "parity": to_data(parities(results)),
+        "serving": list(map(_serving, results.serving)),
         "shard": results.shard,
         "excluded": results.excluded,
         "findings": list(map(_finding, results.findings)),
@@ -67,6 +69,18 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "out_of_time": example.inquiry.is_out_of_time,
         "repeat": example.repeat,
         "further": example.further,
+    }
+
+
+def _serving(serving: Serving) -> dict[str, Any]:
+    """Return a target's entry in `serving`, which leaves the time line to report.html."""
+    names = "target", "model", "requests", "wrong", "unanswered"
+    return {
+        **{name: getattr(serving, name) for name in names},
+        "in_waves": not serving.is_stepped,
+        "conditions": to_data(serving.conditions, json_leaf),
+        "condition": serving.condition or None,
+        "schedule": serving.schedule_file,
     }
 
 

@@ -58,12 +58,12 @@ def record_target(
     """
     todo = [case for case in cases if _next_attempt(recording, case, target) is not None]
     is_resumed = any(each.target == target.label for each in recording.of_type(TargetLoaded))
-    top_k = max((_logprobs_needed(case, config) for case in cases), default=TOP_K)
+    top_k = max((logprobs_needed(case, config) for case in cases), default=TOP_K)
     running = make_target(target, top_k)
     with timed(recording, "target"):
         try:
             if todo or is_resumed:
-                _start_and_record(recording, running, todo, progress)
+                start_and_record(recording, running, todo, progress)
             waiting = {case.id for case in todo}
             for case in (case for case in cases if case.id not in waiting):
                 on_case(case)
@@ -95,16 +95,23 @@ def record_target(
                 on_case(case)
             running.close()
         except WorkerError as error:
-            usage = error.kind == "usage"
-            prefix = "" if usage else f"{target.label} could not go on: "
-            text = f"{prefix}{error}"
-            if not error.is_fatal:  # A crash or timeout is in the recording already.
-                recording.append(Halt(target.label, text, usage, error.log_tail, error.may_quote))
-            if not todo:
-                why = shown_message(str(error), config, may_quote=error.may_quote)
-                raise (InputError if usage else ConformanceError)(prefix + why) from None
+            give_up(recording, target, error, config, raises=not todo)
         finally:
             running.close(at_once=True)
+
+
+def give_up(
+    recording: Recording, target: Target, error: WorkerError, config: Config, *, raises: bool
+) -> None:
+    """Record that the target cannot go on. With `raises`, also raise an error that says so."""
+    usage = error.kind == "usage"
+    prefix = "" if usage else f"{target.label} could not go on: "
+    if not error.is_fatal:  # A crash or timeout is in the recording already.
+        text = f"{prefix}{error}"
+        recording.append(Halt(target.label, text, usage, error.log_tail, error.may_quote))
+    if raises:
+        why = shown_message(str(error), config, may_quote=error.may_quote)
+        raise (InputError if usage else ConformanceError)(prefix + why) from None
 
 
 def _in_order(cases: Sequence[Case], running: RunningTarget, subject: Subject) -> Iterator[Case]:
@@ -137,12 +144,12 @@ def _next_attempt(recording: Recording, case: Case, target: Target) -> int | Non
     return None
 
 
-def _logprobs_needed(case: Case, config: Config) -> int:
+def logprobs_needed(case: Case, config: Config) -> int:
     """Return how many top logprobs a step needs: `TOP_K`, or more if the policy or case asks so."""
     return max(TOP_K, config.policy.top_k, case.top_k or 0)
 
 
-def _start_and_record(
+def start_and_record(
     recording: Recording, running: RunningTarget, cases: Sequence[Case], progress: Progress
 ) -> None:
     """Start the target, record what has loaded, and warn of cases that the engine cannot take.
@@ -166,7 +173,7 @@ def _start_and_record(
     if found := difference(recording.manifest, manifest, "target"):
         raise _changed_since(recording, target, found.what)
     recording.append(replace(running.loaded, weights=weights, manifest=manifest))
-    for text in dict.fromkeys(text for case in cases for text in _inabilities(info, case)):
+    for text in dict.fromkeys(text for case in cases for text in inabilities(info, case)):
         progress.say(f"{target.label}: {text}")
 
 
@@ -177,7 +184,7 @@ def _changed_since(recording: Recording, target: Target, what: str) -> InputErro
     )
 
 
-def _inabilities(info: EngineInfo, case: Case) -> Iterator[str]:
+def inabilities(info: EngineInfo, case: Case) -> Iterator[str]:
     """Yield a message for each need of the case that the engine cannot meet.
 
     The needs are the case's modalities, and taking or giving embeddings.
@@ -207,7 +214,7 @@ def _attempt(
     """
     info, engine = running.load(), running.target.engine_name
     place = case.id, blank.target, blank.attempt
-    for text in _inabilities(info, case):
+    for text in inabilities(info, case):
         return Failure(*place, "target", "refusal", text, may_quote=False)
     try:
         queries = target_queries(case, engine, reference, info)
@@ -222,8 +229,7 @@ def _attempt(
         for batch in _batches(case, asked):
             generated = running.generate(batch)
             answers = (
-                _narrowed(a, _logprobs_needed(case, config), running.top_k)
-                for a in generated.answers
+                narrowed(a, logprobs_needed(case, config), running.top_k) for a in generated.answers
             )
             changes: dict[str, Any] = {field: (*getattr(answered, field), *answers)}
             if field == "answers":
@@ -242,7 +248,7 @@ def _attempt(
     return answered
 
 
-def _narrowed(answer: Answer, width: int, asked: int) -> Answer:
+def narrowed(answer: Answer, width: int, asked: int) -> Answer:
     """Return the answer with only its best `width` logprobs at each step.
 
     The engine was asked for `asked` logprobs, which is the most that any case of the run needs.

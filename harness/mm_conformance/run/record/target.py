@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
@@ -20,11 +20,13 @@ from mm_conformance.protocol.commands import (
     HubCommit,
     Load,
     SaveWeights,
+    Serve,
     Trace,
 )
 from mm_conformance.protocol.engine import TOP_K, Answer, EngineInfo, Setup, Switch
 from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.protocol.query import Media, Query
+from mm_conformance.protocol.serving import BurstReport, Outcome
 from mm_conformance.recording.differences import difference
 from mm_conformance.recording.entries import Crash, During, TargetLoaded
 from mm_conformance.recording.file import Recording
@@ -148,23 +150,35 @@ class RunningTarget:
         `seconds` replaces the case timeout. Raise `WorkerError` if the engine refuses, crashes or
         hangs. A wrong number of answers counts as a crash.
         """
-        generated = self._call(Generate(tuple(map(self._as_sent, queries))), seconds)
+        generated = self._call(Generate(tuple(map(self.as_sent, queries))), seconds)
         if (count := len(generated.answers)) != len(queries):
             self.close(at_once=True)
             raise WorkerError("crash", f"it gave {count} answers to {len(queries)} requests")
         self.has_answered = True
         return generated
 
+    def serve(
+        self, command: Serve, on_outcome: Callable[[Outcome], None], seconds: float | None = None
+    ) -> BurstReport:
+        """Have the engine serve a burst, and call `on_outcome` as each of its requests ends.
+
+        The command's queries must come from `as_sent`. The engine has hung if no request ends for
+        the case timeout, which `seconds` replaces. Raise `WorkerError` if it crashes or hangs.
+        """
+        report = self._call(command, seconds, on_outcome)
+        self.has_answered = True
+        return report
+
     def embed(self, item: Media, query: Query, seconds: float | None = None) -> dict[str, Array]:
         """Return the engine's own embeddings for one piece of the query's media."""
-        return self._call(Embed(self._as_sent(query.of_only(item))), seconds)
+        return self._call(Embed(self.as_sent(query.of_only(item))), seconds)
 
     def trace(self, query: Query, folder: str, inside: tuple[str, ...], seconds: float) -> Answer:
         """Return the engine's answer, and have its layers' inputs and outputs written to `folder`.
 
         `inside` names the layers whose inner modules are traced too.
         """
-        return self._call(Trace(self._as_sent(query), folder, inside), seconds)
+        return self._call(Trace(self.as_sent(query), folder, inside), seconds)
 
     def save_weights(self) -> str | None:
         """Save the engine's dequantised weights beside the recording, and return the file's hash.
@@ -196,17 +210,19 @@ class RunningTarget:
             if (error := worker.close()) and error.kind == "crash":
                 self.record_crash("shutdown", error)
 
-    def _as_sent(self, query: Query) -> Query:
+    def as_sent(self, query: Query) -> Query:
         """Return the query with the run's date, and with its media in the form the engine takes."""
         media = tuple(_media_as_sent(item, self.load()) for item in query.media)
         return replace(query, media=media, date=self._recording.header.date)
 
-    def _call(self, command: Command[T], seconds: float | None) -> T:
+    def _call(
+        self, command: Command[T], seconds: float | None, *on_part: Callable[[Any], None]
+    ) -> T:
         self.load()
         assert self._worker is not None
         try:
             limit = self._config.case_timeout if seconds is None else seconds
-            return self._worker.call(command, limit)
+            return self._worker.call(command, limit, *on_part)
         except WorkerError as error:
             if error.is_fatal:
                 self.close(at_once=True)

@@ -116,9 +116,8 @@ class ScoringQueue:
                 else:
                     self._compute(self._next_batch())
         except WorkerError as error:
-            self._is_halted, usage = True, error.kind == "usage"
-            text = str(error) if usage else f"the reference could not go on: {error}"
-            self._recording.append(Halt(None, text, usage, error.log_tail, error.may_quote))
+            self._is_halted = True
+            self._recording.append(halt_of_the_reference(error))
 
     def _next_batch(self) -> deque[_Attempt]:
         if not self._recording.of_type(ReferenceLoaded):
@@ -160,7 +159,9 @@ class ScoringQueue:
         self, case: Case, target: Target, answered: Answered
     ) -> Iterator[tuple[int, Passes]]:
         """Yield the passes that score an attempt's answers, each with its request's index."""
-        pairing = replace(self._pairing(target), weights=self._own_weights(target))
+        pairing = pairing_for_verdict(
+            self._recording, self._reference, target, self._cache, self._folders
+        )
         pairs = zip(raw_queries(case, target.engine_name), answered.answers, strict=False)
         for index, (undated, answer) in enumerate(pairs):
             query, day = replace(undated, date=answered.date or today()), answered.asked_on
@@ -230,13 +231,8 @@ class ScoringQueue:
             except WorkerError as late:
                 error = self._raise_if_final(late)
         if error and (attempt.answers or not error.is_fatal):
-            # The built-in references say in their own words why a request does not fit the model.
-            is_ours = error.kind == "input" and self._reference.worker.is_built_in
-            place, details = (case.id, label, attempt.number), (str(error), error.log_tail)
-            may_quote = error.may_quote and not is_ours
-            self._recording.append(
-                Failure(*place, "reference", error.kind, *details, may_quote=may_quote)
-            )
+            place = case.id, label, attempt.number
+            self._recording.append(failure_of_the_reference(place, error, self._reference))
         if attempt.is_last:
             self._on_case(case, attempt.target)
 
@@ -297,16 +293,42 @@ class ScoringQueue:
     def _pairing(self, target: Target) -> Pairing:
         return _pairing_with(self._recording, self._reference, target)
 
-    def _own_weights(self, target: Target) -> str | None:
-        """Return the path of the target's dequantised weights, or None if it handed over none.
 
-        Raise `WorkerError` if the file is missing.
-        """
-        if not (name := _loaded(self._recording, target)[-1].weights):
-            return None
-        if path := find_weights(name, self._folders, self._cache):
-            return str(path)
-        raise WorkerError("usage", missing_weights(name))
+def halt_of_the_reference(error: WorkerError) -> Halt:
+    """Return the entry which says that scoring could not go on after this error."""
+    usage = error.kind == "usage"
+    text = str(error) if usage else f"the reference could not go on: {error}"
+    return Halt(None, text, usage, error.log_tail, error.may_quote)
+
+
+def failure_of_the_reference(
+    place: tuple[str, str, int], error: WorkerError, reference: CachedReference
+) -> Failure:
+    """Return the entry for the reference's error at `place`: a case, a target and an attempt."""
+    # The built-in references say in their own words why a request does not fit the model.
+    is_ours = error.kind == "input" and reference.worker.is_built_in
+    may_quote = error.may_quote and not is_ours
+    return Failure(*place, "reference", error.kind, str(error), error.log_tail, may_quote=may_quote)
+
+
+def pairing_for_verdict(
+    recording: Recording,
+    reference: CachedReference,
+    target: Target,
+    cache: Cache,
+    folders: list[Path],
+) -> Pairing:
+    """Return the planner of the passes that score a target's answers, on its own weights too.
+
+    Any dequantised weights that the target handed over are looked for in `folders` and in the
+    cache. Raise `WorkerError` if their file is missing.
+    """
+    pairing = _pairing_with(recording, reference, target)
+    if not (name := _loaded(recording, target)[-1].weights):
+        return pairing
+    if path := find_weights(name, folders, cache):
+        return replace(pairing, weights=str(path))
+    raise WorkerError("usage", missing_weights(name))
 
 
 def _pairing_with(recording: Recording, reference: CachedReference, target: Target) -> Pairing:

@@ -1,0 +1,1 @@
+"""Works out which serving condition a failure under `stress` needs, from recorded evidence."""
