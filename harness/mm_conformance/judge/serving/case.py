@@ -44,7 +44,10 @@ def judge_served_case(
         quiet = judge_case(case, entries, subject, diagnoses)
         if quiet.status == "fail":
             return quiet
-    result = replace(_with_totals(result, own), finished=all(each.finished for each in results))
+    # A wrong answer or a crash stands, even if the schedule was cut short after it.
+    is_final = result.is_red and result.finished
+    is_finished = is_final or all(each.finished for each in results)
+    result = replace(_with_totals(result, own), finished=is_finished)
     result = with_inexcusable(result, [check for each in own.values() for check in each.budgets])
     return with_its_prompt(with_its_origin(result, case), case)
 
