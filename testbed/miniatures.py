@@ -174,11 +174,19 @@ def gpt_oss(folder):
 
 def smollm2_cut(folder, layers=2):
     """SmolLM2's first layers, with their real weights."""
+    return with_fewer_layers(SMOLLM2, folder, layers)
+
+
+def with_fewer_layers(source, folder, layers):
+    """A copy of a real model with only the first layers of its language model."""
     import transformers as t
 
-    model = t.AutoModelForCausalLM.from_pretrained(SMOLLM2, num_hidden_layers=layers)
-    model.save_pretrained(folder)
-    t.AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(folder)
+    config = t.AutoConfig.from_pretrained(source)
+    config.get_text_config().num_hidden_layers = layers
+    is_text = config.get_text_config() is config
+    kind = t.AutoModelForCausalLM if is_text else t.AutoModelForImageTextToText
+    kind.from_pretrained(source, config=config).save_pretrained(folder)
+    t.AutoProcessor.from_pretrained(source).save_pretrained(folder)
     return Path(folder)
 
 

@@ -33,17 +33,18 @@ def is_bundled(case_id: str) -> bool:
 
 
 def draw_schedule(
-    cases: Sequence[Case], requests: int, concurrency: int, seed: int
+    cases: Sequence[Case], requests: int, concurrency: int, seed: int, chunk: int | None = None
 ) -> Iterator[Burst]:
     """Yield bursts of the cases' requests, with `requests` arrivals in all.
 
     No burst has more than `concurrency` arrivals. The same arguments give the same bursts, and a
-    longer schedule begins with the shorter one. Only one round is in memory at a time.
+    longer schedule begins with the shorter one. Only one round is in memory at a time. `chunk` is
+    the most prompt tokens that the engine computes in one step, if that is known.
     """
     if not cases:
         return
     left = requests
-    for burst in _Planner(cases, concurrency, seed).bursts():
+    for burst in _Planner(cases, concurrency, seed, chunk).bursts():
         yield replace(burst, arrivals=burst.arrivals[:left])
         if (left := left - len(burst.arrivals)) <= 0:
             return
@@ -52,7 +53,10 @@ def draw_schedule(
 class _Planner:
     """Draws the episodes of one schedule."""
 
-    def __init__(self, cases: Sequence[Case], concurrency: int, seed: int) -> None:
+    def __init__(
+        self, cases: Sequence[Case], concurrency: int, seed: int, chunk: int | None
+    ) -> None:
+        self._chunk = chunk or 0
         self._random, self._concurrency = random.Random(seed), concurrency
         self._cases, self._salts = {case.id: case for case in cases}, itertools.count(1)
         everything = [Arrival(case.id, n) for case in cases for n in range(len(case.requests))]
@@ -77,6 +81,7 @@ class _Planner:
                 *self._each_length_alone(),
                 *self._late_arrivals(),
                 *self._cancellations(),
+                *self._half_a_prefill(),
                 *self._sequences(),
                 *self._without_logprobs(),
                 *self._idle_gaps(number),
@@ -128,6 +133,17 @@ class _Planner:
         if self._with_media:
             first = self._cold(self._random.choice(self._with_media))
             yield [Burst((replace(first, cancel=0),)), Burst((first,))]
+
+    def _half_a_prefill(self) -> Iterator[Episode]:
+        """Yield an episode in which a prompt is cancelled between two chunks, and then sent again.
+
+        The long prompt is far shorter than most engines' chunk. So copies of it, which share no
+        cache, go in front and use up all of the first step but a part of the last copy.
+        """
+        length = self._cases[LONG].requests[0].length if LONG in self._cases else None
+        if length and 0 < (copies := self._chunk // length.tokens) < self._concurrency:
+            crowd = [replace(self._cold(Arrival(LONG)), cancel=0) for _ in range(copies + 1)]
+            yield [Burst(tuple(crowd)), Burst((replace(crowd[-1], cancel=None),))]
 
     def _sequences(self) -> Iterator[Episode]:
         """Yield cases of several requests as they are written: one by one, or as a batch.

@@ -134,6 +134,8 @@ class EngineInfo:
             sequence so far.
         outlives_worker: Whether the engine keeps its state when the harness starts the adapter
             again, as a server that was already running does.
+        prefill_chunk: The most prompt tokens that the engine computes in one step. `stress` sends
+            more than that at once, to cancel a request in mid-prefill. None if it is not known.
     """
 
     device: str
@@ -152,6 +154,7 @@ class EngineInfo:
     fixed: tuple[str, ...] = ()
     may_fix_rope: bool = False
     outlives_worker: bool = False
+    prefill_chunk: int | None = None
 
 
 def _no_ids() -> IdTable:

@@ -180,7 +180,7 @@ def of_engine(label: str, identity: str | None, info: EngineInfo) -> Manifest:
 
     `identity` is the commit or the hash of the model that the target loaded.
     """
-    irrelevant = "notes", "switches", "fixed", "outlives_worker"
+    irrelevant = "notes", "switches", "fixed", "outlives_worker", "prefill_chunk"
     facts = {f.name: getattr(info, f.name) for f in fields(info) if f.name not in irrelevant}
     versions, device = facts.pop("versions"), facts.pop("device")
     facts |= {"model_files": identity, "device_kind": device.partition(":")[0]}

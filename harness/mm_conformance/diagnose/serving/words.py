@@ -99,7 +99,11 @@ def _needed(shrunk: Shrunk, tally: Tally) -> Iterator[str]:
         yield _MARKS["no-logprobs"] if is_all else "beside a request without logprobs"
     if "shared" in needs:
         yield _what_is_shared(arrivals)
-    elif len(arrivals) > 1 and not needs & {"cancel", "together", "idle"} and not shrunk.is_out_of_time:
+    elif (
+        len(arrivals) > 1
+        and not needs & {"cancel", "together", "idle"}
+        and not shrunk.is_out_of_time
+    ):
         earlier = len(arrivals) - 1
         yield "after an earlier request" if earlier == 1 else f"after {earlier} earlier requests"
     if "prompt" in needs and not needs & {"shared", "together"}:

@@ -47,6 +47,7 @@ class VllmEngine:
         self.llm = starting.start(arguments)
         starting.exit_when_core_dies(self._closing)
         config = self.llm.llm_engine.model_config
+        scheduler = self.llm.llm_engine.vllm_config.scheduler_config
         self.top_k = (
             setup.top_k if config.max_logprobs < 0 else min(setup.top_k, config.max_logprobs)
         )
@@ -68,6 +69,9 @@ class VllmEngine:
             switches=switches.active_switches(self.llm.llm_engine.vllm_config, device),
             fixed=switches.FIXED,
             may_fix_rope=True,
+            prefill_chunk=scheduler.max_num_batched_tokens
+            if scheduler.enable_chunked_prefill
+            else None,
         )
         if "audio" in self.prompter.modalities:
             self.info = self._with_audio_limits(self.info)

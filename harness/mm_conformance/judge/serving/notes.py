@@ -24,8 +24,8 @@ def serving_notes(serving: Serving, config: Config) -> Iterator[str]:
         yield f"On {label}, these conditions were not met, and so not tested: {'; '.join(unmet)}."
     if serving.is_stepped and not met.cancelled_in_prefill and met.cancelled_in_decode:
         yield (
-            f"{label} finished each prefill before it could be cancelled. A prefill chunk of under "
-            "600 tokens tests that, as with vLLM's max_num_batched_tokens=256."
+            f"{label} finished each prefill before it could be cancelled. A smaller prefill chunk "
+            "tests that, as with vLLM's max_num_batched_tokens=256."
         )
     counts = met.engine_counts
     if "accepted_tokens" in counts and not counts["accepted_tokens"]:
@@ -41,7 +41,6 @@ def _unmet(serving: Serving, concurrency: int) -> Iterator[str]:
     counts = {
         "repeated prompts": met.repeated_prompts,
         "shared prefixes": met.shared_prefixes,
-        "shared media": met.repeated_media,
         "idle gaps": met.idle_gaps,
         "answers without logprobs": met.without_logprobs,
     }

@@ -77,7 +77,8 @@ def serve_schedule(
                 earlier.known_failures if earlier else _known(recording, target, fitting, config)
             )
             able = _able(recording, target, running.load(), fitting, known, is_new=not earlier)
-            sizes = (len(burst.arrivals) for _, burst in _bursts(plan, able, config))
+            chunk = running.load().prefill_chunk
+            sizes = (len(burst.arrivals) for _, burst in _bursts(plan, able, config, chunk))
             bursts, requests = _count(sizes)
             if not earlier:
                 ids = tuple(case.id for case in plan.cases)
@@ -85,7 +86,7 @@ def serve_schedule(
                     Scheduled(target.label, config.shard, ids, known, bursts, requests)
                 )
             progress.begin(target.label, requests)
-            _serve(recording, sender, _bursts(plan, able, config), done, bursts, progress)
+            _serve(recording, sender, _bursts(plan, able, config, chunk), done, bursts, progress)
             running.close()
         except WorkerError as error:
             is_finished = earlier is not None and done == earlier.bursts
@@ -118,7 +119,9 @@ def _serve(
         progress.advance_by(len(burst.arrivals))
 
 
-def _bursts(plan: Plan, cases: Sequence[Case], config: Config) -> Iterator[tuple[int, Burst]]:
+def _bursts(
+    plan: Plan, cases: Sequence[Case], config: Config, chunk: int | None
+) -> Iterator[tuple[int, Burst]]:
     """Yield the bursts of these cases `--repeat` times, each with the number of its repetition.
 
     A given schedule loses the requests of other cases. A shard draws its part of the requests.
@@ -131,7 +134,7 @@ def _bursts(plan: Plan, cases: Sequence[Case], config: Config) -> Iterator[tuple
     index, count = parse_shard(config.shard or "1/1")
     requests = max(1, len(range(index - 1, config.requests, count)))
     for repeat in range(config.repeat):
-        drawn = draw_schedule(cases, requests, config.concurrency, config.seed)
+        drawn = draw_schedule(cases, requests, config.concurrency, config.seed, chunk)
         yield from zip(itertools.repeat(repeat), given if plan.schedule else drawn)
 
 

@@ -1,0 +1,1 @@
+"""Measures `stress` on real engines: healthy ones, planted faults, and its own cost."""

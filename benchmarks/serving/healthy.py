@@ -1,0 +1,66 @@
+"""The healthy runs: real vLLM over several seeds and settings, and engines on foreign kernels."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.serving.targets import Run, as_a_server, in_process
+from mm_conformance import Policy, Target
+from testbed.components import SMOLLM2, SMOLVLM
+
+_ENVIRONMENTS = Path(__file__).resolve().parents[2] / ".venvs"
+_NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
+# These blocks of 128 tokens hold the longest request, and not a batch of 32.
+_SMALL_POOL = {"num_gpu_blocks_override": 24, "max_model_len": 1024}
+_SEVERAL_PROCESSES = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+
+
+def _load(seed: int, requests: int = 1000) -> dict[str, int]:
+    return {"seed": seed, "requests": requests}
+
+
+VLLM = (
+    Run("in-process-whole-model", in_process(), "", SMOLVLM, None, _load(1)),
+    Run("in-process", in_process(), settings=_load(2, 3000)),
+    Run(
+        "in-process-chunks",
+        in_process(max_num_batched_tokens=96),
+        "chunks of 96",
+        settings=_load(3, 2000),
+    ),
+    Run("server-pictures", as_a_server(), "", SMOLVLM, 2, _load(4, 2000)),
+    Run("server", as_a_server(), settings=_load(5, 2000)),
+    Run("small-pool", in_process(**_SMALL_POOL), "a KV pool of 24 blocks", settings=_load(6)),
+    Run("ngram", in_process(speculative_config=_NGRAM), "n-gram speculation", settings=_load(7)),
+    Run(
+        "tensor-parallel",
+        in_process(
+            tensor_parallel_size=2, distributed_executor_backend="mp", env=_SEVERAL_PROCESSES
+        ),
+        "tensor parallelism of 2",
+        "llama",
+        None,
+        _load(8),
+    ),
+)
+
+
+def _foreign(engine: str, model: str) -> Run:
+    python = str(_ENVIRONMENTS / engine / "bin/python")
+    target = Target(engine, engine, "cpu", "float32", python=python)
+    return Run(engine, target, "float32, in waves", model, 2, _load(9))
+
+
+def _llama_cpp() -> Run:
+    home = _ENVIRONMENTS / "llama.cpp"
+    command = [str(home / "bin/llama-server"), "--host", "127.0.0.1", "--port", "{port}"]
+    command += ["--model", str(home / "gguf/model.gguf"), "--ctx-size", "8192", "--parallel", "8"]
+    target = Target("llama.cpp", "openai", None, "float16", options={"command": command})
+    # Its prompts with pictures are not the reference's, and it tells no prompt ids.
+    policy = Policy(accept=("no-prompt-ids", "no-media"))
+    settings = {**_load(9), "concurrency": 8, "policy": policy}
+    return Run(
+        "llama.cpp", replace(target, lacks=("image",)), "float16, 8 slots", SMOLVLM, None, settings
+    )
+
+
+FOREIGN = (_foreign("onnxruntime", SMOLVLM), _foreign("openvino", SMOLLM2), _llama_cpp())

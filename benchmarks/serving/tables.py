@@ -1,0 +1,59 @@
+"""Writes the rows of the serving benchmark's ledger as markdown tables."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.serving.targets import Run
+from mm_conformance.judge.serving.notes import ranges
+
+Row = Mapping[str, Any]
+
+_TITLES = {
+    "vllm": "Healthy vLLM",
+    "foreign": "Healthy engines on foreign kernels",
+    "faults": "Faults that were planted while `stress` was built",
+    "fresh-faults": "Faults that a reader (a model) planted after the design was fixed",
+}
+_HEALTHY = (
+    *("Run", "Model", "Settings", "Requests", "Verdict", "Nearest to its limit", "Batch sizes"),
+    *("Cancelled in prefill, in decode", "The engine counts"),
+)
+_FAULTS = (
+    *("Fault", "What it does", "Verdict", "Requests that went wrong", "Shrunk to", "Should be"),
+    *("Condition found", "Diagnosis, s"),
+)
+
+
+def tables(groups: Mapping[str, Sequence[Run]], rows: Mapping[str, Row]) -> str:
+    lines = ["# The serving benchmark", "", "`python -m benchmarks.serving` writes this page."]
+    for group, runs in groups.items():
+        head, cells = (_FAULTS, _fault) if group.endswith("faults") else (_HEALTHY, _healthy)
+        table = [
+            head,
+            ["---"] * len(head),
+            *(cells(r, rows[r.name]) for r in runs if r.name in rows),
+        ]
+        lines += ["", f"## {_TITLES[group]}", "", *(f"| {' | '.join(row)} |" for row in table)]
+        if missing := [run.name for run in runs if run.name not in rows]:
+            lines += ["", f"Not run: {', '.join(missing)}."]
+    return "\n".join(lines) + "\n"
+
+
+def _healthy(run: Run, row: Row) -> Iterator[str]:
+    met = row["conditions"]
+    model = Path(run.model).name if "/" in run.model else f"a miniature {run.model}"
+    yield from (run.name, f"{model}, {run.layers} layers" if run.layers else model, run.what)
+    yield from (f"{row['requests']:,}", row["verdict"], f"{row['nearest_to_limit']:.0%}")
+    yield ranges(met["batch_sizes"])
+    yield f"{met['cancelled_in_prefill']}, {met['cancelled_in_decode']}"
+    counts = met["engine_counts"].items()
+    yield ", ".join(
+        f"{n:,.0f} {name.replace('_', ' ')}" for name, n in counts if n and name != "steps"
+    )
+
+
+def _fault(run: Run, row: Row) -> Iterator[str]:
+    yield from (run.name, run.what, row["verdict"], f"{row['went_wrong']} of {row['requests']:,}")
+    yield from (str(row["shrunk_to"] or ""), str(run.needs or "rare"), row["condition"])
+    yield str(row["seconds"]["diagnosis"])
