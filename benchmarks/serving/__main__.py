@@ -19,6 +19,7 @@ from benchmarks.serving.tables import tables
 _RESULTS = Path(__file__).parents[1] / "results"
 GROUPS = {
     "vllm": healthy.VLLM,
+    "cost": healthy.COST,
     "foreign": healthy.FOREIGN,
     "faults": faults.FAULTS,
     "fresh-faults": fresh_faults.FAULTS,
@@ -44,7 +45,7 @@ def main(patterns: tuple[str, ...], work: Path, ledger: Path) -> None:
                 with FileLock(work / f"{run.name}.lock", timeout=0):
                     if run.name not in _rows(ledger):
                         click.echo(f"== {group}/{run.name}")
-                        row = perform(run, work, is_fault=group.endswith("faults"))
+                        row = perform(run, work, is_cold=group == "cost")
                         with ledger.open("a") as file:
                             file.write(json.dumps(row) + "\n")
             except Timeout:  # Another process has this run.

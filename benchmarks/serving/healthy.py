@@ -6,6 +6,7 @@ from pathlib import Path
 from benchmarks.serving.targets import Run, as_a_server, in_process
 from mm_conformance import Policy, Target
 from testbed.components import SMOLLM2, SMOLVLM
+from testbed.fakes.project import REFERENCE, SERVING
 
 _ENVIRONMENTS = Path(__file__).resolve().parents[2] / ".venvs"
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
@@ -20,15 +21,14 @@ def _load(seed: int, requests: int = 1000) -> dict[str, int]:
 
 VLLM = (
     Run("in-process-whole-model", in_process(), "", SMOLVLM, None, _load(1)),
-    Run("in-process", in_process(), settings=_load(2, 3000)),
     Run(
         "in-process-chunks",
         in_process(max_num_batched_tokens=96),
         "chunks of 96",
-        settings=_load(3, 2000),
+        settings=_load(3),
     ),
-    Run("server-pictures", as_a_server(), "", SMOLVLM, 2, _load(4, 2000)),
-    Run("server", as_a_server(), settings=_load(5, 2000)),
+    Run("server-pictures", as_a_server(), "", SMOLVLM, 2, _load(4)),
+    Run("server", as_a_server(), settings=_load(5)),
     Run("small-pool", in_process(**_SMALL_POOL), "a KV pool of 24 blocks", settings=_load(6)),
     Run("ngram", in_process(speculative_config=_NGRAM), "n-gram speculation", settings=_load(7)),
     Run(
@@ -40,6 +40,23 @@ VLLM = (
         "llama",
         None,
         _load(8),
+    ),
+)
+
+
+# These start with an empty cache. The toy's own work counts as the harness's, for an upper bound.
+COST = (
+    *(Run(f"vllm-{n}", in_process(), settings=_load(2, n)) for n in (1000, 10_000)),
+    *(
+        Run(
+            f"toy-{n}",
+            Target("toy", SERVING),
+            "",
+            "toy",
+            None,
+            _load(2, n) | {"reference": REFERENCE},
+        )
+        for n in (1000, 10_000)
     ),
 )
 

@@ -1,54 +1,45 @@
 """Carries out one run of the serving benchmark, and sums it up as a row for the ledger."""
 
+import multiprocessing
 import shutil
 import subprocess
-import time
-from dataclasses import asdict, replace
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from benchmarks import openvino_exports
+from benchmarks.serving.measuring import measured
 from benchmarks.serving.targets import Run
-from mm_conformance import Config, Target, run_cases
+from mm_conformance import Config, Target
 from testbed import miniatures, onnx_export
 from testbed.components import downloaded
 
 # So that the outcome does not depend on the speed of the machine.
-_DIAGNOSIS_SECONDS, _RARE_DIAGNOSIS_SECONDS = 1200, 180
+_DIAGNOSIS_SECONDS = 1200
 
 
-def perform(run: Run, work: Path, *, is_fault: bool) -> dict[str, Any]:
-    """Run `stress`, and return what it has found and how long that took."""
-    model = _model(run, work)
-    seconds = _DIAGNOSIS_SECONDS if run.needs or not is_fault else _RARE_DIAGNOSIS_SECONDS
+def perform(run: Run, work: Path, *, is_cold: bool) -> dict[str, Any]:
+    """Run `stress` in a new process, and return what it has found and what that has cost.
+
+    With `is_cold`, the reference's cache starts empty.
+    """
+    model, cache = _model(run, work), work / (f"cache-{run.name}" if is_cold else "cache")
+    if is_cold:
+        shutil.rmtree(cache, ignore_errors=True)
     config = Config(
         model=model,
         targets=(_target(run.target, model, work),),
         stress=True,
-        diagnosis_seconds=seconds,
-        cache_dir=str(work / "cache"),
+        diagnosis_seconds=_DIAGNOSIS_SECONDS if run.needs else Config.diagnosis_seconds,
+        cache_dir=str(cache),
         **run.settings,
     )
-    began = time.monotonic()
-    results = run_cases(config, work / "out" / run.name)
-    (serving,) = results.serving
-    shares = (c.figure.ratio / c.figure.limit for c in results.cases if c.figure)
-    return {
-        "name": run.name,
-        "commit": _commit(),
-        "verdict": results.verdict,
-        "requests": serving.requests,
-        "went_wrong": serving.wrong + serving.unanswered,
-        "nearest_to_limit": round(max(shares, default=0), 2),
-        "stages": sorted({str(finding.stage) for finding in results.findings}),
-        "condition": serving.condition,
-        "shrunk_to": sum(len(burst.arrivals) for burst in serving.schedule),
-        "conditions": asdict(serving.conditions),
-        "seconds": {"all": round(time.monotonic() - began)}
-        | {phase: round(spent) for phase, spent in results.seconds.items()},
-    }
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        row = pool.submit(measured, config, work / "out" / run.name).result()
+    return {"name": run.name, "commit": _commit(), **row}
 
 
 def _commit() -> str:
@@ -68,6 +59,9 @@ def _model(run: Run, work: Path) -> str:
             shutil.rmtree(draft, ignore_errors=True)
             if run.layers:
                 miniatures.with_fewer_layers(downloaded(run.model), draft, run.layers)
+            elif run.model == "toy":
+                draft.mkdir()
+                (draft / "toy.json").write_text("{}")
             else:
                 getattr(miniatures, run.model)(draft)
             draft.rename(folder)

@@ -11,6 +11,7 @@ Row = Mapping[str, Any]
 
 _TITLES = {
     "vllm": "Healthy vLLM",
+    "cost": "The cost of a longer schedule, with an empty cache",
     "foreign": "Healthy engines on foreign kernels",
     "faults": "Faults that were planted while `stress` was built",
     "fresh-faults": "Faults that a reader (a model) planted after the design was fixed",
@@ -23,12 +24,19 @@ _FAULTS = (
     *("Fault", "What it does", "Verdict", "Requests that went wrong", "Shrunk to", "Should be"),
     *("Condition found", "Diagnosis, s"),
 )
+_COST = (
+    *("Run", "Verdict", "Nearest to its limit", "Distinct answers", "Reference, s"),
+    *("The harness's CPU time, ms a request", "All time but idle gaps, ms a request"),
+    "The harness's peak memory, MB",
+)
 
 
 def tables(groups: Mapping[str, Sequence[Run]], rows: Mapping[str, Row]) -> str:
     lines = ["# The serving benchmark", "", "`python -m benchmarks.serving` writes this page."]
     for group, runs in groups.items():
         head, cells = (_FAULTS, _fault) if group.endswith("faults") else (_HEALTHY, _healthy)
+        if group == "cost":
+            head, cells = _COST, _cost
         table = [
             head,
             ["---"] * len(head),
@@ -53,7 +61,15 @@ def _healthy(run: Run, row: Row) -> Iterator[str]:
     )
 
 
+def _cost(run: Run, row: Row) -> Iterator[str]:
+    seconds, scale = row["seconds"], 1000 / row["requests"]
+    yield from (run.name, row["verdict"], f"{row['nearest_to_limit']:.0%}")
+    yield from (str(row["distinct_answers"]), f"{seconds['reference']:.1f}")
+    yield f"{seconds['harness'] * scale:.1f}"
+    yield from (f"{(seconds['all'] - seconds['idle']) * scale:.1f}", str(row["megabytes"]))
+
+
 def _fault(run: Run, row: Row) -> Iterator[str]:
     yield from (run.name, run.what, row["verdict"], f"{row['went_wrong']} of {row['requests']:,}")
     yield from (str(row["shrunk_to"] or ""), str(run.needs or "rare"), row["condition"])
-    yield str(row["seconds"]["diagnosis"])
+    yield f"{row['seconds']['diagnosis']:.0f}"

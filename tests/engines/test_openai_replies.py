@@ -10,7 +10,7 @@ import pytest
 
 from mm_conformance.engines import Message, Query, Refusal, SetupError
 from mm_conformance.engines.openai import bodies, replies, server
-from mm_conformance.engines.openai.client import Client, ServerError
+from mm_conformance.engines.openai.client import Call, Client, ServerError
 from mm_conformance.engines.ports import LOOPBACK, free_port
 from tests.families.cases import query_of
 
@@ -40,7 +40,8 @@ def _step(*texts):
 def _answer(text, steps, count, stop="length"):
     choice = {"message": {"content": text}, "logprobs": {"content": steps}, "finish_reason": stop}
     event = {"choices": [choice], "usage": {"prompt_tokens": 9, "completion_tokens": count}}
-    return replies.chat_answer(replies.collect([event]), replies.TokenLookup(Letters()), 10)
+    replies.collect([event], reply := replies.Reply(), lambda: None)
+    return replies.chat_answer(reply, replies.TokenLookup(Letters()), 10)
 
 
 def test_tokens_are_found_by_their_text_down_to_the_first_in_doubt():
@@ -122,7 +123,7 @@ def _answering(status, body=b"", **headers):
 )
 def test_an_error_is_quoted_without_the_key(status, body, headers, kind):
     with _answering(status, body, **headers) as (client, _), pytest.raises(kind) as caught:
-        list(client.post("chat/completions", b"{}", "application/json"))
+        list(client.post("chat/completions", b"{}", "application/json", Call()))
     assert "***" in str(caught.value)
     assert KEY not in str(caught.value)
 

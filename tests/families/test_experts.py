@@ -98,12 +98,11 @@ def test_a_streamed_reference_replays_too(judge, models):
     assert {case.routing for case in results.cases} == {"replayed", "black-box"}
 
 
-def test_vllm_that_cannot_tell_its_routing_is_a_black_box(judge, models):
+def test_vllm_is_not_asked_for_its_routing_since_that_changes_its_kernels(judge, models):
     options = {"enforce_eager": True, "distributed_executor_backend": "uni"}
     env = VLLM_VARIABLES | VLLM_IN_ONE_PROCESS
     target = Target("vllm", "vllm", python=interpreter("vllm"), options=options, env=env)
     results = judge(models["1-of-16"], ONE_CASE, target)
     assert results.verdict == "pass", reasons(results)
-    # Its CPU build cannot tell it.
     assert results.cases[0].routing == "black-box"
-    assert any("does not start with enable_return_routed_experts" in n for n in results.notes)
+    assert any("was not asked for its routing" in n for n in results.notes)
