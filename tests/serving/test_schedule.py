@@ -67,7 +67,8 @@ def test_a_saved_schedule_reads_back_the_same(cases, tmp_path):
 
 def test_a_typed_schedule_may_have_comments_and_quoted_numbers(tmp_path):
     (path := tmp_path / "typed.json").write_text(
-        '\ufeff{"bursts": [ // one\n{"idle": "1", "arrivals": [{"case": "a", "cancel": "2", "at": 3},]}]}'
+        '\ufeff{"bursts": [ // one\n'
+        '{"idle": "1", "arrivals": [{"case": "a", "cancel": "2", "at": 3},]}]}'
     )
     assert read_schedule(str(path)) == (Burst((Arrival("a", at=3, cancel=2),), 1.0),)
 

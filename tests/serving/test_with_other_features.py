@@ -18,19 +18,19 @@ def entries(outcome, kind):
 
 
 def test_record_score_in_shards_merge_and_judge_agree_with_stress(project):
-    whole = project.stress(*FEW, "--out=whole", "--diagnosis-seconds=0", needs="ninth-row")
-    assert project.command("record", *FEW, "--out=recorded", needs="ninth-row").code == 0
-    assert project.command("judge", "recorded", "--out=unscored").code == 3
+    whole = project.stress(*FEW, "--out", "whole", "--diagnosis-seconds=0", needs="ninth-row")
+    assert project.command("record", *FEW, "--out", "recorded", needs="ninth-row").code == 0
+    assert project.command("judge", "recorded", "--out", "unscored").code == 3
     for n in (1, 2):
-        project.command("score", "recorded", f"--shard={n}/2", f"--out=shard{n}")
+        project.command("score", "recorded", f"--shard={n}/2", "--out", f"shard{n}")
     for words in (("score", "recorded"), ("merge", "shard1", "shard2"), ("judge", "whole")):
-        outcome = project.command(*words, f"--out={words[0]}d-again")
+        outcome = project.command(*words, "--out", f"{words[0]}d-again")
         assert (outcome.code, outcome.statuses) == (1, whole.statuses), outcome.output
         assert outcome.results["serving"] == whole.results["serving"]
 
 
 def test_shards_of_stress_share_the_requests_and_a_missing_schedule_is_no_pass(project):
-    shards = [project.stress(*FEW, f"--shard={n}/2", f"--out=shard{n}") for n in (1, 2)]
+    shards = [project.stress(*FEW, f"--shard={n}/2", "--out", f"shard{n}") for n in (1, 2)]
     merged = project.command("merge", "shard1", "shard2")
     assert (merged.code, merged.results["serving"][0]["requests"]) == (0, 90), merged.output
     path = shards[1].out / "recording.jsonl"
@@ -44,7 +44,7 @@ def test_a_cut_recording_is_no_pass_and_resumes_where_it_stopped(project):
     bursts, path = entries(first, "served"), first.out / "recording.jsonl"
     text = path.read_text()
     path.write_text(text[: text.rindex('{"entry":"served"')])
-    assert project.command("score", first.out, "--out=scored").code == 3
+    assert project.command("score", first.out, "--out", "scored").code == 3
     assert project.stress("--requests=91", "--concurrency=10", "--resume").code == 2
     resumed = project.stress(*FEW, "--resume")
     assert resumed.code == 0, resumed.output

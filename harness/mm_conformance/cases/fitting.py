@@ -4,6 +4,7 @@ Only the model's own template and tokenizer know how long a prompt is. So the se
 which yields a request, is sent the length of that request's prompt, and tries again.
 """
 
+import string
 from collections.abc import Generator
 
 from mm_conformance.cases.filling import SAMPLE, filler_text, testable_window
@@ -76,10 +77,12 @@ def _wanted_tokens(length: ExactLength, shortest: int, sizes: Sizes) -> int | st
 
 
 def _with_rest(request: Request, text: str) -> Request:
-    """Return the request with `text` in its filler `rest`, and a space before any text after it."""
+    """Return the request with `text` in its filler `rest`, set off by a space from a next word."""
     rest = next(filler for filler in request.fillers if filler.size == REST)
     after = request.messages[rest.message].parts[rest.part + 1 :][:1]
-    if text and any(isinstance(part, str) and part[:1].strip() for part in after):
+    if text.endswith(tuple(string.ascii_letters)) and any(
+        isinstance(part, str) and part[:1].strip() for part in after
+    ):
         text += " "
     return request.with_fillers(
         lambda each: text if each is rest else str(request.messages[each.message].parts[each.part])

@@ -86,7 +86,8 @@ def _as_one_wave(
     if len(answers) != len(queries):
         raise RuntimeError(f"it gave {len(answers)} answers to {len(queries)} requests")
     now = clock()
-    yield from (f.end("answered", now, answer) for f, answer in zip(flights, answers, strict=True))
+    for flight, answer in zip(flights, answers, strict=True):
+        yield flight.end("lost" if answer is None else "answered", now, answer)
 
 
 def _step_by_step(

@@ -116,10 +116,13 @@ def _without(schedule: Schedule, removed: range) -> Schedule:
 
 
 def _one_by_one(schedule: Schedule) -> Schedule:
+    """Give each arrival a burst of its own. The cancelled go first, since they do the harm."""
     return tuple(
         Burst((replace(arrival, at=0),), 0.0 if index else burst.idle)
         for burst in schedule
-        for index, arrival in enumerate(sorted(burst.arrivals, key=lambda each: each.at))
+        for index, arrival in enumerate(
+            sorted(burst.arrivals, key=lambda a: (a.cancel is None, a.at))
+        )
     )
 
 
