@@ -4,7 +4,8 @@ from benchmarks.serving.targets import Run, as_a_server, in_process
 
 
 def _planted(name: str, what: str, needs: int | None = 3) -> Run:
-    return Run(name, in_process(plant=f"serving.{name.replace('-', '_')}"), what, needs=needs)
+    target = in_process(plant=f"serving.{name.replace('-', '_')}", block_size=32)
+    return Run(name, target, what, needs=needs)
 
 
 FAULTS = (
@@ -18,7 +19,7 @@ FAULTS = (
     _planted("one-block-in-500-requests", "one request in 500 loses a KV block of one layer", None),
     Run(
         "stale-buffer",
-        as_a_server(behind="gateways:StaleBuffer"),
+        as_a_server("--block-size", "32", behind="gateways:StaleBuffer"),
         "a gateway gives a dropped request's messages to the next",
         needs=3,
     ),

@@ -20,14 +20,16 @@ def _load(seed: int, requests: int = 1000) -> dict[str, int]:
 
 
 VLLM = (
-    Run("in-process-whole-model", in_process(), "", SMOLVLM, None, _load(1)),
+    Run(
+        "in-process-whole-model", in_process(block_size=32), "blocks of 32", SMOLVLM, None, _load(1)
+    ),
     Run(
         "in-process-chunks",
-        in_process(max_num_batched_tokens=96),
-        "chunks of 96",
+        in_process(max_num_batched_tokens=96, block_size=32),
+        "chunks of 96, blocks of 32",
         settings=_load(3),
     ),
-    Run("server-pictures", as_a_server(), "", SMOLVLM, 2, _load(4)),
+    Run("server-pictures", as_a_server("--block-size", "32"), "blocks of 32", SMOLVLM, 2, _load(4)),
     Run("server", as_a_server(), settings=_load(5)),
     Run("small-pool", in_process(**_SMALL_POOL), "a KV pool of 24 blocks", settings=_load(6)),
     Run("ngram", in_process(speculative_config=_NGRAM), "n-gram speculation", settings=_load(7)),
@@ -46,7 +48,7 @@ VLLM = (
 
 # These start with an empty cache. The toy's own work counts as the harness's, for an upper bound.
 COST = (
-    *(Run(f"vllm-{n}", in_process(), settings=_load(2, n)) for n in (1000, 10_000)),
+    *(Run(f"vllm-{n}", in_process(block_size=32), settings=_load(2, n)) for n in (1000, 10_000)),
     *(
         Run(
             f"toy-{n}",

@@ -39,6 +39,9 @@ CONDITIONS = {
     "idle": lambda engine, request: request.waited > 1,
     "no-logprobs": lambda engine, request: not request.query.logprobs,
     "multiple-of-64": lambda engine, request: len(request.prompt) % 64 == 0,
+    "length-or-apple": lambda engine, request: (
+        len(request.prompt) == 64 or "apple" in toy.prompt_of(request.query)
+    ),
     "every-500th": lambda engine, request: request.number % 500 == 499,
     "pictures": lambda engine, request: bool(request.query.media),
 }

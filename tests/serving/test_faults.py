@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from testbed.fakes.project import TARGET, WAVES
+from testbed.fakes.project import SERVING, TARGET, WAVES
 from tests.serving.conftest import SMALL, repeat, schedule, toy_project
 
 pytestmark = pytest.mark.lengthy
@@ -135,3 +135,32 @@ def test_missing_logprobs_are_weak_evidence_unless_we_left_them_out(tmp_path):
     )
     outcome = project.stress(schedule(project, [APPLE]), fault="tokens-only")
     assert (outcome.code, outcome.cases["apple"]["weaknesses"]) == (3, ["tokens-only"])
+
+
+def test_a_short_schedule_sends_the_users_requests_first_or_is_weak_evidence(tmp_path):
+    project = toy_project(tmp_path, engine=TARGET, diagnosis_seconds=0)
+    project.case("many", prompt=[f"Count to {n}." for n in range(20)], max_tokens=4)
+    flags = "--concurrency=4", "--exclude=serving/*"
+    outcome = project.stress(*flags, "--requests=23", fault="one-step", when="apple")
+    assert (outcome.code, outcome.statuses["apple"]) == (1, "fail"), outcome.output
+    outcome = project.stress(*flags, "--requests=22")
+    assert (outcome.code, "--accept unsent" in outcome.output) == (3, True), outcome.output
+
+
+def test_a_length_fault_does_not_lend_its_stage_to_a_fault_that_needs_no_load(tmp_path):
+    known = [{"case": "*", "reason": "#1", "stage": "serving"}]
+    project = toy_project(tmp_path, known_failures=known)
+    outcome = project.stress(*SMALL, needs="length-or-apple")
+    assert (outcome.statuses["apple"], outcome.statuses["serving/lengths"]) == ("fail", "xfail")
+    assert outcome.cases["apple"]["stage"] != "serving"
+
+
+@pytest.mark.parametrize(("engine", "fault"), [(SERVING, "crash"), (WAVES, "refuse")])
+def test_a_request_that_fails_alone_gives_its_neighbours_no_serving_fault(tmp_path, engine, fault):
+    project = toy_project(tmp_path, engine=engine)
+    flag = schedule(project, [APPLE], [APPLE, {"case": "birch"}, {"case": "cedar"}])
+    outcome = project.stress(flag, fault=fault, when="birch")
+    assert (outcome.code, outcome.statuses["birch"]) == (3, "error"), outcome.output
+    assert {case["stage"] for case in outcome.cases.values()} == {None}
+    assert outcome.statuses["apple"] == ("pass" if fault == "refuse" else "error")
+    assert ("has no `submit`" in outcome.output) == (engine == WAVES)

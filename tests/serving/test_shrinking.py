@@ -32,7 +32,7 @@ def arrivals(schedule):
     ],
 )
 def test_it_keeps_only_what_the_fault_needs(fails, size, needs):
-    shrinker = Shrinker(SCHEDULE, (), lambda s: () if fails(s) else None, Arrival("plain"))
+    shrinker = Shrinker(SCHEDULE, fails, Arrival("plain"))
     shrinker.shrink()
     assert fails(shrinker.schedule)
     assert (len(arrivals(shrinker.schedule)), shrinker.needs) == (size, needs)

@@ -122,3 +122,9 @@ def test_the_action_takes_the_command():
     }
     words = harness_arguments(inputs | {"args": "--requests 50"})
     assert (words[:2], words[-2:]) == (["stress", "@smoke"], ["--requests", "50"])
+
+
+def test_a_config_that_names_the_added_cases_still_serves_run(tmp_path):
+    known = [{"case": "serving/long", "reason": "#1"}]
+    outcome = toy_project(tmp_path, known_failures=known, exclude=["serving/pictures"]).run()
+    assert outcome.code == 0, outcome.output

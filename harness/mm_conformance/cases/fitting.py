@@ -44,7 +44,8 @@ def search(request: Request, sizes: Sizes) -> Search:
             break
         step = round((wanted - tokens - _NEAR / 2) * words_per_token)
         count = max(0, count + (step or (1 if tokens < wanted else -1)))
-        tokens = yield _with_rest(request, " ".join(words[:count]))
+        if not (tokens := (yield _with_rest(request, " ".join(words[:count])))):
+            return f"the reference does not take a prompt of {wanted} tokens"
     if tokens == wanted:
         return _with_rest(request, " ".join(words[:count]))
 

@@ -1,9 +1,10 @@
 """Draws the schedule of `stress` from a seed.
 
-The schedule is an endless series of rounds, cut off after the wanted number of requests. A round is
-a shuffled list of *episodes*. Each episode is one or a few bursts that bring about one serving
-condition, such as a batch of 17, or a cancellation followed by the same prompt. At the default
-concurrency, one round is a little under 1,000 requests.
+The schedule is an endless series of rounds, cut off after the wanted number of requests. A round
+opens with batches of the user's requests that have not been sent yet, and goes on with a shuffled
+list of *episodes*. Each episode is one or a few bursts that bring about one serving condition, such
+as a batch of 17, or a cancellation followed by the same prompt. At the default concurrency, one
+round is a little under 1,000 requests.
 """
 
 import itertools
@@ -24,6 +25,8 @@ _LEAST_SHARE = 0.15
 # The share of a crowd's text requests that find nothing in the engine's caches.
 _COLD_SHARE = 0.05
 _MOST_AS_WRITTEN = 24
+# A round opens with up to this many of the user's requests, which leaves room for its episodes.
+_MOST_IN_AN_OPENING = 600
 _STAGGERED, _SMALL_CROWD = 6, 12
 
 
@@ -66,6 +69,8 @@ class _Planner:
         # Drawing from shuffled decks brings each request up equally often.
         self._texts = self._deck(self._lengths or everything)
         self._others = self._deck(others or everything)
+        own = [arrival for arrival in everything if not is_bundled(arrival.case)]
+        self._unsent = self._random.sample(own, len(own))
         self._longest = max(everything, key=self._characters)
         self._with_media = [arrival for arrival in everything if self._has_media(arrival)]
         several = [case for case in cases if len(case.requests) > 1 and case.id != LENGTHS]
@@ -74,10 +79,17 @@ class _Planner:
 
     def bursts(self) -> Iterator[Burst]:
         """Yield bursts without end. The first is one plain request, for a cold engine."""
-        yield Burst((next(self._others),))
+        yield self._unsent_crowd(1)
         for number in itertools.count():
+            # A short schedule should still reach the largest batch, so that one comes first.
+            sizes = self._random.sample(range(2, self._concurrency), max(0, self._concurrency - 2))
+            yield self._unsent_crowd(self._concurrency)
+            room = _MOST_IN_AN_OPENING - self._concurrency
+            while self._unsent and room > 0:
+                yield self._unsent_crowd(size := sizes.pop() if sizes else self._concurrency)
+                room -= size
             episodes = [
-                *self._batch_sizes(),
+                *([self._crowd(size)] for size in sizes),
                 *self._each_length_alone(),
                 *self._late_arrivals(),
                 *self._cancellations(),
@@ -87,13 +99,7 @@ class _Planner:
                 *self._idle_gaps(number),
             ]
             self._random.shuffle(episodes)
-            # A short schedule should still reach the largest batch.
-            episodes.insert(1, [self._crowd(self._concurrency)])
             yield from itertools.chain.from_iterable(episodes)
-
-    def _batch_sizes(self) -> Iterator[Episode]:
-        """Yield a burst of each size below the concurrency, whose requests arrive together."""
-        return ([self._crowd(size)] for size in range(2, self._concurrency))
 
     def _each_length_alone(self) -> Iterator[Episode]:
         """Yield each prompt length by itself, salted so that no cache shortens its prefill."""
@@ -181,6 +187,11 @@ class _Planner:
         arrivals = [Arrival(case.id, index, salt=salt) for index in range(len(case.requests))]
         size = self._concurrency if is_together else 1
         return [Burst(tuple(arrivals[n : n + size])) for n in range(0, len(arrivals), size)]
+
+    def _unsent_crowd(self, size: int) -> Burst:
+        """Return a burst of the user's requests that are still unsent, filled up to `size`."""
+        unsent = [self._unsent.pop() for _ in range(min(size, len(self._unsent)))]
+        return Burst((*unsent, *self._crowd(size - len(unsent)).arrivals))
 
     def _crowd(self, size: int) -> Burst:
         """Return a burst of `size` mixed requests, or of as many as the concurrency allows."""

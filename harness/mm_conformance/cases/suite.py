@@ -11,6 +11,7 @@ from mm_conformance.cases.discovery import CaseFile, discover
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.named_models import refuse_several_models, with_named_models
 from mm_conformance.cases.reading import read_case
+from mm_conformance.cases.scheduling import is_bundled
 from mm_conformance.cases.subset import Drawn, draw, each_case_file
 from mm_conformance.errors import InputError
 from mm_conformance.inputs.schemas import suggest
@@ -59,7 +60,8 @@ def load_selection(config: Config, *, checks_every_line: bool = False) -> Select
     drawn, named = _draw([f for f in files if f.kind != "case"], config, finder, checks_every_line)
     files = [*(file for file in files if file.kind == "case"), *drawn.files]
     found = tuple(dict.fromkeys([*(file.id for file in files), *named, *exact]))
-    _check_patterns("--exclude", config.exclude, found)
+    # A config that also serves `stress` may exclude some of the cases that only `stress` adds.
+    _check_patterns("--exclude", [p for p in exclude if config.stress or not is_bundled(p)], found)
     _check_patterns("--only", config.only, found)
     left_out = [file for file in files if _matches_any(file.id, config.exclude)]
     ids_left_out = {file.id for file in left_out}

@@ -10,7 +10,7 @@ from mm_conformance.diagnose.causes import is_possible, sole_cause
 from mm_conformance.diagnose.evidence import Conclusion, Evidence
 from mm_conformance.diagnose.failing import FailingRequest, failing_request, most_biased
 from mm_conformance.diagnose.hypotheses import HYPOTHESES
-from mm_conformance.diagnose.serving.explanation import Explanation
+from mm_conformance.diagnose.serving.explanations import Explanations
 from mm_conformance.diagnose.settings import fails_without
 from mm_conformance.diagnose.symptoms import group_of, stage_from_answer
 from mm_conformance.judge.attempt import judge_attempts
@@ -55,7 +55,7 @@ def assess(recording: Recording, policy: Policy, tallies: Tallies | None = None)
     that already has the `tallies` under this policy may pass them.
     """
     tallies = tallies or tallies_of(recording, policy)
-    under_load = {label: Explanation.of(recording, tally) for label, tally in tallies.items()}
+    under_load = Explanations(recording, tallies)
     everyone = {subject.target.label: subject for subject in subjects(recording, policy)}
     switched = {n: Evidence(recording, each).of_type(Switched) for n, each in everyone.items()}
     conclusions: dict[tuple[str, str], Conclusion] = {}
@@ -94,12 +94,11 @@ def assess(recording: Recording, policy: Policy, tallies: Tallies | None = None)
         for attempt in judge_attempts(case, entries, subject)
         for request in (replace(attempt.result, request=n) for n in attempt.result.failing_requests)
     }
-    for explanation in under_load.values():
-        awaited = {**explanation.diagnoses, **awaited}
+    awaited = {**under_load.diagnoses(), **awaited}
     results, cases = judge_whole(recording, policy, awaited, tallies), []
     for result in results.cases:
-        if under_load and (result.served or result.status == "error"):
-            result = under_load[result.target].placed(result)
+        if tallies and (result.served or result.status == "error"):
+            result = under_load.placed(result)
         elif result.status == "fail" and (case := recording.case(result.id)):
             entries = recording.entries_of(result.id)
             result = diagnosis(case, entries, everyone[result.target], result)
@@ -107,12 +106,12 @@ def assess(recording: Recording, policy: Policy, tallies: Tallies | None = None)
     findings = list(_findings(cases))
     for label in (str(problem.target) for problem in results.problems if problem.check == BIAS):
         own = [case for case in cases if case.target == label]
-        if not under_load and (biased := most_biased(own, recording, everyone[label])):
+        if not tallies and (biased := most_biased(own, recording, everyone[label])):
             result, failing = biased
             result = replace(result, request=failing.index, reason=_STANDS_FOR_A_BIAS)
             example = explained(result, failing, recording.entries_of(result.id))
             findings.append(_finding("The common bias", [example], len(everyone) > 1))
-    serving = tuple(each.serving for each in under_load.values())
+    serving = under_load.accounts()
     return replace(results, cases=tuple(cases), findings=tuple(findings), serving=serving)
 
 

@@ -78,8 +78,8 @@ class Outcome:
 class BurstReport:
     """What a worker says about a burst as a whole, once its last request has ended."""
 
-    is_stepped: bool = False
-    """Whether the engine took arrivals and cancellations. If not, it got one `generate` call."""
+    is_wave: bool = False
+    """Whether the burst is known to have been one `generate` call, with no arrivals in between."""
     counts: dict[str, float] = field(default_factory=dict)
     """How far each of the engine's `totals()` has grown during the burst."""
 

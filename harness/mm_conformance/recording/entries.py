@@ -344,10 +344,9 @@ class Shrunk:
     """What came of replaying parts of a failing schedule, to find the smallest that fails."""
 
     target: str
+    shard: str | None = None
     bursts: tuple[Burst, ...] = ()
     """The smallest schedule that was seen to fail. It is empty if the failure did not come back."""
-    wrong: tuple[tuple[int, ...], ...] = ()
-    """For each of those bursts, the indices of the arrivals that went wrong."""
     needs: tuple[str, ...] = ()
     """The ids of the conditions without which that schedule was seen to pass, such as `cancel`."""
     is_confirmed: bool = False

@@ -44,7 +44,7 @@ def results_of(
 
     def case_with_commands(case: CaseResult) -> CaseResult:
         if config.stress and not repeat.needs_no_load(case):
-            saved = serving[case.target].schedule_file if case.stage == SERVING else None
+            saved = serving[case.target] if case.stage == SERVING else None
             command = repeat.under_load(commands[case.target], recording, case.id, saved)
             more = repeat.under_load(commands[case.target], recording, case.id, None)
             further = repeat.with_more_time(more, config) if case.inquiry.is_out_of_time else None

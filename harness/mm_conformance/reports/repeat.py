@@ -12,6 +12,7 @@ from typing import Any
 from mm_conformance.recording.entries import Scheduled
 from mm_conformance.recording.file import Recording
 from mm_conformance.results.case import CaseResult
+from mm_conformance.results.serving import Serving
 from mm_conformance.settings.config import DEFAULT_OUT, Config
 from mm_conformance.settings.declaration import Setting, settings_of
 from mm_conformance.settings.policy import SERVING, Policy
@@ -60,18 +61,22 @@ def needs_no_load(case: CaseResult) -> bool:
     return case.status == "fail" and case.stage != SERVING and not is_too_slow
 
 
-def under_load(command: str, recording: Recording, case_id: str | None, saved: str | None) -> str:
+def under_load(
+    command: str, recording: Recording, case_id: str | None, saved: Serving | None
+) -> str:
     """Add to a target's `stress` command the flags that serve the same requests again.
 
-    `saved` is the file of a smaller schedule that fails, if there is any. Otherwise the command
-    draws the schedule that had the case `case_id` again, which takes the same shard.
+    If `saved` has a smaller schedule that fails, from the same shard as the case `case_id`, the
+    command replays that. Otherwise it draws the schedule that had the case again.
     """
     config = recording.header.config
     command = for_the_run(command, config)
-    if schedule := saved or config.schedule:
-        return f"{command} {_flag('--schedule', schedule)}"
-    own = (each.shard for each in recording.of_type(Scheduled) if case_id in each.cases)
-    shard = next(own, config.shard)
+    own = next((each for each in recording.of_type(Scheduled) if case_id in each.cases), None)
+    if own and saved and saved.schedule_file and saved.schedule[0].arrivals[0].case in own.cases:
+        return f"{command} {_flag('--schedule', saved.schedule_file)}"
+    if config.schedule:
+        return f"{command} {_flag('--schedule', config.schedule)}"
+    shard = own.shard if own else config.shard
     return f"{command} {_flag('--shard', shard)}" if shard else command
 
 

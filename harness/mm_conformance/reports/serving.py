@@ -30,7 +30,7 @@ def title_of(serving: Serving, results: Results) -> str:
 
 def _phrases(serving: Serving) -> Iterator[str]:
     met = serving.conditions
-    yield f"{serving.requests:,} requests{'' if serving.is_stepped else ', in waves'}"
+    yield f"{serving.requests:,} requests{', in waves' if serving.in_waves else ''}"
     if met.batch_sizes:
         yield f"batches of {ranges(met.batch_sizes)}"
     if met.lengths:

@@ -171,6 +171,12 @@ class CaseResult:
     Each pair is the position of a burst, and an index among the burst's arrivals.
     """
 
+    unsent: int = 0
+    """Under `stress`, the number of the case's requests that were never sent whole with logprobs.
+
+    It is 0 for a case that was left out on purpose, such as one that the model cannot take.
+    """
+
     # Where to look.
     evidence: str = ""
     """The observation that shows the stage or the cause, in words."""

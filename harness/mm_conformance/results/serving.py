@@ -59,8 +59,8 @@ class Serving:
     """The number of requests whose answer does not conform."""
     unanswered: int = 0
     """The number of requests that were refused, failed or lost, or that met a crash or a hang."""
-    is_stepped: bool = False
-    """Whether the engine took arrivals and cancellations, instead of waves of batches."""
+    in_waves: bool = False
+    """Whether the engine got one batch at a time, and so no late arrival and no cancellation."""
     conditions: Conditions = Conditions()
     timeline: tuple[Span, ...] = ()
     """The requests of the first bursts, and of those around the first that went wrong."""
@@ -68,8 +68,6 @@ class Serving:
     """The condition that the failure needs, in words, or empty if none was shown."""
     schedule: tuple[Burst, ...] = ()
     """The smallest schedule that was seen to fail, or empty if there is none."""
-    wrong_in_schedule: tuple[tuple[int, ...], ...] = ()
-    """For each burst of `schedule`, the indices of the arrivals that went wrong."""
     schedule_file: str | None = None
     """The path of the file in which `schedule` is saved."""
     model: str | None = None

@@ -26,6 +26,8 @@ WEAKNESSES = {
     "all-spikes": "half or more of a short answer is off, which a flipped router or a fault can "
     "do. A longer answer, or the target's routing, would tell them apart",
     "unknown-device": "the target does not tell its device, so --device could not be checked",
+    "unsent": "the schedule of `stress` has left out some requests of the cases. Raise --requests, "
+    "or choose fewer cases, as with --sample",
     "no-media": "no passing case depends on its media",
 }
 """The ways in which evidence can be too weak for a pass, by the id that `--accept` takes."""

@@ -70,24 +70,41 @@ def serve_burst(engine: Any, command: Serve) -> Generator[Outcome, None, BurstRe
     else:
         yield from _as_one_wave(engine, queries, clock)
     counts = {name: float(total - before.get(name, 0)) for name, total in totals().items()}
-    return BurstReport(is_stepped, counts)
+    return BurstReport(not is_stepped, counts)
 
 
 def _as_one_wave(
     engine: Any, queries: Sequence[Query], clock: Callable[[], float]
 ) -> Iterator[Outcome]:
-    """Send all queries in one `generate` call. None arrives late, and none is cancelled."""
+    """Send all queries in one `generate` call. None arrives late, and none is cancelled.
+
+    If the engine refuses the wave, each query is sent by itself, to find those that it means. If it
+    then takes them all, the refusal stands for the whole wave.
+    """
     flights = [_Flight(index, 0.0, 0, was_begun=True) for index in range(len(queries))]
-    try:
-        answers = engine.generate(list(queries))
-    except _REJECTIONS as error:
-        yield from (flight.end_with(error, clock()) for flight in flights)
-        return
-    if len(answers) != len(queries):
-        raise RuntimeError(f"it gave {len(answers)} answers to {len(queries)} requests")
-    now = clock()
-    for flight, answer in zip(flights, answers, strict=True):
-        yield flight.end("lost" if answer is None else "answered", now, answer)
+
+    def send(wave: Sequence[_Flight]) -> list[Outcome]:
+        try:
+            answers = engine.generate([queries[flight.index] for flight in wave])
+        except _REJECTIONS as error:
+            return [flight.end_with(error, clock()) for flight in wave]
+        if len(answers) != len(wave):
+            raise RuntimeError(f"it gave {len(answers)} answers to {len(wave)} requests")
+        now = clock()
+        return [
+            flight.end("lost" if answer is None else "answered", now, answer)
+            for flight, answer in zip(wave, answers, strict=True)
+        ]
+
+    outcomes = send(flights)
+    if len(flights) > 1 and outcomes[0].ending == "refused":
+        singles = [each for flight in flights for each in send([flight])]
+        if any(each.ending == "refused" for each in singles):
+            outcomes = [
+                replace(each, answer=each.answer and replace(each.answer, batched=False))
+                for each in singles
+            ]
+    yield from outcomes
 
 
 def _step_by_step(

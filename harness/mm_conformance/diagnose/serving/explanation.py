@@ -2,7 +2,7 @@
 
 import functools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from mm_conformance.cases.scheduling import LENGTHS
@@ -12,7 +12,6 @@ from mm_conformance.judge.serving.requests import RequestTally
 from mm_conformance.judge.serving.tally import Tally
 from mm_conformance.protocol.serving import Arrival
 from mm_conformance.recording.entries import Shrunk
-from mm_conformance.recording.file import Recording
 from mm_conformance.results.case import CaseResult, Inquiry
 from mm_conformance.results.serving import Serving
 from mm_conformance.settings.policy import SERVING
@@ -23,12 +22,26 @@ _CLEARLY_LESS = 0.6
 _SELDOM_ASKED = 3
 
 
+def is_clearly_right(request: RequestTally, ratio: float) -> bool:
+    """Return whether a passing answer with this error, in floors, is unlike the wrong answers."""
+    return ratio <= _CLEARLY_LESS * request.least_wrong_ratio or not request.has_only_wrong_numbers
+
+
 def is_right_elsewhere(request: RequestTally) -> bool:
     """Return whether a request that went wrong was clearly right elsewhere in the same schedule."""
     if not request.wrong:
         return request.answers > 0
-    is_clear = request.least_right_ratio <= _CLEARLY_LESS * request.least_wrong_ratio
-    return request.right > 0 and (is_clear or not request.has_only_wrong_numbers)
+    return request.right > 0 and is_clearly_right(request, request.least_right_ratio)
+
+
+def culprits_by_burst(tally: Tally, suspects: Collection[str]) -> dict[int, Arrival]:
+    """Return a suspect for each burst in which one got no answer, by the burst's position.
+
+    `suspects` are the keys of requests that may bring the engine down all by themselves. The other
+    requests of such a burst were only in the way.
+    """
+    unanswered = (each for each in tally.mishaps if not each.is_wrong)
+    return {each.place[0]: each.arrival for each in unanswered if each.arrival.key in suspects}
 
 
 @dataclass(frozen=True)
@@ -39,20 +52,13 @@ class Explanation:
     shrunk: Shrunk | None
     """What came of replaying the failure, or None if the target was not asked again."""
 
-    @staticmethod
-    def of(recording: Recording, tally: Tally) -> "Explanation":
-        own = [each for each in recording.of_type(Shrunk) if each.target == tally.serving.target]
-        return Explanation(tally, own[-1] if own and tally.mishaps else None)
-
     @property
     def serving(self) -> Serving:
-        """The target's account, with the condition and the smallest schedule added."""
-        serving = self.tally.serving
-        if any(self.needs_load(mishap.arrival) for mishap in self.tally.mishaps):
-            serving = replace(serving, condition=self._condition)
-        if not self.shrunk:
-            return serving
-        return replace(serving, schedule=self.shrunk.bursts, wrong_in_schedule=self.shrunk.wrong)
+        """The target's account, with the condition and the smallest schedule if load is needed."""
+        if not self._has_serving_fault:
+            return self.tally.serving
+        schedule = self.shrunk.bursts if self.shrunk else ()
+        return replace(self.tally.serving, condition=self._condition, schedule=schedule)
 
     @property
     def diagnoses(self) -> Diagnoses:
@@ -73,9 +79,13 @@ class Explanation:
 
         That is so if it was right elsewhere or alone, or if only its length sets it apart.
         """
-        if is_right_elsewhere(self.tally.of(arrival)):
+        request = self.tally.of(arrival)
+        if not request.wrong and arrival.key in self._bystanders:
+            return False
+        if is_right_elsewhere(request) or (self.shrunk and arrival.key in self.shrunk.right_alone):
             return True
-        return bool(self._lengths) or bool(self.shrunk and arrival.key in self.shrunk.right_alone)
+        siblings = self.tally.requests.get(LENGTHS, {}).values() if self._lengths else ()
+        return any(each.wrong and each.prompt_tokens == request.prompt_tokens for each in siblings)
 
     def placed(self, result: CaseResult) -> CaseResult:
         """Return a red result with the stage `serving`, or else with what is known instead."""
@@ -84,58 +94,84 @@ class Explanation:
         if not request or not (request.wrong or request.unanswered) or not result.is_red:
             return result
         inquiry = Inquiry(tuple(self._steps()), bool(self.shrunk and self.shrunk.is_out_of_time))
+        if not request.wrong and (culprit := self._bystanders.get(arrival.key)):
+            reason = f"{result.reason.rstrip('.')}. A request of {culprit.case} was under way too"
+            finding = f"it may only have been in the way of {culprit.case}"
+            return replace(result, reason=reason, inquiry=replace(inquiry, modules=finding))
         if self.needs_load(arrival) or self._fails_like_the_others(request):
             return replace(result, stage=SERVING, evidence=self._evidence, inquiry=inquiry)
         if self.shrunk and arrival.key in self.shrunk.wrong_alone:
             finding = "it fails when it is sent alone too, so it needs no load"
         else:
             finding = "it was never clearly right, so it may need no load"
-        return replace(
-            result, inquiry=replace(inquiry, modules=f"{finding}; `run` can diagnose it")
-        )
+        finding += "; `run` can diagnose it"
+        return replace(result, inquiry=replace(inquiry, modules=finding))
 
     def _fails_like_the_others(self, request: RequestTally) -> bool:
         """Return whether a request that has no evidence of its own may share that of the others.
 
         It may if it came up only a few times, or if all wrong answers have a condition in common.
         """
-        if self.shrunk and self.shrunk.wrong_alone:
+        if (
+            not self._has_serving_fault
+            or self._lengths
+            or (self.shrunk and self.shrunk.wrong_alone)
+        ):
             return False
-        has_others = any(self.needs_load(mishap.arrival) for mishap in self.tally.mishaps)
-        is_alike = request.answers <= _SELDOM_ASKED or words.from_the_run(self.tally)
-        return bool(has_others and is_alike)
+        return request.answers <= _SELDOM_ASKED or bool(words.from_the_run(self.tally))
+
+    @functools.cached_property
+    def _has_serving_fault(self) -> bool:
+        return any(self.needs_load(mishap.arrival) for mishap in self.tally.mishaps)
+
+    @functools.cached_property
+    def _bystanders(self) -> dict[str, Arrival]:
+        """The requests that got no answer only beside a suspect, each with such a suspect.
+
+        A suspect has never been answered. If the replays have found the failure, the suspects are
+        only those that fail alone.
+        """
+        shrunk, mishaps = self.shrunk or Shrunk(""), self.tally.mishaps
+        suspects = {each.arrival.key for each in mishaps if not self.tally.of(each.arrival).answers}
+        if shrunk.bursts or shrunk.wrong_alone:
+            suspects &= set(shrunk.wrong_alone)
+        suspects -= set(shrunk.right_alone)
+        culprits = culprits_by_burst(self.tally, suspects)
+        others = [
+            each for each in mishaps if not each.is_wrong and each.arrival.key not in suspects
+        ]
+        elsewhere = {each.arrival.key for each in others if each.place[0] not in culprits}
+        return {
+            m.arrival.key: culprits[m.place[0]] for m in others if m.arrival.key not in elsewhere
+        }
 
     @functools.cached_property
     def _lengths(self) -> str:
         """The lengths that go wrong in words, if the other lengths of the same text are right."""
-        siblings = self.tally.requests.get(LENGTHS, {}).values()
-        wrong = [each for each in siblings if each.wrong]
-        right = [each.least_right_ratio for each in siblings if each.right and not each.wrong]
+        siblings, shrunk = self.tally.requests.get(LENGTHS, {}), self.shrunk or Shrunk("")
+        wrong = {Arrival(LENGTHS, n).key: each for n, each in siblings.items() if each.wrong}
+        right = [
+            each.least_right_ratio for each in siblings.values() if each.right and not each.wrong
+        ]
         if not wrong or not right:
             return ""
-        least = min(each.least_wrong_ratio for each in wrong)
-        is_by_chance = all(each.has_only_wrong_numbers for each in wrong) and not (
-            statistics.median(right) <= _CLEARLY_LESS * least
+        if not all(is_clearly_right(each, statistics.median(right)) for each in wrong.values()):
+            return ""
+        # A rare fault strikes a few lengths too, but not alone, and not each of them most times.
+        is_steady = sum(e.wrong for e in wrong.values()) > max(
+            1, sum(e.right for e in wrong.values())
         )
-        # A rare fault strikes a few lengths too, but not each of them every time.
-        is_rare = sum(each.wrong for each in wrong) < sum(each.right for each in wrong)
-        fails_alone = self.shrunk and self.shrunk.wrong_alone
-        return "" if is_by_chance or (is_rare and not fails_alone) else self._named_lengths
-
-    @property
-    def _named_lengths(self) -> str:
-        is_right_alone = self.shrunk and self.shrunk.right_alone and not self.shrunk.wrong_alone
-        return "" if is_right_alone else words.from_the_lengths(self.tally)
+        is_steady &= wrong.keys().isdisjoint(shrunk.right_alone)
+        fails_alone = not wrong.keys().isdisjoint(shrunk.wrong_alone)
+        return words.from_the_lengths(self.tally) if fails_alone or is_steady else ""
 
     @functools.cached_property
     def _condition(self) -> str:
         shrunk, of_the_run = self.shrunk, words.from_the_run(self.tally)
         of_replays = words.from_the_smallest_schedule(shrunk, self.tally) if shrunk else ""
-        if shrunk and shrunk.is_out_of_time and not shrunk.needs:
-            of_replays = ""
         if self._lengths and (not shrunk or shrunk.wrong_alone):
             return of_the_run if not shrunk and of_the_run else self._lengths
-        return of_replays or of_the_run or "only now and then"
+        return of_replays or of_the_run or words.for_want_of_a_condition(self.tally)
 
     @functools.cached_property
     def _evidence(self) -> str:

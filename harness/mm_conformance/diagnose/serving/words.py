@@ -6,6 +6,7 @@ evidence shows no condition.
 
 from collections.abc import Iterator
 
+from mm_conformance.cases.scheduling import LENGTHS
 from mm_conformance.judge.serving.conditions import BLOCK, Situation
 from mm_conformance.judge.serving.tally import Tally
 from mm_conformance.protocol.serving import Arrival
@@ -20,6 +21,7 @@ _MARKS = {
 }
 # A condition that all wrong answers share is named if chance would do that less often than this.
 _CHANCE = 1e-4
+_RARE = 0.02
 _FEW_LENGTHS, _MOST_OF = 3, 0.8
 
 
@@ -48,9 +50,19 @@ def from_the_run(tally: Tally) -> str:
     return f"only {phrase}" if shares[phrase] ** bursts <= _CHANCE else ""
 
 
+def for_want_of_a_condition(tally: Tally) -> str:
+    """Say what little is known of a failure for which no evidence has shown a condition."""
+    if len(tally.mishaps) <= max(1, _RARE * tally.serving.requests):
+        return "only now and then"
+    least = min(mishap.situation.batch for mishap in tally.mishaps)
+    if least > 2:
+        return f"only under load, and never in a batch of under {least}"
+    return "only under load, though no single condition could be shown"
+
+
 def from_the_lengths(tally: Tally) -> str:
-    """Name the prompt lengths that go wrong, if they are few or have one remainder in common."""
-    everyone = [each for case in tally.requests.values() for each in case.values() if each.answers]
+    """Name the wrong lengths of `serving/lengths`, if they are few or share one remainder."""
+    everyone = [each for each in tally.requests.get(LENGTHS, {}).values() if each.answers]
     tried = {each.prompt_tokens for each in everyone}
     wrong = sorted({each.prompt_tokens for each in everyone if each.wrong})
     if not wrong or len(tried) < BLOCK // 2:

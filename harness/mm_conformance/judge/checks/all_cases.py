@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from mm_conformance.cases.scheduling import is_bundled
 from mm_conformance.judge.bias import common_bias
 from mm_conformance.judge.checks.check import Found
 from mm_conformance.judge.checks.observed import TargetRun
@@ -50,6 +51,12 @@ def few_spikes(run: TargetRun) -> Iterator[Found]:
     requests = sum(max(len(case.noise), 1) for case in run.passed)
     if sum(case.spiked_requests for case in run.passed) > _MOST_SPIKED * requests:
         yield Weakness("all-spikes")
+
+
+def all_sent(run: TargetRun) -> Iterator[Found]:
+    """Yield the weakness `unsent` if the schedule has left out any request of the user's cases."""
+    if any(case.unsent for case in run.cases if not is_bundled(case.id)):
+        yield Weakness("unsent")
 
 
 def media(run: TargetRun) -> Iterator[Found]:

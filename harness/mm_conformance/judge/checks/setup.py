@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from mm_conformance.cases.scheduling import is_bundled
 from mm_conformance.cases.suite import matches
 from mm_conformance.judge.checks.check import Found
 from mm_conformance.judge.checks.observed import TargetRun
@@ -53,11 +54,13 @@ def described(run: TargetRun) -> Iterator[Found]:
 def known_failures(run: TargetRun) -> Iterator[Found]:
     """Yield a failure for each known failure that applies to this target, but matches no case.
 
-    All cases of the suite count, whether or not they were selected.
+    All cases of the suite count, whether or not they were selected. An entry for a case of
+    `@serving` is not stale in a run that lacks those cases, so one config can serve `stress` too.
     """
     for known in run.subject.policy.known_failures:
         is_stale = not any(matches(case_id, known.case) for case_id in run.header.suite)
-        if is_stale and applies(known, run.subject):
+        is_for_stress = is_bundled(known.case) and not run.subject.config.stress
+        if is_stale and not is_for_stress and applies(known, run.subject):
             text = f"the known failure {known.case!r} matches no case. Remove or correct it."
             yield Problem("fail", text, run.label)
 

@@ -207,6 +207,13 @@ RUN_CHECKS: tuple[Check[Subject, TargetRun], ...] = (
         (need.ALL_SHARDS, need.PASS_OR_NO_RED),
     ),
     Check(
+        "all-sent",
+        "Under `stress`, each request of your own cases is sent whole, with logprobs.",
+        all_cases.all_sent,
+        (need.NO_REPLAY, need.NO_FAILURE),
+        applies=lambda subject: subject.config.stress,
+    ),
+    Check(
         BIAS,
         "The passing cases share no excess of error.",
         all_cases.bias,

@@ -17,7 +17,8 @@ from mm_conformance.results.case import CaseResult
 from mm_conformance.results.checks import least_reassuring
 from mm_conformance.results.statuses import rank
 
-_UNREACHED = "the schedule has no answer to it"
+_KNOWN = 'it is a known failure. To send it all the same, give its entry "stage": "serving"'
+_UNREACHED = "the schedule has no whole answer to it"
 
 
 def judge_served_case(
@@ -34,8 +35,14 @@ def judge_served_case(
     results = [excused(each, subject, diagnoses) for each in _results(case, entries, subject, own)]
     if unfinished := _unless_finished(case, entries, subject, tally):
         results.append(unfinished)
+    unsent = len(case.requests) - sum(each.was_sent_whole for each in own.values())
     unreached = replace(blank_result(case, subject), status="skip", reason=_UNREACHED)
     result = min(results, key=lambda each: rank(each.status), default=unreached)
+    # A few tokens, or tokens without logprobs, can fail a case but are too little for a pass.
+    if result.status == "pass" and unsent == len(case.requests) and not subject.config.schedule:
+        result = unreached
+    if not unfinished:
+        result = replace(result, unsent=unsent)
     trouble = next((each for each in results if each.target_failed and each.is_red), None)
     if result.status == "fail" and trouble:
         reason = f"{result.reason.rstrip('.')}. Also, {trouble.reason}"
@@ -92,7 +99,7 @@ def _unless_finished(
     if not own and (reason := skip_reason(case, subject.target, subject.facts)):
         return replace(blank, status="skip", reason=reason)
     if schedule and case.id in schedule.known_failures:
-        return replace(blank, status="skip", reason="it is a known failure without any load")
+        return replace(blank, status="skip", reason=_KNOWN)
     unfinished = replace(blank, finished=False)
     if not schedule or tally.bursts[schedule.shard] != schedule.bursts:
         reason = "the schedule was not served to its end" if own else "not run"

@@ -118,7 +118,7 @@ def _batches(served: Served) -> tuple[set[int], list[int]]:
     to have batched each wave, except for the requests of which it says otherwise.
     """
     outcomes = served.outcomes
-    if not served.report.is_stepped:
+    if served.report.is_wave:
         together = [o.answer is not None and o.answer.batched is not False for o in outcomes]
         batches = [sum(together) if is_batched else 1 for is_batched in together]
         return {size for size, o in zip(batches, outcomes, strict=True) if o.answer}, batches

@@ -12,7 +12,7 @@ def serving_notes(serving: Serving, config: Config) -> Iterator[str]:
     label, met = serving.target, serving.conditions
     if not serving.requests:
         return
-    if not serving.is_stepped:
+    if serving.in_waves:
         yield (
             f"{label} has no `submit`, `step` and `cancel`, so it got its requests in waves, one "
             "batch at a time. No request arrived in mid-decode, and none was cancelled."
@@ -22,7 +22,7 @@ def serving_notes(serving: Serving, config: Config) -> Iterator[str]:
         return
     if unmet := list(_unmet(serving, config.concurrency)):
         yield f"On {label}, these conditions were not met, and so not tested: {'; '.join(unmet)}."
-    if serving.is_stepped and not met.cancelled_in_prefill and met.cancelled_in_decode:
+    if met.lengths == BLOCK and met.cancelled_in_decode and not met.cancelled_in_prefill:
         yield (
             f"{label} finished each prefill before it could be cancelled. A smaller prefill chunk "
             "tests that, as with vLLM's max_num_batched_tokens=256."
@@ -44,7 +44,7 @@ def _unmet(serving: Serving, concurrency: int) -> Iterator[str]:
         "idle gaps": met.idle_gaps,
         "answers without logprobs": met.without_logprobs,
     }
-    if serving.is_stepped:
+    if not serving.in_waves:
         counts["arrivals in mid-decode"] = met.arrivals_in_decode
         counts["cancellations in prefill"] = met.cancelled_in_prefill
         counts["cancellations in decode"] = met.cancelled_in_decode

@@ -39,6 +39,8 @@ class RequestTally:
     answers: int = 0
     wrong: int = 0
     unscored: int = 0
+    was_sent_whole: bool = False
+    """Whether the request has asked for logprobs at least once, without being cancelled."""
     prompt_tokens: int = 0
     least_wrong_ratio: float = math.inf
     """The smallest error of a wrong answer that has logprobs, in noise floors."""
@@ -82,6 +84,7 @@ class RequestTally:
         if judged.is_unanswered:
             self.unanswered = self.unanswered or _unanswered(judged, served, blank, subject)
         self.unscored += judged.is_unscored
+        self.was_sent_whole |= judged.arrival.logprobs and judged.outcome.ending != "cancelled"
         if not (judgement := judged.judgement):
             return
         self.answers += 1

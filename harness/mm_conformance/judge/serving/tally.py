@@ -67,7 +67,7 @@ def _tally(recording: Recording, subject: Subject) -> Tally:
     label, planned = subject.target.label, set(recording.header.planned)
     tally = Tally([each for each in recording.of_type(Scheduled) if each.target == label])
     judge, conditions, timeline = OutcomeJudge(recording, subject), ConditionCounter(), Timeline()
-    blanks, totals, is_stepped = dict[str, CaseResult](), Counter[str](), False
+    blanks, totals, in_waves = dict[str, CaseResult](), Counter[str](), False
     for position, served in recording.served(label):
         # A shard that was cut from a recording has all bursts, and judges only its own cases.
         pairs = zip(served.burst.arrivals, served.outcomes, strict=True)
@@ -82,13 +82,13 @@ def _tally(recording: Recording, subject: Subject) -> Tally:
         _enter_situations(tally, served, position, judged, conditions.enter(served, judged))
         timeline.enter(served, judged)
         tally.bursts[served.shard] += 1
-        is_stepped |= served.report.is_stepped
+        in_waves |= served.report.is_wave
     tally.serving = Serving(
         label,
         requests=totals["requests"],
         wrong=int(totals["wrong"]),
         unanswered=int(totals["unanswered"]),
-        is_stepped=is_stepped,
+        in_waves=in_waves,
         conditions=conditions.conditions,
         timeline=tuple(timeline.spans),
     )

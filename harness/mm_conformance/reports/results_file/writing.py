@@ -77,7 +77,7 @@ def _serving(serving: Serving) -> dict[str, Any]:
     names = "target", "model", "requests", "wrong", "unanswered"
     return {
         **{name: getattr(serving, name) for name in names},
-        "in_waves": not serving.is_stepped,
+        "in_waves": serving.in_waves,
         "conditions": to_data(serving.conditions, json_leaf),
         "condition": serving.condition or None,
         "schedule": serving.schedule_file,

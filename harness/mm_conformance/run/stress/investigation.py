@@ -1,11 +1,18 @@
 """Decides which parts of a failing schedule to replay, and records the smallest that fails."""
 
-import itertools
+import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from mm_conformance.cases.model import Case
-from mm_conformance.diagnose.serving.explanation import is_right_elsewhere
+from mm_conformance.cases.scheduling import LENGTHS
+from mm_conformance.diagnose.serving.explanation import (
+    culprits_by_burst,
+    is_clearly_right,
+    is_right_elsewhere,
+)
+from mm_conformance.judge.excuses import awaited_diagnosis
 from mm_conformance.judge.serving.tally import Mishap, Tally
 from mm_conformance.protocol.serving import Arrival, Burst
 from mm_conformance.recording.entries import Shrunk
@@ -18,7 +25,7 @@ from mm_conformance.run.stress.sender import BurstSender
 from mm_conformance.run.stress.shrinking import Schedule, Shrinker
 from mm_conformance.worker.client import WorkerError
 
-_MOST_ASKED_ALONE = 8
+_MOST_ASKED_ALONE, _MOST_ROUNDS = 8, 3
 # A longer history is not replayed, since its file could be too large to read.
 _LONGEST_HISTORY = 5000
 _RELATED = 24
@@ -45,24 +52,16 @@ def shrink_failure(
     `mishaps` are the requests that went wrong, and that no known failure excuses. Wrong answers are
     looked into before crashes. The target's process has ended when this function returns.
     """
-    mishaps = [each for each in mishaps if each.is_wrong] or mishaps
-    certain = [each for each in mishaps if is_right_elsewhere(tally.of(each.arrival))]
-    answered = (s.ended - s.sent for s in tally.serving.timeline if s.ending == "answered")
-    patience = max(_LEAST_PATIENCE, _SLOWER * max(answered, default=scorer.config.case_timeout))
-    replayer = Replayer(
-        sender,
-        scorer,
-        progress,
-        deadline,
-        scorer.config.case_timeout
-        if mishaps[0].is_wrong
-        else min(patience, scorer.config.case_timeout),
-        _plainest(tally, scorer.cases) or _alone((certain or mishaps)[0].arrival),
-        seeks_wrong_answers=mishaps[0].is_wrong,
-    )
-    search = _Search(recording, replayer, Shrunk(tally.serving.target))
+    mishaps, config = [each for each in mishaps if each.is_wrong] or mishaps, scorer.config
+    patience = config.case_timeout
+    answered = [s.ended - s.sent for s in tally.serving.timeline if s.ending == "answered"]
+    if answered and not mishaps[0].is_wrong:
+        patience = min(patience, max(_LEAST_PATIENCE, _SLOWER * max(answered)))
+    control = _plainest(tally, scorer.cases)
+    replayer = Replayer(sender, scorer, progress, deadline, patience, control, mishaps[0].is_wrong)
+    search = _Search(recording, tally, replayer, Shrunk(tally.serving.target, config.shard))
     try:
-        search.run(mishaps, certain)
+        search.run(mishaps)
     except OutOfTime:
         search.found = replace(search.found, is_out_of_time=True)
     except WorkerError as error:
@@ -78,50 +77,103 @@ class _Search:
     """The search for the smallest failing schedule. `found` always holds what is known so far."""
 
     recording: Recording
+    tally: Tally
     replayer: Replayer
     found: Shrunk
 
-    def run(self, mishaps: Sequence[Mishap], certain: Sequence[Mishap]) -> None:
-        """Look into the first failure. `certain` are the mishaps known to need a condition."""
-        if certain:
-            others = {each.arrival.key for each in mishaps} - {each.arrival.key for each in certain}
-            self.replayer.ignored = frozenset(others)
-        if not self._fails_alone((certain or mishaps)[0].arrival, is_certain=bool(certain)):
-            self._shrink(certain or mishaps)
+    def run(self, mishaps: Sequence[Mishap]) -> None:
+        """Find the smallest schedule for the first failure that needs load, and sort out the rest.
+
+        A request that turns out to fail without load is set aside, and the search begins again.
+        """
+        subject, left = self.replayer.scorer.judge.subject, mishaps
+        # The verdict hangs on the requests whose known failure names the stage, so they go first.
+        for arrival in self._in_doubt(mishaps):
+            if awaited_diagnosis(arrival.case, subject):
+                self._ask_alone(arrival)
+        for _ in range(_MOST_ROUNDS):
+            if not left or self._explains(left):
+                break
+            left = self._still_open(left)
         # Other cases that were never right may have a fault of their own, which needs no load.
         self.replayer.ignored = frozenset()
-        asked = {*self.found.right_alone, *self.found.wrong_alone}
-        asked |= {each.arrival.key for each in certain}
-        unknown = {
-            m.arrival.case: m.arrival for m in reversed(mishaps) if m.arrival.key not in asked
-        }
-        try:
-            for arrival in itertools.islice(unknown.values(), _MOST_ASKED_ALONE):
-                schedule = (Burst((_alone(arrival, salt=0),)),)
-                is_wrong = all(self.replayer.on_a_clean_engine(schedule) for _ in range(2))
-                self._note_alone(arrival, is_wrong=is_wrong)
-        except OutOfTime:  # The smallest schedule has been found all the same.
-            return
+        one_of_each = {arrival.case: arrival for arrival in reversed(self._in_doubt(mishaps))}
+        with contextlib.suppress(OutOfTime):  # The smallest schedule has been found all the same.
+            for arrival in list(one_of_each.values())[:_MOST_ASKED_ALONE]:
+                self._ask_alone(arrival)
 
-    def _fails_alone(self, arrival: Arrival, *, is_certain: bool) -> bool:
-        """Send a failing request alone to a new engine, and return whether that explains it."""
-        first, again = ((Burst((_alone(arrival, salt),)),) for salt in (None, 0))
-        if not (wrong := self.replayer.on_a_new_engine(first)):
-            self._note_alone(arrival, is_wrong=False)
+    def _needs_load(self, arrival: Arrival) -> bool:
+        return is_right_elsewhere(self.tally.of(arrival)) or arrival.key in self.found.right_alone
+
+    def _in_doubt(self, mishaps: Sequence[Mishap]) -> list[Arrival]:
+        """Return the failing requests that were never right, and have not been sent alone."""
+        arrivals = dict.fromkeys(_alone(each.arrival) for each in mishaps)
+        return [
+            a for a in arrivals if not self._needs_load(a) and a.key not in self.found.wrong_alone
+        ]
+
+    def _still_open(self, mishaps: Sequence[Mishap]) -> list[Mishap]:
+        """Return the mishaps that may need load, now that some requests are known to need none."""
+        culprits = culprits_by_burst(self.tally, self.found.wrong_alone)
+        return [
+            each
+            for each in mishaps
+            if (each.is_wrong or each.place[0] not in culprits)
+            and each.arrival.key not in self.found.wrong_alone
+            and (each.arrival.case == LENGTHS or self._needs_load(each.arrival))
+        ]
+
+    def _explains(self, mishaps: Sequence[Mishap]) -> bool:
+        """Look into the first of the mishaps. Return False if that finds one that needs no load."""
+        certain = [each for each in mishaps if self._needs_load(each.arrival)]
+        # A request that was never right may be what crashes its neighbours, so it does count then.
+        doubtful = self._in_doubt(mishaps) if certain and mishaps[0].is_wrong else ()
+        self.replayer.ignored = frozenset(arrival.key for arrival in doubtful)
+        arrival = (certain or mishaps)[0].arrival
+        if self._fails_alone(arrival):
+            return bool(certain or self.found.needs) or arrival.case == LENGTHS
+        self._shrink(certain or mishaps)
+        arrivals = [each for burst in self.found.bursts for each in burst.arrivals]
+        is_plain = len(arrivals) == 1 and set(self.found.needs) <= {"prompt"}
+        if is_plain and not self._needs_load(arrivals[0]):
+            self._note_alone(arrivals[0], is_wrong=True)
+            self.found = replace(self.found, bursts=(), needs=(), is_confirmed=False)
             return False
-        is_wrong_again = bool(self.replayer.as_it_is(again))
-        is_restarted = not self._outlives_worker
-        if is_wrong_again and is_certain and not is_restarted:
+        return True
+
+    def _fails_alone(self, arrival: Arrival) -> bool:
+        """Send a failing request alone to a new engine, and return whether it fails so as a rule.
+
+        If it fails only as the engine's first request, or only alone, no schedule is smaller.
+        """
+        replayer, is_certain = self.replayer, self._needs_load(arrival)
+        first, again = ((Burst((_alone(arrival, salt),)),) for salt in (None, 0))
+        if not replayer.fails_on_a_new_engine(first):
+            self._note_alone(arrival, is_wrong=not is_certain and self._is_barely_right(arrival))
+            return arrival.key in self.found.wrong_alone
+        is_wrong_again = replayer.fails(again)
+        if is_wrong_again and is_certain and not replayer.can_restart:
             self.found = replace(self.found, gap=_STAYS_WRONG)
             return True
         self._note_alone(arrival, is_wrong=is_wrong_again)
-        if not is_wrong_again and not self.replayer.on_a_new_engine(first):
+        if not is_wrong_again and not replayer.fails_on_a_new_engine(first):
             return False
         needs = ("first",) if not is_wrong_again else ("alone",) if is_certain else ()
-        self.found = replace(
-            self.found, bursts=first, wrong=wrong, needs=needs, is_confirmed=is_restarted
-        )
+        if needs or arrival.case == LENGTHS:
+            confirmed = replayer.can_restart
+            self.found = replace(self.found, bursts=first, needs=needs, is_confirmed=confirmed)
         return True
+
+    def _ask_alone(self, arrival: Arrival) -> None:
+        schedule = (Burst((_alone(arrival, salt=0),)),)
+        is_wrong = all(self.replayer.fails_on_a_clean_engine(schedule) for _ in range(2))
+        self._note_alone(arrival, is_wrong=is_wrong or self._is_barely_right(arrival))
+
+    def _is_barely_right(self, arrival: Arrival) -> bool:
+        """Return whether the latest answer has passed, but is nearly as far off as a wrong one."""
+        request, (latest,) = self.tally.of(arrival), self.replayer.latest
+        ratio = latest.judgement.ratio if latest.judgement and latest.is_measured else math.inf
+        return bool(request.wrong) and not is_clearly_right(request, ratio)
 
     def _note_alone(self, arrival: Arrival, *, is_wrong: bool) -> None:
         if is_wrong:
@@ -132,28 +184,26 @@ class _Search:
     def _shrink(self, mishaps: Sequence[Mishap]) -> None:
         """Shrink the first part of the schedule that fails twice, and fails on a new engine too."""
         replayer = self.replayer
-        for schedule, restarts in dict.fromkeys(self._parts(mishaps)):
-            replay = replayer.on_a_new_engine if restarts else replayer.on_a_clean_engine
+        for part, restarts in dict.fromkeys(self._parts(mishaps)):
+            fails = replayer.fails_on_a_new_engine if restarts else replayer.fails_on_a_clean_engine
+            schedule = _without_requests(part, self.found.wrong_alone)
             # A rare fault can come back once by chance, and shrinking would then mislead.
-            if not replay(schedule) or not (wrong := replay(schedule)):
+            if not schedule or not fails(schedule) or not fails(schedule):
                 continue
-            shrinker = Shrinker(schedule, wrong, replay, replayer.control)
+            shrinker = Shrinker(schedule, fails, replayer.control)
             try:
                 shrinker.shrink()
             finally:
-                smallest, needs = shrinker.schedule, tuple(shrinker.needs)
-                self.found = replace(self.found, bursts=smallest, wrong=shrinker.wrong, needs=needs)
+                smallest = shrinker.schedule
+                self.found = replace(self.found, bursts=smallest, needs=tuple(shrinker.needs))
             # The control request came before each replay, and may itself be what the fault needs.
-            for whole in (smallest, (Burst((replayer.control,)), *smallest)):
-                if wrong := replayer.on_a_new_engine(whole):
-                    is_new = not self._outlives_worker
-                    self.found = replace(self.found, bursts=whole, wrong=wrong, is_confirmed=is_new)
+            after_control = [(Burst((replayer.control,)), *smallest)] if replayer.control else []
+            for whole in (smallest, *after_control):
+                if replayer.fails_on_a_new_engine(whole):
+                    confirmed = replayer.can_restart
+                    self.found = replace(self.found, bursts=whole, is_confirmed=confirmed)
                     return
-            self.found = replace(self.found, bursts=(), wrong=(), needs=())
-
-    @property
-    def _outlives_worker(self) -> bool:
-        return self.replayer.scorer.pairing.target.outlives_worker
+            self.found = replace(self.found, bursts=(), needs=())
 
     def _parts(self, mishaps: Sequence[Mishap]) -> Iterator[tuple[Schedule, bool]]:
         """Yield the parts of the schedule to try, cheapest first, with whether each needs restarts.
@@ -192,6 +242,13 @@ class _Search:
 
 def _alone(arrival: Arrival, salt: int | None = None) -> Arrival:
     return Arrival(arrival.case, arrival.request, salt=salt)
+
+
+def _without_requests(schedule: Schedule, keys: Sequence[str]) -> Schedule:
+    kept = (
+        replace(b, arrivals=tuple(a for a in b.arrivals if a.key not in keys)) for b in schedule
+    )
+    return tuple(burst for burst in kept if burst.arrivals)
 
 
 def _salted(schedule: Schedule) -> Schedule:

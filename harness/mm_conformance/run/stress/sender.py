@@ -67,7 +67,6 @@ class BurstSender:
             self.running.close(at_once=True)
             ending = "hung" if error.kind == "timeout" else "crashed"
             message, log_tail = str(error), error.log_tail
-            report = BurstReport(any(each.first_token is not None for each in ended.values()))
             if len(ended) >= len(burst.arrivals):  # The failure must show in some request.
                 last = max(ended)
                 ended[last] = replace(ended[last], ending=ending, message=message)

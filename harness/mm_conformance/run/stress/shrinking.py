@@ -11,20 +11,17 @@ from dataclasses import dataclass, field, replace
 from mm_conformance.protocol.serving import AT_ONCE, Arrival, Burst
 
 Schedule = tuple[Burst, ...]
-Wrong = tuple[tuple[int, ...], ...]
-"""For each burst of a schedule, the indices of the arrivals that went wrong."""
 
 
 @dataclass
 class Shrinker:
-    """The smallest failing schedule so far. It stays valid if `replay` raises midway."""
+    """The smallest failing schedule so far. It stays valid if `fails` raises midway."""
 
     schedule: Schedule
-    wrong: Wrong
-    replay: Callable[[Schedule], Wrong | None]
-    """Serves a schedule, and returns what went wrong in it, or None if nothing did."""
-    plain: Arrival
-    """A short request that is known to conform, which may stand in for the others."""
+    fails: Callable[[Schedule], bool]
+    """Serves a schedule, and returns whether anything went wrong in it."""
+    plain: Arrival | None
+    """A short request that is known to conform and may stand in for the others, or None."""
     needs: list[str] = field(default_factory=list)
     """The ids of the conditions without which `schedule` passes."""
     _passing: set[Schedule] = field(default_factory=set)
@@ -48,10 +45,10 @@ class Shrinker:
         """Make `candidate` the smallest schedule if it fails, and return whether it does."""
         if not candidate or candidate in self._passing or candidate == self.schedule:
             return False
-        if (wrong := self.replay(candidate)) is None:
+        if not self.fails(candidate):
             self._passing.add(candidate)
             return False
-        self.schedule, self.wrong = candidate, wrong
+        self.schedule = candidate
         return True
 
     def _remove_requests(self) -> None:
@@ -77,11 +74,12 @@ class Shrinker:
         if cancels := {a.cancel for burst in self.schedule for a in burst.arrivals} - {None}:
             is_early = cancels <= {AT_ONCE, 0}
             other = _each(lambda a: _cancelled(a, 1 if is_early else AT_ONCE))(self.schedule)
-            if self.replay(other) is None:
+            if not self.fails(other):
                 self.needs.append("early-cancel" if is_early else "late-cancel")
 
     def _with_plain_prompts(self, schedule: Schedule) -> Schedule:
-        plain = self.plain
+        if not (plain := self.plain):
+            return schedule
         return _each(lambda a: replace(a, case=plain.case, request=plain.request))(schedule)
 
 
