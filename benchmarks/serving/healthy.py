@@ -63,10 +63,10 @@ COST = (
 )
 
 
-def _foreign(engine: str, model: str) -> Run:
+def _foreign(engine: str, model: str, layers: int | None) -> Run:
     python = str(_ENVIRONMENTS / engine / "bin/python")
     target = Target(engine, engine, "cpu", "float32", python=python)
-    return Run(engine, target, "float32, in waves", model, 2, _load(9))
+    return Run(engine, target, "float32, in waves", model, layers, _load(9))
 
 
 def _llama_cpp() -> Run:
@@ -82,4 +82,4 @@ def _llama_cpp() -> Run:
     )
 
 
-FOREIGN = (_foreign("onnxruntime", SMOLVLM), _foreign("openvino", SMOLLM2), _llama_cpp())
+FOREIGN = (_foreign("onnxruntime", "llava", None), _foreign("openvino", SMOLLM2, 2), _llama_cpp())

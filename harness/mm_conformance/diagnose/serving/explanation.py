@@ -98,7 +98,7 @@ class Explanation:
             reason = f"{result.reason.rstrip('.')}. A request of {culprit.case} was under way too"
             finding = f"it may only have been in the way of {culprit.case}"
             return replace(result, reason=reason, inquiry=replace(inquiry, modules=finding))
-        if self.needs_load(arrival) or self._fails_like_the_others(request):
+        if self.needs_load(arrival) or self._fails_like_the_others(arrival):
             return replace(result, stage=SERVING, evidence=self._evidence, inquiry=inquiry)
         if self.shrunk and arrival.key in self.shrunk.wrong_alone:
             finding = "it fails when it is sent alone too, so it needs no load"
@@ -107,10 +107,11 @@ class Explanation:
         finding += "; `run` can diagnose it"
         return replace(result, inquiry=replace(inquiry, modules=finding))
 
-    def _fails_like_the_others(self, request: RequestTally) -> bool:
+    def _fails_like_the_others(self, arrival: Arrival) -> bool:
         """Return whether a request that has no evidence of its own may share that of the others.
 
-        It may if it came up only a few times, or if all wrong answers have a condition in common.
+        It may if it came up only a few times, if another failing request of its case needs load, or
+        if all wrong answers have a condition in common.
         """
         if (
             not self._has_serving_fault
@@ -118,7 +119,11 @@ class Explanation:
             or (self.shrunk and self.shrunk.wrong_alone)
         ):
             return False
-        return request.answers <= _SELDOM_ASKED or bool(words.from_the_run(self.tally))
+        siblings = (
+            each.arrival for each in self.tally.mishaps if each.arrival.case == arrival.case
+        )
+        is_alike = any(map(self.needs_load, siblings)) or words.from_the_run(self.tally)
+        return self.tally.of(arrival).answers <= _SELDOM_ASKED or bool(is_alike)
 
     @functools.cached_property
     def _has_serving_fault(self) -> bool:
