@@ -29,7 +29,10 @@ class Letters:
         return [self.pieces.index(letter) for letter in text]
 
     def batch_decode(self, rows, **_):
-        return ["".join(self.pieces[token] for token in row) for row in rows]
+        return list(map(self.decode, rows))
+
+    def decode(self, row, **_):
+        return "".join(self.pieces[token] for token in row)
 
 
 def _step(*texts):
@@ -162,3 +165,18 @@ def test_a_bad_address(url):
 def test_a_chosen_token_that_ties_with_the_only_listed_one_takes_its_place(logprob, listed):
     answer = _answer("b", [_step("a") | {"token": "b", "logprob": logprob}], 1)
     assert (answer.tokens, answer.top_ids.tolist()) == ((1,), [[listed]])
+
+
+def test_a_dropped_streams_steps_count_only_if_they_spell_its_text():
+    lookup, steps = replies.TokenLookup(Letters()), [{"id": 0}, {"id": 2}]
+    assert lookup.spells(steps, "ac")
+    assert not lookup.spells(steps, "abc")
+
+
+def test_a_raw_prompts_logprobs_are_read_from_their_three_lists():
+    tops = [{"token_id:2": -0.5, "token_id:0": -1.5}]
+    logprobs = {"tokens": ["token_id:2"], "token_logprobs": [-0.5], "top_logprobs": tops}
+    choice = {"text": "c", "logprobs": logprobs, "finish_reason": "length"}
+    replies.collect([{"choices": [choice]}], reply := replies.Reply(), lambda: None)
+    answer = replies.chat_answer(reply, replies.TokenLookup(Letters()), 10)
+    assert (answer.tokens, answer.top_ids.tolist(), answer.text) == ((2,), [[2, 0]], "c")

@@ -141,9 +141,9 @@ def test_a_short_schedule_sends_the_users_requests_first_or_is_weak_evidence(tmp
     project = toy_project(tmp_path, engine=TARGET, diagnosis_seconds=0)
     project.case("many", prompt=[f"Count to {n}." for n in range(20)], max_tokens=4)
     flags = "--concurrency=4", "--exclude=serving/*"
-    outcome = project.stress(*flags, "--requests=23", fault="one-step", when="apple")
+    outcome = project.stress(*flags, "--requests=24", fault="one-step", when="apple")
     assert (outcome.code, outcome.statuses["apple"]) == (1, "fail"), outcome.output
-    outcome = project.stress(*flags, "--requests=22")
+    outcome = project.stress(*flags, "--requests=23")
     assert (outcome.code, "--accept unsent" in outcome.output) == (3, True), outcome.output
 
 
@@ -164,3 +164,24 @@ def test_a_request_that_fails_alone_gives_its_neighbours_no_serving_fault(tmp_pa
     assert {case["stage"] for case in outcome.cases.values()} == {None}
     assert outcome.statuses["apple"] == ("pass" if fault == "refuse" else "error")
     assert ("has no `submit`" in outcome.output) == (engine == WAVES)
+
+
+def test_an_error_at_one_length_names_that_length(project):
+    flag = schedule(
+        project, *([{"case": "serving/lengths", "request": n}] for n in range(110, 114))
+    )
+    outcome = project.stress(flag, needs="multiple-of-64", then="error")
+    assert "such as one that is 64 modulo 128" in outcome.results["where"], outcome.output
+    assert shrunk(outcome) == [1]
+
+
+def test_the_added_cases_do_not_drown_out_a_bias_of_the_users_own(tmp_path):
+    project = toy_project(tmp_path, diagnosis_seconds=0)
+    project.case("many", prompt=[f"Count to {n}." for n in range(16)])
+    port = project.port("""
+        def answer(self, query, fault):
+            self.setup.options["noise"] = 1.6 if "Count" in prompt_of(query) else 1
+            return super().answer(query, fault)
+    """)
+    outcome = project.stress(port, "--requests=100")
+    assert (outcome.code, "share an error" in outcome.results["where"]) == (1, True), outcome.output

@@ -9,7 +9,7 @@ from mm_conformance.recording.entries import Answered
 from mm_conformance.recording.file import Recording
 from testbed import miniatures
 from testbed.components import vllm_flags
-from tests.engines.servers import VLLM_ENV, vllm_command
+from tests.engines.servers import KEY, VLLM_ENV, serving, vllm_command
 from tests.real.running import start
 
 pytestmark = pytest.mark.real
@@ -50,12 +50,14 @@ def test_vllm_takes_arrivals_and_cancellations(model, tmp_path):
     assert_serves(tmp_path, f"--model={model}", *vllm_flags(), chunk)
 
 
-def test_vllms_server_does_too(model, tmp_path):
-    server = json.dumps(vllm_command(model, "--dtype", "bfloat16"))
-    env = VLLM_ENV | {"OPENAI_API_KEY": VLLM_ENV["VLLM_API_KEY"]}
-    variables = (f"--engine-env={name}={value}" for name, value in env.items())
-    flags = f"--model={model}", "--engine=openai", f"--engine-option=command={server}", *variables
-    assert_serves(tmp_path, *flags)
+def test_vllms_server_does_too_and_takes_raw_prompts_whitespace_and_tools(model, tmp_path):
+    with serving(vllm_command(model, "--dtype", "bfloat16"), tmp_path / "log", VLLM_ENV) as url:
+        flags = [f"--model={model}", "--engine=openai", f"--engine-option=base_url={url}"]
+        flags.append(f"--engine-env=OPENAI_API_KEY={KEY}")
+        assert_serves(tmp_path, *flags)
+        cases = "--only=boundary/raw-1-to-8", "--only=whitespace/*", "--only=tools/*"
+        outcome = command("run", tmp_path, "@extended", *cases, *flags)
+    assert (outcome.code, set(outcome.statuses.values())) == (0, {"pass"}), outcome.output
 
 
 def test_the_new_tags_have_exact_lengths_on_a_text_model(model, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 from mm_conformance import Config, InputError, load_cases
 from mm_conformance.cases.schedule_file import file_name, read_schedule, schedule_json
-from mm_conformance.cases.scheduling import LENGTHS, LONG, draw_schedule
+from mm_conformance.cases.scheduling import BUNDLED, LENGTHS, LONG, draw_schedule
 from mm_conformance.protocol.serving import AT_ONCE, Arrival, Burst
 
 
@@ -49,6 +49,10 @@ def test_a_seed_gives_one_schedule_which_a_longer_one_begins_with(cases):
 def test_no_burst_exceeds_the_concurrency(cases, concurrency):
     sizes = Counter(len(b.arrivals) for b in draw_schedule(cases, 700, concurrency, 0, 8192))
     assert (min(sizes), max(sizes)) == (1, concurrency)
+
+
+def test_the_added_cases_are_known_by_their_ids():
+    assert {case.id for case in load_cases(Config(cases=("@serving",)))} == set(BUNDLED)
 
 
 def test_only_the_media_of_the_users_cases_is_added(cases):

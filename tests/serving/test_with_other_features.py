@@ -80,7 +80,7 @@ def test_any_other_known_failure_is_left_out_of_the_schedule(tmp_path):
 def test_a_budget_holds_for_each_request(project):
     flag = schedule(project, [APPLE], [BIRCH])
     outcome = project.stress(flag, "--max-latency=0.01", delay=0.05)
-    assert (outcome.statuses["apple"], outcome.statuses["birch"]) == ("pass", "fail")
+    assert (outcome.code, outcome.statuses["birch"]) == (1, "fail")
 
 
 def test_a_private_request_stays_out_of_the_public_reports(project):
@@ -128,3 +128,22 @@ def test_a_config_that_names_the_added_cases_still_serves_run(tmp_path):
     known = [{"case": "serving/long", "reason": "#1"}]
     outcome = toy_project(tmp_path, known_failures=known, exclude=["serving/pictures"]).run()
     assert outcome.code == 0, outcome.output
+
+
+def test_the_added_cases_alone_are_no_pass(project):
+    project.model(modalities=["text"])
+    outcome = project.stress("--requests=5", "--exclude=serving/lengths")
+    assert (outcome.code, "every one was skipped" in outcome.output) == (3, True), outcome.output
+
+
+def test_a_folder_of_the_users_may_be_called_serving(tmp_path):
+    project = toy_project(tmp_path)
+    project.case("serving/mine", prompt=[f"Count to {n}." for n in range(9)])
+    outcome = project.stress("--requests=9", "--exclude=serving/lengths")
+    assert (outcome.code, "--accept unsent" in outcome.output) == (3, True), outcome.output
+    assert project.run("--exclude=serving/typo").code == 2
+
+
+def test_a_budget_that_was_never_checked_is_no_pass(project):
+    outcome = project.stress(schedule(project, [APPLE]), "--max-latency=9")
+    assert (outcome.code, outcome.cases["apple"]["not_run"]["latency"]) == (3, "time")

@@ -16,6 +16,15 @@ from mm_conformance.cases.model import Case
 from mm_conformance.protocol.serving import AT_ONCE, Arrival, Burst
 
 LENGTHS, LONG = "serving/lengths", "serving/long"
+BUNDLED = (
+    LENGTHS,
+    LONG,
+    "serving/prefixes",
+    "serving/pictures",
+    "serving/videos",
+    "serving/sounds",
+)
+"""The ids of the cases of `@serving`."""
 
 Episode = list[Burst]
 
@@ -32,7 +41,7 @@ _STAGGERED, _SMALL_CROWD = 6, 12
 
 def is_bundled(case_id: str) -> bool:
     """Return whether a case is one of `@serving`, which `stress` adds to the user's cases."""
-    return case_id.startswith("serving/")
+    return case_id in BUNDLED
 
 
 def draw_schedule(
@@ -79,7 +88,8 @@ class _Planner:
 
     def bursts(self) -> Iterator[Burst]:
         """Yield bursts without end. The first is one plain request, for a cold engine."""
-        yield self._unsent_crowd(1)
+        # The first answer is not timed, so its request still counts as unsent.
+        yield Burst((self._unsent[-1],)) if self._unsent else self._crowd(1)
         for number in itertools.count():
             # A short schedule should still reach the largest batch, so that one comes first.
             sizes = self._random.sample(range(2, self._concurrency), max(0, self._concurrency - 2))

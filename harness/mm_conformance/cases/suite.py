@@ -11,7 +11,7 @@ from mm_conformance.cases.discovery import CaseFile, discover
 from mm_conformance.cases.model import Case
 from mm_conformance.cases.named_models import refuse_several_models, with_named_models
 from mm_conformance.cases.reading import read_case
-from mm_conformance.cases.scheduling import is_bundled
+from mm_conformance.cases.scheduling import BUNDLED
 from mm_conformance.cases.subset import Drawn, draw, each_case_file
 from mm_conformance.errors import InputError
 from mm_conformance.inputs.schemas import suggest
@@ -61,7 +61,7 @@ def load_selection(config: Config, *, checks_every_line: bool = False) -> Select
     files = [*(file for file in files if file.kind == "case"), *drawn.files]
     found = tuple(dict.fromkeys([*(file.id for file in files), *named, *exact]))
     # A config that also serves `stress` may exclude some of the cases that only `stress` adds.
-    _check_patterns("--exclude", [p for p in exclude if config.stress or not is_bundled(p)], found)
+    _check_patterns("--exclude", [p for p in exclude if not is_only_for_stress(p, config)], found)
     _check_patterns("--only", config.only, found)
     left_out = [file for file in files if _matches_any(file.id, config.exclude)]
     ids_left_out = {file.id for file in left_out}
@@ -102,6 +102,12 @@ def _without_foreign_media(
         return list(cases)
     modalities = {modality for case in own for modality in case.modalities}
     return [case for case in cases if case.id not in added or case.modalities <= modalities]
+
+
+def is_only_for_stress(pattern: str, config: Config) -> bool:
+    """Return whether a pattern is for the cases that `stress` adds, in a run that is not one."""
+    is_for_them = pattern.startswith("serving/") and any(matches(each, pattern) for each in BUNDLED)
+    return is_for_them and not config.stress
 
 
 def all_ids(config: Config) -> Iterator[str]:

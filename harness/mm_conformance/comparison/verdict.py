@@ -131,7 +131,8 @@ def _compare_exactly(changes: Changes, old: Path, new: Path) -> Comparison:
     for side, path in enumerate((old, new)):
         if not any(pair[side].answers for pair in changes.alike):
             raise InputError(
-                f"{path} has no answers to compare. Give recordings of the same cases."
+                f"{path} has no answers to compare. Give recordings of the same cases, and none of "
+                "`stress`, whose batches differ from run to run."
             )
     other = [
         _name(b)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from mm_conformance.cases.scheduling import LENGTHS
 from mm_conformance.diagnose.serving import words
 from mm_conformance.judge.excuses import Diagnoses
+from mm_conformance.judge.serving.conditions import BLOCK
 from mm_conformance.judge.serving.requests import RequestTally
 from mm_conformance.judge.serving.tally import Tally
 from mm_conformance.protocol.serving import Arrival
@@ -84,6 +85,8 @@ class Explanation:
             return False
         if is_right_elsewhere(request) or (self.shrunk and arrival.key in self.shrunk.right_alone):
             return True
+        if not request.wrong:
+            return arrival.case == LENGTHS and bool(self._fatal_length)
         siblings = self.tally.requests.get(LENGTHS, {}).values() if self._lengths else ()
         return any(each.wrong and each.prompt_tokens == request.prompt_tokens for each in siblings)
 
@@ -171,7 +174,20 @@ class Explanation:
         return words.from_the_lengths(self.tally) if fails_alone or is_steady else ""
 
     @functools.cached_property
+    def _fatal_length(self) -> str:
+        """A length that gets no answer even alone, in words, if other lengths are right."""
+        siblings = self.tally.requests.get(LENGTHS, {})
+        alone = self.shrunk.wrong_alone if self.shrunk else ()
+        fatal = [e for n, e in siblings.items() if not e.wrong and Arrival(LENGTHS, n).key in alone]
+        if not fatal or not any(each.right for each in siblings.values()):
+            return ""
+        remainder = fatal[0].asked_tokens % BLOCK
+        return f"only at certain prompt lengths, such as one that is {remainder} modulo {BLOCK}"
+
+    @functools.cached_property
     def _condition(self) -> str:
+        if self._fatal_length:
+            return self._fatal_length
         shrunk, of_the_run = self.shrunk, words.from_the_run(self.tally)
         of_replays = words.from_the_smallest_schedule(shrunk, self.tally) if shrunk else ""
         if self._lengths and (not shrunk or shrunk.wrong_alone):

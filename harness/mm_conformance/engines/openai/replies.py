@@ -3,7 +3,7 @@
 import functools
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +53,13 @@ class TokenLookup:
         if match := re.fullmatch(r"token_id:(\d+)", text := str(entry.get("token"))):
             return int(match[1])
         return self._ids.get(text)
+
+    def spells(self, steps: Sequence[dict[str, Any]], text: str) -> bool:
+        """Return whether there are logprob entries, and their tokens spell exactly this text."""
+        ids = list(map(self.id_of, steps))
+        if not ids or None in ids:
+            return False
+        return bool(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False) == text)
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False))

@@ -91,12 +91,11 @@ class OpenAiEngine:
 
     def cancel(self, name: str) -> Answer | None:
         reply = self._streams.drop(name)
-        # Text alone cannot be judged, since there is no count of its tokens to check it by.
-        has_ids = reply.token_ids or (
-            reply.steps and None not in map(self._token_lookup.id_of, reply.steps)
-        )
+        # With no count of tokens to check by, only the text shows that the steps have missed none.
+        if not reply.token_ids and not self._token_lookup.spells(reply.steps, reply.text):
+            return None
         reply.usage = {}
-        return replies.chat_answer(reply, self._token_lookup, self._top_k) if has_ids else None
+        return replies.chat_answer(reply, self._token_lookup, self._top_k)
 
     def close(self) -> None:
         if self._server:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from mm_conformance.cases.scheduling import is_bundled
 from mm_conformance.judge.bias import common_bias
 from mm_conformance.judge.checks.check import Found
 from mm_conformance.judge.checks.observed import TargetRun
@@ -12,8 +11,12 @@ _MOST_SPIKED = 0.2
 
 
 def any_passed(run: TargetRun) -> Iterator[Found]:
-    """Yield an error if every case of the run was skipped or excused, since that proves nothing."""
-    label, statuses = run.label, {case.status for case in run.cases}
+    """Yield an error if every case of the run was skipped or excused, since that proves nothing.
+
+    The cases that `stress` adds count only in a replay, or if the user has chosen no others.
+    """
+    cases = run.cases if run.subject.config.schedule else run.own_cases or run.cases
+    label, statuses = run.label, {case.status for case in cases}
     if statuses <= {"skip"}:
         yield Problem("error", f"no case was judged on {label}: every one was skipped", label)
     elif statuses <= {"skip", "xfail"}:
@@ -27,10 +30,10 @@ def bias(run: TargetRun) -> Iterator[Found]:
     `--repeat`, the cases' last attempts are tested too.
     """
     tolerance = run.subject.policy.tolerance
-    firsts = (noise for case in run.passed for noise in case.noise)
+    groups = [[n for case in passed for n in case.noise] for passed in run.groups_that_pass]
     # A cache can make an engine noisier on the requests that it has seen before.
-    repeats = (noise for case in run.passed for noise in case.last_noise)
-    if found := common_bias(firsts, tolerance) or common_bias(repeats, tolerance):
+    groups.append([noise for case in run.passed for noise in case.last_noise])
+    if found := next(filter(None, (common_bias(group, tolerance) for group in groups)), None):
         scope = "" if found.kind == "all" else f" {found.kind}"
         yield Problem(
             "fail",
@@ -48,14 +51,15 @@ def few_spikes(run: TargetRun) -> Iterator[Found]:
     Those are short answers that pass only if the errors of half or more of their steps are put down
     to rounding that flipped a router of experts.
     """
-    requests = sum(max(len(case.noise), 1) for case in run.passed)
-    if sum(case.spiked_requests for case in run.passed) > _MOST_SPIKED * requests:
-        yield Weakness("all-spikes")
+    for passed in run.groups_that_pass:
+        requests = sum(max(len(case.noise), 1) for case in passed)
+        if sum(case.spiked_requests for case in passed) > _MOST_SPIKED * requests:
+            yield Weakness("all-spikes")
 
 
 def all_sent(run: TargetRun) -> Iterator[Found]:
     """Yield the weakness `unsent` if the schedule has left out any request of the user's cases."""
-    if any(case.unsent for case in run.cases if not is_bundled(case.id)):
+    if any(case.unsent for case in run.own_cases):
         yield Weakness("unsent")
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mm_conformance.cases.model import Case
+from mm_conformance.cases.scheduling import is_bundled
 from mm_conformance.judge import structure
 from mm_conformance.judge.baseline import Baseline, baselines_of
 from mm_conformance.judge.subject import Standard, Subject
@@ -77,6 +78,21 @@ class TargetRun:
     @property
     def label(self) -> str:
         return self.subject.target.label
+
+    @property
+    def own_cases(self) -> list[CaseResult]:
+        """The user's cases, which are all but those that `stress` has added."""
+        is_stress = self.subject.config.stress
+        return [case for case in self.cases if not (is_stress and is_bundled(case.id))]
+
+    @property
+    def groups_that_pass(self) -> list[list[CaseResult]]:
+        """The cases that pass, and then only the user's among them if that is fewer.
+
+        The many prompts that `stress` adds must not drown out what the user's own cases share.
+        """
+        own = [case for case in self.own_cases if case.status == "pass"]
+        return [self.passed, own] if own and len(own) < len(self.passed) else [self.passed]
 
     @property
     def passed(self) -> list[CaseResult]:

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from mm_conformance.cases.scheduling import is_bundled
-from mm_conformance.cases.suite import matches
+from mm_conformance.cases.suite import is_only_for_stress, matches
 from mm_conformance.judge.checks.check import Found
 from mm_conformance.judge.checks.observed import TargetRun
 from mm_conformance.judge.excuses import applies
@@ -59,7 +58,7 @@ def known_failures(run: TargetRun) -> Iterator[Found]:
     """
     for known in run.subject.policy.known_failures:
         is_stale = not any(matches(case_id, known.case) for case_id in run.header.suite)
-        is_for_stress = is_bundled(known.case) and not run.subject.config.stress
+        is_for_stress = is_only_for_stress(known.case, run.subject.config)
         if is_stale and not is_for_stress and applies(known, run.subject):
             text = f"the known failure {known.case!r} matches no case. Remove or correct it."
             yield Problem("fail", text, run.label)

@@ -6,6 +6,9 @@ from dataclasses import replace
 from mm_conformance.cases.model import Case
 from mm_conformance.judge.attempt import after_failure, blank_result, skip_reason
 from mm_conformance.judge.case import judge_case, with_its_origin, with_its_prompt
+from mm_conformance.judge.checks import needs
+from mm_conformance.judge.checks.check import not_run
+from mm_conformance.judge.checks.table import CASE_CHECKS
 from mm_conformance.judge.conclusion import with_inexcusable
 from mm_conformance.judge.excuses import Diagnoses, excused
 from mm_conformance.judge.serving.requests import RequestTally
@@ -18,6 +21,10 @@ from mm_conformance.results.checks import least_reassuring
 from mm_conformance.results.statuses import rank
 
 _KNOWN = 'it is a known failure. To send it all the same, give its entry "stage": "serving"'
+_UNTIMED = (
+    "it was answered only in the engine's first burst, which is not timed, so its budget was not "
+    "checked. Pass --repeat 2."
+)
 _UNREACHED = "the schedule has no whole answer to it"
 
 
@@ -41,7 +48,7 @@ def judge_served_case(
     # A few tokens, or tokens without logprobs, can fail a case but are too little for a pass.
     if result.status == "pass" and unsent == len(case.requests) and not subject.config.schedule:
         result = unreached
-    if not unfinished:
+    if not unfinished and not result.is_red:
         result = replace(result, unsent=unsent)
     trouble = next((each for each in results if each.target_failed and each.is_red), None)
     if result.status == "fail" and trouble:
@@ -50,12 +57,16 @@ def judge_served_case(
     if result.status == "fail" and answered_in(entries, label, 0):
         quiet = judge_case(case, entries, subject, diagnoses)
         if quiet.status == "fail":
-            return quiet
+            return replace(quiet, answers=None)  # One quiet answer says nothing about the others.
     # A wrong answer or a crash stands, even if the schedule was cut short after it.
     is_final = result.is_red and result.finished
     is_finished = is_final or all(each.finished for each in results)
     result = replace(_with_totals(result, own), finished=is_finished)
     result = with_inexcusable(result, [check for each in own.values() for check in each.budgets])
+    has_budget = any(check.applies(subject) for check in CASE_CHECKS)
+    if result.status == "pass" and has_budget and not result.timing:
+        checks = (*result.checks, *not_run(CASE_CHECKS, subject, needs.TIME.id))
+        result = replace(result, status="error", reason=_UNTIMED, checks=checks)
     return with_its_prompt(with_its_origin(result, case), case)
 
 

@@ -42,6 +42,8 @@ class RequestTally:
     was_sent_whole: bool = False
     """Whether the request has asked for logprobs at least once, without being cancelled."""
     prompt_tokens: int = 0
+    asked_tokens: int = 0
+    """The exact length that the request asks for, which is known even without an answer, or 0."""
     least_wrong_ratio: float = math.inf
     """The smallest error of a wrong answer that has logprobs, in noise floors."""
     least_right_ratio: float = math.inf
@@ -81,6 +83,8 @@ class RequestTally:
         subject: Subject,
     ) -> None:
         """Add one outcome. `blank` is a result that only identifies the case and the target."""
+        if length := judged.case.requests[judged.arrival.request].length:
+            self.asked_tokens = length.tokens
         if judged.is_unanswered:
             self.unanswered = self.unanswered or _unanswered(judged, served, blank, subject)
         self.unscored += judged.is_unscored
