@@ -168,4 +168,4 @@ def test_the_examples_in_the_docs_are_cases(folder):
     (folder.path / "assets").symlink_to(CASES / "assets")
     page = (ROOT / "docs" / "cases.md").read_text("utf-8")
     examples = re.findall(r"```json\n(.*?)```", page, re.DOTALL)
-    assert [len(folder.read(example).requests) for example in examples] == [1, 1, 3, 3, 1, 1]
+    assert [len(folder.read(example).requests) for example in examples] == [1, 1, 3, 3, 3, 1, 1]

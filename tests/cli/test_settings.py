@@ -12,7 +12,7 @@ from mm_conformance import Config, InputError, KnownFailure, Policy, Target, loa
 from mm_conformance import engines as engine_names
 from mm_conformance.cases.model import Case
 from mm_conformance.cli.overrides import config_from
-from mm_conformance.cli.run import run
+from mm_conformance.cli.run import stress
 from mm_conformance.recording.entries import FORMAT, Header
 from mm_conformance.recording.file import Recording
 from mm_conformance.reports.repeat import target_commands
@@ -28,7 +28,7 @@ NUMBERS = [
 
 
 def from_flags(words):
-    return config_from(run.make_context("run", list(words)).params)
+    return config_from(stress.make_context("stress", list(words)).params)
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +67,9 @@ def test_the_repeat_line_gives_every_setting_back(tmp_path):
     words = [unusual_flag(each) for each in repeated if each.name != "exclude"]
     config = from_flags(words)
     header = Header(FORMAT, "0", config, (), (), (), "")
-    (command,) = target_commands(Recording.create(tmp_path / "r", header), config.policy).values()
+    recording = Recording.create(tmp_path / "r", header)
+    (command,) = target_commands(recording, config.policy, "stress").values()
+    assert "--seed" not in target_commands(recording, config.policy, "run").popitem()[1]
     assert from_flags(shlex.split(command)[2:]) == config
     assert len([word for word in shlex.split(command) if word[:2] == "--"]) == len(words) + 1
 

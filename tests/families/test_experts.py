@@ -44,6 +44,13 @@ def test_flipped_routers_raise_no_alarm(judge, models, name):
     assert any(note.startswith("untold tells no routing") for note in results.notes)
 
 
+def test_repeats_under_load_raise_no_alarm_either(judge, models):
+    load = {"stress": True, "requests": 12, "concurrency": 3, "exclude": ("serving/*",)}
+    results = judge(models["1-of-16"], ONE_CASE, *both_ways(), **load)
+    assert results.verdict == "pass", reasons(results)
+    assert {case.routing for case in results.cases} == {"replayed", "black-box"}
+
+
 @pytest.mark.parametrize(
     ("planting", "arguments", "layer"),
     [("bias_ignored", [2], 2), ("one_too_few", [3], 3), ("groups_ignored", [], 1)],

@@ -5,9 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from mm_conformance.diagnose.settings import is_cured
+from mm_conformance.diagnose.stages import is_relieved
+from mm_conformance.judge.request import judge_request
 from mm_conformance.judge.routing import count_flaws, routing_flaws
+from mm_conformance.judge.subject import Standard
 from mm_conformance.protocol.codec import from_data, json_leaf, to_data
 from mm_conformance.protocol.engine import Answer
+from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.protocol.routing import Experts, replayable
 from mm_conformance.recording.scores import Routers
 from tests.judge.making import FACTS, PROMPT, exchange
@@ -79,3 +84,16 @@ def test_an_expert_may_lie_below_the_cut_by_the_routers_noise_and_no_more(lead, 
     noise = np.random.default_rng(0).normal(0, 0.01, leads.shape)
     flaws = routing_flaws(Routers(True, leads, noise), PROMPT, MIXTURE, 1)
     assert [(flaw.layer, flaw.step) for flaw in flaws] == places
+
+
+def test_an_answer_that_has_lost_its_routing_is_not_taken_for_a_cure():
+    def judged(fault, is_replayed):
+        leads = np.full((TOKENS, 2), -9.0)
+        made = exchange(fault=fault).scoring(routers=Routers(is_replayed, leads, 0 * leads))
+        standard = Standard(MIXTURE, parse_precision("bfloat16", ()))
+        return judge_request(made.answer, [made.scores], made.max_tokens, False, standard)
+
+    wrong = judged(lambda logits: np.multiply(logits, 1.5, out=logits), True)
+    for is_better in (is_cured, is_relieved):
+        assert is_better(wrong, judged(None, True))
+        assert not is_better(wrong, judged(None, False))

@@ -38,9 +38,9 @@ def plain_logprobs(model, prompter, asked, ids):
     return logits.float().log_softmax(-1).gather(1, torch.tensor(ids)).numpy()
 
 
-def assert_plain(reference, *queries):
+def assert_plain(reference, *queries, **job):
     for asked in queries:
-        scored = reference.score(Job(asked, TOKENS), IDS)
+        scored = reference.score(Job(asked, TOKENS, **job), IDS)
         plain = plain_logprobs(reference.model, reference.prompter, asked, scored.ids)
         assert (scored.logprobs - plain).std(axis=1).max() < FIXED_FLOOR / 2
 
@@ -62,6 +62,16 @@ def test_remembered_media_and_shared_prefixes(tmp_path, monkeypatch, build):
     for asked in (other_picture, other_prompt, query("A new one.", "coffee.jpg")):
         reference.score(Job(asked, TOKENS), IDS)
     assert len(encodings) == 1
+
+
+@pytest.mark.real
+def test_texts_that_begin_alike_share_their_prefix(tmp_path, monkeypatch):
+    reference, prefixes = TransformersReference(Setup(str(miniatures.llama(tmp_path)))), []
+    compute = forward.prefix_cache
+    monkeypatch.setattr(forward, "prefix_cache", lambda *a: prefixes.append(a[2]) or compute(*a))
+    texts = (query("and so " * count + "Why?") for count in (42, 45, 60))
+    assert_plain(reference, *texts, shares_prefix=True)
+    assert prefixes == [64, 96]
 
 
 @pytest.mark.real

@@ -40,7 +40,7 @@ def chat_body(query: Query, prompter: Prompter, top_k: int) -> dict[str, Any]:
     value is None. Raise `Refusal` for a query that a chat endpoint cannot express.
     """
     if query.template is not None or query.answer_start:
-        raise Refusal("a server takes media only in its own template, with no `prompt_template`")
+        raise Refusal("a chat endpoint, which media needs, takes no `prompt_template`")
     if query.placeholder is not None and query.media:
         raise Refusal("a chat endpoint writes its own placeholders, and takes no `placeholder`")
     body = {

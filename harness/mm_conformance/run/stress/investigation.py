@@ -220,7 +220,8 @@ class _Search:
         ]
         with_related = (*related[-_RELATED:], *history[-1:])
         before_smallest = self._history(smallest)[-2:]
-        for part in (before_smallest[-1:], before_smallest, history[-2:], with_related):
+        twice = (Burst((_alone(first.arrival),)),) * 2
+        for part in (twice, before_smallest[-1:], before_smallest, history[-2:], with_related):
             yield _salted(part), False
         yield with_related, True
         for count in (8, 32):
