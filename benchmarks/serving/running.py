@@ -31,7 +31,7 @@ def perform(run: Run, work: Path, *, is_cold: bool) -> dict[str, Any]:
         shutil.rmtree(cache, ignore_errors=True)
     config = Config(
         model=model,
-        targets=(_target(run.target, model, work),),
+        targets=(_target(run, model, work),),
         stress=True,
         diagnosis_seconds=_DIAGNOSIS_SECONDS if run.needs else Config.diagnosis_seconds,
         cache_dir=str(cache),
@@ -68,8 +68,9 @@ def _model(run: Run, work: Path) -> str:
     return str(folder)
 
 
-def _target(target: Target, model: str, work: Path) -> Target:
-    """Return the target with the model put into its command, or exported to its format."""
+def _target(run: Run, model: str, work: Path) -> Target:
+    """Return the run's target with the model put into its command, or exported to its format."""
+    target = run.target
     if command := target.options.get("command"):
         return replace(target, options={"command": [w.replace("{model}", model) for w in command]})
     if target.engine not in ("onnxruntime", "openvino"):
@@ -78,6 +79,9 @@ def _target(target: Target, model: str, work: Path) -> Target:
         draft = folder.with_name(f"{folder.name}.new")
         if target.engine == "openvino":
             openvino_exports.export(str(target.python), model, draft)
+            # The exporter's older transformers cannot read the tokenizer of the shortened copy.
+            for file in Path(downloaded(run.model)).glob("tokenizer*.json"):
+                shutil.copy(file, draft)
         else:
             onnx_export.in_parts(Path(model), draft)
         draft.rename(folder)

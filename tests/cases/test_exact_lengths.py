@@ -42,6 +42,13 @@ def test_every_length_is_reached_with_any_tokenizer(folder, tokenize):
     assert [fitted(request, tokenize) for request in case.requests] == lengths
 
 
+@pytest.mark.parametrize("tokenize", TOKENIZERS.values(), ids=TOKENIZERS)
+def test_a_raw_prompt_grows_from_no_tokens_at_all(folder, tokenize):
+    lengths = list(range(1, 130))
+    case = folder.read({"prompt": "", "prompt_template": "{prompt}", "prompt_tokens": lengths})
+    assert [fitted(request, tokenize, template=0) for request in case.requests] == lengths
+
+
 @pytest.mark.parametrize(
     ("fields", "limits", "expected"),
     [

@@ -28,8 +28,9 @@ def search(request: Request, sizes: Sizes) -> Search:
     length = request.length
     assert length is not None
     shortest = yield request
-    if not shortest:  # The prompt cannot be built, and the run will say why.
-        return request
+    # An empty raw prompt has no tokens either, but unlike one that cannot be built, it can grow.
+    if not shortest and not (yield _with_rest(request, _PADDINGS[0])):
+        return request  # The run will say why it cannot be built.
     if isinstance(wanted := _wanted_tokens(length, shortest, sizes), str):
         return wanted
     if sizes.context and wanted + request.max_tokens > sizes.context:
@@ -44,7 +45,8 @@ def search(request: Request, sizes: Sizes) -> Search:
             break
         step = round((wanted - tokens - _NEAR / 2) * words_per_token)
         count = max(0, count + (step or (1 if tokens < wanted else -1)))
-        if not (tokens := (yield _with_rest(request, " ".join(words[:count])))):
+        tokens = yield _with_rest(request, " ".join(words[:count]))
+        if count and not tokens:
             return f"the reference does not take a prompt of {wanted} tokens"
     if tokens == wanted:
         return _with_rest(request, " ".join(words[:count]))

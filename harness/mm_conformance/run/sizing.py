@@ -37,7 +37,11 @@ def sized(
     prompts, done = iter(sizes.prompts), dict[str, Case]()
     for case in asking:
         own = [next(prompts) for _ in case.requests]
-        if case.skip_if_unsupported and reference.worker.is_built_in and 0 in own:
+        # A raw prompt has no chat template to refuse it, and is empty until it is filled.
+        is_refused = any(
+            n == 0 and not r.templates for r, n in zip(case.requests, own, strict=True)
+        )
+        if case.skip_if_unsupported and reference.worker.is_built_in and is_refused:
             done[case.id] = replace(case, unfit="the model's chat template refuses its messages")
         else:
             done[case.id] = filled(case, sizes, own)
