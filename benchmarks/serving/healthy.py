@@ -63,23 +63,28 @@ COST = (
 )
 
 
-def _foreign(engine: str, model: str, layers: int | None) -> Run:
+def _foreign(engine: str, model: str, layers: int | None, seed: int) -> Run:
     python = str(_ENVIRONMENTS / engine / "bin/python")
     target = Target(engine, engine, "cpu", "float32", python=python)
-    return Run(engine, target, "float32, in waves", model, layers, _load(9))
+    return Run(f"{engine}-{seed}", target, "float32, in waves", model, layers, _load(seed, 2000))
 
 
 def _llama_cpp() -> Run:
     home = _ENVIRONMENTS / "llama.cpp"
     command = [str(home / "bin/llama-server"), "--host", "127.0.0.1", "--port", "{port}"]
     command += ["--model", str(home / "gguf/model.gguf"), "--ctx-size", "8192", "--parallel", "8"]
+    command += ["--threads", "1"]  # Its threads spin, which is very slow on cores that are shared.
     target = Target("llama.cpp", "openai", None, "float16", options={"command": command})
     # Its prompts with pictures are not the reference's, and it tells no prompt ids.
     policy = Policy(accept=("no-prompt-ids", "no-media"))
-    settings = {**_load(9), "concurrency": 8, "policy": policy}
+    settings = {**_load(14, 300), "concurrency": 8, "policy": policy}
     return Run(
         "llama.cpp", replace(target, lacks=("image",)), "float16, 8 slots", SMOLVLM, None, settings
     )
 
 
-FOREIGN = (_foreign("onnxruntime", "llava", None), _foreign("openvino", SMOLLM2, 2), _llama_cpp())
+FOREIGN = (
+    *(_foreign("onnxruntime", "llava", None, seed) for seed in (9, 10, 11)),
+    *(_foreign("openvino", SMOLLM2, 2, seed) for seed in (12, 13)),
+    _llama_cpp(),
+)

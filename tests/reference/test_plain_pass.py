@@ -69,9 +69,9 @@ def test_texts_that_begin_alike_share_their_prefix(tmp_path, monkeypatch):
     reference, prefixes = TransformersReference(Setup(str(miniatures.llama(tmp_path)))), []
     compute = forward.prefix_cache
     monkeypatch.setattr(forward, "prefix_cache", lambda *a: prefixes.append(a[2]) or compute(*a))
-    texts = (query("and so " * count + "Why?") for count in (42, 45, 60))
+    texts = (query("and so " * count + "Why?") for count in (45, 48, 60))
     assert_plain(reference, *texts, shares_prefix=True)
-    assert prefixes == [64, 96]
+    assert prefixes == [96, 128]
 
 
 @pytest.mark.real
