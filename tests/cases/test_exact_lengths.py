@@ -10,7 +10,8 @@ from mm_conformance.cases.fitting import search
 from mm_conformance.protocol.reference import Sizes
 from mm_conformance.recording.entries import Answered
 from mm_conformance.recording.file import Recording
-from testbed.fakes.project import Project
+from mm_conformance.run.exact_lengths import with_exact_lengths
+from testbed.fakes.project import TOY, Project
 from testbed.fakes.toy import MEDIA
 
 TOKENIZERS = {
@@ -98,3 +99,38 @@ def test_a_plugin_gets_the_exact_prompt_and_the_media_at_its_place(tmp_path):
     )
     assert [len(answer.prompt_ids) for answer in whole.answers] == [31, 32]
     assert [token == MEDIA for token in media.answers[0].prompt_ids[31:33]] == [True, False]
+
+
+def with_another_toy(project, old, new):
+    (path := project.folder / "mine.py").write_text(TOY.read_text().replace(old, new))
+    assert new in path.read_text()
+    targets = [{"name": "toy", "engine": f"{path}:Target"}]
+    project.configure(reference=f"{path}:Reference", targets=targets)
+
+
+def test_the_length_is_that_of_the_targets_own_template(tmp_path):
+    project = Project(tmp_path, [])
+    start = "        ids = [START]\n"
+    with_another_toy(project, start, start + "        ids += [9] * len(query.template or '')\n")
+    templates = {"transformers": "{prompt}", "default": "Q: {prompt} A:"}
+    project.case("own", prompt="Why?", prompt_tokens=64, prompt_template=templates)
+    outcome = project.run("--accept=no-media")
+    entries = Recording.open(outcome.out).entries_of("own")
+    (answer,) = next(entry for entry in entries if isinstance(entry, Answered)).answers
+    assert (outcome.code, len(answer.prompt_ids)) == (0, 64), outcome.output
+
+
+def test_a_length_that_cannot_be_had_is_skipped(tmp_path):
+    project = Project(tmp_path, ["apple"])
+    with_another_toy(project, "*ends, (MEDIA,),", "*ends, (),")
+    project.case("media", prompt="Why?", asset=project.picture("a"), media_ends_at=32)
+    project.case("no-room", prompt="Why?", prompt_tokens=4090, max_tokens=12)
+    outcome = project.run()
+    assert outcome.statuses == {"apple": "pass", "media": "skip", "no-room": "skip"}, outcome.output
+
+
+def test_targets_with_different_prompts_cannot_share_a_length(folder):
+    templates = {"vllm": "Q: {prompt}"}
+    case = folder.read({"prompt": "Why?", "prompt_tokens": 64, "prompt_template": templates})
+    (case,) = with_exact_lengths([case], ["vllm", "transformers"], Sizes(1, ()), None)
+    assert "different prompts" in case.unfit

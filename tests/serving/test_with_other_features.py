@@ -144,6 +144,20 @@ def test_a_folder_of_the_users_may_be_called_serving(tmp_path):
     assert project.run("--exclude=serving/typo").code == 2
 
 
-def test_a_budget_that_was_never_checked_is_no_pass(project):
-    outcome = project.stress(schedule(project, [APPLE]), "--max-latency=9")
+def test_a_cold_answer_can_keep_a_budget_and_a_cancelled_one_has_none(project):
+    outcome = project.stress(
+        schedule(project, [APPLE], [BIRCH | {"cancel": 2}]), "--max-latency=60"
+    )
+    assert outcome.code == 0, outcome.output
+
+
+def test_a_request_that_was_only_timed_cold_and_was_slow_is_no_pass(project):
+    project.case("apple", prompt=["One", "Two"])
+    flag = schedule(project, [APPLE], [APPLE | {"request": 1}])
+    assert project.stress(flag, "--max-latency=5").code == 0
+    path = project.folder / "mm-conformance-out/recording.jsonl"
+    lines = list(map(json.loads, path.read_text().splitlines()))
+    next(line for line in lines if line.get("entry") == "served")["outcomes"][0]["ended"] += 9
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    outcome = project.command("judge", path.parent, "--out", "again")
     assert (outcome.code, outcome.cases["apple"]["not_run"]["latency"]) == (3, "time")

@@ -157,6 +157,14 @@ class Request:
         assets = (replace(a, name="", path="", unheard_sound=False, notes=()) for a in self.assets)
         return replace(self.with_fillers(lambda _: ""), assets=tuple(assets))
 
+    def template_for(self, engine: str) -> str | None:
+        """Return the raw template that the named engine gets, or None for the chat template."""
+        return self.templates.get(engine, self.templates.get("default"))
+
+    def placeholder_for(self, engine: str) -> str | None:
+        """Return the placeholder that the named engine gets, or None for the model's own."""
+        return self.placeholders.get(engine, self.placeholders.get("default"))
+
     def with_fillers(self, text_of: Callable[[Filler], str]) -> "Request":
         """Return a copy in which each filler holds the text `text_of(filler)`.
 

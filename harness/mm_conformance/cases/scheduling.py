@@ -88,7 +88,7 @@ class _Planner:
 
     def bursts(self) -> Iterator[Burst]:
         """Yield bursts without end. The first is one plain request, for a cold engine."""
-        # The first answer is not timed, so its request still counts as unsent.
+        # The first answer may be slow without blame, so its request still counts as unsent.
         yield Burst((self._unsent[-1],)) if self._unsent else self._crowd(1)
         for number in itertools.count():
             # A short schedule should still reach the largest batch, so that one comes first.

@@ -62,7 +62,9 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Result
         with starting_the_reference(config):
             with stopwatch.timing("reference"):
                 plan = _with_the_model(session, plan, reference, is_needed)
-                plan = replace(plan, cases=sized(plan.cases, reference, cache, plan.header.date))
+                engines = [target.engine_name for target in config.targets]
+                cases = sized(plan.cases, engines, reference, cache, plan.header.date)
+                plan = replace(plan, cases=cases)
                 modalities = model_modalities(reference, cache) if config.stress else ()
                 if not is_needed:
                     reference.release()

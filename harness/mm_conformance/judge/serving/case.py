@@ -22,8 +22,8 @@ from mm_conformance.results.statuses import rank
 
 _KNOWN = 'it is a known failure. To send it all the same, give its entry "stage": "serving"'
 _UNTIMED = (
-    "it was answered only in the engine's first burst, which is not timed, so its budget was not "
-    "checked. Pass --repeat 2."
+    "it did not keep its budget in the engine's first burst, which may be slow, and was not "
+    "answered again. Start a new run with --repeat 2."
 )
 _UNREACHED = "the schedule has no whole answer to it"
 
@@ -63,9 +63,9 @@ def judge_served_case(
     is_finished = is_final or all(each.finished for each in results)
     result = replace(_with_totals(result, own), finished=is_finished)
     result = with_inexcusable(result, [check for each in own.values() for check in each.budgets])
-    has_budget = any(check.applies(subject) for check in CASE_CHECKS)
-    if result.status == "pass" and has_budget and not result.timing:
-        checks = (*result.checks, *not_run(CASE_CHECKS, subject, needs.TIME.id))
+    is_untimed = any(each.missed_a_budget_cold and not each.budgets for each in own.values())
+    if result.status == "pass" and is_untimed:
+        checks = least_reassuring([*result.checks, *not_run(CASE_CHECKS, subject, needs.TIME.id)])
         result = replace(result, status="error", reason=_UNTIMED, checks=checks)
     return with_its_prompt(with_its_origin(result, case), case)
 

@@ -59,6 +59,8 @@ class RequestTally:
     """The times of the slowest answer, apart from the engine's first."""
     budgets: tuple[Checked, ...] = ()
     """How the budgets fared on the first answer that broke one, or else on the latest answer."""
+    missed_a_budget_cold: bool = False
+    """Whether an answer in the engine's first burst missed a budget, which `budgets` omits."""
     _noise: Noise | None = None
     _logs: float = 0.0
     _measured: int = 0
@@ -106,8 +108,8 @@ class RequestTally:
             self._noise = self._noise or next(iter(_as_the_only_answer(judged, blank).noise), None)
             self._logs += math.log(max(ratio, _LEAST_RATIO))
             self._measured += 1
-        if judged.outcome.ending == "answered" and not served.is_first:
-            self._time(judged, subject)
+        if judged.outcome.ending == "answered":
+            self._time(judged, subject, is_cold=served.is_first)
 
     def _count(self, judged: JudgedOutcome, ratio: float) -> None:
         assert judged.judgement is not None
@@ -119,19 +121,26 @@ class RequestTally:
             self.right += judged.outcome.ending == "answered"
             self.least_right_ratio = min(self.least_right_ratio, ratio)
 
-    def _time(self, judged: JudgedOutcome, subject: Subject) -> None:
-        """Keep the answer's times if they are the slowest, and hold them to any budgets."""
+    def _time(self, judged: JudgedOutcome, subject: Subject, *, is_cold: bool) -> None:
+        """Keep the answer's times if they are the slowest, and hold them to any budgets.
+
+        An engine that has just started may still be compiling. So a cold answer can show that a
+        budget is kept, but not that it is broken.
+        """
         outcome, answer = judged.outcome, judged.outcome.answer
         assert answer is not None
         if outcome.first_token is not None and answer.first_token_seconds is not None:
             answer = replace(answer, first_token_seconds=outcome.first_token - outcome.sent)
         answered = Answered("", "", 0, (answer,), outcome.ended - outcome.sent)
         timing = timing_of(answered)
-        if self.timing is None or timing.seconds > self.timing.seconds:
+        if not is_cold and (self.timing is None or timing.seconds > self.timing.seconds):
             self.timing = timing
-        if not any(check.found for check in self.budgets):
-            seen = AnsweredCase(judged.case, answered, subject, True, timing)
-            self.budgets = tuple(run_checks(CASE_CHECKS, subject, seen))
+        seen = AnsweredCase(judged.case, answered, subject, True, timing)
+        budgets = tuple(run_checks(CASE_CHECKS, subject, seen))
+        if is_cold and any(check.found for check in budgets):
+            self.missed_a_budget_cold = True
+        elif not any(check.found for check in self.budgets):
+            self.budgets = budgets
 
 
 def _badness(judged: JudgedOutcome, ratio: float) -> tuple[int, bool, float]:
