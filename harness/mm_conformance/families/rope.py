@@ -39,10 +39,13 @@ def rope_scaling_of(config: Any) -> RopeScaling | None:
 
 
 def rotary_modules(model: Any) -> list[Any]:
-    """Return the model's RoPE modules whose frequencies depend on the sequence's length."""
+    """Return the model's RoPE modules whose frequencies depend on the sequence's length.
+
+    A compiled model, such as OpenVINO's, has no modules.
+    """
     return [
         module
-        for module in model.modules()
+        for module in (model.modules() if hasattr(model, "modules") else ())
         if any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope"))
     ]
 
