@@ -1,7 +1,10 @@
 """RoPE whose frequencies depend on the sequence's length, on which engines differ."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from mm_conformance.families.loading import forget_positions
 from mm_conformance.settings.target import Target
 from testbed import miniatures
 from testbed.components import VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, interpreter
@@ -50,3 +53,9 @@ def test_vllm_passes_with_the_long_factors_from_its_first_token(judge, tmp_path)
     vllm = Target("vllm", "vllm", None, "float32", None, interpreter("vllm"), options, env)
     results = judge(model, CASES, vllm)
     assert results.verdict == "pass", reasons(results)
+
+
+def test_a_compiled_model_needs_no_torch_modules_to_be_reset():
+    model = SimpleNamespace(rope_deltas=3)
+    forget_positions(model)
+    assert model.rope_deltas is None
