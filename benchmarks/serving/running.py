@@ -1,8 +1,10 @@
 """Carries out one run of the serving benchmark, and sums it up as a row for the ledger."""
 
+import json
 import multiprocessing
 import shutil
 import subprocess
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -78,11 +80,23 @@ def _target(run: Run, model: str, work: Path) -> Target:
     if not (folder := work / "models" / f"{Path(model).name}-{target.engine}").exists():
         draft = folder.with_name(f"{folder.name}.new")
         if target.engine == "openvino":
-            openvino_exports.export(str(target.python), model, draft)
-            # The exporter's older transformers cannot read the tokenizer of the shortened copy.
-            for file in Path(downloaded(run.model)).glob("tokenizer*.json"):
-                shutil.copy(file, draft)
+            with tempfile.TemporaryDirectory() as source:
+                _as_published(run, model, Path(source))
+                openvino_exports.export(str(target.python), source, draft)
         else:
             onnx_export.in_parts(Path(model), draft)
         draft.rename(folder)
     return replace(target, model=str(folder))
+
+
+def _as_published(run: Run, model: str, folder: Path) -> None:
+    """Write the shortened model's weights into `folder`, with the published config and tokenizer.
+
+    OpenVINO's exporter has an older transformers. That cannot read a newly saved tokenizer, and it
+    silently loses the RoPE base of a newly saved config.
+    """
+    published = Path(downloaded(run.model))
+    for file in (*published.glob("tokenizer*.json"), Path(model) / "model.safetensors"):
+        shutil.copy(file, folder)
+    config = json.loads((published / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": run.layers}))
