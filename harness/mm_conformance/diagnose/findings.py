@@ -28,6 +28,7 @@ from mm_conformance.results.run import Results
 from mm_conformance.settings.policy import SERVING, Policy
 
 _STAGE_SENTENCES = {
+    "serving": "the fault shows only under a serving condition",
     "media": "the target prepares media differently",
     "prompt": "the target builds another prompt",
     "encoder": "the fault is in the encoder",
