@@ -47,7 +47,7 @@ def chat_body(query: Query, prompter: Prompter, top_k: int) -> dict[str, Any]:
         "messages": [_message(message, query) for message in query.messages],
         "logprobs": bool(top_k),
         "top_logprobs": top_k or None,
-        **_common_fields(query, prompter),
+        **_common_fields(query, prompter, prompter.text(query)),
         "mm_processor_kwargs": prompter.options(query) or None,
         "chat_template_kwargs": query.chat_template_kwargs or None,
         "tools": list(query.tools) or None,
@@ -66,11 +66,11 @@ def raw_body(query: Query, prompter: Prompter, top_k: int) -> dict[str, Any]:
 
     The caller must add `model`, and remove the fields whose value is None.
     """
-    prompt = {"prompt": prompter.text(query), "logprobs": top_k or None}
-    return prompt | _common_fields(query, prompter)
+    text = prompter.text(query)
+    return {"prompt": text, "logprobs": top_k or None} | _common_fields(query, prompter, text)
 
 
-def _common_fields(query: Query, prompter: Prompter) -> dict[str, Any]:
+def _common_fields(query: Query, prompter: Prompter, text: str) -> dict[str, Any]:
     return {
         "max_tokens": query.max_tokens,
         "stream": True,
@@ -78,7 +78,7 @@ def _common_fields(query: Query, prompter: Prompter) -> dict[str, Any]:
         **_PLAIN_GREEDY,
         # Extensions, which servers that lack them ignore.
         "ignore_eos": query.ignore_eos,
-        "add_special_tokens": prompter.adds_special_tokens(prompter.text(query)),
+        "add_special_tokens": prompter.adds_special_tokens(text),
         "return_token_ids": True,
         "return_tokens_as_token_ids": True,
     }

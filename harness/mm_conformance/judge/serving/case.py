@@ -50,10 +50,7 @@ def judge_served_case(
         result = unreached
     if not unfinished and not result.is_red:
         result = replace(result, unsent=unsent)
-    trouble = next((each for each in results if each.target_failed and each.is_red), None)
-    if result.status == "fail" and trouble:
-        reason = f"{result.reason.rstrip('.')}. Also, {trouble.reason}"
-        result = replace(result, reason=reason, log_tail=trouble.log_tail, failed_later=True)
+    result = _with_later_trouble(result, results)
     if result.status == "fail" and answered_in(entries, label, 0):
         quiet = judge_case(case, entries, subject, diagnoses)
         if quiet.status == "fail":
@@ -62,12 +59,28 @@ def judge_served_case(
     is_final = result.is_red and result.finished
     is_finished = is_final or all(each.finished for each in results)
     result = replace(_with_totals(result, own), finished=is_finished)
+    return with_its_prompt(with_its_origin(_with_budgets(result, own, subject), case), case)
+
+
+def _with_later_trouble(result: CaseResult, results: Sequence[CaseResult]) -> CaseResult:
+    """Return a failing result that also tells how the target failed to answer, if it did."""
+    trouble = next((each for each in results if each.target_failed and each.is_red), None)
+    if result.status != "fail" or not trouble:
+        return result
+    reason = f"{result.reason.rstrip('.')}. Also, {trouble.reason}"
+    return replace(result, reason=reason, log_tail=trouble.log_tail, failed_later=True)
+
+
+def _with_budgets(
+    result: CaseResult, own: Mapping[int, RequestTally], subject: Subject
+) -> CaseResult:
+    """Return the result as a failure if a budget was broken, or an error if one is undecided."""
     result = with_inexcusable(result, [check for each in own.values() for check in each.budgets])
     is_untimed = any(each.missed_a_budget_cold and not each.budgets for each in own.values())
-    if result.status == "pass" and is_untimed:
-        checks = least_reassuring([*result.checks, *not_run(CASE_CHECKS, subject, needs.TIME.id)])
-        result = replace(result, status="error", reason=_UNTIMED, checks=checks)
-    return with_its_prompt(with_its_origin(result, case), case)
+    if result.status != "pass" or not is_untimed:
+        return result
+    checks = least_reassuring([*result.checks, *not_run(CASE_CHECKS, subject, needs.TIME.id)])
+    return replace(result, status="error", reason=_UNTIMED, checks=checks)
 
 
 def _results(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 from mm_conformance.cases.model import Case
+from mm_conformance.judge.checks import needs
 from mm_conformance.judge.request import Judgement, is_swamped, judge_request
 from mm_conformance.judge.subject import Standard, Subject
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS
@@ -19,7 +20,6 @@ from mm_conformance.recording.file import Recording
 # deviation of the log of error over floor is 0.6 for one token, and falls with the root of more.
 _DEVIATIONS, _ORDINARY_RUN, _SPREAD = 4.0, 100, 0.6
 _RECENT_CASES = 64
-_LOGPROBS_CHECK = "logprobs"
 
 
 @dataclass(frozen=True)
@@ -86,11 +86,8 @@ class OutcomeJudge:
         case = self.case(arrival.case)
         if case is None or not 0 <= arrival.request < len(case.requests):
             return None
-        standard, answer, facts = (
-            self.subject.standard(case),
-            answer_in(outcome),
-            self.subject.facts,
-        )
+        standard, facts = self.subject.standard(case), self.subject.facts
+        answer = answer_in(outcome)
         if not answer or not facts:
             return JudgedOutcome(case, arrival, outcome, standard, None)
         readings = self.continuations.readings(arrival, answer, facts.vocabulary_size)
@@ -120,6 +117,6 @@ def _without_what_was_not_asked(judgement: Judgement, *, is_cancelled: bool) -> 
         checks=tuple(
             check
             for check in judgement.checks
-            if check.status == "fail" or not (is_cancelled or check.lacks == _LOGPROBS_CHECK)
+            if check.status == "fail" or not (is_cancelled or check.lacks == needs.LOGPROBS.id)
         ),
     )
