@@ -10,7 +10,7 @@ from mm_conformance.cases.fitting import search
 from mm_conformance.protocol.reference import Sizes
 from mm_conformance.recording.entries import Answered
 from mm_conformance.recording.file import Recording
-from mm_conformance.run.exact_lengths import with_exact_lengths
+from mm_conformance.run.exact_lengths import Ruler, with_exact_lengths
 from testbed.fakes.project import TOY, Project
 from testbed.fakes.toy import MEDIA
 
@@ -134,3 +134,28 @@ def test_targets_with_different_prompts_cannot_share_a_length(folder):
     case = folder.read({"prompt": "Why?", "prompt_tokens": 64, "prompt_template": templates})
     (case,) = with_exact_lengths([case], ["vllm", "transformers"], Sizes(1, ()), None)
     assert "different prompts" in case.unfit
+
+
+def test_a_prompt_is_never_sent_unfilled_because_its_answer_might_not_fit(tmp_path):
+    project = Project(tmp_path, ["apple"])
+    project.model(can_end=True, context=512)
+    project.case("no-room", prompt="Why?", prompt_tokens=128, max_tokens=512)
+    outcome = project.run()
+    assert outcome.statuses == {"apple": "pass", "no-room": "skip"}, outcome.output
+
+
+def test_the_text_after_the_media_must_fit_the_context_too(folder):
+    class CountsWords(Ruler):
+        def _measured(self, asked, engine, with_answer=False):
+            ends = (len(request.messages[0].parts[0].split()) + 1 for _, request in asked)
+            return [(end + 20, end) for end in ends]
+
+    def unfit(end):
+        content = [{"filler": "rest"}, {"asset": "a.png"}, "Why?"]
+        fields = {"messages": [{"role": "user", "content": content}], "max_tokens": 4}
+        case = folder.read(fields | {"media_ends_at": end})
+        sizes = Sizes(len(SAMPLE.split()), (), context=256)
+        return with_exact_lengths([case], ["vllm"], sizes, CountsWords(None, None, None))[0].unfit
+
+    assert not unfit(232)
+    assert "no room" in unfit(233)

@@ -89,3 +89,11 @@ def test_a_bad_schedule_names_its_field(tmp_path, arrival, message):
     (path := tmp_path / "bad.json").write_text(json.dumps({"bursts": [{"arrivals": [arrival]}]}))
     with pytest.raises(InputError, match=message):
         read_schedule(str(path))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_first_request_comes_again_with_no_help_from_a_cache(cases, seed):
+    first, *later = (a for burst in draw_schedule(cases, 1000, 32, seed) for a in burst.arrivals)
+    salts = {each.salt for each in later if each.key == first.key}
+    assert salts
+    assert first.salt not in salts

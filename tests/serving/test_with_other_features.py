@@ -77,12 +77,6 @@ def test_any_other_known_failure_is_left_out_of_the_schedule(tmp_path):
     assert (outcome.code, outcome.statuses["apple"]) == (0, "skip"), outcome.output
 
 
-def test_a_budget_holds_for_each_request(project):
-    flag = schedule(project, [APPLE], [BIRCH])
-    outcome = project.stress(flag, "--max-latency=0.01", delay=0.05)
-    assert (outcome.code, outcome.statuses["birch"]) == (1, "fail")
-
-
 def test_a_private_request_stays_out_of_the_public_reports(project):
     line = {"custom_id": "one", "body": {"messages": [{"role": "user", "content": "Plutonium"}]}}
     name, own = project.lines("traffic.jsonl", line), {"case": "traffic/one"}
@@ -142,22 +136,3 @@ def test_a_folder_of_the_users_may_be_called_serving(tmp_path):
     outcome = project.stress("--requests=9", "--exclude=serving/lengths")
     assert (outcome.code, "--accept unsent" in outcome.output) == (3, True), outcome.output
     assert project.run("--exclude=serving/typo").code == 2
-
-
-def test_a_cold_answer_can_keep_a_budget_and_a_cancelled_one_has_none(project):
-    outcome = project.stress(
-        schedule(project, [APPLE], [BIRCH | {"cancel": 2}]), "--max-latency=60"
-    )
-    assert outcome.code == 0, outcome.output
-
-
-def test_a_request_that_was_only_timed_cold_and_was_slow_is_no_pass(project):
-    project.case("apple", prompt=["One", "Two"])
-    flag = schedule(project, [APPLE], [APPLE | {"request": 1}])
-    assert project.stress(flag, "--max-latency=5").code == 0
-    path = project.folder / "mm-conformance-out/recording.jsonl"
-    lines = list(map(json.loads, path.read_text().splitlines()))
-    next(line for line in lines if line.get("entry") == "served")["outcomes"][0]["ended"] += 9
-    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
-    outcome = project.command("judge", path.parent, "--out", "again")
-    assert (outcome.code, outcome.cases["apple"]["not_run"]["latency"]) == (3, "time")

@@ -1,5 +1,6 @@
 """Has the reference measure prompts until each has the exact length that its request asks for."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -18,6 +19,7 @@ from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.storage.cache import Cache
 
 _DIFFERENT_PROMPTS = "the targets get different prompts, so no one text gives them all its length"
+_NO_ROOM = "its prompt leaves the model no room for an answer of `max_tokens`"
 _NO_MEDIA_TOKENS = "no token of its prompt is known to stand for the media on this model"
 
 
@@ -35,40 +37,65 @@ class Ruler:
         The prompts are those that the named engine gets. The number is 0 if a prompt cannot be
         built. If it can be built but has nothing to count, the reason stands in place of a number.
         """
-        digests = [case.digest() for case in {case.id: case for case, _ in asked}.values()]
-        contents = digests, [request.messages for _, request in asked], engine, self.date
-        key = digest([self.reference.manifest, "lengths", contents])
-        if known := self.cache.get(key):
-            return list(known["lengths"])
-        queries = [replace(build_query(*e, engine), lora=False, date=self.date) for e in asked]
         lengths: list[int | str] = []
-        for (_, request), (whole, end) in zip(asked, self._measure(queries), strict=True):
+        for (_, request), (whole, end) in zip(asked, self._measured(asked, engine), strict=True):
             counts_media = whole and request.length and request.length.of == "media"
             lengths.append((end or _NO_MEDIA_TOKENS) if counts_media else whole)
-        self.cache.put(key, {"lengths": lengths})
         return lengths
 
-    def _measure(self, queries: Sequence[Query]) -> list[tuple[int, int]]:
-        """Return the tokens of each query's whole prompt, and those up to the end of its media."""
+    def have_room(
+        self, asked: Sequence[tuple[Case, Request]], engine: str, context: int | None
+    ) -> list[bool]:
+        """Return, for each request, whether its longest answer fits the model behind its prompt.
+
+        A plugin tells no context, so it is asked to score an answer of that length.
+        """
+        measured = self._measured(asked, engine, with_answer=True)
+        return [
+            bool(whole) and not (context and whole + request.max_tokens > context)
+            for (_, request), (whole, _) in zip(asked, measured, strict=True)
+        ]
+
+    def _measured(
+        self, asked: Sequence[tuple[Case, Request]], engine: str, *, with_answer: bool = False
+    ) -> list[tuple[int, int]]:
+        """Return the tokens of each request's whole prompt, and those up to the end of its media.
+
+        Both are 0 if the reference refuses the prompt. With `with_answer`, that includes a plugin
+        which refuses the prompt only together with the longest answer.
+        """
+        digests = [case.digest() for case in {case.id: case for case, _ in asked}.values()]
+        contents = digests, [request.messages for _, request in asked], engine, self.date
+        key = digest([self.reference.manifest, "measured", with_answer, contents])
+        if known := self.cache.get(key):
+            return [(whole, end) for whole, end in known["lengths"]]
+        queries = [replace(build_query(*e, engine), lora=False, date=self.date) for e in asked]
         if self.reference.worker.is_built_in:
             sizes = self.reference.worker.measure(queries, SAMPLE)
             wholes = (each if isinstance(each, int) else 0 for each in sizes.prompts)
-            return list(zip(wholes, sizes.media_ends, strict=True))
-        placeholders = self.reference.loaded.facts.placeholder_ids
-        return [(len(ids), media_end(ids, placeholders)) for ids in self._plugins_prompts(queries)]
+            lengths = list(zip(wholes, sizes.media_ends, strict=True))
+        else:
+            placeholders = self.reference.loaded.facts.placeholder_ids
+            prompts = self._plugins_prompts(queries, with_answer=with_answer)
+            lengths = [(len(ids), media_end(ids, placeholders)) for ids in prompts]
+        self.cache.put(key, {"lengths": list(map(list, lengths))})
+        return lengths
 
-    def _plugins_prompts(self, queries: Sequence[Query]) -> list[tuple[int, ...]]:
+    def _plugins_prompts(
+        self, queries: Sequence[Query], *, with_answer: bool
+    ) -> list[tuple[int, ...]]:
         """Return the ids of each query's prompt, or no ids where the plugin reference refuses it.
 
-        A plugin tells neither a prompt's length nor its context, so it is asked to score an answer
-        of the greatest length, which is made of end tokens.
+        A plugin tells a prompt only by scoring an answer to it. That answer repeats an ordinary
+        token, and has one token unless `with_answer` asks for the query's `max_tokens`.
         """
         facts, parts = self.reference.loaded.facts, list[Computed]()
-        rate = facts.audio_rate
+        rate, special = facts.audio_rate, {*facts.end_ids, *facts.placeholder_ids}
+        token = next(each for each in itertools.count() if each not in special)
 
         def probe(query: Query) -> Pass:
             media = (to_mono(m, rate) if rate and m.modality == "audio" else m for m in query.media)
-            tokens = facts.end_ids[:1] * query.max_tokens
+            tokens = (token,) * (query.max_tokens if with_answer else 1)
             ids = np.zeros((len(tokens) + 1, 1), np.int64)
             return Pass(Job(replace(query, media=tuple(media)), tokens), ids)
 
@@ -105,6 +132,18 @@ def with_exact_lengths(
             except StopIteration as end:
                 found[place] = end.value
         tried = {place: request for place, request in tried.items() if place not in found}
+
+    # The search has seen to the room only where it knew the context and the whole prompt's length.
+    # A request that it returns unchanged may be one that cannot be built, which the run reports.
+    unsure = {
+        (case_id, index): (by_id[case_id], request)
+        for (case_id, index), request in found.items()
+        if isinstance(request, Request) and request.length
+        if request is not by_id[case_id].requests[index]
+        if request.length.of == "media" or not sizes.context
+    }
+    rooms = ruler.have_room([*unsure.values()], engines[0], sizes.context) if unsure else []
+    found |= {place: _NO_ROOM for place, room in zip(unsure, rooms, strict=True) if not room}
 
     def fitted(case: Case) -> Case:
         outcomes = [found.get((case.id, n), request) for n, request in enumerate(case.requests)]

@@ -23,7 +23,7 @@ from mm_conformance.results.statuses import rank
 _KNOWN = 'it is a known failure. To send it all the same, give its entry "stage": "serving"'
 _UNTIMED = (
     "it did not keep its budget in the engine's first burst, which may be slow, and was not "
-    "answered again. Start a new run with --repeat 2."
+    "answered again under another `salt`. Raise --requests, or add such a request to the schedule."
 )
 _UNREACHED = "the schedule has no whole answer to it"
 
@@ -76,8 +76,7 @@ def _with_budgets(
 ) -> CaseResult:
     """Return the result as a failure if a budget was broken, or an error if one is undecided."""
     result = with_inexcusable(result, [check for each in own.values() for check in each.budgets])
-    is_untimed = any(each.missed_a_budget_cold and not each.budgets for each in own.values())
-    if result.status != "pass" or not is_untimed:
+    if result.is_red or not any(each.slow_cold_salts for each in own.values()):
         return result
     checks = least_reassuring([*result.checks, *not_run(CASE_CHECKS, subject, needs.TIME.id)])
     return replace(result, status="error", reason=_UNTIMED, checks=checks)

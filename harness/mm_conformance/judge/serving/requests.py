@@ -56,11 +56,11 @@ class RequestTally:
     checks: set[CheckResult] = field(default_factory=set)
     weaknesses: set[str] = field(default_factory=set)
     timing: Timing | None = None
-    """The times of the slowest answer, apart from the engine's first."""
+    """The times of the slowest answer, apart from those of a cold engine."""
     budgets: tuple[Checked, ...] = ()
     """How the budgets fared on the first answer that broke one, or else on the latest answer."""
-    missed_a_budget_cold: bool = False
-    """Whether an answer in the engine's first burst missed a budget, which `budgets` omits."""
+    slow_cold_salts: set[int | None] = field(default_factory=set)
+    """The salts of cold answers that missed a budget, until a warm one shows whether it is kept."""
     _noise: Noise | None = None
     _logs: float = 0.0
     _measured: int = 0
@@ -83,8 +83,13 @@ class RequestTally:
         place: Place,
         blank: CaseResult,
         subject: Subject,
+        *,
+        is_cold: bool,
     ) -> None:
-        """Add one outcome. `blank` is a result that only identifies the case and the target."""
+        """Add one outcome. `blank` is a result that only identifies the case and the target.
+
+        `is_cold` says that the engine had given no token before this burst, since it started.
+        """
         if length := judged.case.requests[judged.arrival.request].length:
             self.asked_tokens = length.tokens
         if judged.is_unanswered:
@@ -109,7 +114,7 @@ class RequestTally:
             self._logs += math.log(max(ratio, _LEAST_RATIO))
             self._measured += 1
         if judged.outcome.ending == "answered":
-            self._time(judged, subject, is_cold=served.is_first)
+            self._time(judged, subject, is_cold=is_cold)
 
     def _count(self, judged: JudgedOutcome, ratio: float) -> None:
         assert judged.judgement is not None
@@ -125,7 +130,8 @@ class RequestTally:
         """Keep the answer's times if they are the slowest, and hold them to any budgets.
 
         An engine that has just started may still be compiling. So a cold answer can show that a
-        budget is kept, but not that it is broken.
+        budget is kept, but not that it is broken. A warm answer under the same salt does not make
+        up for a slow cold one, since a cache may have shortened it.
         """
         outcome, answer = judged.outcome, judged.outcome.answer
         assert answer is not None
@@ -137,8 +143,10 @@ class RequestTally:
             self.timing = timing
         seen = AnsweredCase(judged.case, answered, subject, True, timing)
         budgets = tuple(run_checks(CASE_CHECKS, subject, seen))
-        if is_cold and any(check.found for check in budgets):
-            self.missed_a_budget_cold = True
+        if not is_cold and judged.arrival.salt not in self.slow_cold_salts:
+            self.slow_cold_salts.clear()
+        if is_cold and any(check.result.status == "fail" for check in budgets):
+            self.slow_cold_salts.add(judged.arrival.salt)
         elif not any(check.found for check in self.budgets):
             self.budgets = budgets
 

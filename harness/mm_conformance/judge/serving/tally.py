@@ -68,7 +68,9 @@ def _tally(recording: Recording, subject: Subject) -> Tally:
     tally = Tally([each for each in recording.of_type(Scheduled) if each.target == label])
     judge, conditions, timeline = OutcomeJudge(recording, subject), ConditionCounter(), Timeline()
     blanks, totals, in_waves = dict[str, CaseResult](), Counter[str](), False
+    is_cold = False
     for position, served in recording.served(label):
+        is_cold |= served.is_first
         # A shard that was cut from a recording has all bursts, and judges only its own cases.
         pairs = zip(served.burst.arrivals, served.outcomes, strict=True)
         judged = [*filter(None, (judge.judge(a, o) for a, o in pairs if a.case in planned))]
@@ -77,12 +79,13 @@ def _tally(recording: Recording, subject: Subject) -> Tally:
             if case.id not in blanks:
                 blanks[case.id], tally.requests[case.id] = blank_result(case, subject), {}
             own = tally.requests[case.id].setdefault(each.arrival.request, RequestTally())
-            own.enter(each, served, place, blanks[case.id], subject)
+            own.enter(each, served, place, blanks[case.id], subject, is_cold=is_cold)
             totals.update(requests=1, wrong=each.is_wrong, unanswered=each.is_unanswered)
         _enter_situations(tally, served, position, judged, conditions.enter(served, judged))
         timeline.enter(served, judged)
         tally.bursts[served.shard] += 1
         in_waves |= served.report.is_wave
+        is_cold &= not any(each.answer and each.answer.tokens for each in served.outcomes)
     tally.serving = Serving(
         label,
         requests=totals["requests"],

@@ -107,6 +107,8 @@ def _serve(
     # A server may outlive the run, and must not find an earlier run's salts in its caches.
     run_salt, crashes = secrets.token_hex(4), 0
     for number, (repeat, burst) in enumerate(bursts):
+        if number == 0 and 0 < done < total:
+            _warm_up(sender, burst, f"{run_salt}-{repeat}")
         if number >= done:
             served = sender.send(burst, f"{run_salt}-{repeat}")
             recording.append(replace(served, number=number))
@@ -117,6 +119,16 @@ def _serve(
             if crashes >= MOST_FAILURES_IN_A_ROW and number + 1 < total:
                 raise WorkerError("other", f"it crashed {crashes} times")
         progress.advance_by(len(burst.arrivals))
+
+
+def _warm_up(sender: BurstSender, first: Burst, salt_prefix: str) -> None:
+    """Send a resumed schedule's first burst again, so that no later one meets a cold engine.
+
+    The recording has that burst already. Raise `WorkerError` if the engine crashes or hangs.
+    """
+    served = sender.send(first, salt_prefix)
+    for outcome in (each for each in served.outcomes if each.ending in ("crashed", "hung")):
+        raise WorkerError("other", f"it {outcome.ending} while warming up", served.log_tail)
 
 
 def _bursts(
