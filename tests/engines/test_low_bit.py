@@ -98,6 +98,7 @@ def test_ipex_llm(tmp_path):
         tmp_path,
         SMOLVLM,
         targets,
+        "--diagnosis-seconds=600",
         cases={"image": IMAGE | {"max_tokens": 16}},
         engine="ipex-llm",
         python=interpreter("ipex-llm"),
@@ -105,6 +106,7 @@ def test_ipex_llm(tmp_path):
     )
     assert_passes(outcome, "sym_int4")
     assert_fails_on_images(outcome, "faulty")
+    assert [finding["stage"] for finding in outcome.results["findings"]] == ["encoder"]
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import ipex_llm
 import torch
 from ipex_llm.ggml.quantize import ggml_tensor_qtype
 from ipex_llm.transformers.low_bit_linear import LowBitLinear, ggml_convert_fp32
+from transformers import PreTrainedModel
 
 from mm_conformance.engines.low_bit import kept_modules
 from mm_conformance.engines.transformers.target import TransformersEngine
@@ -61,6 +62,9 @@ class IpexLlmEngine(TransformersEngine):
         }
         if not self._packed:
             raise SetupError("IPEX-LLM quantised no layer. Keep fewer modules, or check `low_bit`.")
+        # In the old transformers that IPEX-LLM needs, Idefics3 and GPT-2 among others lack this.
+        if not hasattr(model, "get_decoder"):
+            model.get_decoder = lambda: _language_model(model)
         return model.to(device)
 
     def weights(self) -> Iterator[tuple[str, Array]]:
@@ -96,6 +100,12 @@ class IpexLlmEngine(TransformersEngine):
 
 def _layers(model: Any, kind: Any) -> Iterator[tuple[str, Any]]:
     return ((name, module) for name, module in model.named_modules() if isinstance(module, kind))
+
+
+def _language_model(model: Any) -> Any:
+    """Return the innermost transformers model that holds the token embeddings."""
+    tokens = model.get_input_embeddings()
+    return [each for _, each in _layers(model, PreTrainedModel) if tokens in each.modules()][-1]
 
 
 def _declared_low_bit(precision: Precision) -> str:
