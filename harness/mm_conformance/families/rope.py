@@ -41,11 +41,12 @@ def rope_scaling_of(config: Any) -> RopeScaling | None:
 def rotary_modules(model: Any) -> list[Any]:
     """Return the model's RoPE modules whose frequencies depend on the sequence's length.
 
-    A compiled model, such as OpenVINO's, has no modules.
+    A compiled model, such as OpenVINO's, has no modules. Its class may still inherit `modules`
+    from torch, as Whisper's does, and calling that fails.
     """
     return [
         module
-        for module in (model.modules() if hasattr(model, "modules") else ())
+        for module in (model.modules() if hasattr(model, "_modules") else ())
         if any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope"))
     ]
 
