@@ -43,6 +43,9 @@ CONDITIONS = {
         len(request.prompt) == 64 or "apple" in toy.prompt_of(request.query)
     ),
     "every-500th": lambda engine, request: request.number % 500 == 499,
+    "marked": lambda engine, request: (
+        Path("marked").exists() and "apple" in toy.prompt_of(request.query)
+    ),
     "pictures": lambda engine, request: bool(request.query.media),
 }
 

@@ -144,6 +144,33 @@ def test_a_prompt_is_never_sent_unfilled_because_its_answer_might_not_fit(tmp_pa
     assert outcome.statuses == {"apple": "pass", "no-room": "skip"}, outcome.output
 
 
+def with_a_reference_that_raises(project, error, condition):
+    start = "        misbehave(self.options, prompt_of(job.query))\n"
+    with_another_toy(project, start, f"{start}        if {condition}: raise {error}('no')\n")
+
+
+def test_a_prompt_that_was_not_measured_is_no_pass_and_is_measured_in_the_next_run(tmp_path):
+    project = Project(tmp_path, ["apple"])
+    with_a_reference_that_raises(project, "ValueError", "os.getenv('BUSY') and not job.tokens[1:]")
+    project.case("exact", prompt="Why?", prompt_tokens=128)
+    project.env["BUSY"] = "1"
+    outcome = project.run()
+    assert (outcome.code, outcome.statuses) == (3, {"apple": "pass", "exact": "error"})
+    assert "exact length" in outcome.cases["exact"]["reason"]
+    del project.env["BUSY"]
+    assert project.run().statuses == {"apple": "pass", "exact": "pass"}
+
+
+def test_a_plugin_is_asked_about_no_start_token_and_no_media_that_it_lacks(tmp_path):
+    project = Project(tmp_path, [])
+    project.model(modalities=["text"])
+    with_a_reference_that_raises(project, "KeyError", "job.query.media or job.tokens == (START,)")
+    project.case("text", prompt="Why?", prompt_tokens=64)
+    project.case("picture", prompt="Why?", asset=project.picture("a"), prompt_tokens=64)
+    outcome = project.run()
+    assert outcome.statuses == {"text": "pass", "picture": "skip"}, outcome.output
+
+
 def test_the_text_after_the_media_must_fit_the_context_too(folder):
     class CountsWords(Ruler):
         def _measured(self, asked, engine, with_answer=False):

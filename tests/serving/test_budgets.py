@@ -43,6 +43,7 @@ def test_a_cold_answer_can_keep_a_budget_and_a_cancelled_one_has_none(project):
         pytest.param([[SALTED, APPLE], [BIRCH]], 0, 3, id="only a cold copy is quick"),
         pytest.param([[APPLE], [APPLE]], 0, 3, id="a cache may have helped"),
         pytest.param([[APPLE], [SALTED]], 0, 0, id="quick when warm"),
+        pytest.param([[APPLE], [SALTED | {"cancel": 1}], [SALTED]], 0, 3, id="cached by a cancel"),
         pytest.param([[BIRCH | {"cancel": "at-once"}], [APPLE], [SALTED]], 1, 0, id="still cold"),
     ],
 )
@@ -65,10 +66,38 @@ def test_a_known_failure_does_not_excuse_an_undecided_budget(tmp_path):
     assert judged_as_slow(project, first, 0).code == 3
 
 
-def test_a_resumed_schedule_does_not_go_on_with_a_cold_engine(project):
-    flag = schedule(project, [APPLE], [BIRCH])
-    path = project.command("record", flag, BUDGET).out / "recording.jsonl"
+def test_a_repetition_has_new_salts(project):
+    first = project.stress(schedule(project, [SALTED], [BIRCH]), BUDGET, "--repeat=2")
+    assert judged_as_slow(project, first, 0).code == 0
+
+
+def record_all_but_the_last_burst(project, *flags, **options):
+    path = project.command("record", *flags, **options).out / "recording.jsonl"
     text = path.read_text()
     path.write_text(text[: text.rindex('{"entry":"served"')])
-    assert project.stress(flag, BUDGET, "--resume").code == 0
-    assert [burst.get("is_first", False) for burst in served(path)[1]] == [True, False]
+    return path
+
+
+def test_a_resumed_schedule_warms_up_until_a_token_comes_and_may_be_slow_at_that(project):
+    flag = schedule(project, [BIRCH | {"cancel": "at-once"}], [APPLE], [BIRCH], [BIRCH])
+    path = record_all_but_the_last_burst(project, flag, BUDGET)
+    resumed = project.stress(flag, BUDGET, "--resume")
+    assert [burst["number"] for burst in served(path)[1]] == [0, 1, 2, 0, 1, 3]
+    assert (resumed.code, judged_as_slow(project, resumed, 4).code) == (0, 0), resumed.output
+
+
+@pytest.mark.parametrize(("then", "code"), [("wrong", 1), ("lose", 3), ("crash", 3)])
+def test_what_goes_wrong_in_a_warm_up_counts(project, then, code):
+    flag, options = schedule(project, [APPLE], [BIRCH]), {"needs": "marked", "then": then}
+    record_all_but_the_last_burst(project, flag, **options)
+    (project.folder / "marked").touch()
+    outcome = project.stress(flag, "--resume", "--diagnosis-seconds=0", **options)
+    assert (outcome.code, outcome.statuses["birch"]) == (code, "pass"), outcome.output
+
+
+def test_a_burst_that_is_missing_in_the_middle_is_no_pass(project):
+    first = project.stress(schedule(project, [APPLE], [BIRCH], [BIRCH]))
+    lines, bursts = served(path := first.out / "recording.jsonl")
+    lines[lines.index(bursts[1])] = bursts[0]
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert project.command("judge", path.parent, "--out", "again").code == 3

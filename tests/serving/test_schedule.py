@@ -97,3 +97,10 @@ def test_the_first_request_comes_again_with_no_help_from_a_cache(cases, seed):
     salts = {each.salt for each in later if each.key == first.key}
     assert salts
     assert first.salt not in salts
+
+
+def test_a_short_shard_with_no_case_of_the_user_repeats_its_first_request_too(cases):
+    bundled = [case for case in cases if case.id in BUNDLED]
+    first, again, *_ = (a for burst in draw_schedule(bundled, 2, 32, 0) for a in burst.arrivals)
+    assert again.key == first.key
+    assert again.salt != first.salt

@@ -89,7 +89,8 @@ def as_recorded(case: Case, recorded: Case | None) -> Case:
         ours.with_fillers(lambda f, theirs=theirs: str(theirs.messages[f.message].parts[f.part]))  # type: ignore[misc]
         for ours, theirs in zip(case.requests, recorded.requests, strict=True)
     )
-    return replace(case, requests=requests, unfit=recorded.unfit)
+    case = replace(case, requests=requests, is_unmeasured=recorded.is_unmeasured)
+    return replace(case, unfit=recorded.unfit)
 
 
 def testable_window(sizes: Sizes) -> int:

@@ -11,8 +11,11 @@ from mm_conformance.cases.filling import SAMPLE, filler_text, testable_window
 from mm_conformance.cases.model import REST, ExactLength, Request
 from mm_conformance.protocol.reference import Sizes
 
-Search = Generator[Request, int, Request | str]
-"""Yields requests to measure, and returns the request that fits, or the reason why none does."""
+Search = Generator[Request, int, Request | str | None]
+"""Yields requests to measure, and returns the request that fits, or the reason why none does.
+
+It returns None if the prompt cannot be measured even without made-up text.
+"""
 
 # The last few tokens are made up with one of these, each of which most tokenizers take for a token.
 _PADDINGS = (" and", " a", "\n", ".", "1")
@@ -30,7 +33,7 @@ def search(request: Request, sizes: Sizes) -> Search:
     shortest = yield request
     # An empty raw prompt has no tokens either, but unlike one that cannot be built, it can grow.
     if not shortest and not (yield _with_rest(request, _PADDINGS[0])):
-        return request  # The run will say why it cannot be built.
+        return None
     if isinstance(wanted := _wanted_tokens(length, shortest, sizes), str):
         return wanted
     if sizes.context and wanted + request.max_tokens > sizes.context:

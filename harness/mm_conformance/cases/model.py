@@ -214,6 +214,8 @@ class Case:
             the base model.
         skip_if_unsupported: Whether the case is skipped, and is no error, on a model whose chat
             template refuses its messages.
+        is_unmeasured: Whether the reference could not measure a prompt that asks for an exact
+            length, so that the prompt lacks its made-up text. Such a case cannot pass.
     """
 
     id: str
@@ -233,6 +235,7 @@ class Case:
     model: str | None = None
     on_base_model: bool = False
     skip_if_unsupported: bool = False
+    is_unmeasured: bool = False
 
     def __post_init__(self) -> None:
         if not self.requests:
@@ -289,11 +292,11 @@ class Case:
         """Return a hash of the case's id, requests and settings, to tell if the case changed.
 
         The hash does not depend on the case's tags, on where its files lie, or on the text in its
-        fillers. It also ignores `line`, `left_out`, `unfit`, `model` and `on_base_model`.
+        fillers. It also ignores `line`, `left_out`, `model`, and what a run has found out about it.
         """
         requests = tuple(request.content() for request in self.requests)
         content = to_data(replace(self, file=None, tags=(), requests=requests))
-        for name in ("line", "left_out", "unfit", "model", "on_base_model"):
+        for name in ("line", "left_out", "unfit", "model", "on_base_model", "is_unmeasured"):
             del content[name]
         turns = [message for request in content["requests"] for message in request["messages"]]
         for holder in (content, *content["requests"], *turns):

@@ -90,7 +90,8 @@ class _Planner:
         """Yield bursts without end. The first is one plain request, for a cold engine."""
         # The first answer may be slow without blame, so its request still counts as unsent. The
         # salt keeps the engine's caches from making it quick the next time.
-        yield Burst((self._cold(self._unsent[-1] if self._unsent else self._crowd(1).arrivals[0]),))
+        self._unsent = self._unsent or [replace(self._crowd(1).arrivals[0], salt=None)]
+        yield Burst((self._cold(self._unsent[-1]),))
         for number in itertools.count():
             # A short schedule should still reach the largest batch, so that one comes first.
             sizes = self._random.sample(range(2, self._concurrency), max(0, self._concurrency - 2))

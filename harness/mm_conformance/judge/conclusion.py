@@ -9,6 +9,13 @@ from mm_conformance.results.case import CaseResult
 from mm_conformance.results.checks import Flaw, Problem, Weakness
 from mm_conformance.settings.policy import WEAKNESSES, Policy
 
+_UNMEASURED = Problem(
+    "error",
+    "the reference refused to measure its prompt, so it was not sent at its exact length. The "
+    "reference's log says why. Start a new run once that is mended.",
+    summary="a prompt could not be given its exact length",
+)
+
 
 def failed(result: CaseResult, case: Case, flaw: Flaw) -> CaseResult:
     """Return the result marked as failed because of this flaw, with the reason filled in."""
@@ -31,8 +38,9 @@ def concluded(result: CaseResult, case: Case, found: Sequence[Found], policy: Po
 
     The first flaw makes the attempt fail. Without a flaw, the first problem gives its verdict.
     Without either, a weakness that the policy does not accept makes the attempt an error, except
-    for `all-spikes`. Otherwise the attempt passes.
+    for `all-spikes`. Otherwise the attempt passes. A missed exact length counts as a problem.
     """
+    found = [*found, _UNMEASURED] if case.is_unmeasured else found
     weaknesses = sorted({each.id for each in found if isinstance(each, Weakness)})
     result = replace(result, weaknesses=tuple(weaknesses))
     if flaw := next((each for each in found if isinstance(each, Flaw)), None):

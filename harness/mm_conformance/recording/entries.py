@@ -299,7 +299,10 @@ class Served:
     target: str
     shard: str | None
     number: int
-    """The burst's place in the schedule, counted from 0."""
+    """The burst's place in the schedule, counted from 0.
+
+    A number comes again where a resumed run has repeated a burst to warm the engine up.
+    """
     burst: Burst
     outcomes: tuple[Outcome, ...]
     """An outcome for each arrival, in the order of the arrivals."""
@@ -312,6 +315,13 @@ class Served:
     """The date in UTC on which the target was asked."""
     log_tail: str = ""
     """The end of the engine's log, if the engine crashed or hung."""
+    salt_prefix: str = ""
+    """The text that the engine got in front of each salt. Each repetition and run has its own."""
+
+    @property
+    def has_tokens(self) -> bool:
+        """Whether the engine gave any token in this burst, so that it is warm afterwards."""
+        return any(each.answer and each.answer.tokens for each in self.outcomes)
 
     def __post_init__(self) -> None:
         if [outcome.index for outcome in self.outcomes] != [*range(len(self.burst.arrivals))]:

@@ -78,7 +78,9 @@ class Ruler:
             placeholders = self.reference.loaded.facts.placeholder_ids
             prompts = self._plugins_prompts(queries, with_answer=with_answer)
             lengths = [(len(ids), media_end(ids, placeholders)) for ids in prompts]
-        self.cache.put(key, {"lengths": list(map(list, lengths))})
+        # A plugin runs its model to measure a prompt, so its refusal may be only a passing one.
+        if self.reference.worker.is_built_in or all(whole for whole, _ in lengths):
+            self.cache.put(key, {"lengths": list(map(list, lengths))})
         return lengths
 
     def _plugins_prompts(
@@ -91,7 +93,8 @@ class Ruler:
         """
         facts, parts = self.reference.loaded.facts, list[Computed]()
         rate, special = facts.audio_rate, {*facts.end_ids, *facts.placeholder_ids}
-        token = next(each for each in itertools.count() if each not in special)
+        # Vocabularies keep their special tokens at either end.
+        token = next(n for n in itertools.count(facts.vocabulary_size // 2) if n not in special)
 
         def probe(query: Query) -> Pass:
             media = (to_mono(m, rate) if rate and m.modality == "audio" else m for m in query.media)
@@ -109,9 +112,11 @@ def with_exact_lengths(
     """Return the cases with each exact length made up, or marked as unfit where one cannot be.
 
     `engines` are the names of the targets' engines. The searches of all requests go on together, so
-    the reference is asked only a few times.
+    the reference is asked only a few times. A case whose prompt the reference refuses outright is
+    marked as unmeasured and is not skipped, so that the run tells why the prompt is refused.
     """
-    by_id, found = {case.id: case for case in cases}, dict[tuple[str, int], Request | str]()
+    by_id = {case.id: case for case in cases}
+    found = dict[tuple[str, int], Request | str | None]()
     searches = dict[tuple[str, int], fitting.Search]()
     for case in cases:
         for index, request in ((n, each) for n, each in enumerate(case.requests) if each.length):
@@ -134,12 +139,10 @@ def with_exact_lengths(
         tried = {place: request for place, request in tried.items() if place not in found}
 
     # The search has seen to the room only where it knew the context and the whole prompt's length.
-    # A request that it returns unchanged may be one that cannot be built, which the run reports.
     unsure = {
         (case_id, index): (by_id[case_id], request)
         for (case_id, index), request in found.items()
         if isinstance(request, Request) and request.length
-        if request is not by_id[case_id].requests[index]
         if request.length.of == "media" or not sizes.context
     }
     rooms = ruler.have_room([*unsure.values()], engines[0], sizes.context) if unsure else []
@@ -147,6 +150,8 @@ def with_exact_lengths(
 
     def fitted(case: Case) -> Case:
         outcomes = [found.get((case.id, n), request) for n, request in enumerate(case.requests)]
+        if None in outcomes:
+            return replace(case, is_unmeasured=True)
         if reasons := [each for each in outcomes if isinstance(each, str)]:
             return replace(case, unfit=reasons[0])
         return replace(case, requests=tuple(r for r in outcomes if isinstance(r, Request)))

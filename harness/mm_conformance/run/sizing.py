@@ -48,6 +48,10 @@ def sized(
         else:
             done[case.id] = filled(case, sizes, own)
     exact = [c for c in done.values() if not c.unfit and any(r.length for r in c.requests)]
+    # A plugin need not survive media that its model does not take. The judge skips those cases.
+    taken = set(model_modalities(reference, cache)) if exact else set()
+    done |= {c.id: replace(c, is_unmeasured=True) for c in exact if not c.modalities <= taken}
+    exact = [case for case in exact if case.modalities <= taken]
     fitted = with_exact_lengths(exact, engines, sizes, Ruler(reference, cache, date))
     done |= {case.id: case for case in fitted}
     return [done.get(case.id, case) for case in cases]

@@ -23,7 +23,7 @@ from mm_conformance.results.statuses import rank
 _KNOWN = 'it is a known failure. To send it all the same, give its entry "stage": "serving"'
 _UNTIMED = (
     "it did not keep its budget in the engine's first burst, which may be slow, and was not "
-    "answered again under another `salt`. Raise --requests, or add such a request to the schedule."
+    "answered again under a new `salt`. Raise --requests, or add such a request to the schedule."
 )
 _UNREACHED = "the schedule has no whole answer to it"
 
@@ -75,8 +75,9 @@ def _with_budgets(
     result: CaseResult, own: Mapping[int, RequestTally], subject: Subject
 ) -> CaseResult:
     """Return the result as a failure if a budget was broken, or an error if one is undecided."""
-    result = with_inexcusable(result, [check for each in own.values() for check in each.budgets])
-    if result.is_red or not any(each.slow_cold_salts for each in own.values()):
+    times = [each.times for each in own.values()]
+    result = with_inexcusable(result, [check for each in times for check in each.budgets])
+    if result.is_red or not any(each.is_undecided for each in times):
         return result
     checks = least_reassuring([*result.checks, *not_run(CASE_CHECKS, subject, needs.TIME.id)])
     return replace(result, status="error", reason=_UNTIMED, checks=checks)
@@ -140,8 +141,8 @@ def _with_totals(result: CaseResult, own: Mapping[int, RequestTally]) -> CaseRes
     worsts = [each.worst for each in tallies if each.worst]
     dependence = {each.depends_on_media for each in worsts} - {None}
     checks = [check for each in tallies for check in sorted(each.checks, key=lambda c: c.id)]
-    checks += (budget.result for each in tallies for budget in each.budgets)
-    timings = [each.timing for each in tallies if each.timing]
+    checks += (budget.result for each in tallies for budget in each.times.budgets)
+    timings = [each.times.slowest for each in tallies if each.times.slowest]
     return replace(
         result,
         checks=least_reassuring([*result.checks, *checks]),

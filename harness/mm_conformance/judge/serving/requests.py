@@ -6,18 +6,15 @@ from dataclasses import dataclass, field, replace
 from mm_conformance.cases.model import Case
 from mm_conformance.judge import parity
 from mm_conformance.judge.attempt import after_failure
-from mm_conformance.judge.checks.budgets import timing_of
-from mm_conformance.judge.checks.check import Checked, run_checks
-from mm_conformance.judge.checks.observed import AnsweredCase
-from mm_conformance.judge.checks.table import CASE_CHECKS
 from mm_conformance.judge.conclusion import concluded, failed
 from mm_conformance.judge.gathering import gathered
 from mm_conformance.judge.serving.outcomes import JudgedOutcome
+from mm_conformance.judge.serving.times import RequestTimes
 from mm_conformance.judge.subject import Subject
-from mm_conformance.recording.entries import Answered, Failure, Served
+from mm_conformance.recording.entries import Failure, Served
 from mm_conformance.results.case import CaseResult
 from mm_conformance.results.checks import CheckResult
-from mm_conformance.results.measures import Noise, Sums, Timing
+from mm_conformance.results.measures import Noise, Sums
 
 Place = tuple[int, int]
 """Where an outcome lies in a recording: the position of its burst, and its index there."""
@@ -55,12 +52,7 @@ class RequestTally:
     sums: Sums = field(default_factory=Sums)
     checks: set[CheckResult] = field(default_factory=set)
     weaknesses: set[str] = field(default_factory=set)
-    timing: Timing | None = None
-    """The times of the slowest answer, apart from those of a cold engine."""
-    budgets: tuple[Checked, ...] = ()
-    """How the budgets fared on the first answer that broke one, or else on the latest answer."""
-    slow_cold_salts: set[int | None] = field(default_factory=set)
-    """The salts of cold answers that missed a budget, until a warm one shows whether it is kept."""
+    times: RequestTimes = field(default_factory=RequestTimes)
     _noise: Noise | None = None
     _logs: float = 0.0
     _measured: int = 0
@@ -83,13 +75,8 @@ class RequestTally:
         place: Place,
         blank: CaseResult,
         subject: Subject,
-        *,
-        is_cold: bool,
     ) -> None:
-        """Add one outcome. `blank` is a result that only identifies the case and the target.
-
-        `is_cold` says that the engine had given no token before this burst, since it started.
-        """
+        """Add one outcome. `blank` is a result that only identifies the case and the target."""
         if length := judged.case.requests[judged.arrival.request].length:
             self.asked_tokens = length.tokens
         if judged.is_unanswered:
@@ -113,8 +100,6 @@ class RequestTally:
             self._noise = self._noise or next(iter(_as_the_only_answer(judged, blank).noise), None)
             self._logs += math.log(max(ratio, _LEAST_RATIO))
             self._measured += 1
-        if judged.outcome.ending == "answered":
-            self._time(judged, subject, is_cold=is_cold)
 
     def _count(self, judged: JudgedOutcome, ratio: float) -> None:
         assert judged.judgement is not None
@@ -125,30 +110,6 @@ class RequestTally:
         elif not judged.judgement.flaws and judged.arrival.logprobs:
             self.right += judged.outcome.ending == "answered"
             self.least_right_ratio = min(self.least_right_ratio, ratio)
-
-    def _time(self, judged: JudgedOutcome, subject: Subject, *, is_cold: bool) -> None:
-        """Keep the answer's times if they are the slowest, and hold them to any budgets.
-
-        An engine that has just started may still be compiling. So a cold answer can show that a
-        budget is kept, but not that it is broken. A warm answer under the same salt does not make
-        up for a slow cold one, since a cache may have shortened it.
-        """
-        outcome, answer = judged.outcome, judged.outcome.answer
-        assert answer is not None
-        if outcome.first_token is not None and answer.first_token_seconds is not None:
-            answer = replace(answer, first_token_seconds=outcome.first_token - outcome.sent)
-        answered = Answered("", "", 0, (answer,), outcome.ended - outcome.sent)
-        timing = timing_of(answered)
-        if not is_cold and (self.timing is None or timing.seconds > self.timing.seconds):
-            self.timing = timing
-        seen = AnsweredCase(judged.case, answered, subject, True, timing)
-        budgets = tuple(run_checks(CASE_CHECKS, subject, seen))
-        if not is_cold and judged.arrival.salt not in self.slow_cold_salts:
-            self.slow_cold_salts.clear()
-        if is_cold and any(check.result.status == "fail" for check in budgets):
-            self.slow_cold_salts.add(judged.arrival.salt)
-        elif not any(check.found for check in self.budgets):
-            self.budgets = budgets
 
 
 def _badness(judged: JudgedOutcome, ratio: float) -> tuple[int, bool, float]:

@@ -38,7 +38,7 @@ class Tally:
     schedules: list[Scheduled]
     """The target's schedules. There are several only if shards were merged."""
     bursts: Counter[str | None] = field(default_factory=Counter)
-    """The number of bursts that were served, by the shard of their schedule."""
+    """The number of bursts that were served without a gap, by the shard of their schedule."""
     requests: dict[str, dict[int, RequestTally]] = field(default_factory=dict)
     """The tally of each request that has come up, by its case's id and its index there."""
     mishaps: list[Mishap] = field(default_factory=list)
@@ -71,6 +71,7 @@ def _tally(recording: Recording, subject: Subject) -> Tally:
     is_cold = False
     for position, served in recording.served(label):
         is_cold |= served.is_first
+        is_warm_up = served.number < tally.bursts[served.shard]
         # A shard that was cut from a recording has all bursts, and judges only its own cases.
         pairs = zip(served.burst.arrivals, served.outcomes, strict=True)
         judged = [*filter(None, (judge.judge(a, o) for a, o in pairs if a.case in planned))]
@@ -79,13 +80,14 @@ def _tally(recording: Recording, subject: Subject) -> Tally:
             if case.id not in blanks:
                 blanks[case.id], tally.requests[case.id] = blank_result(case, subject), {}
             own = tally.requests[case.id].setdefault(each.arrival.request, RequestTally())
-            own.enter(each, served, place, blanks[case.id], subject, is_cold=is_cold)
+            own.enter(each, served, place, blanks[case.id], subject)
+            own.times.enter(each, served, subject, is_cold=is_cold, is_warm_up=is_warm_up)
             totals.update(requests=1, wrong=each.is_wrong, unanswered=each.is_unanswered)
         _enter_situations(tally, served, position, judged, conditions.enter(served, judged))
         timeline.enter(served, judged)
-        tally.bursts[served.shard] += 1
+        tally.bursts[served.shard] += served.number == tally.bursts[served.shard]
         in_waves |= served.report.is_wave
-        is_cold &= not any(each.answer and each.answer.tokens for each in served.outcomes)
+        is_cold &= not served.has_tokens
     tally.serving = Serving(
         label,
         requests=totals["requests"],

@@ -69,7 +69,7 @@ def serve_schedule(
     facts = ModelFacts(modalities, 0, ())
     fitting = [case for case in plan.cases if not skip_reason(case, target, facts)]
     earlier = next((s for s in recording.of_type(Scheduled) if s.target == target.label), None)
-    done = sum(1 for _ in recording.served(target.label))
+    done = max((served.number + 1 for _, served in recording.served(target.label)), default=0)
     with timed(recording, "target"):
         try:
             start_and_record(recording, running, fitting, progress)
@@ -103,15 +103,18 @@ def _serve(
     total: int,
     progress: Progress,
 ) -> None:
-    """Send and record the bursts after the first `done`. Raise `WorkerError` to give up."""
+    """Send and record the bursts after the first `done`. Raise `WorkerError` to give up.
+
+    A resumed run first repeats bursts from the schedule's start until the engine has given a token,
+    so that no later burst meets a cold engine. These are recorded too, since they may go wrong.
+    """
     # A server may outlive the run, and must not find an earlier run's salts in its caches.
-    run_salt, crashes = secrets.token_hex(4), 0
+    run_salt, crashes, is_cold = secrets.token_hex(4), 0, done < total
     for number, (repeat, burst) in enumerate(bursts):
-        if number == 0 and 0 < done < total:
-            _warm_up(sender, burst, f"{run_salt}-{repeat}")
-        if number >= done:
+        if number >= done or is_cold:
             served = sender.send(burst, f"{run_salt}-{repeat}")
             recording.append(replace(served, number=number))
+            is_cold &= not served.has_tokens
             endings = {outcome.ending for outcome in served.outcomes}
             crashes += "crashed" in endings
             if "hung" in endings and number + 1 < total:
@@ -119,16 +122,6 @@ def _serve(
             if crashes >= MOST_FAILURES_IN_A_ROW and number + 1 < total:
                 raise WorkerError("other", f"it crashed {crashes} times")
         progress.advance_by(len(burst.arrivals))
-
-
-def _warm_up(sender: BurstSender, first: Burst, salt_prefix: str) -> None:
-    """Send a resumed schedule's first burst again, so that no later one meets a cold engine.
-
-    The recording has that burst already. Raise `WorkerError` if the engine crashes or hangs.
-    """
-    served = sender.send(first, salt_prefix)
-    for outcome in (each for each in served.outcomes if each.ending in ("crashed", "hung")):
-        raise WorkerError("other", f"it {outcome.ending} while warming up", served.log_tail)
 
 
 def _bursts(

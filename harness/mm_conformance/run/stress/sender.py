@@ -76,7 +76,8 @@ class BurstSender:
             for n, arrival in enumerate(burst.arrivals)
         )
         label, shard, day = self.running.target.label, self._config.shard, today_in_utc()
-        return Served(label, shard, 0, burst, outcomes, report, is_first, self._date, day, log_tail)
+        served = Served(label, shard, 0, burst, outcomes, report, is_first, self._date, day)
+        return replace(served, log_tail=log_tail, salt_prefix=salt_prefix)
 
     def _narrowed(self, arrival: Arrival, outcome: Outcome) -> Outcome:
         """Return the outcome with only as many logprobs as its own case needs."""
