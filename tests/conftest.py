@@ -24,12 +24,17 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """Tell pytest-xdist which tests share fixtures: those of a file, or of such a folder."""
     # The long ones first, so that short ones are left to even out the processes' work.
-    items.sort(key=lambda item: [bool(item.get_closest_marker("last")), not _is_real(item)])
+    items.sort(key=_place)
     for item in items:
         folder = item.path.parent.name
         is_real = _is_real(item) or item.get_closest_marker("last")
         group = folder if is_real and folder in _TOGETHER else f"{folder}.{item.path.stem}"
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+def _place(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    return "last" in marks, "real" not in marks, "lengthy" not in marks
 
 
 def _is_real(item):
