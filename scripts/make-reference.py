@@ -10,7 +10,13 @@ import click
 import yaml
 
 from mm_conformance.cli.main import main
-from mm_conformance.judge.checks.table import CASE_CHECKS, REQUEST_CHECKS, RUN_CHECKS
+from mm_conformance.judge.checks.table import (
+    CASE_CHECKS,
+    REQUEST_CHECKS,
+    RUN_CHECKS,
+    SAMPLE_CHECKS,
+    SAMPLED_RUN_CHECKS,
+)
 from mm_conformance.settings.declaration import Section
 
 _ROOT = Path(__file__).resolve().parents[1]
@@ -64,7 +70,13 @@ def _checks() -> Iterator[str]:
         "A check that lacks what it needs is `not-run` there, with the id of that need.",
         "",
     )
-    tables = {"a request": REQUEST_CHECKS, "a case": CASE_CHECKS, "a run": RUN_CHECKS}
+    tables = {
+        "a request": REQUEST_CHECKS,
+        "a case": CASE_CHECKS,
+        "a sampled case": SAMPLE_CHECKS,
+        "a run": RUN_CHECKS,
+        "a sampled run": SAMPLED_RUN_CHECKS,
+    }
     rows = [
         (
             f"`{check.id}`",

@@ -19,6 +19,7 @@ from testbed.fakes.forking import can_fork, run_forked
 TOY = Path(__file__).with_name("toy.py")
 TARGET, REFERENCE = f"{TOY}:Target", f"{TOY}:Reference"
 SERVING, WAVES = (f"{TOY.with_name('serving.py')}:{name}" for name in ("Serving", "Waves"))
+SAMPLER = f"{TOY.with_name('sampling.py')}:Sampler"
 # Generous, since it only keeps a broken test from hanging on a busy machine.
 PATIENCE = 120
 

@@ -240,7 +240,10 @@ class Reference:
         logprobs = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
         ids = np.hstack([ids, np.argsort(-logprobs, axis=1)[:, :KEPT_IDS]])
         text = "".join(self.vocabulary()[token] for token in job.tokens)
-        return Scored(tuple(prompt), ids, np.take_along_axis(logprobs, ids, 1), text)
+        scored = Scored(tuple(prompt), ids, np.take_along_axis(logprobs, ids, 1), text)
+        if hasattr(scored, "normalisers"):  # Earlier releases have no such field.
+            scored = replace(scored, normalisers=(logits - logprobs)[:, 0])
+        return scored
 
     def embed(self, query):
         return {"embeds": self.toy.encode(query.media[0])[None]}

@@ -8,6 +8,7 @@ from mm_conformance.inputs import limits
 from mm_conformance.inputs.schemas import suggest
 from mm_conformance.media.formats import MediaError
 from mm_conformance.protocol.query import with_texts_joined
+from mm_conformance.protocol.sampling import FIELDS
 
 T = TypeVar("T")
 
@@ -59,12 +60,14 @@ _KINDS = {
 }
 
 
-def case_fields_from_request(line: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
+def case_fields_from_request(
+    line: dict[str, Any], *, as_sent: bool = False
+) -> tuple[dict[str, Any], set[str]]:
     """Convert the chat request on one line of a JSONL file into the fields of a case.
 
     The line is the request itself, or an entry of a batch file with the request under `body`. A
     `max_tokens` above the harness's limit is lowered to that limit, and is listed with the ignored
-    fields.
+    fields. With `as_sent`, the request's sampling parameters are kept as the case's `sampling`.
 
     Return the case's fields, which include the request's `model`, and the names of the request's
     fields that are ignored, such as `temperature`. A bad request raises a `MediaError` that names
@@ -84,6 +87,8 @@ def case_fields_from_request(line: dict[str, Any]) -> tuple[dict[str, Any], set[
     if "messages" not in body:
         raise MediaError("messages: it is missing. Write a chat request on each line.")
     left_out = _left_out(body, "", _READ_FIELDS, _DECODING | _BOOKKEEPING)
+    sampling = {name: body[name] for name in FIELDS if as_sent and name in body}
+    left_out -= sampling.keys()
     turns = enumerate(_expect(body["messages"], list, "messages"))
     case = {"messages": [_turn(turn, f"messages[{n}]", left_out) for n, turn in turns]}
     as_they_are = "ignore_eos", "tools", "add_generation_prompt", "continue_final_message"
@@ -93,6 +98,7 @@ def case_fields_from_request(line: dict[str, Any]) -> tuple[dict[str, Any], set[
         switches = {"reasoning_effort": body["reasoning_effort"], **switches}
     optional = {
         "chat_template_kwargs": switches,
+        "sampling": sampling,
         "processor_options": body.get("mm_processor_kwargs"),
         "model": _expect(body.get("model", ""), str, "model"),
     }

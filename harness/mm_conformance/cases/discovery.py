@@ -61,6 +61,8 @@ class CaseFile:
     """The line of a JSONL file that this object stands for. None means the whole file."""
     prompts: tuple[str, ...] = ()
     """The texts of `--prompt`. If the file is media, each text makes one request about the file."""
+    as_sent: bool = False
+    """Whether the requests of a JSONL file keep their sampling parameters, as `--as-sent` asks."""
 
     @property
     def place(self) -> str:
@@ -146,7 +148,7 @@ def _discover_one(
     if not path.exists():
         raise InputError(
             f"{source}: there is no such file, folder or suite. "
-            "Give a case file, a folder of them, @smoke, @standard or @extended."
+            "Give a case file, a folder of them, @smoke, @standard, @extended or @sampling."
         )
     root = path if path.is_dir() else path.parent
     allowed = [*allowed, bundled_root(), *_project_folders(root.resolve())]

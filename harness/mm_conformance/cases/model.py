@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from mm_conformance.protocol.codec import digest, to_data
 from mm_conformance.protocol.query import Message, Modality
-from mm_conformance.settings.policy import CheckChoice
+from mm_conformance.protocol.sampling import Sampling
+from mm_conformance.settings.policy import CheckChoice, Policy
 
 # The digest leaves these fields out when they are unset, so that a case which does not use them
 # keeps the digest that earlier releases recorded.
@@ -17,7 +18,7 @@ _LATER_FIELDS = (
 )
 _LATER_OVERRIDES = (
     *("lora", "processor_options", "tiles", "add_generation_prompt", "continue_final_message"),
-    "length",
+    *("length", "sampling", "choice"),
 )
 REST = "rest"
 """The size of the filler that brings a prompt to the exact length that its request asks for."""
@@ -125,6 +126,9 @@ class Request:
         continue_final_message: Whether the answer goes on with the last message, as in a request to
             vLLM's server. None means false.
         length: The exact length that the prompt must have. None asks for no length.
+        sampling: The parameters for the engine's sampler. None means plain greedy decoding.
+        choice: If `sampling` has an `n` above 1, the request is followed by a copy for each further
+            answer, and this is that answer's index. It is None for the first answer.
     """
 
     messages: tuple[Message, ...]
@@ -143,6 +147,8 @@ class Request:
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     length: ExactLength | None = None
+    sampling: Sampling | None = None
+    choice: int | None = None
 
     def __post_init__(self) -> None:
         indices = (p for message in self.messages for p in message.parts if isinstance(p, int))
@@ -213,7 +219,7 @@ class Case:
         on_base_model: Whether the case runs without the run's LoRA adapter, because `model` names
             the base model.
         skip_if_unsupported: Whether the case is skipped, and is no error, on a model whose chat
-            template refuses its messages.
+            template refuses its messages, or on a sampler that lacks one of its parameters.
         is_unmeasured: Whether the reference could not measure a prompt that asks for an exact
             length, so that the prompt lacks its made-up text. Such a case cannot pass.
     """
@@ -255,6 +261,16 @@ class Case:
         return len(self.requests) > 1 and not self.sequential
 
     @property
+    def samplings(self) -> list[Sampling]:
+        """The sampling parameters of each request. Either all requests have some, or none has."""
+        return [request.sampling for request in self.requests if request.sampling]
+
+    @property
+    def has_seed(self) -> bool:
+        """Whether some request is random and has a seed, so that its answer must repeat."""
+        return any(each.is_random and each.seed is not None for each in self.samplings)
+
+    @property
     def is_sized(self) -> bool:
         """Whether the case's prompts must be measured against the model's limits before a run.
 
@@ -263,6 +279,13 @@ class Case:
         """
         may_skip = self.skip_if_too_long or self.skip_if_unsupported
         return may_skip or any(request.fillers for request in self.requests)
+
+    def check_under(self, policy: Policy) -> CheckChoice:
+        """Return the way in which the case's answers are compared with the reference's.
+
+        Only the noise check can judge a sampled answer, since the others compare the chosen tokens.
+        """
+        return "noise" if self.samplings else self.check or policy.check
 
     def name_of(self, asset: Asset) -> str:
         """Return a name for one of the case's assets that is safe to show in a message.

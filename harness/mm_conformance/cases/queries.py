@@ -39,6 +39,7 @@ def build_query(case: Case, request: Request, engine: str) -> Query:
         lora=case.takes_adapter(request),
         add_generation_prompt=request.add_generation_prompt is not False,
         continue_final_message=bool(request.continue_final_message),
+        sampling=request.sampling,
     )
 
 

@@ -14,6 +14,7 @@ from mm_conformance.cases.chat_requests import DETAILS, case_fields_from_request
 from mm_conformance.cases.discovery import CaseFile, check_link
 from mm_conformance.cases.lengths import LENGTH_FIELDS, lengths_in, with_length
 from mm_conformance.cases.model import Asset, Case, Filler, Request
+from mm_conformance.cases.sampling import sampling_in, with_sampling
 from mm_conformance.errors import InputError
 from mm_conformance.inputs import limits
 from mm_conformance.inputs.jsonfile import depth_of, read_json
@@ -44,13 +45,16 @@ def read_case(file: CaseFile, finder: AssetFinder) -> Case:
     count = sum(
         math.prod(len(_as_list((data | own).get(name, 1))) for name in _AXES) for own in entries
     )
-    with _reporting_errors_at(file, "requests"):
-        if count > limits.REQUESTS_PER_CASE:
-            raise MediaError(f"over the limit of {limits.REQUESTS_PER_CASE}. Split the case.")
+    _check_count(file, count)
     requests: list[Request] = []
     for number, own in enumerate(entries):
         prefix = f"requests[{number}]." if "requests" in data else ""
         requests += _expand(file, finder, prefix, data, own, len(requests))
+    with _reporting_errors_at(file, "sampling"):
+        requests = with_sampling(requests)
+        if requests[0].sampling and data.get("check", "noise") != "noise":
+            raise MediaError(f"it cannot be judged by the check `{data['check']}`. Remove `check`.")
+    _check_count(file, len(requests))
     with _reporting_errors_at(file, "resize_factor"):
         _check_sizes(requests, finder)
     shared: tuple[str, ...] = (
@@ -73,6 +77,12 @@ def read_case(file: CaseFile, finder: AssetFinder) -> Case:
     )
 
 
+def _check_count(file: CaseFile, requests: int) -> None:
+    with _reporting_errors_at(file, "requests"):
+        if requests > limits.REQUESTS_PER_CASE:
+            raise MediaError(f"over the limit of {limits.REQUESTS_PER_CASE}. Split the case.")
+
+
 def _fields_of(file: CaseFile) -> tuple[dict[str, Any], set[str]]:
     """Return one case's fields as a JSON case file has them, and the names of any ignored fields.
 
@@ -84,7 +94,7 @@ def _fields_of(file: CaseFile) -> tuple[dict[str, Any], set[str]]:
         with _reporting_errors_at(file, ""):
             if file.line.problem:
                 raise MediaError(file.line.problem)
-            data, left_out = case_fields_from_request(file.line.data)
+            data, left_out = case_fields_from_request(file.line.data, as_sent=file.as_sent)
         model = {"model": data.pop("model")} if "model" in data else {}
         return checked(data, published_schema("case"), file.place, quotes=False) | model, left_out
     check_link(file.path, file.allowed)
@@ -202,6 +212,8 @@ def _conversation(
     with _reporting_errors_at(file, prefix + "continue_final_message"):
         if continues and opens_a_turn:
             raise MediaError("it cannot be true with add_generation_prompt. Make that false.")
+    with _reporting_errors_at(file, prefix + "sampling"):
+        sampling = sampling_in(fields["sampling"]) if "sampling" in fields else None
     return Request(
         tuple(messages),
         tuple(assets),
@@ -214,6 +226,7 @@ def _conversation(
         fillers=tuple(fillers),
         add_generation_prompt=None if opens_a_turn else False,
         continue_final_message=continues or None,
+        sampling=sampling,
     )
 
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mm_conformance.cases.model import Case
+from mm_conformance.protocol.sampling import Sampling
 from mm_conformance.protocol.serving import AT_ONCE, Arrival, Burst
 
 LENGTHS, LONG = "serving/lengths", "serving/long"
@@ -68,7 +69,7 @@ class _Planner:
     def __init__(
         self, cases: Sequence[Case], concurrency: int, seed: int, chunk: int | None
     ) -> None:
-        self._chunk = chunk or 0
+        self._chunk, self._round = chunk or 0, 0
         self._random, self._concurrency = random.Random(seed), concurrency
         self._cases, self._salts = {case.id: case for case in cases}, itertools.count(1)
         everything = [Arrival(case.id, n) for case in cases for n in range(len(case.requests))]
@@ -93,6 +94,7 @@ class _Planner:
         self._unsent = self._unsent or [replace(self._crowd(1).arrivals[0], salt=None)]
         yield Burst((self._cold(self._unsent[-1]),))
         for number in itertools.count():
+            self._round = number
             # A short schedule should still reach the largest batch, so that one comes first.
             sizes = self._random.sample(range(2, self._concurrency), max(0, self._concurrency - 2))
             yield self._unsent_crowd(self._concurrency)
@@ -171,7 +173,7 @@ class _Planner:
         """
         room = _MOST_AS_WRITTEN
         for case in self._random.sample(self._written, min(room, len(self._written))):
-            if room > 0:
+            if room > 0 and not self._is_spared(case.samplings):
                 room -= len(case.requests)
                 yield self._as_bursts(case, is_together=not case.sequential)
         for case, is_together in itertools.product(self._bundled, (False, True)):
@@ -211,9 +213,20 @@ class _Planner:
         for _ in range(min(size, self._concurrency)):
             is_other = self._random.random() < self._share_of_others
             arrival = next(self._others if is_other else self._texts)
+            if self._is_spared([self._cases[arrival.case].requests[arrival.request].sampling]):
+                arrival = next(self._texts)
             is_cold = self._random.random() < _COLD_SHARE and not self._has_media(arrival)
             arrivals.append(self._cold(arrival) if is_cold else arrival)
         return Burst(tuple(arrivals))
+
+    def _is_spared(self, samplings: Sequence[Sampling | None]) -> bool:
+        """Decide whether requests with these parameters are passed over this time.
+
+        Each random answer is new, and the reference must score it. So the second round sends such
+        requests half as often as the first, the third a third as often, and so on.
+        """
+        is_random = any(each and each.is_random for each in samplings)
+        return is_random and self._random.randint(0, self._round) > 0
 
     def _cold(self, arrival: Arrival) -> Arrival:
         return replace(arrival, salt=next(self._salts))

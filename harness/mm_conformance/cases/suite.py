@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from mm_conformance.cases.assets import AssetFinder
 from mm_conformance.cases.discovery import CaseFile, discover
@@ -15,6 +16,7 @@ from mm_conformance.cases.scheduling import BUNDLED
 from mm_conformance.cases.subset import Drawn, draw, each_case_file
 from mm_conformance.errors import InputError
 from mm_conformance.inputs.schemas import suggest
+from mm_conformance.protocol.sampling import FIELDS
 from mm_conformance.settings.config import SERVING_SUITE, Config
 from mm_conformance.storage.cache import ASSETS
 
@@ -49,7 +51,7 @@ def load_selection(config: Config, *, checks_every_line: bool = False) -> Select
     so is every JSONL line and media file. The cases are not yet divided among shards.
     """
     finder = AssetFinder(config.cache_path / ASSETS, config.allow_hosts)
-    files, unread = discover(config.sources, config.allow_paths, config.prompts)
+    files, unread = _discovered(config)
     known = [entry.case for entry in config.policy.known_failures]
     exact = _exact_ids([*config.only, *config.exclude, *known], files)
     only, exclude = (
@@ -88,6 +90,12 @@ def load_selection(config: Config, *, checks_every_line: bool = False) -> Select
     return Selection(cases, found, excluded, notes, unsampled, tuple(drawn.notes))
 
 
+def _discovered(config: Config) -> tuple[list[CaseFile], list[Path]]:
+    """Return the case files in the config's sources, and the files there that are not read."""
+    files, unread = discover(config.sources, config.allow_paths, config.prompts)
+    return [replace(file, as_sent=config.as_sent) for file in files], unread
+
+
 def _without_foreign_media(
     cases: Sequence[Case], files: Sequence[CaseFile], config: Config
 ) -> list[Case]:
@@ -112,7 +120,7 @@ def is_only_for_stress(pattern: str, config: Config) -> bool:
 
 def all_ids(config: Config) -> Iterator[str]:
     """Return the id of every case in the config's sources, selected or not."""
-    files, _ = discover(config.sources, config.allow_paths, config.prompts)
+    files, _ = _discovered(config)
     return (file.id for file in each_case_file(files))
 
 
@@ -125,7 +133,7 @@ def patterns_that_match(patterns: Sequence[str], ids: Iterable[str]) -> tuple[st
 def load_suite(config: Config, ids: Collection[str] | None = None) -> list[Case]:
     """Read every case in the config's sources, selected or not, or only those with these `ids`."""
     finder = AssetFinder(config.cache_path / ASSETS, config.allow_hosts)
-    files, _ = discover(config.sources, config.allow_paths, config.prompts)
+    files, _ = _discovered(config)
     wanted = [file for file in each_case_file(files) if ids is None or file.id in ids]
     return _read_all(wanted, finder)
 
@@ -246,10 +254,11 @@ def _draw(
 def _left_out_notes(cases: Sequence[Case], config: Config) -> Iterator[str]:
     """Yield notes for the user about the fields and model names in requests that were ignored."""
     if fields := sorted({name for case in cases for name in case.left_out}):
-        yield (
-            "Decoding is greedy and unconstrained, and only what makes the prompt is sent. So "
-            f"these fields of the requests were left out: {', '.join(fields)}."
-        )
+        why = "Decoding is greedy and unconstrained, and only what makes the prompt is sent."
+        if config.as_sent:
+            why = "Only what makes the prompt, and the parameters of `sampling`, are sent."
+        remedy = "" if set(fields).isdisjoint(FIELDS) else " --as-sent tests the sampling fields."
+        yield f"{why} So these fields of the requests were left out: {', '.join(fields)}.{remedy}"
     for name in {case.model for case in cases if "model" in case.left_out}:
         adapter = f" with {config.lora}" if config.lora else ""
         yield (

@@ -97,8 +97,8 @@ class _ReportingCommand(SectionCommand):
 def run(out: Path, **flags: Any) -> None:
     """Run cases on a target, and judge it against the CPU reference.
 
-    CASES are case files, JSONL files of chat requests, folders, @smoke (the default), @standard or
-    @extended.
+    CASES are case files, JSONL files of chat requests, folders, @smoke (the default), @standard,
+    @extended or @sampling.
 
     \b
     Examples:

@@ -10,11 +10,16 @@ from mm_conformance.diagnose.causes import is_possible, sole_cause
 from mm_conformance.diagnose.evidence import Conclusion, Evidence
 from mm_conformance.diagnose.failing import FailingRequest, failing_request, most_biased
 from mm_conformance.diagnose.hypotheses import HYPOTHESES
+from mm_conformance.diagnose.sampler.failures import (
+    VAGUE_SYMPTOMS,
+    explained_cases,
+    explanation_of_all,
+)
 from mm_conformance.diagnose.serving.explanations import Explanations
 from mm_conformance.diagnose.settings import fails_without
 from mm_conformance.diagnose.symptoms import group_of, stage_from_answer
 from mm_conformance.judge.attempt import judge_attempts
-from mm_conformance.judge.checks.table import BIAS
+from mm_conformance.judge.checks.table import ALL_DRAWS, BIAS
 from mm_conformance.judge.excuses import awaited_diagnosis, diagnosis_key
 from mm_conformance.judge.serving.tally import Tallies, tallies_of
 from mm_conformance.judge.subject import Subject, subjects
@@ -23,12 +28,14 @@ from mm_conformance.recording.attempts import attempt_count
 from mm_conformance.recording.entries import CaseEntry, Switched, Trial
 from mm_conformance.recording.file import Recording
 from mm_conformance.results.case import CaseResult, Finding, Inquiry
+from mm_conformance.results.checks import Problem
 from mm_conformance.results.headline import counted
 from mm_conformance.results.run import Results
-from mm_conformance.settings.policy import SERVING, Policy
+from mm_conformance.settings.policy import SAMPLER, SERVING, Policy
 
 _STAGE_SENTENCES = {
     "serving": "the fault shows only under a serving condition",
+    "sampler": "the fault is in the sampler",
     "media": "the target prepares media differently",
     "prompt": "the target builds another prompt",
     "encoder": "the fault is in the encoder",
@@ -98,13 +105,20 @@ def assess(recording: Recording, policy: Policy, tallies: Tallies | None = None)
     awaited = {**under_load.diagnoses(), **awaited}
     results, cases = judge_whole(recording, policy, awaited, tallies), []
     for result in results.cases:
-        if tallies and (result.served or result.status == "error"):
+        if result.stage == SAMPLER:
+            pass  # It is explained below, together with the target's other such failures.
+        elif tallies and (result.served or result.status == "error"):
             result = under_load.placed(result)
         elif result.status == "fail" and (case := recording.case(result.id)):
             entries = recording.entries_of(result.id)
             result = diagnosis(case, entries, everyone[result.target], result)
         cases.append(result)
+    for subject in everyone.values():
+        cases = explained_cases(cases, recording, subject)
     findings = list(_findings(cases))
+    for problem in (p for p in results.problems if (p.check, p.verdict) == (ALL_DRAWS, "fail")):
+        example = _standing_for_all_draws(problem, cases, recording, everyone[str(problem.target)])
+        findings.append(_finding("The sampled answers fail together", [example], len(everyone) > 1))
     for label in (str(problem.target) for problem in results.problems if problem.check == BIAS):
         own = [case for case in cases if case.target == label]
         if not tallies and (biased := most_biased(own, recording, everyone[label])):
@@ -114,6 +128,22 @@ def assess(recording: Recording, policy: Policy, tallies: Tallies | None = None)
             findings.append(_finding("The common bias", [example], len(everyone) > 1))
     serving = under_load.accounts()
     return replace(results, cases=tuple(cases), findings=tuple(findings), serving=serving)
+
+
+def _standing_for_all_draws(
+    problem: Problem, cases: Sequence[CaseResult], recording: Recording, subject: Subject
+) -> CaseResult:
+    """Return a passing case that carries the diagnosis of a sampler which fails over all cases."""
+    own = (case for case in cases if (case.target, case.status) == (problem.target, "pass"))
+    drawing = [case for case in own if case.sampler and case.sampler.draws]
+    found = explanation_of_all(drawing, recording, subject)
+    return replace(
+        drawing[0],
+        reason="it passes alone, and stands for the random tokens of all cases",
+        stage=SAMPLER,
+        evidence=found.sentence if found else problem.text.rstrip("."),
+        mistake=found.mistake if found else ALL_DRAWS,
+    )
 
 
 def _with_awaited_diagnosis(
@@ -182,10 +212,16 @@ def _findings(cases: Sequence[CaseResult]) -> Iterator[Finding]:
             groups[case.failure].append(case)
     targets = list(dict.fromkeys(case.target for case in cases))
 
-    def urgency(members: Sequence[CaseResult]) -> tuple[bool, int, bool, int]:
+    def urgency(members: Sequence[CaseResult]) -> tuple[bool, int, bool, bool, int]:
         first = members[0]
         is_wrong = first.status == "fail" and not first.trouble
-        return first.status == "error", targets.index(first.target), not is_wrong, -len(members)
+        return (
+            first.status == "error",
+            targets.index(first.target),
+            not is_wrong,
+            first.mistake in VAGUE_SYMPTOMS,
+            -len(members),
+        )
 
     for members in sorted(groups.values(), key=urgency):
         verb = _VERBS[members[0].status][len(members) > 1]
@@ -212,8 +248,15 @@ def _finding(subject: str, members: Sequence[CaseResult], names_target: bool) ->
     return Finding(". ".join(sentences), ids, first)
 
 
+def _is_explained(case: CaseResult) -> bool:
+    """Return whether a known mistake of samplers has taken the place of the case's symptom."""
+    return bool(case.mistake) and (not case.flaw or case.mistake != case.flaw.symptom)
+
+
 def _where(members: Sequence[CaseResult]) -> str:
     first = members[0]
+    if _is_explained(first):
+        return first.evidence
     if first.stage == SERVING:
         return f"{first.trouble}, {first.evidence}" if first.trouble else first.evidence
     if first.status in ("xpass", "error") or first.trouble:

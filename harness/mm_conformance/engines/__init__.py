@@ -19,6 +19,7 @@ from mm_conformance.protocol.engine import (
 )
 from mm_conformance.protocol.greedy import greedy_decode
 from mm_conformance.protocol.query import Media, Message, Query
+from mm_conformance.protocol.sampling import SamplerInfo, Sampling
 from mm_conformance.protocol.serving import ServingEngine, Update
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ __all__ = [
     "Message",
     "Query",
     "Refusal",
+    "SamplerInfo",
+    "Sampling",
     "ServingEngine",
     "Setup",
     "SetupError",

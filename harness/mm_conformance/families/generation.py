@@ -1,9 +1,10 @@
-"""Decodes greedily with transformers' `generate`, and records the top logprobs of every step.
+"""Decodes with transformers' `generate`, and records the top logprobs of every step.
 
-The model's own generation config is ignored, so that no sampling or penalty applies.
+The model's own generation config is ignored, so that only a query's own `sampling` applies.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,13 +16,14 @@ import transformers
 from mm_conformance.families.loading import forget_positions, moved
 from mm_conformance.families.prompting import Prompter
 from mm_conformance.families.routers import RoutingLog
+from mm_conformance.families.sampling import generation_settings, penalties, seeded, stop_test
 from mm_conformance.protocol.engine import Answer, Refusal
 from mm_conformance.protocol.greedy import Transcript
 from mm_conformance.protocol.query import Query
 
 
 def generate(model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int) -> list[Answer]:
-    """Answer the queries greedily with a transformers model, batching those that fit together.
+    """Answer the queries with a transformers model, batching those that fit together.
 
     An answer has the `top_k` best logprobs of each step. For a mixture of experts, each answer also
     lists the experts that its tokens were routed to, if all routers could be observed.
@@ -68,7 +70,29 @@ def _batch_key(query: Query, prompter: Prompter) -> object:
     sounds = query.media_of("audio") if prompter.profile.unmasked_sound else ()
     lengths = frozenset(sound.data.shape[1] for sound in sounds)
     settings = repr(query.processor_options), query.tiles, query.lora
-    return frozenset(kinds), frames, lengths, query.template, query.answer_start, settings
+    return (
+        frozenset(kinds),
+        frames,
+        lengths,
+        query.template,
+        query.answer_start,
+        settings,
+        _sampling_key(query),
+    )
+
+
+def _sampling_key(query: Query) -> object:
+    """Return a key that is equal for queries that one sampler of transformers can serve.
+
+    A seed is for a whole batch, so its query runs alone. Older releases penalise a prompt's padding
+    too, so only equal prompts share a repetition penalty.
+    """
+    if not (sampling := query.sampling):
+        return None
+    if sampling.seed is not None:
+        return object()
+    prompt = (query.messages, query.for_the_template) if sampling.repetition_penalty != 1 else None
+    return sampling.distribution, sampling.n, prompt
 
 
 def decode(
@@ -79,31 +103,38 @@ def decode(
     top_k: int,
     after_step: Callable[[], None] = lambda: None,
 ) -> list[Answer]:
-    """Decode one batch greedily, on any model that has transformers' `generate` method.
+    """Decode one batch, on any model that has transformers' `generate` method.
 
     `inputs` are the encoded queries, and each answer gets the `top_k` best logprobs of each step.
     `after_step` is called after each forward pass. The model's `generation_config` is overwritten,
-    and is not restored.
+    and is not restored. All queries must have the same `sampling`. If that has an `n`, each query
+    gets so many answers in a row.
     """
-    ids, mask = _prompts(prompter, inputs)
+    (ids, mask), sampling = _prompts(prompter, inputs), queries[0].sampling
     transcripts = [
         Transcript(query, row[kept].tolist(), prompter.end_ids, top_k)
         for query, row, kept in zip(queries, ids, mask, strict=True)
+        for _ in range(sampling.n if sampling else 1)
     ]
     latest: list[Any] = []
+    has_stop_string, steps = stop_test(sampling, prompter.tokenizer), itertools.count(1)
 
     def keep_logits(_: Any, logits: Any) -> Any:
         after_step()
-        latest[:] = logits.float().cpu().numpy()
+        latest[:] = logits.float().cpu().numpy().copy()
         return logits
 
     def have_stopped(sequences: Any, *_: Any, **__: Any) -> Any:
-        for transcript, logits, token in zip(transcripts, latest, sequences[:, -1], strict=True):
+        answers = sequences[:, -next(steps) :]
+        rows = zip(transcripts, latest, answers[:, -1], has_stop_string(answers), strict=True)
+        for transcript, logits, token, is_stopped in rows:
+            was_running = not transcript.stop
             transcript.add(logits, int(token))
+            transcript.stop = "stop" if was_running and is_stopped else transcript.stop
         return torch.tensor([bool(each.stop) for each in transcripts], device=sequences.device)
 
     model.generation_config = transformers.GenerationConfig(
-        do_sample=False,
+        **generation_settings(sampling),
         max_new_tokens=max(query.max_tokens for query in queries),
         pad_token_id=prompter.tokenizer.pad_token_id,
         decoder_start_token_id=int(ids[0, 0]) if prompter.is_encoder_decoder else None,
@@ -112,15 +143,16 @@ def decode(
     # Whisper's own `generate` rewrites the prompt and suppresses tokens.
     is_plain = prompter.transcribes or prompter.profile.plain_generate
     owner = transformers.GenerationMixin if is_plain else type(model)
-    with torch.no_grad():
+    processors = [keep_logits, *penalties(sampling, ids, prompter.end_ids)]
+    with torch.no_grad(), seeded(sampling, ids.device):
         owner.generate(
             model,
             **inputs,
             generation_config=model.generation_config,
-            logits_processor=transformers.LogitsProcessorList([keep_logits]),
+            logits_processor=transformers.LogitsProcessorList(processors),
             stopping_criteria=transformers.StoppingCriteriaList([have_stopped]),
         )
-    return [transcript.answer(batched=len(queries) > 1) for transcript in transcripts]
+    return [transcript.answer(batched=len(transcripts) > 1) for transcript in transcripts]
 
 
 def _prompts(prompter: Prompter, inputs: dict[str, Any]) -> tuple[Any, Any]:
@@ -133,7 +165,7 @@ def _prompts(prompter: Prompter, inputs: dict[str, Any]) -> tuple[Any, Any]:
 def _decode_with_routing(
     model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int
 ) -> list[Answer]:
-    """Decode one batch greedily, and return its answers with each step's `top_k` best logprobs.
+    """Decode one batch, and return its answers with each step's `top_k` best logprobs.
 
     For a mixture of experts, each answer also lists the experts that its tokens were routed to,
     unless some router could not be observed.
@@ -142,16 +174,19 @@ def _decode_with_routing(
     inputs = moved(prompter.encode(queries), embedding.device, embedding.dtype)
     with log.watching(), _embeddings_in_place(model, prompter, queries, inputs):
         answers = decode(model, prompter, queries, inputs, top_k, log.end_step)
-    ids, mask = _prompts(prompter, inputs)
+    (ids, mask), choices = _prompts(prompter, inputs), len(answers) // len(queries)
     steps = max(len(answer.tokens) for answer in answers)
-    if (routing := log.of_batch(len(answers), ids.shape[1] + steps - 1)) is None:
-        return answers
 
     def routed(answer: Answer, rows: Any, kept: Any) -> Answer:
         prompt, rest = np.split(rows, [len(kept)])
         return replace(answer, routing=np.vstack([prompt[kept], rest[: len(answer.tokens) - 1]]))
 
-    return list(map(routed, answers, routing, mask.cpu().numpy()))
+    if (routing := log.of_batch(len(answers), ids.shape[1] + steps - 1)) is not None:
+        answers = list(map(routed, answers, routing, mask.cpu().numpy().repeat(choices, axis=0)))
+    return [
+        replace(answers[first], others=tuple(answers[first + 1 : first + choices]))
+        for first in range(0, len(answers), choices)
+    ]
 
 
 @contextlib.contextmanager
@@ -170,6 +205,8 @@ def _embeddings_in_place(
         return
     if len(given) < len(media):
         raise Refusal("transformers cannot take embeddings and pixels in one request")
+    if queries[0].sampling and queries[0].sampling.n > 1:
+        raise Refusal("this adapter cannot give transformers embeddings for an n above 1")
     for name in [name for name in inputs if name.startswith("pixel_")]:
         del inputs[name]
     ids = inputs["input_ids"]

@@ -9,12 +9,14 @@ from mm_conformance.judge.checks import itself, needs
 from mm_conformance.judge.checks.budgets import timing_of
 from mm_conformance.judge.checks.check import Checked, Found, not_run, run_checks
 from mm_conformance.judge.checks.observed import AnsweredCase
-from mm_conformance.judge.checks.table import CASE_CHECKS, REQUEST_CHECKS
+from mm_conformance.judge.checks.table import CASE_CHECKS, REQUEST_CHECKS, SAMPLE_CHECKS
 from mm_conformance.judge.conclusion import concluded, failed
 from mm_conformance.judge.gathering import gathered
 from mm_conformance.judge.privacy import is_private, shown_log, shown_message
 from mm_conformance.judge.request import Judgement, judge_request
+from mm_conformance.judge.sampling.sample import Sample
 from mm_conformance.judge.subject import Subject
+from mm_conformance.protocol.engine import EngineInfo
 from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording.attempts import answered_in, attempt_count, failure_of, latest
 from mm_conformance.recording.entries import Answered, CaseEntry, Failure, Rescored
@@ -43,11 +45,15 @@ class JudgedAttempt:
     """The checks, such as the budgets, whose findings are added after any excuse."""
 
 
-def skip_reason(case: Case, target: Target, facts: ModelFacts | None) -> str | None:
+def skip_reason(
+    case: Case, target: Target, facts: ModelFacts | None, info: EngineInfo | None = None
+) -> str | None:
     """Return why the case is skipped on this target, or None if it is not skipped.
 
     A case is skipped if the target or the model lacks one of its modalities, or if the case is
-    marked as unfit. `facts` is None while the reference has not yet described the model.
+    marked as unfit. With `skip_if_unsupported`, it is also skipped if the target's sampler lacks
+    one of its parameters. `facts` is None while the reference has not yet described the model, and
+    `info` while the target has not described itself.
     """
     for modality in sorted(case.modalities) or ["text"]:
         if modality in target.lacks:
@@ -56,7 +62,15 @@ def skip_reason(case: Case, target: Target, facts: ModelFacts | None) -> str | N
             return (
                 f"the model takes no {'request without media' if modality == 'text' else modality}"
             )
-    return case.unfit or None
+    lacking = lacking_parameter(case, info) if info and case.skip_if_unsupported else None
+    return case.unfit or lacking
+
+
+def lacking_parameter(case: Case, info: EngineInfo) -> str | None:
+    """Return why the engine's sampler cannot take one of the case's parameters, or else None."""
+    lacks = info.sampler.lacks if info.sampler else {}
+    names = (name for sampling in case.samplings for name in sampling.asked if name in lacks)
+    return next((f"the target takes no {name}: {lacks[name]}" for name in names), None)
 
 
 def judgements(
@@ -104,25 +118,34 @@ def judge_attempts(
     """Judge each attempt that the case needs, including attempts that have not been made yet.
 
     If the target gave some answers and then failed, the attempt has two results: one for the
-    answers, and one for the failure.
+    answers, and one for the failure. The sampled answers of all attempts are also checked together,
+    which counts as a part of the last attempt.
     """
-    label = subject.target.label
     blank = blank_result(case, subject)
+    count = attempt_count(entries, subject.target.label, subject.config.repeat)
+    sample = Sample(case, subject.chance_for_a_case) if case.samplings else None
     return [
         judged
-        for attempt in range(attempt_count(entries, label, subject.config.repeat))
-        for judged in _judge_attempt(replace(blank, attempt=attempt), case, entries, subject)
+        for attempt in range(count)
+        for judged in _judge_attempt(
+            replace(blank, attempt=attempt), case, entries, subject, sample, attempt == count - 1
+        )
     ]
 
 
 def _judge_attempt(
-    blank: CaseResult, case: Case, entries: Sequence[CaseEntry], subject: Subject
+    blank: CaseResult,
+    case: Case,
+    entries: Sequence[CaseEntry],
+    subject: Subject,
+    sample: Sample | None,
+    is_last: bool,
 ) -> list[JudgedAttempt]:
     failure = failure_of("target", entries, blank.target, blank.attempt)
     answered = answered_in(entries, blank.target, blank.attempt)
-    if reason := skip_reason(case, subject.target, subject.facts):
+    if reason := skip_reason(case, subject.target, subject.facts, subject.info):
         return [JudgedAttempt(_skipped(blank, reason, case, answered, failure, subject))]
-    judged = _judge_answers(blank, case, answered, entries, subject) if answered else None
+    judged = answered and _judge_answers(blank, case, answered, entries, subject, sample, is_last)
     if judged and not failure:
         return [judged]
     lacks = needs.SCORES if answered and not failure else needs.ANSWER
@@ -152,11 +175,14 @@ def _judge_answers(
     answered: Answered,
     entries: Sequence[CaseEntry],
     subject: Subject,
+    sample: Sample | None,
+    is_last: bool,
 ) -> JudgedAttempt | None:
     """Run the checks of each request and of the case, and fill the outcome into `blank`.
 
-    `blank` is a result that only identifies the attempt. Return None if the reference's scores are
-    needed and missing.
+    `blank` is a result that only identifies the attempt. Sampled answers are added to `sample`,
+    which is checked if the attempt `is_last`. Return None if the reference's scores are needed and
+    missing.
     """
     is_whole = not failure_of("target", entries, blank.target, blank.attempt)
     timing = timing_of(answered) if is_whole and not answered.is_first else None
@@ -166,6 +192,12 @@ def _judge_answers(
         if not (judged := judgements(case, entries, subject, blank.attempt)):
             return None
         result, found = gathered(result, case, judged, subject.standard(case))
+        if sample:
+            for index, each in enumerate(judged):
+                sample.enter(index, each.answer, each.scores, each.sampled, answered.start)
+            if is_last:
+                result, more = with_sample(result, sample, subject)
+                found += more
 
     seen = AnsweredCase(case, answered, subject, is_whole, timing)
     checked = run_checks(CASE_CHECKS, subject, seen)
@@ -177,6 +209,16 @@ def _judge_answers(
     if subject.is_own_reference and result.status != "fail":
         result = replace(result, depends_on_media=itself.depends_on_media(seen))
     return JudgedAttempt(result, tuple(each for each in checked if each.inexcusable))
+
+
+def with_sample(
+    result: CaseResult, sample: Sample, subject: Subject
+) -> tuple[CaseResult, list[Found]]:
+    """Check a case's sampled answers together. Return the result with that noted, and the flaws."""
+    checked = run_checks(SAMPLE_CHECKS, subject.standard(sample.case), sample)
+    checks = *result.checks, *(each.result for each in checked)
+    found = [each for check in checked for each in check.found]
+    return replace(result, checks=checks, sampler=sample.sums), found
 
 
 def _as_answered(result: CaseResult, case: Case, answered: Answered) -> CaseResult:
@@ -200,6 +242,7 @@ def _none_run(case: Case, subject: Subject, lacks: str) -> tuple[CheckResult, ..
     of_requests = () if subject.is_own_reference else REQUEST_CHECKS
     return (
         *not_run(of_requests, subject.standard(case), lacks),
+        *not_run(SAMPLE_CHECKS, subject.standard(case), lacks),
         *not_run(CASE_CHECKS, subject, lacks),
     )
 

@@ -42,7 +42,8 @@ def judge_case(
         and entry.attempt < subject.config.repeat
     ]
     result = with_its_origin(replace(result, answers=_digest_of(answered)), case)
-    if len(answered) > 1 and result.status != "skip":
+    is_free = any(each.is_random and each.seed is None for each in case.samplings)
+    if len(answered) > 1 and result.status != "skip" and not is_free:
         same = all(_same_answers(answered[0], other) for other in answered[1:])
         result = replace(result, deterministic=same)
     return with_its_prompt(unless_expected_to_fail(result, subject), case)
@@ -76,10 +77,12 @@ def _worst_of(attempts: Sequence[CaseResult]) -> CaseResult:
         result,
         checks=least_reassuring(check for each in attempts for check in each.checks),
         finished=all(each.finished for each in attempts),
+        sampler=next((each.sampler for each in attempts if each.sampler), None),
         timing=result.timing or next((each.timing for each in attempts if each.timing), None),
     )
     later = {each.status for each in attempts if not each.is_first}
-    if result.status == "fail" and result.is_first and later == {"pass"}:
+    # A random answer may miss a sampler's fault by chance, so a later pass shows nothing.
+    if result.status == "fail" and result.is_first and later == {"pass"} and not result.mistake:
         reason = f"in the first answer after loading, {result.reason}. Asked again, it conforms"
         return replace(result, reason=reason, trouble="the first answer after loading is wrong")
     for other in attempts:

@@ -7,8 +7,9 @@ from mm_conformance.cases.model import Case
 from mm_conformance.judge.checks.check import Checked, Found
 from mm_conformance.results.case import CaseResult
 from mm_conformance.results.checks import Flaw, Problem, Weakness
-from mm_conformance.settings.policy import WEAKNESSES, Policy
+from mm_conformance.settings.policy import SAMPLER, WEAKNESSES, Policy
 
+_MODEL_CONFORMS = "the model's own numbers agree with the reference's"
 _UNMEASURED = Problem(
     "error",
     "the reference refused to measure its prompt, so it was not sent at its exact length. The "
@@ -18,10 +19,15 @@ _UNMEASURED = Problem(
 
 
 def failed(result: CaseResult, case: Case, flaw: Flaw) -> CaseResult:
-    """Return the result marked as failed because of this flaw, with the reason filled in."""
+    """Return the result marked as failed because of this flaw, with the reason filled in.
+
+    A flaw of the sampler also gives the result its stage.
+    """
     count = len(case.requests)
     place = f"request {flaw.request + 1} of {count}: " if count > 1 else ""
     text = (flaw.without_quotes if result.is_private else None) or flaw.text
+    if flaw.kind == SAMPLER:
+        result = replace(result, stage=SAMPLER, evidence=_MODEL_CONFORMS, mistake=flaw.symptom)
     return replace(
         result,
         status="fail",

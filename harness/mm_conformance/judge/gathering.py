@@ -38,10 +38,11 @@ def gathered(
 
     The first is the result with the requests' figures and texts filled in. The second is the list
     of flaws, problems and weaknesses that will decide its status. Of the flaws, that list has only
-    the first of the first failing request. If all flaws may come from resizing or resampling the
-    media, the list has an error in their place.
+    the first of the first failing request, with the model's flaws before the sampler's. If all
+    flaws may come from resizing or resampling the media, the list has an error in their place.
     """
     failing = [n for n, each in enumerate(judged) if each.flaws and not is_swamped(each, standard)]
+    failing += (n for n, each in enumerate(judged) if each.sampler_flaws and n not in failing)
     flawed = [n for n, each in enumerate(judged) if each.flaws]
     index = next(iter(failing or flawed), 0)
     dependence = {depends_on_media(judgement, standard) for judgement in judged} - {None}
@@ -68,7 +69,9 @@ def gathered(
     found: list[Found] = [Weakness(name) for each in judged for name in each.weaknesses]
     if failing:
         result = replace(result, divergence=divergence(judged[index], index))
-        found.append(replace(judged[index].flaws[0], request=index))
+        worst = judged[index]
+        is_models = worst.flaws and not is_swamped(worst, standard)
+        found.append(replace((worst.flaws if is_models else worst.sampler_flaws)[0], request=index))
     elif flawed:
         result = replace(result, request=index, flaw=judged[index].flaws[0], figure=None)
         found.append(_SWAMPED)

@@ -52,7 +52,10 @@ class Steps:
     uncentred_floor: Vector
     """The RMS of the difference between the twin's and the reference's logprobs, uncentred."""
     gap: Vector
-    """How far the reference's logprob of the target's token lies below that of its best token."""
+    """How far the reference's logprob of the target's token lies below that of its best token.
+
+    It is 0 for a sampled answer, whose choices the sampler's checks judge.
+    """
     omitted: Vector
     """How far the reference ranks a token that the target omits above the target's top ids.
 
@@ -113,6 +116,8 @@ def measure(
     with np.errstate(all="ignore"):
         noise = np.zeros((count, 1)) if twin is None else (twin[:count] - reference)[:, columns]
         gap = reference.max(axis=1) - reference[:, CHOSEN]
+        if answer.sampling and (has_logprobs or not answer.sampling.keeps_best):
+            gap = zeros
         if not has_logprobs:
             sparse = _sparse_error(answer, reference, twin) if answer.top_k else zeros
             floors = noise.std(axis=1), zeros, _rms_by_row(noise)

@@ -72,6 +72,10 @@ def case_notes(case: Case, entries: Sequence[CaseEntry], subject: Subject) -> It
                 if not re.search(rf"\b{re.escape(name)}\b", template):
                     yield f"The model's chat template does not read {name}, so that is not tested."
     yield from _end_token_notes(case, entries, subject)
+    if case.samplings and subject.policy.check != "noise":
+        yield "Only the noise check can judge sampled cases, so it did, in spite of --check."
+    if subject.config.stress and any(each.n > 1 for each in case.samplings):
+        yield "`stress` asks for each of a request's n answers by itself, so only `run` tests n."
     label, given = subject.target.label, None
     for entry in entries:
         if not isinstance(entry, Answered | Rescored) or entry.target != label:

@@ -21,20 +21,25 @@ def sums_of(answer: Answer, scores: Scores) -> Sums:
     """Sum top-token agreement, logprob difference and KL divergence over one answer's steps.
 
     Each total compares the target, and also the twin, with the reference. If the target gives no
-    logprobs, only the agreement is counted.
+    logprobs, only the agreement is counted. In a sampled answer, the target's best listed token
+    stands for its choice, and without logprobs nothing is counted.
     """
     count = len(answer.tokens)
     reference = scores.reference[:count]
     twin = reference if scores.twin is None else scores.twin[:count]
     rows, best = np.arange(count), reference[:, BEST.start]
-    choices = CHOSEN, twin.argmax(axis=1)
+    if answer.sampling and not answer.top_k:
+        return Sums()
+    chosen = (answer.top_ids == np.array(answer.tokens)[:, None]) if answer.top_k else None
+    listed = answer.top_logprobs if answer.sampling else chosen
+    column = 0 if listed is None else listed.argmax(axis=1)
+    choices = TOP.start + column if answer.sampling else CHOSEN, twin.argmax(axis=1)
     agreeing = _pair(reference[rows, choice] >= best for choice in choices)
     if not answer.top_k:
         return Sums(count, agreeing)
-    chosen = (answer.top_ids == np.array(answer.tokens)[:, None]).argmax(axis=1)
     sides, expected = (answer.top_logprobs, twin[:, TOP]), reference[:, TOP]
     with np.errstate(all="ignore"):
-        difference = _pair(np.abs(side - expected)[rows, chosen] for side in sides)
+        difference = _pair(np.abs(side - expected)[rows, column] for side in sides)
         return Sums(count, agreeing, count, difference, _pair(_kl(expected, s) for s in sides))
 
 

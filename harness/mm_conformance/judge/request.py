@@ -11,11 +11,13 @@ from mm_conformance.judge.checks.check import Checked, run_checks
 from mm_conformance.judge.checks.observed import ScoredAnswer
 from mm_conformance.judge.checks.table import OWN_WEIGHTS, REQUEST_CHECKS
 from mm_conformance.judge.flips import allowing_for
+from mm_conformance.judge.sampling.answer import SampledAnswer
 from mm_conformance.judge.subject import Standard
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, Answer
 from mm_conformance.recording.scores import BEST, BEST_COUNT, Scores
 from mm_conformance.results.checks import CheckResult, Flaw, Problem, Weakness
 from mm_conformance.results.measures import Candidate, Divergence, Figure
+from mm_conformance.settings.policy import SAMPLER
 
 # The error between the answers to unrelated inputs. A twin that is further off is broken.
 _UNRELATED = 5.0
@@ -36,11 +38,15 @@ class Judgement:
     bound: float
     """The highest plausible noise floor for the comparison that `steps` comes from."""
     flaws: tuple[Flaw, ...]
+    """The flaws other than the sampler's."""
     weaknesses: tuple[str, ...]
     problems: tuple[Problem, ...]
     checks: tuple[CheckResult, ...]
     broken_reference: bool
     """Whether the reference's own logprobs are not finite, so that most checks could not run."""
+    sampler_flaws: tuple[Flaw, ...] = ()
+    sampled: SampledAnswer | None = None
+    """The candidates at each step, if the answer is sampled and its choices can be judged."""
 
     def has(self, *kinds: str) -> bool:
         """Return whether the answer has a flaw of one of these kinds."""
@@ -145,7 +151,8 @@ def divergence(judgement: Judgement, request: int) -> Divergence | None:
     `request` is the request's index in its case. Return None if no flaw has a step.
     """
     answer, scores, steps = judgement.answer, judgement.scores, judgement.steps
-    places = [flaw.step for flaw in judgement.flaws if flaw.step is not None]
+    flaws = judgement.flaws or judgement.sampler_flaws[:1]
+    places = [flaw.step for flaw in flaws if flaw.step is not None]
     if not places:
         return None
     step = min(*places, len(answer.tokens))
@@ -181,17 +188,20 @@ def reference_candidates(scores: Scores, step: int) -> tuple[Candidate, ...]:
 def _judge(seen: ScoredAnswer) -> Judgement:
     checked = run_checks(REQUEST_CHECKS, seen.standard, seen)
     found = [each for check in checked for each in check.found]
+    flaws = [each for each in found if isinstance(each, Flaw)]
     baseline = seen.baselines[-1 if _was_left_to_own_weights(checked) else 0]
     return Judgement(
         seen.answer,
         seen.scores,
         baseline.steps,
         baseline.bound,
-        flaws=tuple(each for each in found if isinstance(each, Flaw)),
+        flaws=tuple(each for each in flaws if each.kind != SAMPLER),
         weaknesses=tuple(each.id for each in found if isinstance(each, Weakness)),
         problems=tuple(each for each in found if isinstance(each, Problem)),
         checks=tuple(check.result for check in checked),
         broken_reference=not seen.has_finite_reference,
+        sampler_flaws=tuple(each for each in flaws if each.kind == SAMPLER),
+        sampled=seen.sampled,
     )
 
 

@@ -31,20 +31,32 @@ def first_prompt_difference(
 
 
 def answer_flaws(
-    answer: Answer, max_tokens: int, ignore_eos: bool, facts: ModelFacts | None
+    answer: Answer,
+    max_tokens: int,
+    ignore_eos: bool,
+    facts: ModelFacts | None,
+    *,
+    may_stop: bool = False,
 ) -> Iterator[Flaw]:
     """Yield the ways in which an answer contradicts itself, its request or the model's facts.
 
     Examples are an id outside the vocabulary, a logprob that is not finite, and more tokens than
     `max_tokens`. This needs no reference, and runs under every `--check`. If `facts` is None, the
-    vocabulary and the end tokens are not checked.
+    vocabulary and the end tokens are not checked. `may_stop` says that the request gives the answer
+    another reason to end than an end token, such as a stop string that it has reached.
     """
     if answer.prompt_ids is not None and answer.prompt_length not in (None, len(answer.prompt_ids)):
         text = f"it counts {answer.prompt_length} prompt tokens, and gives {len(answer.prompt_ids)}"
         yield Flaw("token", text, 0)
     yield from _logprob_flaws(answer, facts.vocabulary_size if facts else None)
-    yield from _ending_flaws(answer, max_tokens, ignore_eos, facts.end_ids if facts else ())
-    if facts and stopped_unseen(answer, facts) and len(answer.tokens) == max_tokens:
+    end_ids = facts.end_ids if facts and not ignore_eos else ()
+    yield from _ending_flaws(answer, max_tokens, end_ids, must_fill=ignore_eos and not may_stop)
+    if (
+        facts
+        and not may_stop
+        and stopped_unseen(answer, facts)
+        and len(answer.tokens) == max_tokens
+    ):
         text = f"the answer claims to stop at its limit of {max_tokens} tokens, with no end token"
         yield Flaw("stop", text, max_tokens)
 
@@ -87,11 +99,12 @@ def _logprob_flaws(answer: Answer, vocabulary_size: int | None) -> Iterator[Flaw
         ordered = np.sort(ids, axis=1)
         with np.errstate(all="ignore"):
             chosen = np.where(ids == tokens[:, None], logprobs, -np.inf).max(axis=1)
+            is_not_best = (chosen < logprobs.max(axis=1)) & (answer.sampling is None)
             checks += [
                 ("not-finite", "a logprob that is not finite", ~np.isfinite(logprobs).all(axis=1)),
                 ("token", "an id that the model lacks", ((ids < 0) | (ids >= size)).any(axis=1)),
                 ("top-k", "the same id twice", (ordered[:, 1:] == ordered[:, :-1]).any(axis=1)),
-                ("top-k", "a token that is not its own best", chosen < logprobs.max(axis=1)),
+                ("top-k", "a token that is not its own best", is_not_best),
                 (
                     "top-k",
                     "probabilities that add up to more than 1",
@@ -105,11 +118,11 @@ def _logprob_flaws(answer: Answer, vocabulary_size: int | None) -> Iterator[Flaw
 
 
 def _ending_flaws(
-    answer: Answer, max_tokens: int, ignore_eos: bool, end_ids: Sequence[int]
+    answer: Answer, max_tokens: int, end_ids: Sequence[int], *, must_fill: bool
 ) -> Iterator[Flaw]:
     count = len(answer.tokens)
     ends = [step for step, token in enumerate(answer.tokens[:-1]) if token in end_ids]
-    if ends and not ignore_eos:
+    if ends:
         yield Flaw("stop", f"the answer goes on after the end token at step {ends[0]}", ends[0])
     if count > max_tokens:
         yield Flaw("stop", f"the answer has {count} tokens, over its limit of {max_tokens}", count)
@@ -117,7 +130,7 @@ def _ending_flaws(
         why = f"the reason {answer.stop!r:.60}" if answer.stop else "no reason"
         text = f"the answer ends after {count} tokens with"
         yield Flaw("stop", f"{text} {why}", count, without_quotes=f"{text} no known reason")
-    elif count < max_tokens and (answer.stop == "length" or ignore_eos):
+    elif count < max_tokens and not answer.is_partial and (answer.stop == "length" or must_fill):
         yield Flaw("stop", f"the answer is cut off after {count} of {max_tokens} tokens", count)
 
 

@@ -7,6 +7,7 @@ from mm_conformance.cases.model import Case
 from mm_conformance.protocol.engine import EngineInfo
 from mm_conformance.protocol.precision import Precision, parse_precision
 from mm_conformance.protocol.reference import ModelFacts
+from mm_conformance.protocol.sampling import SamplerInfo
 from mm_conformance.recording.entries import ReferenceLoaded, TargetLoaded
 from mm_conformance.recording.file import Recording
 from mm_conformance.settings.config import SELF_REFERENCE, Config
@@ -14,6 +15,12 @@ from mm_conformance.settings.policy import Policy
 from mm_conformance.settings.target import Target
 
 _UNKNOWN_MODEL = ModelFacts((), 0, ())
+FALSE_ALARM = 1e-6
+"""The highest chance that the statistical checks fail a run of one model on correct samplers.
+
+Each target has an equal share. A quarter of that goes to the check of all its draws together, and a
+quarter each to the three checks of a case, divided among the cases.
+"""
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,12 @@ class Standard:
     facts: ModelFacts
     precision: Precision
     policy: Policy = field(default_factory=Policy)
+    sampler: SamplerInfo | None = None
+    """The conventions of the target's sampler, or None if the case has no `sampling`."""
+    parameters: Collection[str] = ()
+    """The names of the sampling parameters that some request of the case uses."""
+    is_random: bool = False
+    """Whether some request of the case is random."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,18 @@ class Subject:
     """What the reference reported about the model, or None if no reference has started."""
     suite: Collection[str] = ()
     """The ids of all cases that were found, selected or not."""
+    selected: int = 1
+    """The number of cases in all shards of the run together."""
+
+    @property
+    def chance_for_the_run(self) -> float:
+        """The chance with which the check of all draws together may fail a correct sampler."""
+        return FALSE_ALARM / len(self.config.targets) / 4
+
+    @property
+    def chance_for_a_case(self) -> float:
+        """The chance with which each statistical check of one case may fail a correct sampler."""
+        return self.chance_for_the_run / max(self.selected, 1)
 
     @property
     def precision(self) -> Precision:
@@ -58,11 +83,19 @@ class Subject:
         """
         policy = replace(
             self.policy,
-            check=case.check or self.policy.check,
+            check=case.check_under(self.policy),
             top_k=case.top_k or self.policy.top_k,
             tolerance=self.policy.tolerance * (case.tolerance or 1),
         )
-        return Standard(self.facts or _UNKNOWN_MODEL, self.precision, policy)
+        standard = Standard(self.facts or _UNKNOWN_MODEL, self.precision, policy)
+        if not (samplings := case.samplings):
+            return standard
+        return replace(
+            standard,
+            sampler=(self.info and self.info.sampler) or SamplerInfo(),
+            parameters={name for each in samplings for name in each.asked},
+            is_random=any(each.is_random for each in samplings),
+        )
 
 
 def subjects(recording: Recording, policy: Policy) -> list[Subject]:
@@ -70,8 +103,8 @@ def subjects(recording: Recording, policy: Policy) -> list[Subject]:
     config = recording.header.config
     infos = {loaded.target: loaded.info for loaded in recording.of_type(TargetLoaded)}
     facts = next((loaded.facts for loaded in recording.of_type(ReferenceLoaded)), None)
-    suite = recording.header.suite
-    return [Subject(config, policy, t, infos.get(t.label), facts, suite) for t in config.targets]
+    cases = recording.header.suite, len(recording.header.selected)
+    return [Subject(config, policy, t, infos.get(t.label), facts, *cases) for t in config.targets]
 
 
 def subject_of(recording: Recording, policy: Policy, target: Target) -> Subject:

@@ -7,11 +7,12 @@ from mm_conformance.cases.shards import parse_shard
 from mm_conformance.judge.case import judge_case
 from mm_conformance.judge.checks.check import Checked, run_checks
 from mm_conformance.judge.checks.observed import TargetRun
-from mm_conformance.judge.checks.table import RUN_CHECKS
+from mm_conformance.judge.checks.table import RUN_CHECKS, SAMPLED_RUN_CHECKS
 from mm_conformance.judge.conclusion import weak_evidence
 from mm_conformance.judge.excuses import Diagnoses
 from mm_conformance.judge.loosening import has_own_rule, loosened
 from mm_conformance.judge.notes import case_notes, first_answer_notes, run_notes, target_notes
+from mm_conformance.judge.sampling.account import Speculation, account_of, sampler_notes
 from mm_conformance.judge.serving.case import judge_served_case
 from mm_conformance.judge.serving.notes import serving_notes
 from mm_conformance.judge.serving.tally import Tallies, tallies_of
@@ -41,6 +42,7 @@ def judge_whole(
     header, everyone = recording.header, subjects(recording, policy)
     by_target: dict[str, list[CaseResult]] = {subject.target.label: [] for subject in everyone}
     notes, with_own_rule, without_adapter = dict.fromkeys(run_notes(recording)), [], set()
+    speculations = {label: Speculation() for label in by_target}
     for case_id in header.planned:
         entries = recording.entries_of(case_id)
         case = next((entry.content for entry in entries if isinstance(entry, Planned)), None)
@@ -55,6 +57,7 @@ def judge_whole(
                 result = judge_served_case(case, entries, subject, tallies[label], diagnoses or {})
             elif case:
                 result = judge_case(case, entries, subject, diagnoses)
+                speculations[label].enter(case, entries, label)
             if case and result.status != "skip":
                 notes |= dict.fromkeys(case_notes(case, entries, subject))
             elif case:
@@ -63,15 +66,19 @@ def judge_whole(
 
     shard = header.config.shard if parse_shard(header.config.shard or "1/1")[1] > 1 else None
     problems, checks = list(halt_problems(recording)), {}
+    samplers = []
     for subject in everyone:
         own = by_target[subject.target.label]
         with_adapter = [case for case in own if case.id not in without_adapter]
         run = TargetRun(subject, own, header, shard is not None, with_adapter)
-        checked = run_checks(RUN_CHECKS, subject, run)
+        further = SAMPLED_RUN_CHECKS if any(case.sampler for case in own) else ()
+        checked = run_checks((*RUN_CHECKS, *further), subject, run)
         checks[run.label] = tuple(each.result for each in checked)
         problems += crash_problems(recording, subject, own)
         problems += (problem for each in checked for problem in _problems(each, subject))
         notes |= dict.fromkeys(target_notes(subject, own))
+        notes |= dict.fromkeys(sampler_notes(run, speculations[run.label]))
+        samplers.append(account_of(run, speculations[run.label]))
         if tallies:
             notes |= dict.fromkeys(serving_notes(tallies[run.label].serving, header.config))
     cases = tuple(result for results in by_target.values() for result in results)
@@ -87,6 +94,7 @@ def judge_whole(
         shard=shard,
         checks=checks,
         serving=tuple(tally.serving for tally in tallies.values()),
+        samplers=tuple(filter(None, samplers)),
     )
 
 

@@ -1,7 +1,7 @@
 """What the harness can ask of a worker. Each command says what type its reply has."""
 
 import typing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
 from mm_conformance.protocol.codec import Array
@@ -41,6 +41,8 @@ class Adapter:
 class Generated:
     answers: tuple[Answer, ...]
     seconds: float
+    counts: dict[str, float] = field(default_factory=dict)
+    """How far each of the engine's `totals()`, if it has any, has grown during the call."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from mm_conformance.protocol.codec import Array, IdTable, LogprobTable, Malforme
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Modality, Query
 from mm_conformance.protocol.routing import compact
+from mm_conformance.protocol.sampling import SamplerInfo, Sampling
 
 TOP_K = 10
 """The number of best logprobs that an engine reports at each step, unless more are asked for."""
@@ -136,6 +137,8 @@ class EngineInfo:
             again, as a server that was already running does.
         prefill_chunk: The most prompt tokens that the engine computes in one step. `stress` sends
             more than that at once, to cancel a request in mid-prefill. None if it is not known.
+        sampler: What the engine's own sampler takes, and its conventions. None means that the
+            engine only decodes greedily, and is sent no query with `sampling`.
     """
 
     device: str
@@ -155,6 +158,7 @@ class EngineInfo:
     may_fix_rope: bool = False
     outlives_worker: bool = False
     prefill_chunk: int | None = None
+    sampler: SamplerInfo | None = None
 
 
 def _no_ids() -> IdTable:
@@ -173,7 +177,8 @@ class Answer:
             tell.
         top_ids: The ids of the likeliest tokens at each step. It has a row for each of `tokens`, or
             no rows at all.
-        top_logprobs: The raw logprobs of `top_ids`, in the same shape.
+        top_logprobs: The raw logprobs of `top_ids`, in the same shape. Raw means before any
+            penalty, temperature or cut. A sampled token is listed only if it is among the best.
         first_token_seconds: The time until the first token came. None if it was not measured.
         statistics: The engine's own figures about scheduling. They are recorded, and never judged.
         prompt_length: The number of tokens in the prompt, from an engine that counts them but does
@@ -190,6 +195,13 @@ class Answer:
             this request. None if the engine does not tell.
         exact_text: The code points of the original `text`, if the recording has masked a secret in
             it. Engines leave this None.
+        others: The further answers to a query whose `sampling` has an `n` above 1.
+        is_partial: Whether `tokens` are only the first tokens of a sampled answer, because a server
+            has left out a later one. `stop` and `final_text` are those of the whole answer.
+        final_text: The text that a server has returned for a sampled answer, if that is not what
+            `tokens` spell. A parser may have taken reasoning out of it. Otherwise None.
+        sampling: The parameters that the answer was asked for with. Engines leave this None.
+        choices: The number of answers that came for a query with `n`. Engines leave this at 1.
     """
 
     tokens: tuple[int, ...]
@@ -205,6 +217,11 @@ class Answer:
     text: str | None = None
     preempted: bool | None = None
     exact_text: tuple[int, ...] | None = None
+    others: tuple["Answer", ...] = ()
+    is_partial: bool = False
+    final_text: str | None = None
+    sampling: Sampling | None = None
+    choices: int = 1
 
     def __post_init__(self) -> None:
         if self.routing is not None:
@@ -234,9 +251,10 @@ class Engine(Protocol):
     info: EngineInfo
 
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
-        """Decode the queries greedily, batched where possible, and return their answers in order.
+        """Decode the queries, batched where possible, and return their answers in order.
 
-        The call is timed, so it must not return before the device has finished.
+        A query without `sampling` is decoded greedily. The call is timed, so it must not return
+        before the device has finished.
         """
 
 

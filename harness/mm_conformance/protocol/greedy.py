@@ -19,7 +19,8 @@ class Transcript:
     ) -> None:
         self._limit, self._top_k = query.max_tokens, top_k
         self._prompt_ids = tuple(map(int, prompt_ids))
-        self._end_ids = () if query.ignore_eos else end_ids
+        stop_ids = query.sampling.stop_token_ids if query.sampling else ()
+        self._end_ids = {*(() if query.ignore_eos else end_ids), *stop_ids}
         self._started = time.perf_counter()
         self._first_token_seconds: float | None = None
         self._ids: list[NDArray[Any]] = []
@@ -32,7 +33,7 @@ class Transcript:
 
         `token` is the token that the engine chose. None takes the token with the highest logit.
         Reaching the query's limit of tokens ends the answer and sets `stop`. So does an end token,
-        unless the query has `ignore_eos`.
+        unless the query has `ignore_eos`, and so does one of its `stop_token_ids`.
         """
         if self.stop:
             return

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from mm_conformance.protocol.codec import Array
+from mm_conformance.protocol.sampling import Sampling
 
 T = TypeVar("T")
 Modality = Literal["image", "video", "audio"]
@@ -92,6 +93,8 @@ class Query:
             queries that have the same salt.
         logprobs: Whether the answer should have logprobs. `stress` sends some queries without,
             since an engine may then take a faster path. An engine may give them all the same.
+        sampling: The parameters for the engine's own sampler. None means plain greedy decoding.
+            Only an engine whose `EngineInfo` has a `sampler` is sent any.
     """
 
     messages: tuple[Message, ...]
@@ -111,6 +114,7 @@ class Query:
     continue_final_message: bool = False
     cache_salt: str | None = None
     logprobs: bool = True
+    sampling: Sampling | None = None
 
     @property
     def for_the_template(self) -> str:

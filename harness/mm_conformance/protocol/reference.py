@@ -177,6 +177,11 @@ class Scored:
     """
     is_replayed: bool = False
     """Whether the pass took the target's experts, instead of choosing its own."""
+    normalisers: Array | None = None
+    """For each step, what turns a logprob back into its logit when it is added, or None.
+
+    A repetition penalty acts on the logit, so it can be judged closely only with these.
+    """
 
 
 class Reference(Protocol):

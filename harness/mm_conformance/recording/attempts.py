@@ -8,7 +8,7 @@ followed by an extra attempt, which is timed.
 from collections.abc import Sequence
 from typing import TypeVar
 
-from mm_conformance.recording.entries import Answered, CaseEntry, Failure, Rescored
+from mm_conformance.recording.entries import Answered, CaseEntry, Failure, Planned, Rescored
 
 E = TypeVar("E", Answered, Rescored, Failure)
 
@@ -41,6 +41,9 @@ def attempt_count(entries: Sequence[CaseEntry], target: str, repeat: int) -> int
 
     `entries` are the case's entries so far. The count is `repeat`, plus one for each recorded
     attempt that holds an engine's first answers after a start, since such answers are not timed.
+    A case with a seed needs at least two attempts, to show that its answers repeat.
     """
     answered = (each for each in entries if isinstance(each, Answered) and each.target == target)
-    return max(1, repeat) + len({each.attempt for each in answered if each.is_first})
+    count = max(1, repeat) + len({each.attempt for each in answered if each.is_first})
+    has_seed = any(each.content.has_seed for each in entries if isinstance(each, Planned))
+    return max(count, 2) if has_seed else count

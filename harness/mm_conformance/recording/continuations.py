@@ -92,6 +92,8 @@ def _fitted(entry: Continuation, answer: Answer, wanted: NDArray[Any]) -> Iterat
     for scores in entry.readings:
         if len(scores.ranks) != len(entry.answer.tokens) + 1 or scores.ids.shape[1] < TOP.start:
             continue
+        if answer.sampling and not scores.tail:
+            continue
         columns = np.zeros((count + 1, TOP.start + answer.top_k), np.int64)
         columns[:, : TOP.start] = np.arange(TOP.start)
         if answer.top_k:
@@ -126,6 +128,7 @@ def _with_columns(scores: Scores, columns: NDArray[Any]) -> Scores:
         scores,
         **{name: cut(getattr(scores, name)) for name in tables},
         ranks=scores.ranks[:rows],
+        tail=scores.tail and scores.tail.first(rows),
         routers=cut_routers(scores.routers),
         own_routers=cut_routers(scores.own_routers),
     )

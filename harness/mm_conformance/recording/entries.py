@@ -162,6 +162,14 @@ class Answered:
     """Whether these are the engine's first answers since it started, whose time is not used."""
     on_blank_media: tuple[Answer, ...] = ()
     """Under `--reference self`, the engine's answers to blank media instead of embeddings."""
+    counts: dict[str, float] = field(default_factory=dict)
+    """How far the engine's own counts, such as `drafted_tokens`, grew during these answers."""
+    start: str = ""
+    """For sampled answers, an id of the engine's start that gave them.
+
+    Many engines draw the same random numbers after each start, so only the answers of one start
+    are independent of each other.
+    """
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from mm_conformance.storage.redaction import redact, without_url_credentials
 _TEXT_FIELDS = {
     *("options", "env", "reason", "parts", "templates", "placeholders"),
     *("message", "log_tail", "notes", "lacks", "versions", "stop", "text", "reference_text"),
-    *("details", "tools", "chat_template_kwargs", "gaps", "gap"),
+    *("details", "tools", "chat_template_kwargs", "gaps", "gap", "final_text", "response_format"),
 }
 # These fields are skipped, since they are large and hold only numbers or pictures.
 _WITHOUT_TEXT = {
     *("tokens", "prompt_ids", "top_ids", "top_logprobs", "ids", "ranks", "uris", "manifest"),
-    *("twin", "own", "own_twin", "blank", "pieces", "routing", "routers", "own_routers"),
+    *("twin", "own", "own_twin", "blank", "pieces", "routing", "routers", "own_routers", "tail"),
 }
 # The judge compares these texts letter by letter. So if a text is masked, its code points are kept
 # beside it. They give away nothing that the answer's token ids do not.

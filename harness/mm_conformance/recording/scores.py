@@ -45,6 +45,40 @@ class Routers:
 
 
 @dataclass(frozen=True)
+class Tail:
+    """What the reference knows of the tokens beyond the target's top ids, for a sampled answer.
+
+    Each table has the rows that `Scores` has.
+    """
+
+    ids: IdTable
+    """The reference's 64 best ids in order, and then the ids that `logit_bias` makes likelier."""
+    logprobs: Array
+    """The reference's logprobs of `ids`, in float16."""
+    is_fragment: Array
+    """Whether each of `ids` is only a part of a character."""
+    rest: LogprobTable
+    """One column with the logarithm of the probability that all other tokens have together."""
+    normalisers: LogprobTable | None = None
+    """What turns a logprob into its logit: a column for the reference, and one for the twin.
+
+    It is None if the reference does not tell.
+    """
+
+    def __post_init__(self) -> None:
+        shapes = [(self.logprobs, self.ids.shape[1]), (self.rest, 1), (self.normalisers, 2)]
+        fits = all(t is None or t.shape == (len(self.ids), width) for t, width in shapes)
+        fits &= self.is_fragment.shape == self.ids.shape and self.is_fragment.dtype == bool
+        if not fits or self.logprobs.dtype.kind != "f" or self.ids.shape[1] < BEST_COUNT:
+            raise ValueError("the tables of a tail do not fit each other")
+
+    def first(self, rows: int) -> "Tail":
+        normalisers = None if self.normalisers is None else self.normalisers[:rows]
+        ids, logprobs, is_fragment = self.ids[:rows], self.logprobs[:rows], self.is_fragment[:rows]
+        return Tail(ids, logprobs, is_fragment, self.rest[:rows], normalisers)
+
+
+@dataclass(frozen=True)
 class Scores:
     """The logprobs that the reference and its twin give to one answer of the target.
 
@@ -92,6 +126,8 @@ class Scores:
     """The code points of `text` before a secret in it was masked, or None if none was."""
     exact_reference_text: tuple[int, ...] | None = None
     """The code points of `reference_text` before a secret in it was masked, or None if none was."""
+    tail: Tail | None = None
+    """More of the reference's distribution, or None if the answer is not sampled."""
 
     def __post_init__(self) -> None:
         routers = [each for each in (self.routers, self.own_routers) if each]
@@ -103,6 +139,8 @@ class Scores:
             raise ValueError("the tables of a score differ in shape")
         if len(self.ranks) not in (0, len(self.ids)):
             raise ValueError("a score needs a rank for each row")
+        if self.tail and len(self.tail.ids) != len(self.ids):
+            raise ValueError("a tail needs the rows of its score")
 
     def piece(self, token: int) -> str:
         return self.pieces.get(str(token), f"<{token}>")
@@ -110,4 +148,6 @@ class Scores:
     def fits(self, answer: Answer) -> bool:
         """Return whether the numbers of rows, columns and ranks are those that the answer needs."""
         rows = len(answer.tokens) + 1
+        if answer.sampling and not self.tail:
+            return False
         return self.ids.shape == (rows, BEST.stop + answer.top_k) and len(self.ranks) == rows

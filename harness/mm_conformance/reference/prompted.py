@@ -131,13 +131,17 @@ class PromptedReference(abc.ABC):
         were seen.
         """
         passed = outcome()
-        logprobs = passed.logits.float().log_softmax(-1)
+        logits = passed.logits.float()
+        logprobs = logits.log_softmax(-1)
         best = logprobs.topk(min(KEPT_IDS, logprobs.shape[-1])).indices
         kept = torch.cat([torch.tensor(ids), best], dim=1)
         text = self.prompter.tokenizer.decode(
             job.tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
         scored = Scored(passed.prompt_ids, kept.numpy(), logprobs.gather(1, kept).numpy(), text)
+        leading = best[:, :1]
+        normalisers = logits.gather(1, leading) - logprobs.gather(1, leading)
+        scored = replace(scored, normalisers=normalisers[:, 0].numpy())
         if not passed.routers or (leads := passed.routers.leads) is None:
             return scored
         routers = passed.routers

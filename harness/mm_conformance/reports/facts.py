@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from mm_conformance.checkout.origin import Package
 from mm_conformance.reports.parity import parity_facts
+from mm_conformance.reports.sampler import sampler_facts
 from mm_conformance.reports.serving import serving_facts
 from mm_conformance.results.run import Results
 from mm_conformance.results.tested import Provenance, Side
@@ -13,8 +14,8 @@ def facts_of(results: Results, target: str | None = None) -> Iterator[tuple[str,
     """Yield the title and the text of each line that says what a run has tested.
 
     The lines give the commit, the imported packages, the engines, any load that was put on each
-    target, and how closely it follows the reference. `target` is a target's label, and limits only
-    those last two kinds of line to the one target.
+    target, what was seen of its sampler, and how closely it follows the reference. `target` is a
+    target's label, and limits only those last three kinds of line to the one target.
     """
     tested = results.tested
     if tested.commits:
@@ -25,6 +26,7 @@ def facts_of(results: Results, target: str | None = None) -> Iterator[tuple[str,
         for title, side in _sides(tested, model):
             yield f"{model}, {title.lower()}" if model else title, side.description
     yield from serving_facts(results, target)
+    yield from sampler_facts(results, target)
     yield from parity_facts(results, target)
 
 

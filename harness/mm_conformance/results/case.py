@@ -6,6 +6,7 @@ from typing import Literal
 from mm_conformance.protocol.modules import Point
 from mm_conformance.results.checks import CheckResult, Flaw
 from mm_conformance.results.measures import Divergence, Figure, Noise, Sums, Timing
+from mm_conformance.results.sampling import SamplerSums
 from mm_conformance.results.statuses import Status, verdict_for
 
 
@@ -165,6 +166,9 @@ class CaseResult:
     preempted: bool | None = None
     """Whether the engine preempted any of the requests. It is None if the engine does not tell."""
 
+    sampler: SamplerSums | None = None
+    """What the case's answers have shown of the sampler, or None if they were not sampled."""
+
     served: tuple[tuple[int, int], ...] = ()
     """Under `stress`, where the worst answer to each request that came up lies in the recording.
 
@@ -180,6 +184,8 @@ class CaseResult:
     # Where to look.
     evidence: str = ""
     """The observation that shows the stage or the cause, in words."""
+    mistake: str = ""
+    """For the stage `sampler`, an id of the mistake that fits, or else of the symptom."""
     ruled_out: tuple[str, ...] = ()
     """The known mistakes that were tried and do not account for the failure."""
     inquiry: Inquiry = Inquiry()
@@ -197,10 +203,10 @@ class CaseResult:
     def failure(self) -> tuple[object, ...]:
         """A key that is equal for cases that go wrong in the same way on the same target.
 
-        It holds the target, status, trouble, stage, cause, module and setting. The reason is left
-        out.
+        It holds the target, status, trouble, stage, cause, module, setting and mistake. The reason
+        is left out.
         """
-        place = self.stage, self.cause, self.module, self.setting
+        place = self.stage, self.cause, self.module, self.setting, self.mistake
         return self.target, self.status, self.trouble, *place
 
     @property

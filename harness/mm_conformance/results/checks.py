@@ -41,6 +41,8 @@ class Flaw:
     """The index, within its case, of the request whose answer has the flaw."""
     trouble: str = ""
     """The headline's words for the flaw, or empty for the usual "the answer differs"."""
+    symptom: str = ""
+    """For a flaw of the sampler, an id of what was seen, such as `stop-string-kept`."""
 
 
 @dataclass(frozen=True)

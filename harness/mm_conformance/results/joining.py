@@ -45,6 +45,7 @@ def joined(runs: Mapping[str, Results]) -> Results:
         models={name: run.verdict for name, run in each},
         checks={f"{name}/{t}": own for name, run in each for t, own in run.checks.items()},
         serving=tuple(replace(s, model=name) for name, run in each for s in run.serving),
+        samplers=tuple(replace(s, model=name) for name, run in each for s in run.samplers),
         tested=_tested({name: run.tested for name, run in each}),
     )
 

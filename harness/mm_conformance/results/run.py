@@ -8,6 +8,7 @@ from mm_conformance.errors import EXIT_CODES, InputError
 from mm_conformance.results.case import CaseResult, Finding
 from mm_conformance.results.checks import CheckResult, Problem
 from mm_conformance.results.headline import lead_for_targets, leads_for_models, reason_for
+from mm_conformance.results.sampling import SamplerAccount
 from mm_conformance.results.serving import Serving
 from mm_conformance.results.statuses import (
     STATUSES,
@@ -61,6 +62,8 @@ class Results:
     """A headline to show as it is, such as that of stored results. If empty, one is worked out."""
     serving: tuple[Serving, ...] = ()
     """The account of each target under `stress`. It is empty for any other run."""
+    samplers: tuple[SamplerAccount, ...] = ()
+    """The account of each target that has sampled or speculated."""
 
     @property
     def verdict(self) -> Verdict:

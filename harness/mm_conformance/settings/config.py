@@ -42,7 +42,7 @@ class Config:
     # The settings that choose cases affect nothing: the manifest holds the chosen cases themselves.
     cases: tuple[str, ...] = setting(
         (),
-        "Case files, JSONL files of chat requests, folders, @smoke, @standard or @extended.",
+        "Case files, JSONL files of chat requests, folders, or suites such as @smoke.",
         path="cases",
         affects=(),
     )
@@ -342,6 +342,13 @@ class Config:
         places=(),
         affects=(),
         repeated="never",
+    )
+    as_sent: bool = setting(
+        False,
+        "Keep the sampling fields of JSONL requests, such as temperature, and judge the sampler.",
+        Flag("Cases", SELECTING),
+        affects=(),
+        is_listed=True,
     )
 
     @property

@@ -29,6 +29,14 @@ WEAKNESSES = {
     "unsent": "the schedule of `stress` has left out some requests of the cases. Raise --requests, "
     "or choose fewer cases, as with --sample",
     "no-media": "no passing case depends on its media",
+    "few-draws": "the sampled answers are too few, or the model is too sure of them, to show even "
+    "a temperature that is 50% off. Add requests or tokens, as @sampling does",
+    "hidden-stop": "the target does not show the tokens at which an answer stops, so an early stop "
+    "could not be told from a right one",
+    "unproven-seed": "answers with the same seed differ, and so do their logprobs, so a seed that "
+    "is ignored could not be told from rounding",
+    "unfinished-json": "every answer with a response_format was cut off, so none could be held to "
+    "its schema. Raise max_tokens",
 }
 """The ways in which evidence can be too weak for a pass, by the id that `--accept` takes."""
 
@@ -43,10 +51,13 @@ Stage = Literal[
     "cache",
     "output",
     "serving",
+    "sampler",
 ]
 """The parts of an engine in which a diagnosis can locate a fault."""
 SERVING: Stage = "serving"
 """The stage of a fault that needs a serving condition, such as a cancellation, to show."""
+SAMPLER: Stage = "sampler"
+"""The stage of a fault in how tokens are chosen from the logits, or in where an answer stops."""
 
 Cause = Literal[
     "channels-swapped",

@@ -57,10 +57,8 @@ def serve_burst(engine: Any, command: Serve) -> Generator[Outcome, None, BurstRe
         )
         for arrival in command.arrivals
     ]
-    totals: Callable[[], dict[str, float]] = dict
-    if is_stepped := isinstance(engine, ServingEngine):
-        totals = getattr(engine, "totals", dict)
-    before, began = totals(), time.perf_counter()
+    is_stepped = isinstance(engine, ServingEngine)
+    counted, began = counting(engine), time.perf_counter()
 
     def clock() -> float:
         return time.perf_counter() - began
@@ -69,8 +67,16 @@ def serve_burst(engine: Any, command: Serve) -> Generator[Outcome, None, BurstRe
         yield from _step_by_step(engine, command.arrivals, queries, clock)
     else:
         yield from _as_one_wave(engine, queries, clock)
-    counts = {name: float(total - before.get(name, 0)) for name, total in totals().items()}
-    return BurstReport(not is_stepped, counts)
+    return BurstReport(not is_stepped, counted())
+
+
+def counting(engine: Any) -> Callable[[], dict[str, float]]:
+    """Return a function that tells how far each of the engine's `totals()` has grown since now."""
+    # On a plugin that neither takes load nor samples, `totals` may be something else.
+    is_told = isinstance(engine, ServingEngine) or getattr(engine.info, "sampler", None)
+    totals: Callable[[], dict[str, float]] = getattr(engine, "totals", dict) if is_told else dict
+    before = totals()
+    return lambda: {name: float(total - before.get(name, 0)) for name, total in totals().items()}
 
 
 def _as_one_wave(

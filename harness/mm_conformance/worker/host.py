@@ -22,7 +22,7 @@ from mm_conformance.protocol.engine import Refusal, SetupError, versions_of
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import UnfitError
 from mm_conformance.worker.adapters import make_importable
-from mm_conformance.worker.bursts import serve_burst
+from mm_conformance.worker.bursts import counting, serve_burst
 from mm_conformance.worker.code import imported_paths, loaded_code, loaded_files, reference_code
 from mm_conformance.worker.reads import settings_files, watching
 from mm_conformance.worker.spinning import spin_longer_if_undisturbed
@@ -80,9 +80,10 @@ class Host:
             case commands.FilesRead(with_modules):
                 return self._settings_files | (loaded_files() if with_modules else {})
             case commands.Generate(queries):
-                started = time.perf_counter()
+                counted, started = counting(adapter), time.perf_counter()
                 answers = adapter.generate(list(queries))
-                return {"answers": answers, "seconds": time.perf_counter() - started}
+                seconds = time.perf_counter() - started
+                return {"answers": answers, "seconds": seconds, "counts": counted()}
             case commands.Serve():
                 return serve_burst(adapter, command)
             case commands.Trace(query, folder, inside):

@@ -87,6 +87,8 @@ def _common_fields(query: Query, prompter: Prompter, text: str) -> dict[str, Any
 def transcription_fields(query: Query, token_limit: int) -> dict[str, Any]:
     if query.template is not None or query.answer_start or query.ignore_eos:
         raise Refusal("a transcription endpoint takes no `prompt_template` and no `ignore_eos`")
+    if query.sampling:
+        raise Refusal("a transcription endpoint tells no token ids, so `sampling` cannot be judged")
     if len(query.media) != 1:
         raise Refusal("a transcription endpoint takes exactly one audio clip a request")
     return {"max_completion_tokens": token_limit, **_PLAIN_GREEDY}

@@ -98,6 +98,16 @@ class Client:
         (listing,) = self._call("models", None, {}, _PROBE_SECONDS, Call())
         return {str(each["id"]): str(each.get("owned_by")) for each in listing.get("data") or ()}
 
+    def page(self, name: str) -> str:
+        """Return the text of a page beside the API, such as `metrics`, or "" if there is none."""
+        url = f"{self.base_url.rstrip('/').removesuffix('/v1')}/{name}"
+        try:
+            return b"".join(self._documents(url, None, {}, _PROBE_SECONDS, Call())).decode(
+                errors="replace"
+            )
+        except ServerError:
+            return ""
+
     def raise_if_gone(self) -> None:
         """Raise `ServerError` if the server no longer answers at all, not even with an error."""
         try:
@@ -132,6 +142,18 @@ class Client:
         call: Call,
     ) -> Iterator[dict[str, Any]]:
         url = f"{self.base_url.rstrip('/')}/{path}"
+        return (
+            self._parse(url, text) for text in self._documents(url, body, headers, seconds, call)
+        )
+
+    def _documents(
+        self,
+        url: str,
+        body: bytes | None,
+        headers: dict[str, str],
+        seconds: float | None,
+        call: Call,
+    ) -> Iterator[bytes]:
         if self.key:
             headers = headers | {"Authorization": f"Bearer {self.key}"}
         is_local = urllib.parse.urlsplit(url).hostname in (LOOPBACK, "localhost", "::1")
@@ -140,8 +162,7 @@ class Client:
         try:
             with opener.open(urllib.request.Request(url, body, headers), timeout=seconds) as reply:
                 call.on_accepted()
-                for text in _documents(reply):
-                    yield self._parse(url, text)
+                yield from _events(reply)
         except urllib.error.HTTPError as error:
             said = self._quote(error.read())
             raise ServerError(f"{url} answered {error.code}: {said}", error.code) from None
@@ -167,7 +188,7 @@ class Client:
         return " ".join((text.replace(self.key, "***") if self.key else text).split())[:400]
 
 
-def _documents(reply: http.client.HTTPResponse) -> Iterator[bytes]:
+def _events(reply: http.client.HTTPResponse) -> Iterator[bytes]:
     """Yield the data of each server-sent event, or the whole body if the reply is not streamed.
 
     The closing `[DONE]` event is left out.

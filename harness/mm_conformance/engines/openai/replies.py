@@ -4,7 +4,7 @@ import functools
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,10 @@ class Reply:
     not spell all of the tokens."""
     texts: int = 0
     """The number of events that have brought some text."""
+    others: dict[int, "Reply"] = field(default_factory=dict)
+    """The further answers to a request with an `n` above 1, by their index."""
+    timings: dict[str, Any] = field(default_factory=dict)
+    """llama.cpp's figures on the request, which count its drafted tokens too."""
 
     @property
     def token_count(self) -> int:
@@ -87,18 +91,10 @@ def collect(events: Iterable[dict[str, Any]], reply: Reply, on_token: Callable[[
     started = time.perf_counter()
     for event in events:
         reply.usage = event.get("usage") or reply.usage
+        reply.timings = event.get("timings") or reply.timings
         for choice in event.get("choices") or ():
-            if ids := event.get("prompt_token_ids") or choice.get("prompt_token_ids"):
-                reply.prompt_ids = tuple(ids)
-            said = choice.get("delta") or choice.get("message") or {}
-            text = said.get("content") or choice.get("text") or ""
-            reply.text += text
-            reply.texts += bool(text)
-            reply.is_parsed |= any(map(said.get, ("reasoning", "reasoning_content", "tool_calls")))
-            logprobs = choice.get("logprobs") or {}
-            reply.steps += _sglangs_steps(choice) or logprobs.get("content") or _raw_steps(logprobs)
-            reply.token_ids += choice.get("token_ids") or choice.get("response_token_ids") or ()
-            reply.stop = choice.get("finish_reason") or reply.stop
+            index = choice.get("index") or 0
+            _add(reply.others.setdefault(index, Reply()) if index else reply, choice, event)
             if "message" not in choice and reply.token_count:
                 reply.first_token_seconds = (
                     reply.first_token_seconds or time.perf_counter() - started
@@ -106,25 +102,47 @@ def collect(events: Iterable[dict[str, Any]], reply: Reply, on_token: Callable[[
                 on_token()
 
 
+def _add(reply: Reply, choice: dict[str, Any], event: dict[str, Any]) -> None:
+    """Add what one of an event's choices has brought to the reply for that choice."""
+    if ids := event.get("prompt_token_ids") or choice.get("prompt_token_ids"):
+        reply.prompt_ids = tuple(ids)
+    said = choice.get("delta") or choice.get("message") or {}
+    text = said.get("content") or choice.get("text") or ""
+    reply.text += text
+    reply.texts += bool(text)
+    reply.is_parsed |= any(map(said.get, ("reasoning", "reasoning_content", "tool_calls")))
+    logprobs = choice.get("logprobs") or {}
+    reply.steps += _sglangs_steps(choice) or logprobs.get("content") or _raw_steps(logprobs)
+    reply.token_ids += choice.get("token_ids") or choice.get("response_token_ids") or ()
+    reply.stop = choice.get("finish_reason") or reply.stop
+
+
 def chat_answer(reply: Reply, lookup: TokenLookup, top_k: int) -> Answer:
     """Turn a chat reply into an `Answer`, with up to `top_k` logprobs a step.
 
-    All steps are cut to as many logprobs as the step with the fewest has. If the server gave no
-    usable token ids, its text is tokenised and the answer has no logprobs. Raise `Refusal` if the
-    number of those tokens contradicts the server's own count.
+    If the server gave no usable token ids, its text is tokenised and the answer has no logprobs.
+    Raise `Refusal` if the number of those tokens contradicts the server's own count.
     """
     chosen = [lookup.id_of(step) for step in reply.steps]
     known = [token for token in chosen if token is not None]
     tokens = reply.token_ids or (known if known == chosen else [])
-    has_steps = len(tokens) == len(reply.steps)
     if is_from_text := not tokens or not (reply.token_ids or _matches_token_count(tokens, reply)):
-        tokens, has_steps = lookup.encode(reply.text), False
+        tokens, reply = lookup.encode(reply.text), replace(reply, steps=[])
         if not _matches_token_count(tokens, reply):
             raise Refusal(
                 f"the server gave no usable token ids, and its text has {len(tokens)} tokens where "
                 f"it counts {reply.usage['completion_tokens']}, so its answer cannot be scored"
             )
-    steps = zip(tokens, reply.steps, strict=True) if has_steps else ()
+    answer = answer_with(tokens, reply, lookup, top_k)
+    return replace(answer, text=None) if is_from_text or reply.is_parsed else answer
+
+
+def answer_with(tokens: Sequence[int], reply: Reply, lookup: TokenLookup, top_k: int) -> Answer:
+    """Return the `Answer` with these tokens, and with the reply's logprobs if each token has some.
+
+    All steps are cut to as many logprobs as the step with the fewest has.
+    """
+    steps = zip(tokens, reply.steps, strict=True) if len(tokens) == len(reply.steps) else ()
     rows = [_step_logprobs(token, step, lookup, top_k) for token, step in steps]
     width = min(map(len, rows), default=0)
     table = np.array([row[:width] for row in rows if width], float).reshape(-1, width or 1, 2)
@@ -136,8 +154,23 @@ def chat_answer(reply: Reply, lookup: TokenLookup, top_k: int) -> Answer:
         table[:, :width, 1],
         reply.first_token_seconds,
         prompt_length=reply.usage.get("prompt_tokens"),
-        text=None if is_from_text or reply.is_parsed else reply.text,
+        text=reply.text,
     )
+
+
+def best_only(step: dict[str, Any], top_k: int) -> dict[str, Any]:
+    """Return a step's entry with only its `top_k` best tokens, in order.
+
+    vLLM lists the chosen token first even if it is not among the best, and leaves out the last of
+    those for it. So the adapter asks a sampled request for one more than it needs.
+    """
+    listed = list(step.get("top_logprobs") or ())
+    if any(entry["logprob"] is None for entry in listed):
+        return step
+    values = [entry["logprob"] for entry in listed]
+    if len(values) > 1 and values[0] <= min(values[1:]) < max(values):
+        del listed[0]
+    return step | {"top_logprobs": sorted(listed, key=lambda entry: -entry["logprob"])[:top_k]}
 
 
 def transcription_answer(text: str, query: Query, lookup: TokenLookup) -> Answer:

@@ -2,13 +2,16 @@
 
 import json
 import os
+import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-from mm_conformance.engines.openai import bodies, replies, server
+from mm_conformance.engines.openai import bodies, replies, samplers, server
 from mm_conformance.engines.openai.client import Call, Client, ServerError
+from mm_conformance.engines.openai.sampled_replies import sampled_answer
 from mm_conformance.engines.openai.streams import Ask, Streams
 from mm_conformance.engines.ports import LOOPBACK, free_port
 from mm_conformance.families.options import language_and_task
@@ -17,6 +20,7 @@ from mm_conformance.protocol.engine import (
     UNKNOWN,
     Answer,
     EngineInfo,
+    Refusal,
     Setup,
     SetupError,
     read_options,
@@ -28,6 +32,10 @@ _MOST_LOGPROBS = 20
 # A transcription server does not say whether it reached the token limit. So it is allowed this many
 # tokens more, and the adapter cuts the transcript.
 _SPARE_TOKENS = 8
+_TEMPERED_LOGPROBS = (
+    "SGLang takes its logprobs after the temperature. Start it with "
+    "SGLANG_RETURN_ORIGINAL_LOGPROB=1, and pass --engine-option sampler=sglang"
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,8 @@ class OpenAiOptions:
     model."""
     extra_body: dict[str, Any] = field(default_factory=dict)
     """Fields to add to each request's body, or to replace there. A null value removes the field."""
+    sampler: Literal["vllm", "llamacpp", "sglang", "other"] | None = None
+    """The kind of server whose sampling conventions apply. None takes the server's own word."""
 
 
 class OpenAiEngine:
@@ -61,7 +71,9 @@ class OpenAiEngine:
         self._token_lookup = replies.TokenLookup(self._prompter.tokenizer)
         self._server = options.command and server.start(options.command, port, self._client)
         self._model, self._owner = self._served_model(setup)
-        self._streams = Streams()
+        self._streams, self._drafts = Streams(), Counter[str]()
+        self._counting = threading.Lock()
+        self._sampler = samplers.sampler_of(options.sampler or self._owner, self._client)
         self.info = EngineInfo(
             device=UNKNOWN,
             dtype=UNKNOWN,
@@ -70,6 +82,7 @@ class OpenAiEngine:
             outlives_worker=not options.command,
             fixed=("base_url", "command", "served_model"),
             notes=(f"A server does not tell its dtype. It was held to {setup.dtype}.",),
+            sampler=self._sampler.info,
         )
 
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
@@ -95,7 +108,14 @@ class OpenAiEngine:
         if not reply.token_ids and not self._token_lookup.spells(reply.steps, reply.text):
             return None
         reply.usage = {}
+        reply.steps = [replies.best_only(step, self._top_k) for step in reply.steps]
         return replies.chat_answer(reply, self._token_lookup, self._top_k)
+
+    def totals(self) -> dict[str, float]:
+        """Return the numbers of drafted and accepted tokens so far, if the server tells them."""
+        if self._owner == "vllm" and self._sampler.info.speculates:
+            return samplers.speculation_totals(self._client)
+        return dict(self._drafts)
 
     def close(self) -> None:
         if self._server:
@@ -106,10 +126,14 @@ class OpenAiEngine:
 
         Raise `Refusal` if no endpoint can express the query.
         """
+        if query.sampling and self._owner == "sglang" and not self._options.sampler:
+            raise Refusal(_TEMPERED_LOGPROBS)
         if self._prompter.transcribes:
             return lambda call, _reply, _on_token: self._transcribe(query, call)
         # Other servers tell their token ids only beside the logprobs, so those are always asked.
         top_k = self._top_k if query.logprobs or self._owner != "vllm" else 0
+        # A sampled token that is not among the best can take the place of the last of them.
+        top_k = min(top_k + 1, _MOST_LOGPROBS) if top_k and query.sampling else top_k
         if query.template is not None and not query.media:
             path, body = "completions", bodies.raw_body(query, self._prompter, top_k)
         else:
@@ -117,7 +141,9 @@ class OpenAiEngine:
             body |= bodies.DIALECTS.get(self._owner, {})
         # Only the servers in `DIALECTS` are known to accept `cache_salt`.
         salt = {"cache_salt": query.cache_salt} if self._owner in bodies.DIALECTS else {}
-        body = self._final_body(body | salt)
+        body = self._final_body(
+            body | salt | (self._sampler.fields(query.sampling) if query.sampling else {})
+        )
         if not body.get("stream"):
             body.pop("stream_options", None)
         if not query.tools:
@@ -129,9 +155,19 @@ class OpenAiEngine:
             replies.collect(events, reply, on_token)
             # A server's tool parser holds back text that could become a call.
             reply.is_parsed |= bool(query.tools) and body.get("tool_choice") != "none"
+            self._count_drafts(reply.timings)
+            if query.sampling:
+                kept = min(self._top_k, _MOST_LOGPROBS - 1)
+                return sampled_answer(reply, query, self._prompter, self._token_lookup, kept)
             return replies.chat_answer(reply, self._token_lookup, self._top_k)
 
         return ask
+
+    def _count_drafts(self, timings: dict[str, Any]) -> None:
+        if "draft_n" in timings:
+            with self._counting:
+                accepted = timings.get("draft_n_accepted", 0)
+                self._drafts.update(drafted_tokens=timings["draft_n"], accepted_tokens=accepted)
 
     def _transcribe(self, query: Query, call: Call) -> Answer:
         asked = language_and_task(query, self._prompter.tokenizer)

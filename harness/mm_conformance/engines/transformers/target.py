@@ -16,6 +16,7 @@ from mm_conformance.families.embedding import embeddings_of
 from mm_conformance.families.generation import generate, in_batches
 from mm_conformance.families.loading import load_model, moved, transformers_version
 from mm_conformance.families.prompting import Prompter
+from mm_conformance.families.sampling import SAMPLER
 from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import (
     Answer,
@@ -57,6 +58,7 @@ class TransformersEngine:
             lora=bool(setup.lora),
             switches=tuple(self._switches()),
             fixed=("device_map", "max_memory"),
+            sampler=SAMPLER,
         )
 
     def _switches(self) -> Iterator[Switch]:

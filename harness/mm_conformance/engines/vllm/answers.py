@@ -30,9 +30,23 @@ def answers_of(
 
 def answer_of(output: Any, top_k: int, steps: float = 0) -> Answer:
     """Return the `Answer` for one request's output, which need not be finished."""
-    completion = output.outputs[0]
-    # A token that ties for the last place can be listed beside the top k.
-    rows = [list(step.items())[:top_k] for step in completion.logprobs or ()]
+    first, *others = (_answer(output, each, top_k, steps) for each in output.outputs)
+    return replace(first, others=tuple(others))
+
+
+def _best(step: dict[int, Any], top_k: int) -> list[tuple[int, Any]]:
+    """Return a step's `top_k` best tokens with their entries.
+
+    vLLM lists the chosen token first, even if it is not among them. It is kept then only if it ties
+    with the best.
+    """
+    chosen, *others = step.items()
+    is_extra = len(others) >= top_k and chosen[1].logprob < others[0][1].logprob
+    return (others if is_extra else [chosen, *others])[:top_k]
+
+
+def _answer(output: Any, completion: Any, top_k: int, steps: float) -> Answer:
+    rows = [_best(step, top_k) for step in completion.logprobs or ()]
     width = min(map(len, rows), default=0)
     ids = np.array([[token for token, _ in row[:width]] for row in rows], np.int64)
     logprobs = np.array([[entry.logprob for _, entry in row[:width]] for row in rows], float)

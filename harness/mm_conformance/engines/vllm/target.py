@@ -11,7 +11,7 @@ import vllm
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.platforms import current_platform
 
-from mm_conformance.engines.vllm import lora, media, release, starting, switches, tower
+from mm_conformance.engines.vllm import lora, media, release, sampling, starting, switches, tower
 from mm_conformance.engines.vllm.answers import answer_of, answers_of
 from mm_conformance.engines.vllm.counting import totals_of
 from mm_conformance.families.prompting import Prompter
@@ -72,6 +72,11 @@ class VllmEngine:
             prefill_chunk=scheduler.max_num_batched_tokens
             if scheduler.enable_chunked_prefill
             else None,
+            sampler=sampling.sampler_of(
+                speculates=bool(
+                    getattr(self.llm.llm_engine.vllm_config, "speculative_config", None)
+                )
+            ),
         )
         if "audio" in self.prompter.modalities:
             self.info = self._with_audio_limits(self.info)
@@ -263,15 +268,7 @@ class VllmEngine:
             self._prompt(text, query, as_ids) | _salt_fields(query)
             for text, query in zip(texts, queries, strict=True)
         ]
-        parameters = [
-            vllm.SamplingParams(
-                temperature=0,
-                max_tokens=query.max_tokens,
-                ignore_eos=query.ignore_eos,
-                logprobs=(query.logprobs and self.top_k) or None,
-            )
-            for query in queries
-        ]
+        parameters = [sampling.parameters_for(query, self.top_k) for query in queries]
         settings: dict[str, Any] = {}
         if not specials and can_omit_specials:
             settings["tokenization_kwargs"] = {"add_special_tokens": False}

@@ -6,6 +6,7 @@ from mm_conformance.judge import agreement
 from mm_conformance.judge.bias import FEWEST_REQUESTS, distinct_requests
 from mm_conformance.judge.checks.check import Need
 from mm_conformance.judge.checks.observed import AnsweredCase, ScoredAnswer, TargetRun
+from mm_conformance.judge.sampling.sample import Sample
 from mm_conformance.protocol import routing
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, UNKNOWN
 from mm_conformance.results.case import CaseResult
@@ -70,6 +71,11 @@ LOGPROBS = Need[ScoredAnswer](
     "logprobs", f"{FEWEST_LOGPROBS} logprobs a step", has_logprobs, Weakness("tokens-only")
 )
 TEXT = Need[ScoredAnswer]("text", "the engine's own text", lambda s: s.answer.text is not None)
+FREE_TEXT = Need[ScoredAnswer](
+    "free-text",
+    "an answer without a `response_format`",
+    lambda seen: not (seen.answer.sampling and seen.answer.sampling.response_format),
+)
 ROUTING = Need[ScoredAnswer]("routing", "the target's routing", _tells_routing)
 REPLAYED_ROUTING = Need[ScoredAnswer](
     "replayed-routing",
@@ -91,6 +97,16 @@ RAW_ANSWERS = Need[AnsweredCase](
         bad_input=True,
     ),
 )
+GREEDY = Need[AnsweredCase](
+    "greedy",
+    "requests without `sampling`",
+    lambda seen: not seen.case.samplings,
+    otherwise=Problem(
+        "error",
+        "--reference self cannot judge a request with `sampling`. Leave the case out.",
+        bad_input=True,
+    ),
+)
 TIME = Need[AnsweredCase]("time", "a timed attempt", lambda seen: seen.timing)
 FIRST_TOKEN_TIME = Need[AnsweredCase](
     "first-token-time",
@@ -99,6 +115,11 @@ FIRST_TOKEN_TIME = Need[AnsweredCase](
     otherwise=Problem(
         "error", "the engine gives no true time for its first token. Drop that budget."
     ),
+)
+
+# What the checks of a case's sampled answers need.
+DRAWS = Need[Sample](
+    "draws", "a random answer without a `response_format`", lambda sample: sample.sums.draws
 )
 
 # What the checks of a whole run need.

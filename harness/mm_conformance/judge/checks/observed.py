@@ -10,12 +10,19 @@ from mm_conformance.cases.model import Case
 from mm_conformance.cases.scheduling import is_bundled
 from mm_conformance.judge import structure
 from mm_conformance.judge.baseline import Baseline, baselines_of
+from mm_conformance.judge.sampling import stopping
+from mm_conformance.judge.sampling.answer import SampledAnswer
+from mm_conformance.judge.sampling.candidates import candidates_of
 from mm_conformance.judge.subject import Standard, Subject
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.recording.entries import Answered, Header
 from mm_conformance.recording.scores import TOP, Scores
 from mm_conformance.results.case import CaseResult
 from mm_conformance.results.measures import Timing
+from mm_conformance.results.sampling import SamplerSums
+
+# Logprobs that are further off than this fail anyway, and would overflow the sampler's sums.
+_LARGEST_ERROR = 50.0
 
 
 @dataclass(frozen=True)
@@ -41,11 +48,48 @@ class ScoredAnswer:
     def has_finite_reference(self) -> bool:
         return bool(np.isfinite(self.scores.reference[:, : TOP.start]).all())
 
+    @functools.cached_property
+    def sampled(self) -> SampledAnswer | None:
+        """The answer with the candidates at its steps, or None if its choices cannot be judged.
+
+        They cannot be if it is not sampled, has a `response_format`, or has broken numbers.
+        """
+        answer, sampler = self.answer, self.standard.sampler
+        if not answer.sampling or answer.sampling.response_format or not sampler:
+            return None
+        errors = self.baselines[0].measured.uncentred
+        if not self.has_finite_reference or not (errors < _LARGEST_ERROR).all():
+            return None
+        seen = candidates_of(
+            answer, self.scores, self.baselines[0], self.standard, ignore_eos=self.ignore_eos
+        )
+        return SampledAnswer(answer, self.scores, answer.sampling, sampler, seen)
+
+    @functools.cached_property
+    def may_stop(self) -> bool:
+        """Whether the answer may end where it does, although it shows no end token.
+
+        It may at a stop, under a `response_format` that may be complete, and if it is partial.
+        """
+        if not (sampling := self.answer.sampling):
+            return False
+        is_excused = sampling.response_format is not None or self.answer.is_partial
+        return is_excused or stopping.has_met_stop(self.answer, self.scores, sampling)
+
+    @property
+    def ends_unexplained(self) -> bool:
+        """Whether the answer claims to have ended before its limit, at no end token and no stop."""
+        is_short = len(self.answer.tokens) < self.max_tokens and not self.may_stop
+        return is_short and structure.stopped_unseen(self.answer, self.standard.facts)
+
     @property
     def stopped_unseen(self) -> bool:
-        """Whether the answer claims to have ended before its limit, and shows no end token."""
-        is_short = len(self.answer.tokens) < self.max_tokens
-        return is_short and structure.stopped_unseen(self.answer, self.standard.facts)
+        """Whether the answer ends unexplained, so that an end token must have been the best."""
+        sampling = self.answer.sampling
+        is_plain = not sampling or (
+            sampling.keeps_best and not sampling.stop and not sampling.stop_token_ids
+        )
+        return is_plain and self.ends_unexplained
 
 
 @dataclass(frozen=True)
@@ -93,6 +137,11 @@ class TargetRun:
         """
         own = [case for case in self.own_cases if case.status == "pass"]
         return [self.passed, own] if own and len(own) < len(self.passed) else [self.passed]
+
+    @property
+    def sampler_sums(self) -> list[SamplerSums]:
+        """What each passing case with `sampling` has shown of the sampler."""
+        return [case.sampler for case in self.passed if case.sampler]
 
     @property
     def passed(self) -> list[CaseResult]:

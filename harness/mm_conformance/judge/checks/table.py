@@ -5,10 +5,20 @@ A result's reason is the first thing that was found, so the order of the rows ma
 
 from collections.abc import Callable
 
-from mm_conformance.judge.checks import all_cases, budgets, classic, exact, itself, numbers, setup
+from mm_conformance.judge.checks import (
+    all_cases,
+    budgets,
+    classic,
+    exact,
+    itself,
+    numbers,
+    sampler,
+    setup,
+)
 from mm_conformance.judge.checks import needs as need
 from mm_conformance.judge.checks.check import Check
 from mm_conformance.judge.checks.observed import AnsweredCase, ScoredAnswer, TargetRun
+from mm_conformance.judge.sampling.sample import Sample
 from mm_conformance.judge.subject import Standard, Subject
 from mm_conformance.settings.policy import CheckChoice
 
@@ -16,6 +26,8 @@ OWN_WEIGHTS = "own-weights"
 """The id of the check against the reference on the target's own dequantised weights."""
 BIAS = "bias"
 """The id of the check for an excess of error that the passing cases share."""
+ALL_DRAWS = "all-draws"
+"""The id of the check of the random tokens of all passing cases together."""
 
 _NO_TIME_IS_EXCUSED = "A known failure excuses no time"
 
@@ -112,6 +124,32 @@ REQUEST_CHECKS: tuple[Check[Standard, ScoredAnswer], ...] = (
         applies=_chosen("top-k"),
     ),
     Check(
+        "n",
+        "A request with `sampling` gets as many answers as its `n` asks for.",
+        sampler.choices,
+        applies=lambda standard: standard.sampler,
+    ),
+    Check(
+        "endings",
+        "An answer ends where `stop`, `stop_token_ids` and `min_tokens` say, and nowhere else.",
+        sampler.endings,
+        (need.FINITE_REFERENCE,),
+        applies=lambda standard: standard.sampler,
+    ),
+    Check(
+        "allowed-tokens",
+        "Each token is one that the request's bias, penalties and cuts allow.",
+        sampler.allowed_tokens,
+        (need.FINITE_REFERENCE, need.FREE_TEXT),
+        applies=lambda standard: standard.sampler,
+    ),
+    Check(
+        "response-format",
+        "The text is JSON that is valid under the request's `response_format`.",
+        sampler.response_format,
+        applies=lambda standard: "response_format" in standard.parameters,
+    ),
+    Check(
         "spelling",
         "The engine's text is what its tokens spell.",
         exact.spelling,
@@ -131,7 +169,7 @@ CASE_CHECKS: tuple[Check[Subject, AnsweredCase], ...] = (
         "embeddings",
         "Under `--reference self`, the answers to embeddings are those to the raw media.",
         itself.embeddings,
-        (need.RAW_ANSWERS,),
+        (need.GREEDY, need.RAW_ANSWERS),
         applies=lambda subject: subject.is_own_reference,
     ),
     Check(
@@ -160,6 +198,29 @@ CASE_CHECKS: tuple[Check[Subject, AnsweredCase], ...] = (
     ),
 )
 """The checks of each attempt at a case as a whole."""
+
+SAMPLE_CHECKS: tuple[Check[Standard, Sample], ...] = (
+    Check(
+        "independence",
+        "No two random answers agree for longer than chance explains.",
+        sampler.independence,
+        applies=lambda standard: standard.is_random,
+    ),
+    Check(
+        "seed",
+        "A request with a seed gets the same tokens each time.",
+        sampler.seeds,
+        applies=lambda standard: standard.is_random and "seed" in standard.parameters,
+    ),
+    Check(
+        "distribution",
+        "The random tokens follow the distribution that their parameters ask for.",
+        sampler.distribution,
+        (need.DRAWS,),
+        applies=lambda standard: standard.is_random,
+    ),
+)
+"""The checks of all sampled answers to one case together, over all its attempts."""
 
 RUN_CHECKS: tuple[Check[Subject, TargetRun], ...] = (
     Check(
@@ -234,3 +295,26 @@ RUN_CHECKS: tuple[Check[Subject, TargetRun], ...] = (
     ),
 )
 """The checks of all cases on one target together."""
+
+SAMPLED_RUN_CHECKS: tuple[Check[Subject, TargetRun], ...] = (
+    Check(
+        ALL_DRAWS,
+        "The random tokens of all passing cases together follow their distributions, and are "
+        "enough to show a wrong temperature.",
+        sampler.all_draws,
+        (need.ALL_SHARDS, need.NO_REPLAY, need.NO_FAILURE),
+    ),
+    Check(
+        "all-seeds",
+        "Answers with equal seeds do not nearly all part early.",
+        sampler.all_seeds,
+        (need.ALL_SHARDS, need.NO_FAILURE),
+    ),
+    Check(
+        "all-formats",
+        "Some answer with a `response_format` is whole.",
+        sampler.all_formats,
+        (need.ALL_SHARDS, need.NO_REPLAY, need.NO_FAILURE),
+    ),
+)
+"""The further checks of all cases on one target, if some of them have `sampling`."""

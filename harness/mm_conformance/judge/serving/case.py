@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from mm_conformance.cases.model import Case
-from mm_conformance.judge.attempt import after_failure, blank_result, skip_reason
+from mm_conformance.judge.attempt import after_failure, blank_result, skip_reason, with_sample
 from mm_conformance.judge.case import judge_case, with_its_origin, with_its_prompt
 from mm_conformance.judge.checks import needs
-from mm_conformance.judge.checks.check import not_run
+from mm_conformance.judge.checks.check import Found, not_run
 from mm_conformance.judge.checks.table import CASE_CHECKS
-from mm_conformance.judge.conclusion import with_inexcusable
+from mm_conformance.judge.conclusion import failed, with_inexcusable
 from mm_conformance.judge.excuses import Diagnoses, excused
 from mm_conformance.judge.serving.requests import RequestTally
 from mm_conformance.judge.serving.tally import Tally
@@ -17,7 +17,7 @@ from mm_conformance.judge.subject import Subject
 from mm_conformance.recording.attempts import answered_in, failure_of
 from mm_conformance.recording.entries import CaseEntry
 from mm_conformance.results.case import CaseResult
-from mm_conformance.results.checks import least_reassuring
+from mm_conformance.results.checks import Flaw, least_reassuring
 from mm_conformance.results.statuses import rank
 
 _KNOWN = 'it is a known failure. To send it all the same, give its entry "stage": "serving"'
@@ -40,6 +40,11 @@ def judge_served_case(
     label = subject.target.label
     own = dict(sorted(tally.requests.get(case.id, {}).items()))
     results = [excused(each, subject, diagnoses) for each in _results(case, entries, subject, own)]
+    of_sample, flaws = blank_result(case, subject), list[Found]()
+    if sample := tally.samples.get(case.id):
+        of_sample, flaws = with_sample(of_sample, sample, subject)
+    for flaw in (each for each in flaws if isinstance(each, Flaw)):
+        results.append(excused(failed(of_sample, case, flaw), subject, diagnoses))
     if unfinished := _unless_finished(case, entries, subject, tally):
         results.append(unfinished)
     unsent = len(case.requests) - sum(each.was_sent_whole for each in own.values())
@@ -58,6 +63,7 @@ def judge_served_case(
     # A wrong answer or a crash stands, even if the schedule was cut short after it.
     is_final = result.is_red and result.finished
     is_finished = is_final or all(each.finished for each in results)
+    result = replace(result, checks=(*result.checks, *of_sample.checks), sampler=of_sample.sampler)
     result = replace(_with_totals(result, own), finished=is_finished)
     return with_its_prompt(with_its_origin(_with_budgets(result, own, subject), case), case)
 
@@ -89,13 +95,16 @@ def _results(
     """Return a result for the case's worst answer, and one for each side that failed on it."""
     blank, results = blank_result(case, subject), []
     if worsts := [each.worst for each in own.values() if each.worst]:
-        worst = min(worsts, key=lambda each: (rank(each.status), -_nearness(each)))
+        worst = min(
+            worsts, key=lambda each: (rank(each.status), bool(each.mistake), -_nearness(each))
+        )
         if worst.status == "fail":
-            wrong, answers = (
-                sum(getattr(e, n) for e in own.values()) for n in ("wrong", "answers")
-            )
+            wrong = sum(each.wrong + each.badly_sampled for each in own.values())
+            answers = sum(each.answers for each in own.values())
             reason = f"{worst.reason} ({wrong:,} of the case's {answers:,} answers went wrong)"
-            failing = tuple(index for index, each in own.items() if each.wrong)
+            failing = tuple(
+                index for index, each in own.items() if each.wrong or each.badly_sampled
+            )
             worst = replace(worst, reason=reason, failing_requests=failing)
         results.append(worst)
     results += [each.unanswered for each in own.values() if each.unanswered][:1]
@@ -120,7 +129,7 @@ def _unless_finished(
     """
     blank, own = blank_result(case, subject), tally.requests.get(case.id, {})
     schedule = next((each for each in tally.schedules if case.id in each.cases), None)
-    if not own and (reason := skip_reason(case, subject.target, subject.facts)):
+    if not own and (reason := skip_reason(case, subject.target, subject.facts, subject.info)):
         return replace(blank, status="skip", reason=reason)
     if schedule and case.id in schedule.known_failures:
         return replace(blank, status="skip", reason=_KNOWN)

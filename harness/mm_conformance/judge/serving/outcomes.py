@@ -36,9 +36,13 @@ class JudgedOutcome:
 
     @functools.cached_property
     def is_wrong(self) -> bool:
-        """Whether the answer has a flaw that resizing or resampling the media does not explain."""
+        """Whether the answer has a flaw that is not the sampler's, nor due to resized media."""
         found = self.judgement
         return bool(found and found.flaws and not is_swamped(found, self.standard))
+
+    @property
+    def is_badly_sampled(self) -> bool:
+        return bool(self.judgement and self.judgement.sampler_flaws)
 
     @property
     def is_unanswered(self) -> bool:

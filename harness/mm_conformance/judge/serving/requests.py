@@ -35,6 +35,8 @@ class RequestTally:
     """The result of the first time that the request got no answer, or None if it always got one."""
     answers: int = 0
     wrong: int = 0
+    badly_sampled: int = 0
+    """The number of answers in which only the sampler is wrong."""
     unscored: int = 0
     was_sent_whole: bool = False
     """Whether the request has asked for logprobs at least once, without being cancelled."""
@@ -107,7 +109,8 @@ class RequestTally:
             self.wrong += 1
             self.least_wrong_ratio = min(self.least_wrong_ratio, ratio)
             self.has_only_wrong_numbers &= judged.judgement.has("error", "step", "offset")
-        elif not judged.judgement.flaws and judged.arrival.logprobs:
+        self.badly_sampled += judged.is_badly_sampled and not judged.is_wrong
+        if not judged.judgement.flaws and judged.arrival.logprobs:
             self.right += judged.outcome.ending == "answered"
             self.least_right_ratio = min(self.least_right_ratio, ratio)
 
@@ -115,13 +118,14 @@ class RequestTally:
 def _badness(judged: JudgedOutcome, ratio: float) -> tuple[int, bool, float]:
     """Return a key that is higher for the answer that a report should rather show.
 
-    A wrong answer comes first, then one that cannot be judged, and then one with weak evidence.
-    Among those that pass, a whole answer with logprobs and the largest error comes first.
+    A wrong answer comes first, then a badly sampled one, then one that cannot be judged, and then
+    one with weak evidence. Among those that pass, a whole answer with logprobs and the largest
+    error comes first.
     """
     judgement, accepted = judged.judgement, (*judged.standard.policy.accept, "all-spikes")
     assert judgement is not None
-    if judged.is_wrong:
-        return 3, False, 0.0
+    if judged.is_wrong or judged.is_badly_sampled:
+        return 3, judged.is_wrong, 0.0
     if judgement.flaws or judgement.problems or judgement.broken_reference:
         return 2, False, 0.0
     is_weak = any(name not in accepted for name in judgement.weaknesses)

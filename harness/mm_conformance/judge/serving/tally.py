@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from mm_conformance.judge.attempt import blank_result
+from mm_conformance.judge.sampling.sample import Sample
 from mm_conformance.judge.serving.conditions import ConditionCounter, Situation
 from mm_conformance.judge.serving.outcomes import JudgedOutcome, OutcomeJudge
 from mm_conformance.judge.serving.requests import Place, RequestTally
@@ -41,8 +42,10 @@ class Tally:
     """The number of bursts that were served without a gap, by the shard of their schedule."""
     requests: dict[str, dict[int, RequestTally]] = field(default_factory=dict)
     """The tally of each request that has come up, by its case's id and its index there."""
+    samples: dict[str, Sample] = field(default_factory=dict)
+    """The sampled answers of each case that has `sampling`, by the case's id."""
     mishaps: list[Mishap] = field(default_factory=list)
-    """The first 2,000 requests that went wrong, in order."""
+    """The first 2,000 requests that went wrong, other than in the sampler, in order."""
     situations: Counter[Situation] = field(default_factory=Counter)
     """The number of requests that were served in each situation."""
     sizes: Counter[tuple[int, bool]] = field(default_factory=Counter)
@@ -68,9 +71,10 @@ def _tally(recording: Recording, subject: Subject) -> Tally:
     tally = Tally([each for each in recording.of_type(Scheduled) if each.target == label])
     judge, conditions, timeline = OutcomeJudge(recording, subject), ConditionCounter(), Timeline()
     blanks, totals, in_waves = dict[str, CaseResult](), Counter[str](), False
-    is_cold = False
+    is_cold, starts = False, Counter[str | None]()
     for position, served in recording.served(label):
         is_cold |= served.is_first
+        starts[served.shard] += served.is_first
         is_warm_up = served.number < tally.bursts[served.shard]
         # A shard that was cut from a recording has all bursts, and judges only its own cases.
         pairs = zip(served.burst.arrivals, served.outcomes, strict=True)
@@ -82,7 +86,12 @@ def _tally(recording: Recording, subject: Subject) -> Tally:
             own = tally.requests[case.id].setdefault(each.arrival.request, RequestTally())
             own.enter(each, served, place, blanks[case.id], subject)
             own.times.enter(each, served, subject, is_cold=is_cold, is_warm_up=is_warm_up)
-            totals.update(requests=1, wrong=each.is_wrong, unanswered=each.is_unanswered)
+            is_wrong = each.is_wrong or each.is_badly_sampled
+            totals.update(requests=1, wrong=is_wrong, unanswered=each.is_unanswered)
+            if case.samplings and (found := each.judgement):
+                sample = tally.samples.setdefault(case.id, Sample(case, subject.chance_for_a_case))
+                start = f"{served.shard} {starts[served.shard]}"
+                sample.enter(each.arrival.request, found.answer, found.scores, found.sampled, start)
         _enter_situations(tally, served, position, judged, conditions.enter(served, judged))
         timeline.enter(served, judged)
         tally.bursts[served.shard] += served.number == tally.bursts[served.shard]

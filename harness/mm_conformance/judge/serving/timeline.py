@@ -31,7 +31,7 @@ class Timeline:
                 None if outcome.first_token is None else began + outcome.first_token,
                 began + outcome.ended,
                 outcome.ending,
-                each.is_wrong or each.is_unanswered,
+                each.is_wrong or each.is_badly_sampled or each.is_unanswered,
             )
             for each, outcome in ((each, each.outcome) for each in judged)
         ]

@@ -41,7 +41,7 @@ def answer_data(judgement: Judgement, standard: Standard) -> dict[str, Any]:
         "figure": str(figure_of(judgement, standard) or ""),
         "flaws": [
             [flaw.step if flaw.step is None else min(flaw.step, count), visible(flaw.text)]
-            for flaw in judgement.flaws
+            for flaw in (*judgement.flaws, *judgement.sampler_flaws)
         ],
         "reference": table(scores.ids[:, BEST], scores.reference[:, BEST]),
         "referenceText": scores.reference_text and visible(scores.reference_text),

@@ -31,7 +31,8 @@ function promptView(request) {
     typeof each === "string" ? each : element("span", { class: "chip" }, `${request.assets[each][1]} ${each + 1}`);
   const message = ([role, parts]) =>
     element("p", { class: "text" }, element("span", { class: "role" }, role), parts.map(part));
-  return element("div", { class: "prompt" }, request.messages.map(message));
+  const sampling = request.sampling && element("p", { class: "aside" }, `Sampling: ${request.sampling}.`);
+  return element("div", { class: "prompt" }, request.messages.map(message), sampling);
 }
 
 function outcomeView(target, [status, ratio, reason, stage, cause, limit], outcome) {

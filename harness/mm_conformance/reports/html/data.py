@@ -12,6 +12,7 @@ from typing import Any
 
 from mm_conformance.cases.model import Case, Request
 from mm_conformance.judge.attempt import judgements
+from mm_conformance.judge.sampling.words import spelt
 from mm_conformance.judge.serving.outcomes import OutcomeJudge
 from mm_conformance.judge.subject import Subject, subjects
 from mm_conformance.recording.entries import CaseEntry, Planned, preview_key
@@ -231,6 +232,7 @@ def _request(request: Request) -> dict[str, Any]:
             [_text(asset.name), asset.modality, preview_key(asset, request.resize_factor)]
             for asset in request.assets
         ],
+        "sampling": _text(spelt(request.sampling)) if request.sampling else "",
         "resize": number(request.resize_factor),
     }
 

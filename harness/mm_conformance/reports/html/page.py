@@ -10,6 +10,7 @@ from string import Template
 from mm_conformance.reports.escape import shorten, visible
 from mm_conformance.reports.facts import facts_of
 from mm_conformance.reports.html.data import Recordings, page_data
+from mm_conformance.reports.html.frequencies import frequency_plots
 from mm_conformance.reports.html.timeline import timelines
 from mm_conformance.reports.opening import opening, remarks
 from mm_conformance.results.checks import Problem
@@ -41,6 +42,7 @@ def html_report(results: Results, recordings: Recordings) -> str:
             f"<li>{html.escape(visible(note))}</li>" for note in _notes(results, data.left_out)
         ),
         timelines="".join(timelines(results)),
+        frequencies="".join(frequency_plots(results)),
         cases=data.cases,
         details=data.details,
         media=data.media,

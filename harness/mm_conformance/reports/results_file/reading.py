@@ -108,7 +108,7 @@ def _fields(data: Data) -> Data:
     """Rearrange the migrated data of a results.json into a dict with the fields of `Results`."""
     cases = list(map(_case, data["cases"]))
     by_name = {(case["id"], case["target"]): case for case in cases}
-    same = "notes", "cautions", "complete", "seconds", "excluded", "shard", "models"
+    same = "notes", "cautions", "complete", "seconds", "excluded", "shard", "models", "samplers"
     return {name: data.get(name) for name in same} | {
         "fixed_headline": data.get("headline"),
         "cases": cases,

@@ -40,6 +40,7 @@ def results_json(results: Results) -> str:
         "counts": results.counts,
         "parity": to_data(parities(results)),
         "serving": list(map(_serving, results.serving)),
+        "samplers": to_data(results.samplers, json_leaf),
         "shard": results.shard,
         "excluded": results.excluded,
         "findings": list(map(_finding, results.findings)),

@@ -83,7 +83,7 @@ class Investigator:
         """Return what is needed to build probes, which are variations of the failing request.
 
         This decodes the media of the request's whole case, and asks the reference or the target for
-        any embeddings that the case sends.
+        any embeddings that the case sends. Probes are greedy, so that they can be repeated.
         """
         engine, info = self.target.engine_name, self.pairing.target
 
@@ -93,7 +93,7 @@ class Investigator:
 
         def earlier() -> list[Query]:
             sources = likely_sources(self.cases, failing)[:2]
-            return [build_query(*source, engine) for source in reversed(sources)]
+            return [replace(build_query(*s, engine), sampling=None) for s in reversed(sources)]
 
         def embedded(query: Query) -> Query:
             media = (
@@ -102,6 +102,7 @@ class Investigator:
             return replace(query, media=tuple(media))
 
         together = target_queries(failing.case, engine, self.reference, info)
+        together = [replace(query, sampling=None) for query in together]
         return ProbeMaterial(
             failing,
             with_embeddings(failing.case, together, "own-embeddings", own_embeddings),

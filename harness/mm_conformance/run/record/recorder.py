@@ -1,7 +1,7 @@
 """Puts every case to a target, and records what comes back."""
 
 import secrets
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 
 from mm_conformance.cases.model import Case
 from mm_conformance.errors import ConformanceError, InputError
-from mm_conformance.judge.attempt import skip_reason
+from mm_conformance.judge.attempt import lacking_parameter, skip_reason
 from mm_conformance.judge.excuses import awaited_diagnosis, excuses_a_crash
 from mm_conformance.judge.privacy import shown_message
 from mm_conformance.judge.subject import Subject, subject_of
@@ -187,7 +187,7 @@ def _changed_since(recording: Recording, target: Target, what: str) -> InputErro
 def inabilities(info: EngineInfo, case: Case) -> Iterator[str]:
     """Yield a message for each need of the case that the engine cannot meet.
 
-    The needs are the case's modalities, and taking or giving embeddings.
+    The needs are the case's modalities, taking or giving embeddings, and its sampling parameters.
     """
     for modality in sorted(case.modalities & set(info.lacks)):
         yield f"{info.lacks[modality]}. To skip such cases, pass --lacks {modality}."
@@ -195,6 +195,14 @@ def inabilities(info: EngineInfo, case: Case) -> Iterator[str]:
         yield "this engine takes no embeddings. Leave such cases out with --only or --tag."
     elif case.sends("own-embeddings") and not info.gives_embeddings:
         yield "this engine gives no embeddings of its own. Leave such cases out with --exclude."
+    if case.samplings and not info.sampler:
+        yield (
+            "this engine only decodes greedily, so it cannot be asked for `sampling`. A plugin "
+            "that has a sampler says so in `EngineInfo.sampler`."
+        )
+    elif lacking := lacking_parameter(case, info):
+        remedy = "are skipped" if case.skip_if_unsupported else 'need "skip_if_unsupported": true'
+        yield f"{lacking}. Such cases {remedy}."
 
 
 def _attempt(
@@ -223,17 +231,19 @@ def _attempt(
         return Failure(*place, "reference", *details, may_quote=error.may_quote)
     queries = [replace(query, cache_salt=cache_salt) for query in queries]
     answered = replace(blank, is_first=not running.has_answered)
+    answered = replace(answered, start=running.start if case.samplings else "")
 
     def ask(asked: list[Query], field: str) -> None:
         nonlocal answered
         for batch in _batches(case, asked):
             generated = running.generate(batch)
-            answers = (
-                narrowed(a, logprobs_needed(case, config), running.top_k) for a in generated.answers
-            )
+            width, choices = logprobs_needed(case, config), map(_choices, generated.answers)
+            answers = (narrowed(a, width, running.top_k) for own in choices for a in own)
             changes: dict[str, Any] = {field: (*getattr(answered, field), *answers)}
             if field == "answers":
                 changes["seconds"] = answered.seconds + generated.seconds
+                (counts := Counter(answered.counts)).update(generated.counts)
+                changes["counts"] = dict(counts)
             answered = replace(answered, **changes)
 
     try:
@@ -265,4 +275,17 @@ def narrowed(answer: Answer, width: int, asked: int) -> Answer:
 
 
 def _batches(case: Case, queries: list[Query]) -> list[list[Query]]:
-    return [[query] for query in queries] if case.sequential else [queries]
+    """Return the calls that ask for the case's answers. One query asks for all its `n` answers."""
+    sent = [
+        query for query, request in zip(queries, case.requests, strict=True) if not request.choice
+    ]
+    return [[query] for query in sent] if case.sequential else [sent]
+
+
+def _choices(answer: Answer) -> list[Answer]:
+    """Return an answer and its `others`, as many as its `sampling` asked for.
+
+    The first answer stands in for any that are missing. The check `n` fails them all.
+    """
+    first, count = replace(answer, others=()), answer.sampling.n if answer.sampling else 1
+    return [first, *answer.others, *[first] * count][:count]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
@@ -93,6 +94,8 @@ class RunningTarget:
         self._loaded: TargetLoaded | None = None
         self.has_answered = False
         """Whether the engine has answered any request since it last started."""
+        self.start = ""
+        """A random id that is new each time that the engine starts."""
 
     @property
     def is_loaded(self) -> bool:
@@ -112,7 +115,7 @@ class RunningTarget:
         is not recorded, since it only means that a diagnosis ran out of time.
         """
         if self._loaded is None:
-            target = self.target
+            target, self.start = self.target, secrets.token_hex(4)
             self._progress.loading(target.label)
             changed = {
                 s.name: None if s.off is None else str(s.off) for s in self._off if s.is_variable
@@ -148,14 +151,16 @@ class RunningTarget:
         """Return the engine's answers to one batch, starting the engine first if needed.
 
         `seconds` replaces the case timeout. Raise `WorkerError` if the engine refuses, crashes or
-        hangs. A wrong number of answers counts as a crash.
+        hangs. A wrong number of answers counts as a crash. Each answer is given its query's
+        `sampling`.
         """
         generated = self._call(Generate(tuple(map(self.as_sent, queries))), seconds)
         if (count := len(generated.answers)) != len(queries):
             self.close(at_once=True)
             raise WorkerError("crash", f"it gave {count} answers to {len(queries)} requests")
         self.has_answered = True
-        return generated
+        pairs = zip(generated.answers, queries, strict=True)
+        return replace(generated, answers=tuple(as_asked(*pair) for pair in pairs))
 
     def serve(
         self, command: Serve, on_outcome: Callable[[Outcome], None], seconds: float | None = None
@@ -301,6 +306,17 @@ class TargetFactory(Protocol):
     def __call__(
         self, target: Target, top_k: int = TOP_K, off: Sequence[Switch] = ()
     ) -> RunningTarget: ...
+
+
+def as_asked(answer: Answer, query: Query) -> Answer:
+    """Return the answer and its `others` with the query's `sampling`, and with their number."""
+    if not (sampling := query.sampling):
+        return replace(answer, sampling=None, others=(), is_partial=False, choices=1)
+    first, *others = (
+        replace(each, sampling=sampling, others=(), choices=1 + len(answer.others))
+        for each in (answer, *answer.others)
+    )
+    return replace(first, others=tuple(others))
 
 
 def _options(target: Target, off: Sequence[Switch]) -> dict[str, Any]:

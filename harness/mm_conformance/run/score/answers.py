@@ -1,7 +1,7 @@
 """Asks the reference about one answer or request, and waits for the reply.
 
 The diagnosis uses these functions to score single answers. `ScoringQueue`, which scores many cases
-in a batch, uses them to check a request's media, find its date, and get the reference's own answer.
+in a batch, uses them to check a request, find its date, and get the reference's own answer.
 A `Pairing` plans the reference's forward passes for one target, and `Passes` are the passes for one
 answer.
 """
@@ -19,6 +19,7 @@ from mm_conformance.run.score.assemble import assemble
 from mm_conformance.run.score.plan import Pairing, Passes
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.score.rounds import compute_one
+from mm_conformance.worker.client import WorkerError
 
 
 def scores_of(reference: CachedReference, passes: Passes) -> Scores:
@@ -67,10 +68,19 @@ def reference_text(reference: CachedReference, pairing: Pairing, query: Query) -
     return scores_of(reference, pairing.alone(Job(query, answer.tokens), answer)).text
 
 
-def check_media(reference: CachedReference, pairing: Pairing, query: Query) -> None:
-    """Raise `WorkerError` if the model's processor would cut the query's audio or video short."""
+def check_request(reference: CachedReference, pairing: Pairing, query: Query) -> None:
+    """Raise `WorkerError` if the query does not suit the model.
+
+    That is so if its processor would cut the query's audio or video short, or if the query's
+    `sampling` names a token that the model does not have.
+    """
     if query.media_of("audio") or query.media_of("video"):
         reference.check(_as_given(pairing, query))
+    size = pairing.reference.facts.vocabulary_size
+    for name in ("logit_bias", "stop_token_ids") if query.sampling else ():
+        if any(int(token) >= size for token in getattr(query.sampling, name)):
+            text = f"sampling.{name}: the model lacks such a token. Give ids from 0 to {size - 1}."
+            raise WorkerError("input", text)
 
 
 def _as_given(pairing: Pairing, query: Query) -> Query:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from mm_conformance.judge.structure import first_prompt_difference
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.reference import KEPT_IDS, ModelFacts, Scored
-from mm_conformance.recording.scores import BEST, CHOSEN, END, Routers, Scores
-from mm_conformance.run.score.compute import Tables, logprobs_at
+from mm_conformance.recording.scores import BEST, CHOSEN, END, Routers, Scores, Tail
+from mm_conformance.run.score.compute import Tables, best_ids, logprobs_at
 from mm_conformance.run.score.flips import routers_of
 from mm_conformance.run.score.plan import Passes
 
@@ -22,10 +22,12 @@ def assemble(
     """Return the `Scores` to record for one answer, from the results of its planned passes.
 
     Only the logprobs that the judge needs are kept: of the chosen token, the likeliest end token,
-    the reference's best tokens and the target's top tokens.
+    the reference's best tokens and the target's top tokens. A sampled answer also gets a `Tail`.
     """
     scored, answer = tables.reference, passes.answer
-    chosen, ends, top = np.split(passes.ids, [1, passes.ids.shape[1] - answer.top_k], axis=1)
+    boosts = len(answer.sampling.boosted_ids) if answer.sampling else 0
+    borders = [1, 1 + boosts, passes.ids.shape[1] - answer.top_k]
+    chosen, boosted, ends, top = np.split(passes.ids, borders, axis=1)
     end = np.take_along_axis(ends, logprobs_at(scored, ends).argmax(axis=1)[:, None], 1)
     ids = np.hstack([chosen, end, tables.best_ids, top])
     reference = logprobs_at(scored, ids)
@@ -52,7 +54,27 @@ def assemble(
         date=passes.reference.query.date if facts.dated_template else None,
         routers=routers(scored, beside("twin"), others.get("flipped")),
         own_routers=routers(beside("own"), beside("own_twin"), others.get("own_flipped")),
+        tail=_tail(scored, beside("twin") or scored, boosted, vocabulary)
+        if answer.sampling
+        else None,
     )
+
+
+def _tail(scored: Scored, twin: Scored, boosted: NDArray[Any], vocabulary: Sequence[str]) -> Tail:
+    """Return the reference's best tokens and the `boosted` ones, and what all the others have."""
+    best = best_ids(scored, min(KEPT_IDS, len(vocabulary)))
+    ids = np.hstack([best, boosted])
+    logprobs = logprobs_at(scored, ids)
+    is_repeat = (boosted[:, :, None] == best[:, None, :]).any(axis=2)
+    is_counted = np.hstack([np.ones(best.shape, bool), ~is_repeat])
+    rest = 1 - np.exp(logprobs).sum(axis=1, keepdims=True, where=is_counted)
+    normalisers = None
+    if scored.normalisers is not None and twin.normalisers is not None:
+        normalisers = np.stack([scored.normalisers, twin.normalisers], axis=1).astype(np.float64)
+    small = np.maximum(logprobs, np.finfo(np.float16).min).astype(np.float16)
+    fragments = [n for n in np.unique(ids).tolist() if "\ufffd" in "".join(vocabulary[n : n + 1])]
+    rest = np.log(np.maximum(rest, np.finfo(np.float32).tiny))
+    return Tail(ids, small, np.isin(ids, fragments), rest, normalisers)
 
 
 def _shown_ids(answer: Answer, scored: Scored, ids: NDArray[Any], facts: ModelFacts) -> set[int]:

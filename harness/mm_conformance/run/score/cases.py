@@ -25,7 +25,7 @@ from mm_conformance.recording.scores import Scores
 from mm_conformance.run.dates import today, today_in_utc
 from mm_conformance.run.own_weights import find_weights, missing_weights
 from mm_conformance.run.record.queries import raw_queries
-from mm_conformance.run.score.answers import check_media, dated_queries, reference_text
+from mm_conformance.run.score.answers import check_request, dated_queries, reference_text
 from mm_conformance.run.score.assemble import assemble
 from mm_conformance.run.score.compute import Outcome
 from mm_conformance.run.score.plan import MOST_MEDIA_BYTES, Pairing, Passes
@@ -137,7 +137,8 @@ class ScoringQueue:
     def _plan_case(self, case: Case, target: Target) -> Iterator[_Attempt]:
         """Yield each attempt at the case, with no passes if it is skipped or already scored."""
         entries, label = self._recording.entries_of(case.id), target.label
-        is_skipped = skip_reason(case, target, self._reference.loaded.facts)
+        info = _loaded(self._recording, target)[-1].info
+        is_skipped = skip_reason(case, target, self._reference.loaded.facts, info)
         count = attempt_count(entries, label, self._config.repeat)
         for number in range(count):
             attempt = _Attempt(case, target, number, is_last=number == count - 1)
@@ -165,7 +166,7 @@ class ScoringQueue:
         pairs = zip(raw_queries(case, target.engine_name), answered.answers, strict=False)
         for index, (undated, answer) in enumerate(pairs):
             query, day = replace(undated, date=answered.date or today()), answered.asked_on
-            check_media(self._reference, pairing, query)
+            check_request(self._reference, pairing, query)
             for dated in dated_queries(
                 self._reference, pairing, query, answer, day or today_in_utc()
             ):
@@ -180,7 +181,7 @@ class ScoringQueue:
         """
         pairing = self._pairing(target)
         for index, query in enumerate(raw_queries(case, target.engine_name)[first:], first):
-            check_media(self._reference, pairing, query)
+            check_request(self._reference, pairing, query)
             longest = Answer((0,) * query.max_tokens, "length")
             yield index, pairing.alone(pairing.job(query, longest), longest)
 
@@ -271,7 +272,7 @@ class ScoringQueue:
         That is so if `reference_answer` is on, or if the case's check is `text`.
         """
         config = self._config
-        return config.reference_answer or (case.check or config.policy.check) == "text"
+        return config.reference_answer or case.check_under(config.policy) == "text"
 
     def _is_scored(self, case: Case, rescored: Rescored | None) -> bool:
         if rescored is None:

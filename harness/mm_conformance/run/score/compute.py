@@ -103,15 +103,15 @@ def logprobs_at(scored: Scored, ids: NDArray[Any]) -> NDArray[np.float64]:
     return np.take_along_axis(scored.logprobs, _positions(scored, ids), 1).astype(np.float64)
 
 
-def _best_ids(scored: Scored) -> NDArray[Any]:
-    """Return the ids of the `BEST_COUNT` likeliest distinct tokens at each step, the best first.
+def best_ids(scored: Scored, count: int = BEST_COUNT) -> NDArray[Any]:
+    """Return the ids of the `count` likeliest distinct tokens at each step, the best first.
 
     Ties are broken by id, so that the result is the same on a cache hit and on a miss.
     """
     by_id = np.argsort(scored.ids, axis=1, kind="stable")
     ids, logprobs = (np.take_along_axis(t, by_id, 1) for t in (scored.ids, scored.logprobs))
     is_repeat = np.diff(ids, axis=1, prepend=-1) == 0
-    order = np.lexsort((-logprobs, is_repeat), axis=1)[:, :BEST_COUNT]
+    order = np.lexsort((-logprobs, is_repeat), axis=1)[:, :count]
     return np.take_along_axis(ids, order, 1).astype(np.int64)
 
 
@@ -127,7 +127,7 @@ def _outcome(passes: Passes, keys: dict[Role | None, str], known: dict[str, Any]
     lead = found.pop(None)
     if not _holds(lead, passes.ids) or None in found.values():
         return None
-    tables = Tables(lead, {role: found[role] for role in passes.others}, _best_ids(lead))
+    tables = Tables(lead, {role: found[role] for role in passes.others}, best_ids(lead))
     needed = np.hstack([passes.ids, tables.best_ids])
     return tables if all(_holds(each, needed) for each in tables.others.values()) else None
 
@@ -147,7 +147,7 @@ def _misses(
         if any(isinstance(known[key], WorkerError) for key in own.values()):
             continue
         lead = known[own[None]] if _holds(known[own[None]], passes.ids) else None
-        needed = np.hstack([passes.ids, _best_ids(lead)]) if lead else passes.ids
+        needed = np.hstack([passes.ids, best_ids(lead)]) if lead else passes.ids
         for role, key in own.items():
             job = passes.others[role] if role else passes.reference
             miss = wanted.setdefault(key, _Miss(job))

@@ -38,7 +38,11 @@ class Passes:
     reference: Job
     """The main pass, by which the answer is judged."""
     ids: NDArray[np.int64]
-    """The ids to score, in a row for each step: the target's token, the end tokens, its top ids."""
+    """The ids to score, in a row for each step.
+
+    They are the target's token, the tokens that its `logit_bias` makes likelier, the end tokens,
+    and its top ids.
+    """
     others: dict[Role, Job] = field(default_factory=dict)
     """The further passes by role, such as the twin's. They also score the main pass's best ids."""
     second_input: bool = False
@@ -110,7 +114,9 @@ class Pairing:
         top = np.zeros((rows, answer.top_k), np.int64)
         if answer.top_k:
             top[:-1] = self.in_vocabulary(answer.top_ids)
-        return Passes(answer, self.at_model_rate(job), np.hstack([chosen, ends, top]))
+        boosted = self.in_vocabulary(answer.sampling.boosted_ids if answer.sampling else [])
+        ids = np.hstack([chosen, np.tile(boosted, (rows, 1)), ends, top])
+        return Passes(answer, self.at_model_rate(job), ids)
 
     def with_twins(self, job: Job, answer: Answer) -> Passes:
         """Return `job` together with the passes that give its noise floor.

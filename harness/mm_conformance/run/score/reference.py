@@ -197,10 +197,11 @@ class CachedReference:
     def _content(self, query: Query) -> Query:
         """Return the query with the fields blanked that cannot change a score.
 
-        These are the token limit, `ignore_eos`, the media's encoded files and embeddings, and a
-        date or LoRA flag that has no effect on this model.
+        These are the token limit, `ignore_eos`, the sampling parameters, the media's encoded files
+        and embeddings, and a date or LoRA flag that has no effect on this model.
         """
         media = tuple(replace(m, file=None, mime_type="", embeddings=None) for m in query.media)
         date = query.date if query.date and self.loaded.facts.dated_template else None
         lora = query.lora and bool(self._config.lora)
-        return replace(query, media=media, max_tokens=0, ignore_eos=False, date=date, lora=lora)
+        query = replace(query, max_tokens=0, ignore_eos=False, sampling=None)
+        return replace(query, media=media, date=date, lora=lora)

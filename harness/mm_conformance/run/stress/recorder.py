@@ -177,13 +177,13 @@ def _able(
 ) -> list[Case]:
     """Return the cases that are no known failures, and that the engine says it can take.
 
-    In a new run, each case that the engine cannot take is recorded as refused.
+    In a new run, each case that the engine cannot take is recorded as refused, or is skipped.
     """
     able = []
     for case in (case for case in cases if case.id not in known):
         if (why := next(inabilities(info, case), None)) is None:
             able.append(case)
-        elif is_new:
+        elif is_new and not skip_reason(case, target, None, info):
             place = case.id, target.label, 0
             recording.append(Failure(*place, "target", "refusal", why, may_quote=False))
     return able

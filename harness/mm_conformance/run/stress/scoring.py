@@ -15,7 +15,7 @@ from mm_conformance.recording.continuations import answer_in, begins_with
 from mm_conformance.recording.entries import Continuation, Served
 from mm_conformance.recording.scores import Scores
 from mm_conformance.run.dates import today, today_in_utc
-from mm_conformance.run.score.answers import check_media, dated_queries, reference_text
+from mm_conformance.run.score.answers import check_request, dated_queries, reference_text
 from mm_conformance.run.score.assemble import assemble
 from mm_conformance.run.score.compute import Outcome, Tables
 from mm_conformance.run.score.plan import MOST_MEDIA_BYTES, Pairing, Passes
@@ -125,7 +125,7 @@ class Scorer:
         return case is not None and 0 <= arrival.request < len(case.requests)
 
     def _wants_text(self, arrival: Arrival) -> bool:
-        check = self.cases[arrival.case].check or self.config.policy.check
+        check = self.cases[arrival.case].check_under(self.config.policy)
         return self.config.reference_answer or check == "text"
 
     def _planned(self, wanted: Wanted) -> Iterator[Passes]:
@@ -134,7 +134,7 @@ class Scorer:
         engine = self.judge.subject.target.engine_name
         query = build_query(case, case.requests[wanted.arrival.request], engine)
         query = replace(query, date=wanted.date or today())
-        check_media(self.reference, self.pairing, query)
+        check_request(self.reference, self.pairing, query)
         width = max(map(len, wanted.ids), default=0)
         extra = np.zeros((len(answer.tokens) + 1, width), np.int64)
         for row, ids in zip(extra, wanted.ids, strict=False):

@@ -12,7 +12,7 @@ from mm_conformance.recording.entries import Served
 from mm_conformance.run.dates import today_in_utc
 from mm_conformance.run.record.queries import target_queries, with_embeddings
 from mm_conformance.run.record.recorder import logprobs_needed, narrowed
-from mm_conformance.run.record.target import RunningTarget
+from mm_conformance.run.record.target import RunningTarget, as_asked
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.settings.config import Config
 from mm_conformance.worker.client import WorkerError
@@ -72,25 +72,32 @@ class BurstSender:
                 ended[last] = replace(ended[last], ending=ending, message=message)
         now = time.monotonic() - began
         outcomes = tuple(
-            self._narrowed(arrival, ended.get(n) or Outcome(n, ending, ended=now, message=message))
+            self._as_recorded(
+                ended.get(n) or Outcome(n, ending, ended=now, message=message),
+                self._cases[arrival.case],
+                queries[arrival.key],
+            )
             for n, arrival in enumerate(burst.arrivals)
         )
         label, shard, day = self.running.target.label, self._config.shard, today_in_utc()
         served = Served(label, shard, 0, burst, outcomes, report, is_first, self._date, day)
         return replace(served, log_tail=log_tail, salt_prefix=salt_prefix)
 
-    def _narrowed(self, arrival: Arrival, outcome: Outcome) -> Outcome:
-        """Return the outcome with only as many logprobs as its own case needs."""
+    def _as_recorded(self, outcome: Outcome, case: Case, query: Query) -> Outcome:
+        """Return the outcome with its query's `sampling`, and only the logprobs that it needs."""
         if not outcome.answer:
             return outcome
-        width = logprobs_needed(self._cases[arrival.case], self._config)
-        return replace(outcome, answer=narrowed(outcome.answer, width, self.running.top_k))
+        answer, width = as_asked(outcome.answer, query), logprobs_needed(case, self._config)
+        return replace(outcome, answer=narrowed(answer, width, self.running.top_k))
 
     def _query(self, arrival: Arrival) -> Query:
         if query := self._kept.get(arrival.key):
             return query
         case, running = self._cases[arrival.case], self.running
-        alone = replace(case, requests=(case.requests[arrival.request],))
+        request = case.requests[arrival.request]
+        if request.sampling:  # An arrival has one answer, so each of `n` is asked for by itself.
+            request = replace(request, sampling=request.sampling.of_answer(request.choice or 0))
+        alone = replace(case, requests=(request,))
         queries = target_queries(alone, running.target.engine_name, self._reference, running.load())
         query = running.as_sent(with_embeddings(alone, queries, "own-embeddings", running.embed)[0])
         size = _BYTES_OF_TEXT + sum(item.data.nbytes for item in query.media)

@@ -1,0 +1,125 @@
+"""Finds the known mistake that makes a failing sampler's tokens likeliest, and words it."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mm_conformance.diagnose.sampler.mistakes import MISTAKES, NO_CHANCE, Mistake
+from mm_conformance.diagnose.sampler.steps import Steps
+from mm_conformance.judge.sampling.candidates import Counts, Mask, Table
+
+_SHARES = (1.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7)
+"""The shares of the steps at which a mistake may be made."""
+# All of these are natural logarithms of a ratio of likelihoods.
+_PRICE_OF_A_SHARE, _LEAST_GAIN, _NEARLY_AS_GOOD, _NINETY_FIVE_PERCENT = 5.0, 6.0, 6.0, 1.92
+_MOST_LEFT_IMPOSSIBLE, _LEAST_OF_THE_BEST = 0.2, 0.8
+_MOST_MISTAKES = 3
+
+
+@dataclass(frozen=True)
+class Explanation:
+    mistake: str
+    """The id of the mistake."""
+    sentence: str
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """How well one mistake, made at a share of the steps, accounts for each failure."""
+
+    mistake: Mistake
+    share: float
+    gains: Table
+    """For each failure, the logarithm of how much likelier its tokens are with the mistake."""
+    impossible: Table
+    """For each failure, the number of its tokens that stay ruled out with the mistake."""
+    price: float
+    """What is taken off the gain because a number was chosen to fit."""
+
+
+def explanations(groups: Sequence[Steps], failures: int) -> dict[int, Explanation]:
+    """Return an explanation for each failure that a known mistake fits, by the failure's number.
+
+    One mistake usually causes all failures, and their tokens together tell more than each one's. So
+    the mistake that fits best overall goes to each failure that no other fits much better.
+    """
+    if not groups:
+        return {}
+    fits, before = _fits(groups, failures)
+    possible = np.array([fit.impossible <= _MOST_LEFT_IMPOSSIBLE * before for fit in fits])
+    gains, prices = np.array([fit.gains for fit in fits]), np.array([fit.price for fit in fits])
+    best = np.where(possible, gains - prices[:, None], -np.inf).max(axis=0)
+    suits = (
+        possible & (gains >= _LEAST_GAIN) & (gains >= _LEAST_OF_THE_BEST * best - _NEARLY_AS_GOOD)
+    )
+    found, is_open = dict[int, Explanation](), np.ones(failures, bool)
+    for _ in range(_MOST_MISTAKES):
+        # A mistake that would have shown in other failures too, and has not, loses by them.
+        totals = np.where(is_open & (suits | (gains < 0)), gains, 0).sum(axis=1) - prices
+        winner = int(np.where((suits & is_open).any(axis=1), totals, -np.inf).argmax())
+        for owner in np.flatnonzero(suits[winner] & is_open).tolist():
+            fit = fits[winner]
+            found[owner] = Explanation(fit.mistake.id, _sentence(fit, groups, owner))
+        is_open &= ~suits[winner]
+    return found
+
+
+def _fits(groups: Sequence[Steps], failures: int) -> tuple[list[_Fit], Table]:
+    """Try each mistake at each share. Also return each failure's number of impossible tokens."""
+    owners = np.concatenate([group.owners for group in groups])
+    plain = np.concatenate([group.chances() for group in groups])
+    variants, fits = Counter(mistake.id for mistake in MISTAKES), []
+    for mistake in MISTAKES:
+        mistaken = np.concatenate([mistake.chances(group) for group in groups])
+        for share in (
+            _SHARES if variants[mistake.id] == 1 or mistake.id == "drafts-favoured" else (1.0,)
+        ):
+            chances = share * mistaken + (1 - share) * plain
+            gains = np.log((chances + NO_CHANCE) / (plain + NO_CHANCE))
+            gained, left = (_summed(owners, each, failures) for each in (gains, chances == 0))
+            price = math.log(variants[mistake.id]) + (_PRICE_OF_A_SHARE if share < 1 else 0)
+            fits.append(_Fit(mistake, share, gained, left, price))
+    return fits, _summed(owners, plain == 0, failures)
+
+
+def _summed(owners: Counts, values: Table | Mask, failures: int) -> Table:
+    return np.bincount(owners, values, failures).astype(np.float64)
+
+
+def _sentence(fit: _Fit, groups: Sequence[Steps], owner: int) -> str:
+    sentence = fit.mistake.sentence
+    if fit.share < 1:
+        sentence = f"at about {fit.share:.0%} of the steps, {sentence}"
+    if not fit.mistake.is_of_the_temperature:
+        return sentence
+
+    def gain(group: Steps) -> float:
+        ratios = (fit.mistake.chances(group) + NO_CHANCE) / (group.chances() + NO_CHANCE)
+        return float(np.log(1 - fit.share + fit.share * ratios).sum(where=group.owners == owner))
+
+    group = max((g for g in groups if g.sampling.is_random and owner in g.owners), key=gain)
+    low, best, high = _temperature_of(group)
+    fitted = f"asked for temperature {group.sampling.temperature:g}; the tokens fit {best:.2f}"
+    fitted += f" ({low:.2f} to {high:.2f})"
+    return fitted if fit.mistake.id == "temperature" else f"{fitted}: {sentence}"
+
+
+def _temperature_of(group: Steps) -> tuple[float, float, float]:
+    """Return the temperature that fits the tokens best, between the ends of its 95% interval."""
+
+    def likelihoods(temperatures: Table) -> Table:
+        each = (
+            group.chances(replace(group.sampling, temperature=t)) for t in temperatures.tolist()
+        )
+        return np.array([np.log(chances + NO_CHANCE).sum() for chances in each])
+
+    coarse = group.sampling.temperature * np.geomspace(1 / 16, 16, 25)
+    fine = coarse[likelihoods(coarse).argmax()] * np.geomspace(1 / 1.4, 1.4, 41)
+    temperatures = np.concatenate([fine, coarse])
+    table = likelihoods(temperatures)
+    inside = temperatures[table >= table.max() - _NINETY_FIVE_PERCENT]
+    half_a_step = math.sqrt(fine[1] / fine[0])
+    return inside.min() / half_a_step, temperatures[table.argmax()], inside.max() * half_a_step

@@ -1,0 +1,1 @@
+"""Judges an engine's sampler, against the logprobs that the engine itself has reported."""
