@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 import shutil
-import subprocess
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -40,13 +39,7 @@ def perform(run: Run, work: Path, *, is_cold: bool) -> dict[str, Any]:
         **run.settings,
     )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        row = pool.submit(measured, config, work / "out" / run.name).result()
-    return {"name": run.name, "commit": _commit(), **row}
-
-
-def _commit() -> str:
-    words = ["git", "rev-parse", "--short", "HEAD"]
-    return subprocess.check_output(words, cwd=Path(__file__).parent, text=True).strip()
+        return pool.submit(measured, config, work / "out" / run.name).result()
 
 
 def _model(run: Run, work: Path) -> str:

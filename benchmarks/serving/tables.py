@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
+from benchmarks.resumable import Row, section
 from benchmarks.serving.targets import Run
 from mm_conformance.judge.serving.notes import ranges
-
-Row = Mapping[str, Any]
 
 _TITLES = {
     "vllm": "Healthy vLLM",
@@ -37,14 +35,8 @@ def tables(groups: Mapping[str, Sequence[Run]], rows: Mapping[str, Row]) -> str:
         head, cells = (_FAULTS, _fault) if group.endswith("faults") else (_HEALTHY, _healthy)
         if group == "cost":
             head, cells = _COST, _cost
-        table = [
-            head,
-            ["---"] * len(head),
-            *(cells(r, rows[r.name]) for r in runs if r.name in rows),
-        ]
-        lines += ["", f"## {_TITLES[group]}", "", *(f"| {' | '.join(row)} |" for row in table)]
-        if missing := [run.name for run in runs if run.name not in rows]:
-            lines += ["", f"Not run: {', '.join(missing)}."]
+        table = (cells(run, rows[run.name]) for run in runs if run.name in rows)
+        lines += section(_TITLES[group], head, table, [r.name for r in runs if r.name not in rows])
     return "\n".join(lines) + "\n"
 
 

@@ -13,6 +13,8 @@ from referencing import Registry
 from mm_conformance.judge.sampling.words import sampler_flaw
 from mm_conformance.results.checks import Flaw
 
+# Python reads no longer number than about this.
+_MOST_DIGITS = 4000
 # What can be left over where valid JSON is cut off within a word, a number or an escape.
 _CUT_OFF = re.compile(
     r"\s*(t(ru?)?|f(a(ls?)?)?|n(ul?)?|-|[.eE][+-]?|\\?u[0-9a-fA-F]{0,4}(\\u?[0-9a-fA-F]{0,4})?)?"
@@ -25,7 +27,7 @@ def format_flaws(text: str, schema: dict[str, Any], *, is_whole: bool) -> Iterat
     If the answer was cut off, as `is_whole` denies, the text need only be the beginning of JSON.
     """
     try:
-        value = json.loads(text, parse_constant=_refuse)
+        value = json.loads(text, parse_constant=_refuse, parse_int=lambda d: int(d[:_MOST_DIGITS]))
     except json.JSONDecodeError as error:
         is_cut_off = error.msg.startswith("Unterminated") or _CUT_OFF.fullmatch(text, error.pos)
         if is_whole or not is_cut_off:
@@ -34,8 +36,9 @@ def format_flaws(text: str, schema: dict[str, Any], *, is_whole: bool) -> Iterat
             quoted = f"{words}: {text[error.pos :][:40]!r}"
             yield replace(flaw, text=quoted, without_quotes=words)
         return
-    except (ValueError, RecursionError):  # Python reads neither NaN nor thousands of digits here.
-        if is_whole:
+    except (ValueError, RecursionError) as error:
+        # A model can get caught in opening brackets, which a grammar allows.
+        if is_whole or isinstance(error, ValueError):
             yield sampler_flaw("not-json", "its text is no JSON, despite response_format")
         return
     # The empty registry keeps a `$ref` from being downloaded.

@@ -1,0 +1,1 @@
+"""Runs `@sampling` on healthy and on faulty engines, and simulates its statistics."""
