@@ -13,6 +13,7 @@ from mm_conformance.protocol.sampling import PENALTIES, Sampling, Stage
 NO_CHANCE = 1e-4
 """The probability that a token is given if a mistake rules it out."""
 _DEFAULT = Sampling()
+_FACTORS = (0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.94, 1.06, 1.11, 1.18, 1.25, 1.4, 1.7, 2, 2.5)
 _ADDED = ("presence_penalty", "frequency_penalty")
 
 
@@ -56,24 +57,7 @@ def _temperatures() -> Iterator[Mistake]:
     yield _heating(
         "greedy", "the choice is greedy, although a temperature was asked for", lambda _: 0.0
     )
-    for factor in (
-        0.4,
-        0.5,
-        0.6,
-        0.7,
-        0.8,
-        0.85,
-        0.9,
-        0.94,
-        1.06,
-        1.11,
-        1.18,
-        1.25,
-        1.4,
-        1.7,
-        2,
-        2.5,
-    ):
+    for factor in _FACTORS:
         sentence = f"the temperature is too {'high' if factor > 1 else 'low'}"
         yield _heating("temperature", sentence, lambda t, factor=factor: t * factor)  # type: ignore[misc]
     for heat in (0.3, 0.7, 1.0):
