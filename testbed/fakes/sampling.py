@@ -127,9 +127,15 @@ class Sampler(toy["Target"]):
         while not stop:
             logits = self.toy.logits(query, prompt + tokens, self.rounding, "target")
             logits = spoil(logits, len(tokens))
+            if script:  # As in vLLM, the grammar's mask comes before the raw logprobs.
+                allowed = [script[len(tokens)], *(() if tokens else range(0, len(logits), 5))]
+                logits = np.where(np.isin(range(len(logits)), allowed), logits, -np.inf)
             rows.append(logits - np.log(np.exp(logits).sum()))
-            chances = probabilities(np.nan_to_num(logits), sampling, prompt, tokens, self.fault)
-            token = script[len(tokens)] if script else int(random.choice(len(chances), p=chances))
+            if script:
+                token = script[len(tokens)]
+            else:
+                chances = probabilities(np.nan_to_num(logits), sampling, prompt, tokens, self.fault)
+                token = int(random.choice(len(chances), p=chances))
             tokens.append(token)
             if (token == END and not query.ignore_eos) or token in sampling.stop_token_ids:
                 stop = "stop"

@@ -133,7 +133,7 @@ def test_sampling_settings_get_one_note(folder):
         asking("B", top_p=0.9, stop=["\n"], stream=True),
     ]
     (note,) = select(folder, jsonl(lines)).notes
-    assert note.endswith("were left out: stop, stream, temperature, top_p.")
+    assert note.endswith("stop, stream, temperature, top_p. --as-sent tests the sampling fields.")
 
 
 @pytest.mark.parametrize(

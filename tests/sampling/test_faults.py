@@ -99,6 +99,13 @@ def test_a_wrong_model_is_not_blamed_on_the_sampler(project):
     assert case["checks"]["allowed-tokens"] == "pass"
 
 
+def test_the_model_is_judged_by_the_logprobs_that_a_grammar_leaves(project):
+    sampled(project, "case", COLD | {"response_format": FORMAT})
+    assert project.run().code == 0
+    for fault, check in (("drift", "logprobs"), ("nan", "shape")):
+        assert project.run(fault=fault).cases["case"]["checks"][check] == "fail"
+
+
 @pytest.mark.parametrize("fault", ["nan", "huge-token", "empty", "false-stop", "no-stop", "lie"])
 def test_a_broken_answer_fails_without_a_traceback(project, fault):
     sampled(project, "case", {"top_k": 2, "stop": "never", "repetition_penalty": 1.2})

@@ -60,7 +60,7 @@ class Steps:
     """How far the reference ranks a token that the target omits above the target's top ids.
 
     It is the omitted token's logprob less the lowest among those ids, or 0 if that is negative.
-    Only the reference's best five tokens are looked for.
+    Only the reference's best five tokens are looked for, and none under a `response_format`.
     """
     past_end: NDArray[np.bool_]
     """Whether the step comes after an end token, which can happen under `ignore_eos`."""
@@ -124,6 +124,7 @@ def measure(
             return Steps(zeros, *floors, gap, zeros, past_end, sparse)
         difference = answer.top_logprobs - reference[:, TOP]
         listed = (ids[:, BEST, None] == ids[:, None, TOP]).any(axis=2)
+        listed |= answer.is_constrained
         likeliest_absent = np.where(listed, -np.inf, reference[:, BEST]).max(axis=1)
         return Steps(
             error=difference.std(axis=1),

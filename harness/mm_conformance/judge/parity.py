@@ -22,13 +22,14 @@ def sums_of(answer: Answer, scores: Scores) -> Sums:
 
     Each total compares the target, and also the twin, with the reference. If the target gives no
     logprobs, only the agreement is counted. In a sampled answer, the target's best listed token
-    stands for its choice, and without logprobs nothing is counted.
+    stands for its choice, and without logprobs nothing is counted. Nor is an answer under a
+    `response_format`, which need not list the reference's best token.
     """
     count = len(answer.tokens)
     reference = scores.reference[:count]
     twin = reference if scores.twin is None else scores.twin[:count]
     rows, best = np.arange(count), reference[:, BEST.start]
-    if answer.sampling and not answer.top_k:
+    if answer.is_constrained or (answer.sampling and not answer.top_k):
         return Sums()
     chosen = (answer.top_ids == np.array(answer.tokens)[:, None]) if answer.top_k else None
     listed = answer.top_logprobs if answer.sampling else chosen

@@ -12,9 +12,10 @@ from mm_conformance.judge.checks.observed import ScoredAnswer
 from mm_conformance.judge.checks.table import OWN_WEIGHTS, REQUEST_CHECKS
 from mm_conformance.judge.flips import allowing_for
 from mm_conformance.judge.sampling.answer import SampledAnswer
+from mm_conformance.judge.sampling.masks import before_the_mask
 from mm_conformance.judge.subject import Standard
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, Answer
-from mm_conformance.recording.scores import BEST, BEST_COUNT, Scores
+from mm_conformance.recording.scores import BEST, BEST_COUNT, TOP, Scores
 from mm_conformance.results.checks import CheckResult, Flaw, Problem, Weakness
 from mm_conformance.results.measures import Candidate, Divergence, Figure
 from mm_conformance.settings.policy import SAMPLER
@@ -77,10 +78,10 @@ def judge_request(
     There are several sets if the request can correctly be read in several ways, as a transparent
     image can. A judgement without flaws is best, and then the one with the smallest error.
     """
-    each = [
-        _judge(ScoredAnswer(answer, scores, max_tokens, ignore_eos, standard))
-        for scores in readings
-    ]
+    each = []
+    for scores in readings:
+        raw = before_the_mask(answer, scores.reference[: len(answer.tokens), TOP])
+        each.append(_judge(ScoredAnswer(raw, scores, max_tokens, ignore_eos, standard)))
     return min(each, key=lambda judgement: (bool(judgement.flaws), judgement.error))
 
 

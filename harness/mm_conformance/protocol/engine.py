@@ -179,6 +179,7 @@ class Answer:
             no rows at all.
         top_logprobs: The raw logprobs of `top_ids`, in the same shape. Raw means before any
             penalty, temperature or cut. A sampled token is listed only if it is among the best.
+            They may come after the mask of a `response_format`, with -inf for a masked token.
         first_token_seconds: The time until the first token came. None if it was not measured.
         statistics: The engine's own figures about scheduling. They are recorded, and never judged.
         prompt_length: The number of tokens in the prompt, from an engine that counts them but does
@@ -234,6 +235,11 @@ class Answer:
     def top_k(self) -> int:
         """The number of logprobs that the answer has at each step, which is 0 if it has none."""
         return int(self.top_ids.shape[1]) if self.top_ids.size else 0
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether the answer was asked for with a `response_format`, which rules tokens out."""
+        return bool(self.sampling and self.sampling.response_format)
 
 
 class Engine(Protocol):

@@ -268,7 +268,7 @@ def _favouring_drafts(factor: float | None) -> Mistake:
 def _blindly(steps: Steps) -> Table:
     seen = steps.seen
     far_tokens = seen.size[:, 0] - seen.ids.shape[1]
-    return np.where(seen.at_chosen(seen.ids) < 0, far_tokens, 1) / seen.size[:, 0]
+    return np.asarray(np.where(seen.at_chosen(seen.ids) < 0, far_tokens, 1) / seen.size[:, 0])
 
 
 MISTAKES = (

@@ -74,7 +74,7 @@ TEXT = Need[ScoredAnswer]("text", "the engine's own text", lambda s: s.answer.te
 FREE_TEXT = Need[ScoredAnswer](
     "free-text",
     "an answer without a `response_format`",
-    lambda seen: not (seen.answer.sampling and seen.answer.sampling.response_format),
+    lambda seen: not seen.answer.is_constrained,
 )
 ROUTING = Need[ScoredAnswer]("routing", "the target's routing", _tells_routing)
 REPLAYED_ROUTING = Need[ScoredAnswer](

@@ -55,7 +55,7 @@ class ScoredAnswer:
         They cannot be if it is not sampled, has a `response_format`, or has broken numbers.
         """
         answer, sampler = self.answer, self.standard.sampler
-        if not answer.sampling or answer.sampling.response_format or not sampler:
+        if not answer.sampling or answer.is_constrained or not sampler:
             return None
         errors = self.baselines[0].measured.uncentred
         if not self.has_finite_reference or not (errors < _LARGEST_ERROR).all():

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from mm_conformance.judge.flips import SHORT_ANSWER, near_tie_margins, near_ties
 from mm_conformance.judge.noise import FIXED_FLOOR, Vector, rms
+from mm_conformance.judge.sampling.masks import before_the_mask
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS
 from mm_conformance.protocol.reference import Job, Scored
 from mm_conformance.recording.scores import Routers
@@ -248,7 +249,7 @@ def _residue(passes: Passes, scored: Scored) -> Vector:
 
     Each row has its mean subtracted, and values that are not finite become 0.
     """
-    answer = passes.answer
-    difference = answer.top_logprobs - logprobs_at(scored, passes.ids)[:-1, -answer.top_k :]
+    reference = logprobs_at(scored, passes.ids)[:-1, -passes.answer.top_k :]
+    difference = before_the_mask(passes.answer, reference).top_logprobs - reference
     centred: Vector = difference - difference.mean(axis=1, keepdims=True)
     return np.nan_to_num(centred, posinf=0, neginf=0)

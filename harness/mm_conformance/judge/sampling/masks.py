@@ -1,0 +1,33 @@
+"""Undoes what the grammar of a `response_format` has done to an answer's logprobs.
+
+vLLM masks the tokens that a grammar forbids before it computes even its raw logprobs. Those tokens
+are then listed as impossible, and the logprobs of all others rise by the same amount. So only the
+differences between the allowed tokens tell anything about the model.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mm_conformance.judge.sampling.candidates import Table
+from mm_conformance.protocol.engine import Answer
+
+# JSON has no infinity, so vLLM's server writes this for an impossible token.
+_IMPOSSIBLE = -9999.0
+
+
+def before_the_mask(answer: Answer, reference: Table) -> Answer:
+    """Return the answer with the logprobs that it would have listed without its grammar.
+
+    `reference` has the reference's logprobs of the answer's top ids, and stands in for the masked
+    ones. An answer without a `response_format` is returned as it is.
+    """
+    if not answer.is_constrained or not answer.top_k or not np.isfinite(reference).all():
+        return answer
+    is_masked = answer.top_logprobs <= _IMPOSSIBLE
+    # No grammar forbids every token, so such a step is left to fail.
+    is_masked &= ~is_masked.all(axis=1, keepdims=True)
+    is_usable = ~is_masked & np.isfinite(answer.top_logprobs)
+    excess = np.where(is_usable, answer.top_logprobs - reference, 0).sum(axis=1, keepdims=True)
+    rise = (excess / is_usable.sum(axis=1, keepdims=True).clip(1)).clip(0)
+    return replace(answer, top_logprobs=np.where(is_masked, reference, answer.top_logprobs - rise))
