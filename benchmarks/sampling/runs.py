@@ -29,12 +29,12 @@ class Run:
 
 
 def planted(module: str, name: str, what: str, explanation: str, **options: Any) -> Run:
-    """Return a run of vLLM in float32, with a fault from this module of verdict/plantings.
+    """Return a run of vLLM in bfloat16, with a fault from this module of verdict/plantings.
 
     The fault is the function `name`, with underscores for its dashes.
     """
     target = in_process(plant=f"{module}.{name.replace('-', '_')}", **options)
-    return Run(name, replace(target, dtype="float32"), what, explanation)
+    return Run(name, target, what, explanation)
 
 
 def perform(run: Run, work: Path) -> Row:

@@ -128,7 +128,7 @@ class Sampler(toy["Target"]):
             logits = self.toy.logits(query, prompt + tokens, self.rounding, "target")
             logits = spoil(logits, len(tokens))
             if script:  # As in vLLM, the grammar's mask comes before the raw logprobs.
-                allowed = [script[len(tokens)], *(() if tokens else range(0, len(logits), 5))]
+                allowed = [script[len(tokens)], *range(0, len(logits), 5 if tokens else 40)]
                 logits = np.where(np.isin(range(len(logits)), allowed), logits, -np.inf)
             rows.append(logits - np.log(np.exp(logits).sum()))
             if script:

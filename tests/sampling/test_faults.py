@@ -102,8 +102,9 @@ def test_a_wrong_model_is_not_blamed_on_the_sampler(project):
 def test_the_model_is_judged_by_the_logprobs_that_a_grammar_leaves(project):
     sampled(project, "case", COLD | {"response_format": FORMAT})
     assert project.run().code == 0
-    for fault, check in (("drift", "logprobs"), ("nan", "shape")):
-        assert project.run(fault=fault).cases["case"]["checks"][check] == "fail"
+    assert (
+        project.run("--dtype=float32", fault="drift").cases["case"]["checks"]["logprobs"] == "fail"
+    )
 
 
 @pytest.mark.parametrize("fault", ["nan", "huge-token", "empty", "false-stop", "no-stop", "lie"])
