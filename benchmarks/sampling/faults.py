@@ -1,8 +1,9 @@
-"""The sampler faults that were planted while `@sampling` was being built."""
+"""The sampler faults that were planted while `@sampling` was being built, and one real one."""
 
 import functools
 
-from benchmarks.sampling.runs import NGRAM, planted
+from benchmarks.sampling.runs import NGRAM, Run, planted
+from benchmarks.serving.targets import in_process
 
 _planted = functools.partial(planted, "sampler")
 
@@ -45,5 +46,11 @@ FAULTS = (
         "one-stream-for-a-batch",
         "all rows share their random numbers",
         "independent random numbers",
+    ),
+    Run(
+        "vllm-ngram-as-released",
+        in_process(speculative_config=NGRAM),
+        "nothing is planted: drafts are verified with parameters from unwritten memory",
+        "drawn from the whole vocabulary|the target crashed",
     ),
 )

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.sampling.runs import NGRAM, Run
+from benchmarks.sampling.runs import MENDED_SPECULATION, NGRAM, Run
 from benchmarks.serving.targets import as_a_server, in_process
 from mm_conformance import Target
 from testbed.components import SMOLVLM
@@ -19,7 +19,11 @@ HEALTHY = (
     Run("vllm", replace(in_process(), dtype="float32"), "in process, float32"),
     Run("vllm-bfloat16", in_process(), "in process, bfloat16"),
     Run("vllm-server", as_a_server(), "as a server, bfloat16"),
-    Run("vllm-ngram", in_process(speculative_config=NGRAM), "n-gram speculation, bfloat16"),
+    Run(
+        "vllm-ngram",
+        in_process(plant=MENDED_SPECULATION, speculative_config=NGRAM),
+        "n-gram speculation with vllm-project/vllm#55005 mended, bfloat16",
+    ),
     Run("transformers", Target("transformers", "transformers", "cpu", "float32"), "float32"),
     Run(
         "llama.cpp",

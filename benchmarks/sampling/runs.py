@@ -12,6 +12,7 @@ from mm_conformance import Config, Policy, Target, run_cases
 from testbed.components import SMOLLM2
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
+MENDED_SPECULATION = "sampler.mended_speculation"
 # One core without bfloat16 instructions takes longer than the default for the largest case.
 _CASE_SECONDS = 3600
 
@@ -31,9 +32,13 @@ class Run:
 def planted(module: str, name: str, what: str, explanation: str, **options: Any) -> Run:
     """Return a run of vLLM in bfloat16, with a fault from this module of verdict/plantings.
 
-    The fault is the function `name`, with underscores for its dashes.
+    The fault is the function `name`, with underscores for its dashes. If the options switch
+    speculation on, vLLM's own fault in it is mended first.
     """
     target = in_process(plant=f"{module}.{name.replace('-', '_')}", **options)
+    if "speculative_config" in options:
+        plantings = {MENDED_SPECULATION: []} | target.options["plant"]
+        target = replace(target, options=target.options | {"plant": plantings})
     return Run(name, target, what, explanation)
 
 

@@ -29,6 +29,20 @@ def _heating(engine: Any, change: Callable[[Any], Any]) -> None:
     changing(engine, changed)
 
 
+def mended_speculation(engine: Any) -> None:
+    """Mend a real fault, which makes this the one planting that leaves vLLM healthy.
+
+    On a CPU without Triton, vLLM 0.32.0 verifies drafts with a temperature, top_k and top_p that it
+    reads from unwritten memory (vllm-project/vllm#55005).
+    """
+
+    def expanded(values: Any, ends: Any, _: int, replace_from: int = 0, replace_to: int = 0) -> Any:
+        values = torch.where(values == replace_from, replace_to, values).to(values.dtype)
+        return values.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)))
+
+    rejection_sampler.expand_batch_to_tokens = expanded
+
+
 def greedy(engine: Any) -> None:
     _heating(engine, torch.zeros_like)
 
