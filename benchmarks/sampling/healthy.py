@@ -22,7 +22,7 @@ HEALTHY = (
     Run(
         "vllm-ngram",
         in_process(plant=MENDED_SPECULATION, speculative_config=NGRAM),
-        "n-gram speculation with vllm-project/vllm#55005 mended, bfloat16",
+        "n-gram speculation with two faults of vLLM's CPU build mended, bfloat16",
     ),
     Run("transformers", Target("transformers", "transformers", "cpu", "float32"), "float32"),
     Run(

@@ -33,7 +33,7 @@ def planted(module: str, name: str, what: str, explanation: str, **options: Any)
     """Return a run of vLLM in bfloat16, with a fault from this module of verdict/plantings.
 
     The fault is the function `name`, with underscores for its dashes. If the options switch
-    speculation on, vLLM's own fault in it is mended first.
+    speculation on, vLLM's own faults in it are mended first.
     """
     target = in_process(plant=f"{module}.{name.replace('-', '_')}", **options)
     if "speculative_config" in options:

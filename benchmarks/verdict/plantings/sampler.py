@@ -30,17 +30,22 @@ def _heating(engine: Any, change: Callable[[Any], Any]) -> None:
 
 
 def mended_speculation(engine: Any) -> None:
-    """Mend a real fault, which makes this the one planting that leaves vLLM healthy.
+    """Mend two real faults, which makes this the one planting that leaves vLLM healthy.
 
     On a CPU without Triton, vLLM 0.32.0 verifies drafts with a temperature, top_k and top_p that it
-    reads from unwritten memory (vllm-project/vllm#55005).
+    reads from unwritten memory (vllm-project/vllm#55005). And its top_k crashes at a step that has
+    no draft.
     """
 
     def expanded(values: Any, ends: Any, _: int, replace_from: int = 0, replace_to: int = 0) -> Any:
         values = torch.where(values == replace_from, replace_to, values).to(values.dtype)
         return values.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)))
 
+    def constrain(original: Any, logits: Any, *rest: Any) -> Any:
+        return original(logits, *rest) if len(logits) else logits
+
     rejection_sampler.expand_batch_to_tokens = expanded
+    around(rejection_sampler, "apply_sampling_constraints", constrain)
 
 
 def greedy(engine: Any) -> None:
