@@ -34,7 +34,7 @@ FAULTS = (
     _planted(
         "speculation-ignores-temperature",
         "drafts are verified at the temperature 1",
-        "the temperature is ignored",
+        "has a draft, the temperature is ignored",
         speculative_config=NGRAM,
     ),
     _planted(

@@ -4,6 +4,7 @@ Beside the toy's options, `sampler_fault` names one of `FAULTS`. `sampler_lacks`
 that it says it cannot take, and `drafts` gives the counts of speculation that it claims for a call.
 """
 
+import itertools
 import json
 import runpy
 from dataclasses import replace
@@ -52,7 +53,7 @@ PARAMETER_FAULTS = {
 FAULTS = (
     *PARAMETER_FAULTS,
     *("top_p-first", "crossing-dropped", "partly-greedy", "stray-tokens", "stop-kept"),
-    "schema-ignored",
+    *("schema-ignored", "drafts-at-1"),
 )
 
 
@@ -69,7 +70,9 @@ def probabilities(logits, sampling, prompt, tokens, fault=None):
         logits[[END, *sampling.stop_token_ids]] = -np.inf
     if not sampling.temperature:
         return np.eye(len(logits))[logits.argmax()]
-    weights = np.exp((logits - logits.max()) / sampling.temperature)
+    pairs = list(itertools.pairwise([*prompt, *tokens]))
+    is_drafted = fault == "drafts-at-1" and pairs[-1] in pairs[:-1]
+    weights = np.exp((logits - logits.max()) / (1 if is_drafted else sampling.temperature))
     weights[weights < sampling.min_p] = 0
     if 0 < sampling.top_k < len(logits):
         weights[weights < np.sort(weights)[-sampling.top_k]] = 0

@@ -17,6 +17,10 @@ SHOWN = {
     "a-little-colder": ([WARM] * 12, "asked for temperature 1; the tokens fit 0.[78]"),
     "partly-greedy": ([WARM] * 10, "at about (15|20|25)% of the steps, the choice is greedy"),
     "stray-tokens": ([{"temperature": 0.3}] * 6, "% of the steps, a token is drawn from the whole"),
+    "drafts-at-1": (
+        [{"temperature": 0.3, "logit_bias": dict.fromkeys(("50", "51", "52"), 9)}] * 3,
+        "where n-gram speculation has a draft, the temperature is ignored",
+    ),
     "hidden-top_k": ([WARM] * 4, "a hidden top_k of about 20"),
     "top_k-less-one": ([{"top_k": 5}] * 3, "top_k acts as if it were 1 lower"),
     "top_p-ignored": ([{"top_p": 0.6}], "top_p is ignored"),

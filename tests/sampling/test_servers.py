@@ -9,8 +9,8 @@ from mm_conformance.engines.openai import replies
 from mm_conformance.engines.openai.sampled_replies import sampled_answer
 from mm_conformance.engines.openai.samplers import SAMPLERS, sampler_of
 
-PIECES = (b"", b"a", b" b", b" c", "é".encode()[:1], "é".encode()[1:])
-END, A, B, C, FIRST_HALF, SECOND_HALF = range(6)
+PIECES = (b"", b"a", b" b", b" c", "é".encode()[:1], "é".encode()[1:], b"```")
+END, A, B, C, FIRST_HALF, SECOND_HALF, FENCE = range(7)
 
 
 class Bytes:
@@ -78,6 +78,13 @@ def test_only_the_tokens_before_one_that_was_left_out_are_used(reply, tokens, is
     answer = answer_to(reply, stop=(" c",))
     assert (answer.tokens, answer.is_partial) == (tokens, is_partial)
     assert (answer.final_text if is_partial else answer.text) == reply["message"]["content"]
+
+
+@pytest.mark.parametrize("is_json", [True, False])
+def test_only_a_code_fence_around_json_may_be_missing_from_the_text(is_json):
+    wanted = {"type": "json_object"} if is_json else None
+    answer = answer_to(choice("a", [FENCE, A, FENCE, END], "stop"), response_format=wanted)
+    assert (answer.text, answer.final_text) == ((None, "a") if is_json else ("a", None))
 
 
 def test_bare_text_is_refused():

@@ -9,12 +9,14 @@ import numpy as np
 
 from mm_conformance.diagnose.sampler.mistakes import MISTAKES, NO_CHANCE, Mistake
 from mm_conformance.diagnose.sampler.steps import Steps
-from mm_conformance.judge.sampling.candidates import Counts, Mask, Table
+from mm_conformance.judge.sampling.candidates import NGRAMS, Counts, Mask, Table
 
 _SHARES = (1.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7)
 """The shares of the steps at which a mistake may be made."""
+_PLACES = (*((share, 0) for share in _SHARES), *((1.0, length) for length in NGRAMS))
+"""Where a mistake may be made: at a share of the steps, or wherever n-grams give a draft."""
 # All of these are natural logarithms of a ratio of likelihoods.
-_PRICE_OF_A_SHARE, _LEAST_GAIN, _NEARLY_AS_GOOD, _NINETY_FIVE_PERCENT = 5.0, 6.0, 6.0, 1.92
+_PRICE_OF_A_PLACE, _LEAST_GAIN, _NEARLY_AS_GOOD, _NINETY_FIVE_PERCENT = 5.0, 6.0, 6.0, 1.92
 _MOST_LEFT_IMPOSSIBLE, _LEAST_OF_THE_BEST = 0.2, 0.8
 _MOST_MISTAKES = 3
 
@@ -28,10 +30,12 @@ class Explanation:
 
 @dataclass(frozen=True)
 class _Fit:
-    """How well one mistake, made at a share of the steps, accounts for each failure."""
+    """How well one mistake, made at all steps or at some, accounts for each failure."""
 
     mistake: Mistake
     share: float
+    ngram: int
+    """The number of last tokens that must be a repeat for the mistake to be made, or 0."""
     gains: Table
     """For each failure, the logarithm of how much likelier its tokens are with the mistake."""
     impossible: Table
@@ -68,20 +72,22 @@ def explanations(groups: Sequence[Steps], failures: int) -> dict[int, Explanatio
 
 
 def _fits(groups: Sequence[Steps], failures: int) -> tuple[list[_Fit], Table]:
-    """Try each mistake at each share. Also return each failure's number of impossible tokens."""
+    """Try each mistake in each place. Also return each failure's number of impossible tokens."""
     owners = np.concatenate([group.owners for group in groups])
     plain = np.concatenate([group.chances() for group in groups])
+    repeated = np.concatenate([group.seen.repeated[:, 0] for group in groups])
     variants, fits = Counter(mistake.id for mistake in MISTAKES), []
     for mistake in MISTAKES:
         mistaken = np.concatenate([mistake.chances(group) for group in groups])
-        for share in (
-            _SHARES if variants[mistake.id] == 1 or mistake.id == "drafts-favoured" else (1.0,)
-        ):
-            chances = share * mistaken + (1 - share) * plain
+        may_be_partial = variants[mistake.id] == 1 or mistake.id == "drafts-favoured"
+        for share, ngram in _PLACES if may_be_partial else _PLACES[:1]:
+            chances = np.where(repeated >= ngram, share * mistaken + (1 - share) * plain, plain)
             gains = np.log((chances + NO_CHANCE) / (plain + NO_CHANCE))
             gained, left = (_summed(owners, each, failures) for each in (gains, chances == 0))
-            price = math.log(variants[mistake.id]) + (_PRICE_OF_A_SHARE if share < 1 else 0)
-            fits.append(_Fit(mistake, share, gained, left, price))
+            price = math.log(variants[mistake.id]) + (
+                _PRICE_OF_A_PLACE if share < 1 or ngram else 0
+            )
+            fits.append(_Fit(mistake, share, ngram, gained, left, price))
     return fits, _summed(owners, plain == 0, failures)
 
 
@@ -92,29 +98,33 @@ def _summed(owners: Counts, values: Table | Mask, failures: int) -> Table:
 def _sentence(fit: _Fit, groups: Sequence[Steps], owner: int) -> str:
     sentence = fit.mistake.sentence
     if fit.share < 1:
-        sentence = f"at about {fit.share:.0%} of the steps, {sentence}"
+        return f"at about {fit.share:.0%} of the steps, {sentence}"
+    where = "where n-gram speculation has a draft, " if fit.ngram else ""
     if not fit.mistake.is_of_the_temperature:
-        return sentence
+        return where + sentence
+
+    def is_struck(group: Steps) -> Mask:
+        return group.seen.repeated[:, 0] >= fit.ngram
 
     def gain(group: Steps) -> float:
         ratios = (fit.mistake.chances(group) + NO_CHANCE) / (group.chances() + NO_CHANCE)
-        return float(np.log(1 - fit.share + fit.share * ratios).sum(where=group.owners == owner))
+        return float(np.log(ratios).sum(where=is_struck(group) & (group.owners == owner)))
 
     group = max((g for g in groups if g.sampling.is_random and owner in g.owners), key=gain)
-    low, best, high = _temperature_of(group)
+    low, best, high = _temperature_of(group, is_struck(group))
     fitted = f"asked for temperature {group.sampling.temperature:g}; the tokens fit {best:.2f}"
     fitted += f" ({low:.2f} to {high:.2f})"
-    return fitted if fit.mistake.id == "temperature" else f"{fitted}: {sentence}"
+    return fitted if fit.mistake.id == "temperature" else f"{fitted}: {where}{sentence}"
 
 
-def _temperature_of(group: Steps) -> tuple[float, float, float]:
-    """Return the temperature that fits the tokens best, between the ends of its 95% interval."""
+def _temperature_of(group: Steps, steps: Mask) -> tuple[float, float, float]:
+    """Return the temperature that fits these steps best, between the ends of its 95% interval."""
 
     def likelihoods(temperatures: Table) -> Table:
         each = (
             group.chances(replace(group.sampling, temperature=t)) for t in temperatures.tolist()
         )
-        return np.array([np.log(chances + NO_CHANCE).sum() for chances in each])
+        return np.array([np.log(chances + NO_CHANCE).sum(where=steps) for chances in each])
 
     coarse = group.sampling.temperature * np.geomspace(1 / 16, 16, 25)
     fine = coarse[likelihoods(coarse).argmax()] * np.geomspace(1 / 1.4, 1.4, 41)

@@ -48,6 +48,10 @@ def _answer(
     if not tokens:
         told = [lookup.id_of(step) for step in reply.steps]
         tokens = [token for token in told if token is not None]
+        if query.sampling and query.sampling.response_format:
+            # llama.cpp's grammar allows a code fence around the JSON, and its parser takes it off.
+            is_fenced = prompter.tokenizer.decode(tokens).lstrip().startswith("`")
+            reply = replace(reply, is_parsed=reply.is_parsed or is_fenced)
         if tokens != told or (reply.text and not told and not _may_hide_a_stop(reply, query)):
             raise Refusal("the server tells no token ids, so a sampled answer cannot be scored")
         count = (

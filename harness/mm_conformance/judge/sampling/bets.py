@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mm_conformance.judge.sampling.candidates import REST, Candidates, Counts, Mask, Table
+from mm_conformance.judge.sampling.candidates import NGRAMS, REST, Candidates, Counts, Mask, Table
 from mm_conformance.judge.sampling.distribution import WIDE, Distribution, weight_above
 from mm_conformance.protocol.sampling import SamplerInfo
 from mm_conformance.results.sampling import RANK_STARTS, Draws
@@ -81,6 +81,12 @@ def _temperature(factor: float) -> Bet:
     return Bet(sign, lambda view: np.exp(view.log_weights * (1 / factor - 1)))
 
 
+def _at_drafts(length: int, bet: Bet) -> Bet:
+    """Return the bet that a fault strikes only where the last `length` tokens are a repeat."""
+    sign = f"where n-gram speculation would have a draft, {bet.sign}"
+    return Bet(sign, lambda view: np.where(view.seen.repeated >= length, bet.tilt(view), 1))
+
+
 def _scaling(sign: str, factor: float, which: Callable[[_View], Mask]) -> Bet:
     return Bet(sign, lambda view: np.where(which(view), factor, 1.0))
 
@@ -128,6 +134,7 @@ _BETS = (
     *_both_ways("tokens that the answer already has come", lambda v: v.seen.in_answer > 0, 1.2, 2),
     *_both_ways("tokens of the prompt come", lambda view: view.seen.in_prompt > 0, 1.5),
     *_both_ways("tokens that n-grams would draft come", lambda v: v.seen.is_draft, 1.5, 8),
+    *(_at_drafts(length, _temperature(factor)) for length in NGRAMS for factor in (0.3, 1.5, 3)),
     *_both_ways(
         "the best token follows a best token",
         lambda view: (view.ranks == 0) & view.seen.after_best,

@@ -24,6 +24,8 @@ Counts = NDArray[np.int64]
 
 REST = -1
 """The last column, which stands for all tokens that have no column of their own."""
+NGRAMS = (2, 3, 5)
+"""The usual numbers of tokens that must repeat for n-gram speculation to make a draft."""
 # A listed logprob may be off by this much. That covers float32, and a server's four decimals.
 _ROUNDING = 1e-3
 _ROUNDING_OF_16_BITS = 2.0**-8
@@ -68,6 +70,8 @@ class Candidates:
     in_prompt: Counts
     is_draft: Mask
     """Whether the token has followed the last two tokens before, so that n-grams would draft it."""
+    repeated: Counts
+    """How many of the last tokens have stood together before, up to the longest of `NGRAMS`."""
     is_end: Mask
     may_be_end: Mask
     """Whether the token is an end token, or one that an engine may take for an end token."""
@@ -149,6 +153,7 @@ def candidates_of(
         in_answer=_occurrences(tokens, ids, position),
         in_prompt=_occurrences(prompt, ids, np.full((count, 1), len(prompt))),
         is_draft=_is_draft(prompt, tokens, ids),
+        repeated=_repeated(np.concatenate([[REST], prompt, tokens]))[len(prompt) + position],
         is_end=np.isin(ids, facts.end_ids),
         may_be_end=np.isin(ids, (*facts.end_ids, *facts.optional_end_ids)),
         is_fragment=np.hstack([tail.is_fragment, np.zeros((count, 1), bool)]),
@@ -200,6 +205,16 @@ def _occurrences(sequence: Counts, wanted: Counts, before: Counts) -> Counts:
     name = np.searchsorted(values, wanted).clip(max=len(values) - 1)
     counts = np.searchsorted(keys, name * room + before) - np.searchsorted(keys, name * room)
     return np.where(values[name] == wanted, counts, 0)
+
+
+def _repeated(text: Counts) -> Counts:
+    """Return, for each token, the length of the longest n-gram that it ends and that is not new."""
+    lengths, ngrams = np.zeros(len(text), np.int64), text
+    for _ in range(max(NGRAMS)):
+        _, first, names = np.unique(ngrams, return_index=True, return_inverse=True)
+        lengths += first[names] < np.arange(len(text))
+        ngrams = text * (len(text) + 1) + np.append(len(text), names[:-1])
+    return lengths
 
 
 def _is_draft(prompt: Counts, tokens: Counts, ids: Counts) -> Mask:
