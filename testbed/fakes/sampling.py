@@ -69,7 +69,7 @@ def probabilities(logits, sampling, prompt, tokens, fault=None):
     if len(tokens) < sampling.min_tokens:
         logits[[END, *sampling.stop_token_ids]] = -np.inf
     if not sampling.temperature:
-        return np.eye(len(logits))[logits.argmax()]
+        return (np.arange(len(logits)) == logits.argmax()).astype(float)
     pairs = list(itertools.pairwise([*prompt, *tokens]))
     is_drafted = fault == "drafts-at-1" and pairs[-1] in pairs[:-1]
     weights = np.exp((logits - logits.max()) / (1 if is_drafted else sampling.temperature))

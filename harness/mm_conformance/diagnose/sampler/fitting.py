@@ -56,14 +56,15 @@ def explanations(groups: Sequence[Steps], failures: int) -> dict[int, Explanatio
     possible = np.array([fit.impossible <= _MOST_LEFT_IMPOSSIBLE * before for fit in fits])
     gains, prices = np.array([fit.gains for fit in fits]), np.array([fit.price for fit in fits])
     best = np.where(possible, gains - prices[:, None], -np.inf).max(axis=0)
-    suits = (
-        possible & (gains >= _LEAST_GAIN) & (gains >= _LEAST_OF_THE_BEST * best - _NEARLY_AS_GOOD)
-    )
+    suits = possible & (gains > 0) & (gains >= _LEAST_OF_THE_BEST * best - _NEARLY_AS_GOOD)
     found, is_open = dict[int, Explanation](), np.ones(failures, bool)
     for _ in range(_MOST_MISTAKES):
         # A mistake that would have shown in other failures too, and has not, loses by them.
         totals = np.where(is_open & (suits | (gains < 0)), gains, 0).sum(axis=1) - prices
-        winner = int(np.where((suits & is_open).any(axis=1), totals, -np.inf).argmax())
+        is_shown = (suits & is_open & (gains >= _LEAST_GAIN)).any(axis=1)
+        if not is_shown.any():
+            break
+        winner = int(np.where(is_shown, totals, -np.inf).argmax())
         for owner in np.flatnonzero(suits[winner] & is_open).tolist():
             fit = fits[winner]
             found[owner] = Explanation(fit.mistake.id, _sentence(fit, groups, owner))

@@ -93,6 +93,14 @@ def _reordering(first: Stage, second: Stage) -> Mistake:
     return Mistake(f"{first}-before-{second}", "{} is applied before {}".format(*names), chances)
 
 
+def _heating_late(*order: Stage) -> Mistake:
+    """Return the mistake of applying both top_k and top_p before the temperature, in this order."""
+    return replace(
+        _reordering("top_p", "temperature"),
+        chances=lambda steps: steps.chances(sampler=replace(steps.sampler, order=order)),
+    )
+
+
 def _hidden(name: str, value: float, tighter: Callable[[Any, Any], Any]) -> Mistake:
     """Return the mistake of applying a parameter that the request does not have."""
 
@@ -141,6 +149,8 @@ def _cuts() -> Iterator[Mistake]:
     for cut in ("top_p", "min_p"):
         yield from (_reordering(cut, "temperature"), _reordering("temperature", cut))
     yield from (
+        _heating_late("top_k", "top_p", "temperature", "min_p"),
+        _heating_late("top_k", "top_p", "min_p", "temperature"),
         _reordering("top_p", "top_k"),
         _reordering("top_p", "min_p"),
         _reordering("min_p", "top_p"),
