@@ -11,6 +11,7 @@ from testbed import miniatures
 from testbed.components import vllm_flags
 from tests.engines.servers import KEY, VLLM_ENV, serving, vllm_command
 from tests.real.running import start
+from tests.sampling.cases import SAMPLINGS, each_parameter
 
 pytestmark = pytest.mark.real
 LENGTH, LONG = ({"case": f"serving/{name}"} for name in ("lengths", "long"))
@@ -50,13 +51,14 @@ def test_vllm_takes_arrivals_and_cancellations(model, tmp_path):
     assert_serves(tmp_path, f"--model={model}", *vllm_flags(), chunk)
 
 
-def test_vllms_server_does_too_and_takes_raw_prompts_whitespace_and_tools(model, tmp_path):
+def test_vllms_server_does_too_and_takes_raw_prompts_whitespace_tools_and_sampling(model, tmp_path):
     with serving(vllm_command(model, "--dtype", "bfloat16"), tmp_path / "log", VLLM_ENV) as url:
         flags = [f"--model={model}", "--engine=openai", f"--engine-option=base_url={url}"]
         flags.append(f"--engine-env=OPENAI_API_KEY={KEY}")
         assert_serves(tmp_path, *flags)
         cases = "--only=boundary/raw-1-to-8", "--only=whitespace/*", "--only=tools/*"
-        outcome = command("run", tmp_path, "@extended", *cases, *flags)
+        cases += tuple(f"--only={name}" for name in SAMPLINGS)
+        outcome = command("run", tmp_path, "@extended", *each_parameter(tmp_path), *cases, *flags)
     assert (outcome.code, set(outcome.statuses.values())) == (0, {"pass"}), outcome.output
 
 
