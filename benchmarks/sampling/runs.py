@@ -9,6 +9,7 @@ from typing import Any
 from benchmarks.resumable import Row
 from benchmarks.serving.targets import in_process
 from mm_conformance import Config, Policy, Target, run_cases
+from mm_conformance.results.sampling import SamplerAccount
 from testbed.components import SMOLLM2
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
@@ -60,7 +61,8 @@ def perform(run: Run, work: Path) -> Row:
     began = time.monotonic()
     results = run_cases(config, work / "out" / run.name)
     seconds = {"all": time.monotonic() - began} | results.seconds
-    (account,), first = results.samplers, next(iter(results.findings), None)
+    account = next(iter(results.samplers), SamplerAccount(target.name))
+    first = next(iter(results.findings), None)
     shares = (case.figure.ratio / case.figure.limit for case in results.cases if case.figure)
     return {
         "verdict": results.verdict,
