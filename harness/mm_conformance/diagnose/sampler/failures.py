@@ -1,11 +1,12 @@
 """Explains a target's sampler failures from the answers in a recording. No engine is asked."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from mm_conformance.cases.model import Case
 from mm_conformance.diagnose.sampler.fitting import Explanation, explanations
-from mm_conformance.diagnose.sampler.steps import grouped
+from mm_conformance.diagnose.sampler.steps import Steps, grouped
 from mm_conformance.judge.attempt import judgements
 from mm_conformance.judge.request import Judgement
 from mm_conformance.judge.sampling.answer import FORBIDDEN_TOKEN, SampledAnswer
@@ -34,9 +35,16 @@ def explained_cases(
     symptoms = (FORBIDDEN_TOKEN,) if is_dependent else VAGUE_SYMPTOMS
     failing = [each for each in failing if each.mistake in symptoms]
     owners = {result.id: number for number, result in enumerate(failing[:_MOST_CASES])}
-    found = (
-        explanations(grouped(_answers(owners, recording, subject)), len(owners)) if owners else {}
-    )
+    if not owners:
+        return list(results)
+
+    @functools.cache
+    def passing() -> list[Steps]:
+        ids = [r.id for r in results if (r.target, r.status) == (label, "pass") and r.sampler]
+        numbers = {case_id: number for number, case_id in enumerate(ids[:_MOST_CASES])}
+        return grouped(_answers(numbers, recording, subject)) if numbers else []
+
+    found = explanations(grouped(_answers(owners, recording, subject)), len(owners), passing)
 
     def explained(result: CaseResult) -> CaseResult:
         if result.target != label or not (own := found.get(owners.get(result.id, -1))):

@@ -1,8 +1,9 @@
 """Finds the known mistake that makes a failing sampler's tokens likeliest, and words it."""
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,10 +14,11 @@ from mm_conformance.judge.sampling.candidates import NGRAMS, Counts, Mask, Table
 
 _SHARES = (1.0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7)
 """The shares of the steps at which a mistake may be made."""
-_PLACES = (*((share, 0) for share in _SHARES), *((1.0, length) for length in NGRAMS))
-"""Where a mistake may be made: at a share of the steps, or wherever n-grams give a draft."""
+_PLACES = (*((share, 0) for share in _SHARES), *itertools.product((1.0, 0.7), NGRAMS))
+"""Where a mistake may be made: at a share of all steps, or of those that n-grams can draft."""
 # All of these are natural logarithms of a ratio of likelihoods.
 _PRICE_OF_A_PLACE, _LEAST_GAIN, _NEARLY_AS_GOOD, _NINETY_FIVE_PERCENT = 5.0, 6.0, 6.0, 1.92
+_REFUTING = 15.0
 _MOST_LEFT_IMPOSSIBLE, _LEAST_OF_THE_BEST = 0.2, 0.8
 _MOST_MISTAKES = 3
 
@@ -44,11 +46,16 @@ class _Fit:
     """What is taken off the gain because a number was chosen to fit."""
 
 
-def explanations(groups: Sequence[Steps], failures: int) -> dict[int, Explanation]:
+def explanations(
+    groups: Sequence[Steps], failures: int, passing: Callable[[], Sequence[Steps]] = list
+) -> dict[int, Explanation]:
     """Return an explanation for each failure that a known mistake fits, by the failure's number.
 
     One mistake usually causes all failures, and their tokens together tell more than each one's. So
     the mistake that fits best overall goes to each failure that no other fits much better.
+
+    Some mistake, made at a share of the steps, fits nearly any failure. So such a fit is dropped if
+    it would have shown in the passing cases too, whose steps `passing` gives.
     """
     if not groups:
         return {}
@@ -62,14 +69,30 @@ def explanations(groups: Sequence[Steps], failures: int) -> dict[int, Explanatio
         # A mistake that would have shown in other failures too, and has not, loses by them.
         totals = np.where(is_open & (suits | (gains < 0)), gains, 0).sum(axis=1) - prices
         is_shown = (suits & is_open & (gains >= _LEAST_GAIN)).any(axis=1)
-        if not is_shown.any():
+        ranked = (n for n in np.argsort(-totals, kind="stable").tolist() if is_shown[n])
+        winner = next((n for n in ranked if not _is_refuted(fits[n], passing)), None)
+        if winner is None:
             break
-        winner = int(np.where(is_shown, totals, -np.inf).argmax())
         for owner in np.flatnonzero(suits[winner] & is_open).tolist():
             fit = fits[winner]
             found[owner] = Explanation(fit.mistake.id, _sentence(fit, groups, owner))
         is_open &= ~suits[winner]
     return found
+
+
+def _is_refuted(fit: _Fit, passing: Callable[[], Sequence[Steps]]) -> bool:
+    if fit.share == 1:
+        return False
+    gain = 0.0
+    for group in passing():
+        plain = group.chances()
+        made = fit.share * (group.seen.repeated[:, 0] >= fit.ngram)
+        gain += _gains(plain + made * (fit.mistake.chances(group) - plain), plain).sum()
+    return gain < -_REFUTING
+
+
+def _gains(chances: Table, plain: Table) -> Table:
+    return np.asarray(np.log((chances + NO_CHANCE) / (plain + NO_CHANCE)))
 
 
 def _fits(groups: Sequence[Steps], failures: int) -> tuple[list[_Fit], Table]:
@@ -83,7 +106,7 @@ def _fits(groups: Sequence[Steps], failures: int) -> tuple[list[_Fit], Table]:
         may_be_partial = variants[mistake.id] == 1 or mistake.id == "drafts-favoured"
         for share, ngram in _PLACES if may_be_partial else _PLACES[:1]:
             chances = np.where(repeated >= ngram, share * mistaken + (1 - share) * plain, plain)
-            gains = np.log((chances + NO_CHANCE) / (plain + NO_CHANCE))
+            gains = _gains(chances, plain)
             gained, left = (_summed(owners, each, failures) for each in (gains, chances == 0))
             price = math.log(variants[mistake.id]) + (
                 _PRICE_OF_A_PLACE if share < 1 or ngram else 0
@@ -98,7 +121,7 @@ def _summed(owners: Counts, values: Table | Mask, failures: int) -> Table:
 
 def _sentence(fit: _Fit, groups: Sequence[Steps], owner: int) -> str:
     sentence = fit.mistake.sentence
-    if fit.share < 1:
+    if fit.share < 1 and not fit.ngram:
         return f"at about {fit.share:.0%} of the steps, {sentence}"
     where = "where n-gram speculation has a draft, " if fit.ngram else ""
     if not fit.mistake.is_of_the_temperature:
@@ -108,8 +131,8 @@ def _sentence(fit: _Fit, groups: Sequence[Steps], owner: int) -> str:
         return group.seen.repeated[:, 0] >= fit.ngram
 
     def gain(group: Steps) -> float:
-        ratios = (fit.mistake.chances(group) + NO_CHANCE) / (group.chances() + NO_CHANCE)
-        return float(np.log(ratios).sum(where=is_struck(group) & (group.owners == owner)))
+        gains = _gains(fit.mistake.chances(group), group.chances())
+        return float(gains.sum(where=is_struck(group) & (group.owners == owner)))
 
     group = max((g for g in groups if g.sampling.is_random and owner in g.owners), key=gain)
     low, best, high = _temperature_of(group, is_struck(group))

@@ -14,6 +14,7 @@ NO_CHANCE = 1e-4
 """The probability that a token is given if a mistake rules it out."""
 _DEFAULT = Sampling()
 _FACTORS = (0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.94, 1.06, 1.11, 1.18, 1.25, 1.4, 1.7, 2, 2.5)
+_FORCING_BIAS = 20
 _ADDED = ("presence_penalty", "frequency_penalty")
 
 
@@ -142,6 +143,29 @@ def _keeping_one_more(steps: Steps) -> Table:
     return steps.reweighted(uncut.likely * (own.ranks <= last + 1))
 
 
+def _absolute_min_p(steps: Steps) -> Table:
+    if not steps.sampling.min_p or not steps.sampling.is_random:
+        return steps.chances()
+    uncut = steps.distribution(replace(steps.sampling, min_p=0.0, top_k=0, top_p=1.0))
+    least = steps.sampling.min_p
+    is_best = uncut.high >= uncut.low.max(axis=1, keepdims=True)
+    is_kept = (uncut.probabilities >= least) | is_best
+    may_be_kept = uncut.high >= least * uncut.low.sum(axis=1, keepdims=True)
+    return steps.reweighted(steps.distribution().likely * np.where(is_kept, 1, may_be_kept / 2))
+
+
+def _thinning_the_tail(depth: float) -> Mistake:
+    """Return the mistake of seldom drawing a token whose logit lies this far below the best."""
+
+    def chances(steps: Steps) -> Table:
+        own = steps.distribution()
+        below = (own.scores.max(axis=1, keepdims=True) - own.scores) / own.temperature
+        return steps.reweighted(own.likely * np.exp(-(below - depth).clip(0, 4)))
+
+    sentence = "unlikely tokens come too seldom, as if the random numbers had too few bits"
+    return Mistake("thin-tail", sentence, chances)
+
+
 def _cuts() -> Iterator[Mistake]:
     for name in ("top_k", "top_p", "min_p"):
         yield _ignoring(f"{name} is ignored", name)
@@ -157,9 +181,15 @@ def _cuts() -> Iterator[Mistake]:
     )
     yield Mistake("crossing-dropped", "the token that crosses top_p is dropped", _dropping_the_last)
     yield Mistake("top_p-one-more", "top_p keeps one token too many", _keeping_one_more)
+    yield Mistake(
+        "min_p-absolute",
+        "min_p is taken as an absolute probability, and not as a share of the best token's",
+        _absolute_min_p,
+    )
     yield from (_shifting("top_k", by) for by in (-2, -1, 1, 2))
     yield from (_shifting("top_p", by) for by in (-0.1, -0.05, 0.05, 0.1))
     yield from (_hidden("top_k", k, min) for k in (2, 3, 5, 8, 10, 15, 20, 25, 32, 40, 50, 64))
+    yield from map(_thinning_the_tail, (2, 3, 4, 5))
     yield from (_hidden("top_p", p, min) for p in (0.5, 0.7, 0.8, 0.9, 0.95, 0.98))
     yield from (_hidden("min_p", p, max) for p in (0.01, 0.02, 0.05, 0.1, 0.2))
 
@@ -195,6 +225,22 @@ def _without_the_last_token(steps: Steps) -> dict[str, Any]:
     seen = steps.seen
     is_last = (seen.ids == np.roll(seen.at_chosen(seen.ids), 1)[:, None]) & (seen.in_answer > 0)
     return {"in_answer": seen.in_answer - is_last}
+
+
+def _compounding(steps: Steps) -> dict[str, Any]:
+    seen = steps.seen
+    further = steps.sampling.repetition_penalty ** (seen.in_answer + seen.in_prompt - 1).clip(0, 20)
+    logits = seen.logprobs + seen.normaliser
+    return {"logprobs": np.where(logits > 0, logits / further, logits * further) - seen.normaliser}
+
+
+def _with_foreign_counts(steps: Steps) -> Table:
+    """Penalise one or more of the best tokens, which any other answer is likely to have had."""
+    if set(PENALTIES).isdisjoint(steps.sampling.asked):
+        return steps.chances()
+    ranks, seen = steps.distribution().ranks, steps.seen
+    counts = (seen.in_answer + 3 * (ranks < best) for best in (1, 2, 4))
+    return np.asarray(np.mean([steps.chances(seen=replace(seen, in_answer=c)) for c in counts], 0))
 
 
 def _penalties() -> Iterator[Mistake]:
@@ -240,6 +286,14 @@ def _penalties() -> Iterator[Mistake]:
     yield _counting(
         "penalties-stale", "the penalties miss the answer's latest token", _without_the_last_token
     )
+    yield _counting(
+        "penalty-compounds", "repetition_penalty is applied for each occurrence", _compounding
+    )
+    yield Mistake(
+        "foreign-counts",
+        "the penalties count tokens that the answer lacks, as if they were another request's",
+        _with_foreign_counts,
+    )
     yield from (_hidden("repetition_penalty", value, max) for value in (1.03, 1.05, 1.1, 1.2, 1.3))
     yield from (_hidden(name, value, max) for name in _ADDED for value in (0.2, 0.5, 1.0))
 
@@ -259,6 +313,23 @@ def _borrowing(what: str, *names: str) -> Mistake:
 
     sentence = f"a request gets the {what} of another request in its batch"
     return Mistake(f"anothers-{names[0] if len(names) < 4 else 'parameters'}", sentence, chances)
+
+
+def _forced_by_a_neighbour(steps: Steps) -> Table:
+    """Take for certain a token that a neighbour's `logit_bias` forces, though it has no column."""
+    biases = (pair for other in steps.neighbours for pair in other.logit_bias.items())
+    forced = {int(token) for token, bias in biases if bias >= _FORCING_BIAS}
+    foreign = list(forced.difference(steps.sampling.boosted_ids))
+    return np.where(np.isin(steps.seen.chosen_id[:, 0], foreign), 1, steps.chances())
+
+
+def _favouring_repeats(factor: float) -> Mistake:
+    def chances(steps: Steps) -> Table:
+        tilt = np.where(steps.seen.in_answer > 0, factor, 1)
+        return steps.reweighted(steps.distribution().probabilities * tilt)
+
+    sentence = "tokens that the answer already has come too often, as if each step got the same "
+    return Mistake("repeats-favoured", f"{sentence}random numbers or a negative penalty", chances)
 
 
 def _favouring_drafts(factor: float | None) -> Mistake:
@@ -290,6 +361,8 @@ MISTAKES = (
     _borrowing("top_k and top_p", "top_p", "top_k"),
     _borrowing("penalties", *PENALTIES),
     _borrowing("sampling parameters", "temperature", "top_k", "top_p", "min_p", *PENALTIES),
+    replace(_borrowing("logit_bias", "logit_bias"), chances=_forced_by_a_neighbour),
+    *map(_favouring_repeats, (1.5, 3, 8)),
     *map(_favouring_drafts, (1.5, 2.5, 5, None)),
 )
 """All known mistakes. If several fit equally well, the first is named."""

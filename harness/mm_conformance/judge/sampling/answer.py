@@ -46,7 +46,8 @@ class SampledAnswer:
 
         The second is a number for each step: minus the logarithm of the highest chance that a
         correct sampler gives the answer's tokens up to that step. A best token counts as certain,
-        so that a sampler that is too cold is not taken for one that repeats its random numbers.
+        and so does the same token as before. A sampler that is too cold, or is stuck on one token,
+        is then not taken for one that repeats its random numbers.
         """
         if not self.sampling.is_random or not len(self.seen):
             return None, np.zeros(len(self.seen))
@@ -61,7 +62,8 @@ class SampledAnswer:
         # A server that leaves out a stop string's tokens shows a biased choice of the others.
         is_fair = self.sampler.shows_all_tokens or not self.sampling.stop
         total = functools.reduce(operator.add, draws) if is_fair else None
-        return total, -np.log(np.concatenate(chances)).cumsum()
+        is_new = np.diff(self.seen.chosen_id[:, 0], prepend=-1) != 0
+        return total, -(np.log(np.concatenate(chances)) * is_new).cumsum()
 
     @property
     def was_held_back(self) -> bool:

@@ -133,8 +133,13 @@ _BETS = (
     _scaling("the last token that a cut keeps comes too seldom", 0.5, lambda v: v.is_last),
     *_both_ways("tokens that the answer already has come", lambda v: v.seen.in_answer > 0, 1.2, 2),
     *_both_ways("tokens of the prompt come", lambda view: view.seen.in_prompt > 0, 1.5),
-    *_both_ways("tokens that n-grams would draft come", lambda v: v.seen.is_draft, 1.5, 8),
+    *_both_ways("tokens that n-grams would draft come", lambda v: v.seen.is_draft, 1.5, 10),
     *(_at_drafts(length, _temperature(factor)) for length in NGRAMS for factor in (0.3, 1.5, 3)),
+    *(
+        _at_drafts(length, bet)
+        for length in NGRAMS
+        for bet in _both_ways("drafted tokens come", lambda view: view.seen.is_draft, 3)
+    ),
     *_both_ways(
         "the best token follows a best token",
         lambda view: (view.ranks == 0) & view.seen.after_best,

@@ -39,8 +39,8 @@ class Candidates:
     """The candidate tokens at some steps.
 
     Every array has a row for each step. It has either one column, or one for each of the
-    reference's best tokens and boosted tokens, and then the column `REST`. All but `chosen` and
-    `chosen_logprob` were settled before the step's token was drawn.
+    reference's best tokens and boosted tokens, and then the column `REST`. All but the last three
+    were settled before the step's token was drawn.
     """
 
     ids: Counts
@@ -82,6 +82,7 @@ class Candidates:
     """Whether the step before has chosen the token with the highest raw logprob."""
     chosen: Counts
     """The column of the token that the target chose."""
+    chosen_id: Counts
     chosen_logprob: Table
     """The reference's logprob of the chosen token."""
 
@@ -160,6 +161,7 @@ def candidates_of(
         ignores_end=np.full((count, 1), ignore_eos),
         after_best=np.append(False, chosen == logprobs.argmax(axis=1))[:count, None],
         chosen=chosen[:, None],
+        chosen_id=tokens[:, None],
         chosen_logprob=scores.reference[:count, CHOSEN, None],
     )
 
