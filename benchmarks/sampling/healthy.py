@@ -31,10 +31,5 @@ HEALTHY = (
         "as a server, float16, with `--accept no-prompt-ids`",
         accept=("no-prompt-ids",),
     ),
-    Run(
-        "vllm-pictures",
-        replace(in_process(), dtype="float32"),
-        "in process, float32",
-        model=SMOLVLM,
-    ),
+    Run("vllm-pictures", in_process(), "in process, bfloat16", model=SMOLVLM),
 )

@@ -14,7 +14,13 @@ import numpy as np
 from benchmarks.resumable import Row
 from benchmarks.sampling.distributions import RealAnswer, real_answers
 from mm_conformance.judge.sampling import bets
-from mm_conformance.judge.sampling.distribution import NARROW, WIDE, distribution_of
+from mm_conformance.judge.sampling.candidates import Candidates
+from mm_conformance.judge.sampling.distribution import (
+    NARROW,
+    WIDE,
+    distribution_of,
+    is_chosen_allowed,
+)
 from mm_conformance.judge.subject import FALSE_ALARM
 from mm_conformance.protocol.sampling import SamplerInfo, Sampling
 from testbed.fakes.sampling import probabilities
@@ -27,6 +33,7 @@ HEALTHY = (
     Sampling(1.5),
     Sampling(top_k=5),
     Sampling(top_k=20),
+    Sampling(top_k=64),
     Sampling(0.6, top_p=0.8),
     Sampling(1.0, top_p=0.95),
     Sampling(1.2, top_k=6, top_p=0.7),
@@ -41,6 +48,7 @@ FAULTS: dict[str, tuple[Sampling, Sampling | str]] = {
     "greedy, for a temperature of 0.8": (Sampling(0.8), Sampling(0.0)),
     "`top_p` 0.8 before a temperature of 0.6": (Sampling(0.6, top_p=0.8), "top_p-first"),
     "`top_p` 0.8 ignored": (Sampling(top_p=0.8), Sampling()),
+    "`top_k` 50 ignored": (Sampling(top_k=50), Sampling()),
     "a temperature of 1, for 0.7": (Sampling(0.7), Sampling()),
     "a temperature of 0.7 applied twice": (Sampling(0.7), Sampling(0.49)),
     "`top_k` 4, for 5": (Sampling(top_k=5), Sampling(top_k=4)),
@@ -58,7 +66,7 @@ FAULTS: dict[str, tuple[Sampling, Sampling | str]] = {
 _FAR_TOKENS = 48
 _TRIALS = 400
 # The share of the chance of a false alarm that the bets on one of `@sampling`'s cases have.
-_CHANCE_FOR_A_CASE = FALSE_ALARM / 4 / 23
+_CHANCE_FOR_A_CASE = FALSE_ALARM / 4 / 24
 
 
 @dataclass(frozen=True)
@@ -104,18 +112,20 @@ def _outcomes_of(real: RealAnswer, asked: Sampling, used: Sampling | str) -> Seq
 
     narrow = distribution_of(seen, asked, sampler, NARROW)
     narrow, _ = bets.of_shown_tokens(seen, narrow, sampler)
-    strays = [
-        bets.stray_payoffs(
-            replace(
-                seen, chosen=rows * 0 + column, chosen_logprob=real.reference[rows, own[:, None]]
-            ),
-            narrow,
-        )
-        for column, own in zip(columns, tokens.T, strict=True)
+    drawn = [
+        replace(seen, chosen=rows * 0 + n, chosen_id=own, chosen_logprob=real.reference[rows, own])
+        for n, own in zip(columns, tokens.T[:, :, None], strict=True)
     ]
+    strays = [bets.stray_payoffs(each, narrow) for each in drawn]
     payoffs = np.concatenate([bets.payoffs(seen, narrow)[0][:, :, columns], [np.transpose(strays)]])
     payoffs = payoffs * ~seen.may_be_end[:, columns] * asked.is_random
     is_allowed = distribution_of(seen, asked, sampler, WIDE).is_allowed[:, columns]
+    # A far token is held to a cut by its own logprob. That matters only where one can be drawn.
+    is_open = is_allowed[:, -1] & (np.array(chances)[:, -1] > 0)
+    if is_open.any() and {"top_k", "top_p", "min_p"}.intersection(asked.asked):
+        together = Candidates.joined([each.rows(is_open) for each in drawn[-_FAR_TOKENS:]])
+        allowed = is_chosen_allowed(together, asked, sampler).reshape(_FAR_TOKENS, -1)
+        is_allowed[is_open, -_FAR_TOKENS:] = allowed.T
     return (
         np.ravel(chances),
         payoffs.reshape(len(payoffs), -1).T.astype(np.float32),

@@ -2,6 +2,7 @@
 
 Beside the toy's options, `sampler_fault` names one of `FAULTS`. `sampler_lacks` lists parameters
 that it says it cannot take, and `drafts` gives the counts of speculation that it claims for a call.
+Under a `response_format`, its grammar allows the ids that are multiples of `allowed_every`.
 """
 
 import itertools
@@ -33,6 +34,7 @@ PARAMETER_FAULTS = {
     "temperature-twice": _heated(lambda t: t * t),
     "a-little-colder": _heated(lambda t: t * 0.8),
     "top_p-ignored": _without("top_p"),
+    "top_k-ignored": _without("top_k"),
     "min_p-ignored": _without("min_p"),
     "top_k-less-one": lambda s, _: replace(s, top_k=max(s.top_k - 1, 0)),
     "hidden-top_k": lambda s, _: replace(s, top_k=s.top_k or 20),
@@ -46,6 +48,7 @@ PARAMETER_FAULTS = {
     "stop_token_ids-ignored": _without("stop_token_ids"),
     "stops-at-a-prefix": lambda s, _: replace(s, stop=tuple(stop[:2] for stop in s.stop)),
     "seed-ignored": _without("seed"),
+    "seeded-at-1": lambda s, _: s if s.seed is None else replace(s, temperature=1.0),
     "one-stream": lambda s, _: replace(s, seed=7),
     "n-ignored": _without("n"),
     "format-ignored": _without("response_format"),
@@ -131,7 +134,8 @@ class Sampler(toy["Target"]):
             logits = self.toy.logits(query, prompt + tokens, self.rounding, "target")
             logits = spoil(logits, len(tokens))
             if script:  # As in vLLM, the grammar's mask comes before the raw logprobs.
-                allowed = [script[len(tokens)], *range(0, len(logits), 5 if tokens else 40)]
+                spacing = self.setup.options.get("allowed_every", 5 if tokens else 15)
+                allowed = [script[len(tokens)], *range(0, len(logits), spacing)]
                 logits = np.where(np.isin(range(len(logits)), allowed), logits, -np.inf)
             rows.append(logits - np.log(np.exp(logits).sum()))
             if script:

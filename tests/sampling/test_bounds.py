@@ -3,15 +3,18 @@
 from dataclasses import replace
 
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mm_conformance.engines import Answer, Query, SamplerInfo, Sampling
 from mm_conformance.judge.checks.observed import ScoredAnswer
 from mm_conformance.judge.sampling import bets
-from mm_conformance.judge.sampling.distribution import NARROW, WIDE, distribution_of
-from mm_conformance.judge.sampling.formats import format_flaws
+from mm_conformance.judge.sampling.distribution import (
+    NARROW,
+    WIDE,
+    distribution_of,
+    is_chosen_allowed,
+)
 from mm_conformance.judge.subject import Standard
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.reference import Job, ModelFacts, Scored
@@ -83,6 +86,7 @@ def test_no_token_of_a_correct_sampler_is_forbidden(seed, sampling, noise, top_k
     seen, truth = exchange(seed, sampling, noise, top_k)
     with np.errstate(over="raise", invalid="raise", divide="raise"):
         is_allowed = distribution_of(seen, sampling, SamplerInfo(), WIDE).is_allowed
+        assert is_chosen_allowed(seen, sampling, SamplerInfo()).all()
     assert not truth[~is_allowed].any()
 
 
@@ -116,16 +120,3 @@ def test_an_engines_order_decides_what_top_p_keeps():
         distribution_of(seen, sampling, s, WIDE).is_allowed.sum() for s in (SamplerInfo(), last)
     )
     assert 2 * next(kept) < next(kept)
-
-
-def test_every_beginning_of_json_is_accepted_only_if_it_was_cut_off():
-    text = ' {"a": [-1.5e+3, true, false, null, {}], "b\\u00e9\\ud83d\\ude00\\n": "é"}'
-    for end in range(len(text)):
-        assert not any(format_flaws(text[:end], {}, is_whole=False)), text[:end]
-        assert any(format_flaws(text[:end], {}, is_whole=True)), text[:end]
-    assert not any(format_flaws(text, {"required": ["a"]}, is_whole=True))
-
-
-@pytest.mark.parametrize("text", ["Sure! {", "{} and", "```json", "{'a'", '{"a": NaN, ', '{"a" 1'])
-def test_text_that_no_json_begins_with_fails_even_if_it_was_cut_off(text):
-    assert any(format_flaws(text, {}, is_whole=False))

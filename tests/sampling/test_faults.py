@@ -23,6 +23,7 @@ SHOWN = {
     ),
     "hidden-top_k": ([WARM] * 4, "a hidden top_k of about 20"),
     "top_k-less-one": ([{"top_k": 5}] * 3, "top_k acts as if it were 1 lower"),
+    "top_k-ignored": ([{"temperature": 2, "top_k": 64}] * 4, "top_k is ignored"),
     "top_p-ignored": ([{"top_p": 0.6}], "top_p is ignored"),
     "top_p-first": ([{"temperature": 0.5, "top_p": 0.7}] * 2, "top_p is applied before the temp"),
     "crossing-dropped": ([{"top_p": 0.5}] * 3, "the token that crosses top_p is dropped"),
@@ -39,6 +40,7 @@ SHOWN = {
     "stops-at-a-prefix": ([{"stop": "n never"}], "with no end token, no `stop` string"),
     "stop_token_ids-ignored": ([{"stop_token_ids": list(range(3, 40))}], "one of stop_token_ids"),
     "seed-ignored": ([{"seed": 5}], "its seed does not repeat"),
+    "seeded-at-1": ([{"temperature": 0.2, "seed": n} for n in range(6)], "temperature is ignored"),
     "one-stream": ([WARM] * 2, "did not get independent random numbers"),
     "n-ignored": ([{"n": 3}], "n is 3, and 1 answer came"),
     "format-ignored": ([{"response_format": FORMAT}], "no JSON from character"),
@@ -66,7 +68,7 @@ def test_a_fault_fails_in_the_sampler_and_explains_itself(project, fault):
 def test_the_healthy_sampler_passes_all_those_cases_and_says_what_it_could_show(project, dtype):
     for fault, (samplings, _) in SHOWN.items():
         sampled(project, fault, *samplings[:2], max_tokens=16)
-    outcome = project.run(f"--dtype={dtype}")
+    outcome = project.run(f"--dtype={dtype}", "--accept=shared-seed")
     assert outcome.code == 0, outcome.output
     assert set(outcome.statuses.values()) == {"pass"}
     assert re.search(
@@ -109,6 +111,13 @@ def test_the_model_is_judged_by_the_logprobs_that_a_grammar_leaves(project):
     assert (
         project.run("--dtype=float32", fault="drift").cases["case"]["checks"]["logprobs"] == "fail"
     )
+
+
+def test_a_grammar_that_hides_the_model_is_weak_evidence(project):
+    sampled(project, "case", COLD | {"response_format": FORMAT})
+    outcome = project.run(allowed_every=60)
+    assert (outcome.code, "--accept masked-logprobs" in outcome.output) == (3, True)
+    assert project.run(allowed_every=5).cases["case"]["noise"]
 
 
 @pytest.mark.parametrize("fault", ["nan", "huge-token", "empty", "false-stop", "no-stop", "lie"])

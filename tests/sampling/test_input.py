@@ -48,6 +48,7 @@ def with_schema(schema):
         (with_schema({"$schema": []}), r"json_schema\.schema.*: this is no valid JSON Schema"),
         (with_schema({"pattern": "("}), r"json_schema\.schema\.pattern: this is no valid"),
         (with_schema({"$ref": "#/$defs/absent"}), r"a \$ref leads nowhere"),
+        (with_schema({"type": "object", "$ref": "#/type/x"}), r"a \$ref leads nowhere"),
         (with_schema({"$ref": "other.json"}), r"Nothing is downloaded"),
     ],
 )
@@ -60,6 +61,18 @@ def test_the_values_that_switch_a_parameter_off_are_its_default(tmp_path):
     off = {"top_k": -1, "seed": -1, "stop": None, "logit_bias": {"7": 0}, "temperature": "1"}
     case = read(tmp_path, sampling=off | {"response_format": {"type": "text"}})
     assert case.samplings == [Sampling()]
+
+
+@pytest.mark.parametrize(
+    ("given", "schema"),
+    [
+        ({"type": "text", "json_schema": None}, None),
+        ({"type": "json_object", "json_schema": None}, {"type": "object"}),
+        ({"type": "json_object", "schema": {"type": "array"}}, {"type": "array"}),
+    ],
+)
+def test_a_format_is_read_as_vllm_and_llama_cpp_write_it(tmp_path, given, schema):
+    assert read(tmp_path, sampling={"response_format": given}).samplings[0].json_schema == schema
 
 
 def test_each_of_n_answers_is_a_request_and_the_others_are_held_to_greedy(tmp_path):

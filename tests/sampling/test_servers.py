@@ -70,9 +70,17 @@ def test_the_answers_to_n_are_kept_apart():
         (choice("aé b", [A, SECOND_HALF, B]), (A,), True),
         (choice("a b", [A], "stop"), (A,), True),
         (choice("a b", [A, B, END], "stop"), (A, B, END), False),
+        (choice("x", [A], "stop"), (A,), False),
         (choice("a c c c", [A, B, C, C]), (A, B, C, C), False),
     ],
-    ids=["whole", "half-a-character-left-out", "stop-left-out", "ended", "wrong-text"],
+    ids=[
+        "whole",
+        "half-a-character-left-out",
+        "stop-left-out",
+        "ended",
+        "other-text",
+        "wrong-text",
+    ],
 )
 def test_only_the_tokens_before_one_that_was_left_out_are_used(reply, tokens, is_partial):
     answer = answer_to(reply, stop=(" c",))

@@ -85,7 +85,7 @@ def test_record_and_score_give_the_same_explanation(project):
 
 def test_shards_that_draw_the_same_random_numbers_are_not_added_up(project):
     for name in "abcd":
-        sampled(project, name, {"temperature": 0.8}, prompts=PROMPTS[:4])
+        sampled(project, name, {"temperature": 0.8}, prompts=PROMPTS[:5])
     for shard in (1, 2):
         assert project.run(f"--shard={shard}/2", "--out", f"part-{shard}").code == 0
     merged = project.command("merge", "part-1", "part-2", "--out", "merged", "--accept=few-draws")
@@ -110,6 +110,32 @@ def test_a_seed_is_asked_twice_even_if_it_is_not_the_first_case(project):
     assert "its seed does not repeat" in outcome.cases["seeded"]["reason"]
 
 
+def test_a_seed_that_never_repeats_is_weak_evidence_even_if_the_logprobs_move(project):
+    sampled(project, "seeded", {"seed": 1}, prompts=PROMPTS[0])
+    outcome = project.run(
+        "--accept=few-draws", sampler_fault="seed-ignored", fault="nondeterminism"
+    )
+    assert (outcome.code, "--accept unproven-seed" in outcome.output) == (3, True), outcome.output
+
+
+def test_one_seed_for_all_requests_is_weak_evidence_beside_enough_without_one(project):
+    sampled(project, "plain", *ENOUGH)
+    sampled(project, "seeded", {"seed": 42}, {"seed": 42, "temperature": 0.7}, max_tokens=8)
+    outcome = project.run()
+    assert (outcome.code, "--accept shared-seed" in outcome.output) == (3, True), outcome.output
+
+
+def test_requests_as_sent_are_recorded_and_scored_and_say_what_they_do_not_test(project):
+    lines = (
+        {"messages": [{"role": "user", "content": text}], "temperature": heat}
+        for heat, text in enumerate(PROMPTS[:2])
+    )
+    project.command("record", project.lines("requests.jsonl", *lines), "--as-sent")
+    outcome = project.command("score", "mm-conformance-out", "--out=scored", "--accept=few-draws")
+    assert outcome.code == 0, outcome.output
+    assert "no random request was answered twice" in outcome.output
+
+
 def test_a_classic_check_leaves_sampled_cases_to_the_noise_check(project):
     sampled(project, "case", *ENOUGH)
     outcome = project.run("--check=text", "--dtype=float32")
@@ -125,6 +151,9 @@ def test_without_logprobs_the_reference_still_shows_a_forbidden_token(project):
     sampled(project, "case", {"top_p": 0.3})
     outcome = project.run(*flags, fault="tokens-only", sampler_fault="top_p-ignored")
     assert (outcome.code, outcome.cases["case"]["stage"]) == (1, "sampler")
+    project.configure(known_failures=[{"case": "case", "reason": "No top_p.", "stage": "sampler"}])
+    outcome = project.run(*flags, fault="tokens-only", sampler_fault="top_p-ignored")
+    assert "the model may be wrong instead" in outcome.cases["case"]["reason"]
 
 
 @pytest.mark.parametrize(
@@ -142,7 +171,7 @@ def test_speculation_is_reported(project, accepted, words):
 def test_stress_mixes_sampled_requests_in_and_judges_their_sampler(project):
     sampled(project, "warm", {"temperature": 0.6}, {"n": 2, "seed": 3}, max_tokens=16)
     sampled(project, "cut", {"top_p": 0.6, "stop": "a b"}, max_tokens=16)
-    load = "--requests=340", "--concurrency=10", "--diagnosis-seconds=60"
+    load = "--requests=340", "--concurrency=10", "--diagnosis-seconds=60", "--accept=shared-seed"
     healthy = project.stress(*load)
     assert healthy.code == 0, healthy.output
     assert healthy.results["samplers"][0]["visible"]

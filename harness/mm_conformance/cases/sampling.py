@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError, validators
+from jsonschema import SchemaError
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from mm_conformance.cases.model import Request
+from mm_conformance.inputs.user_schemas import validator_of
 from mm_conformance.media.formats import MediaError
 from mm_conformance.protocol.codec import from_data
 from mm_conformance.protocol.sampling import GREEDY, Sampling
@@ -27,8 +28,7 @@ def sampling_in(given: dict[str, Any]) -> Sampling:
     for name in ("top_k", "seed"):
         if values.get(name) == -1:
             del values[name]
-    if values.get("response_format", {}).get("type") == "text":
-        del values["response_format"]
+    values["response_format"] = _format_in(values.get("response_format", {}))
     biases = values.get("logit_bias", {}).items()
     values["logit_bias"] = {str(int(token)): bias for token, bias in biases if bias}
     sampling = from_data(Sampling, values)
@@ -62,6 +62,16 @@ def with_sampling(requests: Sequence[Request]) -> list[Request]:
     return expanded
 
 
+def _format_in(given: dict[str, Any]) -> dict[str, Any] | None:
+    """Return a `response_format` in OpenAI's form and without nulls, or None for free text."""
+    given = {name: value for name, value in given.items() if value is not None}
+    if given.get("type", "text") == "text":
+        return None
+    # llama.cpp takes the schema beside the type.
+    schema = given.pop("schema", None)
+    return given if schema is None else {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
 def _check_format(response_format: dict[str, Any]) -> None:
     place = "response_format.json_schema"
     if response_format["type"] != "json_schema":
@@ -72,8 +82,7 @@ def _check_format(response_format: dict[str, Any]) -> None:
         raise MediaError(f"{place}: it is missing. Give an object with `name` and `schema`.")
     schema = response_format["json_schema"]["schema"]
     try:
-        Draft202012Validator.check_schema({"$schema": schema.get("$schema", "")})
-        validators.validator_for(schema, Draft202012Validator).check_schema(schema)
+        validator_of(schema)
     except SchemaError as error:
         where = ".".join(map(str, (f"{place}.schema", *error.absolute_path)))
         raise MediaError(f"{where:.200}: this is no valid JSON Schema. Correct it.") from None
@@ -81,7 +90,7 @@ def _check_format(response_format: dict[str, Any]) -> None:
     for reference in _references(schema):
         try:
             resolver.lookup(reference)
-        except Unresolvable:
+        except (Unresolvable, ValueError):
             raise MediaError(
                 f"{place}.schema: a $ref leads nowhere, or outside the schema. Nothing is "
                 "downloaded, so put what it stands for under $defs."

@@ -91,6 +91,7 @@ def scoring_config(recording: Recording, flags: Flags) -> Config:
         replace(local, **as_recorded),
         cases=tuple(flags.get("cases") or recorded.cases),
         prompts=recorded.prompts,
+        as_sent=recorded.as_sent,
         schedule=recorded.schedule,
         name=recorded.name,
         targets=recorded.targets,

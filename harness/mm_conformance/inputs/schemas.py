@@ -101,7 +101,7 @@ def _explain(error: ValidationError, root: dict[str, Any], quotes: bool) -> str:
     is_name = "propertyNames" in error.absolute_schema_path
     problem = error.message.replace(shown, f"{shown:.60}" if quotes else "the value")
     shown = shown if quotes or is_name else "the value"
-    if error.validator in ("not", "pattern"):
+    if error.validator in ("not", "pattern", "exclusiveMinimum"):
         problem = f"{shown:.60} is not allowed"
     if error.validator == "enum" and isinstance(error.instance, str):
         return f"{place}: {shown:.60} is unknown. {suggest(error.instance, schema['enum'])}"

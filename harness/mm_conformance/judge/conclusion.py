@@ -10,6 +10,7 @@ from mm_conformance.results.checks import Flaw, Problem, Weakness
 from mm_conformance.settings.policy import SAMPLER, WEAKNESSES, Policy
 
 _MODEL_CONFORMS = "the model's own numbers agree with the reference's"
+_MODEL_UNSEEN = "the target gave too few logprobs to rule out that the model is wrong instead"
 _UNMEASURED = Problem(
     "error",
     "the reference refused to measure its prompt, so it was not sent at its exact length. The "
@@ -27,7 +28,8 @@ def failed(result: CaseResult, case: Case, flaw: Flaw) -> CaseResult:
     place = f"request {flaw.request + 1} of {count}: " if count > 1 else ""
     text = (flaw.without_quotes if result.is_private else None) or flaw.text
     if flaw.kind == SAMPLER:
-        result = replace(result, stage=SAMPLER, evidence=_MODEL_CONFORMS, mistake=flaw.symptom)
+        evidence = _MODEL_UNSEEN if "tokens-only" in result.weaknesses else _MODEL_CONFORMS
+        result = replace(result, stage=SAMPLER, evidence=evidence, mistake=flaw.symptom)
     return replace(
         result,
         status="fail",

@@ -8,7 +8,7 @@ from mm_conformance.cases.suite import matches, selects
 from mm_conformance.judge.subject import Subject
 from mm_conformance.protocol.device_names import same_device
 from mm_conformance.results.case import CaseResult
-from mm_conformance.settings.policy import SERVING, KnownFailure
+from mm_conformance.settings.policy import SAMPLER, SERVING, KnownFailure
 
 Diagnoses = Mapping[tuple[str, str, int, int], CaseResult]
 """The diagnosis of each failing request, as a result with stage and cause, by `diagnosis_key`."""
@@ -74,6 +74,9 @@ def excused(attempt: CaseResult, subject: Subject, diagnoses: Diagnoses) -> Case
         return _as_known(attempt, broad)
     if not entries:
         return _with_near_miss(attempt, subject)
+    if attempt.stage == SAMPLER and "tokens-only" in attempt.weaknesses:
+        why = "Without logprobs the model may be wrong instead, so no stage is excused."
+        return replace(attempt, reason=f"{attempt.reason}. {why}")
     requests = (replace(attempt, request=n) for n in attempt.failing_requests)
     shown = [diagnoses.get(diagnosis_key(each), each) for each in requests] or [attempt]
     covering = [_covering(entries, request) for request in shown]

@@ -61,8 +61,7 @@ def gathered(
             _noise(judgement, request, case)
             for request, judgement in zip(case.requests, judged, strict=False)
             if judgement.answer.top_k >= FEWEST_LOGPROBS
-            # A grammar leaves so few logprobs that its low error would hide a common bias.
-            and not judgement.answer.is_constrained
+            and not judgement.is_mostly_masked
             and np.isfinite(judgement.error)
             and standard.policy.check == "noise"
         ),

@@ -12,10 +12,10 @@ from mm_conformance.judge.checks.observed import ScoredAnswer
 from mm_conformance.judge.checks.table import OWN_WEIGHTS, REQUEST_CHECKS
 from mm_conformance.judge.flips import allowing_for
 from mm_conformance.judge.sampling.answer import SampledAnswer
-from mm_conformance.judge.sampling.masks import before_the_mask
+from mm_conformance.judge.sampling.masks import before_the_mask, is_mostly_masked, stand_ins
 from mm_conformance.judge.subject import Standard
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, Answer
-from mm_conformance.recording.scores import BEST, BEST_COUNT, TOP, Scores
+from mm_conformance.recording.scores import BEST, BEST_COUNT, Scores
 from mm_conformance.results.checks import CheckResult, Flaw, Problem, Weakness
 from mm_conformance.results.measures import Candidate, Divergence, Figure
 from mm_conformance.settings.policy import SAMPLER
@@ -48,6 +48,8 @@ class Judgement:
     sampler_flaws: tuple[Flaw, ...] = ()
     sampled: SampledAnswer | None = None
     """The candidates at each step, if the answer is sampled and its choices can be judged."""
+    is_mostly_masked: bool = False
+    """Whether a grammar has left so few logprobs that a pass says little about the model."""
 
     def has(self, *kinds: str) -> bool:
         """Return whether the answer has a flaw of one of these kinds."""
@@ -80,9 +82,12 @@ def judge_request(
     """
     each = []
     for scores in readings:
-        raw = before_the_mask(answer, scores.reference[: len(answer.tokens), TOP])
+        raw = (
+            before_the_mask(answer, stand_ins(answer, scores)) if answer.is_constrained else answer
+        )
         each.append(_judge(ScoredAnswer(raw, scores, max_tokens, ignore_eos, standard)))
-    return min(each, key=lambda judgement: (bool(judgement.flaws), judgement.error))
+    best = min(each, key=lambda judgement: (bool(judgement.flaws), judgement.error))
+    return replace(best, is_mostly_masked=is_mostly_masked(answer))
 
 
 def judge_numbers(answer: Answer, readings: Sequence[Scores], standard: Standard) -> Judgement:
@@ -136,6 +141,8 @@ def depends_on_media(judgement: Judgement, standard: Standard) -> bool | None:
     answer, scores = judgement.answer, judgement.scores
     if scores.blank is None:
         return None
+    if judgement.is_mostly_masked:
+        return False
     # The change that blank media causes in the reference is added to the tightest baseline.
     effect = scores.blank - scores.reference
     tightest = baselines_of(answer, scores, standard)[-1]

@@ -61,10 +61,16 @@ class SamplerSums:
     """Those of `stop`, `stop_token_ids`, `min_tokens` and `response_format` that a request has."""
     met: tuple[str, ...] = ()
     """Those of `asked` that some answer has put to the test, as by reaching its stop string."""
-    seeds_kept: int = 0
-    """The number of seeds whose answers repeated for longer than chance explains."""
-    seeds_lost: int = 0
-    """The number of seeds whose answers parted early, as rounding alone can make them do."""
+    seeds: tuple[int, ...] = ()
+    """The seed of each distinct request that has one, and to which bets apply."""
+    seed_fates: tuple[str, ...] = ()
+    """How the answers to each request with a seed have fared.
+
+    It is `kept` if they repeated for longer than chance explains. Otherwise it is `lost` if they
+    parted, as rounding alone can make them do, and `steady` if they did not.
+    """
+    has_unseeded_pair: bool = False
+    """Whether two answers to one prompt had no seed, so that shared random numbers would show."""
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,10 @@ WEAKNESSES = {
     "could not be told from a right one",
     "unproven-seed": "answers with the same seed differ, and so do their logprobs, so a seed that "
     "is ignored could not be told from rounding",
+    "shared-seed": "most requests with a seed have the same one. They share their random numbers, "
+    "so they count as one, which is too little to show a wrong temperature. Vary the seeds",
+    "masked-logprobs": "a response_format has left fewer than 5 logprobs at most steps of every "
+    "answer, so a small error in the model could not be seen. Add requests with free text",
     "unfinished-json": "every answer with a response_format was cut off, so none could be held to "
     "its schema. Raise max_tokens",
 }

@@ -8,7 +8,12 @@ import numpy as np
 from mm_conformance.cases.model import Case
 from mm_conformance.judge.sampling.answer import SampledAnswer
 from mm_conformance.judge.sampling.candidates import Candidates, Counts, Table
-from mm_conformance.judge.sampling.distribution import NARROW, Distribution, distribution_of
+from mm_conformance.judge.sampling.distribution import (
+    NARROW,
+    Distribution,
+    distribution_of,
+    is_chosen_allowed,
+)
 from mm_conformance.protocol.sampling import SamplerInfo, Sampling
 
 _MOST_GROUPS = 60
@@ -45,6 +50,11 @@ class Steps:
             return self._known[key]
         distribution = distribution_of(seen or self.seen, sampling, sampler, NARROW)
         chances = self.seen.at_chosen(distribution.probabilities)
+        # `REST` may be allowed in part, and the chosen token lie far below that part.
+        if (is_far := (chances > 0) & (self.seen.at_chosen(self.seen.ids) < 0)).any():
+            chances[is_far] *= is_chosen_allowed(
+                (seen or self.seen).rows(is_far), sampling, sampler
+            )
         return chances if seen else self._known.setdefault(key, chances)
 
     def reweighted(self, weights: Table) -> Table:

@@ -67,6 +67,10 @@ def _answer(
             count < len(tokens) or is_short or (not has_ended and _may_hide_a_stop(reply, query))
         )
         tokens, reply = tokens[:count], replace(reply, steps=reply.steps[:count])
+        # A text that contradicts its tokens is kept, so that the check of its spelling fails.
+        is_partial = is_partial and (
+            reply.is_parsed or _begin_alike(tokens, reply.text, prompter.tokenizer)
+        )
     steps = [replies.best_only(step, top_k) for step in reply.steps]
     answer = replies.answer_with(tokens, replace(reply, steps=steps), lookup, top_k)
     if is_partial or reply.is_parsed:
@@ -76,7 +80,19 @@ def _answer(
 
 def _may_hide_a_stop(reply: replies.Reply, query: Query) -> bool:
     """Return whether the answer may have ended at a stop string, whose tokens are left out."""
-    return reply.stop == "stop" and bool(query.sampling and query.sampling.stop)
+    shows_all = reply.usage.get("completion_tokens") == len(reply.steps)
+    return reply.stop == "stop" and bool(query.sampling and query.sampling.stop) and not shows_all
+
+
+def _begin_alike(tokens: Sequence[int], text: str, tokenizer: Any) -> bool:
+    """Return whether one of the text and what the tokens spell is the beginning of the other."""
+    spelt, text = _spelt(tokens, tokenizer).rstrip(), text.strip()
+    return text.startswith(spelt) or spelt.startswith(text)
+
+
+def _spelt(tokens: Sequence[int], tokenizer: Any) -> str:
+    settings = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+    return str(tokenizer.decode(tokens, **settings)).lstrip()
 
 
 def _before_a_gap(tokens: Sequence[int], text: str, tokenizer: Any) -> int:
@@ -86,8 +102,7 @@ def _before_a_gap(tokens: Sequence[int], text: str, tokenizer: Any) -> int:
     """
 
     def spelt(count: int) -> str:
-        settings = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        return str(tokenizer.decode(tokens[:count], **settings)).lstrip()
+        return _spelt(tokens[:count], tokenizer)
 
     text = text.lstrip()
     if spelt(len(tokens)).rstrip() == text.rstrip():

@@ -6,7 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from mm_conformance.engines.openai import bodies, replies, samplers, server
@@ -109,7 +109,8 @@ class OpenAiEngine:
             return None
         reply.usage = {}
         reply.steps = [replies.best_only(step, self._top_k) for step in reply.steps]
-        return replies.chat_answer(reply, self._token_lookup, self._top_k)
+        answer = replies.chat_answer(reply, self._token_lookup, self._top_k)
+        return replace(answer, final_text=reply.text) if reply.is_parsed else answer
 
     def totals(self) -> dict[str, float]:
         """Return the numbers of drafted and accepted tokens so far, if the server tells them."""

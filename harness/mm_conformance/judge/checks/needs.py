@@ -121,6 +121,9 @@ FIRST_TOKEN_TIME = Need[AnsweredCase](
 DRAWS = Need[Sample](
     "draws", "a random answer without a `response_format`", lambda sample: sample.sums.draws
 )
+TWO_ANSWERS = Need[Sample](
+    "two-answers", "two random answers to the case", lambda sample: sample.independence.pairs
+)
 
 # What the checks of a whole run need.
 # The recorder stops an engine that is not as it was asked to be, which then counts as not started.

@@ -1,12 +1,13 @@
 """The checks of the sampler: for one answer, for all answers to a case, and for a whole run."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from mm_conformance.judge.checks.check import Found
 from mm_conformance.judge.checks.observed import ScoredAnswer, TargetRun
 from mm_conformance.judge.sampling import stopping
 from mm_conformance.judge.sampling.bets import best_win, visible_percent
-from mm_conformance.judge.sampling.formats import format_flaws
+from mm_conformance.judge.sampling.formats import after_thinking, format_flaws
 from mm_conformance.judge.sampling.sample import Sample
 from mm_conformance.judge.sampling.words import TROUBLE, sampler_flaw
 from mm_conformance.recording.scores import END
@@ -15,7 +16,7 @@ from mm_conformance.results.sampling import independent
 
 # An engine that hides its end token is believed unless the reference gives it less than this.
 _UNLIKELY_END = -18.0
-_FEWEST_LOST_SEEDS, _LOST_FOR_EACH_KEPT = 4, 3
+_LOST_FOR_EACH_KEPT, _FEWEST_SHARING_A_SEED = 3, 8
 
 
 def choices(seen: ScoredAnswer) -> Iterator[Found]:
@@ -56,9 +57,11 @@ def response_format(seen: ScoredAnswer) -> Iterator[Found]:
     if answer.sampling and (schema := answer.sampling.json_schema) is not None:
         spelt = stopping.possible_texts(answer, scores, answer.sampling)[-1]
         text = spelt if (own := stopping.returned_text(answer)) is None else own
-        yield from format_flaws(
-            text, schema, is_whole=stopping.is_whole(answer, scores, answer.sampling)
-        )
+        prompt_end = "".join(map(scores.piece, scores.prompt_ids[-2:]))
+        is_whole = stopping.is_whole(answer, scores, answer.sampling)
+        if answer.final_text is None:
+            text = after_thinking(text, prompt_end)
+        yield from format_flaws(text, schema, is_whole=is_whole)
 
 
 def distribution(sample: Sample) -> Iterator[Found]:
@@ -76,27 +79,40 @@ def seeds(sample: Sample) -> Iterator[Found]:
 def all_draws(run: TargetRun) -> Iterator[Found]:
     """Bet against the random tokens of all passing cases together.
 
-    They are weak evidence if they could not show even a temperature that is 50% off.
+    They are weak evidence if they could not show even a temperature that is 50% off. So are the
+    tokens of requests with a seed, if those are many and mostly have the same one.
     """
     totals = independent(draws for sums in run.sampler_sums for draws in sums.draws)
     chance, is_random = run.subject.chance_for_the_run, any(s.is_random for s in run.sampler_sums)
     if win := best_win(totals, chance):
         text = f"no case fails alone, but over all sampled answers, {win}."
         yield Problem("fail", text, run.label, summary=TROUBLE)
+    elif _rests_on_a_shared_seed(run):
+        yield Weakness("shared-seed")
     elif is_random and visible_percent(totals, chance) is None:
         yield Weakness("few-draws")
 
 
+def _rests_on_a_shared_seed(run: TargetRun) -> bool:
+    """Return whether many requests have a seed, and so few of them count that they show nothing."""
+    seeds = [seed for sums in run.sampler_sums for seed in sums.seeds]
+    seeded = (d for sums in run.sampler_sums for d in sums.draws if d.seed is not None)
+    is_shared = len(seeds) - len(set(seeds)) >= max(_FEWEST_SHARING_A_SEED, len(set(seeds)))
+    return is_shared and not visible_percent(independent(seeded), run.subject.chance_for_the_run)
+
+
 def all_seeds(run: TargetRun) -> Iterator[Found]:
-    """Yield the weakness `unproven-seed` if nearly all answers with equal seeds part early."""
-    kept = sum(sums.seeds_kept for sums in run.sampler_sums)
-    lost = sum(sums.seeds_lost for sums in run.sampler_sums)
-    if lost >= _FEWEST_LOST_SEEDS and lost > _LOST_FOR_EACH_KEPT * kept:
+    """Yield the weakness `unproven-seed` if most answers with equal seeds part early."""
+    fates = Counter(fate for sums in run.sampler_sums for fate in sums.seed_fates)
+    if fates["lost"] > _LOST_FOR_EACH_KEPT * fates["kept"] + fates["steady"]:
         yield Weakness("unproven-seed")
 
 
 def all_formats(run: TargetRun) -> Iterator[Found]:
-    """Yield the weakness `unfinished-json` if no answer with a `response_format` is whole."""
+    """Yield a weakness if no answer under a grammar is whole, or if grammars hide the model."""
+    is_asked = any("response_format" in sums.asked for sums in run.sampler_sums)
+    if is_asked and not any(case.noise or "tokens-only" in case.weaknesses for case in run.passed):
+        yield Weakness("masked-logprobs")
     if "response_format" in untested(run):
         yield Weakness("unfinished-json")
 

@@ -204,6 +204,7 @@ SAMPLE_CHECKS: tuple[Check[Standard, Sample], ...] = (
         "independence",
         "No two random answers agree for longer than chance explains.",
         sampler.independence,
+        (need.TWO_ANSWERS,),
         applies=lambda standard: standard.is_random,
     ),
     Check(
@@ -306,13 +307,13 @@ SAMPLED_RUN_CHECKS: tuple[Check[Subject, TargetRun], ...] = (
     ),
     Check(
         "all-seeds",
-        "Answers with equal seeds do not nearly all part early.",
+        "Answers with equal seeds do not mostly part early.",
         sampler.all_seeds,
         (need.ALL_SHARDS, need.NO_FAILURE),
     ),
     Check(
         "all-formats",
-        "Some answer with a `response_format` is whole.",
+        "Some answer with a `response_format` is whole, and grammars leave enough logprobs.",
         sampler.all_formats,
         (need.ALL_SHARDS, need.NO_REPLAY, need.NO_FAILURE),
     ),

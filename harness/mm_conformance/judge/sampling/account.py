@@ -57,6 +57,12 @@ def sampler_notes(run: TargetRun, speculation: Speculation) -> Iterator[str]:
     for name in untested(run):
         if name in _UNTESTED:
             yield f"On {label}, no answer {_UNTESTED[name]}, so little of {name} was tested."
+    is_unseeded = any(d.seed is None for sums in run.sampler_sums for d in sums.draws)
+    if is_unseeded and not any(sums.has_unseeded_pair for sums in run.sampler_sums):
+        yield (
+            f"On {label}, no random request was answered twice, so it was not tested whether "
+            "requests share their random numbers. `--repeat 2` and @sampling test that."
+        )
     sampler = run.subject.info and run.subject.info.sampler
     if sampler and not sampler.shows_all_tokens and any("stop" in s.met for s in run.sampler_sums):
         yield (

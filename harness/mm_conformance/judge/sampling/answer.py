@@ -9,7 +9,12 @@ import numpy as np
 
 from mm_conformance.judge.sampling.bets import draws_of
 from mm_conformance.judge.sampling.candidates import Candidates, Table
-from mm_conformance.judge.sampling.distribution import NARROW, WIDE, distribution_of
+from mm_conformance.judge.sampling.distribution import (
+    NARROW,
+    WIDE,
+    distribution_of,
+    is_chosen_allowed,
+)
 from mm_conformance.judge.sampling.words import sampler_flaw, spelt
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.sampling import PENALTIES, SamplerInfo, Sampling
@@ -34,8 +39,7 @@ class SampledAnswer:
     def flaws(self) -> Iterator[Flaw]:
         """Yield a flaw for the first token that no correct sampler could have chosen."""
         for part in self.seen.in_parts():
-            distribution = distribution_of(part, self.sampling, self.sampler, WIDE)
-            if not (allowed := part.at_chosen(distribution.is_allowed)).all():
+            if not (allowed := is_chosen_allowed(part, self.sampling, self.sampler)).all():
                 row = int(allowed.argmin())
                 yield self._forbidden(part.rows(slice(row, row + 1)))
                 return
@@ -76,14 +80,9 @@ class SampledAnswer:
     def _forbidden(self, at: Candidates) -> Flaw:
         """Return the flaw for the one step `at`, with the parameters that rule its token out."""
         step, sampling = int(at.position[0, 0]), self.sampling
-
-        def is_allowed(changed: Sampling) -> bool:
-            distribution = distribution_of(at, changed, self.sampler, WIDE)
-            return bool(at.at_chosen(distribution.is_allowed)[0])
-
         names = {"temperature", "top_k", "top_p", "min_p", "logit_bias", *PENALTIES}
         rule = spelt(sampling, names) or "`ignore_eos` on this engine"
-        if sampling.min_tokens and is_allowed(replace(sampling, min_tokens=0)):
+        if is_chosen_allowed(at, replace(sampling, min_tokens=0), self.sampler)[0]:
             rule = spelt(sampling, {"min_tokens"})
         rank = int(at.at_chosen(distribution_of(at, sampling, self.sampler, WIDE).ranks)[0]) + 1
         place = f"rank {rank}" if at.at_chosen(at.ids)[0] >= 0 else "a far rank"

@@ -5,7 +5,7 @@ enter. The reference supplies the others, and the noise says how far off those m
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -95,6 +95,26 @@ class Candidates:
 
     def rows(self, which: slice | NDArray[Any]) -> "Candidates":
         return Candidates(*(getattr(self, each.name)[which] for each in fields(self)))
+
+    def naming_the_chosen(self) -> "Candidates":
+        """Add a column before `REST`, for the chosen token at each step where it has none.
+
+        A cut can then be held to the token's own logprob. The result is of no use to a bet, since
+        it depends on what was drawn. The token counts as one that no penalty has changed.
+        """
+        is_far = self.at_chosen(self.ids)[:, None] < 0
+        added = {
+            "ids": np.where(is_far, self.chosen_id, REST)[:, 0],
+            "logprobs": np.where(is_far, self.chosen_logprob, _NEVER)[:, 0],
+        }
+        tables = {each.name: getattr(self, each.name) for each in fields(self)}
+        wider = {
+            name: np.insert(table, REST, added.get(name, 0), axis=1)
+            for name, table in tables.items()
+            if table.shape == self.ids.shape
+        }
+        # The new column has the number that `REST` had, so `chosen` stays as it is.
+        return replace(self, **wider)
 
     def in_parts(self) -> Iterator["Candidates"]:
         """Yield the steps in short runs, so that a long answer needs no more memory."""

@@ -125,6 +125,15 @@ def distribution_of(
     return Distribution(scores.likely, *weights, may, scores.top, temperature, is_raised)
 
 
+def is_chosen_allowed(seen: Candidates, sampling: Sampling, sampler: SamplerInfo) -> Mask:
+    """Return, for each step, whether a correct sampler could have chosen its token at all."""
+    # It is not known how often the text has a token of `REST`, which such penalties would reward.
+    is_rewarded = min(sampling.presence_penalty, sampling.frequency_penalty) < 0
+    if not is_rewarded and sampling.repetition_penalty >= 1:
+        seen = seen.naming_the_chosen()
+    return seen.at_chosen(distribution_of(seen, sampling, sampler, WIDE).is_allowed)
+
+
 def weight_above(scores: Table, weights: Table, levels: Table) -> Table:
     """Sum, for each of a step's `levels`, the weights of the columns that score strictly higher."""
     order = np.argsort(-np.hstack([levels, scores]), axis=1, kind="stable")

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from jsonschema import Draft202012Validator, validators
 from jsonschema.exceptions import best_match
-from referencing import Registry
 
+from mm_conformance.inputs.user_schemas import validator_of
 from mm_conformance.judge.sampling.words import sampler_flaw
-from mm_conformance.results.checks import Flaw
+from mm_conformance.results.checks import Flaw, Problem
 
 # Python reads no longer number than about this.
 _MOST_DIGITS = 4000
@@ -19,9 +18,23 @@ _MOST_DIGITS = 4000
 _CUT_OFF = re.compile(
     r"\s*(t(ru?)?|f(a(ls?)?)?|n(ul?)?|-|[.eE][+-]?|\\?u[0-9a-fA-F]{0,4}(\\u?[0-9a-fA-F]{0,4})?)?"
 )
+_UNUSABLE = Problem(
+    "error",
+    "the schema of its response_format cannot be applied to its answer. Look for a $ref that leads "
+    "in a circle, or to something that is no schema.",
+    bad_input=True,
+)
 
 
-def format_flaws(text: str, schema: dict[str, Any], *, is_whole: bool) -> Iterator[Flaw]:
+def after_thinking(text: str, prompt_end: str) -> str:
+    """Return the text without the reasoning that an engine may allow before its grammar begins."""
+    is_thinking = text.lstrip().startswith("<think>") or prompt_end.rstrip().endswith("<think>")
+    # An engine that knows nothing of reasoning applies its grammar from the first token on.
+    is_json = text.lstrip()[:1] in ("{", "[", '"') and "</think>" not in text
+    return text.partition("</think>")[2] if is_thinking and not is_json else text
+
+
+def format_flaws(text: str, schema: dict[str, Any], *, is_whole: bool) -> Iterator[Flaw | Problem]:
     """Yield a flaw unless the text is JSON that is valid under the schema.
 
     If the answer was cut off, as `is_whole` denies, the text need only be the beginning of JSON.
@@ -41,10 +54,15 @@ def format_flaws(text: str, schema: dict[str, Any], *, is_whole: bool) -> Iterat
         if is_whole or isinstance(error, ValueError):
             yield sampler_flaw("not-json", "its text is no JSON, despite response_format")
         return
-    # The empty registry keeps a `$ref` from being downloaded.
-    validator = validators.validator_for(schema, Draft202012Validator)(schema, registry=Registry())
-    is_final = is_whole or isinstance(value, dict | list | str)
-    if is_final and (broken := best_match(validator.iter_errors(value))):
+    if not is_whole and not isinstance(value, dict | list | str):
+        return  # A number may yet go on.
+    try:
+        broken = best_match(validator_of(schema).iter_errors(value))
+    except Exception:
+        # jsonschema raises any kind of error for what a `$ref` leads to, and may quote the answer.
+        yield _UNUSABLE
+        return
+    if broken:
         words = f"its JSON breaks the rule `{broken.validator}` of its response_format"
         quoted = f"{words}: at {broken.json_path:.100}, {broken.message:.200}"
         yield replace(sampler_flaw("schema-broken", quoted), without_quotes=words)

@@ -53,7 +53,8 @@ class Independence:
     """
 
     _recent: deque[Drawn] = field(default_factory=lambda: deque(maxlen=_RECENT_ANSWERS))
-    _pairs: int = 0
+    pairs: int = 0
+    """The number of pairs of answers that were compared."""
     _worst: tuple[float, int, int, int] = (0.0, 0, 0, 0)
     """The greatest surprise of a shared beginning, its length, and the two requests."""
 
@@ -65,7 +66,7 @@ class Independence:
                 and are_seeded_alike
                 and (new.seed is None or old.seed != new.seed)
             ):
-                self._pairs += 1
+                self.pairs += 1
                 if old.answer.tokens[:1] == new.answer.tokens[:1]:
                     shared = new.shared_with(old)
                     pair = new.surprise_of(shared), shared, old.request, new.request
@@ -76,7 +77,7 @@ class Independence:
     def flaws(self, chance: float) -> Iterator[Flaw]:
         """Yield a flaw if some pair agrees too long. Independent draws do so with this `chance`."""
         surprise, shared, first, second = self._worst
-        if self._pairs and surprise >= math.log(self._pairs / chance):
+        if self.pairs and surprise >= math.log(self.pairs / chance):
             other = "an earlier answer to it" if first == second else f"that of request {first + 1}"
             text = (
                 f"its answer shares its first {shared} tokens with {other}, against odds of "
@@ -124,11 +125,12 @@ class Seeds:
         own.recent.append(new)
 
     @property
-    def counts(self) -> tuple[int, int]:
-        """The numbers of requests whose answers have clearly repeated, and have parted first."""
-        everyone = self._by_request.values()
-        lost = sum(each.has_parted and not each.is_kept for each in everyone)
-        return sum(each.is_kept for each in everyone), lost
+    def fates(self) -> tuple[str, ...]:
+        """How each request that was answered twice has fared, as in `SamplerSums.seed_fates`."""
+        compared = (each for each in self._by_request.values() if each.pairs)
+        return tuple(
+            "kept" if r.is_kept else "lost" if r.has_parted else "steady" for r in compared
+        )
 
     def flaws(self, chance: float) -> Iterator[Flaw]:
         """Yield a flaw if answers part more than rounding explains, but for this `chance`."""

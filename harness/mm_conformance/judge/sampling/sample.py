@@ -1,6 +1,7 @@
 """Gathers all sampled answers to one case, for the checks that one answer is too little for."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -45,6 +46,8 @@ class Sample:
     seeds: Seeds = field(default_factory=Seeds)
     _groups: dict[str, _Group] = field(default_factory=dict)
     _met: set[str] = field(default_factory=set)
+    _bet_on: Counter[tuple[int | None, str]] = field(default_factory=Counter)
+    """The number of answers that were bet on, by their seed and their request's key."""
 
     def enter(
         self, index: int, answer: Answer, scores: Scores, sampled: SampledAnswer | None, start: str
@@ -69,6 +72,7 @@ class Sample:
         if seed is not None:
             self.seeds.enter(self._keys[index], drawn, sampling.temperature)
         if draws:
+            self._bet_on[seed, self._keys[index]] += 1
             kept = self._groups.setdefault(sampling.distribution, _Group(index)).draws
             draws = replace(draws, start=start, seed=seed)
             if earlier := kept.get((start, seed)):
@@ -98,10 +102,15 @@ class Sample:
             any(each.is_random and not each.response_format for each in samplings),
             tuple(name for name in ENDINGS if any(name in each.asked for each in samplings)),
             tuple(sorted(self._met)),
-            *self.seeds.counts,
+            tuple(seed for seed, _ in self._bet_on if seed is not None),
+            self.seeds.fates,
+            any(seed is None and count > 1 for (seed, _), count in self._bet_on.items()),
         )
 
     @functools.cached_property
     def _keys(self) -> list[str]:
-        """A key for each request, which is equal for those that differ only in `max_tokens`."""
-        return [digest(replace(each.content(), max_tokens=0)) for each in self.case.requests]
+        """A key for each request, which is equal for those that differ only in length or choice."""
+        return [
+            digest(replace(each.content(), max_tokens=0, choice=None))
+            for each in self.case.requests
+        ]

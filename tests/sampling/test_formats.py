@@ -1,0 +1,56 @@
+"""How an answer's text is held to the schema of its `response_format`."""
+
+import pytest
+
+from mm_conformance.judge.sampling.formats import after_thinking, format_flaws
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"multipleOf": 0.01}, "19.99", "19.995"),
+        ({"pattern": r"^\p{L}+(?<year>\d{4})$"}, '"é2024"', '"_2024"'),
+        ({"items": [{"type": "number"}, {"type": "string"}]}, '[1, "a"]', "[1, 2]"),
+        ({"minimum": 1, "exclusiveMinimum": True}, "2", "1"),
+    ],
+)
+def test_a_schema_means_what_its_author_meant(schema, valid, invalid):
+    assert not list(format_flaws(valid, schema, is_whole=True))
+    (flaw,) = format_flaws(invalid, schema, is_whole=True)
+    assert flaw.symptom == "schema-broken"
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"$ref": "#"}, {"required": [], "$ref": "#/required"}, {"$dynamicRef": "#nowhere"}],
+)
+def test_a_schema_that_cannot_be_applied_is_bad_input(schema):
+    (problem,) = format_flaws("{}", schema, is_whole=True)
+    assert (problem.verdict, problem.bad_input) == ("error", True)
+
+
+@pytest.mark.parametrize(
+    ("text", "prompt_end", "left"),
+    [
+        ("<think>Hm.</think>{}", "", "{}"),
+        ("Hm.</think>Cats.", "<think>\n", "Cats."),
+        ("Hm, and", "<think>\n", ""),
+        ("{}", "<think>\n", "{}"),
+        ("Cats.</think>{}", "", "Cats.</think>{}"),
+    ],
+)
+def test_reasoning_may_come_before_the_json(text, prompt_end, left):
+    assert after_thinking(text, prompt_end) == left
+
+
+def test_every_beginning_of_json_is_accepted_only_if_it_was_cut_off():
+    text = ' {"a": [-1.5e+3, true, false, null, {}], "b\\u00e9\\ud83d\\ude00\\n": "é"}'
+    for end in range(len(text)):
+        assert not any(format_flaws(text[:end], {}, is_whole=False)), text[:end]
+        assert any(format_flaws(text[:end], {}, is_whole=True)), text[:end]
+    assert not any(format_flaws(text, {"required": ["a"]}, is_whole=True))
+
+
+@pytest.mark.parametrize("text", ["Sure! {", "{} and", "```json", "{'a'", '{"a": NaN, ', '{"a" 1'])
+def test_text_that_no_json_begins_with_fails_even_if_it_was_cut_off(text):
+    assert any(format_flaws(text, {}, is_whole=False))
