@@ -28,7 +28,7 @@ HEALTHY = (
     Run(
         "llama.cpp",
         Target("llama.cpp", "openai", None, "float16", options={"command": _LLAMA_SERVER}),
-        "as a server, float16, with `--accept no-prompt-ids`",
+        "as a server, float32 with a float16 cache, with `--accept no-prompt-ids`",
         accept=("no-prompt-ids",),
     ),
     Run("vllm-pictures", in_process(), "in process, bfloat16", model=SMOLVLM),

@@ -117,6 +117,8 @@ def test_a_grammar_that_hides_the_model_is_weak_evidence(project):
     sampled(project, "case", COLD | {"response_format": FORMAT})
     outcome = project.run(allowed_every=60)
     assert (outcome.code, "--accept masked-logprobs" in outcome.output) == (3, True)
+    outcome = project.run("--accept=tokens-only", fault="tokens-only")
+    assert (outcome.code, "--accept masked-logprobs" in outcome.output) == (3, True)
     assert project.run(allowed_every=5).cases["case"]["noise"]
 
 

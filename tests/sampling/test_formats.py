@@ -11,7 +11,7 @@ from mm_conformance.judge.sampling.formats import after_thinking, format_flaws
         ({"multipleOf": 0.01}, "19.99", "19.995"),
         ({"pattern": r"^\p{L}+(?<year>\d{4})$"}, '"é2024"', '"_2024"'),
         ({"items": [{"type": "number"}, {"type": "string"}]}, '[1, "a"]', "[1, 2]"),
-        ({"minimum": 1, "exclusiveMinimum": True}, "2", "1"),
+        ({"pattern": r"^\W+$"}, '"é"', '"e"'),
     ],
 )
 def test_a_schema_means_what_its_author_meant(schema, valid, invalid):
@@ -30,17 +30,17 @@ def test_a_schema_that_cannot_be_applied_is_bad_input(schema):
 
 
 @pytest.mark.parametrize(
-    ("text", "prompt_end", "left"),
+    ("text", "prompt_end", "is_whole", "left"),
     [
-        ("<think>Hm.</think>{}", "", "{}"),
-        ("Hm.</think>Cats.", "<think>\n", "Cats."),
-        ("Hm, and", "<think>\n", ""),
-        ("{}", "<think>\n", "{}"),
-        ("Cats.</think>{}", "", "Cats.</think>{}"),
+        ("<think>Hm.</think>{}", "", True, "{}"),
+        ("Hm.</think>Cats.", "<think>\n", True, "Cats."),
+        ('"Hm," he', "<think>\n", False, ""),
+        ("42", "<think>\n", True, "42"),
+        ("Cats.</think>{}", "", True, "Cats.</think>{}"),
     ],
 )
-def test_reasoning_may_come_before_the_json(text, prompt_end, left):
-    assert after_thinking(text, prompt_end) == left
+def test_reasoning_may_come_before_the_json(text, prompt_end, is_whole, left):
+    assert after_thinking(text, prompt_end, is_whole=is_whole) == left
 
 
 def test_every_beginning_of_json_is_accepted_only_if_it_was_cut_off():

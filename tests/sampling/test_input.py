@@ -49,6 +49,8 @@ def with_schema(schema):
         (with_schema({"pattern": "("}), r"json_schema\.schema\.pattern: this is no valid"),
         (with_schema({"$ref": "#/$defs/absent"}), r"a \$ref leads nowhere"),
         (with_schema({"type": "object", "$ref": "#/type/x"}), r"a \$ref leads nowhere"),
+        (with_schema({"items": [{"$ref": "other.json"}]}), r"Nothing is downloaded"),
+        (with_schema({"pattern": "(?a)(?u)x"}), r"json_schema\.schema\.pattern: this is no valid"),
         (with_schema({"$ref": "other.json"}), r"Nothing is downloaded"),
     ],
 )

@@ -95,6 +95,21 @@ def test_only_a_code_fence_around_json_may_be_missing_from_the_text(is_json):
     assert (answer.text, answer.final_text) == ((None, "a") if is_json else ("a", None))
 
 
+def test_fenced_json_is_still_held_to_its_tokens_and_cut_at_a_gap():
+    wanted = {"response_format": {"type": "json_object"}}
+    for text in ("x", ""):
+        assert answer_to(choice(text, [FENCE, A, FENCE, END], "stop"), **wanted).text == text
+    answer = answer_to(choice("aé b", [FENCE, A, SECOND_HALF, B, FENCE, END], "stop"), **wanted)
+    assert (answer.tokens, answer.is_partial) == ((FENCE, A), True)
+
+
+def test_a_gap_in_reasoning_is_found_by_its_broken_character():
+    reply = choice(" b", [A, SECOND_HALF, B, END], "stop")
+    reply["message"]["reasoning_content"] = "aé"
+    answer = answer_to(reply)
+    assert (answer.tokens, answer.is_partial, answer.final_text) == ((A,), True, " b")
+
+
 def test_bare_text_is_refused():
     with pytest.raises(Refusal, match="no token ids"):
         answer_to(choice("a b", []))

@@ -7,7 +7,7 @@ from typing import Any
 from jsonschema import SchemaError
 from referencing import Registry
 from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT202012
+from referencing.jsonschema import specification_with
 
 from mm_conformance.cases.model import Request
 from mm_conformance.inputs.user_schemas import validator_of
@@ -82,11 +82,12 @@ def _check_format(response_format: dict[str, Any]) -> None:
         raise MediaError(f"{place}: it is missing. Give an object with `name` and `schema`.")
     schema = response_format["json_schema"]["schema"]
     try:
-        validator_of(schema)
+        draft = validator_of(schema).META_SCHEMA
     except SchemaError as error:
         where = ".".join(map(str, (f"{place}.schema", *error.absolute_path)))
         raise MediaError(f"{where:.200}: this is no valid JSON Schema. Correct it.") from None
-    resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
+    resource = specification_with(draft["$schema"]).create_resource(schema)
+    resolver = Registry().resolver_with_root(resource)
     for reference in _references(schema):
         try:
             resolver.lookup(reference)

@@ -6,7 +6,6 @@ from typing import Any
 
 import regex
 from jsonschema import (
-    Draft4Validator,
     Draft7Validator,
     Draft202012Validator,
     FormatChecker,
@@ -18,17 +17,17 @@ from referencing import Registry
 
 # Python's own `re` lacks parts of the patterns that JSON Schema takes, such as `\p{L}`.
 _PATTERNS = FormatChecker(())
-_PATTERNS.checks("regex", regex.error)(lambda text: bool(regex.compile(str(text))))
+_PATTERNS.checks("regex", (regex.error, ValueError))(lambda text: bool(regex.compile(str(text))))
 
 
 def validator_of(schema: dict[str, Any]) -> Any:
     """Return a validator for the schema, or raise `SchemaError`. It downloads no `$ref`.
 
-    A schema that names no draft is read by the newest draft under which it is valid.
+    A schema that names no draft is read by that of 2020, or else by draft 7.
     """
     Draft202012Validator.check_schema({"$schema": schema.get("$schema", "")})
     errors = []
-    for default in (Draft202012Validator, Draft7Validator, Draft4Validator):
+    for default in (Draft202012Validator, Draft7Validator):
         draft: Any = validators.validator_for(schema, default)
         try:
             draft.check_schema(schema, format_checker=_PATTERNS)
@@ -41,7 +40,9 @@ def validator_of(schema: dict[str, Any]) -> Any:
 
 
 def _pattern(validator: Any, pattern: str, value: Any, _: Any) -> Iterator[ValidationError]:
-    if validator.is_type(value, "string") and not regex.search(pattern, value):
+    """Accept either meaning of classes such as `\\w`, since some grammars keep them to ASCII."""
+    found = (regex.search(pattern, value, flags) for flags in (0, regex.ASCII))
+    if validator.is_type(value, "string") and not any(found):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 

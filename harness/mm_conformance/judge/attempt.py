@@ -194,7 +194,9 @@ def _judge_answers(
         result, found = gathered(result, case, judged, subject.standard(case))
         if sample:
             for index, each in enumerate(judged):
-                sample.enter(index, each.answer, each.scores, each.sampled, answered.start)
+                sample.enter(
+                    index, each.answer, each.scores, each.sampled, answered.start, each.reported
+                )
             if is_last:
                 result, more = with_sample(result, sample, subject)
                 found += more

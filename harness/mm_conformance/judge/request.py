@@ -15,7 +15,7 @@ from mm_conformance.judge.sampling.answer import SampledAnswer
 from mm_conformance.judge.sampling.masks import before_the_mask, is_mostly_masked, stand_ins
 from mm_conformance.judge.subject import Standard
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, Answer
-from mm_conformance.recording.scores import BEST, BEST_COUNT, Scores
+from mm_conformance.recording.scores import BEST, BEST_COUNT, CHOSEN, Scores
 from mm_conformance.results.checks import CheckResult, Flaw, Problem, Weakness
 from mm_conformance.results.measures import Candidate, Divergence, Figure
 from mm_conformance.settings.policy import SAMPLER
@@ -48,8 +48,13 @@ class Judgement:
     sampler_flaws: tuple[Flaw, ...] = ()
     sampled: SampledAnswer | None = None
     """The candidates at each step, if the answer is sampled and its choices can be judged."""
-    is_mostly_masked: bool = False
-    """Whether a grammar has left so few logprobs that a pass says little about the model."""
+    reported: Answer | None = None
+    """The answer with the engine's own logprobs, if `answer` has those from before a grammar."""
+
+    @property
+    def is_mostly_masked(self) -> bool:
+        """Whether a grammar has left so few logprobs that a pass says little about the model."""
+        return self.reported is not None and is_mostly_masked(self.reported)
 
     def has(self, *kinds: str) -> bool:
         """Return whether the answer has a flaw of one of these kinds."""
@@ -78,7 +83,8 @@ def judge_request(
     """Judge an answer against each set of scores in `readings`, and return the best judgement.
 
     There are several sets if the request can correctly be read in several ways, as a transparent
-    image can. A judgement without flaws is best, and then the one with the smallest error.
+    image can. A judgement without flaws is best, and then the one with the smallest error. A
+    sampled answer without logprobs has no error, and gets the reading that makes it likeliest.
     """
     each = []
     for scores in readings:
@@ -86,8 +92,14 @@ def judge_request(
             before_the_mask(answer, stand_ins(answer, scores)) if answer.is_constrained else answer
         )
         each.append(_judge(ScoredAnswer(raw, scores, max_tokens, ignore_eos, standard)))
-    best = min(each, key=lambda judgement: (bool(judgement.flaws), judgement.error))
-    return replace(best, is_mostly_masked=is_mostly_masked(answer))
+    best = min(each, key=lambda one: (bool(one.flaws), one.error, _unlikeliness(one)))
+    return replace(best, reported=answer if answer.is_constrained else None)
+
+
+def _unlikeliness(judgement: Judgement) -> float:
+    """Return minus the reference's logprob of a sampled answer's tokens, and 0 for any other."""
+    answer, logprobs = judgement.answer, judgement.scores.reference[:, CHOSEN]
+    return -float(logprobs[: len(answer.tokens)].sum()) if answer.sampling else 0.0
 
 
 def judge_numbers(answer: Answer, readings: Sequence[Scores], standard: Standard) -> Judgement:

@@ -108,7 +108,9 @@ def _logprob_flaws(answer: Answer, vocabulary_size: int | None) -> Iterator[Flaw
                 (
                     "top-k",
                     "probabilities that add up to more than 1",
-                    np.exp(logprobs).sum(axis=1) > _MOST_PROBABILITY,
+                    # Under a grammar, some of the logprobs only stand in for masked ones.
+                    (np.exp(logprobs).sum(axis=1) > _MOST_PROBABILITY)
+                    & (not answer.is_constrained),
                 ),
             ]
     for kind, what, flags in checks:

@@ -63,12 +63,10 @@ class SamplerSums:
     """Those of `asked` that some answer has put to the test, as by reaching its stop string."""
     seeds: tuple[int, ...] = ()
     """The seed of each distinct request that has one, and to which bets apply."""
-    seed_fates: tuple[str, ...] = ()
-    """How the answers to each request with a seed have fared.
-
-    It is `kept` if they repeated for longer than chance explains. Otherwise it is `lost` if they
-    parted, as rounding alone can make them do, and `steady` if they did not.
-    """
+    seeds_kept: float = 0
+    """The number of requests whose seed has repeated. One that chance explains counts in part."""
+    seeds_lost: int = 0
+    """The number of requests whose answers parted early, as rounding alone can make them do."""
     has_unseeded_pair: bool = False
     """Whether two answers to one prompt had no seed, so that shared random numbers would show."""
 

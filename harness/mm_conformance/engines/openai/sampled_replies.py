@@ -5,6 +5,7 @@ tokens. So only the ids that the server tells are used, even if they are only th
 """
 
 import bisect
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,8 @@ from mm_conformance.protocol.query import Query
 
 # A character has at most four bytes, so no more tokens than this can be left over at the limit.
 _UNFINISHED_CHARACTER = 3
+# llama.cpp's grammar allows a code fence around JSON, and its parser takes that out of the text.
+_FENCE = re.compile(r"`+(js?o?n?)?\s*")
 
 
 def sampled_answer(
@@ -44,21 +47,19 @@ def sampled_answer(
 def _answer(
     reply: replies.Reply, query: Query, prompter: Prompter, lookup: replies.TokenLookup, top_k: int
 ) -> Answer:
-    tokens, is_partial = reply.token_ids, False
+    tokens, is_partial, is_whole_text = reply.token_ids, False, not reply.is_parsed
     if not tokens:
         told = [lookup.id_of(step) for step in reply.steps]
         tokens = [token for token in told if token is not None]
-        if query.sampling and query.sampling.response_format:
-            # llama.cpp's grammar allows a code fence around the JSON, and its parser takes it off.
-            is_fenced = prompter.tokenizer.decode(tokens).lstrip().startswith("`")
-            reply = replace(reply, is_parsed=reply.is_parsed or is_fenced)
         if tokens != told or (reply.text and not told and not _may_hide_a_stop(reply, query)):
             raise Refusal("the server tells no token ids, so a sampled answer cannot be scored")
-        count = (
-            len(tokens)
-            if reply.is_parsed
-            else _before_a_gap(tokens, reply.text, prompter.tokenizer)
-        )
+        spelt = _spelt(tokens, prompter.tokenizer)
+        fence = _FENCE.match(spelt) if query.sampling and query.sampling.response_format else None
+        # A parser's text lacks the reasoning, so there a gap shows only as a broken character.
+        text = spelt.replace("\ufffd", "\x80")
+        if not reply.is_parsed:
+            text = (fence[0] if fence else "") + reply.text.lstrip()
+        count = _before_a_gap(tokens, text, prompter.tokenizer)
         has_ended = tokens[-1:] and tokens[-1] in prompter.end_ids
         is_short = (
             reply.stop == "length" and 0 < query.max_tokens - len(tokens) <= _UNFINISHED_CHARACTER
@@ -68,12 +69,13 @@ def _answer(
         )
         tokens, reply = tokens[:count], replace(reply, steps=reply.steps[:count])
         # A text that contradicts its tokens is kept, so that the check of its spelling fails.
-        is_partial = is_partial and (
-            reply.is_parsed or _begin_alike(tokens, reply.text, prompter.tokenizer)
-        )
+        begin_alike = _begin_alike(tokens, text, prompter.tokenizer)
+        is_partial = is_partial and begin_alike
+        if fence and begin_alike and (not has_ended or spelt.rstrip("` \n") == text.rstrip()):
+            is_whole_text = False
     steps = [replies.best_only(step, top_k) for step in reply.steps]
     answer = replies.answer_with(tokens, replace(reply, steps=steps), lookup, top_k)
-    if is_partial or reply.is_parsed:
+    if is_partial or not is_whole_text:
         return replace(answer, text=None, final_text=reply.text, is_partial=is_partial)
     return answer
 

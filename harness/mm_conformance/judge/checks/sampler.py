@@ -1,6 +1,5 @@
 """The checks of the sampler: for one answer, for all answers to a case, and for a whole run."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from mm_conformance.judge.checks.check import Found
@@ -11,6 +10,7 @@ from mm_conformance.judge.sampling.formats import after_thinking, format_flaws
 from mm_conformance.judge.sampling.sample import Sample
 from mm_conformance.judge.sampling.words import TROUBLE, sampler_flaw
 from mm_conformance.recording.scores import END
+from mm_conformance.results.case import CaseResult
 from mm_conformance.results.checks import Problem, Weakness
 from mm_conformance.results.sampling import independent
 
@@ -60,7 +60,7 @@ def response_format(seen: ScoredAnswer) -> Iterator[Found]:
         prompt_end = "".join(map(scores.piece, scores.prompt_ids[-2:]))
         is_whole = stopping.is_whole(answer, scores, answer.sampling)
         if answer.final_text is None:
-            text = after_thinking(text, prompt_end)
+            text = after_thinking(text, prompt_end, is_whole=is_whole)
         yield from format_flaws(text, schema, is_whole=is_whole)
 
 
@@ -87,9 +87,10 @@ def all_draws(run: TargetRun) -> Iterator[Found]:
     if win := best_win(totals, chance):
         text = f"no case fails alone, but over all sampled answers, {win}."
         yield Problem("fail", text, run.label, summary=TROUBLE)
-    elif _rests_on_a_shared_seed(run):
+        return
+    if _rests_on_a_shared_seed(run):
         yield Weakness("shared-seed")
-    elif is_random and visible_percent(totals, chance) is None:
+    if is_random and visible_percent(totals, chance) is None:
         yield Weakness("few-draws")
 
 
@@ -103,18 +104,25 @@ def _rests_on_a_shared_seed(run: TargetRun) -> bool:
 
 def all_seeds(run: TargetRun) -> Iterator[Found]:
     """Yield the weakness `unproven-seed` if most answers with equal seeds part early."""
-    fates = Counter(fate for sums in run.sampler_sums for fate in sums.seed_fates)
-    if fates["lost"] > _LOST_FOR_EACH_KEPT * fates["kept"] + fates["steady"]:
+    kept = sum(sums.seeds_kept for sums in run.sampler_sums)
+    if sum(sums.seeds_lost for sums in run.sampler_sums) > _LOST_FOR_EACH_KEPT * kept:
         yield Weakness("unproven-seed")
 
 
 def all_formats(run: TargetRun) -> Iterator[Found]:
-    """Yield a weakness if no answer under a grammar is whole, or if grammars hide the model."""
-    is_asked = any("response_format" in sums.asked for sums in run.sampler_sums)
-    if is_asked and not any(case.noise or "tokens-only" in case.weaknesses for case in run.passed):
+    """Yield a weakness if no answer under a grammar is whole, or if grammars hide the model.
+
+    They do so too if they hide it in all cases that have the LoRA adapter.
+    """
+    with_adapter = [case for case in run.with_adapter if case.status == "pass"]
+    if any(cases and all(map(_hides_the_model, cases)) for cases in (run.passed, with_adapter)):
         yield Weakness("masked-logprobs")
     if "response_format" in untested(run):
         yield Weakness("unfinished-json")
+
+
+def _hides_the_model(case: CaseResult) -> bool:
+    return bool(case.sampler and "response_format" in case.sampler.asked and not case.noise)
 
 
 def untested(run: TargetRun) -> list[str]:

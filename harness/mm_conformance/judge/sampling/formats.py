@@ -21,17 +21,20 @@ _CUT_OFF = re.compile(
 _UNUSABLE = Problem(
     "error",
     "the schema of its response_format cannot be applied to its answer. Look for a $ref that leads "
-    "in a circle, or to something that is no schema.",
+    "in a circle or to no valid schema, and for patternProperties that Python cannot read.",
     bad_input=True,
 )
 
 
-def after_thinking(text: str, prompt_end: str) -> str:
-    """Return the text without the reasoning that an engine may allow before its grammar begins."""
+def after_thinking(text: str, prompt_end: str, *, is_whole: bool) -> str:
+    """Return the text without the reasoning that an engine may allow before its grammar begins.
+
+    An engine that knows nothing of reasoning applies its grammar from the first token on. So a
+    whole text that has no end of reasoning is returned as it is.
+    """
     is_thinking = text.lstrip().startswith("<think>") or prompt_end.rstrip().endswith("<think>")
-    # An engine that knows nothing of reasoning applies its grammar from the first token on.
-    is_json = text.lstrip()[:1] in ("{", "[", '"') and "</think>" not in text
-    return text.partition("</think>")[2] if is_thinking and not is_json else text
+    _, end, rest = text.partition("</think>")
+    return rest if is_thinking and (end or not is_whole) else text
 
 
 def format_flaws(text: str, schema: dict[str, Any], *, is_whole: bool) -> Iterator[Flaw | Problem]:

@@ -24,6 +24,20 @@ def is_mostly_masked(answer: Answer) -> bool:
     return bool(np.median((answer.top_logprobs > _IMPOSSIBLE).sum(axis=1)) < FEWEST_LOGPROBS)
 
 
+def rough_surprise(answer: Answer) -> Table:
+    """Estimate, for each step of a constrained answer, how surprising its tokens so far are.
+
+    That is minus the logarithm of their chance. A best token counts as certain.
+    """
+    if not answer.sampling or not answer.top_k:
+        return np.zeros(0)
+    logprobs = np.nan_to_num(answer.top_logprobs).clip(_IMPOSSIBLE, 0)
+    is_chosen = answer.top_ids == np.array(answer.tokens, object)[:, None]
+    own = np.where(is_chosen, logprobs, logprobs.min(axis=1, keepdims=True)).max(axis=1)
+    below = (logprobs.max(axis=1) - own) / answer.sampling.temperature
+    return np.asarray(np.where(below > 0, np.logaddexp(0, below), 0).cumsum())
+
+
 def stand_ins(answer: Answer, scores: Scores) -> Table:
     """Return the logprobs of the answer's top ids that a healthy target would roughly have.
 

@@ -95,7 +95,8 @@ class _Repeats:
     pairs: int = 0
     worst: tuple[float, int, int] = (1.0, 0, 0)
     """The least chance that rounding has parted two answers, with their step and the request."""
-    is_kept: bool = False
+    proof: float = 0.0
+    """How much the answers' longest agreement shows of the seed, from 0 for nothing to 1."""
     has_parted: bool = False
 
 
@@ -117,7 +118,7 @@ class Seeds:
         for old in own.recent:
             own.pairs, shared = own.pairs + 1, new.shared_with(old)
             has_parted = shared < min(len(old.answer.tokens), len(new.answer.tokens))
-            own.is_kept |= new.surprise_of(shared) >= _TELLING
+            own.proof = max(own.proof, min(new.surprise_of(shared) / _TELLING, 1))
             own.has_parted |= has_parted
             if has_parted:
                 chance = _chance_of_parting(old.answer, new.answer, shared, temperature)
@@ -125,12 +126,10 @@ class Seeds:
         own.recent.append(new)
 
     @property
-    def fates(self) -> tuple[str, ...]:
-        """How each request that was answered twice has fared, as in `SamplerSums.seed_fates`."""
-        compared = (each for each in self._by_request.values() if each.pairs)
-        return tuple(
-            "kept" if r.is_kept else "lost" if r.has_parted else "steady" for r in compared
-        )
+    def counts(self) -> tuple[float, int]:
+        """The numbers of requests whose answers have repeated, and of those that parted early."""
+        kept = [r.proof for r in self._by_request.values() if r.proof == 1 or not r.has_parted]
+        return sum(kept), len(self._by_request) - len(kept)
 
     def flaws(self, chance: float) -> Iterator[Flaw]:
         """Yield a flaw if answers part more than rounding explains, but for this `chance`."""

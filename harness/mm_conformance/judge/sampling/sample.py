@@ -11,6 +11,7 @@ from mm_conformance.cases.model import Case
 from mm_conformance.judge.sampling import stopping
 from mm_conformance.judge.sampling.answer import SampledAnswer
 from mm_conformance.judge.sampling.bets import best_win
+from mm_conformance.judge.sampling.masks import rough_surprise
 from mm_conformance.judge.sampling.repeats import Drawn, Independence, Seeds
 from mm_conformance.judge.sampling.words import sampler_flaw, spelt
 from mm_conformance.protocol.codec import digest
@@ -50,9 +51,18 @@ class Sample:
     """The number of answers that were bet on, by their seed and their request's key."""
 
     def enter(
-        self, index: int, answer: Answer, scores: Scores, sampled: SampledAnswer | None, start: str
+        self,
+        index: int,
+        answer: Answer,
+        scores: Scores,
+        sampled: SampledAnswer | None,
+        start: str,
+        reported: Answer | None,
     ) -> None:
-        """Add an answer to the request `index`, which the engine's start `start` has given."""
+        """Add an answer to the request `index`, which the engine's start `start` has given.
+
+        `reported` is a constrained answer as the engine gave it, and None for any other.
+        """
         request = self.case.requests[index]
         if not (sampling := request.sampling):
             return
@@ -70,6 +80,7 @@ class Sample:
         drawn = Drawn(answer, index, start, seed, surprise)
         self.independence.enter(drawn)
         if seed is not None:
+            drawn = replace(drawn, surprise=rough_surprise(reported)) if reported else drawn
             self.seeds.enter(self._keys[index], drawn, sampling.temperature)
         if draws:
             self._bet_on[seed, self._keys[index]] += 1
@@ -103,7 +114,7 @@ class Sample:
             tuple(name for name in ENDINGS if any(name in each.asked for each in samplings)),
             tuple(sorted(self._met)),
             tuple(seed for seed, _ in self._bet_on if seed is not None),
-            self.seeds.fates,
+            *self.seeds.counts,
             any(seed is None and count > 1 for (seed, _), count in self._bet_on.items()),
         )
 

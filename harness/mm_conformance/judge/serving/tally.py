@@ -91,7 +91,14 @@ def _tally(recording: Recording, subject: Subject) -> Tally:
             if case.samplings and (found := each.judgement):
                 sample = tally.samples.setdefault(case.id, Sample(case, subject.chance_for_a_case))
                 start = f"{served.shard} {starts[served.shard]}"
-                sample.enter(each.arrival.request, found.answer, found.scores, found.sampled, start)
+                sample.enter(
+                    each.arrival.request,
+                    found.answer,
+                    found.scores,
+                    found.sampled,
+                    start,
+                    found.reported,
+                )
         _enter_situations(tally, served, position, judged, conditions.enter(served, judged))
         timeline.enter(served, judged)
         tally.bursts[served.shard] += served.number == tally.bursts[served.shard]

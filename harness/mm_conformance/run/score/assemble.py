@@ -83,6 +83,8 @@ def _shown_ids(answer: Answer, scored: Scored, ids: NDArray[Any], facts: ModelFa
     ours, theirs = answer.prompt_ids or scored.prompt_ids, scored.prompt_ids
     if (at := first_prompt_difference(ours, theirs, facts.placeholder_ids)) is not None:
         shown.update(ours[at : at + 4], theirs[at : at + 4])
+    if answer.is_constrained:  # The prompt's end says whether reasoning comes before the JSON.
+        shown.update(theirs[-2:])
     return shown
 
 
