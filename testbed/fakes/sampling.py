@@ -2,7 +2,8 @@
 
 Beside the toy's options, `sampler_fault` names one of `FAULTS`. `sampler_lacks` lists parameters
 that it says it cannot take, and `drafts` gives the counts of speculation that it claims for a call.
-Under a `response_format`, its grammar allows the ids that are multiples of `allowed_every`.
+Under a `response_format`, its grammar allows the ids that are multiples of `allowed_every`. With
+`on_white`, it lays transparent pictures on white.
 """
 
 import itertools
@@ -14,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from mm_conformance.engines import Answer, SamplerInfo, Sampling
+from mm_conformance.media.images import on_white
 
 toy = runpy.run_path(str(Path(__file__).with_name("toy.py")))
 WORDS, END = toy["WORDS"], toy["END"]
@@ -93,6 +95,10 @@ def probabilities(logits, sampling, prompt, tokens, fault=None):
     return 0.97 * weights + 0.03 / len(weights) if fault == "stray-tokens" else weights
 
 
+def _on_white(picture):
+    return replace(picture, data=on_white(picture.data))
+
+
 class Sampler(toy["Target"]):
     def __init__(self, setup):
         super().__init__(setup)
@@ -107,6 +113,8 @@ class Sampler(toy["Target"]):
 
     def generate(self, queries):
         self.calls += 1
+        if self.setup.options.get("on_white"):
+            queries = [replace(q, media=tuple(map(_on_white, q.media))) for q in queries]
         batch = [query.sampling for query in queries if query.sampling]
         change = PARAMETER_FAULTS.get(self.fault, lambda sampling, _: sampling)
         return [

@@ -1,8 +1,12 @@
 """How an answer's text is held to the schema of its `response_format`."""
 
+import numpy as np
 import pytest
 
+from mm_conformance.engines import Answer, Sampling
 from mm_conformance.judge.sampling.formats import after_thinking, format_flaws
+from mm_conformance.judge.sampling.masks import before_the_mask
+from mm_conformance.judge.structure import answer_flaws
 
 
 @pytest.mark.parametrize(
@@ -54,3 +58,13 @@ def test_every_beginning_of_json_is_accepted_only_if_it_was_cut_off():
 @pytest.mark.parametrize("text", ["Sure! {", "{} and", "```json", "{'a'", '{"a": NaN, ', '{"a" 1'])
 def test_text_that_no_json_begins_with_fails_even_if_it_was_cut_off(text):
     assert any(format_flaws(text, {}, is_whole=False))
+
+
+def test_logprobs_that_stand_in_for_masked_ones_need_not_add_up_to_1():
+    sampling = Sampling(response_format={"type": "json_object"})
+    tables = np.array([[3, 4, 5]]), np.array([[0, -9, -np.inf]])
+    answer = Answer((3,), "length", None, *tables, sampling=sampling)
+    raw = before_the_mask(answer, np.array([[-0.3, -9.7, -1.4]]))
+    assert raw.top_logprobs.tolist() == [pytest.approx([-0.5, -9.5, -1.4])]
+    noisier = before_the_mask(answer, np.array([[-0.3, -8.7, -1.4]]))
+    assert not any(answer_flaws(noisier, 1, False, None))

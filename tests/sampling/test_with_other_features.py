@@ -3,9 +3,12 @@
 import json
 import shlex
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from testbed.fakes.project import TARGET
+from testbed.fakes.toy import WORDS, token_of
 from tests.sampling.conftest import FORMAT, PROMPTS, sampled
 
 ENOUGH = [{"temperature": 0.8}] * 3
@@ -112,10 +115,32 @@ def test_a_seed_is_asked_twice_even_if_it_is_not_the_first_case(project):
 
 def test_a_seed_that_never_repeats_is_weak_evidence_even_if_the_logprobs_move(project):
     sampled(project, "seeded", {"seed": 1}, prompts=PROMPTS[0])
+    sampled(project, "sure", {"seed": 2, "logit_bias": {"50": 30}}, max_tokens=1)
     outcome = project.run(
         "--accept=few-draws", sampler_fault="seed-ignored", fault="nondeterminism"
     )
     assert (outcome.code, "--accept unproven-seed" in outcome.output) == (3, True), outcome.output
+
+
+def test_a_transparent_picture_is_read_as_the_tokens_suggest_if_there_are_no_logprobs(project):
+    project.model()
+    pixels = np.random.default_rng(0).integers(0, 90, (32, 48, 4), np.uint8)
+    pixels[:, :24, 3], pixels[:, 24:, 3] = 0, 255
+    Image.fromarray(pixels).save(path := project.folder / "glass.png")
+    sampled(project, "case", {"top_p": 0.6}, asset=str(path), prompts=PROMPTS[:3], max_tokens=12)
+    accepted = (f"--accept={name}" for name in ("few-draws", "tokens-only", "no-media"))
+    outcome = project.run(*accepted, fault="tokens-only", on_white=True)
+    assert outcome.code == 0, outcome.output
+
+
+@pytest.mark.parametrize(("last_word", "status"), [("<think>", "pass"), (WORDS[7], "fail")])
+def test_a_prompt_that_opens_reasoning_lets_the_json_wait(project, last_word, status):
+    words = list(WORDS)
+    words[token_of("<think>")] = "<think>"
+    project.model(modalities=["text"], words=words, can_end=False)
+    wanted = {"temperature": 0, "response_format": FORMAT}
+    sampled(project, "case", wanted, prompts=f"Tell of {last_word}", max_tokens=2)
+    assert project.run(sampler_fault="format-ignored").statuses == {"case": status}
 
 
 def test_one_seed_for_all_requests_is_weak_evidence_beside_enough_without_one(project):
