@@ -148,7 +148,7 @@ def _absolute_min_p(steps: Steps) -> Table:
         return steps.chances()
     uncut = steps.distribution(replace(steps.sampling, min_p=0.0, top_k=0, top_p=1.0))
     least = steps.sampling.min_p
-    is_best = uncut.high >= uncut.low.max(axis=1, keepdims=True)
+    is_best = uncut.scores == uncut.scores.max(axis=1, keepdims=True)
     is_kept = (uncut.probabilities >= least) | is_best
     may_be_kept = uncut.high >= least * uncut.low.sum(axis=1, keepdims=True)
     return steps.reweighted(steps.distribution().likely * np.where(is_kept, 1, may_be_kept / 2))
