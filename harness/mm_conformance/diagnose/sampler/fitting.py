@@ -18,7 +18,7 @@ _PLACES = (*((share, 0) for share in _SHARES), *itertools.product((1.0, 0.7), NG
 """Where a mistake may be made: at a share of all steps, or of those that n-grams can draft."""
 # All of these are natural logarithms of a ratio of likelihoods.
 _PRICE_OF_A_PLACE, _LEAST_GAIN, _NEARLY_AS_GOOD, _NINETY_FIVE_PERCENT = 5.0, 6.0, 6.0, 1.92
-_REFUTING = 15.0
+_REFUTING, _SLACK_AT_A_CUT = 15.0, 1.05
 _MOST_LEFT_IMPOSSIBLE, _LEAST_OF_THE_BEST = 0.2, 0.8
 _MOST_MISTAKES = 3
 
@@ -155,5 +155,7 @@ def _temperature_of(group: Steps, steps: Mask) -> tuple[float, float, float]:
     temperatures = np.concatenate([fine, coarse])
     table = likelihoods(temperatures)
     inside = temperatures[table >= table.max() - _NINETY_FIVE_PERCENT]
-    half_a_step = math.sqrt(fine[1] / fine[0])
-    return inside.min() / half_a_step, temperatures[table.argmax()], inside.max() * half_a_step
+    # The temperature also moves these cuts, which are known more roughly than the fit assumes.
+    is_cut = group.sampling.top_p < 1 or group.sampling.min_p
+    slack = _SLACK_AT_A_CUT if is_cut else math.sqrt(fine[1] / fine[0])
+    return inside.min() / slack, temperatures[table.argmax()], inside.max() * slack
