@@ -17,6 +17,7 @@ pytestmark = pytest.mark.real
 CASES = {str(n): {"prompt": text, "max_tokens": 16} for n, text in enumerate(checkpoints.QUESTIONS)}
 
 
+@pytest.mark.slow
 def test_on_smollm2_in_int4_a_wrong_scale_no_longer_hides(tmp_path):
     source = downloaded(SMOLLM2)
     checkpoints.write(interpreter("quantisers"), source, tmp_path, ["ct-int4"])

@@ -46,13 +46,16 @@ SHOWN = {
     "format-ignored": ([{"response_format": FORMAT}], "no JSON from character"),
     "schema-ignored": ([{"response_format": FORMAT}], "breaks the rule `required`"),
 }
+QUICK = ("temperature-ignored", "top_p-first", "stop-ignored", "seed-ignored", "schema-ignored")
 
 
 def test_every_fault_of_the_toy_is_tried():
     assert set(SHOWN) == set(FAULTS)
 
 
-@pytest.mark.parametrize("fault", SHOWN)
+@pytest.mark.parametrize(
+    "fault", [f if f in QUICK else pytest.param(f, marks=pytest.mark.lengthy) for f in SHOWN]
+)
 def test_a_fault_fails_in_the_sampler_and_explains_itself(project, fault):
     samplings, words = SHOWN[fault]
     sampled(project, "case", *samplings)
@@ -64,6 +67,7 @@ def test_a_fault_fails_in_the_sampler_and_explains_itself(project, fault):
     assert "the sampler is wrong" in outcome.results["headline"]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_healthy_sampler_passes_all_those_cases_and_says_what_it_could_show(project, dtype):
     for fault, (samplings, _) in SHOWN.items():
@@ -76,6 +80,7 @@ def test_the_healthy_sampler_passes_all_those_cases_and_says_what_it_could_show(
     )
 
 
+@pytest.mark.lengthy
 def test_the_interval_of_a_fitted_temperature_holds_the_true_one(project):
     sampled(project, "case", *[{"temperature": 0.7}] * 5)
     where = project.run(sampler_fault="temperature-ignored").results["where"]
@@ -85,6 +90,7 @@ def test_the_interval_of_a_fitted_temperature_holds_the_true_one(project):
     assert low < 1 < high
 
 
+@pytest.mark.lengthy
 def test_a_fault_that_no_case_shows_alone_fails_the_run(project):
     for number in range(40):
         sampled(project, f"case-{number}", {"temperature": 0.7}, prompts=PROMPTS[number % 6])

@@ -11,6 +11,7 @@ from testbed.fakes.project import TARGET
 from testbed.fakes.toy import WORDS, token_of
 from tests.sampling.conftest import FORMAT, PROMPTS, sampled
 
+pytestmark = pytest.mark.lengthy
 ENOUGH = [{"temperature": 0.8}] * 3
 
 
@@ -192,7 +193,6 @@ def test_speculation_is_reported(project, accepted, words):
     assert words in (outcome.out / "summary.md").read_text()
 
 
-@pytest.mark.lengthy
 def test_stress_mixes_sampled_requests_in_and_judges_their_sampler(project):
     sampled(project, "warm", {"temperature": 0.6}, {"n": 2, "seed": 3}, max_tokens=16)
     sampled(project, "cut", {"top_p": 0.6, "stop": "a b"}, max_tokens=16)
