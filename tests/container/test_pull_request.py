@@ -55,7 +55,9 @@ def in_a_ready_image(request):
     return {"image": request.getfixturevalue("bare_image")}
 
 
-@pytest.mark.parametrize("mode", [in_place, on_a_base, in_a_ready_image])
+@pytest.mark.parametrize(
+    "mode", [in_place, pytest.param(on_a_base, marks=pytest.mark.slow), in_a_ready_image]
+)
 def test_a_commit_that_breaks_the_engine_turns_the_comment_and_the_check_red(
     github,  # noqa: F811
     workspace,

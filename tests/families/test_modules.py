@@ -238,13 +238,8 @@ def test_every_familys_towers_are_cleared(diagnose, miniature, tmp_path, name):
     assert media == ([] if name in ("florence2", "phi4_multimodal") else [0])
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "qwen2_5_vl",
-        *(pytest.param(n, marks=pytest.mark.slow) for n in ("qwen3_vl_moe", "mistral3")),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl_moe", "mistral3"])
 def test_vllm_fuses_and_renames_its_modules(diagnose, miniature, tmp_path, name):
     faulty = miniatures.with_fault(
         miniature(name), tmp_path / "bad", scale={"model.layers.1.self_attn.v_proj": 2}

@@ -47,6 +47,7 @@ def dated(tmp_path_factory):
     return [folder / "day.json", f"--model={model}", "--dtype=float32"]
 
 
+@pytest.mark.slow
 def test_a_dated_template_passes_across_midnight_warm_and_cold(dated, tmp_path, monkeypatch):
     prompts = []
     for zone, cache in ((WEST, "warm"), (EAST, "warm"), (WEST, "cold")):

@@ -10,7 +10,7 @@ SAMPLINGS = {
     "repetition": {"temperature": 0, "repetition_penalty": 1.5},
     "frequency": {"temperature": 0, "presence_penalty": 1, "frequency_penalty": 0.5},
     "logit_bias": {"temperature": 0, "logit_bias": {"2000": 100}},
-    "stop": {"stop": ["e", "n t"]},
+    "stop": {"stop": ["e", "n", " (", "I I"]},
     "stop-tokens": {"stop_token_ids": _COMMON_TOKENS, "min_tokens": 6},
     "seed-and-n": {"top_k": 20, "seed": 7, "n": 2},
     "json": {"response_format": {"type": "json_schema", "json_schema": _SCHEMA}},
