@@ -12,7 +12,7 @@ import click
 
 from benchmarks.verdict.catalogue import MODELS
 from benchmarks.verdict.workers import Workers
-from benchmarks.vllm_on_cpu import VLLM_ENV, VLLM_OPTIONS, VLLM_PYTHON
+from benchmarks.vllm_on_cpu import NGRAM, VLLM_ENV, VLLM_OPTIONS, VLLM_PYTHON
 from mm_conformance import Config, Policy, Target
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run import commands
@@ -24,7 +24,6 @@ _PLANTED = "benchmarks.verdict.engine:PlantedEngine"
 _SMALL_POOL = {"max_model_len": 8192, "num_gpu_blocks_override": 70, "block_size": 128}
 _CHUNKED = {**_SMALL_POOL, "max_num_batched_tokens": 512, "enable_prefix_caching": True}
 _SHORTER = _CHUNKED | {"max_model_len": 4096}
-_NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ _ROWS = (
     Row("vllm-image", "image", _IMAGES, vllm=_CHUNKED),
     Row("vllm-audio", "long audio", ("long-sound/*", "*/sample-rate"), vllm=_SHORTER),
     Row("transformers-video", "video", ("*/frames",)),
-    Row("vllm-ngram", "text", vllm=_CHUNKED | {"speculative_config": _NGRAM}),
+    Row("vllm-ngram", "text", vllm=_CHUNKED | {"speculative_config": NGRAM}),
     Row("later-windows-silent", "long audio", ("long-sound/*",), {"later_windows_silent": [30]}),
     Row("positions-restart", "text", ("*/past-2048", "*/turns"), {"positions_restart": [2048]}),
     Row("resumed-wrongly", "text", ("*/overflow",), {"resumed_wrongly": [9000]}),

@@ -4,6 +4,7 @@ from pathlib import Path
 
 VLLM_PYTHON = Path(__file__).resolve().parents[1] / ".venvs/vllm/bin/python"
 VLLM_OPTIONS = {"enforce_eager": True, "distributed_executor_backend": "uni", "max_model_len": 448}
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
 VLLM_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",

@@ -2,8 +2,9 @@
 
 import functools
 
-from benchmarks.sampling.runs import NGRAM, Run, planted
+from benchmarks.sampling.runs import Run, planted
 from benchmarks.serving.targets import in_process
+from benchmarks.vllm_on_cpu import NGRAM
 
 _planted = functools.partial(planted, "sampler")
 

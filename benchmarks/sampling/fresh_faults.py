@@ -2,7 +2,8 @@
 
 import functools
 
-from benchmarks.sampling.runs import NGRAM, Run, planted
+from benchmarks.sampling.runs import Run, planted
+from benchmarks.vllm_on_cpu import NGRAM
 
 _planted = functools.partial(planted, "fresh_sampler")
 

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.sampling.runs import MENDED_SPECULATION, NGRAM, Run
+from benchmarks.sampling.runs import MENDED_SPECULATION, Run
 from benchmarks.serving.targets import as_a_server, in_process
+from benchmarks.vllm_on_cpu import NGRAM
 from mm_conformance import Target
 from testbed.components import SMOLVLM
 

@@ -12,7 +12,6 @@ from mm_conformance import Config, Policy, Target, run_cases
 from mm_conformance.results.sampling import SamplerAccount
 from testbed.components import SMOLLM2
 
-NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
 MENDED_SPECULATION = "sampler.mended_speculation"
 # One core without bfloat16 instructions takes longer than the default for the largest case.
 _CASE_SECONDS = 3600

@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.serving.targets import Run, as_a_server, in_process
+from benchmarks.vllm_on_cpu import NGRAM
 from mm_conformance import Policy, Target
 from testbed.components import SMOLLM2, SMOLVLM
 from testbed.fakes.project import REFERENCE, SERVING
 
 _ENVIRONMENTS = Path(__file__).resolve().parents[2] / ".venvs"
-_NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
 # These blocks of 128 tokens hold the longest request, and not a batch of 32.
 _SMALL_POOL = {"num_gpu_blocks_override": 24, "max_model_len": 1024}
 _SEVERAL_PROCESSES = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
@@ -32,7 +32,7 @@ VLLM = (
     Run("server-pictures", as_a_server("--block-size", "32"), "blocks of 32", SMOLVLM, 2, _load(4)),
     Run("server", as_a_server(), settings=_load(5)),
     Run("small-pool", in_process(**_SMALL_POOL), "a KV pool of 24 blocks", settings=_load(6)),
-    Run("ngram", in_process(speculative_config=_NGRAM), "n-gram speculation", settings=_load(7)),
+    Run("ngram", in_process(speculative_config=NGRAM), "n-gram speculation", settings=_load(7)),
     Run(
         "tensor-parallel",
         in_process(

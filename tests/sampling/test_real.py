@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from benchmarks.sampling.runs import MENDED_SPECULATION, NGRAM
+from benchmarks.sampling.runs import MENDED_SPECULATION
+from benchmarks.vllm_on_cpu import NGRAM
 from testbed import miniatures
 from testbed.components import SMOLLM2, vllm_flags
 from tests.real.running import assert_conforms, only, run

@@ -33,8 +33,7 @@ def stop_string_starts(answer: Answer, scores: Scores, sampling: Sampling) -> li
     early = len("".join(map(scores.piece, answer.tokens[: sampling.min_tokens])))
     # Special tokens have pieces and no text, so an answer's last token is looked at in any case.
     early = min(early, max(0, len(text) - len(scores.piece(answer.tokens[-1])))) if early else 0
-    starts = ((text.find(stop, max(0, early - len(stop) + 1)), stop) for stop in sampling.stop)
-    found = [(start, start + len(stop)) for start, stop in starts if start >= 0]
+    found = _stop_spans(text, sampling, early)
     return sorted(start for start, _ in found if start < min(end for _, end in found))
 
 
@@ -104,13 +103,18 @@ def _first_stop_step(answer: Answer, scores: Scores, sampling: Sampling) -> int 
     """
     text = _spelt(scores)
     early = len("".join(map(scores.piece, answer.tokens[: sampling.min_tokens])))
-    starts = ((text.find(stop, max(0, early - len(stop) + 1)), stop) for stop in sampling.stop)
-    if not (ends := [start + len(stop) for start, stop in starts if start >= 0]):
+    if not (ends := [end for _, end in _stop_spans(text, sampling, early)]):
         return None
     step, after = len(answer.tokens) - 1, len(text) - min(ends)
     while step > 0 and after >= max(len(piece := scores.piece(answer.tokens[step])), 1):
         step, after = step - 1, after - len(piece)
     return step
+
+
+def _stop_spans(text: str, sampling: Sampling, early: int) -> list[tuple[int, int]]:
+    """Return the start and end of each stop string's first match that ends past `early`."""
+    starts = ((text.find(stop, max(0, early - len(stop) + 1)), stop) for stop in sampling.stop)
+    return [(start, start + len(stop)) for start, stop in starts if start >= 0]
 
 
 def _spelt(scores: Scores) -> str:
