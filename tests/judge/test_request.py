@@ -6,10 +6,14 @@ import numpy as np
 import pytest
 
 from mm_conformance.diagnose.findings import assess
+from mm_conformance.judge.request import judge_request
+from mm_conformance.judge.subject import Standard
+from mm_conformance.protocol.precision import Precision
 from mm_conformance.recording import entries
 from mm_conformance.recording.file import Recording
+from mm_conformance.recording.scores import BEST, CHOSEN
 from mm_conformance.settings.policy import KnownFailure, Policy
-from tests.judge.making import END, PROMPT, SIZE, exchange, record
+from tests.judge.making import END, FACTS, PROMPT, SIZE, exchange, record
 
 
 def flaw_of(results):
@@ -207,3 +211,19 @@ def test_a_swamped_request_is_shown_with_its_own_answer(tmp_path):
     )
     (result,) = assess(Recording.open(both.path), Policy()).cases
     assert (result.status, result.request, result.text) == ("error", 1, "second")
+
+
+@pytest.mark.parametrize(("bans_end", "ignore_eos"), [(True, True), (True, False), (False, True)])
+def test_an_end_token_may_be_passed_over_only_where_the_engine_bans_it(bans_end, ignore_eos):
+    made = exchange(noise=0)
+    ids, table = made.scores.ids.copy(), made.answer.top_ids.copy()
+    best, second = table[3, :2]
+    ids[3], table[3] = (np.where(row == best, END, row) for row in (ids[3], table[3]))
+    tables = {name: getattr(made.scores, name).copy() for name in ("reference", "twin")}
+    for each in tables.values():
+        each[3, CHOSEN], each[3, 1] = each[3, BEST.start + 1], each[3, CHOSEN]
+    ids[3, CHOSEN], tokens = second, (*made.answer.tokens[:3], second, *made.answer.tokens[4:])
+    made = made.answering(tokens=tokens, top_ids=table).scoring(ids=ids, **tables)
+    standard = Standard(FACTS, Precision("bfloat16"), bans_end=bans_end)
+    judgement = judge_request(made.answer, [made.scores], made.max_tokens, ignore_eos, standard)
+    assert bool(judgement.flaws) != (bans_end and ignore_eos)

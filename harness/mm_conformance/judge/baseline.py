@@ -1,6 +1,7 @@
 """The reference and its twin, as the baseline against which an answer's steps are measured."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mm_conformance.judge import noise
@@ -37,11 +38,13 @@ class Baseline:
         return allowing_for(self.flips, self.measured, self.bound)
 
 
-def baselines_of(answer: Answer, scores: Scores, standard: Standard) -> list[Baseline]:
+def baselines_of(
+    answer: Answer, scores: Scores, standard: Standard, banned: Sequence[int] = ()
+) -> list[Baseline]:
     """Measure an answer's errors and noise floors against the reference, on each set of weights.
 
     The first baseline is on the model's weights. A second, tighter one follows if the target handed
-    over its dequantised weights.
+    over its dequantised weights. `banned` are the ids that the target was not free to choose.
     """
 
     def baseline(
@@ -51,7 +54,8 @@ def baselines_of(answer: Answer, scores: Scores, standard: Standard) -> list[Bas
         precision: Precision,
     ) -> Baseline:
         bound = noise.floor_bound(precision, second_input=scores.second_input)
-        measured = noise.measure(answer, standard.facts.end_ids, scores.ids, reference, twin)
+        ends = standard.facts.end_ids
+        measured = noise.measure(answer, ends, scores.ids, reference, twin, banned)
         flips = flips_of(answer, reference, routers)
         return Baseline(reference, twin, routers, precision, bound, flips, measured)
 

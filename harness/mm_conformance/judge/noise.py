@@ -99,12 +99,13 @@ def measure(
     ids: NDArray[Any],
     reference: Vector,
     twin: Vector | None,
+    banned: Sequence[int] = (),
 ) -> Steps:
     """Measure the answer's error against the reference, and the twin's, at each step.
 
     `ids`, `reference` and `twin` are tables of a `Scores`. If `twin` is None, every floor is 0. If
     the target gives fewer than five logprobs a step, `error` is 0 and the floor is taken over the
-    reference's best tokens.
+    reference's best tokens. The chosen token is not held to any of the ids in `banned`.
     """
     count = len(answer.tokens)
     ids, reference = ids[:count], reference[:count]
@@ -115,7 +116,8 @@ def measure(
     past_end = np.arange(count) > end
     with np.errstate(all="ignore"):
         noise = np.zeros((count, 1)) if twin is None else (twin[:count] - reference)[:, columns]
-        gap = reference.max(axis=1) - reference[:, CHOSEN]
+        is_free = ~np.isin(ids, banned) | (ids == ids[:, [CHOSEN]])
+        gap = np.where(is_free, reference, -np.inf).max(axis=1) - reference[:, CHOSEN]
         if answer.sampling and (has_logprobs or not answer.sampling.keeps_best):
             gap = zeros
         if not has_logprobs:

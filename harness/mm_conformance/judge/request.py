@@ -160,7 +160,8 @@ def depends_on_media(judgement: Judgement, standard: Standard) -> bool | None:
     tightest = baselines_of(answer, scores, standard)[-1]
     twin = None if tightest.twin is None else tightest.twin + effect
     tables = tightest.reference + effect, twin
-    steps = noise.measure(answer, standard.facts.end_ids, scores.ids, *tables)
+    banned = standard.banned_ids(ignore_eos=True)
+    steps = noise.measure(answer, standard.facts.end_ids, scores.ids, *tables, banned)
     steps = allowing_for(tightest.flips, steps, tightest.bound)
     return any(noise.noise_flaws(steps, judgement.bound, standard.policy.tolerance))
 

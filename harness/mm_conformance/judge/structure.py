@@ -37,18 +37,20 @@ def answer_flaws(
     facts: ModelFacts | None,
     *,
     may_stop: bool = False,
+    banned: Sequence[int] = (),
 ) -> Iterator[Flaw]:
     """Yield the ways in which an answer contradicts itself, its request or the model's facts.
 
     Examples are an id outside the vocabulary, a logprob that is not finite, and more tokens than
     `max_tokens`. This needs no reference, and runs under every `--check`. If `facts` is None, the
     vocabulary and the end tokens are not checked. `may_stop` says that the request gives the answer
-    another reason to end than an end token, such as a stop string that it has reached.
+    another reason to end than an end token, such as a stop string that it has reached. `banned`
+    are the ids that the target was not free to choose.
     """
     if answer.prompt_ids is not None and answer.prompt_length not in (None, len(answer.prompt_ids)):
         text = f"it counts {answer.prompt_length} prompt tokens, and gives {len(answer.prompt_ids)}"
         yield Flaw("token", text, 0)
-    yield from _logprob_flaws(answer, facts.vocabulary_size if facts else None)
+    yield from _logprob_flaws(answer, facts.vocabulary_size if facts else None, banned)
     end_ids = facts.end_ids if facts and not ignore_eos else ()
     yield from _ending_flaws(answer, max_tokens, end_ids, must_fill=ignore_eos and not may_stop)
     if (
@@ -88,7 +90,9 @@ def prompt_flaws(answer: Answer, scores: Scores, facts: ModelFacts) -> Iterator[
     )
 
 
-def _logprob_flaws(answer: Answer, vocabulary_size: int | None) -> Iterator[Flaw]:
+def _logprob_flaws(
+    answer: Answer, vocabulary_size: int | None, banned: Sequence[int]
+) -> Iterator[Flaw]:
     tokens = np.array(answer.tokens, dtype=object)
     size = vocabulary_size or 1 << 62
     checks: list[tuple[str, str, Any]] = [
@@ -99,7 +103,8 @@ def _logprob_flaws(answer: Answer, vocabulary_size: int | None) -> Iterator[Flaw
         ordered = np.sort(ids, axis=1)
         with np.errstate(all="ignore"):
             chosen = np.where(ids == tokens[:, None], logprobs, -np.inf).max(axis=1)
-            is_not_best = (chosen < logprobs.max(axis=1)) & (answer.sampling is None)
+            best = np.where(np.isin(ids, banned), -np.inf, logprobs).max(axis=1)
+            is_not_best = (chosen < best) & (answer.sampling is None)
             checks += [
                 ("not-finite", "a logprob that is not finite", ~np.isfinite(logprobs).all(axis=1)),
                 ("token", "an id that the model lacks", ((ids < 0) | (ids >= size)).any(axis=1)),

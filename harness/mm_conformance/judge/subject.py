@@ -36,6 +36,13 @@ class Standard:
     """The names of the sampling parameters that some request of the case uses."""
     is_random: bool = False
     """Whether some request of the case is random."""
+    bans_end: bool = False
+    """Whether the target keeps the end tokens from being chosen under `ignore_eos`."""
+
+    def banned_ids(self, *, ignore_eos: bool) -> tuple[int, ...]:
+        """Return the ids that the target never chooses in such a request, even if they are best."""
+        ends = *self.facts.end_ids, *self.facts.optional_end_ids
+        return ends if ignore_eos and self.bans_end else ()
 
 
 @dataclass(frozen=True)
@@ -87,12 +94,14 @@ class Subject:
             top_k=case.top_k or self.policy.top_k,
             tolerance=self.policy.tolerance * (case.tolerance or 1),
         )
-        standard = Standard(self.facts or _UNKNOWN_MODEL, self.precision, policy)
+        sampler = (self.info and self.info.sampler) or SamplerInfo()
+        facts = self.facts or _UNKNOWN_MODEL
+        standard = Standard(facts, self.precision, policy, bans_end=sampler.bans_end)
         if not (samplings := case.samplings):
             return standard
         return replace(
             standard,
-            sampler=(self.info and self.info.sampler) or SamplerInfo(),
+            sampler=sampler,
             parameters={name for each in samplings for name in each.asked},
             is_random=any(each.is_random for each in samplings),
         )

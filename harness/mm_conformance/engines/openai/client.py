@@ -93,10 +93,12 @@ class Client:
     def models(self) -> dict[str, str]:
         """Return the `owned_by` value of each model that the server lists, by model id.
 
-        Most servers put their own name there, such as `vllm`.
+        Most servers put their own name there, such as `vllm`. text-generation-inference repeats the
+        model's id instead, and gets `tgi`.
         """
         (listing,) = self._call("models", None, {}, _PROBE_SECONDS, Call())
-        return {str(each["id"]): str(each.get("owned_by")) for each in listing.get("data") or ()}
+        owners = {str(each["id"]): str(each.get("owned_by")) for each in listing.get("data") or ()}
+        return {name: "tgi" if owner == name else owner for name, owner in owners.items()}
 
     def page(self, name: str) -> str:
         """Return the text of a page beside the API, such as `metrics`, or "" if there is none."""

@@ -12,6 +12,9 @@ import numpy as np
 from mm_conformance.protocol.engine import Answer, Refusal
 from mm_conformance.protocol.query import Query
 
+# The fields in which vLLM, SGLang and LMDeploy give a choice's token ids.
+_TOKEN_IDS = ("token_ids", "response_token_ids", "output_ids")
+
 
 @dataclass
 class Reply:
@@ -54,6 +57,8 @@ class TokenLookup:
         """
         if isinstance(entry.get("id"), int):
             return int(entry["id"])
+        if "piece" in entry:
+            return self._pieces.get(entry["piece"])
         if match := re.fullmatch(r"token_id:(\d+)", text := str(entry.get("token"))):
             return int(match[1])
         return self._ids.get(text)
@@ -67,6 +72,11 @@ class TokenLookup:
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    @functools.cached_property
+    def _pieces(self) -> dict[str, int]:
+        """The token id for each entry of the tokenizer's vocabulary, such as `Ġthe`."""
+        return dict(self._tokenizer.get_vocab())
 
     @functools.cached_property
     def _ids(self) -> dict[str, int | None]:
@@ -112,8 +122,9 @@ def _add(reply: Reply, choice: dict[str, Any], event: dict[str, Any]) -> None:
     reply.texts += bool(text)
     reply.is_parsed |= any(map(said.get, ("reasoning", "reasoning_content", "tool_calls")))
     logprobs = choice.get("logprobs") or {}
-    reply.steps += _sglangs_steps(choice) or logprobs.get("content") or _raw_steps(logprobs)
-    reply.token_ids += choice.get("token_ids") or choice.get("response_token_ids") or ()
+    own = _sglangs_steps(choice) or _lmdeploys_steps(choice)
+    reply.steps += own or logprobs.get("content") or _raw_steps(logprobs)
+    reply.token_ids += next(filter(None, map(choice.get, _TOKEN_IDS)), ())
     reply.stop = choice.get("finish_reason") or reply.stop
 
 
@@ -202,6 +213,26 @@ def _sglangs_steps(choice: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
+def _lmdeploys_steps(choice: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return LMDeploy's logprobs as OpenAI-style entries, or an empty list for other servers.
+
+    LMDeploy names a token by its entry in the vocabulary, and not by its text. It leaves the chosen
+    token out of `top_logprobs`. Its TurboMind engine takes the logprobs after the cuts, so that a
+    greedy token stands alone there with a logprob of 0, which says nothing and is dropped.
+    """
+
+    def step(entry: dict[str, Any]) -> dict[str, Any]:
+        if not (others := entry.get("top_logprobs")):
+            return {"piece": entry["token"]}
+        listed = [{"piece": each["token"], "logprob": each["logprob"]} for each in (entry, *others)]
+        is_sound = all(each["logprob"] is not None for each in listed)
+        ordered = sorted(listed, key=lambda each: -each["logprob"]) if is_sound else listed
+        return listed[0] | {"top_logprobs": ordered}
+
+    entries = (choice.get("logprobs") or {}).get("content") if choice.get("output_ids") else ()
+    return list(map(step, entries or ()))
+
+
 def _raw_steps(logprobs: dict[str, Any]) -> list[dict[str, Any]]:
     """Return the logprobs of the endpoint for raw prompts as the entries that a chat reply has.
 
@@ -222,7 +253,7 @@ def _raw_steps(logprobs: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _stop(reply: Reply) -> str | None:
-    return "stop" if reply.stop == "tool_calls" else reply.stop
+    return "stop" if reply.stop in ("tool_calls", "eos_token", "stop_sequence") else reply.stop
 
 
 def _matches_token_count(tokens: list[int], reply: Reply) -> bool:

@@ -82,6 +82,24 @@ SAMPLERS = {
             least_temperature=0.0,
         )
     ),
+    "lmdeploy": ServerSampler(
+        SamplerInfo(
+            lacks={
+                **dict.fromkeys(
+                    ("presence_penalty", "frequency_penalty", "stop_token_ids"),
+                    "LMDeploy ignores it",
+                ),
+                "stop": "LMDeploy stops only at strings that are one token",
+            },
+            order=("temperature", "top_k", "top_p", "min_p"),
+            bans_end=True,
+            shows_all_tokens=False,
+            speculates=True,
+            least_temperature=0.0,
+        ),
+        names={"min_tokens": "min_new_tokens"},
+        no_top_k=0,
+    ),
 }
 """The sampler of each kind of server, by the `owned_by` value in its list of models."""
 OTHER = ServerSampler(SamplerInfo(shows_all_tokens=False, speculates=True))

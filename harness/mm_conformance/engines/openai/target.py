@@ -32,10 +32,18 @@ _MOST_LOGPROBS = 20
 # A transcription server does not say whether it reached the token limit. So it is allowed this many
 # tokens more, and the adapter cuts the transcript.
 _SPARE_TOKENS = 8
-_TEMPERED_LOGPROBS = (
-    "SGLang takes its logprobs after the temperature. Start it with "
-    "SGLANG_RETURN_ORIGINAL_LOGPROB=1, and pass --engine-option sampler=sglang"
-)
+# text-generation-inference refuses more logprobs, unless it was started with --max-top-n-tokens.
+_TGI_LOGPROBS = 5
+# Why a kind of server is sent no request with `sampling`, unless the `sampler` option is given.
+_TEMPERED_LOGPROBS = {
+    "sglang": "SGLang takes its logprobs after the temperature. Start it with "
+    "SGLANG_RETURN_ORIGINAL_LOGPROB=1, and pass --engine-option sampler=sglang",
+    "lmdeploy": "LMDeploy's TurboMind engine takes its logprobs after the temperature. Start it "
+    "with --backend pytorch --logprobs-mode raw_logprobs, and pass --engine-option "
+    "sampler=lmdeploy",
+    "tgi": "text-generation-inference takes its logprobs after the temperature, so its sampler "
+    "cannot be judged. Leave such cases out with --exclude",
+}
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ class OpenAiOptions:
     model."""
     extra_body: dict[str, Any] = field(default_factory=dict)
     """Fields to add to each request's body, or to replace there. A null value removes the field."""
-    sampler: Literal["vllm", "llamacpp", "sglang", "other"] | None = None
+    sampler: Literal["vllm", "llamacpp", "sglang", "lmdeploy", "other"] | None = None
     """The kind of server whose sampling conventions apply. None takes the server's own word."""
 
 
@@ -127,21 +135,27 @@ class OpenAiEngine:
 
         Raise `Refusal` if no endpoint can express the query.
         """
-        if query.sampling and self._owner == "sglang" and not self._options.sampler:
-            raise Refusal(_TEMPERED_LOGPROBS)
+        if query.sampling and self._owner in _TEMPERED_LOGPROBS and not self._options.sampler:
+            raise Refusal(_TEMPERED_LOGPROBS[self._owner])
+        if query.ignore_eos and self._owner == "tgi":
+            raise Refusal(
+                "text-generation-inference has no `ignore_eos`. Leave such cases out with --exclude"
+            )
         if self._prompter.transcribes:
             return lambda call, _reply, _on_token: self._transcribe(query, call)
         # Other servers tell their token ids only beside the logprobs, so those are always asked.
         top_k = self._top_k if query.logprobs or self._owner != "vllm" else 0
         # A sampled token that is not among the best can take the place of the last of them.
         top_k = min(top_k + 1, _MOST_LOGPROBS) if top_k and query.sampling else top_k
+        top_k = min(top_k, _TGI_LOGPROBS) if self._owner == "tgi" else top_k
         if query.template is not None and not query.media:
+            top_k = 0 if self._owner == "lmdeploy" else top_k  # It breaks off if it is asked.
             path, body = "completions", bodies.raw_body(query, self._prompter, top_k)
         else:
             path, body = "chat/completions", bodies.chat_body(query, self._prompter, top_k)
             body |= bodies.DIALECTS.get(self._owner, {})
-        # Only the servers in `DIALECTS` are known to accept `cache_salt`.
-        salt = {"cache_salt": query.cache_salt} if self._owner in bodies.DIALECTS else {}
+        # Only these servers are known to accept `cache_salt`.
+        salt = {"cache_salt": query.cache_salt} if self._owner in ("vllm", "sglang") else {}
         body = self._final_body(
             body | salt | (self._sampler.fields(query.sampling) if query.sampling else {})
         )

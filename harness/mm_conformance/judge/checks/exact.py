@@ -24,7 +24,12 @@ def prompt(seen: ScoredAnswer) -> Iterator[Found]:
 
 def shape(seen: ScoredAnswer) -> Iterator[Found]:
     return structure.answer_flaws(
-        seen.answer, seen.max_tokens, seen.ignore_eos, seen.standard.facts, may_stop=seen.may_stop
+        seen.answer,
+        seen.max_tokens,
+        seen.ignore_eos,
+        seen.standard.facts,
+        may_stop=seen.may_stop,
+        banned=seen.banned_ids,
     )
 
 

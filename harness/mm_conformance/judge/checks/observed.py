@@ -42,7 +42,11 @@ class ScoredAnswer:
         A second entry has the errors against the target's dequantised weights, if it handed them
         over.
         """
-        return baselines_of(self.answer, self.scores, self.standard)
+        return baselines_of(self.answer, self.scores, self.standard, self.banned_ids)
+
+    @property
+    def banned_ids(self) -> tuple[int, ...]:
+        return self.standard.banned_ids(ignore_eos=self.ignore_eos)
 
     @functools.cached_property
     def has_finite_reference(self) -> bool:
