@@ -78,7 +78,7 @@ def main(names: tuple[str, ...], work: Path) -> None:
         sources["mxfp4"] = miniatures.gpt_oss("gpt-oss").absolute()
     for source in set(sources.values()):
         own = [name for name in sources if sources[name] == source]
-        checkpoints.write(ROOT / ".venvs/quantisers/bin/python", source, Path(), own)
+        checkpoints.write(source, Path(), own)
     click.echo("| Format | Floor | Healthy | Scales at 7/8 | vLLM |\n" + "| --- " * 5 + "|")
     with closing(Workers(Path("logs"))) as workers:
         for name, source in sources.items():

@@ -53,11 +53,19 @@ def interpreter(stack):
     return str(python)
 
 
+def llama_cpp():
+    """The folder with llama.cpp's programs and its converter, built by scripts/make-llama-cpp."""
+    if os.environ.get("MMC_TEST_BUILD"):
+        _build("llama.cpp", "make-llama-cpp")
+    folder = ROOT / ".venvs/llama.cpp"
+    return folder if (folder / "converter").exists() else missing("no llama.cpp: use scripts/test")
+
+
 @functools.cache
-def _build(stack):
+def _build(stack, script="make-env"):
     # .ci/run may be building it already.
     with FileLock(ROOT / ".venvs" / f"{stack}.lock"):
-        done = subprocess.run([ROOT / "scripts/make-env", stack], capture_output=True, text=True)
+        done = subprocess.run([ROOT / "scripts" / script, stack], capture_output=True, text=True)
     if done.returncode:
         missing(f"the {stack} environment cannot be built:\n{done.stderr[-2000:]}")
 

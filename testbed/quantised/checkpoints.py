@@ -3,9 +3,11 @@
 import json
 import shutil
 import subprocess
-from pathlib import Path
 
 from safetensors.torch import load, load_file, save_file
+
+from testbed.components import interpreter
+from testbed.quantised import gguf_writers, mlx_writers, writers
 
 QUESTIONS = (
     "Explain how a bicycle works.",
@@ -19,12 +21,19 @@ QUESTIONS = (
 )
 
 
-def write(python, source, folder, names):
-    """Gives FOLDER/NAME/stored for each name in writers.py."""
-    command = [python, Path(__file__).with_name("writers.py"), source, folder.absolute(), *names]
+NAMES = (*writers.WRITERS, *mlx_writers.WRITERS, *gguf_writers.WRITERS)
+
+
+def write(source, folder, names):
+    """Gives FOLDER/NAME/stored for each of these `NAMES`."""
+    folder = folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert not done.returncode, done.stderr[-3000:]
+    for stack, module in (("quantisers", writers), ("mlx", mlx_writers)):
+        if own := [name for name in names if name in module.WRITERS]:
+            command = [interpreter(stack), module.__file__, source, folder, *own]
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+            assert not done.returncode, done.stderr[-3000:]
+    gguf_writers.write(source, folder, [name for name in names if name in gguf_writers.WRITERS])
 
 
 def as_its_library_reads(stored):

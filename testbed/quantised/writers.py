@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoRoundConfig, AutoTokenizer
 
 GROUP = 64  # SmolLM2's width is no multiple of 128.
 QUESTIONS = (
@@ -169,7 +169,7 @@ def bitsandbytes(source, folder, **options):
 def modelopt(preset, source, folder, kv_cache=False):
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
-    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+    from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP8QTensor, NVFP4QTensor
 
     model, settings = loaded(source), getattr(mtq, preset)
     shapes = {f"{name}.weight": layer.weight.shape for name, layer in linear_layers(model).items()}
@@ -181,13 +181,104 @@ def modelopt(preset, source, folder, kv_cache=False):
 
     def plain(name, shape):
         scale, unit = tensors[f"{name}_scale"], tensors.get(f"{name}_scale_2")
+        if scale.dtype == torch.uint8:
+            return MXFP8QTensor(shape, torch.float32, tensors[name]).dequantize(scale=scale)
         if unit is None:
             stored = FP8QTensor(shape, torch.float32, tensors[name])
+            if scale.dim() == 4:
+                return stored.dequantize(scale=scale[:, 0, :, 0], block_sizes={-1: 128, -2: 128})
             return stored.dequantize(scale=scale.reshape(-1, 1))
         stored = NVFP4QTensor(shape, torch.float32, tensors[name])
         return stored.dequantize(scale=scale, double_scale=unit, block_sizes={-1: 16})
 
     return {name: plain(name, shape) for name, shape in shapes.items()}
+
+
+def auto_round(scheme, source, folder, packing="auto_round", **options):
+    from auto_round import AutoRound
+
+    tool = AutoRound(
+        loaded(source),
+        AutoTokenizer.from_pretrained(source),
+        scheme=scheme,
+        dataset=[4 * question for question in QUESTIONS],
+        **{"iters": 0, "disable_opt_rtn": True, "device_map": "cpu"},
+        **{"seqlen": 32, "nsamples": len(QUESTIONS), "batch_size": 1, **options},
+    )
+    Path(tool.quantize_and_save(f"{folder}.all", format=packing)[1]).rename(folder)
+    backend = AutoRoundConfig(backend="torch")
+    model = loaded(folder, dtype=torch.float32, device_map="cpu", quantization_config=backend)
+
+    def plain(layer):
+        if hasattr(layer, "dequant_weight_online"):
+            return layer.dequant_weight_online()
+        layer.scales = layer.scales.float()
+        return layer(
+            torch.eye(layer.infeatures if hasattr(layer, "infeatures") else layer.in_features)
+        ).T
+
+    # Its reader of AWQ's layout computes in float16.
+    dtype = torch.float16 if packing.endswith("awq") else torch.float32
+    names = linear_layers(loaded(source))
+    return {f"{name}.weight": plain(model.get_submodule(name)).to(dtype) for name in names}
+
+
+def quark(scheme, source, folder, kv_cache=None):
+    from quark.torch import (
+        LLMTemplate,
+        ModelQuantizer,
+        export_safetensors,
+        import_model_from_safetensors,
+    )
+
+    tool = ModelQuantizer(LLMTemplate.get("llama").get_config(scheme, kv_cache_scheme=kv_cache))
+    model = tool.quantize_model(loaded(source), [each["input_ids"] for each in calibration(source)])
+    export_safetensors(tool.freeze(model), folder)
+    model = import_model_from_safetensors(loaded(source), str(folder), device="cpu")
+    layers = {name: model.get_submodule(name) for name in linear_layers(loaded(source))}
+    return {f"{name}.weight": layer._get_qweight(layer.weight) for name, layer in layers.items()}
+
+
+def renamed_mxfp8(source, folder):
+    """ModelOpt's MXFP8 under the config and the names that MiniMax publishes it with."""
+    plain = modelopt("MXFP8_DEFAULT_CFG", source, folder)
+    tensors = stored_tensors(folder)
+    changes = {n: None for n in tensors if n.endswith("_scale")}
+    changes |= {f"{n}_inv": tensors[n] for n in changes} | {n: tensors[n] for n in plain}
+    (folder / "hf_quant_config.json").unlink()
+    save_by_hand(
+        loaded(source), folder, changes, {"quant_method": "mxfp8", "weight_block_size": [1, 32]}
+    )
+    return plain
+
+
+def deepseek_v4(source, folder):
+    """DeepSeek-V4's layout, which has no public tool, as transformers reads it.
+
+    The MLPs stand for its experts, in ModelOpt's MXFP4.
+    """
+    from modelopt.torch.quantization.qtensor import MXFP4QTensor
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    model, changes, plain = loaded(source), {}, {}
+    for name, layer in linear_layers(model).items():
+        if "mlp" in name:
+            stored, scales = MXFP4QTensor.quantize(layer.weight, 32)
+            numbers, scales = (
+                stored._quantized_data.view(torch.int8),
+                scales.view(len(layer.weight), -1),
+            )
+        else:
+            numbers = (layer.weight * 32).to(torch.float8_e4m3fn)
+            scales = torch.randint(121, 123, [size // GROUP for size in numbers.shape]).byte()
+        scales = scales.view(torch.float8_e8m0fnu)
+        changes |= {f"{name}.weight": numbers, f"{name}.scale": scales}
+        plain[f"{name}.weight"] = Fp8Dequantize(None)._dequantize_one(
+            numbers, scales, torch.float32
+        )
+    settings = {"weight_block_size": [GROUP, GROUP], "scale_fmt": "ue8m0"}
+    save_by_hand(model, folder, changes, {"quant_method": "fp8", **settings})
+    return plain
 
 
 def mxfp4(source, folder):
@@ -223,6 +314,7 @@ WRITERS = {
     "ct-nvfp4-weights": partial(llm_compressor, "NVFP4A16"),
     "ct-nvfp4": partial(llm_compressor, "NVFP4"),
     "ct-mxfp4-weights": partial(llm_compressor, "MXFP4A16"),
+    "ct-mxfp4": partial(llm_compressor, "MXFP4"),
     "block-fp8": block_fp8,
     "awq": awq,
     "gptq": partial(gptq, bits=4),
@@ -237,7 +329,28 @@ WRITERS = {
     "modelopt-fp8-rows": partial(modelopt, "FP8_PER_CHANNEL_PER_TOKEN_CFG"),
     "modelopt-nvfp4-weights": partial(modelopt, "W4A16_NVFP4_CFG"),
     "modelopt-nvfp4": partial(modelopt, "NVFP4_DEFAULT_CFG"),
+    "modelopt-fp8-blocks": partial(modelopt, "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"),
+    "modelopt-mxfp8": partial(modelopt, "MXFP8_DEFAULT_CFG"),
+    "mxfp8": renamed_mxfp8,
+    "deepseek-v4": deepseek_v4,
     "mxfp4": mxfp4,
+    "auto-round-int4": partial(auto_round, "W4A16", group_size=GROUP),
+    "auto-round-int4-awq": partial(
+        auto_round, "W4A16", packing="auto_round:auto_awq", group_size=GROUP, sym=False
+    ),
+    "auto-round-int3": partial(auto_round, "W3A16", group_size=GROUP),
+    "auto-round-int2": partial(auto_round, "W2A16", group_size=GROUP, sym=False),
+    "auto-round-fp8": partial(auto_round, "FP8_STATIC"),
+    "auto-round-mxfp8": partial(auto_round, "MXFP8"),
+    "auto-round-mxfp4": partial(auto_round, "MXFP4"),
+    "auto-round-nvfp4": partial(auto_round, "NVFP4"),
+    "quark-fp8-kv": partial(quark, "fp8", kv_cache="fp8"),
+    "quark-fp8-rows": partial(quark, "ptpc_fp8"),
+    "quark-int8": partial(quark, "int8"),
+    "quark-int4": partial(quark, "int4_wo_64"),
+    "quark-uint4": partial(quark, "uint4_wo_64"),
+    "quark-mxfp4": partial(quark, "mxfp4"),
+    "quark-nvfp4": partial(quark, "nvfp4"),
 }
 
 

@@ -23,7 +23,7 @@ VALUES = torch.randn(1, 64, 256, generator=torch.Generator().manual_seed(0)) ** 
             Rounding(4, True, 16, scale_format="fp8", scale_unit=1 / 30),
             torch.tensor([30.0]),
         ),
-        ("MXFP4", Rounding(4, True, 32, scale_format="power-of-two"), None),
+        ("MXFP4", Rounding(4, True, 32, scale_format="power-above"), None),
     ],
 )
 def test_as_much_noise(preset, rounding, unit):

@@ -7,7 +7,7 @@ from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.protocol.reference import Job
 from mm_conformance.reference.transformers import TransformersReference
 from testbed import miniatures
-from testbed.components import SMOLLM2, downloaded, interpreter, vllm_flags
+from testbed.components import SMOLLM2, downloaded, vllm_flags
 from testbed.quantised import checkpoints
 from tests.engines.running import assert_passes, ladder, statuses_of
 from tests.real.running import assert_conforms, run
@@ -20,7 +20,7 @@ CASES = {str(n): {"prompt": text, "max_tokens": 16} for n, text in enumerate(che
 @pytest.mark.slow
 def test_on_smollm2_in_int4_a_wrong_scale_no_longer_hides(tmp_path):
     source = downloaded(SMOLLM2)
-    checkpoints.write(interpreter("quantisers"), source, tmp_path, ["ct-int4"])
+    checkpoints.write(source, tmp_path, ["ct-int4"])
     stored = tmp_path / "ct-int4/stored"
 
     def mis_scaled(tensors):

@@ -132,12 +132,14 @@ def failing_request(
     The answer is judged again as under `--check noise`. There is nothing to diagnose if it then has
     no flaw, as when a stricter check has failed on rounding. Nor is there if the attempt has no
     scores, or if only the engine's first answer after a start is wrong, which no probe could narrow
-    down.
+    down. A flaw that only the comparison of layers shows has named its module already.
     """
     subject = replace(subject, policy=replace(subject.policy, check="noise"))
     case = replace(case, check=None)
     judged = judgements(case, entries, subject, result.attempt)
     if not judged or result.request >= len(judged) or not judged[result.request].flaws:
+        return None
+    if all(flaw.module for flaw in judged[result.request].flaws):
         return None
     if result.is_first and _conforms_later(result, case, entries, subject):
         return None

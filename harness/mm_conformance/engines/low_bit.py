@@ -12,8 +12,10 @@ def kept_modules(model: Any, precision: Precision, asked: Sequence[str] | None) 
 
     `asked` is the `modules_to_not_convert` option. If it is None, the result is the `keep=` words
     of `--declare`, and the output head unless `lm-head` was declared. Raise `SetupError` for a
-    fragment that matches no module.
+    fragment that matches no module, and for a declared `embedding`.
     """
+    if precision.embedding:
+        raise SetupError("--declare: this engine quantises no embedding. Leave that word out.")
     names = {module: name for name, module in model.named_modules()}
     parts = list(precision.keep if asked is None else asked)
     for part in parts:

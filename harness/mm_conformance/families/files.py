@@ -4,6 +4,7 @@ from typing import Any
 
 import transformers
 
+from mm_conformance.families.gguf_files import config_in, is_gguf_file, tokenizer_in
 from mm_conformance.families.profiles import FamilyProfile
 from mm_conformance.protocol.engine import Setup, SetupError
 
@@ -14,6 +15,8 @@ def load_config(setup: Setup) -> Any:
     For a model with a separate part for speech, such as Qwen2.5-Omni, return only the config of its
     "thinker", which is the part that produces text.
     """
+    if is_gguf_file(setup.model):
+        return config_in(setup.model)
     config = load_part(transformers.AutoConfig, setup)
     if (thinker := getattr(config, "thinker_config", None)) is None:
         return config
@@ -24,6 +27,8 @@ def load_config(setup: Setup) -> Any:
 
 def load_processor(setup: Setup, config: Any, profile: FamilyProfile) -> Any:
     """Load the model's processor, or the replacement that the family's profile names."""
+    if is_gguf_file(setup.model):
+        return tokenizer_in(setup.model)
     if profile.override:
         return profile.override_module().processor(setup, config)
     # transformers prefers Mistral's own tokenizer if it is installed, but that tokenizer reads

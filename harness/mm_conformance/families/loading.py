@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from mm_conformance.families.gguf_files import gguf_files
 from mm_conformance.families.prompting import Prompter
 from mm_conformance.families.rope import forget_length, rotary_modules
 from mm_conformance.protocol.engine import Setup, SetupError
@@ -41,9 +42,12 @@ def load_reporting(setup: Setup, prompter: Prompter, **options: Any) -> tuple[An
     """Load the model, and return it with transformers' report of missing and unused weights."""
     dtype_keyword = "dtype" if transformers_version() >= (4, 56) else "torch_dtype"
     arguments = {**setup.hub_options, dtype_keyword: getattr(torch, setup.dtype), **options}
+    source = setup.model
+    if files := gguf_files(setup.model):
+        source, arguments = str(files[0].parent), {"gguf_file": files[0].name, **arguments}
     with naming_wrong_options(setup):
         model, report = auto_class(prompter.config).from_pretrained(
-            setup.model, config=prompter.config, output_loading_info=True, **arguments
+            source, config=prompter.config, output_loading_info=True, **arguments
         )
     return adapted(model.eval(), prompter), report
 

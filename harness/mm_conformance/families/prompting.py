@@ -14,6 +14,7 @@ from PIL import Image
 from mm_conformance.families import options as processor_options
 from mm_conformance.families.chat import Chat
 from mm_conformance.families.files import load_config, load_part, load_processor
+from mm_conformance.families.gguf_files import is_gguf_file
 from mm_conformance.families.profiles import profile_of
 from mm_conformance.families.rope import RopeScaling, rope_scaling_of
 from mm_conformance.protocol.engine import Refusal, Setup, SetupError
@@ -111,9 +112,10 @@ class Prompter:
         """
         ends = None
         with contextlib.suppress(OSError):
-            ends = transformers.GenerationConfig.from_pretrained(
-                self._setup.model, revision=self._setup.revision
-            ).eos_token_id
+            if not is_gguf_file(self._setup.model):
+                ends = transformers.GenerationConfig.from_pretrained(
+                    self._setup.model, revision=self._setup.revision
+                ).eos_token_id
         if ends is None:
             ends = getattr(self.text_config, "eos_token_id", None)
         if ends is None:

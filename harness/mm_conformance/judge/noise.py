@@ -84,9 +84,11 @@ def floor_bound(precision: Precision, *, second_input: bool = False) -> float:
     A higher floor means that the twin is broken, and must not excuse the target. `second_input`
     says that the twin's media came from another resizer or resampler than the reference's.
     """
-    if precision.is_coarse:
+    if (precision.weight_bits or 8) <= 3:
+        return 10.0
+    if precision.has_coarse_weights or precision.has_coarse_activations:
         return 3.0
-    if precision.fp8_kv:
+    if precision.fp8_kv or precision.weight_bits in (6, 7):
         return 1.0
     if precision.weight_bits or precision.rounds_activations:
         return 0.6

@@ -85,6 +85,13 @@ def case_notes(case: Case, entries: Sequence[CaseEntry], subject: Subject) -> It
             if any(a.first_token_seconds and not first_token_seconds(a) for a in entry.answers):
                 yield f"{label} gives impossible times for its first token, which are left out."
             continue
+        for layers in filter(None, (scores.layers for own in entry.readings for scores in own)):
+            yield (
+                f"The layers of {label} could not all be compared: {layers.gap}."
+                if layers.gap
+                else f"The layers of {label} were compared on each request alone. A fault that "
+                "needs a batch or earlier requests shows only above the floor of 4-bit activations."
+            )
         for dates in ({scores.date for scores in readings} for readings in entry.readings):
             if given not in dates and None not in dates and dates:
                 yield f"{label} read its own clock, and was judged with its date, {dates.pop()}."
@@ -124,6 +131,8 @@ def first_answer_notes(case: Case, entries: Sequence[CaseEntry], label: str) -> 
 def target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[str]:
     label, precision = subject.target.label, subject.precision
     yield from subject.info.notes if subject.info else ()
+    if subject.info and (words := subject.info.declares):
+        yield f"{label} says that it has chosen {' and '.join(words)}, so the twin does likewise."
     if precision.fp8_kv or precision.tf32:
         yield "The twins for fp8-kv and tf32 are unproven: they have only met an emulation."
     if precision.split_sums:

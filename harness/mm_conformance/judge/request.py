@@ -22,6 +22,8 @@ from mm_conformance.settings.policy import SAMPLER
 
 # The error between the answers to unrelated inputs. A twin that is further off is broken.
 _UNRELATED = 5.0
+# The change in logprobs from which blank media would fail a comparison of layers.
+_SHOWS_IN_LAYERS = 0.1
 
 
 @dataclass(frozen=True)
@@ -157,6 +159,8 @@ def depends_on_media(judgement: Judgement, standard: Standard) -> bool | None:
         return False
     # The change that blank media causes in the reference is added to the tightest baseline.
     effect = scores.blank - scores.reference
+    if scores.layers and not scores.layers.gap:  # The language model's input was held to its dtype.
+        return noise.rms(effect[:, BEST].std(axis=1)) > _SHOWS_IN_LAYERS
     tightest = baselines_of(answer, scores, standard)[-1]
     twin = None if tightest.twin is None else tightest.twin + effect
     tables = tightest.reference + effect, twin

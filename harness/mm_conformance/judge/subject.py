@@ -4,11 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from mm_conformance.cases.model import Case
+from mm_conformance.protocol.deviations import WeightCheck
 from mm_conformance.protocol.engine import EngineInfo
 from mm_conformance.protocol.precision import Precision, parse_precision
 from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.protocol.sampling import SamplerInfo
-from mm_conformance.recording.entries import ReferenceLoaded, TargetLoaded
+from mm_conformance.recording.entries import ReferenceLoaded, TargetLoaded, WeightsChecked
 from mm_conformance.recording.file import Recording
 from mm_conformance.settings.config import SELF_REFERENCE, Config
 from mm_conformance.settings.policy import Policy
@@ -60,6 +61,8 @@ class Subject:
     """The ids of all cases that were found, selected or not."""
     selected: int = 1
     """The number of cases in all shards of the run together."""
+    weights: WeightCheck | None = None
+    """How the target's dequantised weights compare with the model's, or None without those."""
 
     @property
     def chance_for_the_run(self) -> float:
@@ -73,9 +76,11 @@ class Subject:
 
     @property
     def precision(self) -> Precision:
-        """The precision that was declared, with any rounding that the checkpoint asks for."""
-        declared = parse_precision(self.target.dtype, self.target.declare)
-        return declared.on(self.facts.storage if self.facts else None)
+        """The precision that was declared, with all that the engine and the checkpoint tell."""
+        precision = parse_precision(self.target.dtype, self.target.declare)
+        precision = precision.with_words(self.info.declares if self.info else ())
+        precision = precision.with_words(self.weights.words if self.weights else ())
+        return precision.on(self.facts.storage if self.facts else None)
 
     @property
     def is_own_reference(self) -> bool:
@@ -113,7 +118,11 @@ def subjects(recording: Recording, policy: Policy) -> list[Subject]:
     infos = {loaded.target: loaded.info for loaded in recording.of_type(TargetLoaded)}
     facts = next((loaded.facts for loaded in recording.of_type(ReferenceLoaded)), None)
     cases = recording.header.suite, len(recording.header.selected)
-    return [Subject(config, policy, t, infos.get(t.label), facts, *cases) for t in config.targets]
+    weights = {each.target: each.found for each in recording.of_type(WeightsChecked)}
+    return [
+        Subject(config, policy, t, infos.get(t.label), facts, *cases, weights.get(t.label))
+        for t in config.targets
+    ]
 
 
 def subject_of(recording: Recording, policy: Policy, target: Target) -> Subject:

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
 from mm_conformance.protocol.codec import Array
+from mm_conformance.protocol.deviations import LayerCheck, WeightCheck
 from mm_conformance.protocol.engine import Answer, EngineInfo, Setup
 from mm_conformance.protocol.modules import Blame, Profile, Traced
+from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import Forecast, ModelFacts, Pass, Scored, Sizes
 from mm_conformance.protocol.serving import Arrival, BurstReport, Outcome
@@ -213,6 +215,21 @@ class ProfileLayers(Command[Profile]):
 
     traced: Traced
     seconds: float
+
+
+@dataclass(frozen=True)
+class CheckLayers(Command[LayerCheck]):
+    """Asks the reference how far each traced layer of a target is from its own, for the verdict."""
+
+    traced: Traced
+
+
+@dataclass(frozen=True)
+class CheckWeights(Command[WeightCheck]):
+    """Asks the reference how far the dequantised weights in an .npz file are from the model's."""
+
+    path: str
+    precision: Precision
 
 
 @dataclass(frozen=True)

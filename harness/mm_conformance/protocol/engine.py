@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from mm_conformance.protocol.codec import Array, IdTable, LogprobTable, MalformedError, from_data
-from mm_conformance.protocol.precision import Precision
+from mm_conformance.protocol.precision import ENGINES_WORDS, Precision
 from mm_conformance.protocol.query import Modality, Query
 from mm_conformance.protocol.routing import compact
 from mm_conformance.protocol.sampling import SamplerInfo, Sampling
@@ -139,6 +139,8 @@ class EngineInfo:
             more than that at once, to cancel a request in mid-prefill. None if it is not known.
         sampler: What the engine's own sampler takes, and its conventions. None means that the
             engine only decodes greedily, and is sent no query with `sampling`.
+        declares: The words of `--declare` for coarser arithmetic that the engine has chosen by
+            itself, among `fp8-kv`, `e8m0-scales` and `split-sums`. The twin then does likewise.
     """
 
     device: str
@@ -159,6 +161,11 @@ class EngineInfo:
     outlives_worker: bool = False
     prefill_chunk: int | None = None
     sampler: SamplerInfo | None = None
+    declares: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not {*self.declares} <= {*ENGINES_WORDS}:
+            raise ValueError(f"declares may only hold {', '.join(ENGINES_WORDS)}")
 
 
 def _no_ids() -> IdTable:
@@ -246,9 +253,9 @@ class Engine(Protocol):
     """The interface of an engine under test, which is built from a `Setup` in its own process.
 
     An engine may also have `close()`, and `weights()`, which yields the name and the dequantised
-    float32 array of each quantised linear layer. A `torch.nn.Module` in its `model` attribute lets
-    a diagnosis name the first wrong module. The methods of `ServingEngine` let `stress` send
-    requests while others run, and cancel them.
+    float32 array of each quantised linear layer, embedding or stack of experts. A `torch.nn.Module`
+    in its `model` attribute lets the harness compare layers, and name the first wrong module. The
+    methods of `ServingEngine` let `stress` send requests while others run, and cancel them.
 
     Attributes:
         info: What the loaded engine reports about itself, such as its device and dtype.

@@ -12,6 +12,8 @@ CONFORMS, WRONG = 2.0, 4.0
 RAISED = 1.4
 """The multiple of its noise floor to which a layer's error rises, roughly, under a fault that is in
 all layers, such as undeclared int8."""
+ALL_LINEARS = "*"
+"""A name among the layers to trace inside, which stands for the linear modules of all layers."""
 NOT_FINITE = 1e100
 """The ratio of error to noise floor that is given to a tensor's row with NaN or infinity in it.
 

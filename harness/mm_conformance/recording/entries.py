@@ -9,6 +9,7 @@ from typing import Literal
 from mm_conformance.cases.model import Asset, Case
 from mm_conformance.checkout.origin import Commit, Package
 from mm_conformance.inputs import limits
+from mm_conformance.protocol.deviations import WeightCheck
 from mm_conformance.protocol.engine import Answer, EngineInfo
 from mm_conformance.protocol.modules import Blame, Point
 from mm_conformance.protocol.reference import ModelFacts
@@ -88,6 +89,14 @@ class ReferenceLoaded:
     info: EngineInfo
     facts: ModelFacts
     manifest: Manifest = field(default_factory=Manifest)
+
+
+@dataclass(frozen=True)
+class WeightsChecked:
+    """The comparison of a target's dequantised weights with the model's."""
+
+    target: str
+    found: WeightCheck
 
 
 @dataclass(frozen=True)
@@ -394,7 +403,17 @@ def preview_key(asset: Asset, resize_factor: float) -> str:
 
 
 EvidenceEntry = Probe | Modules | Switched | Diagnosed | Shrunk
-RunEntry = Header | TargetLoaded | ReferenceLoaded | Halt | Crash | Time | Scheduled | EvidenceEntry
+RunEntry = (
+    Header
+    | TargetLoaded
+    | ReferenceLoaded
+    | WeightsChecked
+    | Halt
+    | Crash
+    | Time
+    | Scheduled
+    | EvidenceEntry
+)
 CaseEntry = Planned | Answered | Rescored | Failure | Trial | Continuation
 Entry = RunEntry | CaseEntry | Served | Preview
 
@@ -402,6 +421,7 @@ ENTRY_TYPES: dict[str, type[Entry]] = {
     "header": Header,
     "target": TargetLoaded,
     "reference": ReferenceLoaded,
+    "weights": WeightsChecked,
     "halt": Halt,
     "crash": Crash,
     "time": Time,
@@ -432,4 +452,6 @@ def depends_on_reference(entry: Entry) -> bool:
         return entry.side == "reference"
     if isinstance(entry, Halt):
         return entry.target is None
-    return isinstance(entry, ReferenceLoaded | Rescored | Continuation | Trial | EvidenceEntry)
+    return isinstance(
+        entry, ReferenceLoaded | WeightsChecked | Rescored | Continuation | Trial | EvidenceEntry
+    )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from mm_conformance.protocol.codec import Array, IdTable, LogprobTable
+from mm_conformance.protocol.deviations import LayerCheck
 from mm_conformance.protocol.engine import Answer
 
 # The columns of a `Scores` table: the target's token, the likeliest end token, the reference's best
@@ -128,6 +129,11 @@ class Scores:
     """The code points of `reference_text` before a secret in it was masked, or None if none was."""
     tail: Tail | None = None
     """More of the reference's distribution, or None if the answer is not sampled."""
+    layers: LayerCheck | None = None
+    """How the target's layers compare with the reference's on this request, or None if untried.
+
+    They are compared only where activations have 4 bits.
+    """
 
     def __post_init__(self) -> None:
         routers = [each for each in (self.routers, self.own_routers) if each]

@@ -70,6 +70,8 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 return self._linear(*args)
             if function in _MATRIX_PRODUCTS:
                 return self._linear(args[0], args[1].t())
+        if function is torch.bmm and isinstance(args[1], Weight) and not kwargs:
+            return self._by_expert(*args)
         named = {name: _widened(value) for name, value in kwargs.items()}
         multiply = products.attention if attends else function
         return multiply(*map(_widened, args), **named).to(dtype)
@@ -108,6 +110,17 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if scheme.inputs and self._precision.rounds_activations and inputs.numel():
             return scheme.inputs(inputs.float()).to(inputs.dtype)
         return inputs
+
+    def _by_expert(self, inputs: Any, weights: Weight) -> Any:
+        """Multiply each expert's inputs by its weight, as Llama 4 does, reading one at a time.
+
+        That model gives every expert all tokens, but as zeros unless they were routed to it.
+        """
+        outputs = inputs.new_zeros(*inputs.shape[:2], weights.shape[2])
+        for expert, rows in enumerate(inputs):
+            if (is_routed := rows.ne(0).any(1)).any():
+                outputs[expert, is_routed] = self._linear(rows[is_routed], weights[expert].t())
+        return outputs
 
     def _linear(self, inputs: Any, weight: Any, bias: Any = None) -> Any:
         """Apply a linear layer, a block of the weight's rows at a time.

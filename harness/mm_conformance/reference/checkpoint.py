@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from mm_conformance.protocol.engine import Setup, SetupError
 from mm_conformance.reference.weights import Recipe, Weight
 
 _SINGLE = "model.safetensors"
+_HEADERS_AT_ONCE = 8
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -28,6 +30,7 @@ _DTYPES = {
     "I32": torch.int32,
     "I16": torch.int16,
     "I8": torch.int8,
+    "U32": torch.uint32,
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
@@ -46,6 +49,25 @@ def stored_tensors(setup: Setup, names: Sequence[str]) -> dict[str, Weight]:
     return tensors
 
 
+def outlined_tensors(setup: Setup, names: Sequence[str]) -> dict[str, Weight]:
+    """Return tensors of zeros, in the shapes and dtypes that these files on the hub hold.
+
+    Only the files' headers are downloaded.
+    """
+
+    def header(name: str) -> Any:
+        return huggingface_hub.parse_safetensors_file_metadata(
+            setup.model, name, revision=setup.revision
+        )
+
+    with ThreadPoolExecutor(_HEADERS_AT_ONCE) as threads:
+        entries = [entry for each in threads.map(header, names) for entry in each.tensors.items()]
+    return {
+        name: _zeros(name, each.shape, _dtype(setup.model, name, each.dtype))
+        for name, each in entries
+    }
+
+
 def weight_files(setup: Setup) -> list[str]:
     """Return the names of the model's safetensors files, without downloading any weights.
 
@@ -60,6 +82,11 @@ def weight_files(setup: Setup) -> list[str]:
         return []
     is_on_hub = huggingface_hub.file_exists(setup.model, _SINGLE, revision=setup.revision)
     return [_SINGLE] if is_on_hub else []
+
+
+def has_safetensors_at_hand(setup: Setup) -> bool:
+    """Return whether the model's safetensors file, or the index of several, is on this machine."""
+    return any(is_at_hand(setup, name) for name in (_SINGLE, f"{_SINGLE}.index.json"))
 
 
 def is_at_hand(setup: Setup, name: str) -> bool:
@@ -107,10 +134,23 @@ def _naming(file: Path, kind: str) -> Iterator[None]:
         raise SetupError(f"{file} is cut off, or is no {kind}. Download it again.") from error
 
 
+def _dtype(file: Path | str, name: str, stored: str) -> Any:
+    if stored not in _DTYPES:
+        raise SetupError(f"{file}: {name} is stored as {stored}, which cannot be read.")
+    return _DTYPES[stored]
+
+
+def _zeros(name: str, shape: Sequence[int], dtype: Any) -> Weight:
+    def rows(wanted: slice) -> Any:
+        count = len(range(*wanted.indices(shape[0] if shape else 1)))
+        content = torch.zeros(count * math.prod(shape[1:]) * dtype.itemsize, dtype=torch.uint8)
+        return content.view(dtype).view([count, *shape[1:]][: len(shape)])
+
+    return Weight(shape, dtype, Recipe(name, name, rows))
+
+
 def _stored(file: Path, name: str, data_start: int, entry: dict[str, Any]) -> Weight:
-    if entry["dtype"] not in _DTYPES:
-        raise SetupError(f"{file}: {name} is stored as {entry['dtype']}, which cannot be read.")
-    shape, dtype = entry["shape"], _DTYPES[entry["dtype"]]
+    shape, dtype = entry["shape"], _dtype(file, name, entry["dtype"])
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
 
     def rows(wanted: slice) -> Any:

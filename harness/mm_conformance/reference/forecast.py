@@ -11,9 +11,9 @@ from mm_conformance.protocol.engine import Setup
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import Forecast
 from mm_conformance.reference import forward, products
+from mm_conformance.reference.formats.experts import is_experts
 from mm_conformance.reference.loading import LoadingPlan, check_files, plan_loading
 from mm_conformance.reference.routing import experts_of
-from mm_conformance.reference.twin import is_experts
 from mm_conformance.worker.capacity import usable_cores
 
 # The speed of a whole pass, as a share of the speed of one large matrix product.

@@ -8,10 +8,12 @@ import importlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from mm_conformance.families.gguf_files import gguf_files
 from mm_conformance.families.loading import (
     adapted,
     auto_class,
@@ -22,17 +24,30 @@ from mm_conformance.families.loading import (
 )
 from mm_conformance.families.prompting import Prompter
 from mm_conformance.protocol.engine import Setup, SetupError
-from mm_conformance.reference.checkpoint import is_at_hand, stored_tensors, weight_files
+from mm_conformance.reference.checkpoint import (
+    has_safetensors_at_hand,
+    is_at_hand,
+    outlined_tensors,
+    stored_tensors,
+    weight_files,
+)
 from mm_conformance.reference.device import free_on, true_float32_device
-from mm_conformance.reference.formats.layers import Format, plain_weights
+from mm_conformance.reference.formats.experts import is_experts, needing_stacks, stacked
+from mm_conformance.reference.formats.layers import (
+    Checkpoint,
+    Format,
+    NeedsNumbers,
+    plain_weights,
+    still_quantised,
+)
 from mm_conformance.reference.formats.registry import naming_the_model, take_format
+from mm_conformance.reference.formats.scaled import scaled_weights
 from mm_conformance.reference.leftovers import (
     IGNORED,
     LeftoverError,
     refuse_leftovers,
     without_idle_biases,
 )
-from mm_conformance.reference.twin import is_experts
 from mm_conformance.reference.weights import Weight, held
 from mm_conformance.worker.capacity import free_memory
 
@@ -69,7 +84,7 @@ class LoadingPlan:
     It is 0 if the weights fit in memory, and so are not streamed.
     """
     files: list[str]
-    """The safetensors files to read a tensor at a time.
+    """The safetensors or GGUF files to read a tensor at a time.
 
     The list is empty if transformers loads the model itself.
     """
@@ -97,7 +112,9 @@ def plan_loading(setup: Setup, prompter: Prompter) -> LoadingPlan:
     free = setup.most_bytes - _LIBRARY_BYTES if setup.most_bytes else free_memory() or math.inf
     free = min(free, free_on(device))
     is_streamed = outline.num_parameters() * _RESIDENT_BYTES > free
-    files = weight_files(setup) if stored or is_streamed else []
+    files = [path.name for path in gguf_files(setup.model)]
+    if not files and (stored or is_streamed or needing_stacks(outline) is not None):
+        files = weight_files(setup)
     if stored and not files:
         raise SetupError(f"{setup.model} is quantised, and has no model.safetensors. Save it so.")
     if is_streamed and not files:
@@ -136,18 +153,37 @@ def _without_weights() -> Iterator[None]:
 def check_files(loading: LoadingPlan) -> None:
     """Raise the error that loading would raise, as far as the weight files' headers can tell.
 
-    Nothing is checked unless all the files are on this machine already. If transformers is to load
+    Of files that are still on the hub, only the headers are downloaded. If transformers is to load
     the model itself, only a `LeftoverError` is raised.
     """
+    setup = loading.setup
     try:
-        files = loading.files or weight_files(loading.setup)
-        if files and all(is_at_hand(loading.setup, name) for name in files):
+        if not (files := loading.files or weight_files(setup)):
+            return
+        if gguf_files(setup.model) or all(is_at_hand(setup, name) for name in files):
             _checked(loading, *_on_disk(replace(loading, files=files)))
+        elif outlined := _headers_on_the_hub(setup, files):
+            with contextlib.suppress(NeedsNumbers):
+                checkpoint = Checkpoint(outlined, loading.outline, has_numbers=False)
+                _checked(loading, *_built(loading, checkpoint))
     except Exception as error:
         # If transformers is to load the model itself, it may well succeed where reading a tensor at
         # a time has failed.
         if loading.files or isinstance(error, LeftoverError):
             raise
+
+
+def _headers_on_the_hub(setup: Setup, files: list[str]) -> dict[str, Weight]:
+    """Return the tensors of the files as zeros, or none if the hub does not give their headers."""
+    if Path(setup.model).is_dir():
+        return {}
+    try:
+        return outlined_tensors(setup, files)
+    except SetupError:
+        raise
+    except Exception as error:  # The download meets the same trouble, and has its own message.
+        print(f"The headers of {setup.model} could not be fetched: {error!r}")
+        return {}
 
 
 def load(loading: LoadingPlan) -> tuple[Any, list[str]]:
@@ -157,9 +193,10 @@ def load(loading: LoadingPlan) -> tuple[Any, list[str]]:
     """
     setup, device = loading.setup, loading.device
     if not loading.files:
-        model, notes = _checked(
-            loading, *load_reporting(setup, loading.prompter, **_options(loading))
-        )
+        loaded = load_reporting(setup, loading.prompter, **_options(loading))
+        if has_safetensors_at_hand(setup):
+            _refuse_quantised(setup, stored_tensors(setup, weight_files(setup)))
+        model, notes = _checked(loading, *loaded)
         return model.to(device), notes
     model, notes = _checked(loading, *_on_disk(loading))
     if loading.sweep_bytes:
@@ -186,10 +223,18 @@ def _on_disk(loading: LoadingPlan) -> tuple[Any, dict[str, Any]]:
 
     Return it with transformers' loading report.
     """
-    tensors = stored_tensors(loading.setup, loading.files)
+    own = loading.stored.tensors if loading.stored else None
+    tensors = dict(own or stored_tensors(loading.setup, loading.files))
+    return _built(loading, Checkpoint(tensors, loading.outline))
+
+
+def _built(loading: LoadingPlan, checkpoint: Checkpoint) -> tuple[Any, dict[str, Any]]:
+    tensors = checkpoint.tensors
     if loading.stored:
         with naming_the_model(loading.setup):
-            tensors = plain_weights(tensors, loading.stored)
+            tensors = plain_weights(checkpoint, loading.stored)
+    _refuse_quantised(loading.setup, tensors)
+    tensors = stacked(tensors, loading.outline)
     with naming_wrong_options(loading.setup):
         model, report = type(loading.outline).from_pretrained(
             None,
@@ -202,6 +247,21 @@ def _on_disk(loading: LoadingPlan) -> tuple[Any, dict[str, Any]]:
     if loading.stored:
         report["unexpected_keys"] = without_idle_biases(report["unexpected_keys"], tensors)
     return adapted(model.eval(), loading.prompter), report
+
+
+def _refuse_quantised(setup: Setup, tensors: dict[str, Weight]) -> None:
+    """Raise a `LeftoverError` if a weight is quantised, although the config names no format.
+
+    FP8 without a scale is no format, and is read as it is.
+    """
+    with_scales = scaled_weights(Checkpoint(tensors, None))
+    suspects = {n: t for n, t in tensors.items() if n in with_scales or not t.is_floating_point()}
+    if name := still_quantised(suspects):
+        raise LeftoverError(
+            f"{name} of {setup.model} is stored in {tensors[name].dtype}, but its config.json has "
+            "no quantization_config that says how. Restore that field. Or else give a dequantised "
+            "copy as --model, and this checkpoint as --target-model."
+        )
 
 
 def _checked(loading: LoadingPlan, model: Any, report: dict[str, Any]) -> tuple[Any, list[str]]:

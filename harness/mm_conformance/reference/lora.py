@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 from mm_conformance.protocol.engine import Setup, SetupError
-from mm_conformance.reference.twin import layer_key
+from mm_conformance.reference.formats.names import layer_key
 
 _NAME = re.compile(r"(?:base_model\.)?(.+)\.lora_([AB])\.weight")
 _VARIANTS = ("use_dora", "lora_bias", "alora_invocation_tokens", "layer_replication", "use_qalora")

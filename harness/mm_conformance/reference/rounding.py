@@ -1,5 +1,6 @@
 """Rounds numbers as 8-bit, 4-bit and TF32 arithmetic do."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -9,12 +10,14 @@ from torch.nn import functional
 from mm_conformance.protocol.precision import Precision
 
 _LARGEST_FLOAT = {8: 448.0, 4: 6.0}
+# From this mantissa on, a number is rounded up to the next power of two.
+_CARRIES_FROM = {8: 1.9375, 4: 1.75}
 _TINY = 1e-12
 
 
 @dataclass(frozen=True)
 class Rounding:
-    """A way to round a tensor to the nearest 8-bit or 4-bit values. Call it on the tensor.
+    """A way to round a tensor to the nearest values of 8 bits or fewer. Call it on the tensor.
 
     The result has the tensor's shape and magnitude, and is still in floats. The scales are worked
     out from the tensor's numbers, unless `scale` fixes a single scale.
@@ -30,7 +33,8 @@ class Rounding:
     asymmetric: bool = False
     scale: float | None = None
     zero_point: float = 0
-    scale_format: Literal["exact", "fp8", "power-of-two"] = "exact"
+    scale_format: Literal["exact", "fp8", "power-above", "power-nearest", "power-below"] = "exact"
+    """How a scale is rounded. Of the powers of two, only the one above never clips a number."""
     scale_unit: float = 1
     """The factor by which a scale is divided before it is rounded, if `scale_format` is `fp8`."""
     outliers: float | None = None
@@ -72,12 +76,23 @@ class Rounding:
         scales = rows.abs().amax(-1, keepdim=True) / largest
         if self.scale_format == "fp8":
             scales = as_fp8(scales / self.scale_unit) * self.scale_unit
-        elif self.scale_format == "power-of-two":
+        elif self.scale_format == "power-above":
             scales = scales.log2().ceil().exp2()
+        elif self.scale_format != "exact":
+            # The largest number keeps its exponent, unless its own rounding would raise that.
+            carry = _CARRIES_FROM[self.bits] if self.scale_format == "power-nearest" else 2
+            exponents = (scales * largest * 2 / carry).log2().floor()
+            scales = (exponents - math.floor(math.log2(largest))).exp2()
         return scales.clamp_min(_TINY)
 
 
+MX_GROUP = 32
 FP8 = Rounding(8, is_float=True)
+MXFP8 = Rounding(8, is_float=True, group=MX_GROUP, scale_format="power-above")
+E8M0_BLOCKS = Rounding(8, is_float=True, group=128, scale_format="power-above")
+"""How DeepGEMM has block-scaled FP8 weights rounded again. Any scale that is a power of 2 gives the
+same mantissas, so a scale for each row of a block serves as well as one for the block."""
+NVFP4 = Rounding(4, is_float=True, group=16, scale_format="fp8")
 
 
 def of_declared_weights(precision: Precision, width: int) -> Rounding | None:

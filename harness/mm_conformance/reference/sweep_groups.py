@@ -44,6 +44,8 @@ def _bytes_of_a_pass(job: Job, encoded: set[str], prompter: Prompter, vocabulary
     config, rows = prompter.text_config, len(job.tokens) + 1
     tokens = inputs[forward.prompt_key(inputs)].shape[1] + rows
     widest = max(getattr(config, "intermediate_size", 0) or 0, 4 * config.hidden_size)
+    if config.model_type == "llama4_text":  # It gives every expert a row for every token.
+        widest = max(widest, config.num_local_experts * config.intermediate_size)
     tensors = [value for value in inputs.values() if torch.is_tensor(value)]
     held = sum(each.nbytes for each in tensors) + 8 * rows * vocabulary_size
     if (media := media_key(job)) not in encoded:

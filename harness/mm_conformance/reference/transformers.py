@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -18,6 +19,7 @@ from mm_conformance.families.generation import generate
 from mm_conformance.families.loading import moved
 from mm_conformance.families.routers import choosing
 from mm_conformance.protocol.codec import Array, IdTable, digest
+from mm_conformance.protocol.deviations import LayerCheck, WeightCheck
 from mm_conformance.protocol.engine import (
     TOP_K,
     Answer,
@@ -35,10 +37,12 @@ from mm_conformance.reference.arithmetic import computing_at
 from mm_conformance.reference.encoder_disk_cache import EncoderDiskCache
 from mm_conformance.reference.facts import model_facts, version_warnings
 from mm_conformance.reference.forecast import forecast
+from mm_conformance.reference.handed_weights import check_weights
 from mm_conformance.reference.loading import load, plan_loading
 from mm_conformance.reference.lora import adapting, read_adapter
 from mm_conformance.reference.memo import EncoderMemo, media_key
 from mm_conformance.reference.modules.blame import blame
+from mm_conformance.reference.modules.conformity import check_layers
 from mm_conformance.reference.modules.passes import Hooks, PinnedPasses
 from mm_conformance.reference.modules.profile import MeasuredLayers, measure
 from mm_conformance.reference.prompted import PromptedReference
@@ -193,6 +197,14 @@ class TransformersReference(PromptedReference):
         """
         self._measured = measure(self._passes(traced, seconds), self.model)
         return self._measured.profile
+
+    def check_layers(self, traced: Traced) -> LayerCheck:
+        """Return how far the target's traced layers are from the reference's, on its own inputs."""
+        return check_layers(self._passes(traced, math.inf), self.model)
+
+    def check_weights(self, file: str, precision: Precision) -> WeightCheck:
+        """Return how far the target's dequantised weights in `file` are from the model's."""
+        return check_weights(self.model, file, precision)
 
     def blame(self, traced: Traced, seconds: float, reproducer: str | None) -> Blame:
         """Find the module that accounts for the suspect tensor of the latest `profile` call.

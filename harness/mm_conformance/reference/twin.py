@@ -1,19 +1,23 @@
 """Builds a twin: the reference's model at another precision, on the same float32 weights."""
 
 import copy
-import functools
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn import functional
 
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.reference import products
-from mm_conformance.reference.rounding import of_declared_inputs, of_declared_weights
-from mm_conformance.reference.weights import Recipe, Scheme, Weight, held, rounded_as_used
+from mm_conformance.reference.formats.experts import has_inputs_first, is_experts
+from mm_conformance.reference.handed_weights import handed_weights
+from mm_conformance.reference.rounding import (
+    E8M0_BLOCKS,
+    Rounding,
+    of_declared_inputs,
+    of_declared_weights,
+)
+from mm_conformance.reference.weights import Scheme, Weight, held, rounded_as_used
 
 
 def build_twin(model: Any, precision: Precision, weights_file: str | None = None) -> Any:
@@ -21,12 +25,12 @@ def build_twin(model: Any, precision: Precision, weights_file: str | None = None
     large tensors and rounds them as they are used.
 
     The rounding of activations, of the KV cache and to TF32 happens only if the copy runs in the
-    `Arithmetic` mode. `weights_file` is an .npz file whose arrays replace the linear layers of the
-    same names.
+    `Arithmetic` mode. `weights_file` is an .npz file whose arrays replace the weights of the
+    layers of the same names.
     """
     dtype, head = getattr(torch, precision.dtype), model.get_output_embeddings()
     linears = {name: m for name, m in model.named_modules() if type(m) is torch.nn.Linear}
-    replacements = _replacements(linears, weights_file) if weights_file else {}
+    replacements = handed_weights(model, weights_file) if weights_file else {}
     stored = {name for name, weight in model.named_parameters() if _scheme_of(weight)}
 
     def as_declared(name: str, weight: Any, *, is_head: bool, is_transposed: bool = False) -> Any:
@@ -45,20 +49,30 @@ def build_twin(model: Any, precision: Precision, weights_file: str | None = None
         elif stored and not precision.weight_bits:
             is_kept = is_kept or name not in stored
         weight = replacements.get(name, weight)
+        if precision.e8m0_scales and (scheme := _scheme_of(weight)) and scheme.is_in_blocks:
+            weight = _rounded(weight, E8M0_BLOCKS, is_transposed)
         return weight if is_kept else _quantised(weight, name, precision, is_transposed)
 
     copies: dict[int, Any] = {id(model.config): model.config}
+    embedding, table = model.get_input_embeddings(), _table(model, precision, replacements)
     for name, layer in linears.items():
         weight = as_declared(f"{name}.weight", layer.weight.detach(), is_head=layer is head)
+        if table is not None and layer.weight is embedding.weight:
+            is_own = f"{name}.weight" in replacements or (precision.lm_head and not replacements)
+            weight = weight if is_own else table
         copies[id(layer)] = _RoundedLinear(layer, weight, dtype)
-    if type(embedding := model.get_input_embeddings()) is torch.nn.Embedding:
-        copies[id(embedding)] = _RoundedEmbedding(embedding, dtype)
+    if type(embedding) is torch.nn.Embedding:
+        copies[id(embedding)] = _RoundedEmbedding(
+            embedding.weight.data if table is None else table, dtype
+        )
     for prefix, module in model.named_modules():
         own = () if id(module) in copies else module.named_parameters(prefix, recurse=False)
         for name, parameter in own:
             weight = parameter.detach()
-            if is_experts(name, weight):
-                is_transposed = getattr(module, "is_transposed", False)
+            if module is embedding and table is not None:
+                weight = table
+            elif is_experts(name, weight):
+                is_transposed = has_inputs_first(module)
                 weight = as_declared(name, weight, is_head=False, is_transposed=is_transposed)
                 # Rounded one by one as they are used, since they are most of the model.
                 weight = (
@@ -67,6 +81,24 @@ def build_twin(model: Any, precision: Precision, weights_file: str | None = None
             copies[id(parameter)] = torch.nn.Parameter(weight.to(dtype), False)
     copies |= {id(buffer): buffer.to(dtype) for buffer in _stored_buffers(model)}
     return copy.deepcopy(model, copies)
+
+
+def _table(model: Any, precision: Precision, replacements: dict[str, Weight]) -> Any:
+    """Return the input embedding as the target has quantised it, or None if the target has not."""
+    table = model.get_input_embeddings().weight
+    name = next(name for name, weight in model.named_parameters() if weight is table)
+    if replacements:
+        return replacements.get(name)
+    if not precision.embedding or not (rounding := of_declared_weights(precision, table.shape[1])):
+        return None
+    return _rounded(
+        table.detach() if isinstance(table, Weight) else held(table.detach(), name), rounding, False
+    )
+
+
+def _rounded(weight: Weight, rounding: Rounding, is_transposed: bool) -> Weight:
+    change = (lambda rows: rounding(rows.mT).mT) if is_transposed else rounding
+    return weight.by_rows(rounding, change, weight.dtype)
 
 
 def _stored_buffers(model: Any) -> list[Any]:
@@ -82,12 +114,6 @@ def _stored_buffers(model: Any) -> list[Any]:
     ]
 
 
-def is_experts(name: str, parameter: Any) -> bool:
-    """Return whether the parameter is taken for the stacked weights of a mixture's experts: it has
-    three dimensions, and `expert` or `moe` in its name."""
-    return parameter.dim() == 3 and ("expert" in name or "moe" in name)
-
-
 def _quantised(weight: Any, name: str, precision: Precision, is_transposed: bool) -> Any:
     """Return the weight with the declared rounding of its numbers and of its layer's inputs."""
     width = weight.shape[-2 if is_transposed else -1]
@@ -95,8 +121,7 @@ def _quantised(weight: Any, name: str, precision: Precision, is_transposed: bool
     if (rounding or inputs) and not isinstance(weight, Weight):
         weight = held(weight, name)
     if rounding:
-        change = (lambda rows: rounding(rows.mT).mT) if is_transposed else rounding
-        weight = weight.by_rows(rounding, change, weight.dtype)
+        weight = _rounded(weight, rounding, is_transposed)
     if inputs:
         weight = weight.with_scheme(replace(_scheme_of(weight) or Scheme(), inputs=inputs))
     return weight
@@ -138,9 +163,9 @@ class _RoundedLinear(torch.nn.Module):  # type: ignore[misc]
 class _RoundedEmbedding(torch.nn.Module):  # type: ignore[misc]
     """An embedding that keeps the reference's table, and rounds the looked-up rows to `dtype`."""
 
-    def __init__(self, layer: Any, dtype: Any) -> None:
+    def __init__(self, table: Any, dtype: Any) -> None:
         super().__init__()
-        self._table, self._dtype = layer.weight.data, dtype
+        self._table, self._dtype = table, dtype
 
     @property
     def weight(self) -> Any:
@@ -148,33 +173,3 @@ class _RoundedEmbedding(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, input: Any) -> Any:
         return functional.embedding(input, self._table).to(self._dtype)
-
-
-def layer_key(name: str) -> tuple[str, ...]:
-    """Return the parts of a layer's name without wrappers such as `model` and `language_model`.
-
-    A `weight` at the end is dropped too. Versions of transformers nest the same layers differently,
-    and this key is the same in all.
-    """
-    wrappers = ("model", "language_model", "text_model", "weight")
-    return tuple(part for part in name.split(".") if part not in wrappers)
-
-
-def _replacements(linears: Mapping[str, Any], file: str) -> dict[str, Weight]:
-    """Return the weights of an .npz file, by the name of the model's weight that each replaces.
-
-    Raise a `ValueError` if an array matches none of the layers in `linears`.
-    """
-    weights = np.load(file, allow_pickle=False)
-
-    def rows(name: str, wanted: slice) -> Any:
-        return torch.from_numpy(weights[name][wanted]).float()
-
-    ours, found = {layer_key(name): name for name in linears}, {}
-    for theirs in weights:
-        if not (name := ours.get(layer_key(theirs))):
-            raise ValueError(f"the target's layer {theirs} has no counterpart in the reference")
-        plain = linears[name].weight
-        recipe = Recipe(name, (file, name), functools.partial(rows, theirs))
-        found[f"{name}.weight"] = Weight(plain.shape, torch.float32, recipe, plain.device)
-    return found

@@ -37,6 +37,8 @@ class Scheme:
 
     None if the checkpoint has no such scales.
     """
+    is_in_blocks: bool = False
+    """Whether the weight is FP8 with a scale for each block, which an engine may round again."""
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,10 @@ class Flaw:
     """The headline's words for the flaw, or empty for the usual "the answer differs"."""
     symptom: str = ""
     """For a flaw of the sampler, an id of what was seen, such as `stop-string-kept`."""
+    module: str | None = None
+    """For a flaw that a comparison of layers has found, the module at which it shows."""
+    stage: str | None = None
+    """For a flaw that a comparison of layers has found, the stage that the module belongs to."""
 
 
 @dataclass(frozen=True)

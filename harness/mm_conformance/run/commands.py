@@ -3,6 +3,7 @@
 import functools
 import itertools
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -28,6 +29,7 @@ from mm_conformance.run.plan import Plan, make_plan
 from mm_conformance.run.record.queries import prepare_embeddings
 from mm_conformance.run.score.cases import ScoringQueue
 from mm_conformance.run.score.forecast import foresee
+from mm_conformance.run.score.layers import needs_layers
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.score.relocation import (
     cases_on_this_machine,
@@ -230,10 +232,19 @@ def _record_and_score(
     """Record each target's answers, score them with the reference, and enter them on `board`.
 
     If the two sides may overlap, a second thread scores each case as soon as it is answered.
-    Otherwise scoring starts when the last target has ended.
+    Otherwise scoring starts when the last target has ended. A target with 4-bit activations is then
+    started again, and its cases are entered as their layers are compared.
     """
     recording, config = board.recording, session.config
-    queue = ScoringQueue(recording, reference, config, session.cache, board.enter)
+    to_trace = defaultdict[str, list[Case]](list)
+
+    def on_scored(case: Case, target: Target) -> None:
+        if needs_layers(recording, config, case, target):
+            to_trace[target.label].append(case)
+        else:
+            board.enter(case, target)
+
+    queue = ScoringQueue(recording, reference, config, session.cache, on_scored)
     is_overlapped, futures = overlaps(config, cases), list[Future[None]]()
 
     def work() -> None:
@@ -258,6 +269,9 @@ def _record_and_score(
             pool.shutdown(cancel_futures=True)
             raise
     work()
+    for target in (each for each in config.targets if each.label in to_trace):
+        with stopwatch.timing("reference"):
+            steps.compare_layers(session, board, target, to_trace[target.label], reference)
 
 
 def overlaps(config: Config, cases: Sequence[Case]) -> bool:

@@ -21,6 +21,8 @@ from mm_conformance.storage.redaction import find_secrets, redact
 PREVIOUS = "recording.previous.jsonl"
 """The name that the last run's recording gets when a new run starts in the same folder."""
 DEBUG_LOG = "debug"
+TRACES = ".mm-conformance-traces"
+"""The folder that holds the tensors of a target's modules while they are being compared."""
 _LOGS_BESIDE_THE_USERS = "mm-conformance-logs"
 _LOCK = ".mm-conformance.lock"
 

@@ -9,6 +9,8 @@ from mm_conformance.recording.file import Recording
 from mm_conformance.run.investigate.investigation import investigate
 from mm_conformance.run.record.recorder import record_target
 from mm_conformance.run.record.target import RunningTarget, TargetFactory
+from mm_conformance.run.score.cases import pairing_for_diagnosis
+from mm_conformance.run.score.layers import LayerTracer
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.scoreboard import Scoreboard
 from mm_conformance.run.session import Session
@@ -45,6 +47,28 @@ def record(
         config=session.config,
         progress=session.progress,
     )
+
+
+def compare_layers(
+    session: Session,
+    board: Scoreboard,
+    target: Target,
+    cases: Sequence[Case],
+    reference: CachedReference,
+) -> None:
+    """Compare the target's layers on each of the scored cases, and then enter it on `board`."""
+    recording = board.recording
+    pairing = pairing_for_diagnosis(recording, reference, target, session.cache, None)
+    running = target_factory(session, recording)(target)
+    tracer = LayerTracer(recording, running, reference, pairing, session.config.case_timeout)
+    try:
+        for case in cases:
+            session.progress.waiting_for(f"the layers of {target.label}")
+            tracer.add_layers(case)
+            board.enter(case, target)
+        running.close()
+    finally:
+        running.close(at_once=True)
 
 
 def diagnose(

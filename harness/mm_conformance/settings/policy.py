@@ -21,8 +21,8 @@ WEAKNESSES = {
     "model could not be seen",
     "no-prompt-ids": "the target gave no prompt ids, so its prompt could not be compared",
     "floor-at-bound": "the twin is too far from the reference to give a useful noise floor",
-    "coarse-floor": "4-bit rounding hides small faults: that of activations, or of declared "
-    "weights that the target did not hand over for a tighter check",
+    "coarse-floor": "rounding to so few bits hides small faults, and the target neither handed "
+    "over all its declared weights nor let its layers be compared for its 4-bit activations",
     "all-spikes": "half or more of a short answer is off, which a flipped router or a fault can "
     "do. A longer answer, or the target's routing, would tell them apart",
     "unknown-device": "the target does not tell its device, so --device could not be checked",

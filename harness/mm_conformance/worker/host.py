@@ -18,6 +18,7 @@ import numpy as np
 
 from mm_conformance.protocol import commands
 from mm_conformance.protocol.commands import Command, Computed
+from mm_conformance.protocol.deviations import WeightCheck
 from mm_conformance.protocol.engine import Refusal, SetupError, versions_of
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import UnfitError
@@ -30,7 +31,7 @@ from mm_conformance.worker.spinning import spin_longer_if_undisturbed
 _REFERENCE_LIBRARIES = (
     *("torch", "torchvision", "transformers", "tokenizers", "ibm-fms", "fms"),
     *("numpy", "pillow", "jinja2", "num2words", "compressed-tensors", "bitsandbytes"),
-    *("torchaudio", "mistral-common"),
+    *("torchaudio", "mistral-common", "gguf"),
 )
 
 
@@ -60,7 +61,7 @@ class Host:
                 is_own = named.module.startswith("mm_conformance.")
                 beside = None if is_own else named.location
                 self._settings_files = settings_files(opened, beside, setup.options)
-                return _with_its_torchvision(self._adapter.info)
+                return _with_split_sums(_with_its_torchvision(self._adapter.info))
             case commands.Foresee(named, setup, queries):
                 kind = _class_of(named)
                 with _explaining_missing_model(setup.model):
@@ -92,6 +93,13 @@ class Host:
                 if not hasattr(adapter, "profile"):
                     raise Refusal("only the transformers reference compares modules")
                 return adapter.profile(traced, seconds)
+            case commands.CheckLayers(traced):
+                if not hasattr(adapter, "check_layers"):
+                    raise Refusal("only the transformers reference compares layers")
+                return adapter.check_layers(traced)
+            case commands.CheckWeights(path, precision):
+                compare = getattr(adapter, "check_weights", lambda *_: WeightCheck())
+                return compare(path, precision)
             case commands.BlameModule(traced, seconds, reproducer):
                 return adapter.blame(traced, seconds, reproducer)
             case commands.SaveWeights(path):
@@ -143,6 +151,16 @@ def _with_its_torchvision(info: Any) -> Any:
     return replace(info, versions=info.versions | (versions_of("torchvision") | info.versions))
 
 
+def _with_split_sums(info: Any) -> Any:
+    """Return an engine's `info`, declaring `split-sums` if torch lets cuBLAS make them here."""
+    if "torch" not in sys.modules or "cuda" not in getattr(info, "device", ""):
+        return info
+    from mm_conformance.worker.roundings import has_split_sums
+
+    words = (*info.declares, "split-sums") if has_split_sums(info.dtype) else info.declares
+    return replace(info, declares=tuple(dict.fromkeys(words)))
+
+
 def _hub_commit(model: str, revision: str | None) -> str:
     from huggingface_hub import hf_hub_download
 
@@ -153,6 +171,7 @@ def _hub_commit(model: str, revision: str | None) -> str:
         raise SetupError(
             f"{model} is no folder, and the Hugging Face hub does not give it ({problem}). "
             "Check the name, the revision, the network and HF_TOKEN."
+            + (" For GGUF, download the file and give its path." if "gguf" in model.lower() else "")
         ) from error
 
 

@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from mm_conformance.protocol.engine import Refusal
+from mm_conformance.protocol.modules import ALL_LINEARS
 
 INDEX = "index.json"
 """The name of the file in a trace's folder that lists the layers and the recorded tensors."""
@@ -100,12 +101,16 @@ def tracing(
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
             layer = layer_around(name, layers)
-            if name and name not in holders and layer in (None, name, *inside):
+            is_linear = hasattr(module, "in_features") or hasattr(module, "input_size")
+            is_inside = layer in inside or (ALL_LINEARS in inside and is_linear)
+            if name and name not in holders and (layer in (None, name) or is_inside):
                 before, after = (
                     functools.partial(hook, name) for hook in (writer.before, writer.after)
                 )
                 first = is_first and layer == name
-                hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+                hooks.enter_context(
+                    module.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
+                )
                 hooks.enter_context(module.register_forward_hook(after, prepend=first))
         try:
             yield

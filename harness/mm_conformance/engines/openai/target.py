@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -91,6 +92,7 @@ class OpenAiEngine:
             fixed=("base_url", "command", "served_model"),
             notes=(f"A server does not tell its dtype. It was held to {setup.dtype}.",),
             sampler=self._sampler.info,
+            declares=("fp8-kv",) if self._has_fp8_cache() else (),
         )
 
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
@@ -177,6 +179,11 @@ class OpenAiEngine:
             return replies.chat_answer(reply, self._token_lookup, self._top_k)
 
         return ask
+
+    def _has_fp8_cache(self) -> bool:
+        """Return whether the server is vLLM's, and its metrics tell of a KV cache in FP8."""
+        pattern = r'(?m)^vllm:cache_config_info\{(.*,)?cache_dtype="fp8'
+        return self._owner == "vllm" and bool(re.search(pattern, self._client.page("metrics")))
 
     def _count_drafts(self, timings: dict[str, Any]) -> None:
         if "draft_n" in timings:

@@ -78,6 +78,7 @@ class VllmEngine:
                 )
             ),
         )
+        self.info = replace(self.info, declares=self._roundings())
         if "audio" in self.prompter.modalities:
             self.info = self._with_audio_limits(self.info)
 
@@ -221,6 +222,18 @@ class VllmEngine:
             return device
         starting.choose_cards(index, self.setup.options)
         return f"{device}:{index}"
+
+    def _roundings(self) -> tuple[str, ...]:
+        """Return the words of `--declare` for the coarser arithmetic that this vLLM has chosen.
+
+        Only the workers know all of it. Without this adapter's extension, the config must do.
+        """
+        cache = str(self.llm.llm_engine.vllm_config.cache_config.cache_dtype)
+        words = {"fp8-kv"} if cache.startswith("fp8") else set()
+        if self.info.gives_embeddings:
+            told = self.llm.collective_rpc("mm_conformance_roundings", args=(self.info.dtype,))
+            words.update(*told)
+        return tuple(sorted(words))
 
     def _routing_notes(self) -> tuple[str, ...]:
         """Return a note on vLLM's capture of the routing, if the model is a mixture of experts.

@@ -1,5 +1,5 @@
-"""Captures tensors inside vLLM's workers: the output of the tower (the media encoder), or a trace
-of the model's modules."""
+"""Looks inside vLLM's workers, for the output of the tower (the media encoder), a trace of the
+model's modules, or the roundings that the model has chosen."""
 
 import contextlib
 from pathlib import Path
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from mm_conformance.protocol.engine import Refusal
+from mm_conformance.worker.roundings import roundings_of
 from mm_conformance.worker.tracing import tracing
 
 EXTENSION = f"{__name__}.TowerTap"
@@ -23,6 +24,10 @@ class TowerTap:
     """
 
     get_model: Any
+
+    def mm_conformance_roundings(self, dtype: str) -> list[str]:
+        """Return the words of `--declare` for what this worker's model has chosen to round."""
+        return roundings_of(self.get_model(), dtype)
 
     def mm_conformance_trace(self, folder: str, inside: list[str]) -> None:
         """Start recording the inputs and outputs of the model's modules into `folder`.

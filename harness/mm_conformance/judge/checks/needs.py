@@ -85,6 +85,11 @@ REPLAYED_ROUTING = Need[ScoredAnswer](
 OWN_WEIGHTS = Need[ScoredAnswer](
     "own-weights", "the target's dequantised weights", lambda seen: seen.scores.own is not None
 )
+TRACE = Need[ScoredAnswer](
+    "trace",
+    "a trace of the target's layers",
+    lambda seen: (layers := seen.scores.layers) and (layers.deviations or not layers.gap),
+)
 
 # What the checks of a case need.
 RAW_ANSWERS = Need[AnsweredCase](
@@ -152,6 +157,11 @@ DTYPE = Need[TargetRun](
     "dtype",
     "an engine that tells its dtype",
     lambda run: run.subject.info and run.subject.info.dtype != UNKNOWN,
+)
+CHECKED_WEIGHTS = Need[TargetRun](
+    "checked-weights",
+    "a comparison of the target's dequantised weights with the model's",
+    lambda run: run.subject.weights and run.subject.weights.deviations,
 )
 ALL_SHARDS = Need[TargetRun]("all-shards", "all shards", lambda run: not run.is_shard)
 ALL_CASES = Need[TargetRun]("all-cases", "no `--only`", lambda run: not run.subject.config.only)

@@ -47,11 +47,13 @@ def own_weights(seen: ScoredAnswer) -> Iterator[Found]:
 def floor(seen: ScoredAnswer) -> Iterator[Found]:
     """Yield a weakness for each way in which the noise floor is too high to show a small fault.
 
-    It is `coarse-floor` at a precision of 4 bits, which does not count weights that the target has
-    handed over. It is `floor-at-bound` if the twin is further from the reference than is plausible
-    at its precision.
+    It is `coarse-floor` at a precision of about 4 bits. That counts neither weights that the target
+    has handed over, nor activations if all layers were compared. It is `floor-at-bound` if the twin
+    is further from the reference than is plausible at its precision.
     """
-    if seen.baselines[-1].precision.is_coarse:
+    precision, layers = seen.baselines[-1].precision, seen.scores.layers
+    is_compared = layers is not None and not layers.gap
+    if precision.has_coarse_weights or (precision.has_coarse_activations and not is_compared):
         yield Weakness("coarse-floor")
     if any(noise.is_at_bound(each.steps, each.bound) for each in seen.baselines):
         yield Weakness("floor-at-bound")

@@ -9,6 +9,7 @@ from mm_conformance.judge.checks import (
     all_cases,
     budgets,
     classic,
+    coarse,
     exact,
     itself,
     numbers,
@@ -86,6 +87,15 @@ REQUEST_CHECKS: tuple[Check[Standard, ScoredAnswer], ...] = (
         (need.FINITE_REFERENCE, need.OWN_WEIGHTS),
         applies=lambda standard: (
             standard.policy.check == "noise" and standard.precision.weight_bits
+        ),
+    ),
+    Check(
+        "layers",
+        "With 4-bit activations, each layer conforms on the input that the target gave it.",
+        coarse.layers,
+        (need.TRACE,),
+        applies=lambda standard: (
+            standard.policy.check == "noise" and standard.precision.has_coarse_activations
         ),
     ),
     Check(
@@ -249,6 +259,13 @@ RUN_CHECKS: tuple[Check[Subject, TargetRun], ...] = (
         "The engine has the layers and the adapter that were asked for.",
         setup.loaded,
         (need.STARTED,),
+    ),
+    Check(
+        "weights",
+        "The dequantised weights that a target hands over are the model's, but for rounding.",
+        coarse.weights,
+        (need.CHECKED_WEIGHTS,),
+        applies=lambda subject: subject.policy.check == "noise" and subject.precision.weight_bits,
     ),
     Check(
         "described",

@@ -11,6 +11,7 @@ from mm_conformance.reference.formats.layers import (
     Checkpoint,
     Format,
     FormatError,
+    NeedsNumbers,
     require_quantised,
 )
 from mm_conformance.reference.rounding import Rounding
@@ -31,6 +32,8 @@ def format_of(settings: dict[str, Any]) -> Format:
 
 
 def _dequantise_4_bits(checkpoint: Checkpoint) -> None:
+    if not checkpoint.has_numbers:
+        raise NeedsNumbers  # Even a weight's shape is stored as a tensor.
     for kind in ("nf4", "fp4"):
         suffix = f"quant_state.bitsandbytes__{kind}"
         for name in checkpoint.layers_with(f".{suffix}"):

@@ -96,7 +96,7 @@ def _group(scheme: dict[str, Any]) -> _Group:
     if strategy == "tensor_group":
         inputs = replace(inputs, scale_format="fp8")
     elif "uint8" in str(given.get("scale_dtype")):
-        inputs = replace(inputs, scale_format="power-of-two")
+        inputs = replace(inputs, scale_format="power-nearest")
     return _Group(scheme["targets"], weights, inputs, not given.get("dynamic"))
 
 
@@ -175,7 +175,16 @@ def _put(checkpoint: Checkpoint, layer: str, group: _Group) -> None:
     if args.group_size and args.group_size > 0 and scales.shape[-1] * args.group_size != width:
         raise FormatError(f"the scales of {layer} are not for groups of {args.group_size}")
     inputs = _inputs(checkpoint, layer, group)
-    checkpoint.put(prefix, (height, width), band, [scales, zeros], multiple=tall, inputs=inputs)
+    is_in_blocks = args.strategy == "block" and stored.is_floating_point()
+    checkpoint.put(
+        prefix,
+        (height, width),
+        band,
+        [scales, zeros],
+        multiple=tall,
+        inputs=inputs,
+        is_in_blocks=is_in_blocks,
+    )
 
 
 def _shape(checkpoint: Checkpoint, prefix: str, stored: Weight, bits: int) -> tuple[int, int]:
@@ -185,7 +194,9 @@ def _shape(checkpoint: Checkpoint, prefix: str, stored: Weight, bits: int) -> tu
     height, words = stored.shape
     if stored.dtype != torch.int32:
         return height, words * (2 if stored.dtype == torch.uint8 else 1)
-    width = words * _WORD_BITS // bits if noted is None else int(noted.read()[1])
+    width = words * _WORD_BITS // bits
+    if noted is not None and checkpoint.has_numbers:
+        width = int(noted.read()[1])
     if -(-width * bits // _WORD_BITS) != words:
         raise FormatError(f"{prefix} does not have the {bits} bits that its group says")
     return height, width

@@ -10,7 +10,7 @@ from mm_conformance.reference.formats.packing import unpacked
 
 # The first version of the format stores each zero point minus 1.
 _ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
-_BITS = (2, 4, 8)
+_BITS = (2, 3, 4, 8)
 
 
 def format_of(settings: dict[str, Any]) -> Format:
@@ -37,7 +37,9 @@ def _put(checkpoint: Checkpoint, layer: str, zero_offset: int, group: int) -> No
     width = 8 * words.itemsize * len(words) // bits
     # The offset is added to whole words, as GPTQ's library does, so that a zero point of 0 gives
     # back the bit that it borrowed from its neighbour.
-    offsets = sum(zero_offset << shift for shift in range(0, 8 * zeros.itemsize, bits))
+    # Numbers of 3 bits straddle words, and get the offset one by one.
+    shifts = () if 8 % bits else range(0, 8 * zeros.itemsize, bits)
+    offsets, each = sum(zero_offset << shift for shift in shifts), 0 if shifts else zero_offset
     if group < 1 or -(-width // group) != len(scales):
         group = -(-width // len(scales))
     if order is not None and not 0 <= order.read().min() <= order.read().max() < len(scales):
@@ -45,7 +47,7 @@ def _put(checkpoint: Checkpoint, layer: str, zero_offset: int, group: int) -> No
 
     def band(rows: slice) -> Any:
         groups = torch.arange(width) // group if order is None else order.read().long()
-        points = unpacked(zeros.read() + offsets, bits)[:, rows]
+        points = (unpacked(zeros.read() + offsets, bits)[:, rows] + each) & 2**bits - 1
         levels = unpacked(words.read()[:, rows].T, bits).float()
         return levels.sub_(points.T[:, groups]).mul_(scales.read()[:, rows].T[:, groups])
 
@@ -54,5 +56,5 @@ def _put(checkpoint: Checkpoint, layer: str, zero_offset: int, group: int) -> No
 
 def _check_bits(bits: int) -> int:
     if bits not in _BITS:
-        raise FormatError(f"it has {bits} bits a weight, and GPTQ is read with 2, 4 or 8")
+        raise FormatError(f"it has {bits} bits a weight, and GPTQ is read with 2, 3, 4 or 8")
     return bits

@@ -12,11 +12,24 @@ from mm_conformance.reference.rounding import Rounding
 from mm_conformance.reference.weights import Recipe, Scheme, Weight
 
 _ATTENTION_SCALE = re.compile(r"(.+?)(?:\.[qkv]_proj|\.attn)?\.(q|k|v|kv|prob)_scale")
+_WEIGHT = re.compile(r"(weight|weight_packed|_proj|_blocks|\.w[123])$")
 _NUMBERS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_DEQUANTISED_COPY = (
+    "Save a dequantised copy with the format's own tool, and give that copy as --model and this "
+    "checkpoint as --target-model. That is exact. If the engine rounds activations, --declare that"
+)
 
 
 class FormatError(Exception):
     """The checkpoint is not as its format says, or in a variant that cannot be read."""
+
+    def __init__(self, problem: str, remedy: str = _DEQUANTISED_COPY) -> None:
+        super().__init__(problem)
+        self.remedy = remedy
+
+
+class NeedsNumbers(Exception):
+    """The tensors' headers alone cannot tell whether the checkpoint can be read."""
 
 
 @dataclass
@@ -27,6 +40,10 @@ class Checkpoint:
     """
 
     tensors: dict[str, Weight]
+    outline: Any
+    """The model that the tensors are for, without its weights."""
+    has_numbers: bool = True
+    """Whether the tensors can be read. Before a download they cannot, and give only zeros."""
     _tried: set[object] = field(default_factory=set)
 
     def layers_with(self, suffix: str) -> list[str]:
@@ -55,11 +72,13 @@ class Checkpoint:
         *,
         multiple: int = 1,
         inputs: Rounding | None = None,
+        is_in_blocks: bool = False,
     ) -> None:
         """Add a float32 weight whose rows are dequantised as they are read.
 
         `band` dequantises a slice of rows, which always begins at a multiple of `multiple`.
-        `inputs` is how the layer's inputs are rounded.
+        `inputs` is how the layer's inputs are rounded. `is_in_blocks` says that it is FP8 with a
+        scale for each block of several rows.
 
         The last row is read at once as a test, and a `FormatError` is raised if the stored tensors
         do not fit together. `parts` are stored tensors that `band` uses, such as the scales. The
@@ -82,7 +101,7 @@ class Checkpoint:
                 rows(slice(shape[0] - 1, shape[0]))
             except (RuntimeError, ValueError, IndexError) as error:
                 raise FormatError(f"the tensors of {name} do not fit together ({error})") from error
-        recipe = Recipe(name, name, rows, scheme=Scheme(inputs))
+        recipe = Recipe(name, name, rows, scheme=Scheme(inputs, is_in_blocks=is_in_blocks))
         self.tensors[name] = Weight(shape, torch.float32, recipe)
 
 
@@ -96,22 +115,33 @@ class Format:
 
     storage: Storage
     dequantise: Callable[[Checkpoint], None]
+    tensors: dict[str, Weight] | None = None
+    """The stored tensors of a format that has its own kind of file. None for safetensors."""
 
 
-def plain_weights(tensors: dict[str, Weight], stored: Format) -> dict[str, Weight]:
+def plain_weights(checkpoint: Checkpoint, stored: Format) -> dict[str, Weight]:
     """Return the checkpoint's tensors with each quantised layer replaced by a float32 weight.
 
     Tensors that the format does not use stay as they are, for the model to use or to leave over.
     The exception is the attention's scales, which are removed, and the KV cache's are kept in the
-    weights' `Scheme`s. Raise a `FormatError` if an 8-bit matrix is left with no scale.
+    weights' `Scheme`s. Raise a `FormatError` if a quantised weight is left with no scale.
     """
-    checkpoint = Checkpoint(dict(tensors))
     stored.dequantise(checkpoint)
     _hand_out_attention_scales(checkpoint)
-    for name, tensor in checkpoint.tensors.items():
-        if tensor.dim() > 1 and tensor.itemsize == 1 and tensor.dtype != torch.bool:
-            raise FormatError(f"{name} is stored in {tensor.dtype}, with no scale for it")
+    if name := still_quantised(checkpoint.tensors):
+        raise FormatError(
+            f"{name} is stored in {checkpoint.tensors[name].dtype}, with no scale for it"
+        )
     return checkpoint.tensors
+
+
+def still_quantised(tensors: dict[str, Weight]) -> str | None:
+    """Return the name of a weight that is stored in integers or in FP8, or None if there is none.
+
+    transformers would load those numbers as if they were the weight.
+    """
+    weights = (name for name in tensors if _WEIGHT.search(name) and tensors[name].dim() > 1)
+    return next((name for name in weights if tensors[name].dtype not in _NUMBERS), None)
 
 
 def require_quantised(name: str, tensor: Weight) -> None:

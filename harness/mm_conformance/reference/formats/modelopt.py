@@ -1,32 +1,35 @@
-"""Dequantises NVIDIA ModelOpt's FP8 and NVFP4, since its library reads no exported checkpoint."""
+"""Dequantises NVIDIA ModelOpt's formats, since its library reads no exported checkpoint."""
 
-import functools
+import math
 from dataclasses import replace
 from typing import Any
 
 from mm_conformance.protocol.precision import Storage
-from mm_conformance.reference.formats.fp8 import fixed_if_stored, put_fp8
-from mm_conformance.reference.formats.layers import (
-    Checkpoint,
-    Format,
-    FormatError,
-    require_quantised,
-)
-from mm_conformance.reference.formats.packing import unpacked_fp4
-from mm_conformance.reference.rounding import FP8, Rounding
+from mm_conformance.reference.formats import scaled
+from mm_conformance.reference.formats.layers import Checkpoint, Format, FormatError
+from mm_conformance.reference.rounding import FP8, MXFP8, NVFP4, Rounding
 
-# By `quant_algo`, the bits that activations are rounded to.
-_ACTIVATION_BITS = {"FP8": 8, "FP8_PER_CHANNEL_PER_TOKEN": 8, "NVFP4": 4, "W4A16_NVFP4": None}
-_NVFP4 = Rounding(4, is_float=True, group=16, scale_format="fp8")
+_WEIGHTS_ONLY = "W4A16_NVFP4"
+# By `quant_algo`, how a layer's inputs are rounded. In spite of the name of FP8_PB_WO, vLLM and
+# TensorRT-LLM round the inputs of its layers.
+_INPUTS: dict[str, Rounding | None] = {
+    "FP8": FP8,
+    "FP8_PER_CHANNEL_PER_TOKEN": FP8,
+    "FP8_PB_WO": replace(FP8, group=128),
+    "FP8_BLOCK_SCALES": replace(FP8, group=128),
+    "MXFP8": MXFP8,
+    "NVFP4": NVFP4,
+    _WEIGHTS_ONLY: None,
+}
 
 
 def format_of(settings: dict[str, Any]) -> Format:
     settings = settings.get("quantization") or settings
-    layers = (settings.get("quantized_layers") or {}).values()
-    algorithms = sorted({str(each["quant_algo"]).upper() for each in layers or [settings]})
+    by_layer = _algorithms(settings)
+    algorithms = sorted(set(by_layer.values()))
     for name in algorithms:
-        if name not in _ACTIVATION_BITS:
-            raise FormatError(f"ModelOpt's {name} is none of {', '.join(_ACTIVATION_BITS)}")
+        if name not in _INPUTS:
+            raise FormatError(f"ModelOpt's {name} is none of {', '.join(_INPUTS)}")
     cache = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
     if isinstance(cache, dict):
         cache = f"{'FP' if cache['type'] == 'float' else 'INT'}{cache['num_bits']}"
@@ -34,33 +37,62 @@ def format_of(settings: dict[str, Any]) -> Format:
     cache = None if str(cache).lower() in ("none", "null", "") else str(cache).upper()
     if cache not in (None, "FP8"):
         raise FormatError(f"its KV cache is {cache}, and only FP8 has a twin")
-    bits = min(filter(None, map(_ACTIVATION_BITS.get, algorithms)), default=None)
-    storage = Storage(f"ModelOpt {' and '.join(algorithms)}", bits, bool(cache))
-    return Format(storage, functools.partial(_dequantise, all_round_inputs=algorithms == ["NVFP4"]))
+
+    def dequantise(checkpoint: Checkpoint) -> None:
+        for name, scale in scaled.scaled_weights(checkpoint).items():
+            if f"{scale}_2" in checkpoint.tensors:
+                _put_nvfp4(checkpoint, name, scale, by_layer)
+            else:
+                _put_fp8(checkpoint, name, scale)
+
+    bits = min((each.bits for each in map(_INPUTS.get, algorithms) if each), default=None)
+    return Format(Storage(f"ModelOpt {' and '.join(algorithms)}", bits, bool(cache)), dequantise)
 
 
-def _dequantise(checkpoint: Checkpoint, *, all_round_inputs: bool) -> None:
-    for name in checkpoint.layers_with("_scale_2"):
-        if (
-            all_round_inputs
-            and f"{name.removesuffix('weight')}input_scale" not in checkpoint.tensors
-        ):
-            raise FormatError(f"it has no input_scale for {name}")
-        _put_nvfp4(checkpoint, name)
-    for name in filter(checkpoint.tensors.__contains__, checkpoint.layers_with("_scale")):
-        inputs = fixed_if_stored(checkpoint, name, FP8)
-        put_fp8(checkpoint, name, checkpoint.take(f"{name}_scale"), None, inputs)
+def _algorithms(settings: dict[str, Any]) -> dict[str, str]:
+    """Return the `quant_algo` of each layer or group of layers, or of all under an empty name."""
+    if layers := settings.get("quantized_layers"):
+        return {name: str(each["quant_algo"]).upper() for name, each in layers.items()}
+    algorithm, groups = str(settings["quant_algo"]).upper(), settings.get("config_groups") or {}
+    # Earlier releases say NVFP4 of weights alone too, and only their groups tell the difference.
+    is_weights_only = groups and not any(each.get("input_activations") for each in groups.values())
+    return {"": _WEIGHTS_ONLY if algorithm == "NVFP4" and is_weights_only else algorithm}
 
 
-def _put_nvfp4(checkpoint: Checkpoint, name: str) -> None:
-    words, scales, unit = (checkpoint.take(name + end) for end in ("", "_scale", "_scale_2"))
-    require_quantised(name, words)
-    input_unit = fixed_if_stored(checkpoint, name, FP8).scale
-    inputs = None if input_unit is None else replace(_NVFP4, scale_unit=input_unit or 1)
+def _put_fp8(checkpoint: Checkpoint, name: str, scale: str) -> None:
+    numbers, scales = scaled.take_fp8(checkpoint, name), checkpoint.take(scale)
+    block, inputs, grid = None, FP8, [-(-size // 128) for size in numbers.shape[-2:]]
+    if scales.itemsize == 1:
+        block, inputs = (1, 32), MXFP8
+    elif scales.numel() == math.prod(numbers.shape[:-2]) * math.prod(grid) > 1:
+        block, inputs = (128, 128), replace(FP8, group=128)
+    inputs = scaled.fixed_if_stored(checkpoint, name, inputs)
+    scaled.put_scaled(checkpoint, name, numbers, scales, block, inputs)
 
-    def band(rows: slice) -> Any:
-        factors = scales.read(rows).float() * unit.read().float().item()
-        groups = unpacked_fp4(words.read(rows)).unflatten(1, (factors.shape[1], -1))
-        return groups.mul_(factors[..., None]).flatten(1)
 
-    checkpoint.put(name, (len(words), 2 * words.shape[1]), band, [scales, unit], inputs=inputs)
+def _put_nvfp4(checkpoint: Checkpoint, name: str, scale: str, by_layer: dict[str, str]) -> None:
+    """Replace an NVFP4 weight with a plain one, whose inputs are rounded if its algorithm says so.
+
+    A layer with 16-bit inputs may still have an input scale, which calibration has left behind.
+    """
+    input_unit = scaled.fixed_if_stored(checkpoint, name, FP8).scale
+    parts = name.split(".")
+    holders = (".".join(parts[:count]) for count in range(len(parts), -1, -1))
+    own = next((by_layer[each] for each in holders if each in by_layer), None)
+    if own == "NVFP4" and input_unit is None:
+        raise FormatError(f"it has no input_scale for {name}")
+    rounds = input_unit is not None and own != _WEIGHTS_ONLY and "NVFP4" in by_layer.values()
+    inputs = replace(NVFP4, scale_unit=input_unit or 1) if rounds else None
+    scales, unit, words = (
+        checkpoint.take(scale),
+        checkpoint.take(f"{scale}_2"),
+        checkpoint.tensors[name],
+    )
+    # The experts of Llama 4 and gpt-oss have their inputs first, and are packed along those.
+    is_transposed = words.dim() == scales.dim() == 3 and words.shape[2] == scales.shape[2]
+    if is_transposed:
+        checkpoint.tensors[name], scales = words.transpose(1, 2), scales.transpose(1, 2)
+    numbers = scaled.take_fp4(checkpoint, name)
+    scaled.put_scaled(checkpoint, name, numbers, scales, (1, 16), inputs, unit)
+    if is_transposed:
+        checkpoint.tensors[name] = checkpoint.tensors[name].transpose(1, 2)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mm_conformance.families.gguf_files import gguf_files, is_gguf_file
 from mm_conformance.protocol.engine import Setup, SetupError
 from mm_conformance.reference.checkpoint import file_of
 from mm_conformance.reference.formats.layers import Format, FormatError
@@ -14,13 +15,18 @@ from mm_conformance.reference.formats.layers import Format, FormatError
 # For each `quant_method`, the module whose `format_of` reads that format. Some of the modules
 # import a library of their own.
 _MODULES = {
+    "auto-round": "auto_round",
     "awq": "awq",
     "bitsandbytes": "bitsandbytes",
     "compressed-tensors": "compressed_tensors",
     "fp8": "fp8",
+    "gguf": "gguf",
     "gptq": "gptq",
+    "mlx": "mlx",
     "modelopt": "modelopt",
     "mxfp4": "mxfp4",
+    "mxfp8": "fp8",
+    "quark": "quark",
 }
 _FIELDS = ("quantization_config", "compression_config")
 
@@ -35,7 +41,8 @@ def take_format(setup: Setup, config: Any) -> Format | None:
     holders = config, config.get_text_config()
     found = [vars(holder).pop(name, None) for holder in holders for name in _FIELDS]
     with naming_the_model(setup):
-        settings = next(filter(None, found), None) or _beside_the_config(setup)
+        settings = _of_gguf(setup) or _of_mlx(config) or next(filter(None, found), None)
+        settings = settings or _beside_the_config(setup)
         if not settings:
             return None
         method = _method(settings)
@@ -61,8 +68,7 @@ def naming_the_model(setup: Setup) -> Iterator[None]:
         yield
     except FormatError as error:
         raise SetupError(
-            f"the reference cannot dequantise {setup.model}: {error}. Give the unquantised model "
-            "as --model and this one as --target-model, with --declare."
+            f"the reference cannot dequantise {setup.model}: {error}. {error.remedy}."
         ) from error
 
 
@@ -71,8 +77,26 @@ def _method(settings: Any) -> str:
         raise FormatError("its quantization_config is no object")
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         return "bitsandbytes"
-    method = str(settings.get("quant_method")).lower()
+    method = str(settings.get("quant_method")).lower().removeprefix("intel/")
     return "modelopt" if method.startswith("modelopt") or "quant_algo" in settings else method
+
+
+def _of_gguf(setup: Setup) -> Any:
+    """Return the settings of a model in GGUF files, or None if the model is not stored so."""
+    files, has_config = gguf_files(setup.model), not is_gguf_file(setup.model)
+    return {"quant_method": "gguf", "files": files, "has_config": has_config} if files else None
+
+
+def _of_mlx(config: Any) -> Any:
+    """Remove MLX's settings from the config and return them, or return None if it has none.
+
+    They have a field of their own, which may stand beside that of a format they were made from.
+    """
+    settings, inputs = (
+        vars(config).pop(name, None) for name in ("quantization", "quantize_activations")
+    )
+    is_mlx = isinstance(settings, dict) and "group_size" in settings
+    return {**settings, "quant_method": "mlx", "quantize_activations": inputs} if is_mlx else None
 
 
 def _beside_the_config(setup: Setup) -> Any:

@@ -211,11 +211,11 @@ class PinnedPasses:
         steps = len(self.traced.job.tokens) - 1
         if key[0] not in self.language_model or len(ratios) <= steps + 1:
             return rms(ratios), 0.0
-        is_sure = self._sure_rows(pair, key[0], len(ratios))
+        is_sure = self.sure_rows(pair, key[0], len(ratios))
         is_decoded = torch.arange(len(ratios)) >= len(ratios) - steps
         return rms(ratios[is_sure & ~is_decoded]), rms(ratios[is_sure & is_decoded])
 
-    def _sure_rows(self, pair: Pair, module: str, rows: int) -> Any:
+    def sure_rows(self, pair: Pair, module: str, rows: int) -> Any:
         """Return a mask of the `rows` tokens, which is False where the choice of experts in the
         module's layer was nearly a tie.
 

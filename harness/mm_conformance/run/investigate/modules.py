@@ -12,10 +12,10 @@ from mm_conformance.protocol.engine import Switch
 from mm_conformance.protocol.modules import Traced
 from mm_conformance.recording.entries import Modules, Switched
 from mm_conformance.run.investigate.investigator import Investigator
-from mm_conformance.run.out_folder import file_name
+from mm_conformance.run.out_folder import TRACES, file_name
 from mm_conformance.worker.client import WorkerError
 
-_SCRATCH, _REPRODUCERS = ".mm-conformance-traces", "reproducers"
+_REPRODUCERS = "reproducers"
 _NOT_COMPARED = "Could not compare modules"
 
 
@@ -34,7 +34,7 @@ def compare_modules(investigator: Investigator, failing: FailingRequest) -> None
     if investigator.reference.loaded.engine != "transformers":
         _give_up(investigator, "only the transformers reference does that")
         return
-    scratch = (investigator.out / _SCRATCH).absolute()
+    scratch = (investigator.out / TRACES).absolute()
     shutil.rmtree(scratch, ignore_errors=True)
     try:
         _compare(investigator, failing, group, scratch)

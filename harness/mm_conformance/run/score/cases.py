@@ -8,6 +8,7 @@ from pathlib import Path
 from mm_conformance.cases.model import Case
 from mm_conformance.judge.agreement import first_other_token
 from mm_conformance.judge.attempt import skip_reason
+from mm_conformance.judge.subject import subject_of
 from mm_conformance.protocol.engine import Answer
 from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.protocol.query import Query
@@ -19,6 +20,7 @@ from mm_conformance.recording.entries import (
     ReferenceLoaded,
     Rescored,
     TargetLoaded,
+    WeightsChecked,
 )
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.scores import Scores
@@ -322,23 +324,32 @@ def pairing_for_verdict(
     """Return the planner of the passes that score a target's answers, on its own weights too.
 
     Any dequantised weights that the target handed over are looked for in `folders` and in the
-    cache. Raise `WorkerError` if their file is missing.
+    cache. Raise `WorkerError` if their file is missing. The first call also compares those weights
+    with the model's, and records what it finds.
     """
-    pairing = _pairing_with(recording, reference, target)
     if not (name := _loaded(recording, target)[-1].weights):
-        return pairing
-    if path := find_weights(name, folders, cache):
-        return replace(pairing, weights=str(path))
-    raise WorkerError("usage", missing_weights(name))
+        return _pairing_with(recording, reference, target)
+    if not (path := find_weights(name, folders, cache)):
+        raise WorkerError("usage", missing_weights(name))
+    if not any(each.target == target.label for each in recording.of_type(WeightsChecked)):
+        found = reference.check_weights(path, parse_precision(target.dtype, target.declare))
+        recording.append(WeightsChecked(target.label, found))
+    return _pairing_with(recording, reference, target, path)
 
 
-def _pairing_with(recording: Recording, reference: CachedReference, target: Target) -> Pairing:
+def _pairing_with(
+    recording: Recording, reference: CachedReference, target: Target, weights: Path | None = None
+) -> Pairing:
     """Return the planner of the reference's passes for a target that the recording has loaded.
 
-    The planner is not given the target's dequantised weights, so it plans no pass on them.
+    `weights` is the file of the target's dequantised weights. No pass is planned on them if the
+    target has quantised its embedding and left it out, since that would be another model.
     """
-    precision = parse_precision(target.dtype, target.declare).on(reference.loaded.facts.storage)
-    return Pairing(reference.loaded, _loaded(recording, target)[-1].info, precision)
+    subject = subject_of(recording, recording.header.config.policy, target)
+    precision = subject.precision.on(reference.loaded.facts.storage)
+    is_whole = not precision.embedding or (subject.weights and "embedding" in subject.weights.words)
+    own = str(weights) if weights and is_whole else None
+    return Pairing(reference.loaded, _loaded(recording, target)[-1].info, precision, own)
 
 
 def pairing_for_diagnosis(
@@ -357,7 +368,7 @@ def pairing_for_diagnosis(
     name = _loaded(recording, target)[-1].weights
     folders = [recording.path.parent, *filter(None, [source])]
     path = find_weights(name, folders, cache) if name else None
-    return replace(_pairing_with(recording, reference, target), weights=str(path) if path else None)
+    return _pairing_with(recording, reference, target, path)
 
 
 def _loaded(recording: Recording, target: Target) -> list[TargetLoaded]:

@@ -12,7 +12,9 @@ from mm_conformance.protocol.codec import Array, MalformedError, digest, from_da
 from mm_conformance.protocol.commands import (
     BlameModule,
     CheckItself,
+    CheckLayers,
     CheckMedia,
+    CheckWeights,
     Computed,
     Embed,
     Facts,
@@ -23,8 +25,10 @@ from mm_conformance.protocol.commands import (
     Score,
     Vocabulary,
 )
+from mm_conformance.protocol.deviations import LayerCheck, WeightCheck
 from mm_conformance.protocol.engine import Answer, EngineInfo
 from mm_conformance.protocol.modules import Blame, Profile, Traced
+from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Media, Query
 from mm_conformance.protocol.reference import Job, Pass, Scored
 from mm_conformance.protocol.resizers import scaled_as_on
@@ -168,6 +172,19 @@ class CachedReference:
     def profile(self, traced: Traced, seconds: float) -> Profile:
         """Compare each traced layer of the target with the reference's, within `seconds`."""
         return self.worker.ask(ProfileLayers(self._bare(traced), seconds))
+
+    def check_layers(self, traced: Traced) -> LayerCheck:
+        """Return how far each traced layer of the target is from the reference's."""
+        return self.worker.ask(CheckLayers(self._bare(traced)))
+
+    def check_weights(self, file: Path, precision: Precision) -> WeightCheck:
+        """Return how far a target's dequantised weights in `file` are from the model's."""
+        key = digest([self._key, "weights", file.name, precision])
+        with contextlib.suppress(MalformedError):
+            return from_data(WeightCheck, self._cache.get(key))
+        found = self.worker.ask(CheckWeights(str(file), precision))
+        self._cache.put(key, to_data(found))
+        return found
 
     def blame(self, traced: Traced, seconds: float, reproducer: str | None) -> Blame:
         """Return what is at fault for the tensor that the last call of `profile` found suspect.

@@ -1,0 +1,1 @@
+"""The adapter for Apple's MLX, through mlx-lm for text and mlx-vlm for models with media."""
