@@ -127,10 +127,16 @@ def qwen2_audio(folder, audio_token="<|AUDIO|>"):
 
 def llama(folder):
     """Text only."""
+    return text_model(folder, "llama")
+
+
+def text_model(folder, model_type, **settings):
+    """Text only, of any architecture."""
     import transformers as t
 
     tokenizer = smollm2_tokenizer()
-    return save(folder, t.LlamaForCausalLM(t.LlamaConfig(**_language_model(tokenizer))), tokenizer)
+    config = t.AutoConfig.for_model(model_type, **_language_model(tokenizer) | settings)
+    return save(folder, t.AutoModelForCausalLM.from_config(config), tokenizer)
 
 
 def wide_llama(folder):
@@ -177,12 +183,14 @@ def smollm2_cut(folder, layers=2):
     return with_fewer_layers(SMOLLM2, folder, layers)
 
 
-def with_fewer_layers(source, folder, layers):
-    """A copy of a real model with only the first layers of its language model."""
+def with_fewer_layers(source, folder, layers, tower_layers=None):
+    """A copy of a real model with only the first layers of its language model, or its tower too."""
     import transformers as t
 
     config = t.AutoConfig.from_pretrained(source)
     config.get_text_config().num_hidden_layers = layers
+    if tower_layers:
+        config.vision_config.num_hidden_layers = tower_layers
     is_text = config.get_text_config() is config
     kind = t.AutoModelForCausalLM if is_text else t.AutoModelForImageTextToText
     kind.from_pretrained(source, config=config).save_pretrained(folder)

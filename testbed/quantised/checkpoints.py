@@ -3,10 +3,12 @@
 import json
 import shutil
 import subprocess
+from dataclasses import replace
 
 from safetensors.torch import load, load_file, save_file
 
 from testbed.components import interpreter
+from testbed.families import building, catalogue
 from testbed.quantised import gguf_writers, mlx_writers, writers
 
 QUESTIONS = (
@@ -29,11 +31,28 @@ def write(source, folder, names):
     folder = folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
     for stack, module in (("quantisers", writers), ("mlx", mlx_writers)):
-        if own := [name for name in names if name in module.WRITERS]:
+        known = module.WRITERS | getattr(module, "OF_EXPERTS", {})
+        if own := [name for name in names if name in known]:
             command = [interpreter(stack), module.__file__, source, folder, *own]
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
             assert not done.returncode, done.stderr[-3000:]
     gguf_writers.write(source, folder, [name for name in names if name in gguf_writers.WRITERS])
+
+
+def with_experts(model_type, folder):
+    """A miniature of a family with media, whose language model has experts."""
+    family = (catalogue.NAMED | catalogue.OTHERS)[model_type]
+    if model_type == "gemma4":
+        experts = {
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 96,
+        }
+        family = replace(
+            family, config=family.config | {f"text_config.{n}": v for n, v in experts.items()}
+        )
+    return building.build(model_type, family, folder)
 
 
 def as_its_library_reads(stored):

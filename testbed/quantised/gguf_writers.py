@@ -1,8 +1,8 @@
 """Quantises a model with llama.cpp's converter and `llama-quantize`.
 
 For each name it writes FOLDER/NAME/stored, with model.gguf and the source's config and tokenizer.
-Beside that is plain.safetensors: the weights as `llama-quantize` turns them back into float32, under
-the names and in the order that transformers' own reader of GGUF gives them.
+Beside that is plain.safetensors: the weights as `llama-quantize` turns them back into float32,
+under the names and in the order that transformers' own reader of GGUF gives them.
 """
 
 import shutil

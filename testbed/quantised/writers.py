@@ -14,7 +14,13 @@ from types import SimpleNamespace
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoRoundConfig, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoRoundConfig,
+    AutoTokenizer,
+)
 
 GROUP = 64  # SmolLM2's width is no multiple of 128.
 QUESTIONS = (
@@ -303,6 +309,36 @@ def mxfp4(source, folder):
     return plain
 
 
+def experts_by_llm_compressor(source, folder):
+    """It stores each expert's projections as linear layers."""
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+
+    model = AutoModelForImageTextToText.from_pretrained(source, dtype=torch.bfloat16)
+    recipe = QuantizationModifier(targets="re:.*experts.*_proj$", scheme="FP8_DYNAMIC")
+    oneshot(model=model, recipe=recipe, processor=AutoTokenizer.from_pretrained(source))
+    model.save_pretrained(folder, save_compressed=True)
+    return {}
+
+
+def experts_by_modelopt(preset, source, folder):
+    """It keeps Llama 4's stacks, and stores other models' experts one by one."""
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+
+    model = AutoModelForImageTextToText.from_pretrained(source, dtype=torch.bfloat16)
+    mtq.quantize(model, getattr(mtq, preset), lambda m: m(torch.arange(100, 164)[None]))
+    mtq.disable_quantizer(model, "*audio*")  # No sound has calibrated it.
+    export_hf_checkpoint(model, export_dir=folder)
+    return {}
+
+
+# These take a model with media and experts. Their tools read no weight back.
+OF_EXPERTS = {
+    "experts-ct-fp8": experts_by_llm_compressor,
+    "experts-modelopt-fp8": partial(experts_by_modelopt, "FP8_DEFAULT_CFG"),
+    "experts-modelopt-nvfp4": partial(experts_by_modelopt, "NVFP4_DEFAULT_CFG"),
+}
 WRITERS = {
     "ct-fp8": partial(llm_compressor, "FP8_DYNAMIC"),
     "ct-fp8-static-kv": partial(llm_compressor, "FP8", kv_cache=True),
@@ -363,8 +399,8 @@ def main(source, folder, *names):
         if plain.exists():
             continue
         shutil.rmtree(stored, ignore_errors=True)
-        weights = WRITERS[name](source, stored)
-        AutoTokenizer.from_pretrained(source).save_pretrained(stored)
+        weights = (WRITERS | OF_EXPERTS)[name](source, stored)
+        AutoProcessor.from_pretrained(source).save_pretrained(stored)
         save_file({key: weight.contiguous() for key, weight in weights.items()}, plain)
 
 

@@ -99,7 +99,7 @@ def test_validate_names_every_broken_case(command, tmp_path):
         ({"known_failures": [{"case": "gone", "reason": "x"}]}, "'gone' matches no case"),
         ({"targets": [{"engine": "vlm"}]}, "Did you mean 'vllm'"),
         ({"targets": [{}, {}]}, "Give each its own `name`"),
-        ({"targets": [{"declare": ["int3"]}]}, "'int3' is unknown"),
+        ({"targets": [{"declare": ["int9"]}]}, "'int9' is unknown"),
     ],
 )
 def test_validate_checks_the_config(command, tmp_path, config, message):

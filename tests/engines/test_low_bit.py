@@ -13,6 +13,7 @@ from tests.engines.running import (
     assert_passes,
     assert_stopped,
     cases_of,
+    described,
     ladder,
     statuses_of,
 )
@@ -35,6 +36,10 @@ def outcome(llava, tmp_path_factory):
             "declare": ["int8"],
             "model": with_fault(llava, folder / "scaled", scale={"linear_2.weight": 1.5}),
         },
+        "an-eighth": {
+            "declare": ["int4", "keep=vision"],
+            "model": with_fault(llava, folder / "eighth", scale={"1.mlp.up_proj.weight": 7 / 8}),
+        },
         "undeclared": {"options": {"config": "Int8WeightOnlyConfig"}},
     }
     return ladder(folder, llava, targets, engine="torchao", python=interpreter("torchao"))
@@ -53,6 +58,11 @@ def test_its_own_weights_show_a_fault_that_int4_would_hide(outcome):
 
 def test_mis_scaled_weights_fail_against_the_model(outcome):
     assert_fails_on_images(outcome, "mis-scaled")
+
+
+def test_one_layers_int4_scales_that_are_an_eighth_too_small_fail_and_are_named(outcome):
+    assert described(outcome, "an-eighth")["verdict"] == "fail"
+    assert "layers.1.mlp.up_proj` is 0.8" in outcome.output
 
 
 def test_undeclared_quantisation_is_a_fault(outcome):

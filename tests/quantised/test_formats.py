@@ -13,8 +13,8 @@ from mm_conformance.protocol.reference import Job
 from mm_conformance.reference.transformers import TransformersReference
 from mm_conformance.reference.weights import Weight
 from testbed import miniatures
-from testbed.quantised.checkpoints import as_its_library_reads, changed
-from testbed.quantised.writers import WRITERS
+from testbed.quantised.checkpoints import NAMES, as_its_library_reads, changed, write
+from tests.quantised.conftest import WEEKLY
 from tests.reference.test_plain_pass import IDS, TOKENS, plain_logprobs, query
 
 pytestmark = pytest.mark.real
@@ -25,14 +25,19 @@ def weights_of(folder):
     return dict(TransformersReference(Setup(str(folder), most_bytes=1)).model.named_parameters())
 
 
-@pytest.mark.parametrize("name", WRITERS)
-def test_every_weight_and_any_rows_of_it(stored, name):
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in WEEKLY)) for name in NAMES]
+)
+def test_every_weight_and_any_rows_of_it(stored, sources, name):
+    if name in WEEKLY:
+        write(sources[name], stored[name].parent.parent, [name])
     ours, theirs = weights_of(stored[name]), as_its_library_reads(stored[name])
     assert len(theirs) >= 4
     for layer, weight in theirs.items():
         whole = ours[layer].read()
-        # compressed-tensors rounds FP4 weights to bfloat16.
-        assert torch.equal(whole.to(weight.dtype), weight), layer
+        # Some libraries round to 16 bits, and AutoRound divides where we multiply by the inverse.
+        last_bit = 2.0**-22 if name == "auto-round-nvfp4" else 0
+        assert torch.allclose(whole.to(weight.dtype), weight, rtol=last_bit, atol=0), layer
         for rows in (slice(1, 2), slice(3, 139), slice(len(whole) - 1, None)):
             assert torch.equal(ours[layer].read(rows), whole[rows])
 

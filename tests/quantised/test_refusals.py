@@ -46,9 +46,15 @@ def cut_short(name):
         ("awq", setting(version="gemv"), "'gemv'"),
         ("awq", without(f"{UP}.scales"), f"no {UP}.scales"),
         ("gptq", setting(checkpoint_format="marlin"), "'marlin'"),
-        ("gptq", setting(bits=3), "3 bits"),
+        ("gptq", setting(bits=5), "5 bits"),
+        ("auto-round-int4", setting(packing_format="auto_round:fake"), "'auto_round:fake'"),
+        ("auto-round-int4", setting(act_bits=8, act_data_type="int"), "has no twin"),
+        ("quark-int4", setting(algo_config=[{"name": "rotation", "r4": True}]), "rotates"),
+        ("quark-fp8-rows", without(f"{UP}.weight_scale"), "with no scale"),
+        ("mlx-4bit", {"config": lambda c: c["quantization"].update(bits=8)}, "the 8 bits"),
+        ("mlx-4bit", without(f"{UP}.biases"), f"no {UP}.biases"),
         ("gptq", cut_short(f"{UP}.qzeros"), "do not fit together"),
-        ("ct-fp8", {"config": lambda config: config.pop("quantization_config")}, "weight_scale"),
+        ("ct-fp8", {"config": lambda config: config.pop("quantization_config")}, "Restore"),
         ("ct-fp8", without(f"{UP}.weight_scale"), "with no scale"),
         ("ct-fp8", with_also(f"{UP}.smooth_scale"), f"nothing in the reference uses {UP}.smooth"),
         ("ct-fp8", with_also("adapter.weight"), "nothing in the reference uses adapter.weight"),
@@ -70,6 +76,14 @@ def test_it_says_what_is_wrong(stored, tmp_path, name, change, complaint):
     setup = Setup(str(changed(stored[name], tmp_path, **change)))
     for attempt in (TransformersReference, lambda s: TransformersReference.forecast(s, [])):
         with pytest.raises(SetupError, match=complaint):
+            attempt(setup)
+
+
+def test_int8_without_a_config_cannot_be_let_by(stored, tmp_path):
+    folder = changed(stored["ct-int8"], tmp_path, config=lambda c: c.pop("quantization_config"))
+    setup = Setup(str(folder), options={"ignore_weights": "*scale"})
+    for attempt in (TransformersReference, lambda s: TransformersReference.forecast(s, [])):
+        with pytest.raises(SetupError, match=r"stored in torch\.int8.*dequantised copy"):
             attempt(setup)
 
 
@@ -109,6 +123,25 @@ def test_modelopt_that_says_so_only_beside_the_config(stored, tmp_path):
 def test_modelopt_that_spells_no_quantised_cache_as_a_word(word):
     settings = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": word}}
     assert not modelopt.format_of(settings).storage.fp8_kv
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_modelopts_leftover_input_scale_rounds_no_input(stored, tmp_path, is_mixed):
+    def weights_only(config):
+        settings = config["quantization_config"]
+        settings["config_groups"]["group_0"].pop("input_activations")
+        if is_mixed:
+            settings["quantized_layers"] = {
+                "model.layers.0": {"quant_algo": "NVFP4"},
+                "model.layers.1": {"quant_algo": "W4A16_NVFP4"},
+            }
+
+    reference = TransformersReference(
+        Setup(str(changed(stored["modelopt-nvfp4"], tmp_path, config=weights_only)))
+    )
+    schemes = {n: w.recipe.scheme for n, w in reference.model.named_parameters() if "proj" in n}
+    assert {name.split(".")[2] for name in schemes if schemes[name].inputs} == {*"0" * is_mixed}
+    assert reference.facts.storage.activation_bits == (4 if is_mixed else None)
 
 
 def test_an_unknown_format_exits_2_from_its_config_before_the_target_starts(stored, tmp_path):

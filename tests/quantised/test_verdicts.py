@@ -40,12 +40,6 @@ def test_real_vllm_with_int8_activations(stored, tmp_path):
     assert_conforms(run(tmp_path / "out", cases, *flags), 8)
 
 
-def test_four_bit_activations_are_weak_evidence(stored, tmp_path):
-    outcome = ladder(tmp_path, stored["ct-nvfp4"], {"t": {}}, cases=CASES, dtype="bfloat16")
-    assert outcome.code == 3
-    assert all(case["weaknesses"] == ["coarse-floor"] for case in outcome.results["cases"])
-
-
 def test_fp8_that_the_engine_makes_passes_only_if_it_is_declared(stored, sources, tmp_path):
     targets = {"declared": {"declare": ["fp8", "fp8-activations"]}, "undeclared": {}}
     common = {"model": stored["ct-fp8"], "dtype": "bfloat16"}

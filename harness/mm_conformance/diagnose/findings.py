@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from mm_conformance.cases.model import Case
 from mm_conformance.diagnose.causes import is_possible, sole_cause
@@ -19,7 +20,8 @@ from mm_conformance.diagnose.serving.explanations import Explanations
 from mm_conformance.diagnose.settings import fails_without
 from mm_conformance.diagnose.symptoms import group_of, stage_from_answer
 from mm_conformance.judge.attempt import judge_attempts
-from mm_conformance.judge.checks.table import ALL_DRAWS, BIAS
+from mm_conformance.judge.checks import coarse
+from mm_conformance.judge.checks.table import ALL_DRAWS, BIAS, WEIGHTS
 from mm_conformance.judge.excuses import awaited_diagnosis, diagnosis_key
 from mm_conformance.judge.serving.tally import Tallies, tallies_of
 from mm_conformance.judge.subject import Subject, subjects
@@ -119,6 +121,9 @@ def assess(recording: Recording, policy: Policy, tallies: Tallies | None = None)
     for problem in (p for p in results.problems if (p.check, p.verdict) == (ALL_DRAWS, "fail")):
         example = _standing_for_all_draws(problem, cases, recording, everyone[str(problem.target)])
         findings.append(_finding("The sampled answers fail together", [example], len(everyone) > 1))
+    for problem in (p for p in results.problems if (p.check, p.verdict) == (WEIGHTS, "fail")):
+        examples = _standing_for_weights(cases, everyone[str(problem.target)])
+        findings += (_finding("The quantised weights", [e], len(everyone) > 1) for e in examples)
     for label in (str(problem.target) for problem in results.problems if problem.check == BIAS):
         own = [case for case in cases if case.target == label]
         if not tallies and (biased := most_biased(own, recording, everyone[label])):
@@ -144,6 +149,20 @@ def _standing_for_all_draws(
         evidence=found.sentence if found else problem.text.rstrip("."),
         mistake=found.mistake if found else ALL_DRAWS,
     )
+
+
+def _standing_for_weights(cases: Sequence[CaseResult], subject: Subject) -> list[CaseResult]:
+    """Return a passing case that carries the place of the target's wrong weight, if any passes."""
+    tolerance, label = subject.policy.tolerance, subject.target.label
+    assert subject.weights is not None
+    found = coarse.first_over(subject.weights.deviations, tolerance)
+    assert found is not None
+    text, reason = coarse.described(found, tolerance), "it passes, and stands for the weights"
+    place: dict[str, Any] = {"stage": found.stage, "module": found.module, "evidence": text}
+    passed = [case for case in cases if (case.target, case.status) == (label, "pass")]
+    return [
+        replace(case, reason=reason, inquiry=Inquiry(modules=text), **place) for case in passed[:1]
+    ]
 
 
 def _with_awaited_diagnosis(

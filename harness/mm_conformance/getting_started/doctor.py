@@ -31,6 +31,7 @@ _NEEDS = {
     "openai": (("transformers",), "pip install transformers"),
     "torchao": (("torchao", "transformers"), "pip install torchao transformers"),
     "fms": (("fms", "transformers"), "pip install ibm-fms transformers"),
+    "mlx": (("mlx", "transformers"), "pip install mlx-lm mlx-vlm"),
     "spyre": (("sendnn_inference", "vllm"), "pip install sendnn-inference"),
     "qefficient": (("QEfficient",), "install Qualcomm's efficient-transformers"),
     "ipex-llm": (("ipex_llm", "transformers"), "pip install ipex-llm"),

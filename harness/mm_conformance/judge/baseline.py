@@ -44,7 +44,8 @@ def baselines_of(
     """Measure an answer's errors and noise floors against the reference, on each set of weights.
 
     The first baseline is on the model's weights. A second, tighter one follows if the target handed
-    over its dequantised weights. `banned` are the ids that the target was not free to choose.
+    over its dequantised weights, and stands alone if those have 3 bits or fewer. `banned` are the
+    ids that the target was not free to choose.
     """
 
     def baseline(
@@ -63,4 +64,7 @@ def baselines_of(
     if scores.own is None:
         return [plain]
     unquantised = standard.precision.without_quantised_weights()
-    return [plain, baseline(scores.own, scores.own_twin, scores.own_routers, unquantised)]
+    own = baseline(scores.own, scores.own_twin, scores.own_routers, unquantised)
+    # With so few bits, two correct roundings give two different models. The check of the weights
+    # themselves takes this baseline's place.
+    return [own] if (standard.precision.weight_bits or 8) <= 3 else [plain, own]

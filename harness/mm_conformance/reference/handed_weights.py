@@ -9,6 +9,7 @@ import functools
 import math
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -42,10 +43,11 @@ def handed_weights(model: Any, file: str) -> dict[str, Weight]:
 
     Raise a `SetupError` if an array fits none of the model's weights.
     """
-    arrays, tensors = np.load(file, allow_pickle=False), {}
+    # An array can only be read whole, and its blocks or rows are wanted one after another.
+    array, tensors = functools.lru_cache(1)(np.load(file, allow_pickle=False).__getitem__), {}
 
     def rows(name: str, wanted: slice) -> Any:
-        return torch.from_numpy(arrays[name][wanted]).float()
+        return torch.tensor(array(name)[wanted], dtype=torch.float32)
 
     for name, shape in _shapes(file):
         recipe = Recipe(name, (file, name), functools.partial(rows, name))
@@ -64,14 +66,17 @@ def handed_weights(model: Any, file: str) -> dict[str, Weight]:
 
 def check_weights(model: Any, file: str, precision: Precision) -> WeightCheck:
     """Compare each weight in the .npz file with the model's, allowing for the declared rounding."""
-    handed, deviations = handed_weights(model, file), []
+    handed, deviations = handed_weights(model, file), list[Deviation]()
+    language_model = {*model.get_decoder().modules(), model.get_output_embeddings()}
     for name, original in model.named_parameters(remove_duplicate=False):
         if name in handed:
             owner = model.get_submodule(name.rpartition(".")[0])
             for theirs, ours in _matrices(handed[name], original.detach(), has_inputs_first(owner)):
                 rounding = of_declared_weights(precision, ours.shape[1])
                 assert rounding is not None
-                deviations += _deviations(name.removesuffix(".weight"), theirs, ours, rounding)
+                found = _deviations(name.removesuffix(".weight"), theirs, ours, rounding)
+                is_encoder = owner not in language_model
+                deviations += (replace(e, stage="encoder") if is_encoder else e for e in found)
     ends = {"embedding": model.get_input_embeddings(), "lm-head": model.get_output_embeddings()}
     modules = {model.get_submodule(name.rpartition(".")[0]) for name in handed}
     words: Any = tuple(word for word, module in ends.items() if module in modules)

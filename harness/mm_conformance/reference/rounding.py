@@ -92,6 +92,8 @@ MXFP8 = Rounding(8, is_float=True, group=MX_GROUP, scale_format="power-above")
 E8M0_BLOCKS = Rounding(8, is_float=True, group=128, scale_format="power-above")
 """How DeepGEMM has block-scaled FP8 weights rounded again. Any scale that is a power of 2 gives the
 same mantissas, so a scale for each row of a block serves as well as one for the block."""
+MXFP4 = Rounding(4, is_float=True, group=MX_GROUP, scale_format="power-below")
+"""MXFP4 as its standard has it. Engines also take the other powers of two, which clip less."""
 NVFP4 = Rounding(4, is_float=True, group=16, scale_format="fp8")
 
 

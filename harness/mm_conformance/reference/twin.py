@@ -78,6 +78,8 @@ def build_twin(model: Any, precision: Precision, weights_file: str | None = None
                 weight = (
                     weight if isinstance(weight, Weight) else rounded_as_used(weight, name, dtype)
                 )
+            elif name in replacements:  # Such as a router, which is no linear layer here.
+                weight = replacements[name]
             copies[id(parameter)] = torch.nn.Parameter(weight.to(dtype), False)
     copies |= {id(buffer): buffer.to(dtype) for buffer in _stored_buffers(model)}
     return copy.deepcopy(model, copies)

@@ -1,6 +1,9 @@
 """Loads and runs a model that takes media with mlx-vlm, whose own processor prepares the media."""
 
+import contextlib
 from collections.abc import Sequence
+from typing import Any
+from unittest.mock import patch
 
 import mlx.core as mx
 import mlx_vlm
@@ -26,15 +29,7 @@ class Library:
         return [self._answer(prompter, query) for query in queries]
 
     def _answer(self, prompter: Prompter, query: Query) -> Answer:
-        text = prompter.text(query)
-        inputs = prepare_inputs(
-            self._processor,
-            images=[Image.fromarray(item.data) for item in query.media_of("image")] or None,
-            prompts=text,
-            image_token_index=getattr(self.model.config, "image_token_index", None),
-            add_special_tokens=prompter.adds_special_tokens(text),
-            **prompter.options(query),
-        )
+        inputs = self._inputs(prompter, query)
         ids, pixels, mask = (
             inputs.pop(name, None) for name in ("input_ids", "pixel_values", "attention_mask")
         )
@@ -49,3 +44,24 @@ class Library:
             if transcript.stop:
                 break
         return transcript.answer(batched=False)
+
+    def _inputs(self, prompter: Prompter, query: Query) -> dict[str, Any]:
+        """Return the model's inputs as mlx-vlm prepares them.
+
+        Its processors drop most options of a single call, so those are set on the image processor.
+        """
+        text, options = prompter.text(query), prompter.options(query)
+        options |= options.pop("images_kwargs", {})
+        scaler = getattr(self._processor, "image_processor", None)
+        with contextlib.ExitStack() as settings:
+            for name in (name for name in options if hasattr(scaler, name)):
+                settings.enter_context(patch.object(scaler, name, options[name]))
+            inputs = prepare_inputs(
+                self._processor,
+                images=[Image.fromarray(item.data) for item in query.media_of("image")] or None,
+                prompts=text,
+                image_token_index=getattr(self.model.config, "image_token_index", None),
+                add_special_tokens=prompter.adds_special_tokens(text),
+                **options,
+            )
+        return dict(inputs)

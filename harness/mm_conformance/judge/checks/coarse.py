@@ -12,9 +12,9 @@ def layers(seen: ScoredAnswer) -> Iterator[Found]:
     """Yield a flaw for the first tensor of the target's layers that rounding does not explain."""
     assert seen.scores.layers is not None
     tolerance = seen.standard.policy.tolerance
-    if found := _first_over(seen.scores.layers.deviations, tolerance):
+    if found := first_over(seen.scores.layers.deviations, tolerance):
         steps = ", in decode steps only" if found.stage == "decode" else ""
-        text = f"layer by layer, {_described(found, tolerance)}{steps}"
+        text = f"layer by layer, {described(found, tolerance)}{steps}"
         yield Flaw("layer", text, module=found.module, stage=found.stage)
 
 
@@ -22,9 +22,9 @@ def weights(run: TargetRun) -> Iterator[Found]:
     """Yield a failure for the first weight that is not the model's, as far as rounding explains."""
     assert run.subject.weights is not None
     tolerance = run.subject.policy.tolerance
-    if found := _first_over(run.subject.weights.deviations, tolerance):
+    if found := first_over(run.subject.weights.deviations, tolerance):
         text = (
-            f"the target's weights are not the model's: {_described(found, tolerance)}. Look at "
+            f"the target's weights are not the model's: {described(found, tolerance)}. Look at "
             "how that layer's scales and zero points are made and applied."
         )
         yield Problem("fail", text, run.label, summary="the quantised weights are not the model's")
@@ -32,11 +32,13 @@ def weights(run: TargetRun) -> Iterator[Found]:
         yield Weakness("coarse-floor")
 
 
-def _first_over(deviations: Sequence[Deviation], tolerance: float) -> Deviation | None:
+def first_over(deviations: Sequence[Deviation], tolerance: float) -> Deviation | None:
+    """Return the first deviation that exceeds its limit times `tolerance`, or None."""
     return next((each for each in deviations if not each.share <= tolerance), None)
 
 
-def _described(found: Deviation, tolerance: float) -> str:
+def described(found: Deviation, tolerance: float) -> str:
+    """Say in one sentence how far the tensor is off, and how far it may be."""
     limit, name = found.limit * tolerance, f"the {found.tensor} of `{found.module}`"
     if found.tensor == "logprobs":
         return f"the logprobs are off by {found.value:.2f}, where rounding explains {limit:.2f}"

@@ -25,6 +25,8 @@ from mm_conformance.settings.policy import CheckChoice
 
 OWN_WEIGHTS = "own-weights"
 """The id of the check against the reference on the target's own dequantised weights."""
+WEIGHTS = "weights"
+"""The id of the check of the target's dequantised weights against the model's."""
 BIAS = "bias"
 """The id of the check for an excess of error that the passing cases share."""
 ALL_DRAWS = "all-draws"
@@ -261,7 +263,7 @@ RUN_CHECKS: tuple[Check[Subject, TargetRun], ...] = (
         (need.STARTED,),
     ),
     Check(
-        "weights",
+        WEIGHTS,
         "The dequantised weights that a target hands over are the model's, but for rounding.",
         coarse.weights,
         (need.CHECKED_WEIGHTS,),

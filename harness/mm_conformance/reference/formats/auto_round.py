@@ -13,7 +13,7 @@ import torch
 from mm_conformance.protocol.precision import Storage
 from mm_conformance.reference.formats import awq, gptq, scaled
 from mm_conformance.reference.formats.layers import Checkpoint, Format, FormatError
-from mm_conformance.reference.rounding import FP8, MX_GROUP, NVFP4, Rounding
+from mm_conformance.reference.rounding import FP8, MX_GROUP, MXFP4, MXFP8, NVFP4, Rounding
 
 # By `packing_format`, the layout's name in GPTQ's own config.
 _GPTQ = {"auto_round:auto_gptq": "gptq", "auto_round": "gptq_v2", "auto_round:gptqmodel": "gptq_v2"}
@@ -47,9 +47,10 @@ def _inputs(settings: dict[str, Any]) -> Rounding | None:
     bits, kind = settings.get("act_bits") or _UNROUNDED, str(settings.get("act_data_type"))
     if bits >= _UNROUNDED or settings["bits"] >= _UNROUNDED:
         return None
-    if kind.startswith("mx_fp") and bits in (4, 8):
-        rule: Any = "power-above" if "rceil" in kind else "power-below"
-        return Rounding(bits, is_float=True, group=MX_GROUP, scale_format=rule)
+    if kind.startswith("mx_fp") and bits == 4:
+        return MXFP4
+    if kind.startswith("mx_fp") and bits == 8:
+        return MXFP8 if "rceil" in kind else replace(MXFP8, scale_format="power-below")
     if kind.startswith("nv_fp") and bits == 4:
         return NVFP4
     if kind.startswith("fp") and bits == 8:

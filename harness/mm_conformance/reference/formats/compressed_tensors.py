@@ -23,7 +23,7 @@ from mm_conformance.reference.formats.layers import (
     FormatError,
     require_quantised,
 )
-from mm_conformance.reference.rounding import Rounding
+from mm_conformance.reference.rounding import MXFP4, Rounding
 from mm_conformance.reference.weights import Weight
 
 _LAYOUTS = (
@@ -96,7 +96,7 @@ def _group(scheme: dict[str, Any]) -> _Group:
     if strategy == "tensor_group":
         inputs = replace(inputs, scale_format="fp8")
     elif "uint8" in str(given.get("scale_dtype")):
-        inputs = replace(inputs, scale_format="power-nearest")
+        inputs = MXFP4 if inputs.bits == 4 else replace(inputs, scale_format="power-nearest")
     return _Group(scheme["targets"], weights, inputs, not given.get("dynamic"))
 
 

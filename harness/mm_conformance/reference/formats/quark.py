@@ -12,7 +12,7 @@ from mm_conformance.reference.formats.layers import (
     FormatError,
     require_quantised,
 )
-from mm_conformance.reference.rounding import NVFP4, Rounding
+from mm_conformance.reference.rounding import MXFP4, NVFP4, Rounding
 
 _FP8 = "fp8_e4m3"
 # By Quark's name for a type of numbers, its bits and whether they are floats.
@@ -105,7 +105,9 @@ def _layers(settings: dict[str, Any]) -> _Layers:
         return replace(layers, inputs=NVFP4)
     size: Any = "all" if spec["qscheme"] == "per_tensor" else spec.get("group_size")
     inputs = Rounding(*_TYPES[spec["dtype"]], size, spec.get("symmetric") is False)
-    if spec.get("scale_format") == "e8m0":
+    if spec.get("scale_format") == "e8m0" and inputs.bits == 4:
+        inputs = MXFP4
+    elif spec.get("scale_format") == "e8m0":
         inputs = replace(
             inputs, scale_format=_SCALE_RULES[spec.get("scale_calculation_mode") or "even"]
         )

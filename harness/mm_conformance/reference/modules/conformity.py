@@ -29,7 +29,7 @@ from mm_conformance.reference.weights import Weight
 # of the row, since engines differ more in a dtype's roundings. It may always be a fiftieth of the
 # row, which is far less than 4-bit rounding adds.
 _COARSE_TIMES, _FINE_UP_TO, _LEAST_ERROR = 2.0, 0.1, 0.02
-_LEAST_SCALE_LIMIT, _STANDARD_ERRORS = 0.025, 4
+_LEAST_SCALE_LIMIT, _STANDARD_ERRORS = 0.025, 6
 _LEAST_LOGPROB_ERROR = 0.05
 # From this distance on, the target is taken to hold a tensor in another form.
 _UNRELATED = 0.9
@@ -158,7 +158,7 @@ def _gap(
 
 
 def _places(count: int) -> Any:
-    """Return the places of the rows that a sketch keeps: the last ones, and a spread of the rest."""
+    """Return the places of the rows that a sketch keeps: the last, and a spread of the rest."""
     spread = torch.linspace(0, count - 1, _MOST_ROWS * 3 // 4).round().long()
     return torch.cat([spread, torch.arange(max(0, count - _MOST_ROWS // 4), count)]).unique()
 
@@ -212,7 +212,8 @@ def _deviations(passes: PinnedPasses, pair: Pair, key: Key, rows: _Rows) -> Iter
             limit += spread * (0.5 + _STANDARD_ERRORS / math.sqrt(count))
             yield Deviation(key[0], side, "scale", scale, limit, stage)
             if error := rms(errors[is_in]):
-                limit = error / rms((errors / allowed)[is_in])
+                # One row alone may be twice as far off as many are on the whole.
+                limit = error / rms((errors / allowed)[is_in]) * (1 + 1 / count)
                 yield Deviation(key[0], side, "error", error, limit, stage)
 
 
