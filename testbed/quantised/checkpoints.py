@@ -60,8 +60,11 @@ def as_its_library_reads(stored):
 
 
 def dequantised(source, stored, folder, scale=1):
-    """A plain checkpoint of the weights that the format's library reads, times `scale`."""
-    plain = {name: weight.float() * scale for name, weight in as_its_library_reads(stored).items()}
+    """A plain checkpoint of what the format's library reads, the layers' times `scale`."""
+    plain = {
+        name: weight.float() * (scale if ".layers." in name else 1)
+        for name, weight in as_its_library_reads(stored).items()
+    }
     return changed(source, folder, lambda tensors: tensors | plain)
 
 

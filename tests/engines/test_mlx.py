@@ -1,7 +1,10 @@
 """The `mlx` engine on real mlx-lm and mlx-vlm."""
 
+import shutil
+
 import pytest
 
+from mm_conformance.engines import Prompter, Setup, SetupError
 from testbed import miniatures
 from testbed.components import SMOLVLM, interpreter
 from testbed.quantised import checkpoints
@@ -107,6 +110,10 @@ def test_mlx_vlm_at_4_bits(family, qwen2_vl, tmp_path):
     source = as_mlx_reads_it(saved, tmp_path / "source")
     checkpoints.write(source, tmp_path, ["mlx-4bit"])
     cases = {"text": TEXT, "image": IMAGE}
+    if family == "qwen2_vl":
+        with pytest.raises(SetupError, match="copy the original's processor_config"):
+            Prompter(Setup(str(tmp_path / "mlx-4bit/stored")))
+        shutil.copy(source / "processor_config.json", tmp_path / "mlx-4bit/stored")
     assert_passes(on_mlx(tmp_path, tmp_path / "mlx-4bit/stored", {"t": {}}, cases=cases), "t")
 
 

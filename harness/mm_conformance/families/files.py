@@ -1,5 +1,6 @@
 """Loads a model's config and processor, with an error that names the remedy if loading fails."""
 
+import re
 from typing import Any
 
 import transformers
@@ -56,4 +57,10 @@ def load_part(kind: Any, setup: Setup, **more: Any) -> Any:
         elif isinstance(error, ImportError):
             remedy = "Install that for the reference's interpreter, and for the engine's."
         problem = (str(error).strip() or repr(error)).splitlines()[0]
+        if re.match(r"Unrecognized \w+ processor", problem):
+            problem = "its files name a processor that transformers does not have."
+            remedy = (
+                "If a tool such as mlx-vlm has converted the model, copy the original's "
+                "processor_config.json or preprocessor_config.json over those in its folder."
+            )
         raise SetupError(f"{setup.model} cannot be loaded: {problem} {remedy}") from error
