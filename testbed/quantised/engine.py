@@ -4,6 +4,7 @@ Give it a dequantised copy as its model. It stands for kernels that no CPU has.
 """
 
 import functools
+import os
 import re
 from dataclasses import replace
 
@@ -22,36 +23,49 @@ ROUNDINGS = {
         for rule in ("above", "nearest", "below")
     },
 }
+WHEN = {
+    "always": lambda _: True,
+    "decoding": lambda output: output.shape[-2] == 1,
+    "batched": lambda output: len(output) > 1,
+}
 
 
 class FourBitEngine(TransformersEngine):
-    """Its options are `rounding`, `scaled` (a pattern of the linear modules whose output is 7/8 of
-    what it should be), `only_decoding`, `opaque`, which hides the layers' inner modules, and
-    `compiled`, which makes it say that it cannot be traced."""
+    """Its option `rounding` is a key of `ROUNDINGS`.
+
+    `scaled` is a pattern of the modules whose output is 7/8 of what it should be, and `when` is a
+    key of `WHEN`. `opaque` hides the layers' inner modules. With `compiled`, it says that it cannot
+    be traced, and with `dies`, its process ends when it is.
+    """
 
     def __init__(self, setup):
         super().__init__(replace(setup, options={}))
-        options = {"rounding": "none", "scaled": "^$", **setup.options}
+        options = {"rounding": "none", "scaled": "^$", "when": "always", **setup.options}
         if options.get("compiled"):
             self.info = replace(self.info, switches=(Switch("eager", True, hides_modules=True),))
         rounding = ROUNDINGS[options["rounding"]]
         for name, module in self.model.get_decoder().named_modules():
-            if type(module) is torch.nn.Linear:
+            if type(module) is torch.nn.Linear or name.endswith(".experts"):
                 module.register_forward_pre_hook(functools.partial(_rounded, rounding))
                 if re.search(options["scaled"], name):
-                    module.register_forward_hook(
-                        functools.partial(_scaled, options.get("only_decoding"))
-                    )
+                    module.register_forward_hook(functools.partial(_scaled, WHEN[options["when"]]))
                 if options.get("opaque"):
-                    del module.in_features
+                    vars(module).pop("in_features", None)
+        if options.get("dies"):
+            self.model.get_decoder().layers[0].register_forward_pre_hook(_dying_if_traced)
 
 
 def _rounded(rounding, _, inputs):
-    return rounding(inputs[0].float()).to(inputs[0].dtype)
+    return rounding(inputs[0].float()).to(inputs[0].dtype), *inputs[1:]
 
 
-def _scaled(only_decoding, _, __, output):
-    return output if only_decoding and output.shape[-2] > 1 else output * 7 / 8
+def _scaled(is_wrong, _, __, output):
+    return output * 7 / 8 if is_wrong(output) else output
+
+
+def _dying_if_traced(layer, _):
+    if len(layer._forward_pre_hooks) > 1:
+        os.abort()
 
 
 ENGINE = f"{__file__}:FourBitEngine"

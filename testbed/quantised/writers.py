@@ -275,8 +275,10 @@ def deepseek_v4(source, folder):
                 scales.view(len(layer.weight), -1),
             )
         else:
-            numbers = (layer.weight * 32).to(torch.float8_e4m3fn)
-            scales = torch.randint(121, 123, [size // GROUP for size in numbers.shape]).byte()
+            blocks = layer.weight.float().unflatten(1, (-1, GROUP)).unflatten(0, (-1, GROUP))
+            exponents = (blocks.abs().amax((1, 3), keepdim=True) / 448).log2().ceil()
+            numbers = (blocks / exponents.exp2()).view_as(layer.weight).to(torch.float8_e4m3fn)
+            scales = (exponents[:, 0, :, 0] + 127).byte()
         scales = scales.view(torch.float8_e8m0fnu)
         changes |= {f"{name}.weight": numbers, f"{name}.scale": scales}
         plain[f"{name}.weight"] = Fp8Dequantize(None)._dequantize_one(

@@ -75,6 +75,7 @@ def test_split_sums_widen_the_twin_only_where_cublas_may_make_them(
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_the_twin_rounds_block_fp8_again_as_vllm_does(stored, tmp_path):
     source, out = stored["ct-fp8-block"], tmp_path / "again.safetensors"
     command = [interpreter("vllm"), "-c", REQUANTISE, source / "model.safetensors", UP, out]

@@ -1,14 +1,21 @@
 """Experts as the quantisers store them: one by one, or in Llama 4's transposed stacks."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from mm_conformance.engines import Setup
+from mm_conformance.protocol.modules import ALL_LINEARS, Traced
+from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.reference import Job
 from mm_conformance.reference.transformers import TransformersReference
+from mm_conformance.reference.weights import Weight
+from mm_conformance.worker.tracing import tracing
 from testbed.families import catalogue
 from testbed.quantised import checkpoints
+from testbed.quantised.engine import FourBitEngine
 from testbed.quantised.writers import OF_EXPERTS
 from tests.reference.test_plain_pass import IDS, TOKENS, query
 
@@ -18,7 +25,10 @@ JOB = Job(query("Hello."), TOKENS)
 
 @pytest.fixture(
     scope="module",
-    params=["llama4", "qwen3_vl_moe", pytest.param("gemma4", marks=pytest.mark.slow)],
+    params=[
+        "llama4",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("qwen3_vl_moe", "gemma4")),
+    ],
 )
 def family(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
@@ -53,3 +63,27 @@ def test_llama_4_streams_one_expert_at_a_time(tmp_path, monkeypatch):
     assert np.abs(streamed.score(JOB, IDS).logprobs - whole.score(JOB, IDS).logprobs).max() < 1e-4
     assert 2 * stack[0].numel() in shapes
     assert 2 * stack.numel() not in shapes
+
+
+def test_experts_with_4_bit_activations_are_judged_by_what_they_add(family, tmp_path):
+    source, folder = family
+    stored = Setup(str(folder / "experts-modelopt-nvfp4/stored"))
+    reference, precision = TransformersReference(stored), Precision("bfloat16")
+
+    def worst(**options):
+        engine = FourBitEngine(Setup(str(source), precision=precision, options=options))
+        for name, weight in engine.model.named_parameters():
+            exact = reference.model.get_parameter(name)
+            weight.data.copy_(exact.read() if isinstance(exact, Weight) else exact)
+        asked = replace(query("Explain how a bicycle works. " * 6), max_tokens=4)
+        with tracing(engine.model, trace := tmp_path / str(len(options)), [ALL_LINEARS]):
+            (answer,) = engine.generate([asked])
+        job = Job(asked, answer.tokens, routing=answer.routing)
+        twin = replace(job, precision=precision.on(reference.facts.storage))
+        found = reference.check_layers(Traced(str(trace), answer, job, twin, 0))
+        assert not found.gap
+        return max(each.share for each in found.deviations)
+
+    assert worst() < 0.8
+    # Gemma 4 normalises its experts' sum, so there their scale changes nothing.
+    assert worst(scaled="experts$") > 1 or "gemma4" in str(source)

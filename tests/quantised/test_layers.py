@@ -5,49 +5,81 @@ import pytest
 from mm_conformance.recording.file import FILE_NAME
 from testbed.quantised import checkpoints
 from testbed.quantised.engine import ENGINE
-from tests.engines.running import TEXT, TEXT_BATCH, assert_passes, cases_of, described, ladder
+from tests.engines.running import (
+    TEXT,
+    TEXT_BATCH,
+    assert_passes,
+    assert_stopped,
+    cases_of,
+    described,
+    ladder,
+)
 from tests.real.running import start
 
 pytestmark = pytest.mark.real
 CASES = {"text": TEXT, "batch": TEXT_BATCH}
 
 
-@pytest.fixture(scope="module")
-def outcome(stored, sources, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("layers")
+def judged(stored, sources, folder, emulations, *flags, **targets):
+    """`emulations` has the options of each target on the emulating engine."""
     plain = checkpoints.dequantised(sources["ct-nvfp4"], stored["ct-nvfp4"], folder / "plain")
-
-    def emulated(**options):
-        return {"engine": ENGINE, "model": plain, "options": {"rounding": "nvfp4", **options}}
-
-    targets = {
-        "library": {},
-        "weights-only": emulated(rounding="none"),
-        "own-scales": emulated(),
-        "one-module": emulated(scaled=r"1\.self_attn\.k_proj"),
-        "decoding": emulated(scaled="down_proj", only_decoding=True),
-        "opaque": emulated(scaled=r"0\.mlp\.(up|down)", opaque=True),
-        "compiled": emulated(compiled=True),
-    }
-    return ladder(folder, stored["ct-nvfp4"], targets, cases=CASES, dtype="bfloat16")
+    for name, options in emulations.items():
+        targets[name] = {
+            "engine": ENGINE,
+            "model": plain,
+            "options": {"rounding": "nvfp4", **options},
+        }
+    return ladder(folder, stored["ct-nvfp4"], targets, *flags, cases=CASES, dtype="bfloat16")
 
 
-def test_every_correct_way_to_round_passes_with_nothing_accepted(outcome):
-    assert_passes(outcome, "library", "weights-only", "own-scales")
-
-
-@pytest.mark.parametrize(
-    ("target", "module", "stage"),
-    [
-        ("one-module", "model.layers.1.self_attn.k_proj", "language-model"),
-        ("decoding", "model.layers.0.mlp.down_proj", "decode"),
-        ("opaque", "model.layers.0", "language-model"),
-    ],
-)
-def test_scales_at_seven_eighths_fail_and_are_placed(outcome, target, module, stage):
+def assert_placed(outcome, target, module, stage):
     case = cases_of(outcome, target)["text"]
     assert (case["status"], case["module"], case["stage"]) == ("fail", module, stage)
     assert f"the output of `{module}` is" in outcome.output
+
+
+@pytest.fixture(scope="module")
+def outcome(stored, sources, tmp_path_factory):
+    emulations = {
+        "one-module": {"scaled": r"1\.self_attn\.k_proj"},
+        "batched": {"scaled": "down_proj", "when": "batched"},
+        "compiled": {"compiled": True},
+    }
+    return judged(stored, sources, tmp_path_factory.mktemp("layers"), emulations, library={})
+
+
+def test_the_formats_own_library_passes_with_nothing_accepted(outcome):
+    assert_passes(outcome, "library")
+
+
+def test_one_modules_scales_at_seven_eighths_fail_and_are_placed(outcome):
+    assert_placed(outcome, "one-module", "model.layers.1.self_attn.k_proj", "language-model")
+
+
+@pytest.mark.slow
+def test_other_correct_roundings_pass_and_better_hidden_faults_fail(stored, sources, tmp_path):
+    emulations = {
+        "weights-only": {"rounding": "none"},
+        "own-scales": {},
+        "decoding": {"scaled": "down_proj", "when": "decoding"},
+        "opaque": {"scaled": r"0\.mlp\.(up|down)", "opaque": True},
+    }
+    outcome = judged(stored, sources, tmp_path, emulations)
+    assert_passes(outcome, "weights-only", "own-scales")
+    assert_placed(outcome, "decoding", "model.layers.0.mlp.down_proj", "decode")
+    assert_placed(outcome, "opaque", "model.layers.0", "language-model")
+
+
+def test_a_kernel_that_only_a_batch_takes_is_compared_too(outcome):
+    cases = cases_of(outcome, "batched")
+    assert (cases["text"]["status"], cases["batch"]["status"]) == ("pass", "fail")
+    assert cases["batch"]["stage"] == "batch"
+
+
+@pytest.mark.slow
+def test_an_engine_that_dies_while_it_is_traced_has_crashed(stored, sources, tmp_path):
+    outcome = judged(stored, sources, tmp_path, {"t": {"dies": True}}, "--accept=coarse-floor")
+    assert_stopped(outcome, "t", "killed by SIGABRT")
 
 
 def test_an_engine_that_cannot_be_traced_as_it_runs_is_weak_evidence(outcome):

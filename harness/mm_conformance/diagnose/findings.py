@@ -19,7 +19,7 @@ from mm_conformance.diagnose.sampler.failures import (
 from mm_conformance.diagnose.serving.explanations import Explanations
 from mm_conformance.diagnose.settings import fails_without
 from mm_conformance.diagnose.symptoms import group_of, stage_from_answer
-from mm_conformance.judge.attempt import judge_attempts
+from mm_conformance.judge.attempt import judge_attempts, judgements
 from mm_conformance.judge.checks import coarse
 from mm_conformance.judge.checks.table import ALL_DRAWS, BIAS, WEIGHTS
 from mm_conformance.judge.excuses import awaited_diagnosis, diagnosis_key
@@ -95,7 +95,8 @@ def assess(recording: Recording, policy: Policy, tallies: Tallies | None = None)
         ):
             result = _with_place(result, failing, Conclusion(None, None, None, Inquiry()))
             return _with_cause(result, failing, failing.own_trials(entries, result.target))
-        return explained(result, failing, entries) if failing else result
+        result = explained(result, failing, entries) if failing else result
+        return _with_wrong_layer(result, case, entries, subject)
 
     # A known failure that names a stage or a cause needs its diagnosis before the verdict.
     awaited = {
@@ -196,6 +197,25 @@ def _with_place(result: CaseResult, failing: FailingRequest, conclusion: Conclus
         result, module=conclusion.module, setting=conclusion.setting, inquiry=conclusion.inquiry
     )
     return replace(result, stage=place.stage, evidence=place.evidence) if place else result
+
+
+def _with_wrong_layer(
+    result: CaseResult, case: Case, entries: Sequence[CaseEntry], subject: Subject
+) -> CaseResult:
+    """Return the result with the module that the verdict's comparison of layers has found wrong.
+
+    That comparison is sharper than the diagnosis's at 4 bits. A cause that was found stays.
+    """
+    if result.cause or not subject.precision.has_coarse_activations:
+        return result
+    judged = (judgements(case, entries, subject, result.attempt) or [])[result.request :][:1]
+    flaw = next((flaw for each in judged for flaw in each.flaws if flaw.module), None)
+    if not flaw or (result.stage and not flaw.stage):
+        return result
+    inquiry = replace(result.inquiry, modules=flaw.text, traced=case.id)
+    return replace(
+        result, stage=flaw.stage, module=flaw.module, evidence=flaw.text, inquiry=inquiry
+    )
 
 
 def _with_cause(result: CaseResult, failing: FailingRequest, trials: Sequence[Trial]) -> CaseResult:

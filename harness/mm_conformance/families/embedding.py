@@ -8,6 +8,7 @@ import torch
 
 from mm_conformance.families.prompting import Prompter
 from mm_conformance.protocol.codec import Array
+from mm_conformance.protocol.engine import Refusal
 
 
 class _Embedded(Exception):
@@ -23,6 +24,11 @@ def embeddings_of(model: Any, prompter: Prompter, inputs: dict[str, Any]) -> dic
     seen = []
 
     def intercept(_: Any, __: Any, kwargs: dict[str, Any]) -> None:
+        if kwargs.get("deepstack_visual_embeds") is not None:
+            raise Refusal(
+                "this model's encoder also feeds later layers, which embeddings would leave out. "
+                "Send the media itself"
+            )
         seen.append(kwargs["inputs_embeds"][0])
         raise _Embedded
 

@@ -1,11 +1,12 @@
 """Loads a model's config and processor, with an error that names the remedy if loading fails."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import transformers
 
-from mm_conformance.families.gguf_files import config_in, is_gguf_file, tokenizer_in
+from mm_conformance.families.gguf_files import config_in, gguf_files, is_gguf_file, tokenizer_in
 from mm_conformance.families.profiles import FamilyProfile
 from mm_conformance.protocol.engine import Setup, SetupError
 
@@ -18,6 +19,8 @@ def load_config(setup: Setup) -> Any:
     """
     if is_gguf_file(setup.model):
         return config_in(setup.model)
+    if (files := gguf_files(setup.model)) and not Path(setup.model, "config.json").exists():
+        raise SetupError(f"{setup.model} has no config.json. Give the file {files[0]} itself.")
     config = load_part(transformers.AutoConfig, setup)
     if (thinker := getattr(config, "thinker_config", None)) is None:
         return config

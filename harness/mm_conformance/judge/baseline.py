@@ -67,4 +67,5 @@ def baselines_of(
     own = baseline(scores.own, scores.own_twin, scores.own_routers, unquantised)
     # With so few bits, two correct roundings give two different models. The check of the weights
     # themselves takes this baseline's place.
-    return [own] if (standard.precision.weight_bits or 8) <= 3 else [plain, own]
+    is_replaced = standard.has_checked_weights and (standard.precision.weight_bits or 8) <= 3
+    return [own] if is_replaced else [plain, own]

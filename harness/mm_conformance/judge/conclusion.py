@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mm_conformance.cases.model import Case
 from mm_conformance.judge.checks.check import Checked, Found
-from mm_conformance.results.case import CaseResult, Inquiry
+from mm_conformance.results.case import CaseResult
 from mm_conformance.results.checks import Flaw, Problem, Weakness
 from mm_conformance.settings.policy import SAMPLER, WEAKNESSES, Policy
 
@@ -22,7 +22,7 @@ _UNMEASURED = Problem(
 def failed(result: CaseResult, case: Case, flaw: Flaw) -> CaseResult:
     """Return the result marked as failed because of this flaw, with the reason filled in.
 
-    A flaw of the sampler or of a layer also gives the result its stage.
+    A flaw of the sampler also gives the result its stage.
     """
     count = len(case.requests)
     place = f"request {flaw.request + 1} of {count}: " if count > 1 else ""
@@ -30,11 +30,6 @@ def failed(result: CaseResult, case: Case, flaw: Flaw) -> CaseResult:
     if flaw.kind == SAMPLER:
         evidence = _MODEL_UNSEEN if "tokens-only" in result.weaknesses else _MODEL_CONFORMS
         result = replace(result, stage=SAMPLER, evidence=evidence, mistake=flaw.symptom)
-    elif flaw.module:
-        inquiry = Inquiry(modules=text, traced=case.id)
-        result = replace(
-            result, stage=flaw.stage, module=flaw.module, evidence=text, inquiry=inquiry
-        )
     return replace(
         result,
         status="fail",

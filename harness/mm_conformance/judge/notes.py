@@ -89,8 +89,7 @@ def case_notes(case: Case, entries: Sequence[CaseEntry], subject: Subject) -> It
             yield (
                 f"The layers of {label} could not all be compared: {layers.gap}."
                 if layers.gap
-                else f"The layers of {label} were compared on each request alone. A fault that "
-                "needs a batch or earlier requests shows only above the floor of 4-bit activations."
+                else f"The layers of {label} were compared, since its activations have 4 bits."
             )
         for dates in ({scores.date for scores in readings} for readings in entry.readings):
             if given not in dates and None not in dates and dates:

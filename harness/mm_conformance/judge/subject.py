@@ -39,6 +39,8 @@ class Standard:
     """Whether some request of the case is random."""
     bans_end: bool = False
     """Whether the target keeps the end tokens from being chosen under `ignore_eos`."""
+    has_checked_weights: bool = False
+    """Whether the run holds the target's dequantised weights to the model's."""
 
     def banned_ids(self, *, ignore_eos: bool) -> tuple[int, ...]:
         """Return the ids that the target never chooses in such a request, even if they are best."""
@@ -102,6 +104,8 @@ class Subject:
         sampler = (self.info and self.info.sampler) or SamplerInfo()
         facts = self.facts or _UNKNOWN_MODEL
         standard = Standard(facts, self.precision, policy, bans_end=sampler.bans_end)
+        if self.weights and self.weights.deviations and self.policy.check == "noise":
+            standard = replace(standard, has_checked_weights=True)
         if not (samplings := case.samplings):
             return standard
         return replace(

@@ -204,6 +204,8 @@ class Trace(Command[Answer]):
     folder: str
     inside: tuple[str, ...]
     """The names of the layers whose inner modules are to be traced too."""
+    others: tuple[Query, ...] = ()
+    """Further queries to answer in the same batch."""
 
 
 @dataclass(frozen=True)

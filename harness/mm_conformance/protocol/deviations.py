@@ -4,6 +4,8 @@ logprobs."""
 from dataclasses import dataclass
 from typing import Literal
 
+Stage = Literal["encoder", "language-model", "decode", "batch"]
+
 
 @dataclass(frozen=True)
 class Deviation:
@@ -20,7 +22,8 @@ class Deviation:
     """
     limit: float
     """The largest size of `value` that rounding explains."""
-    stage: Literal["encoder", "language-model", "decode"] = "language-model"
+    stage: Stage | None = "language-model"
+    """The stage that a fault here belongs to, or None if it may lie anywhere before the tensor."""
 
     @property
     def share(self) -> float:
@@ -29,8 +32,12 @@ class Deviation:
 
 
 def first_and_worst(deviations: list[Deviation]) -> tuple[Deviation, ...]:
-    """Return the first deviation that is over its limit, if any, and the worst."""
-    over = [each for each in deviations if each.share > 1][:1]
+    """Return the first deviation that is over its limit, if any, and the worst.
+
+    One in decoding or in a batch comes first only if no single request's prefill is off.
+    """
+    ordered = sorted(deviations, key=lambda each: (each.stage == "batch", each.stage == "decode"))
+    over = [each for each in ordered if each.share > 1][:1]
     return tuple(dict.fromkeys(over + sorted(deviations, key=lambda each: -each.share)[:1]))
 
 

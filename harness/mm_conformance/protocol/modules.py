@@ -14,6 +14,8 @@ RAISED = 1.4
 all layers, such as undeclared int8."""
 ALL_LINEARS = "*"
 """A name among the layers to trace inside, which stands for the linear modules of all layers."""
+SOME_ROWS = "**"
+"""A name among the layers to trace inside, for only some rows of only their linear modules."""
 NOT_FINITE = 1e100
 """The ratio of error to noise floor that is given to a tensor's row with NaN or infinity in it.
 
@@ -37,6 +39,8 @@ class Traced:
     """
     error: float
     """The root mean square, over the answer's steps, of its logprobs' error from the reference."""
+    batch_folder: str | None = None
+    """The folder with a trace of `SOME_ROWS` of a batch of the request's case, if any."""
 
 
 @dataclass(frozen=True)

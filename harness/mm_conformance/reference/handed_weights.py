@@ -6,6 +6,7 @@ shows a scale that is a few percent off, even where the rounding itself is 10%.
 """
 
 import functools
+import itertools
 import math
 import zipfile
 from collections.abc import Iterator
@@ -35,6 +36,9 @@ _STANDARD_ERRORS = 6
 _ERROR_TIMES, _LEAST_ERROR = 3.0, 0.25
 # A band that is this much smaller than most may round to nothing, under a scale that it shares.
 _TINY_BAND = 8
+# One row alone may be off by half.
+_LONE_ROW = 0.5
+_EQUALISED, _NEARER = (("up_proj", "down_proj"), ("v_proj", "o_proj")), 0.95
 _AN_EIGHTH = 0.12
 
 
@@ -49,9 +53,13 @@ def handed_weights(model: Any, file: str) -> dict[str, Weight]:
     def rows(name: str, wanted: slice) -> Any:
         return torch.tensor(array(name)[wanted], dtype=torch.float32)
 
-    for name, shape in _shapes(file):
+    shapes = dict(_shapes(file))
+    for name, shape in shapes.items():
         recipe = Recipe(name, (file, name), functools.partial(rows, name))
-        tensors[f"{name.removesuffix('.weight')}.weight"] = Weight(shape, torch.float32, recipe)
+        # transformers' own stacks of experts are parameters, and no layers with a weight.
+        is_stack = len(shape) == 3 and f"{name.rpartition('.')[0]}.gate_up_proj" in shapes
+        full = name if is_stack else f"{name.removesuffix('.weight')}.weight"
+        tensors[full] = Weight(shape, torch.float32, recipe)
     found = as_in_transformers(stacked(tensors, model), model)
     own = dict(model.named_parameters(remove_duplicate=False))
     for name, weight in found.items():
@@ -67,6 +75,7 @@ def handed_weights(model: Any, file: str) -> dict[str, Weight]:
 def check_weights(model: Any, file: str, precision: Precision) -> WeightCheck:
     """Compare each weight in the .npz file with the model's, allowing for the declared rounding."""
     handed, deviations = handed_weights(model, file), list[Deviation]()
+    handed |= _without_equalisation(handed, model)
     language_model = {*model.get_decoder().modules(), model.get_output_embeddings()}
     for name, original in model.named_parameters(remove_duplicate=False):
         if name in handed:
@@ -83,6 +92,41 @@ def check_weights(model: Any, file: str, precision: Precision) -> WeightCheck:
     limits = [each.limit for each in deviations if each.kind == "scale"]
     is_sharp = not limits or float(np.median(limits)) < _AN_EIGHTH
     return WeightCheck(first_and_worst(deviations), words, is_sharp)
+
+
+def _without_equalisation(handed: dict[str, Weight], model: Any) -> dict[str, Weight]:
+    """Return the weights in which the target has moved a factor for each channel, with it undone.
+
+    AWQ and its kind divide the rows of one weight by what they multiply the next weight's columns
+    with, which changes no result. A pair is undone only if the second gets nearer the model's.
+    """
+    undone = {}
+    for (first, second), name in itertools.product(_EQUALISED, handed):
+        following = name.removesuffix(f"{first}.weight") + f"{second}.weight"
+        if following not in handed or handed[name].dim() != 2:
+            continue
+        (rows, own_rows), (columns, own_columns) = (
+            next(_matrices(handed[each], model.get_parameter(each).detach(), False))
+            for each in (name, following)
+        )
+        factors = ((rows * own_rows).sum(1) / own_rows.square().sum(1)).nan_to_num(1, 1, 1)
+        factors = factors.where(factors > 0, 1)
+        # Several heads of queries share each head of values.
+        size = getattr(model.get_submodule(name.rsplit(".", 2)[0]), "head_dim", len(factors))
+        if columns.shape[1] % len(factors) or len(factors) % size:
+            continue
+        spread = (
+            factors.view(-1, 1, size).expand(-1, columns.shape[1] // len(factors), -1).flatten()
+        )
+        if (columns * spread - own_columns).norm() < _NEARER * (columns - own_columns).norm():
+            undone[name] = _times(handed[name], 1 / factors[:, None])
+            undone[following] = _times(handed[following], spread)
+    return undone
+
+
+def _times(weight: Weight, factors: Any) -> Weight:
+    recipe = replace(weight.recipe, rows=lambda rows: (weight.read().cpu() * factors)[rows])
+    return Weight(weight.shape, weight.dtype, recipe)
 
 
 def _shapes(file: str) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -126,7 +170,20 @@ def _deviations(module: str, theirs: Any, ours: Any, rounding: Rounding) -> list
         *_bands(module, torch.cat(by_row, 1), ours.shape[1]),
         *_bands(module, by_column, ours.shape[0]),
     ]
-    return [*sorted(bands, key=lambda each: -each.share)[:1], whole]
+    return [
+        *_lost_rows(module, torch.cat(by_row, 1)),
+        *sorted(bands, key=lambda each: -each.share)[:1],
+        whole,
+    ]
+
+
+def _lost_rows(module: str, sums: Any) -> Iterator[Deviation]:
+    """Yield the scale of the worst single row, if it is far off. `sums` is as for `_bands`."""
+    sums = sums[:, sums[0] * _TINY_BAND**2 > sums[0].median()]
+    scales, limits = (sums[1] / sums[0]).nan_to_num(0, 0, 0), _LONE_ROW + (sums[2] / sums[0]).abs()
+    if (scales.abs() > limits).any():
+        worst = (scales.abs() / limits).argmax()
+        yield Deviation(module, "weight", "scale", float(scales[worst]), float(limits[worst]))
 
 
 def _bands(module: str, sums: Any, length: int) -> Iterator[Deviation]:

@@ -21,8 +21,9 @@ WEAKNESSES = {
     "model could not be seen",
     "no-prompt-ids": "the target gave no prompt ids, so its prompt could not be compared",
     "floor-at-bound": "the twin is too far from the reference to give a useful noise floor",
-    "coarse-floor": "rounding to so few bits hides small faults, and the target neither handed "
-    "over all its declared weights nor let its layers be compared for its 4-bit activations",
+    "coarse-floor": "rounding to so few bits hides small faults, and no tighter check could "
+    "make up for that. Declared weights must all be handed over, and have enough bits to show a "
+    "wrong scale. 4-bit activations need the command `run`, and layers that can be traced",
     "all-spikes": "half or more of a short answer is off, which a flipped router or a fault can "
     "do. A longer answer, or the target's routing, would tell them apart",
     "unknown-device": "the target does not tell its device, so --device could not be checked",

@@ -87,8 +87,8 @@ class Host:
                 return {"answers": answers, "seconds": seconds, "counts": counted()}
             case commands.Serve():
                 return serve_burst(adapter, command)
-            case commands.Trace(query, folder, inside):
-                return _trace(adapter, query, folder, inside)
+            case commands.Trace(query, folder, inside, others):
+                return _trace(adapter, [query, *others], folder, inside)
             case commands.ProfileLayers(traced, seconds):
                 if not hasattr(adapter, "profile"):
                     raise Refusal("only the transformers reference compares modules")
@@ -206,15 +206,15 @@ def _explaining_missing_model(model: str) -> Iterator[None]:
         ) from error
 
 
-def _trace(adapter: Any, query: Query, folder: str, inside: tuple[str, ...]) -> Any:
+def _trace(adapter: Any, queries: list[Query], folder: str, inside: tuple[str, ...]) -> Any:
     if hasattr(adapter, "trace_modules"):
-        return adapter.trace_modules(query, folder, inside)
+        return adapter.trace_modules(queries, folder, inside)
     if "torch" not in sys.modules:
         raise Refusal("the engine hands over no torch.nn.Module")
     from mm_conformance.worker.tracing import model_of, tracing
 
     with tracing(model_of(adapter), Path(folder), inside):
-        return adapter.generate([query])[0]
+        return adapter.generate(queries)[0]
 
 
 def _save_weights(adapter: Any, path: str) -> int:

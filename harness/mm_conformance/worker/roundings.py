@@ -11,11 +11,16 @@ def roundings_of(model: Any, dtype: str) -> list[str]:
     """Return the words of `--declare` that hold for one of vLLM's models, as it has loaded."""
     modules = list(model.modules())
     found = {
-        "fp8-kv": any(str(getattr(m, "kv_cache_dtype", "")).startswith("fp8") for m in modules),
+        "fp8-kv": any(is_e4m3(str(getattr(m, "kv_cache_dtype", ""))) for m in modules),
         "e8m0-scales": any(map(_has_e8m0_scales, modules)),
         "split-sums": has_split_sums(dtype),
     }
     return [word for word, holds in found.items() if holds]
+
+
+def is_e4m3(cache_dtype: str) -> bool:
+    """Return whether vLLM's name for a cache's dtype means the FP8 that the twin rounds to."""
+    return cache_dtype.startswith("fp8") and "e5m2" not in cache_dtype
 
 
 def has_split_sums(dtype: str) -> bool:

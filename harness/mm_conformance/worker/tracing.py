@@ -12,8 +12,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from mm_conformance.protocol.engine import Refusal
-from mm_conformance.protocol.modules import ALL_LINEARS
+from mm_conformance.protocol.modules import ALL_LINEARS, SOME_ROWS
 
+_KEPT_ROWS = 32
 INDEX = "index.json"
 """The name of the file in a trace's folder that lists the layers and the recorded tensors."""
 
@@ -91,19 +92,22 @@ def tracing(
 
     Only plain tensors are written, and an index of them follows when the block ends. The traced
     modules are the layers, the modules that neither hold a layer nor lie in a layer, and all
-    modules within the layers named in `inside`. With `is_first`, a layer's output is recorded
-    before any other forward hook of the layer can change it.
+    modules within the layers named in `inside`, which may also hold `ALL_LINEARS` or `SOME_ROWS`.
+    With `is_first`, a layer's output is recorded before any other forward hook can change it.
     """
     folder.mkdir(parents=True, exist_ok=True)
     layers = dict.fromkeys(layers_of(model))
     holders = {layer.rsplit(".", n)[0] for layer in layers for n in range(1, layer.count(".") + 1)}
-    writer = _TensorWriter(folder)
+    writer = _TensorWriter(folder, keeps_all=SOME_ROWS not in inside)
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
             layer = layer_around(name, layers)
             is_linear = hasattr(module, "in_features") or hasattr(module, "input_size")
             is_inside = layer in inside or (ALL_LINEARS in inside and is_linear)
-            if name and name not in holders and (layer in (None, name) or is_inside):
+            is_traced = layer in (None, name) or is_inside
+            if SOME_ROWS in inside:
+                is_traced = bool(layer) and is_linear
+            if name and name not in holders and is_traced:
                 before, after = (
                     functools.partial(hook, name) for hook in (writer.before, writer.after)
                 )
@@ -122,11 +126,11 @@ class _TensorWriter:
     """The forward hooks that write modules' tensors to a folder.
 
     Each tensor among a module's inputs and outputs has its own file, to which every call appends
-    its tensor.
+    its tensor. Without `keeps_all`, only some rows of each call are kept, evenly spread.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._files = folder, 0
+    def __init__(self, folder: Path, *, keeps_all: bool) -> None:
+        self._folder, self._files, self._keeps_all = folder, 0, keeps_all
         self._modules: dict[str, dict[str, Any]] = {}
         self._ended: dict[str, None] = {}
         self._error: OSError | None = None
@@ -160,6 +164,9 @@ class _TensorWriter:
             if slot not in streams:
                 self._files += 1
                 streams[slot] = {"file": str(self._files), "calls": []}
+            if not self._keeps_all:
+                tensor = tensor.reshape(-1, tensor.shape[-1])
+                tensor = tensor[:: -(-len(tensor) // _KEPT_ROWS)]
             data = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
             streams[slot]["calls"].append([str(data.dtype).removeprefix("torch."), [*data.shape]])
             try:

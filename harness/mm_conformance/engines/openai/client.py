@@ -16,6 +16,7 @@ from mm_conformance.engines.ports import LOOPBACK
 from mm_conformance.protocol.engine import Refusal, SetupError
 
 _PROBE_SECONDS = 10
+_NAMED = ("vllm", "sglang", "llamacpp", "lmdeploy")
 
 
 class ServerError(Exception):
@@ -98,7 +99,10 @@ class Client:
         """
         (listing,) = self._call("models", None, {}, _PROBE_SECONDS, Call())
         owners = {str(each["id"]): str(each.get("owned_by")) for each in listing.get("data") or ()}
-        return {name: "tgi" if owner == name else owner for name, owner in owners.items()}
+        return {
+            name: "tgi" if owner == name and name not in _NAMED else owner
+            for name, owner in owners.items()
+        }
 
     def page(self, name: str) -> str:
         """Return the text of a page beside the API, such as `metrics`, or "" if there is none."""

@@ -182,7 +182,7 @@ class OpenAiEngine:
 
     def _has_fp8_cache(self) -> bool:
         """Return whether the server is vLLM's, and its metrics tell of a KV cache in FP8."""
-        pattern = r'(?m)^vllm:cache_config_info\{(.*,)?cache_dtype="fp8'
+        pattern = r'(?m)^vllm:cache_config_info\{(.*,)?cache_dtype="fp8(?!_e5m2)'
         return self._owner == "vllm" and bool(re.search(pattern, self._client.page("metrics")))
 
     def _count_drafts(self, timings: dict[str, Any]) -> None:

@@ -27,6 +27,7 @@ from mm_conformance.protocol.engine import (
 )
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.serving import Update
+from mm_conformance.worker.roundings import is_e4m3
 
 _ROUTING, _EXTENSION = "enable_return_routed_experts", "worker_extension_cls"
 # The default context length for LongRoPE, and for a vLLM that cannot fit the context to the card.
@@ -191,17 +192,17 @@ class VllmEngine:
             for name, (dtype, shape, data) in tapped.items()
         }
 
-    def trace_modules(self, query: Query, folder: str, inside: Sequence[str]) -> Answer:
-        """Answer the query while vLLM's worker records its modules' inputs and outputs in `folder`.
+    def trace_modules(self, queries: Sequence[Query], folder: str, inside: Sequence[str]) -> Answer:
+        """Answer the queries while vLLM's worker records its modules' tensors in `folder`.
 
-        `inside` names the layers whose submodules are recorded too. Raise `Refusal` if the workers
-        lack this adapter's extension, or if the trace fails.
+        Return the first answer. `inside` names the layers whose submodules are recorded too. Raise
+        `Refusal` if the workers lack this adapter's extension, or if the trace fails.
         """
         if not self.info.gives_embeddings:
             raise Refusal(f"vLLM's workers cannot be traced on Ray, or with another {_EXTENSION}")
         self.llm.collective_rpc("mm_conformance_trace", args=(folder, list(inside)))
         try:
-            (answer,) = self._generate([_unknown_to_caches(query)])
+            answer = self._generate(list(map(_unknown_to_caches, queries)))[0]
         finally:
             problem = self.llm.collective_rpc("mm_conformance_end_trace")[0]
         if problem:
@@ -229,7 +230,7 @@ class VllmEngine:
         Only the workers know all of it. Without this adapter's extension, the config must do.
         """
         cache = str(self.llm.llm_engine.vllm_config.cache_config.cache_dtype)
-        words = {"fp8-kv"} if cache.startswith("fp8") else set()
+        words = {"fp8-kv"} if is_e4m3(cache) else set()
         if self.info.gives_embeddings:
             told = self.llm.collective_rpc("mm_conformance_roundings", args=(self.info.dtype,))
             words.update(*told)

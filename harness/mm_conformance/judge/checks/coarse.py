@@ -7,14 +7,15 @@ from mm_conformance.judge.checks.observed import ScoredAnswer, TargetRun
 from mm_conformance.protocol.deviations import Deviation
 from mm_conformance.results.checks import Flaw, Problem, Weakness
 
+_ONLY: dict[str | None, str] = {"decode": ", in decode steps only", "batch": ", in a batch only"}
+
 
 def layers(seen: ScoredAnswer) -> Iterator[Found]:
     """Yield a flaw for the first tensor of the target's layers that rounding does not explain."""
     assert seen.scores.layers is not None
     tolerance = seen.standard.policy.tolerance
     if found := first_over(seen.scores.layers.deviations, tolerance):
-        steps = ", in decode steps only" if found.stage == "decode" else ""
-        text = f"layer by layer, {described(found, tolerance)}{steps}"
+        text = f"layer by layer, {described(found, tolerance)}{_ONLY.get(found.stage, '')}"
         yield Flaw("layer", text, module=found.module, stage=found.stage)
 
 
@@ -25,7 +26,8 @@ def weights(run: TargetRun) -> Iterator[Found]:
     if found := first_over(run.subject.weights.deviations, tolerance):
         text = (
             f"the target's weights are not the model's: {described(found, tolerance)}. Look at "
-            "how that layer's scales and zero points are made and applied."
+            "how that layer's scales and zero points are made and applied. If the quantiser "
+            "rotates or clips weights on purpose, give a dequantised copy of its result as --model."
         )
         yield Problem("fail", text, run.label, summary="the quantised weights are not the model's")
     elif not run.subject.weights.is_sharp:

@@ -1,6 +1,5 @@
 """Dequantises NVIDIA ModelOpt's formats, since its library reads no exported checkpoint."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -61,10 +60,12 @@ def _algorithms(settings: dict[str, Any]) -> dict[str, str]:
 
 def _put_fp8(checkpoint: Checkpoint, name: str, scale: str) -> None:
     numbers, scales = scaled.take_fp8(checkpoint, name), checkpoint.take(scale)
-    block, inputs, grid = None, FP8, [-(-size // 128) for size in numbers.shape[-2:]]
+    block, inputs = None, FP8
+    # Blocks have their scales in two dimensions, with or without a dimension of 1 after each.
+    grid = [*numbers.shape[:-2], *(-(-size // 128) for size in numbers.shape[-2:])]
     if scales.itemsize == 1:
         block, inputs = (1, 32), MXFP8
-    elif scales.numel() == math.prod(numbers.shape[:-2]) * math.prod(grid) > 1:
+    elif scales.numel() > 1 and [*scales.shape] in (grid, [*grid[:-1], 1, grid[-1], 1]):
         block, inputs = (128, 128), replace(FP8, group=128)
     inputs = scaled.fixed_if_stored(checkpoint, name, inputs)
     scaled.put_scaled(checkpoint, name, numbers, scales, block, inputs)

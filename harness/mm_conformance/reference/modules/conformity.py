@@ -7,29 +7,26 @@ held to the dtype's rounding. A linear module's output is held to the rounding o
 its size, which that rounding hardly changes.
 """
 
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from torch.nn import functional
 
-from mm_conformance.protocol.deviations import Deviation, LayerCheck, first_and_worst
+from mm_conformance.protocol.deviations import Deviation, LayerCheck, Stage, first_and_worst
 from mm_conformance.protocol.modules import WRONG
+from mm_conformance.reference.formats.experts import is_experts
 from mm_conformance.reference.modules.anchors import Anchors
-from mm_conformance.reference.modules.errors import distance, rms, row_floors
+from mm_conformance.reference.modules.batches import batch_deviations
+from mm_conformance.reference.modules.errors import distance, rms
+from mm_conformance.reference.modules.limits import Rows, deviations_of
 from mm_conformance.reference.modules.linears import LinearPairs
 from mm_conformance.reference.modules.passes import ANSWER, Pair, PinnedPasses
 from mm_conformance.reference.modules.pinning import Key
 from mm_conformance.reference.modules.traces import Reading
 from mm_conformance.reference.weights import Weight
 
-# A row's error may be twice its floor. It may be four times its floor while that is under a tenth
-# of the row, since engines differ more in a dtype's roundings. It may always be a fiftieth of the
-# row, which is far less than 4-bit rounding adds.
-_COARSE_TIMES, _FINE_UP_TO, _LEAST_ERROR = 2.0, 0.1, 0.02
-_LEAST_SCALE_LIMIT, _STANDARD_ERRORS = 0.025, 6
 _LEAST_LOGPROB_ERROR = 0.05
 # From this distance on, the target is taken to hold a tensor in another form.
 _UNRELATED = 0.9
@@ -37,24 +34,20 @@ _UNRELATED = 0.9
 _MOST_ROWS, _SKETCH_WIDTH = 256, 256
 
 
-@dataclass(frozen=True)
-class _Rows:
-    """Some rows of one tensor as the target, the reference and its twin have it."""
-
-    theirs: Any
-    ours: Any
-    twin: Any
-    places: Any
-    """The rows' places in the whole tensor."""
-    count: int
-    """The number of rows in the whole tensor."""
+# If all of a layer's scales are an eighth too small, it adds about a quarter less. Some layer's
+# limit must be under this, to show that.
+_SHARP = 0.2
 
 
 def check_layers(passes: PinnedPasses, model: Any) -> LayerCheck:
     """Compare the layers of the language model, and of any encoder that has 4-bit activations."""
-    if not passes.traced.twin:
-        return LayerCheck(gap="there is no twin")
-    coarse = {name for name in passes.layers if _has_coarse_inputs(model.get_submodule(name))}
+    traced = passes.traced
+    assert traced.twin is not None
+    coarse = {
+        name
+        for name in passes.layers
+        if any(map(_is_coarse, model.get_submodule(name).parameters()))
+    }
     stacks = {_stack(name) for name in passes.layers if name in coarse | passes.language_model}
     layers = [name for name in passes.layers if _stack(name) in stacks]
     pairing = _Pairing(passes, model, layers, {})
@@ -64,30 +57,54 @@ def check_layers(passes: PinnedPasses, model: Any) -> LayerCheck:
         passes.discard(ours)
         pairing = _Pairing(passes, model, layers, sizes)
         ours = passes.run({}, choose=(pairing.choose, pairing.linears.names))
-    pins = ours.pinning.pins
-    pair = Pair(ours, passes.run(pins, job=passes.traced.twin, choose=(pairing.keep_twin, ())))
-    deviations, entered = list[Deviation](), dict[str, Any]()
-    gap = _gap(
-        passes, [name for name in ours.trace.modules if name in layers], coarse, pairing, pins
-    )
-    for key in pins:
-        if not (rows := pairing.rows_of(key)):
-            theirs, own = passes.target.read(pins[key]), ours.value(key)
-            theirs = theirs.reshape(own.shape)
-            if theirs.isfinite().all() and distance(theirs, own) > _UNRELATED:
-                gap = f"the engine has quite other numbers than the reference at `{key[0]}`"
-                break
-            # A layer adds little to what enters it, and only that addition is judged.
-            base = entered.pop(key[0], 0) if key[1].startswith("out") else 0
-            base = base if getattr(base, "shape", None) == own.shape else 0
-            entered = {key[0]: theirs} if key[1].startswith("in") else {}
-            sides = (each - base for each in (theirs, own, pair.twin.value(key)))
-            rows = _Rows(*sides, torch.arange(len(own)), len(own))  # type: ignore[call-arg]
-        deviations += _deviations(passes, pair, key, rows)
+    pins, ran = ours.pinning.pins, [name for name in ours.trace.modules if name in layers]
+    pair = Pair(ours, passes.run(pins, job=traced.twin, choose=(pairing.keep_twin, ())))
+    deviations, gap = _compared(passes, pair, pairing, _experts_of(model))
+    gap = gap or _gap(passes, ran, coarse, pairing, pins) or _bluntness(deviations, coarse & {*ran})
     if passes.has_logprobs and not gap:
         deviations.append(_of_logprobs(passes, pair))
+    if traced.batch_folder:
+        deviations += batch_deviations(
+            traced.batch_folder, model, pins, traced.twin.precision.dtype
+        )
     passes.discard(pair.ours, pair.twin)
     return LayerCheck(first_and_worst(deviations), gap)
+
+
+def _compared(
+    passes: PinnedPasses, pair: Pair, pairing: "_Pairing", experts: list[str]
+) -> tuple[list[Deviation], str]:
+    """Return the deviations of all pinned tensors in order, and why they end early if they do.
+
+    Of a layer's output, only what the layer has added is judged. If it has experts, only what they
+    have added is, since they are paired with nothing and the rest would drown them out.
+    """
+    pins, with_experts = pair.ours.pinning.pins, set(map(passes.layer_of, experts))
+    without_experts = passes.run(pins, silenced=experts) if experts else None
+    deviations, entered = list[Deviation](), dict[str, Any]()
+    try:
+        for key in pins:
+            if sketched := pairing.rows_of(key):
+                deviations += _deviations(passes, pair, key, *sketched)
+                continue
+            own, base = pair.ours.value(key), 0
+            theirs = passes.target.read(pins[key]).reshape(own.shape)
+            if theirs.isfinite().all() and distance(theirs, own) > _UNRELATED:
+                return deviations, f"the engine has quite other numbers at `{key[0]}`"
+            if key[1].startswith("in"):
+                entered = {key[0]: theirs}
+            elif without_experts and key[0] in with_experts:
+                base = without_experts.value(key)
+            elif key[0] in entered and entered[key[0]].shape == own.shape:
+                base = entered[key[0]]
+            rows = Rows(theirs - base, own - base, pair.twin.value(key) - base)
+            found = _deviations(passes, pair, key, rows, torch.arange(len(own)))
+            # What enters a stack has come through all that lies before, such as the media.
+            is_entrance = key[1].startswith("in") and key[0].endswith(".0")
+            deviations += (replace(each, stage=None) if is_entrance else each for each in found)
+    finally:
+        passes.discard(*filter(None, [without_experts]))
+    return deviations, ""
 
 
 class _Pairing:
@@ -117,17 +134,37 @@ class _Pairing:
         if key in self._sketches:
             self._sketches[key].append(_sketch(own))
 
-    def rows_of(self, key: Key) -> _Rows | None:
-        """Return the sketches of a linear module's tensor, or None for a layer's tensor."""
+    def rows_of(self, key: Key) -> tuple[Rows, Any] | None:
+        """Return a linear module's sketches with their rows' places, or None for a layer."""
         if key not in self._sketches:
             return None
-        theirs, ours, twin = self._sketches[key]
-        return _Rows(theirs, ours, twin, _places(self._counts[key]), self._counts[key])
+        return Rows(*self._sketches[key]), _places(self._counts[key])
 
 
-def _has_coarse_inputs(layer: Any) -> bool:
-    schemes = (each.recipe.scheme for each in layer.parameters() if isinstance(each, Weight))
-    return any(scheme and scheme.inputs and scheme.inputs.bits == 4 for scheme in schemes)
+def _experts_of(model: Any) -> list[str]:
+    """Return the names of the modules that hold experts' weights with 4-bit inputs."""
+    names = (
+        name
+        for name, weight in model.named_parameters()
+        if _is_coarse(weight) and (is_experts(name, weight) or ".experts." in name)
+    )
+    return list(dict.fromkeys(name.rpartition(".")[0] for name in names))
+
+
+def _bluntness(deviations: list[Deviation], coarse: set[str]) -> str:
+    """Return why the comparison of these layers could not show a wrong scale, or else nothing."""
+    outputs = [each for each in deviations if (each.tensor, each.kind) == ("output", "scale")]
+    limits = {each.module: each.limit for each in reversed(outputs) if each.module in coarse}
+    if 2 * len(limits) >= len(coarse) and min(limits.values(), default=1) < _SHARP:
+        return ""
+    return (
+        "too few tokens, or too many near-ties of routers, leave no limit that shows a wrong scale"
+    )
+
+
+def _is_coarse(weight: Any) -> bool:
+    scheme = weight.recipe.scheme if isinstance(weight, Weight) else None
+    return bool(scheme and scheme.inputs and scheme.inputs.bits == 4)
 
 
 def _stack(layer: str) -> str:
@@ -175,46 +212,22 @@ def _sketch(tensor: Any) -> Any:
     return padded.view(len(rows), -1, _SKETCH_WIDTH).sum(1)
 
 
-def _deviations(passes: PinnedPasses, pair: Pair, key: Key, rows: _Rows) -> Iterator[Deviation]:
-    """Yield the tensor's scale and its error, over the prefill and then over the decode steps."""
+def _deviations(
+    passes: PinnedPasses, pair: Pair, key: Key, rows: Rows, places: Any
+) -> Iterator[Deviation]:
+    """Yield a tensor's deviations over the prefill, and then over the decode steps.
+
+    `places` are the rows' places in the whole tensor, whose last row is among them.
+    """
     assert passes.traced.twin is not None
     side: Literal["input", "output"] = "input" if key[1].startswith("in") else "output"
-    sizes = rows.ours.norm(dim=1)
-    is_judged = (sizes > 0) & sizes.isfinite()
-    in_language_model = key[0] in passes.language_model
-    if in_language_model:
-        is_judged &= passes.sure_rows(pair, key[0], rows.count)[rows.places]
-    if not is_judged.any():
-        return
-    theirs, ours, twin, sizes = (
-        each[is_judged] for each in (rows.theirs, rows.ours, rows.twin, sizes)
-    )
-    floors = row_floors(ours, twin, passes.traced.twin.precision.dtype) / sizes
-    floors = floors.maximum(floors.median())
-    allowed = (_COARSE_TIMES * floors).maximum((WRONG * floors).clamp(_LEAST_ERROR, _FINE_UP_TO))
-    errors = ((theirs - ours).norm(dim=1) / sizes).nan_to_num(1e6, 1e6).clamp(max=1e6)
-    scales, twins = (
-        (((each - ours) * ours).sum(1) / sizes**2).nan_to_num(0).clamp(-1, 1)
-        for each in (theirs, twin)
-    )
-    bias, spread = float(twins.mean()), float(twins.std(correction=0))
-    steps = len(passes.traced.job.tokens) - 1 if in_language_model else 0
-    is_decoded = rows.places[is_judged] >= rows.count - steps
-    stages: dict[Any, Any] = {
-        "language-model" if in_language_model else "encoder": ~is_decoded,
-        "decode": is_decoded,
-    }
-    for stage, is_in in stages.items():
-        if count := int(is_in.sum()):
-            scale = float(scales[is_in].mean())
-            # The twin's way to round may have a bias, and another correct way less or more of it.
-            limit = _LEAST_SCALE_LIMIT + abs(bias) * (1.5 if bias * scale > 0 else 0.5)
-            limit += spread * (0.5 + _STANDARD_ERRORS / math.sqrt(count))
-            yield Deviation(key[0], side, "scale", scale, limit, stage)
-            if error := rms(errors[is_in]):
-                # One row alone may be twice as far off as many are on the whole.
-                limit = error / rms((errors / allowed)[is_in]) * (1 + 1 / count)
-                yield Deviation(key[0], side, "error", error, limit, stage)
+    groups: list[tuple[Stage | None, Any]] = [("encoder", places >= 0)]
+    if key[0] in passes.language_model:
+        count = int(places[-1]) + 1
+        is_sure = passes.sure_rows(pair, key[0], count)[places]
+        is_decoded = places > count - len(passes.traced.job.tokens)
+        groups = [("language-model", is_sure & ~is_decoded), ("decode", is_sure & is_decoded)]
+    return deviations_of(key[0], side, rows, groups, passes.traced.twin.precision.dtype)
 
 
 def _of_logprobs(passes: PinnedPasses, pair: Pair) -> Deviation:

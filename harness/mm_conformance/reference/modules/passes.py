@@ -24,6 +24,7 @@ from mm_conformance.reference.modules.pinning import (
     Outline,
     Pinning,
     StopPass,
+    silencing,
     skipping,
 )
 from mm_conformance.reference.modules.traces import Reading, TraceReader
@@ -114,6 +115,7 @@ class PinnedPasses:
         *,
         job: Job | None = None,
         choose: tuple[Choose, Collection[str]] | None = None,
+        silenced: Collection[str] = (),
     ) -> PassResult:
         """Run one pass in which the target's tensors in `pins` replace the reference's.
 
@@ -121,7 +123,7 @@ class PinnedPasses:
         reference's job unless another is given, such as the twin's. The inner modules of the layers
         in `inside` are traced too, and any other layer whose output is pinned is skipped if it is
         in `outlines`. `choose` is a function that may add pins, and the further modules whose
-        tensors it is shown.
+        tensors it is shown. The modules in `silenced` give zeros.
 
         The pass's trace stays on disk until `discard` deletes it. Raise `Refusal` if the deadline
         passes.
@@ -129,12 +131,12 @@ class PinnedPasses:
         pinned = {module for module, slot in pins if slot.startswith("out")} - {*inside}
         skipped = {name: calls for name, calls in self.outlines.items() if name in pinned}
         try:
-            return self._run(job or self.traced.job, pins, until, inside, skipped, choose)
+            return self._run(job or self.traced.job, pins, until, inside, skipped, choose, silenced)
         except (LookupError, TypeError, AttributeError):
             if not skipped:
                 raise
         self.outlines = {}  # These layers hand on more than their outputs, such as shared keys.
-        return self._run(job or self.traced.job, pins, until, inside, {}, choose)
+        return self._run(job or self.traced.job, pins, until, inside, {}, choose, silenced)
 
     def with_twin(
         self, ours: PassResult, until: Key | None = None, inside: Collection[str] = ()
@@ -239,6 +241,7 @@ class PinnedPasses:
         inside: Collection[str],
         skipped: Mapping[str, list[Outline]],
         choose: tuple[Choose, Collection[str]] | None,
+        silenced: Collection[str],
     ) -> PassResult:
         pinning = Pinning(self.target, pins, self._check_deadline, choose and choose[0], until)
         folder = next(self._folders)
@@ -250,6 +253,7 @@ class PinnedPasses:
             with (
                 contextlib.suppress(StopPass),
                 skipping(model, skipped),
+                silencing(model, silenced),
                 pinning.on_outputs(model, modules & self.layers.keys(), is_first=True),
                 tracing(model, folder, inside, is_first=True),
                 pinning.on_outputs(model, modules - self.layers.keys(), is_first=False),

@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils._pytree import tree_flatten, tree_unflatten
+import torch
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from mm_conformance.reference.modules.traces import Reading, TraceReader
 from mm_conformance.worker.tracing import input_slots, is_activation, output_slots
@@ -112,6 +113,19 @@ class Pinning:
         if key == self._until and len(rest) == count:
             raise StopPass
         return rest[:count].view(own.shape).to(own, copy=True)
+
+
+@contextlib.contextmanager
+def silencing(model: Any, modules: Collection[str]) -> Iterator[None]:
+    """Replace the outputs of these modules with zeros, inside the `with` block."""
+
+    def zeros(_: Any, __: Any, output: Any) -> Any:
+        return tree_map_only(torch.Tensor, torch.zeros_like, output)
+
+    with contextlib.ExitStack() as hooks:
+        for name in modules:
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(zeros))
+        yield
 
 
 @contextlib.contextmanager

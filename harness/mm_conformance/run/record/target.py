@@ -178,12 +178,20 @@ class RunningTarget:
         """Return the engine's own embeddings for one piece of the query's media."""
         return self._call(Embed(self.as_sent(query.of_only(item))), seconds)
 
-    def trace(self, query: Query, folder: str, inside: tuple[str, ...], seconds: float) -> Answer:
+    def trace(
+        self,
+        query: Query,
+        folder: str,
+        inside: tuple[str, ...],
+        seconds: float,
+        others: Sequence[Query] = (),
+    ) -> Answer:
         """Return the engine's answer, and have its layers' inputs and outputs written to `folder`.
 
-        `inside` names the layers whose inner modules are traced too.
+        `inside` names the layers whose inner modules are traced too. `others` share the batch.
         """
-        return self._call(Trace(self.as_sent(query), folder, inside), seconds)
+        first, *rest = map(self.as_sent, (query, *others))
+        return self._call(Trace(first, folder, inside, tuple(rest)), seconds)
 
     def save_weights(self) -> str | None:
         """Save the engine's dequantised weights beside the recording, and return the file's hash.

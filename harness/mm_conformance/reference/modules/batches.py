@@ -1,0 +1,46 @@
+"""Compares what a target's linear modules compute while it answers several requests together.
+
+Engines choose their kernels by the size of the batch. A linear module treats each row by itself, so
+any of its rows can be checked, without knowing which request or position they belong to.
+"""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from mm_conformance.protocol.deviations import Deviation
+from mm_conformance.reference.modules.limits import Rows, deviations_of
+from mm_conformance.reference.modules.pinning import Key
+from mm_conformance.reference.modules.traces import Reading, TraceReader
+from mm_conformance.reference.weights import Weight
+
+
+def batch_deviations(
+    folder: str, model: Any, pins: Mapping[Key, Reading], dtype: str
+) -> Iterator[Deviation]:
+    """Yield the deviations of the linear modules with rounded inputs, in the trace of a batch.
+
+    `pins` has the target's counterpart of each module's output, as a single request has shown it.
+    """
+    trace = TraceReader(Path(folder))
+    for (name, slot), reading in pins.items():
+        module, inputs = model.get_submodule(name), trace.slots(reading.module, "in")
+        weight = getattr(module, "weight", None)
+        if not isinstance(weight, Weight) or not slot.startswith("out") or len(inputs) != 1:
+            continue
+        if not (scheme := weight.recipe.scheme) or not scheme.inputs:
+            continue
+        given = trace.whole(reading.module, inputs[0])
+        theirs = trace.read(Reading(reading.module, reading.slots, None, reading.columns))
+        if given.shape[1] != module.in_features or len(given) != len(theirs):
+            continue
+        bias = module.bias.read() if isinstance(module.bias, Weight) else module.bias
+        both = torch.cat([given, scheme.inputs(given)]).to(weight.device)
+        ours, twin = functional.linear(both, weight.read(), bias).cpu().chunk(2)
+        # The first call is the prefill, for which engines have other kernels than for later steps.
+        is_first = torch.arange(len(given)) < trace.shapes(reading.module, inputs[0])[0][0]
+        groups: Any = [("batch", is_first), ("batch", ~is_first)]
+        yield from deviations_of(name, "output", Rows(theirs, ours, twin), groups, dtype)
