@@ -85,5 +85,6 @@ def test_experts_with_4_bit_activations_are_judged_by_what_they_add(family, tmp_
         return max(each.share for each in found.deviations)
 
     assert worst() < 0.8
+    assert worst(scaled="self_attn", opaque=True) > 1
     # Gemma 4 normalises its experts' sum, so there their scale changes nothing.
     assert worst(scaled="experts$") > 1 or "gemma4" in str(source)

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.real
 CASES = {"text": TEXT, "batch": TEXT_BATCH}
 
 
-def judged(stored, sources, folder, emulations, *flags, **targets):
+def judged(stored, sources, folder, emulations, *flags, cases=CASES, **targets):
     """`emulations` has the options of each target on the emulating engine."""
     plain = checkpoints.dequantised(sources["ct-nvfp4"], stored["ct-nvfp4"], folder / "plain")
     for name, options in emulations.items():
@@ -29,7 +29,7 @@ def judged(stored, sources, folder, emulations, *flags, **targets):
             "model": plain,
             "options": {"rounding": "nvfp4", **options},
         }
-    return ladder(folder, stored["ct-nvfp4"], targets, *flags, cases=CASES, dtype="bfloat16")
+    return ladder(folder, stored["ct-nvfp4"], targets, *flags, cases=cases, dtype="bfloat16")
 
 
 def assert_placed(outcome, target, module, stage):
@@ -80,6 +80,12 @@ def test_a_kernel_that_only_a_batch_takes_is_compared_too(outcome):
 def test_an_engine_that_dies_while_it_is_traced_has_crashed(stored, sources, tmp_path):
     outcome = judged(stored, sources, tmp_path, {"t": {"dies": True}}, "--accept=coarse-floor")
     assert_stopped(outcome, "t", "killed by SIGABRT")
+
+
+@pytest.mark.slow
+def test_a_batch_of_equal_requests_is_no_more_evidence_than_one(stored, sources, tmp_path):
+    cases = {"same": {"requests": [{"prompt": "Hi"}] * 32, "max_tokens": 2}}
+    assert_passes(judged(stored, sources, tmp_path, {"t": {}}, cases=cases), "t")
 
 
 def test_an_engine_that_cannot_be_traced_as_it_runs_is_weak_evidence(outcome):

@@ -89,7 +89,8 @@ def case_notes(case: Case, entries: Sequence[CaseEntry], subject: Subject) -> It
             yield (
                 f"The layers of {label} could not all be compared: {layers.gap}."
                 if layers.gap
-                else f"The layers of {label} were compared, since its activations have 4 bits."
+                else f"The layers of {label} were compared, since its activations have 4 bits. "
+                "In a batch, only linear modules with the reference's names and sizes are compared."
             )
         for dates in ({scores.date for scores in readings} for readings in entry.readings):
             if given not in dates and None not in dates and dates:

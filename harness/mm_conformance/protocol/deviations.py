@@ -34,9 +34,9 @@ class Deviation:
 def first_and_worst(deviations: list[Deviation]) -> tuple[Deviation, ...]:
     """Return the first deviation that is over its limit, if any, and the worst.
 
-    One in decoding or in a batch comes first only if no single request's prefill is off.
+    One in a single request's prefill comes first, then one in a batch, and last one in decoding.
     """
-    ordered = sorted(deviations, key=lambda each: (each.stage == "batch", each.stage == "decode"))
+    ordered = sorted(deviations, key=lambda each: (each.stage == "decode", each.stage == "batch"))
     over = [each for each in ordered if each.share > 1][:1]
     return tuple(dict.fromkeys(over + sorted(deviations, key=lambda each: -each.share)[:1]))
 

@@ -122,11 +122,17 @@ def tracing(
             writer.finish(list(layers))
 
 
+def _some_rows(rows: Any) -> Any:
+    """Return the last row and a random choice of the others, which depends only on their number."""
+    order = torch.randperm(len(rows) - 1, generator=torch.Generator().manual_seed(0), device="cpu")
+    return rows[[*order[: _KEPT_ROWS - 1].tolist(), len(rows) - 1]]
+
+
 class _TensorWriter:
     """The forward hooks that write modules' tensors to a folder.
 
     Each tensor among a module's inputs and outputs has its own file, to which every call appends
-    its tensor. Without `keeps_all`, only some rows of each call are kept, evenly spread.
+    its tensor. Without `keeps_all`, only some rows of each call are kept.
     """
 
     def __init__(self, folder: Path, *, keeps_all: bool) -> None:
@@ -165,8 +171,7 @@ class _TensorWriter:
                 self._files += 1
                 streams[slot] = {"file": str(self._files), "calls": []}
             if not self._keeps_all:
-                tensor = tensor.reshape(-1, tensor.shape[-1])
-                tensor = tensor[:: -(-len(tensor) // _KEPT_ROWS)]
+                tensor = _some_rows(tensor.reshape(-1, tensor.shape[-1]))
             data = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
             streams[slot]["calls"].append([str(data.dtype).removeprefix("torch."), [*data.shape]])
             try:

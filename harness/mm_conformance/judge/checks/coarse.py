@@ -27,7 +27,8 @@ def weights(run: TargetRun) -> Iterator[Found]:
         text = (
             f"the target's weights are not the model's: {described(found, tolerance)}. Look at "
             "how that layer's scales and zero points are made and applied. If the quantiser "
-            "rotates or clips weights on purpose, give a dequantised copy of its result as --model."
+            "rotates, rescales or clips weights on purpose, give a dequantised copy of its "
+            "result as --model."
         )
         yield Problem("fail", text, run.label, summary="the quantised weights are not the model's")
     elif not run.subject.weights.is_sharp:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -19,11 +20,12 @@ from mm_conformance.reference.weights import Weight
 
 
 def batch_deviations(
-    folder: str, model: Any, pins: Mapping[Key, Reading], dtype: str
+    folder: str, model: Any, pins: Mapping[Key, Reading], dtype: str, *, with_steps: bool
 ) -> Iterator[Deviation]:
     """Yield the deviations of the linear modules with rounded inputs, in the trace of a batch.
 
     `pins` has the target's counterpart of each module's output, as a single request has shown it.
+    Without `with_steps`, only the prefill is judged.
     """
     trace = TraceReader(Path(folder))
     for (name, slot), reading in pins.items():
@@ -42,5 +44,8 @@ def batch_deviations(
         ours, twin = functional.linear(both, weight.read(), bias).cpu().chunk(2)
         # The first call is the prefill, for which engines have other kernels than for later steps.
         is_first = torch.arange(len(given)) < trace.shapes(reading.module, inputs[0])[0][0]
-        groups: Any = [("batch", is_first), ("batch", ~is_first)]
+        # Padding and common beginnings repeat a row, and a repeat is no further evidence.
+        is_new = torch.zeros_like(is_first)
+        is_new[np.unique(given.numpy(), axis=0, return_index=True)[1]] = True
+        groups: Any = [("batch", is_first & is_new), ("batch", ~is_first & is_new & with_steps)]
         yield from deviations_of(name, "output", Rows(theirs, ours, twin), groups, dtype)

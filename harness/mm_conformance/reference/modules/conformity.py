@@ -7,6 +7,9 @@ held to the dtype's rounding. A linear module's output is held to the rounding o
 its size, which that rounding hardly changes.
 """
 
+import math
+import statistics
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
@@ -59,14 +62,17 @@ def check_layers(passes: PinnedPasses, model: Any) -> LayerCheck:
         ours = passes.run({}, choose=(pairing.choose, pairing.linears.names))
     pins, ran = ours.pinning.pins, [name for name in ours.trace.modules if name in layers]
     pair = Pair(ours, passes.run(pins, job=traced.twin, choose=(pairing.keep_twin, ())))
-    deviations, gap = _compared(passes, pair, pairing, _experts_of(model))
-    gap = gap or _gap(passes, ran, coarse, pairing, pins) or _bluntness(deviations, coarse & {*ran})
+    experts = _experts_of(model)
+    deviations, gap = _compared(passes, pair, pairing, experts)
+    gap = gap or _gap(passes, ran, coarse, pairing, pins)
+    gap = gap or _bluntness(deviations, coarse & {*ran}, {*map(passes.layer_of, experts)})
     if passes.has_logprobs and not gap:
         deviations.append(_of_logprobs(passes, pair))
-    if traced.batch_folder:
-        deviations += batch_deviations(
-            traced.batch_folder, model, pins, traced.twin.precision.dtype
-        )
+    if folder := traced.batch_folder:
+        # A fault in decoding would show in the batch's later steps too, and be counted twice.
+        has_steps = not any(each.stage == "decode" and each.share > 1 for each in deviations)
+        dtype = traced.twin.precision.dtype
+        deviations += batch_deviations(folder, model, pins, dtype, with_steps=has_steps)
     passes.discard(pair.ours, pair.twin)
     return LayerCheck(first_and_worst(deviations), gap)
 
@@ -76,8 +82,8 @@ def _compared(
 ) -> tuple[list[Deviation], str]:
     """Return the deviations of all pinned tensors in order, and why they end early if they do.
 
-    Of a layer's output, only what the layer has added is judged. If it has experts, only what they
-    have added is, since they are paired with nothing and the rest would drown them out.
+    Of a layer's output, only what the layer has added is judged. If it has experts, what they have
+    added is then judged too, since they are paired with nothing and the rest would drown them out.
     """
     pins, with_experts = pair.ours.pinning.pins, set(map(passes.layer_of, experts))
     without_experts = passes.run(pins, silenced=experts) if experts else None
@@ -87,21 +93,24 @@ def _compared(
             if sketched := pairing.rows_of(key):
                 deviations += _deviations(passes, pair, key, *sketched)
                 continue
-            own, base = pair.ours.value(key), 0
+            own = pair.ours.value(key)
             theirs = passes.target.read(pins[key]).reshape(own.shape)
             if theirs.isfinite().all() and distance(theirs, own) > _UNRELATED:
                 return deviations, f"the engine has quite other numbers at `{key[0]}`"
+            bases: list[Any] = [0]
             if key[1].startswith("in"):
                 entered = {key[0]: theirs}
-            elif without_experts and key[0] in with_experts:
-                base = without_experts.value(key)
-            elif key[0] in entered and entered[key[0]].shape == own.shape:
-                base = entered[key[0]]
-            rows = Rows(theirs - base, own - base, pair.twin.value(key) - base)
-            found = _deviations(passes, pair, key, rows, torch.arange(len(own)))
+            else:
+                if key[0] in entered and entered[key[0]].shape == own.shape:
+                    bases = [entered[key[0]]]
+                if without_experts and key[0] in with_experts:
+                    bases.append(without_experts.value(key))
             # What enters a stack has come through all that lies before, such as the media.
             is_entrance = key[1].startswith("in") and key[0].endswith(".0")
-            deviations += (replace(each, stage=None) if is_entrance else each for each in found)
+            for base in bases:
+                rows = Rows(theirs - base, own - base, pair.twin.value(key) - base)
+                found = _deviations(passes, pair, key, rows, torch.arange(len(own)))
+                deviations += (replace(each, stage=None) if is_entrance else each for each in found)
     finally:
         passes.discard(*filter(None, [without_experts]))
     return deviations, ""
@@ -151,11 +160,18 @@ def _experts_of(model: Any) -> list[str]:
     return list(dict.fromkeys(name.rpartition(".")[0] for name in names))
 
 
-def _bluntness(deviations: list[Deviation], coarse: set[str]) -> str:
-    """Return why the comparison of these layers could not show a wrong scale, or else nothing."""
-    outputs = [each for each in deviations if (each.tensor, each.kind) == ("output", "scale")]
-    limits = {each.module: each.limit for each in reversed(outputs) if each.module in coarse}
-    if 2 * len(limits) >= len(coarse) and min(limits.values(), default=1) < _SHARP:
+def _bluntness(deviations: list[Deviation], coarse: set[str], with_experts: set[str | None]) -> str:
+    """Return why the comparison of the `coarse` layers could not show a wrong scale, or nothing.
+
+    Each stack must be sharp by itself, and so must its layers with experts. Of a layer's limits the
+    last counts, which is that of its experts if it has any.
+    """
+    scales = (each for each in deviations if (each.tensor, each.kind) == ("output", "scale"))
+    limits = {each.module: each.limit for each in scales if each.stage != "decode"}
+    groups = defaultdict(list)
+    for name in coarse:
+        groups[_stack(name), name in with_experts].append(limits.get(name, math.inf))
+    if all(min(own) < _SHARP and statistics.median_low(own) < math.inf for own in groups.values()):
         return ""
     return (
         "too few tokens, or too many near-ties of routers, leave no limit that shows a wrong scale"
