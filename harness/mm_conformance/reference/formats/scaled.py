@@ -96,28 +96,26 @@ def put_scaled(
     is_by_rows = scales.dim() > 1 and len(scales) == len(numbers) and bool(stack or tall == 1)
 
     def factors_of(rows: slice) -> Any:
+        """Return the scales of these rows, or of these experts, one row for each weight row."""
+        factors = _as_factors(scales.read(rows if is_by_rows else slice(None)))
+        if not stack and is_by_rows:
+            return factors.reshape(rows.stop - rows.start, grid[1])
+        if not stack:
+            return factors.reshape(grid)[torch.arange(rows.start, rows.stop) // tall]
         if is_by_rows:
-            return _as_factors(scales.read(rows)).reshape(
-                rows.stop - rows.start, *grid[not stack :]
-            )
-        factors = _as_factors(scales.read())
-        if stack:
-            return (
-                factors.expand(*stack, 1, 1)[rows]
-                if count == 0
-                else factors.reshape(*stack, *grid)[rows]
-            )
-        return factors.reshape(grid)[torch.arange(rows.start, rows.stop) // tall]
+            factors = factors.reshape(rows.stop - rows.start, *grid)
+        else:
+            factors = (factors if count else factors.reshape(1).expand(*stack)).reshape(
+                *stack, *grid
+            )[rows]
+        return factors[:, torch.arange(height) // tall]
 
     def band(rows: slice) -> Any:
         factors = factors_of(rows)
-        if stack:
-            factors = factors[:, torch.arange(height) // tall]
         if unit is not None:
             units = unit.read().float()
-            factors = factors * (
-                units.reshape(*stack, 1, 1)[rows] if units.numel() > 1 else units.item()
-            )
+            is_shared = units.numel() == 1
+            factors = factors * (units.item() if is_shared else units.reshape(*stack, 1, 1)[rows])
         if grid[1] > 1:
             factors = factors.repeat_interleave(wide, -1)[..., :width]
         return numbers.read(rows).float().mul_(factors)
