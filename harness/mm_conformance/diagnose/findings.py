@@ -124,7 +124,8 @@ def assess(recording: Recording, policy: Policy, tallies: Tallies | None = None)
         findings.append(_finding("The sampled answers fail together", [example], len(everyone) > 1))
     for problem in (p for p in results.problems if (p.check, p.verdict) == (WEIGHTS, "fail")):
         examples = _standing_for_weights(cases, everyone[str(problem.target)])
-        findings += (_finding("The quantised weights", [e], len(everyone) > 1) for e in examples)
+        # Wrong weights may be why cases fail too, so this finding leads.
+        findings[:0] = [_finding("The quantised weights", [e], len(everyone) > 1) for e in examples]
     for label in (str(problem.target) for problem in results.problems if problem.check == BIAS):
         own = [case for case in cases if case.target == label]
         if not tallies and (biased := most_biased(own, recording, everyone[label])):
