@@ -154,27 +154,21 @@ def _matrices(theirs: Weight, ours: Any, is_transposed: bool) -> Iterator[tuple[
 
 def _deviations(module: str, theirs: Any, ours: Any, rounding: Rounding) -> list[Deviation]:
     """Return the error of a whole weight, and the scale of its worst band of rows or of columns."""
-    by_row, by_column = [], torch.zeros(5, ours.shape[1], dtype=torch.float64)
+    by_block, by_column = [], torch.zeros(5, ours.shape[1], dtype=torch.float64)
     step = max(1, _BLOCK_NUMBERS // ours.shape[1])
     for target, model in zip(theirs.split(step), ours.split(step), strict=True):
         errors = target - model, rounding(model) - model
         terms = torch.stack([model * model, *(e * model for e in errors), *(e * e for e in errors)])
-        by_row.append(terms.sum(2).double())
+        by_block.append(terms.sum(2).double())
         by_column += terms.sum(1)
     size, _, _, error, usual = by_column.sum(1).clamp_min(1e-60).sqrt().tolist()
     limit = max(_ERROR_TIMES * usual / size, _LEAST_ERROR)
     whole = Deviation(
         module, "weight", "error", min(error / size, 1e6) if math.isfinite(error) else 1e6, limit
     )
-    bands = [
-        *_bands(module, torch.cat(by_row, 1), ours.shape[1]),
-        *_bands(module, by_column, ours.shape[0]),
-    ]
-    return [
-        *_lost_rows(module, torch.cat(by_row, 1)),
-        *sorted(bands, key=lambda each: -each.share)[:1],
-        whole,
-    ]
+    by_row = torch.cat(by_block, 1)
+    bands = [*_bands(module, by_row, ours.shape[1]), *_bands(module, by_column, ours.shape[0])]
+    return [*_lost_rows(module, by_row), *sorted(bands, key=lambda each: -each.share)[:1], whole]
 
 
 def _lost_rows(module: str, sums: Any) -> Iterator[Deviation]:

@@ -233,7 +233,8 @@ def _built(loading: LoadingPlan, checkpoint: Checkpoint) -> tuple[Any, dict[str,
     if loading.stored:
         with naming_the_model(loading.setup):
             tensors = plain_weights(checkpoint, loading.stored)
-    _refuse_quantised(loading.setup, tensors)
+    else:
+        _refuse_quantised(loading.setup, tensors)
     tensors = stacked(tensors, loading.outline)
     with naming_wrong_options(loading.setup):
         model, report = type(loading.outline).from_pretrained(

@@ -17,7 +17,7 @@ from mm_conformance.reference.rounding import (
     of_declared_inputs,
     of_declared_weights,
 )
-from mm_conformance.reference.weights import Scheme, Weight, held, rounded_as_used
+from mm_conformance.reference.weights import Scheme, Weight, held, rounded_as_used, scheme_of
 
 
 def build_twin(model: Any, precision: Precision, weights_file: str | None = None) -> Any:
@@ -31,7 +31,7 @@ def build_twin(model: Any, precision: Precision, weights_file: str | None = None
     dtype, head = getattr(torch, precision.dtype), model.get_output_embeddings()
     linears = {name: m for name, m in model.named_modules() if type(m) is torch.nn.Linear}
     replacements = handed_weights(model, weights_file) if weights_file else {}
-    stored = {name for name, weight in model.named_parameters() if _scheme_of(weight)}
+    stored = {name for name, weight in model.named_parameters() if scheme_of(weight)}
 
     def as_declared(name: str, weight: Any, *, is_head: bool, is_transposed: bool = False) -> Any:
         """Return a layer's weight, with the declared rounding if the target quantises that layer.
@@ -49,7 +49,7 @@ def build_twin(model: Any, precision: Precision, weights_file: str | None = None
         elif stored and not precision.weight_bits:
             is_kept = is_kept or name not in stored
         weight = replacements.get(name, weight)
-        if precision.e8m0_scales and (scheme := _scheme_of(weight)) and scheme.is_in_blocks:
+        if precision.e8m0_scales and (scheme := scheme_of(weight)) and scheme.is_in_blocks:
             weight = _rounded(weight, E8M0_BLOCKS, is_transposed)
         return weight if is_kept else _quantised(weight, name, precision, is_transposed)
 
@@ -125,12 +125,8 @@ def _quantised(weight: Any, name: str, precision: Precision, is_transposed: bool
     if rounding:
         weight = _rounded(weight, rounding, is_transposed)
     if inputs:
-        weight = weight.with_scheme(replace(_scheme_of(weight) or Scheme(), inputs=inputs))
+        weight = weight.with_scheme(replace(scheme_of(weight) or Scheme(), inputs=inputs))
     return weight
-
-
-def _scheme_of(weight: Any) -> Scheme | None:
-    return weight.recipe.scheme if isinstance(weight, Weight) else None
 
 
 class _RoundedLinear(torch.nn.Module):  # type: ignore[misc]

@@ -120,6 +120,11 @@ class Weight(torch.Tensor):  # type: ignore[misc]
         return operation(*args, **kwargs)
 
 
+def scheme_of(weight: Any) -> Scheme | None:
+    """Return how the weight is quantised, or None if it is not, or is no `Weight`."""
+    return weight.recipe.scheme if isinstance(weight, Weight) else None
+
+
 def held(tensor: Any, name: str, scheme: Scheme | None = None) -> Weight:
     """Wrap a tensor in memory as a `Weight`, without copying it.
 

@@ -6,16 +6,18 @@ from typing import Any
 from mm_conformance.protocol.precision import Storage
 from mm_conformance.reference.formats import scaled
 from mm_conformance.reference.formats.layers import Checkpoint, Format, FormatError
-from mm_conformance.reference.rounding import FP8, MXFP8, NVFP4, Rounding
+from mm_conformance.reference.rounding import FP8, MX_GROUP, MXFP8, NVFP4, Rounding
 
 _WEIGHTS_ONLY = "W4A16_NVFP4"
+_BLOCK = 128
+_BLOCK_INPUTS = replace(FP8, group=_BLOCK)
 # By `quant_algo`, how a layer's inputs are rounded. In spite of the name of FP8_PB_WO, vLLM and
 # TensorRT-LLM round the inputs of its layers.
 _INPUTS: dict[str, Rounding | None] = {
     "FP8": FP8,
     "FP8_PER_CHANNEL_PER_TOKEN": FP8,
-    "FP8_PB_WO": replace(FP8, group=128),
-    "FP8_BLOCK_SCALES": replace(FP8, group=128),
+    "FP8_PB_WO": _BLOCK_INPUTS,
+    "FP8_BLOCK_SCALES": _BLOCK_INPUTS,
     "MXFP8": MXFP8,
     "NVFP4": NVFP4,
     _WEIGHTS_ONLY: None,
@@ -62,11 +64,11 @@ def _put_fp8(checkpoint: Checkpoint, name: str, scale: str) -> None:
     numbers, scales = scaled.take_fp8(checkpoint, name), checkpoint.take(scale)
     block, inputs = None, FP8
     # Blocks have their scales in two dimensions, with or without a dimension of 1 after each.
-    grid = [*numbers.shape[:-2], *(-(-size // 128) for size in numbers.shape[-2:])]
+    grid = [*numbers.shape[:-2], *(-(-size // _BLOCK) for size in numbers.shape[-2:])]
     if scales.itemsize == 1:
-        block, inputs = (1, 32), MXFP8
+        block, inputs = (1, MX_GROUP), MXFP8
     elif scales.numel() > 1 and [*scales.shape] in (grid, [*grid[:-1], 1, grid[-1], 1]):
-        block, inputs = (128, 128), replace(FP8, group=128)
+        block, inputs = (_BLOCK, _BLOCK), _BLOCK_INPUTS
     inputs = scaled.fixed_if_stored(checkpoint, name, inputs)
     scaled.put_scaled(checkpoint, name, numbers, scales, block, inputs)
 

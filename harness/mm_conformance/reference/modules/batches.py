@@ -16,7 +16,7 @@ from mm_conformance.protocol.deviations import Deviation
 from mm_conformance.reference.modules.limits import Rows, deviations_of
 from mm_conformance.reference.modules.pinning import Key
 from mm_conformance.reference.modules.traces import Reading, TraceReader
-from mm_conformance.reference.weights import Weight
+from mm_conformance.reference.weights import Weight, scheme_of
 
 
 def batch_deviations(
@@ -30,18 +30,16 @@ def batch_deviations(
     trace = TraceReader(Path(folder))
     for (name, slot), reading in pins.items():
         module, inputs = model.get_submodule(name), trace.slots(reading.module, "in")
-        weight = getattr(module, "weight", None)
-        if not isinstance(weight, Weight) or not slot.startswith("out") or len(inputs) != 1:
-            continue
-        if not (scheme := weight.recipe.scheme) or not scheme.inputs:
+        scheme = scheme_of(getattr(module, "weight", None))
+        if not scheme or not scheme.inputs or not slot.startswith("out") or len(inputs) != 1:
             continue
         given = trace.whole(reading.module, inputs[0])
         theirs = trace.read(Reading(reading.module, reading.slots, None, reading.columns))
         if given.shape[1] != module.in_features or len(given) != len(theirs):
             continue
         bias = module.bias.read() if isinstance(module.bias, Weight) else module.bias
-        both = torch.cat([given, scheme.inputs(given)]).to(weight.device)
-        ours, twin = functional.linear(both, weight.read(), bias).cpu().chunk(2)
+        both = torch.cat([given, scheme.inputs(given)]).to(module.weight.device)
+        ours, twin = functional.linear(both, module.weight.read(), bias).cpu().chunk(2)
         # The first call is the prefill, for which engines have other kernels than for later steps.
         is_first = torch.arange(len(given)) < trace.shapes(reading.module, inputs[0])[0][0]
         # Padding and common beginnings repeat a row, and a repeat is no further evidence.

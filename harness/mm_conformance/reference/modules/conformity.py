@@ -28,7 +28,7 @@ from mm_conformance.reference.modules.linears import LinearPairs
 from mm_conformance.reference.modules.passes import ANSWER, Pair, PinnedPasses
 from mm_conformance.reference.modules.pinning import Key
 from mm_conformance.reference.modules.traces import Reading
-from mm_conformance.reference.weights import Weight
+from mm_conformance.reference.weights import scheme_of
 
 _LEAST_LOGPROB_ERROR = 0.05
 # From this distance on, the target is taken to hold a tensor in another form.
@@ -179,7 +179,7 @@ def _bluntness(deviations: list[Deviation], coarse: set[str], with_experts: set[
 
 
 def _is_coarse(weight: Any) -> bool:
-    scheme = weight.recipe.scheme if isinstance(weight, Weight) else None
+    scheme = scheme_of(weight)
     return bool(scheme and scheme.inputs and scheme.inputs.bits == 4)
 
 
