@@ -21,20 +21,6 @@ _PLAIN_GREEDY = {
     # vLLM and SGLang would take this from the model's generation config.
     "repetition_penalty": 1,
 }
-DIALECTS: dict[str, dict[str, Any]] = {
-    # SGLang gives token ids only when it does not stream.
-    "sglang": {"stream": False, "return_meta_info": True},
-    # With this, vLLM still shows the tools to the model, but needs no parser for tool calls.
-    "vllm": {"tool_choice": "none"},
-    # TGI adds 2 to a presence penalty, and applies the sum as a repetition penalty.
-    "tgi": {"presence_penalty": None},
-    # LMDeploy's TurboMind engine decodes greedily only with this cut.
-    "lmdeploy": {"top_k": 1},
-}
-"""The fields that a chat request needs for a particular kind of server. None removes a field.
-
-The key is the `owned_by` value in the server's list of models, where a server names itself.
-"""
 
 
 def chat_body(query: Query, prompter: Prompter, top_k: int) -> dict[str, Any]:

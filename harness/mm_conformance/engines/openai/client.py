@@ -16,7 +16,6 @@ from mm_conformance.engines.ports import LOOPBACK
 from mm_conformance.protocol.engine import Refusal, SetupError
 
 _PROBE_SECONDS = 10
-_NAMED = ("vllm", "sglang", "llamacpp", "lmdeploy")
 
 
 class ServerError(Exception):
@@ -92,17 +91,9 @@ class Client:
             raise SetupError("the API key has characters that no header can hold. Check it.")
 
     def models(self) -> dict[str, str]:
-        """Return the `owned_by` value of each model that the server lists, by model id.
-
-        Most servers put their own name there, such as `vllm`. text-generation-inference repeats the
-        model's id instead, and gets `tgi`.
-        """
+        """Return the `owned_by` value of each model that the server lists, by model id."""
         (listing,) = self._call("models", None, {}, _PROBE_SECONDS, Call())
-        owners = {str(each["id"]): str(each.get("owned_by")) for each in listing.get("data") or ()}
-        return {
-            name: "tgi" if owner == name and name not in _NAMED else owner
-            for name, owner in owners.items()
-        }
+        return {str(each["id"]): str(each.get("owned_by")) for each in listing.get("data") or ()}
 
     def page(self, name: str) -> str:
         """Return the text of a page beside the API, such as `metrics`, or "" if there is none."""

@@ -101,7 +101,7 @@ SAMPLERS = {
         no_top_k=0,
     ),
 }
-"""The sampler of each kind of server, by the `owned_by` value in its list of models."""
+"""The sampler of each kind of server, by the name that `dialects.kind_of` gives it."""
 OTHER = ServerSampler(SamplerInfo(shows_all_tokens=False, speculates=True))
 """The sampler of any other server, which is held to vLLM's conventions."""
 _METRICS = {"draft": "drafted_tokens", "accepted": "accepted_tokens"}

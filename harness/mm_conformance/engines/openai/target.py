@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from mm_conformance.engines.openai import bodies, replies, samplers, server
 from mm_conformance.engines.openai.client import Call, Client, ServerError
+from mm_conformance.engines.openai.dialects import DIALECTS, MOST_LOGPROBS, Dialect, kind_of
 from mm_conformance.engines.openai.sampled_replies import sampled_answer
 from mm_conformance.engines.openai.streams import Ask, Streams
 from mm_conformance.engines.ports import LOOPBACK, free_port
@@ -29,22 +30,9 @@ from mm_conformance.protocol.engine import (
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.serving import Update
 
-_MOST_LOGPROBS = 20
 # A transcription server does not say whether it reached the token limit. So it is allowed this many
 # tokens more, and the adapter cuts the transcript.
 _SPARE_TOKENS = 8
-# text-generation-inference refuses more logprobs, unless it was started with --max-top-n-tokens.
-_TGI_LOGPROBS = 5
-# Why a kind of server is sent no request with `sampling`, unless the `sampler` option is given.
-_TEMPERED_LOGPROBS = {
-    "sglang": "SGLang takes its logprobs after the temperature. Start it with "
-    "SGLANG_RETURN_ORIGINAL_LOGPROB=1, and pass --engine-option sampler=sglang",
-    "lmdeploy": "LMDeploy's TurboMind engine takes its logprobs after the temperature. Start it "
-    "with --backend pytorch --logprobs-mode raw_logprobs, and pass --engine-option "
-    "sampler=lmdeploy",
-    "tgi": "text-generation-inference takes its logprobs after the temperature, so its sampler "
-    "cannot be judged. Leave such cases out with --exclude",
-}
 
 
 @dataclass(frozen=True)
@@ -76,13 +64,15 @@ class OpenAiEngine:
         port = free_port()
         url = (options.base_url or f"http://{LOOPBACK}:{{port}}/v1").replace("{port}", str(port))
         self._client = Client(url, os.environ.get("OPENAI_API_KEY", "").strip())
-        self._top_k, self._prompter = min(setup.top_k, _MOST_LOGPROBS), Prompter(setup)
+        self._top_k, self._prompter = min(setup.top_k, MOST_LOGPROBS), Prompter(setup)
         self._token_lookup = replies.TokenLookup(self._prompter.tokenizer)
         self._server = options.command and server.start(options.command, port, self._client)
-        self._model, self._owner = self._served_model(setup)
+        self._model, owner = self._served_model(setup)
+        self._kind = kind_of(self._model, owner)
+        self._dialect = DIALECTS.get(self._kind, Dialect())
         self._streams, self._drafts = Streams(), Counter[str]()
         self._counting = threading.Lock()
-        self._sampler = samplers.sampler_of(options.sampler or self._owner, self._client)
+        self._sampler = samplers.sampler_of(options.sampler or self._kind, self._client)
         self.info = EngineInfo(
             device=UNKNOWN,
             dtype=UNKNOWN,
@@ -124,7 +114,7 @@ class OpenAiEngine:
 
     def totals(self) -> dict[str, float]:
         """Return the numbers of drafted and accepted tokens so far, if the server tells them."""
-        if self._owner == "vllm" and self._sampler.info.speculates:
+        if self._kind == "vllm" and self._sampler.info.speculates:
             return samplers.speculation_totals(self._client)
         return dict(self._drafts)
 
@@ -137,27 +127,23 @@ class OpenAiEngine:
 
         Raise `Refusal` if no endpoint can express the query.
         """
-        if query.sampling and self._owner in _TEMPERED_LOGPROBS and not self._options.sampler:
-            raise Refusal(_TEMPERED_LOGPROBS[self._owner])
-        if query.ignore_eos and self._owner == "tgi":
-            raise Refusal(
-                "text-generation-inference has no `ignore_eos`. Leave such cases out with --exclude"
-            )
+        dialect = self._dialect
+        if query.sampling and dialect.why_no_sampling and not self._options.sampler:
+            raise Refusal(dialect.why_no_sampling)
+        if query.ignore_eos and dialect.why_no_ignore_eos:
+            raise Refusal(dialect.why_no_ignore_eos)
         if self._prompter.transcribes:
             return lambda call, _reply, _on_token: self._transcribe(query, call)
-        # Other servers tell their token ids only beside the logprobs, so those are always asked.
-        top_k = self._top_k if query.logprobs or self._owner != "vllm" else 0
+        top_k = self._top_k if query.logprobs or not dialect.has_ids_without_logprobs else 0
         # A sampled token that is not among the best can take the place of the last of them.
-        top_k = min(top_k + 1, _MOST_LOGPROBS) if top_k and query.sampling else top_k
-        top_k = min(top_k, _TGI_LOGPROBS) if self._owner == "tgi" else top_k
+        top_k = min(top_k + 1 if top_k and query.sampling else top_k, dialect.most_logprobs)
         if query.template is not None and not query.media:
-            top_k = 0 if self._owner == "lmdeploy" else top_k  # It breaks off if it is asked.
+            top_k = top_k if dialect.has_raw_logprobs else 0
             path, body = "completions", bodies.raw_body(query, self._prompter, top_k)
         else:
             path, body = "chat/completions", bodies.chat_body(query, self._prompter, top_k)
-            body |= bodies.DIALECTS.get(self._owner, {})
-        # Only these servers are known to accept `cache_salt`.
-        salt = {"cache_salt": query.cache_salt} if self._owner in ("vllm", "sglang") else {}
+            body |= dialect.chat_fields
+        salt = {"cache_salt": query.cache_salt} if dialect.takes_cache_salt else {}
         body = self._final_body(
             body | salt | (self._sampler.fields(query.sampling) if query.sampling else {})
         )
@@ -174,7 +160,7 @@ class OpenAiEngine:
             reply.is_parsed |= bool(query.tools) and body.get("tool_choice") != "none"
             self._count_drafts(reply.timings)
             if query.sampling:
-                kept = min(self._top_k, _MOST_LOGPROBS - 1)
+                kept = min(self._top_k, MOST_LOGPROBS - 1)
                 return sampled_answer(reply, query, self._prompter, self._token_lookup, kept)
             return replies.chat_answer(reply, self._token_lookup, self._top_k)
 
@@ -183,7 +169,7 @@ class OpenAiEngine:
     def _has_fp8_cache(self) -> bool:
         """Return whether the server is vLLM's, and its metrics tell of a KV cache in FP8."""
         pattern = r'(?m)^vllm:cache_config_info\{(.*,)?cache_dtype="fp8(?!_e5m2)'
-        return self._owner == "vllm" and bool(re.search(pattern, self._client.page("metrics")))
+        return self._kind == "vllm" and bool(re.search(pattern, self._client.page("metrics")))
 
     def _count_drafts(self, timings: dict[str, Any]) -> None:
         if "draft_n" in timings:
