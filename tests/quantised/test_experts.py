@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mm_conformance.engines import Setup
-from mm_conformance.protocol.modules import ALL_LINEARS, Traced
+from mm_conformance.protocol.modules import Traced, TraceScope
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.reference import Job
 from mm_conformance.reference.transformers import TransformersReference
@@ -76,7 +76,9 @@ def test_experts_with_4_bit_activations_are_judged_by_what_they_add(family, tmp_
             exact = reference.model.get_parameter(name)
             weight.data.copy_(exact.read() if isinstance(exact, Weight) else exact)
         asked = replace(query("Explain how a bicycle works. " * 6), max_tokens=4)
-        with tracing(engine.model, trace := tmp_path / str(len(options)), [ALL_LINEARS]):
+        with tracing(
+            engine.model, trace := tmp_path / str(len(options)), TraceScope(linears="all")
+        ):
             (answer,) = engine.generate([asked])
         job = Job(asked, answer.tokens, routing=answer.routing)
         twin = replace(job, precision=precision.on(reference.facts.storage))

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.deviations import LayerCheck, WeightCheck
 from mm_conformance.protocol.engine import Answer, EngineInfo, Setup
-from mm_conformance.protocol.modules import Blame, Profile, Traced
+from mm_conformance.protocol.modules import Blame, Profile, Traced, TraceScope
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import Forecast, ModelFacts, Pass, Scored, Sizes
@@ -202,8 +202,7 @@ class Trace(Command[Answer]):
 
     query: Query
     folder: str
-    inside: tuple[str, ...]
-    """The names of the layers whose inner modules are to be traced too."""
+    scope: TraceScope
     others: tuple[Query, ...] = ()
     """Further queries to answer in the same batch."""
 

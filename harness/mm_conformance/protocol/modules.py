@@ -12,15 +12,25 @@ CONFORMS, WRONG = 2.0, 4.0
 RAISED = 1.4
 """The multiple of its noise floor to which a layer's error rises, roughly, under a fault that is in
 all layers, such as undeclared int8."""
-ALL_LINEARS = "*"
-"""A name among the layers to trace inside, which stands for the linear modules of all layers."""
-SOME_ROWS = "**"
-"""A name among the layers to trace inside, for only some rows of only their linear modules."""
 NOT_FINITE = 1e100
 """The ratio of error to noise floor that is given to a tensor's row with NaN or infinity in it.
 
 No finite row comes near this value.
 """
+
+
+@dataclass(frozen=True)
+class TraceScope:
+    """Says which modules a trace records.
+
+    By default these are the layers, and the modules that neither hold a layer nor lie in one.
+    """
+
+    inside: tuple[str, ...] = ()
+    """The names of the layers whose inner modules are recorded too."""
+    linears: Literal["none", "all", "samples"] = "none"
+    """With `all`, the linear modules of every layer are recorded too. With `samples`, only those
+    are recorded, and only some rows of each call."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +50,7 @@ class Traced:
     error: float
     """The root mean square, over the answer's steps, of its logprobs' error from the reference."""
     batch_folder: str | None = None
-    """The folder with a trace of `SOME_ROWS` of a batch of the request's case, if any."""
+    """The folder with samples of the linear modules' rows in a batch of the case, if any."""
 
 
 @dataclass(frozen=True)

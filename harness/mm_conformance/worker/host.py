@@ -20,6 +20,7 @@ from mm_conformance.protocol import commands
 from mm_conformance.protocol.commands import Command, Computed
 from mm_conformance.protocol.deviations import WeightCheck
 from mm_conformance.protocol.engine import Refusal, SetupError, versions_of
+from mm_conformance.protocol.modules import TraceScope
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import UnfitError
 from mm_conformance.worker.adapters import make_importable
@@ -87,8 +88,8 @@ class Host:
                 return {"answers": answers, "seconds": seconds, "counts": counted()}
             case commands.Serve():
                 return serve_burst(adapter, command)
-            case commands.Trace(query, folder, inside, others):
-                return _trace(adapter, [query, *others], folder, inside)
+            case commands.Trace(query, folder, scope, others):
+                return _trace(adapter, [query, *others], folder, scope)
             case commands.ProfileLayers(traced, seconds):
                 if not hasattr(adapter, "profile"):
                     raise Refusal("only the transformers reference compares modules")
@@ -206,14 +207,14 @@ def _explaining_missing_model(model: str) -> Iterator[None]:
         ) from error
 
 
-def _trace(adapter: Any, queries: list[Query], folder: str, inside: tuple[str, ...]) -> Any:
+def _trace(adapter: Any, queries: list[Query], folder: str, scope: TraceScope) -> Any:
     if hasattr(adapter, "trace_modules"):
-        return adapter.trace_modules(queries, folder, inside)
+        return adapter.trace_modules(queries, folder, scope)
     if "torch" not in sys.modules:
         raise Refusal("the engine hands over no torch.nn.Module")
     from mm_conformance.worker.tracing import model_of, tracing
 
-    with tracing(model_of(adapter), Path(folder), inside):
+    with tracing(model_of(adapter), Path(folder), scope):
         return adapter.generate(queries)[0]
 
 

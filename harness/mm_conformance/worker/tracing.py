@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from mm_conformance.protocol.engine import Refusal
-from mm_conformance.protocol.modules import ALL_LINEARS, SOME_ROWS
+from mm_conformance.protocol.modules import TraceScope
 
 _KEPT_ROWS = 32
 INDEX = "index.json"
@@ -86,40 +86,46 @@ def is_activation(value: Any) -> bool:
 
 @contextlib.contextmanager
 def tracing(
-    model: Any, folder: Path, inside: Collection[str] = (), *, is_first: bool = False
+    model: Any, folder: Path, scope: TraceScope, *, is_first: bool = False
 ) -> Iterator[None]:
     """Write the inputs and outputs of the model's modules to `folder` while the block runs.
 
-    Only plain tensors are written, and an index of them follows when the block ends. The traced
-    modules are the layers, the modules that neither hold a layer nor lie in a layer, and all
-    modules within the layers named in `inside`, which may also hold `ALL_LINEARS` or `SOME_ROWS`.
-    With `is_first`, a layer's output is recorded before any other forward hook can change it.
+    Only plain tensors are written, and an index of them follows when the block ends. With
+    `is_first`, a layer's output is recorded before any other forward hook can change it.
+
+    An input is recorded as the module receives it, after the engine's own pre-hooks. A layer's
+    linear modules are the exception: quantisers round their inputs in a pre-hook, so that hook
+    counts as a part of the module.
     """
     folder.mkdir(parents=True, exist_ok=True)
     layers = dict.fromkeys(layers_of(model))
     holders = {layer.rsplit(".", n)[0] for layer in layers for n in range(1, layer.count(".") + 1)}
-    writer = _TensorWriter(folder, keeps_all=SOME_ROWS not in inside)
+    writer = _TensorWriter(folder, keeps_all=scope.linears != "samples")
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
             layer = layer_around(name, layers)
-            is_linear = hasattr(module, "in_features") or hasattr(module, "input_size")
-            is_inside = layer in inside or (ALL_LINEARS in inside and is_linear)
-            is_traced = layer in (None, name) or is_inside
-            if SOME_ROWS in inside:
-                is_traced = bool(layer) and is_linear
+            is_linear = layer not in (None, name) and _is_linear(module)
+            is_traced = is_linear and scope.linears != "none"
+            if scope.linears != "samples":
+                is_traced |= layer in (None, name, *scope.inside)
             if name and name not in holders and is_traced:
                 before, after = (
                     functools.partial(hook, name) for hook in (writer.before, writer.after)
                 )
                 first = is_first and layer == name
                 hooks.enter_context(
-                    module.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
+                    module.register_forward_pre_hook(before, with_kwargs=True, prepend=is_linear)
                 )
                 hooks.enter_context(module.register_forward_hook(after, prepend=first))
         try:
             yield
         finally:
             writer.finish(list(layers))
+
+
+def _is_linear(module: Any) -> bool:
+    """Return whether the module states the width of its input, as torch's and vLLM's linears do."""
+    return hasattr(module, "in_features") or hasattr(module, "input_size")
 
 
 def _some_rows(rows: Any) -> Any:

@@ -25,6 +25,7 @@ from mm_conformance.protocol.engine import (
     SetupError,
     versions_of,
 )
+from mm_conformance.protocol.modules import TraceScope
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.serving import Update
 from mm_conformance.worker.roundings import is_e4m3
@@ -192,15 +193,17 @@ class VllmEngine:
             for name, (dtype, shape, data) in tapped.items()
         }
 
-    def trace_modules(self, queries: Sequence[Query], folder: str, inside: Sequence[str]) -> Answer:
+    def trace_modules(self, queries: Sequence[Query], folder: str, scope: TraceScope) -> Answer:
         """Answer the queries while vLLM's worker records its modules' tensors in `folder`.
 
-        Return the first answer. `inside` names the layers whose submodules are recorded too. Raise
-        `Refusal` if the workers lack this adapter's extension, or if the trace fails.
+        Return the first answer. Raise `Refusal` if the workers lack this adapter's extension, or if
+        the trace fails.
         """
         if not self.info.gives_embeddings:
             raise Refusal(f"vLLM's workers cannot be traced on Ray, or with another {_EXTENSION}")
-        self.llm.collective_rpc("mm_conformance_trace", args=(folder, list(inside)))
+        self.llm.collective_rpc(
+            "mm_conformance_trace", args=(folder, [*scope.inside], scope.linears)
+        )
         try:
             answer = self._generate(list(map(_unknown_to_caches, queries)))[0]
         finally:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from mm_conformance.protocol.engine import Refusal
+from mm_conformance.protocol.modules import TraceScope
 from mm_conformance.worker.roundings import roundings_of
 from mm_conformance.worker.tracing import tracing
 
@@ -29,10 +30,10 @@ class TowerTap:
         """Return the words of `--declare` for what this worker's model has chosen to round."""
         return roundings_of(self.get_model(), dtype)
 
-    def mm_conformance_trace(self, folder: str, inside: list[str]) -> None:
+    def mm_conformance_trace(self, folder: str, inside: list[str], linears: Any) -> None:
         """Start recording the inputs and outputs of the model's modules into `folder`.
 
-        `inside` names the layers whose submodules are recorded too. Only the first worker records,
+        `inside` and `linears` are the fields of a `TraceScope`. Only the first worker records,
         since between layers every card of a tensor-parallel group holds the same numbers.
         """
         self._tracing = contextlib.ExitStack()
@@ -41,7 +42,8 @@ class TowerTap:
         for kind in set(map(type, eager)):
             self._tracing.enter_context(patch.object(kind, "__call__", torch.nn.Module.__call__))
         if not getattr(self, "rank", 0):
-            self._tracing.enter_context(tracing(self.get_model(), Path(folder), inside))
+            scope = TraceScope(tuple(inside), linears)
+            self._tracing.enter_context(tracing(self.get_model(), Path(folder), scope))
 
     def mm_conformance_end_trace(self) -> str:
         """Stop the trace. Return the reason why it failed, or an empty string if it succeeded."""

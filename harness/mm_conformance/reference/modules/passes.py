@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, Refusal
-from mm_conformance.protocol.modules import Traced
+from mm_conformance.protocol.modules import Traced, TraceScope
 from mm_conformance.protocol.reference import Job
 from mm_conformance.reference.modules.errors import rms, row_floors, row_ratios
 from mm_conformance.reference.modules.pinning import (
@@ -255,7 +255,7 @@ class PinnedPasses:
                 skipping(model, skipped),
                 silencing(model, silenced),
                 pinning.on_outputs(model, modules & self.layers.keys(), is_first=True),
-                tracing(model, folder, inside, is_first=True),
+                tracing(model, folder, TraceScope(tuple(inside)), is_first=True),
                 pinning.on_outputs(model, modules - self.layers.keys(), is_first=False),
                 pinning.on_inputs(model, modules),
             ):

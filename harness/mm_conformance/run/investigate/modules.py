@@ -9,7 +9,7 @@ from mm_conformance.diagnose.stages import is_relieved
 from mm_conformance.diagnose.symptoms import group_of
 from mm_conformance.judge.request import Judgement
 from mm_conformance.protocol.engine import Switch
-from mm_conformance.protocol.modules import Traced
+from mm_conformance.protocol.modules import Traced, TraceScope
 from mm_conformance.recording.entries import Modules, Switched
 from mm_conformance.run.investigate.investigator import Investigator
 from mm_conformance.run.out_folder import TRACES, file_name
@@ -111,7 +111,7 @@ def _trace(
     length = max(len(failing.judgement.answer.tokens), 1)
     query = replace(investigator.probe_material(failing).query, max_tokens=length, ignore_eos=True)
     with investigator.asking(off, is_traced=True) as target:
-        answer = target.trace(query, str(folder), inside, investigator.seconds_left())
+        answer = target.trace(query, str(folder), TraceScope(inside), investigator.seconds_left())
     investigator.kinds_seen.add(failing.kind)
     judgement, passes = investigator.judge(failing, query, answer)
     own = "own" in passes.others

@@ -25,6 +25,7 @@ from mm_conformance.protocol.commands import (
     Trace,
 )
 from mm_conformance.protocol.engine import TOP_K, Answer, EngineInfo, Setup, Switch
+from mm_conformance.protocol.modules import TraceScope
 from mm_conformance.protocol.precision import parse_precision
 from mm_conformance.protocol.query import Media, Query
 from mm_conformance.protocol.serving import BurstReport, Outcome
@@ -182,16 +183,16 @@ class RunningTarget:
         self,
         query: Query,
         folder: str,
-        inside: tuple[str, ...],
+        scope: TraceScope,
         seconds: float,
         others: Sequence[Query] = (),
     ) -> Answer:
         """Return the engine's answer, and have its layers' inputs and outputs written to `folder`.
 
-        `inside` names the layers whose inner modules are traced too. `others` share the batch.
+        `others` are further queries, which share the batch.
         """
         first, *rest = map(self.as_sent, (query, *others))
-        return self._call(Trace(first, folder, inside, tuple(rest)), seconds)
+        return self._call(Trace(first, folder, scope, tuple(rest)), seconds)
 
     def save_weights(self) -> str | None:
         """Save the engine's dequantised weights beside the recording, and return the file's hash.

@@ -9,7 +9,7 @@ from mm_conformance.judge.privacy import shown_message
 from mm_conformance.judge.subject import subject_of
 from mm_conformance.protocol.codec import digest
 from mm_conformance.protocol.deviations import LayerCheck
-from mm_conformance.protocol.modules import ALL_LINEARS, SOME_ROWS, Traced
+from mm_conformance.protocol.modules import Traced, TraceScope
 from mm_conformance.protocol.query import Query
 from mm_conformance.recording.attempts import attempt_count, latest
 from mm_conformance.recording.entries import Rescored
@@ -23,6 +23,7 @@ from mm_conformance.settings.config import Config
 from mm_conformance.settings.target import Target
 from mm_conformance.worker.client import WorkerError
 
+_ALONE, _TOGETHER = TraceScope(linears="all"), TraceScope(linears="samples")
 _BATCH_STEPS = 8
 
 
@@ -115,10 +116,10 @@ class LayerTracer:
         alone, together = str(self._folder / "alone"), str(self._folder / "batch")
         try:
             self._is_asking_target = True
-            answer = self._running.trace(_unseen(query), alone, (ALL_LINEARS,), self._seconds)
+            answer = self._running.trace(_unseen(query), alone, _ALONE, self._seconds)
             if others:
                 first, *rest = (_unseen(each, _BATCH_STEPS) for each in (query, *others))
-                self._running.trace(first, together, (SOME_ROWS,), self._seconds, rest)
+                self._running.trace(first, together, _TOGETHER, self._seconds, rest)
             self._is_asking_target, found = False, []
             dated = replace(query, date=self._recording.header.date)
             for passes in self._pairing.readings(dated, answer):
