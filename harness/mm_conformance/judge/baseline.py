@@ -67,5 +67,5 @@ def baselines_of(
     own = baseline(scores.own, scores.own_twin, scores.own_routers, unquantised)
     # With so few bits, two correct roundings give two different models. The check of the weights
     # themselves takes this baseline's place.
-    is_replaced = standard.has_checked_weights and (standard.precision.weight_bits or 8) <= 3
+    is_replaced = standard.has_checked_weights and standard.precision.has_very_coarse_weights
     return [own] if is_replaced else [plain, own]

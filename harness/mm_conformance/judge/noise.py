@@ -84,7 +84,7 @@ def floor_bound(precision: Precision, *, second_input: bool = False) -> float:
     A higher floor means that the twin is broken, and must not excuse the target. `second_input`
     says that the twin's media came from another resizer or resampler than the reference's.
     """
-    if (precision.weight_bits or 8) <= 3:
+    if precision.has_very_coarse_weights:
         return 10.0
     if precision.has_coarse_weights or precision.has_coarse_activations:
         return 3.0

@@ -198,13 +198,14 @@ class Serve(Command[BurstReport]):
 
 @dataclass(frozen=True)
 class Trace(Command[Answer]):
-    """Asks the engine to answer the query, and save its modules' inputs and outputs in `folder`."""
+    """Asks the engine to answer a batch, and save its modules' inputs and outputs in `folder`.
 
-    query: Query
+    The reply is the first query's answer.
+    """
+
+    queries: tuple[Query, ...]
     folder: str
     scope: TraceScope
-    others: tuple[Query, ...] = ()
-    """Further queries to answer in the same batch."""
 
 
 @dataclass(frozen=True)

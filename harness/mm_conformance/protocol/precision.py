@@ -84,6 +84,11 @@ class Precision:
         return (self.weight_bits or 8) <= 5
 
     @property
+    def has_very_coarse_weights(self) -> bool:
+        """Whether the declared weights have so few bits that two correct roundings differ much."""
+        return (self.weight_bits or 8) <= 3
+
+    @property
     def has_coarse_activations(self) -> bool:
         """Whether the checkpoint has some layers' inputs rounded to 4 bits."""
         return self.stored_activation_bits == 4

@@ -88,8 +88,8 @@ class Host:
                 return {"answers": answers, "seconds": seconds, "counts": counted()}
             case commands.Serve():
                 return serve_burst(adapter, command)
-            case commands.Trace(query, folder, scope, others):
-                return _trace(adapter, [query, *others], folder, scope)
+            case commands.Trace(queries, folder, scope):
+                return _trace(adapter, list(queries), folder, scope)
             case commands.ProfileLayers(traced, seconds):
                 if not hasattr(adapter, "profile"):
                     raise Refusal("only the transformers reference compares modules")

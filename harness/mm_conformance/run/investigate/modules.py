@@ -111,10 +111,7 @@ def _trace(
     length = max(len(failing.judgement.answer.tokens), 1)
     query = replace(investigator.probe_material(failing).query, max_tokens=length, ignore_eos=True)
     with investigator.asking(off, is_traced=True) as target:
-        answer = target.trace(query, str(folder), TraceScope(inside), investigator.seconds_left())
+        answer = target.trace([query], str(folder), TraceScope(inside), investigator.seconds_left())
     investigator.kinds_seen.add(failing.kind)
     judgement, passes = investigator.judge(failing, query, answer)
-    own = "own" in passes.others
-    job = passes.others["own"] if own else passes.reference
-    twin = passes.others.get("own_twin" if own else "twin")
-    return Traced(str(folder), answer, job, twin, judgement.error), judgement
+    return Traced(str(folder), answer, *passes.tightest, judgement.error), judgement

@@ -180,19 +180,10 @@ class RunningTarget:
         return self._call(Embed(self.as_sent(query.of_only(item))), seconds)
 
     def trace(
-        self,
-        query: Query,
-        folder: str,
-        scope: TraceScope,
-        seconds: float,
-        others: Sequence[Query] = (),
+        self, queries: Sequence[Query], folder: str, scope: TraceScope, seconds: float
     ) -> Answer:
-        """Return the engine's answer, and have its layers' inputs and outputs written to `folder`.
-
-        `others` are further queries, which share the batch.
-        """
-        first, *rest = map(self.as_sent, (query, *others))
-        return self._call(Trace(first, folder, scope, tuple(rest)), seconds)
+        """Return the first answer to a batch, and have the modules' tensors written to `folder`."""
+        return self._call(Trace(tuple(map(self.as_sent, queries)), folder, scope), seconds)
 
     def save_weights(self) -> str | None:
         """Save the engine's dequantised weights beside the recording, and return the file's hash.

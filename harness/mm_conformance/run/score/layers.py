@@ -116,16 +116,14 @@ class LayerTracer:
         alone, together = str(self._folder / "alone"), str(self._folder / "batch")
         try:
             self._is_asking_target = True
-            answer = self._running.trace(_unseen(query), alone, _ALONE, self._seconds)
+            answer = self._running.trace([_unseen(query)], alone, _ALONE, self._seconds)
             if others:
-                first, *rest = (_unseen(each, _BATCH_STEPS) for each in (query, *others))
-                self._running.trace(first, together, _TOGETHER, self._seconds, rest)
+                batch = [_unseen(each, _BATCH_STEPS) for each in (query, *others)]
+                self._running.trace(batch, together, _TOGETHER, self._seconds)
             self._is_asking_target, found = False, []
             dated = replace(query, date=self._recording.header.date)
             for passes in self._pairing.readings(dated, answer):
-                job = passes.others.get("own", passes.reference)
-                twin = passes.others.get("own_twin", passes.others.get("twin"))
-                traced = Traced(alone, answer, job, twin, 0.0, together if others else None)
+                traced = Traced(alone, answer, *passes.tightest, 0.0, together if others else None)
                 found.append(self._reference.check_layers(traced))
         finally:
             shutil.rmtree(self._folder, ignore_errors=True)

@@ -54,6 +54,13 @@ class Passes:
     """
 
     @property
+    def tightest(self) -> tuple[Job, Job | None]:
+        """The pass on the target's own weights, or else the main pass, and that pass's twin."""
+        if "own" in self.others:
+            return self.others["own"], self.others.get("own_twin")
+        return self.reference, self.others.get("twin")
+
+    @property
     def media_bytes(self) -> int:
         jobs = self.reference, *self.others.values()
         return sum(item.data.nbytes for job in jobs for item in job.query.media)
