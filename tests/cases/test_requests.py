@@ -1,6 +1,7 @@
 """Chat requests in a JSONL file, folders of media, and several prompts by several assets."""
 
 import base64
+import gc
 import json
 import tracemalloc
 
@@ -166,7 +167,7 @@ def test_an_error_names_its_line(folder, line, said):
 
 def test_checking_every_line_holds_no_more_memory_for_more_lines(folder):
     def peak(count):
-        content = jsonl(asking(f"Line {n}") for n in range(count)).encode()
+        content = jsonl(asking(f"Line {n}", custom_id=f"{n:0200}") for n in range(count)).encode()
         tracemalloc.start()
         try:
             assert select(folder, content, checks=True, sample=10).unsampled == count - 10
@@ -174,8 +175,16 @@ def test_checking_every_line_holds_no_more_memory_for_more_lines(folder):
         finally:
             tracemalloc.stop()
 
-    peak(20)
-    assert peak(1500) < peak(150) + 60_000
+    # A full garbage collection empties Python's lists of spare objects, and their refill would be
+    # counted as growth. So the collector is paused, and a first, unjudged pass fills those lists.
+    gc.collect()
+    gc.disable()
+    try:
+        peak(1500)
+        # Keeping only each line's id would cost over 200 bytes. Python's own caches cost about 30.
+        assert (peak(1500) - peak(150)) / 1350 < 100
+    finally:
+        gc.enable()
 
 
 def test_a_folder_of_media_runs_with_prompts(folder):
