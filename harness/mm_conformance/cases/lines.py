@@ -92,9 +92,7 @@ def _parsed(text: str) -> tuple[dict[str, Any], str, str]:
     raises ValueError with a message for the user.
     """
     try:
-        data = json.loads(
-            text, parse_constant=_refuse_non_finite, object_pairs_hook=_without_repeats
-        )
+        data = _DECODER.decode(text)
         if depth_of(data) > limits.LINE_DEPTH:
             raise RecursionError
         content = hashlib.sha256(json.dumps(data, ensure_ascii=False).encode()).hexdigest()
@@ -131,3 +129,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         twice = next(name for name in data if names.count(name) > 1)
         raise ValueError(f"{twice!r:.60} is given twice, and only one can hold. Remove the other.")
     return data
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse_non_finite, object_pairs_hook=_without_repeats)
