@@ -103,7 +103,7 @@ def test_the_dry_runs_command_does_the_same(start, tmp_path):
     script = f"df --output=size /dev/shm; id -G; echo $A; pwd; {REPORT}"
     flags = "--docker-args=--shm-size 1g --group-add 109 -e 'A=b c'"
     code, output = finish(start(script, flags))
-    assert code == 0
+    assert code == 0, output
     assert output.split() == f"1K-blocks 1048576 0 109 b c {tmp_path}/checkout".split()
     assert output_of("sh", "-c", finish(start(script, flags, "--dry-run"))[1]) == output.strip()
 
