@@ -29,6 +29,16 @@ inputs:
     description: "The reference engine. Default: transformers."
   reference-python:
     description: "The interpreter that has the reference. Default: a pinned one is installed."
+  reference-option:
+    description: KEY=VALUE options for the reference, one a line.
+  reference-device:
+    description: "The reference's device. Default: cpu. Any other needs a torch for it, from torch-index-url or reference-python."
+  reference-gigabytes:
+    description: "The most memory for the reference, which streams weights that do not fit. Default: what is free."
+  lora:
+    description: A LoRA adapter for both sides, as an id or a folder.
+  timeout-minutes:
+    description: Stop the run after this long, and post what was judged. A step's own timeout-minutes would prevent the posting.
   config:
     description: "The config file. Default: mm-conformance.json, if there is one."
   target:
@@ -60,7 +70,7 @@ inputs:
   preset:
     description: "Which devices the container gets. Default: as the device says."
   pull:
-    description: "When to pull the image: missing (the default), always or never."
+    description: "When to pull the image: always, missing or never. Default: auto, which also refreshes an image that it has pulled."
   build-args:
     description: KEY=VALUE arguments for the Dockerfile, one a line.
   torch-index-url:
@@ -131,6 +141,11 @@ runs:
         INPUT_ENGINE_PYTHON: ${{ inputs.engine-python }}
         INPUT_REFERENCE: ${{ inputs.reference }}
         INPUT_REFERENCE_PYTHON: ${{ inputs.reference-python }}
+        INPUT_REFERENCE_OPTION: ${{ inputs.reference-option }}
+        INPUT_REFERENCE_DEVICE: ${{ inputs.reference-device }}
+        INPUT_REFERENCE_GIGABYTES: ${{ inputs.reference-gigabytes }}
+        INPUT_LORA: ${{ inputs.lora }}
+        INPUT_TIMEOUT_MINUTES: ${{ inputs.timeout-minutes }}
         INPUT_CONFIG: ${{ inputs.config }}
         INPUT_TARGET: ${{ inputs.target }}
         INPUT_KNOWN_FAILURES: ${{ inputs.known-failures }}

@@ -6,12 +6,17 @@ on:
 permissions: {}
 concurrency: release
 jobs:
-  release:
-    runs-on: ubuntu-24.04
+  image:
+    strategy:
+      matrix:
+        include:
+          - {architecture: amd64, runner: ubuntu-24.04}
+          - {architecture: arm64, runner: ubuntu-24.04-arm}
+    runs-on: ${{ matrix.runner }}
     timeout-minutes: 45
     environment: release
     permissions:
-      contents: write
+      contents: read
       packages: write
     steps:
       - uses: actions/checkout@v5
@@ -28,13 +33,35 @@ jobs:
           docker build --tag mm-conformance \
             --label "org.opencontainers.image.source=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" .
           docker run --rm mm-conformance
-      - name: Publish the image
+      - name: Publish this architecture's image
+        env:
+          GH_TOKEN: ${{ github.token }}
+          ARCHITECTURE: ${{ matrix.architecture }}
+        run: |
+          docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
+          docker tag mm-conformance "ghcr.io/${GITHUB_REPOSITORY,,}:$GITHUB_REF_NAME-$ARCHITECTURE"
+          docker push "ghcr.io/${GITHUB_REPOSITORY,,}:$GITHUB_REF_NAME-$ARCHITECTURE"
+
+  release:
+    needs: image
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    environment: release
+    permissions:
+      contents: write
+      packages: write
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
+          persist-credentials: false
+      - name: Publish one tag for both architectures
         env:
           GH_TOKEN: ${{ github.token }}
         run: |
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
-          docker tag mm-conformance "ghcr.io/${GITHUB_REPOSITORY,,}:$GITHUB_REF_NAME"
-          docker push "ghcr.io/${GITHUB_REPOSITORY,,}:$GITHUB_REF_NAME"
+          image=ghcr.io/${GITHUB_REPOSITORY,,}:$GITHUB_REF_NAME
+          docker buildx imagetools create --tag "$image" "$image-amd64" "$image-arm64"
       # GitHub refuses the job's own token if workflow files differ. The image's v1 then stays too.
       - name: Move the major version's tags
         env:
@@ -42,5 +69,5 @@ jobs:
         run: |
           gh auth setup-git
           git push --force origin "HEAD:refs/tags/${GITHUB_REF_NAME%%.*}"
-          docker tag mm-conformance "ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME%%.*}"
-          docker push "ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME%%.*}"
+          image=ghcr.io/${GITHUB_REPOSITORY,,}
+          docker buildx imagetools create --tag "$image:${GITHUB_REF_NAME%%.*}" "$image:$GITHUB_REF_NAME"

@@ -12,7 +12,7 @@ jobs:
     runs-on: [self-hosted, cuda]
     permissions:
       contents: read
-      checks: write
+      statuses: write
       pull-requests: write
     steps:
       - uses: actions/checkout@v5

@@ -11,7 +11,7 @@ jobs:
     runs-on: ubuntu-latest
     permissions:
       actions: read
-      checks: write
+      statuses: write
       pull-requests: write
     steps:
       - uses: actions/download-artifact@v8

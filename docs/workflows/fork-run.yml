@@ -1,4 +1,5 @@
 # Runs a pull request's code, a fork's too, with a read-only token. fork-publish.yml posts.
+# For a pure-Python plugin of vLLM. vllm-itself.yml has the setup for a checkout of vLLM.
 name: conformance of forks
 on:
   pull_request:
@@ -22,7 +23,10 @@ jobs:
       - uses: org/mm-conformance@v1
         with:
           base-image: vllm/vllm-openai:latest
-          setup: pip install -e .
+          pull: always
+          setup: |  # installs your plugin
+            command -v git || { apt-get update && apt-get install --yes git; }
+            pip install -e .
           engine: vllm
           device: cuda
           publish: none

@@ -1,4 +1,5 @@
 # A row for each device in one comment, which says what changed against the base branch.
+# For a pure-Python plugin of vLLM. vllm-itself.yml has the setup for a checkout of vLLM.
 name: conformance by device
 on:
   pull_request:
@@ -22,7 +23,7 @@ jobs:
     runs-on: [self-hosted, "${{ matrix.device }}"]
     permissions:
       contents: read
-      checks: write
+      checks: write  # keeps jobs that finish together from losing a row of the comment
       pull-requests: write
     steps:
       - uses: actions/checkout@v5
@@ -40,7 +41,10 @@ jobs:
         with:
           name: ${{ matrix.device }}
           base-image: ${{ matrix.image }}
-          setup: pip install -e .
+          pull: always
+          setup: |  # installs your plugin
+            command -v git || { apt-get update && apt-get install --yes git; }
+            pip install -e .
           engine: vllm
           device: ${{ matrix.device }}
           cases: "@standard"

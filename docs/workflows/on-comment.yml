@@ -1,4 +1,5 @@
 # Runs when someone of the project comments "/test gpu". It takes effect on the default branch.
+# For a pure-Python plugin of vLLM. vllm-itself.yml has the setup for a checkout of vLLM.
 name: conformance on request
 # Safe because a fork's code and a stranger's comment are left out.
 on:  # zizmor: ignore[dangerous-triggers]
@@ -36,7 +37,7 @@ jobs:
     runs-on: [self-hosted, cuda]
     permissions:
       contents: read
-      checks: write
+      statuses: write
       pull-requests: write
     steps:
       - uses: actions/checkout@v5
@@ -47,6 +48,9 @@ jobs:
       - uses: org/mm-conformance@v1
         with:
           base-image: vllm/vllm-openai:latest
-          setup: pip install -e .
+          pull: always
+          setup: |  # installs your plugin
+            command -v git || { apt-get update && apt-get install --yes git; }
+            pip install -e .
           engine: vllm
           device: cuda

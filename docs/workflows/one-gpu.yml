@@ -1,3 +1,4 @@
+# For a pure-Python plugin of vLLM. vllm-itself.yml has the setup for a checkout of vLLM.
 name: conformance on a GPU
 on:
   pull_request:
@@ -15,7 +16,7 @@ jobs:
     runs-on: [self-hosted, cuda]
     permissions:
       contents: read
-      checks: write
+      statuses: write
       pull-requests: write
     steps:
       - uses: actions/checkout@v5
@@ -25,7 +26,10 @@ jobs:
       - uses: org/mm-conformance@v1
         with:
           base-image: vllm/vllm-openai:latest
-          setup: pip install -e .
+          pull: always
+          setup: |  # installs your plugin
+            command -v git || { apt-get update && apt-get install --yes git; }
+            pip install -e .
           engine: vllm
           device: cuda
           artifact: mm-conformance

@@ -1,4 +1,5 @@
 # The accelerator only records. A hosted CPU runner computes the reference, and caches it.
+# For a pure-Python plugin of vLLM. vllm-itself.yml has the setup for a checkout of vLLM.
 name: conformance, scored apart
 on:
   pull_request:
@@ -25,7 +26,10 @@ jobs:
         with:
           command: record
           base-image: vllm/vllm-openai:latest
-          setup: pip install -e .
+          pull: always
+          setup: |  # installs your plugin
+            command -v git || { apt-get update && apt-get install --yes git; }
+            pip install -e .
           engine: vllm
           device: cuda
       - if: ${{ !cancelled() }}
@@ -41,7 +45,7 @@ jobs:
     runs-on: ubuntu-latest
     permissions:
       contents: read
-      checks: write
+      statuses: write
       pull-requests: write
     steps:
       - uses: actions/checkout@v5

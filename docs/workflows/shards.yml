@@ -1,4 +1,5 @@
 # Four runners share the cases. One more job gives the verdict and the comment.
+# For a pure-Python plugin of vLLM. vllm-itself.yml has the setup for a checkout of vLLM.
 name: conformance in shards
 on:
   pull_request:
@@ -30,7 +31,10 @@ jobs:
         continue-on-error: true
         with:
           base-image: vllm/vllm-openai:latest
-          setup: pip install -e .
+          pull: always
+          setup: |  # installs your plugin
+            command -v git || { apt-get update && apt-get install --yes git; }
+            pip install -e .
           engine: vllm
           device: cuda
           cases: "@standard"
@@ -47,7 +51,7 @@ jobs:
     runs-on: ubuntu-latest
     permissions:
       contents: read
-      checks: write
+      statuses: write
       pull-requests: write
     steps:
       - uses: actions/checkout@v5

@@ -18,7 +18,7 @@ jobs:
     timeout-minutes: 90
     permissions:
       contents: read
-      checks: write
+      statuses: write
       pull-requests: write
     steps:
       - uses: actions/checkout@v5
@@ -28,8 +28,9 @@ jobs:
           submodules: recursive
       - uses: org/mm-conformance@v1
         with:
-          name: ascend  # require the check `mm-conformance / ascend`
+          name: ascend  # require the status `mm-conformance / ascend`
           base-image: quay.io/ascend/vllm-ascend:main  # the tag with the vLLM that you support
+          pull: always
           docker-args: --device /dev/davinci0  # one card, and not all
           setup: |
             source /usr/local/Ascend/ascend-toolkit/set_env.sh  # what it exports reaches the engine

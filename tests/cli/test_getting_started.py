@@ -60,7 +60,8 @@ def test_inits_workflow_installs_the_checkout_and_uploads_the_report(command):
     assert Path(".gitignore").read_text() == "build\n/mm-conformance-out/\n"
     workflow = yaml.safe_load(Path(".github/workflows/conformance.yml").read_text())
     _, ours, upload = (step["with"] for step in workflow["jobs"]["conformance"]["steps"])
-    assert ours["setup"] == "pip install -e .\n"
+    with_git, install = ours["setup"].splitlines()
+    assert ("install --yes git" in with_git, install) == (True, "pip install -e .")
     assert (upload["name"], upload["path"]) == (ours["artifact"], "mm-conformance-out")
 
 

@@ -41,6 +41,7 @@ def start(daemon, shell_image, tmp_path, monkeypatch):
 
     def launcher(script, *flags, image=shell_image):
         command = [sys.executable, "-m", "mm_conformance", "container", "--image", image]
+        command += ["--pull", "missing"]
         command += ["--name", f"mm-conformance-test-{os.getpid()}", *flags, "run", script]
         return subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -59,6 +60,16 @@ def finish(process):
 def test_the_harnesss_exit_code_and_log_come_through(start, code):
     script = f"echo out; printf 'no line end'; {REPORT}; exit {code}"
     assert finish(start(script)) == (code, "out\nno line end\n")
+
+
+def test_the_exit_code_stands_if_the_container_cannot_be_removed(daemon, shell_image, monkeypatch):
+    def remove_and_fail(*args, remove=daemon.api.remove_container, **kwargs):
+        remove(*args, **kwargs)
+        raise APIError("", explanation="the device is busy")
+
+    monkeypatch.setattr(daemon.api, "remove_container", remove_and_fail)
+    assert run_container(daemon, shell_image, ["run", "true"], {}, (lines := []).append) == 0
+    assert lines[-1].endswith("could not be removed: the device is busy")
 
 
 def test_no_line_depends_on_the_daemons_log(daemon, shell_image):

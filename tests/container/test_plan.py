@@ -1,6 +1,9 @@
 import json
 import os
 import shlex
+import stat
+import subprocess
+import sys
 
 import pytest
 from click.testing import CliRunner
@@ -245,3 +248,38 @@ def test_a_missing_device_is_one_line():
     assert (
         result.output == "Error: this host has no /dev/absent0; correct or remove that --device\n"
     )
+
+
+@pytest.mark.parametrize(
+    ("on_host", "flags", "inside"),
+    [
+        ("1", "", "1"),
+        ("1", "--gpus device=1", "0"),
+        ("1", "-e NVIDIA_VISIBLE_DEVICES=1", "0"),
+        ("10,2", """--gpus '"device=2,3,10"'""", "2,0"),
+        ("0", "--gpus device=1", None),
+        ("GPU-5c1e", "--gpus device=1", "GPU-5c1e"),
+        ("", "--gpus device=1", ""),
+    ],
+)
+def test_cuda_cards_get_the_numbers_that_they_have_in_the_container(on_host, flags, inside):
+    os.environ["CUDA_VISIBLE_DEVICES"] = on_host
+    for podman in (False, True):
+        variables = options("run --device cuda", flags, podman=podman)["environment"]
+        assert variables.get("CUDA_VISIBLE_DEVICES") == inside
+
+
+@pytest.mark.parametrize(("flags", "inside"), [("", "1"), ("--device /dev/davinci1", None)])
+def test_other_vendors_numbers_hold_only_with_all_cards(host, flags, inside):
+    os.environ["ASCEND_RT_VISIBLE_DEVICES"] = "1"
+    variables = options("run --device npu", flags, root=host)["environment"]
+    assert variables.get("ASCEND_RT_VISIBLE_DEVICES") == inside
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_any_user_may_add_to_flashinfers_kernels(checkout, tmp_path, is_installed):
+    (kernels := tmp_path / "site/flashinfer_cubin/cubins").mkdir(mode=0o755, parents=True)
+    variables = {"PATH": f"{os.path.dirname(sys.executable)}:/usr/bin:/bin"}  # noqa: PTH120
+    variables |= {"PYTHONPATH": str(tmp_path / "site")} if is_installed else {}
+    subprocess.run(["/bin/sh", "-ec", PRESETS["cuda"].setup], env=variables, check=True)
+    assert bool(kernels.stat().st_mode & stat.S_IWOTH) == is_installed

@@ -103,6 +103,7 @@ def test_setup_reaches_neither_workspace_nor_reference_and_leaves_nothing(
         test ! -e {tmp_path}/check*
         test ! -e /opt/mm-conformance/env
         touch /usr/as-root
+        git config --global user.name anyone
         no-such-program
     """
     outcome = launch(request, tmp_path / "checkout", "--name=mm-setup-test", f"--setup={commands}")

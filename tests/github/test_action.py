@@ -1,8 +1,12 @@
 """The action's first step around the real command, with a toy model."""
 
+import re
+
 import pytest
 
+from mm_conformance.reports.results_file.reading import results_or_error
 from testbed.fakes.project import TOY, Project
+from tests.github.samples import post
 from tests.github.step import step
 
 
@@ -68,3 +72,24 @@ def test_only_the_engine_gets_the_libraries_of_another_torch(project, tmp_path):
         (tmp_path / f"{name}.py").write_text(check.format(path) + TOY.read_text())
     outcome, _, _ = step(project, engine="engine.py:Target", reference="reference.py:Reference")
     assert outcome.code == 0, outcome.output
+
+
+@pytest.mark.lengthy
+def test_a_run_that_outlasts_timeout_minutes_leaves_an_error_to_post(project):
+    outcome, outputs, summary = step(project, engine_option="fault=hang", timeout_minutes="0.08")
+    assert (outcome.code, outputs["verdict"], outputs["publish"]) == (3, "error", "all")
+    assert "the input timeout-minutes has run out" in outcome.output
+    assert "could not be judged" in summary
+
+
+@pytest.mark.parametrize("minutes", ["0", "1h", "-5"])
+def test_timeout_minutes_must_be_a_number_above_0(project, minutes):
+    outcome, _, summary = step(project, timeout_minutes=minutes)
+    assert (outcome.code, "timeout-minutes" in summary) == (2, True)
+
+
+def test_the_comment_has_the_parity_figures_of_the_stored_results(project, github):
+    outcome, _, _ = step(project)
+    post(github, results_or_error(project.out))
+    (figures,) = re.findall(r"Parity: .*", outcome.output)
+    assert figures in github.comments[0]["body"]

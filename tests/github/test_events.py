@@ -30,7 +30,10 @@ SAMPLES = {
     }.items()
 }
 OF_EVERY_COMMIT = {
-    *(f"{name}/conformance" for name in ("one-gpu", "matrix", "vllm-plugin", "init")),
+    *(
+        f"{name}/conformance"
+        for name in ("one-gpu", "matrix", "vllm-plugin", "vllm-itself", "init")
+    ),
     *("shards/shard", "shards/merge", "record-and-score/record", "record-and-score/score"),
 }
 OF_FORKS = {"fork-run/conformance"}

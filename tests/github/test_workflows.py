@@ -1,6 +1,8 @@
 """The actions, the project's workflows and those that the docs offer."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 import yaml
@@ -118,3 +120,29 @@ def test_a_starter_workflow_keeps_forks_off_a_self_hosted_runner():
         job = yaml.safe_load(starter_workflow(device))["jobs"]["conformance"]
         assert job["steps"][1]["with"]["device"] == device
         assert ("self-hosted" in job["runs-on"]) == ("if" in job) == (device != "cpu")
+
+
+@pytest.mark.parametrize(("changed", "code"), [("vllm/__init__.py", 0), ("csrc/kernel.cu", 1)])
+def test_init_in_a_checkout_of_vllm_never_tests_a_changed_kernel_with_mains(
+    tmp_path, changed, code
+):
+    for name in ("vllm/__init__.py", "csrc/kernel.cu", "setup.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    init = [sys.executable, "-m", "mm_conformance", "init", "--engine=vllm", "--device=cuda"]
+    output_of(*init, cwd=tmp_path)
+    (written,) = tmp_path.glob(".github/workflows/*.yml")
+    setup, sample = (
+        load(path)["jobs"]["conformance"]["steps"][1]["with"]["setup"]
+        for path in (written, "docs/workflows/vllm-itself.yml")
+    )
+    assert setup == sample
+
+    history = f"""
+        commit() {{ git add -A; git -c user.name=a -c user.email=a@a.example commit -qm a; }}
+        git init -q; commit; git update-ref refs/remotes/origin/main HEAD
+        echo changed > {changed}; commit
+        pip() {{ echo "pip $* with $VLLM_USE_PRECOMPILED"; }}
+    """
+    done = subprocess.run(["bash", "-ec", history + setup], cwd=tmp_path, capture_output=True)
+    assert (done.returncode, b"pip install -e . with 1" in done.stdout) == (code, code == 0)

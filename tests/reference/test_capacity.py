@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from mm_conformance.worker.capacity import are_cores_idle, free_memory, usable_cores
@@ -52,3 +54,15 @@ def test_the_threads_that_an_engines_image_asks_for_do_not_bind_the_reference(
     assert usable_cores(tmp_path) == 1
     monkeypatch.setenv("MM_CONFORMANCE_IMAGES_THREADS", "1")
     assert usable_cores(tmp_path) == 8
+
+
+def test_macos_tells_its_free_memory_without_proc(tmp_path, monkeypatch):
+    (program := tmp_path / "vm_stat").write_text(
+        "#!/bin/sh\ncat <<END\nMach Virtual Memory Statistics: (page size of 16384 bytes)\n"
+        "Pages free:     1000.\nPages active:   50000.\nPages inactive:   200.\n"
+        "Pages speculative:  30.\nPages wired down:  70000.\nEND\n"
+    )
+    program.chmod(0o755)
+    monkeypatch.setattr("mm_conformance.worker.capacity._VM_STAT", program)
+    monkeypatch.setattr("mm_conformance.worker.capacity.sys", SimpleNamespace(platform="darwin"))
+    assert free_memory(tmp_path) == 1230 * 16384

@@ -83,6 +83,8 @@ def _set_up(order: dict[str, Any]) -> None:
     spared = {prefix, *order["spared"]}
     stamps = {folder: dict(_stamps(folder, spared)) for folder in guarded}
 
+    if order["owner"]:  # In a base image, the home folder is new.
+        Path.home().mkdir(parents=True, exist_ok=True)
     before, after = _run_commands(_variables_for(python, prefix))
 
     for folder, what in guarded.items():

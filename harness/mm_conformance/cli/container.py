@@ -41,10 +41,10 @@ PRESET_NAMES = (
 )
 @click.option(
     "--pull",
-    type=click.Choice(["missing", "always", "never"]),
-    default="missing",
+    type=click.Choice(["auto", "missing", "always", "never"]),
+    default="auto",
     show_default=True,
-    help="When to pull --image or --base-image.",
+    help="When to pull --image or --base-image. `auto` also refreshes an image that it has pulled.",
 )
 @click.option(
     "--source",

@@ -93,9 +93,14 @@ def run_container(
             if not code and not signals:
                 on_success(container)
         finally:
-            remove(client, str(container.id))
+            fate = "was removed"
+            try:
+                remove(client, str(container.id))
+            except APIError as error:  # The verdict stands, whatever becomes of the container.
+                fate = "could not be removed"
+                log(f"The container {container.short_id} {fate}: {explain(error)}")
     if signals:
-        raise ConformanceError("interrupted; the container was removed")
+        raise ConformanceError(f"interrupted; the container {fate}")
     return code
 
 

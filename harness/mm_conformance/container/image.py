@@ -1,5 +1,6 @@
 """Gets the image: pulls a ready one, or builds this project's Dockerfile."""
 
+import contextlib
 import hashlib
 import json
 import shlex
@@ -17,11 +18,15 @@ from docker.utils import parse_repository_tag
 from mm_conformance.container.daemon import explain
 from mm_conformance.container.log_copy import Log
 from mm_conformance.errors import ConformanceError, InputError
+from mm_conformance.settings.config import default_cache_dir
 
 # These values must match the Dockerfile.
 PYTHON_IMAGE = "docker.io/library/python:3.12-slim"
 HARNESS, HOME = "/opt/mm-conformance", "/home/mm-conformance"
 ENTRYPOINT, REFERENCE_PYTHON = f"{HARNESS}/mm-conformance", f"{HARNESS}/python"
+
+_PULLED = "pulled"
+"""The cache's subfolder that has the id of each image as it was last pulled."""
 
 
 @dataclass(frozen=True)
@@ -68,21 +73,46 @@ def find_source(named: Path | None) -> Path:
 
 
 def pull(client: DockerClient, image: str, policy: str, log: Log) -> None:
-    """Make sure that the host has `image`. `policy` says when to pull: always, missing or never.
+    """Make sure that the host has `image`, by a `policy` of auto, always, missing or never.
 
-    Raise `ConformanceError` if the pull fails, or if the image is missing and may not be pulled.
+    With `auto`, an image is also pulled again if the host's copy came from an earlier call, since
+    its tag may have moved. Any other copy stays, because it may have been built from the code under
+    review. Raise `ConformanceError` if the host ends up without the image that the policy asks for.
     """
-    if policy != "always":
-        try:
-            client.images.get(image)
-            return
-        except ImageNotFound:
-            if policy == "never":
-                raise ConformanceError(
-                    f"{image} is not on this host and pull is 'never'; load or pull it first"
-                ) from None
-        except APIError as error:
-            raise InputError(f"{image!r} is not an image name: {explain(error)}") from None
+    record = Path(default_cache_dir(), _PULLED, hashlib.sha256(image.encode()).hexdigest())
+    present = None if policy == "always" else _id_on_host(client, image)
+    if policy == "never" and not present:
+        raise ConformanceError(
+            f"{image} is not on this host and pull is 'never'; load or pull it first"
+        )
+    if present and (policy != "auto" or "@" in image):
+        return
+    if present and not (record.is_file() and record.read_bytes() == present.encode()):
+        log(f"Using this host's {image}. For the registry's newest, set pull to 'always'.")
+        return
+    try:
+        pulled = _pull(client, image, log)
+    except ConformanceError as error:
+        if not present:
+            raise
+        log(f"Using this host's {image}: {error}")
+        return
+    with contextlib.suppress(OSError):
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.write_bytes(pulled.encode())
+
+
+def _id_on_host(client: DockerClient, image: str) -> str | None:
+    try:
+        return str(client.images.get(image).id)
+    except ImageNotFound:
+        return None
+    except APIError as error:
+        raise InputError(f"{image!r} is not an image name: {explain(error)}") from None
+
+
+def _pull(client: DockerClient, image: str, log: Log) -> str:
+    """Pull the image, and return its id."""
     log(f"Pulling {image}")
     repository, tag = parse_repository_tag(image)
     try:
@@ -91,7 +121,7 @@ def pull(client: DockerClient, image: str, policy: str, log: Log) -> None:
                 raise DockerException(event["error"])
             if event.get("status") == "Pull complete":
                 log(f"Pulled layer {event.get('id')}")
-        client.images.get(image)
+        return str(client.images.get(image).id)
     except DockerException as error:
         raise ConformanceError(
             f"could not pull {image}; check its name and `docker login`: {explain(error)}"

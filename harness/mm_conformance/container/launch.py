@@ -64,7 +64,7 @@ class ContainerRequest:
     """The checkout of the harness to add. None means the folder that it was installed from."""
     build_arguments: Mapping[str, str]
     pull: str
-    """When to pull the image: `missing`, `always` or `never`."""
+    """When to pull the image: `auto`, `missing`, `always` or `never`."""
     preset: str | None
     """The name of the vendor's set of device flags. None chooses it by the targets' devices."""
     name: str | None

@@ -18,7 +18,13 @@ from mm_conformance.container.arguments import (
 from mm_conformance.container.flags import DockerFlag
 from mm_conformance.container.mounts import absolute, bind, caches, named_files, paths_outside
 from mm_conformance.container.options import create_options, mount_target
-from mm_conformance.container.presets import PRESETS, for_podman, preset_flags, preset_for
+from mm_conformance.container.presets import (
+    PRESETS,
+    for_podman,
+    passed_variables,
+    preset_flags,
+    preset_for,
+)
 from mm_conformance.errors import InputError
 from mm_conformance.settings.config import DEFAULT_OUT
 from mm_conformance.storage.redaction import find_secrets
@@ -127,8 +133,8 @@ def make_plan(
 
     common = [DockerFlag("--init"), DockerFlag("--shm-size", "8g")]
     common += preset_flags(preset, own, environ, root, with_groups=not rootless)
-    passed_on = PRESETS[preset].variables
-    common += [DockerFlag("--env", v) for v in environ if v in passed_on or _PASSED_ON.fullmatch(v)]
+    common += list(passed_variables(preset, [*common, *own], environ, root))
+    common += [DockerFlag("--env", name) for name in environ if _PASSED_ON.fullmatch(name)]
     common += [*named_files(environ), *map(_absolute_volume, own)]
     common = list(for_podman(common)) if podman else common
     start = [

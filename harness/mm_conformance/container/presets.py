@@ -24,8 +24,12 @@ class Preset:
     flags: tuple[DockerFlag, ...] = ()
     variables: tuple[str, ...] = ()
     """The names of the environment variables that are passed in if the host sets them."""
+    numbering: tuple[str, ...] = ()
+    """Likewise, for the variables that choose cards by their numbers on the host."""
     setup: str = ""
-    """Shell commands that do what the vendor's entrypoint or login shell would have done."""
+    """Shell commands that do what the vendor's entrypoint or login shell would have done, or that
+    let the vendor's libraries run as another user than root.
+    """
 
 
 _SYS_NICE = DockerFlag("--cap-add", "SYS_NICE")
@@ -33,7 +37,14 @@ _SPYRE_SETUP = """\
 mkdir -p ~ && cp -n /home/*/.senlib.json ~ 2>/dev/null || true
 [ ! -f /etc/profile.d/ibm-aiu-setup.sh ] || . /etc/profile.d/ibm-aiu-setup.sh || true
 """
+# FlashInfer links and downloads the kernels of FP8 and NVFP4 experts inside its own package.
+_CUDA_SETUP = """\
+if cubins=$(python -c 'import flashinfer_cubin as f; print(*f.__path__)' 2>/dev/null); then
+  find "$cubins" -type d -exec chmod a+rwx {} + || true
+fi
+"""
 _NVIDIA_DEVICES_VARIABLE = "NVIDIA_VISIBLE_DEVICES"
+_CDI_GPU = "nvidia.com/gpu="
 
 PRESETS = {
     "cpu": Preset(
@@ -43,7 +54,8 @@ PRESETS = {
     "cuda": Preset(
         signs=("/dev/nvidiactl", "/dev/dxg", "/proc/driver/nvidia"),
         flags=(DockerFlag("--gpus", "all"),),
-        variables=("CUDA_VISIBLE_DEVICES",),
+        numbering=("CUDA_VISIBLE_DEVICES",),
+        setup=_CUDA_SETUP,
     ),
     "rocm": Preset(
         nodes=("/dev/kfd", "/dev/dri"),
@@ -52,10 +64,10 @@ PRESETS = {
             DockerFlag("--cap-add", "SYS_PTRACE"),
             DockerFlag("--ipc", "host"),
         ),
-        variables=("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+        numbering=("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
     ),
     "xpu": Preset(
-        nodes=("/dev/dri",), driver_files=("/dev/dri/by-path",), variables=("ZE_AFFINITY_MASK",)
+        nodes=("/dev/dri",), driver_files=("/dev/dri/by-path",), numbering=("ZE_AFFINITY_MASK",)
     ),
     "gaudi": Preset(
         signs=("/dev/accel/accel*", "/dev/hl*"),
@@ -77,7 +89,7 @@ PRESETS = {
             "/usr/local/Ascend/driver/version.info",
             "/etc/ascend_install.info",
         ),
-        variables=("ASCEND_RT_VISIBLE_DEVICES",),
+        numbering=("ASCEND_RT_VISIBLE_DEVICES",),
     ),
     "spyre": Preset(nodes=("/dev/vfio",), setup=_SPYRE_SETUP),
     "qaic": Preset(nodes=("/dev/accel/accel*",), variables=("QEFF_HOME",)),
@@ -89,7 +101,8 @@ PRESETS = {
     "neuron": Preset(
         nodes=("/dev/neuron[0-9]*",),
         flags=(DockerFlag("--cap-add", "IPC_LOCK"),),
-        variables=("NEURON_RT_VISIBLE_CORES", "NEURON_RT_NUM_CORES"),
+        variables=("NEURON_RT_NUM_CORES",),
+        numbering=("NEURON_RT_VISIBLE_CORES",),
     ),
     "none": Preset(),
 }
@@ -163,6 +176,40 @@ def preset_flags(
             yield flag
 
 
+def passed_variables(
+    name: str, flags: Sequence[DockerFlag], environ: Mapping[str, str], root: Path
+) -> Iterator[DockerFlag]:
+    """Yield the `docker run` flags that pass the host's variables for the preset `name` in.
+
+    A container numbers its own cards from 0. So if `flags` give it only some of the host's cards,
+    a variable that chooses among the host's would hide them. NVIDIA's numbers are then translated,
+    and any others are left out.
+    """
+    preset = PRESETS[name]
+    yield from (DockerFlag("--env", each) for each in preset.variables if each in environ)
+    cards = _chosen_gpus(flags) if name == "cuda" else []
+    for variable in (each for each in preset.numbering if each in environ):
+        wanted = environ[variable].split(",")
+        is_numbered = any(map(str.isdecimal, wanted))
+        if not is_numbered or not (cards or _has_only_some_nodes(preset, flags, root)):
+            yield DockerFlag("--env", variable)
+        elif kept := [str(cards.index(card)) for card in wanted if card in cards]:
+            yield DockerFlag("--env", f"{variable}={','.join(kept)}")
+
+
+def _chosen_gpus(flags: Sequence[DockerFlag]) -> list[str]:
+    """Return the NVIDIA cards that the flags name, in the container's order. Empty means all."""
+    names = (flag.value or "" for flag in for_podman(flags) if flag.name == "--device")
+    cards = {name.removeprefix(_CDI_GPU) for name in names if name.startswith(_CDI_GPU)}
+    return [] if "all" in cards else sorted(cards, key=lambda card: (len(card), card))
+
+
+def _has_only_some_nodes(preset: Preset, flags: Sequence[DockerFlag], root: Path) -> bool:
+    given = [path for flag in flags if flag.name == "--device" and (path := host_path(flag))]
+    nodes = (node for pattern in preset.nodes for node in _find(pattern, root))
+    return not all(Path(node) in given for node in nodes)
+
+
 def for_podman(flags: Sequence[DockerFlag]) -> Iterator[DockerFlag]:
     """Yield the flags with each `--gpus` replaced by `--device` flags for the same cards.
 
@@ -174,7 +221,7 @@ def for_podman(flags: Sequence[DockerFlag]) -> Iterator[DockerFlag]:
             continue
         request = gpu_request(flag.value or "")
         cards = ["all"] if request.count < 0 else request.device_ids or range(request.count)
-        yield from (DockerFlag("--device", f"nvidia.com/gpu={card}") for card in cards)
+        yield from (DockerFlag("--device", f"{_CDI_GPU}{card}") for card in cards)
 
 
 def _find(pattern: str, root: Path) -> list[str]:

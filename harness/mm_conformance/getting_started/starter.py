@@ -30,7 +30,8 @@ def starter_files(
     it.
     """
     is_package = any((folder / name).exists() for name in BUILD_FILES)
-    workflow = starter_workflow(device, engine, is_package=is_package)
+    is_vllm = (folder / "vllm/__init__.py").is_file() and (folder / "csrc").is_dir()
+    workflow = starter_workflow(device, engine, is_package=is_package, is_vllm=is_vllm)
     # setuptools would take `cases` for a second package, and refuse to choose.
     cases = "conformance-cases" if _leaves_packages_to_setuptools(folder) else "cases"
     config = {

@@ -16,6 +16,7 @@ from mm_conformance.github.context import read_context
 from mm_conformance.github.inputs import (
     Inputs,
     container_arguments,
+    deadline_of,
     harness_arguments,
     job_of,
     read_inputs,
@@ -132,17 +133,17 @@ def _run_harness(inputs: Inputs, environ: Mapping[str, str]) -> tuple[int, str]:
     installed and `setup` is run first, where needed. The message is never empty, even after a
     success. It is for use if the harness has left no results that match its exit code.
     """
-    arguments = harness_arguments(inputs)
+    arguments, deadline = harness_arguments(inputs), deadline_of(inputs)
     container = f"mm-conformance-{secrets.token_hex(6)}"
     launcher = container_arguments(inputs, container)
     variables = {name: value for name, value in environ.items() if not name.startswith("INPUT_")}
     if launcher:
         runner.set_outputs(environ, {"container": container})
     else:
-        variables = in_place.prepare(arguments, inputs, variables)
+        variables = in_place.prepare(arguments, inputs, variables, deadline)
     # -I keeps the checkout and the runner's PYTHONPATH out of the harness.
     command = [sys.executable, "-I", "-m", "mm_conformance", *launcher, *arguments]
-    code, problem = runner.stream(command, variables)
+    code, problem = runner.stream(command, variables, deadline)
     return code, problem or f"the harness ended with exit code {code} and no results to match"
 
 

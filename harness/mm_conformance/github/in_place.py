@@ -27,12 +27,15 @@ from mm_conformance.worker.capacity import IMAGE_THREADS_VARIABLE
 _ENGINE, _REFERENCE = "MM_CONFORMANCE_ENGINE_PYTHON", "MM_CONFORMANCE_REFERENCE_PYTHON"
 
 
-def prepare(arguments: Sequence[str], inputs: Inputs, environ: Mapping[str, str]) -> dict[str, str]:
+def prepare(
+    arguments: Sequence[str], inputs: Inputs, environ: Mapping[str, str], deadline: float | None
+) -> dict[str, str]:
     """Prepare the runner to run the harness command `arguments` without a container.
 
     For `run` and `score`, install the reference's packages into this Python, unless a flag or a
     variable names another interpreter for it. Run the commands of the `setup` input, if there are
-    any. Return the environment variables with which to start the harness.
+    any. Return the environment variables with which to start the harness. All of that is stopped at
+    `deadline`, a value of `time.monotonic`.
     """
     # A runner that is a container inherits its image's variables, which may set OMP_NUM_THREADS=1.
     # That value is marked as the image's, so that the harness does not keep to one core for it.
@@ -42,17 +45,22 @@ def prepare(arguments: Sequence[str], inputs: Inputs, environ: Mapping[str, str]
     has_reference = environ.get(_REFERENCE) or value_of(arguments, "--reference-python")
     if arguments[0] in SCORING and not has_reference:
         script = Path(environ["GITHUB_ACTION_PATH"], "scripts", "install-reference")
-        if stream(["sh", str(script), sys.prefix, inputs.get("torch-index-url", "")], environ)[0]:
+        command = ["sh", str(script), sys.prefix, inputs.get("torch-index-url", "")]
+        code, problem = stream(command, environ, deadline)
+        if code:
+            remedy = problem.rstrip(".") or "check the input torch-index-url"
             raise ConformanceError(
-                "could not install the CPU reference; check the input torch-index-url, "
+                f"could not install the CPU reference; {remedy}, "
                 "or give an interpreter that has it as reference-python"
             )
     if "setup" in inputs:
-        variables[SETUP_VARIABLE] = str(_set_up(arguments, inputs, variables))
+        variables[SETUP_VARIABLE] = str(_set_up(arguments, inputs, variables, deadline))
     return variables
 
 
-def _set_up(arguments: Sequence[str], inputs: Inputs, environ: Mapping[str, str]) -> Path:
+def _set_up(
+    arguments: Sequence[str], inputs: Inputs, environ: Mapping[str, str], deadline: float | None
+) -> Path:
     """Run the commands of the `setup` input on a copy of the checkout.
 
     Return the folder that holds the copy and `prepared.json`. It lies in the job's temporary
@@ -82,7 +90,7 @@ def _set_up(arguments: Sequence[str], inputs: Inputs, environ: Mapping[str, str]
             archive.extraction_filter = lambda member, _: member
             archive.extractall(folder.parent)
     say("Running setup")
-    code, problem = stream([sys.executable, "-I", str(folder / SCRIPT)], environ)
+    code, problem = stream([sys.executable, "-I", str(folder / SCRIPT)], environ, deadline)
     if code:
         raise ConformanceError(problem or f"setup ended with exit code {code}")
     return folder

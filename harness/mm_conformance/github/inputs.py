@@ -4,6 +4,8 @@ import glob
 import hashlib
 import json
 import os
+import re
+import time
 from collections.abc import Iterator, Mapping
 
 from mm_conformance.container.arguments import REPORTING_COMMANDS, target_settings, value_of
@@ -28,11 +30,14 @@ _FLAGS = (
     "engine-python",
     "reference",
     "reference-python",
+    "reference-device",
+    "reference-gigabytes",
+    "lora",
     "cache-dir",
     "known-failures",
     "shard",
 )
-_REPEATED_FLAGS = ("engine-option", "engine-env", "exclude")
+_REPEATED_FLAGS = ("engine-option", "engine-env", "reference-option", "exclude")
 """The action's inputs whose every line becomes one flag of the same name."""
 _CONTAINER_FLAGS = ("image", "base-image", "preset", "pull", "docker-args")
 
@@ -99,6 +104,15 @@ def container_arguments(inputs: Inputs, name: str) -> list[str]:
         build.insert(0, f"TORCH_INDEX_URL={inputs.get('torch-index-url', '')}")
     flags = [f"--{key}={inputs[key]}" for key in (*_CONTAINER_FLAGS, "setup") if key in inputs]
     return ["container", f"--name={name}", *flags, *(f"--build-arg={pair}" for pair in build)]
+
+
+def deadline_of(inputs: Inputs) -> float | None:
+    """Return the `time.monotonic` at which the input `timeout-minutes` runs out, if it is set."""
+    if "timeout-minutes" not in inputs:
+        return None
+    if not re.fullmatch(r"\d{1,6}(\.\d+)?", text := inputs["timeout-minutes"]) or not float(text):
+        raise InputError(f"input timeout-minutes: {text!r} is no number above 0")
+    return time.monotonic() + 60 * float(text)
 
 
 def what_to_publish(inputs: Inputs) -> str:

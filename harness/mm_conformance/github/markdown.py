@@ -90,6 +90,9 @@ def _page(rows: Sequence[Row], shown: int, context: GitHubContext) -> str:
     parts.append("\n".join(_table(rows[:shown], sha, context)))
     if len(rows) > shown:
         parts.append(f"{len(rows) - shown} more jobs were cut to fit; each has its own check.")
+    figures = [(row.name, line) for row in current[:shown] for line in row.parity]
+    if figures:
+        parts.append("\n".join(f"- {code_span(name)}: {code_span(line)}" for name, line in figures))
     for row in current[:shown]:
         if row.verdict != "pass" or row.listable or "excluded" in row.tally:
             parts.extend(_details(row, has_opened=row is opener))

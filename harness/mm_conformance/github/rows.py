@@ -17,6 +17,7 @@ from mm_conformance.github.context import GitHubContext
 from mm_conformance.protocol.codec import digest
 from mm_conformance.reports.escape import one_line, shorten
 from mm_conformance.reports.opening import opening, remarks
+from mm_conformance.reports.parity import parity_facts
 from mm_conformance.results.case import CaseResult
 from mm_conformance.results.run import Results
 from mm_conformance.results.statuses import Verdict, rank
@@ -81,6 +82,8 @@ class Row:
     """Whether the row was published from outside GitHub Actions."""
     cautions: tuple[str, ...] = ()
     artifact: str = ""
+    parity: tuple[str, ...] = ()
+    """A line of figures for each target, on how closely it follows the reference."""
 
     def url(self, context: GitHubContext) -> str:
         if self.by_hand or not self.run:
@@ -95,11 +98,11 @@ class Row:
     def cut_to(self, cases: int) -> "Row":
         """Return the row with at most this many cases listed.
 
-        With 0, also drop the remarks, the Repeat command and every caution but the first.
+        With 0, also drop the remarks, the parity, the Repeat command and all but one caution.
         """
         if cases:
             return replace(self, cases=self.cases[:cases])
-        return replace(self, cases=(), remarks=(), repeat="", cautions=self.cautions[:1])
+        return replace(self, cases=(), remarks=(), repeat="", cautions=self.cautions[:1], parity=())
 
 
 def make_row(
@@ -146,6 +149,10 @@ def make_row(
             for caution in (*results.cautions[:_MOST_CAUTIONS], *growth[:_MOST_CAUTIONS])
         ),
         artifact=_short(job.artifact, 100),
+        parity=tuple(
+            _short(redact(f"{title}: {figures}", secrets), 400)
+            for title, figures in list(parity_facts(results))[:_MOST_REMARKS]
+        ),
     )
 
 
@@ -273,6 +280,7 @@ def from_marker(text: str) -> list[Row]:
                 changes=tuple(row.changes),
                 remarks=tuple(row.remarks),
                 cautions=tuple(row.cautions),
+                parity=tuple(row.parity),
                 cases=tuple(map(tuple, row.cases)),
             )
             for row in rows

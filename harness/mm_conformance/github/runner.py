@@ -3,6 +3,8 @@
 import secrets
 import signal
 import subprocess
+import threading
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -31,13 +33,22 @@ def warn(message: str) -> None:
     _command("warning", message, title="mm-conformance")
 
 
-def stream(command: Sequence[str], environ: Mapping[str, str]) -> tuple[int, str]:
+def stream(
+    command: Sequence[str], environ: Mapping[str, str], deadline: float | None = None
+) -> tuple[int, str]:
     """Run a command, and copy its output to the job's log with runner commands made harmless.
 
     Secrets are masked in the log. Return the exit code, and what follows "Error: " in the last line
-    that begins so, or else "".
+    that begins so, or else "". At `deadline`, a value of `time.monotonic`, the command is told to
+    stop, as when the job is cancelled.
     """
     problem = ""
+
+    def stop() -> None:
+        warn("the input timeout-minutes has run out, so the run is stopped")
+        child.send_signal(signal.SIGTERM)
+
+    timer = threading.Timer(0 if deadline is None else deadline - time.monotonic(), stop)
     with (
         subprocess.Popen(
             command,
@@ -51,10 +62,14 @@ def stream(command: Sequence[str], environ: Mapping[str, str]) -> tuple[int, str
         # The runner signals only this process, which must pass the signal on to the child.
         handling_signals(lambda *_: child.send_signal(signal.SIGTERM)),
     ):
+        if deadline is not None:
+            timer.daemon = True
+            timer.start()
         for line in child.stdout or ():
             say(line.rstrip("\n"))
             if line.startswith("Error: "):
                 problem = line.removeprefix("Error: ").strip()
+    timer.cancel()
     return child.returncode, problem
 
 

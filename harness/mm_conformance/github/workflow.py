@@ -30,7 +30,7 @@ $runner
     timeout-minutes: 60
     permissions:
       contents: read
-      checks: write
+      statuses: write
       pull-requests: write
     steps:
       - uses: actions/checkout@v5
@@ -60,29 +60,44 @@ _OWN_ENVIRONMENT = (
     'source "$RUNNER_TEMP/engine/bin/activate"',
     "pip install torch torchvision transformers num2words",
 )
+# vLLM's images have no git, from which many builds take their version.
+_WITH_GIT = "command -v git || { apt-get update && apt-get install --yes git; }"
+_PRECOMPILED_VLLM = (
+    "# This takes the kernels that vLLM has built for main, since compiling them takes hours.",
+    "git diff --quiet origin/main... -- csrc cmake CMakeLists.txt ||",
+    '  { echo "This change touches kernels. Build an image of it, and test that."; exit 1; }',
+    "VLLM_USE_PRECOMPILED=1 pip install -e .",
+)
 _NO_IMAGE = (
     "# The engine is in the runner's python3. Or name an image that has it:",
     "# base-image: your/engine-image",
 )
 
 
-def starter_workflow(device: str, engine: str = "", *, is_package: bool = True) -> str:
+def starter_workflow(
+    device: str, engine: str = "", *, is_package: bool = True, is_vllm: bool = False
+) -> str:
     """Return the text of a GitHub workflow file that runs the action on `device`.
 
     `engine` only chooses a base image, which vLLM alone gets. The workflow takes the engine and its
     other settings from the config file. `is_package` says that the repository is known to be a
-    Python package, which `setup` can install without checking.
+    Python package, which `setup` can install without checking. `is_vllm` says that the package is
+    vLLM itself.
     """
     preset = preset_for(device)
     image = _VLLM_IMAGES.get(preset or "") if engine == "vllm" else None
     is_hosted = preset == "cpu"
     setup = list(_OWN_ENVIRONMENT) if is_hosted and not image else []
-    setup.append(
-        "pip install -e ."
-        if is_package
-        else "if [ -f pyproject.toml ] || [ -f setup.py ]; then pip install -e .; fi"
-    )
-    lines = [f"base-image: {image}:latest"] if image else [] if is_hosted else list(_NO_IMAGE)
+    setup += [_WITH_GIT] if image else []
+    if is_vllm:
+        setup += _PRECOMPILED_VLLM
+    elif is_package:
+        setup.append("pip install -e .")
+    else:
+        setup.append("if [ -f pyproject.toml ] || [ -f setup.py ]; then pip install -e .; fi")
+    lines = [] if is_hosted else list(_NO_IMAGE)
+    if image:
+        lines = [f"base-image: {image}:{'nightly' if is_vllm else 'latest'}", "pull: always"]
     lines += ["# Installs the code under review.", "setup: |", *(f"  {line}" for line in setup)]
     return _WORKFLOW.substitute(
         runner="    runs-on: ubuntu-latest" if is_hosted else _SELF_HOSTED,

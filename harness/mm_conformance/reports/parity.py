@@ -3,47 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from mm_conformance.judge.parity import total
 from mm_conformance.results.measures import Sums
+from mm_conformance.results.parity import Parity, TargetAndTwin
 from mm_conformance.results.run import Results
-
-
-@dataclass(frozen=True)
-class TargetAndTwin:
-    """One measure of closeness to the reference, for the target and for the twin.
-
-    The twin is the reference at the target's precision, so it shows what rounding alone costs.
-    """
-
-    target: float | None
-    """The measure's value for the target, or None if the value is not finite."""
-    rounding: float | None
-    """The value that rounding alone gives, which is the twin's. None if it is not finite."""
-
-
-@dataclass(frozen=True)
-class Parity:
-    """How closely one target follows the reference, over all of the target's scored tokens."""
-
-    model: str | None
-    """The model's name in a run of several models, and otherwise None."""
-    target: str
-    steps: int
-    """The number of the target's tokens that the reference has scored."""
-    top_token_agreement: TargetAndTwin
-    """The share of steps at which the target, or the twin, picks the reference's best token."""
-    mean_logprob_difference: TargetAndTwin | None
-    """The mean distance of the chosen token's logprob from the reference's logprob for it.
-
-    It is None if the target gives no logprobs.
-    """
-    kl_estimate: TargetAndTwin | None
-    """The mean KL divergence from the reference, estimated from the top tokens of each step.
-
-    It is None if the target gives no logprobs.
-    """
 
 
 def parities(results: Results) -> list[Parity]:
@@ -52,19 +16,24 @@ def parities(results: Results) -> list[Parity]:
     There is an entry for each model and target with scored tokens. Answers count whether or not
     they conform.
     """
+    if results.stored_parity:
+        return list(results.stored_parity)
     groups: defaultdict[tuple[str | None, str], list[Sums]] = defaultdict(list)
     for case in results.cases:
         groups[case.model, case.target] += case.sums
     totals = {key: total(parts) for key, parts in groups.items()}
     return [
         Parity(
-            *key,
-            sums.steps,
-            _mean(sums.agreeing, sums.steps),
-            _mean(sums.difference, sums.measured_steps) if sums.measured_steps else None,
-            _mean(sums.kl, sums.measured_steps) if sums.measured_steps else None,
+            model=model,
+            target=target,
+            steps=sums.steps,
+            top_token_agreement=_mean(sums.agreeing, sums.steps),
+            mean_logprob_difference=_mean(sums.difference, sums.measured_steps)
+            if sums.measured_steps
+            else None,
+            kl_estimate=_mean(sums.kl, sums.measured_steps) if sums.measured_steps else None,
         )
-        for key, sums in totals.items()
+        for (model, target), sums in totals.items()
         if sums.steps
     ]
 

@@ -8,6 +8,7 @@ from mm_conformance.errors import EXIT_CODES, InputError
 from mm_conformance.results.case import CaseResult, Finding
 from mm_conformance.results.checks import CheckResult, Problem
 from mm_conformance.results.headline import lead_for_targets, leads_for_models, reason_for
+from mm_conformance.results.parity import Parity
 from mm_conformance.results.sampling import SamplerAccount
 from mm_conformance.results.serving import Serving
 from mm_conformance.results.statuses import (
@@ -60,6 +61,8 @@ class Results:
     tested: Provenance = field(default_factory=Provenance)
     fixed_headline: str = ""
     """A headline to show as it is, such as that of stored results. If empty, one is worked out."""
+    stored_parity: tuple[Parity, ...] = ()
+    """The parity figures of stored results, whose cases lack the sums to work them out from."""
     serving: tuple[Serving, ...] = ()
     """The account of each target under `stress`. It is empty for any other run."""
     samplers: tuple[SamplerAccount, ...] = ()

@@ -3,6 +3,9 @@
 import math
 import os
 import re
+import resource
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +15,7 @@ IMAGE_THREADS_VARIABLE = "MM_CONFORMANCE_IMAGES_THREADS"
 value is meant for the engine alone, so `usable_cores` ignores it.
 """
 _WATCHED_SECONDS = 0.2
+_VM_STAT = "/usr/bin/vm_stat"
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -59,6 +63,8 @@ def free_memory(root: Path = Path("/")) -> int | None:
     free = [
         1024 * int(n) for n in re.findall(r"MemAvailable: *(\d+)", _text(root / "proc/meminfo"))
     ]
+    if sys.platform == "darwin":
+        free.append(_free_on_macos())
     for group in _control_groups(root):
         for limit in _numbers(group / "memory.max") + _numbers(
             group / "memory/memory.limit_in_bytes"
@@ -67,6 +73,22 @@ def free_memory(root: Path = Path("/")) -> int | None:
             usage = _text(group / "memory.stat") + _text(group / "memory/memory.stat")
             free.append(limit - sum(map(int, re.findall(r"(?m)^(?:anon|total_rss) (\d+)", usage))))
     return min(free, default=None)
+
+
+def peak_memory() -> int:
+    """Return the most bytes of memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1000
+    )
+
+
+def _free_on_macos() -> int:
+    """Return the bytes in the pages that macOS has free, or would give up without swapping."""
+    text = subprocess.run([_VM_STAT], capture_output=True, text=True, check=True).stdout
+    (page,) = re.findall(r"page size of (\d+)", text)
+    return int(page) * sum(
+        map(int, re.findall(r"Pages (?:free|inactive|speculative): *(\d+)", text))
+    )
 
 
 def _control_groups(root: Path) -> Iterator[Path]:

@@ -111,6 +111,7 @@ def _fields(data: Data) -> Data:
     same = "notes", "cautions", "complete", "seconds", "excluded", "shard", "models", "samplers"
     return {name: data.get(name) for name in same} | {
         "fixed_headline": data.get("headline"),
+        "stored_parity": data.get("parity"),
         "cases": cases,
         "targets": list(dict.fromkeys(case["target"] for case in cases)),
         "problems": [
