@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mm_conformance.protocol.commands import HubCommit, Load, Score
+from mm_conformance.protocol.commands import Load, LookUp, Score
+from mm_conformance.protocol.hub_files import HubModel
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Media, Message, Query
 from mm_conformance.protocol.reference import Job
@@ -40,8 +41,8 @@ class Bench:
         class Watched(Worker):
             def call(self, command, *more):
                 calls.append(type(command))
-                if isinstance(command, HubCommit):
-                    return commit
+                if isinstance(command, LookUp):
+                    return HubModel(commit)
                 if isinstance(command, Load) and commit:
                     command = replace(command, setup=replace(command.setup, model=model))
                 return super().call(command, *more)

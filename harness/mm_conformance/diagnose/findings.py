@@ -302,7 +302,8 @@ def _where(members: Sequence[CaseResult]) -> str:
     if first.status in ("xpass", "error") or first.trouble:
         return f"in {first.id}, {first.reason.splitlines()[0].rstrip('.'):.400}"
     if first.cause:
-        return HYPOTHESES[first.cause].sentence
+        known = HYPOTHESES[first.cause]
+        return f"{known.sentence}; {first.evidence}" if known.is_in_model else known.sentence
     if first.module:
         return first.inquiry.modules
     if not first.stage:

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from mm_conformance.diagnose.constants import Constant
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Media, Modality
-from mm_conformance.protocol.reference import Job
+from mm_conformance.protocol.reference import Job, Mistake
 
 Variants = Iterator[tuple[str, Job]]
 
@@ -25,6 +26,13 @@ _NORMALISATIONS: dict[str, dict[str, Any]] = {
     "no division by 255": {"do_rescale": False},
     "raw bytes": {"do_rescale": False, "do_normalize": False},
 }
+_ROPE_LAYOUTS = {
+    "neighbours paired, as in GPT-J": "pairs",
+    "halves paired, as in GPT-NeoX": "halves",
+    "neighbours paired in the rotation but not in the frequencies": "pairs-rotated",
+    "neighbours paired in the frequencies but not in the rotation": "pairs-in-tables",
+}
+_ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "quick_gelu", "relu", "relu2")
 _ENCODER_NAMES = ("vision", "visual", "audio", "connector", "projector", "model.encoder")
 
 
@@ -40,6 +48,9 @@ class TrialMaterial:
     model_rate: int | None = None
     target_uses_pillow: bool = False
     declares_weights: bool = False
+
+    def with_mistake(self, cause: str, value: float = 0.0, way: str = "") -> Job:
+        return replace(self.job, mistake=Mistake(cause, value, way))
 
     def with_media(self, media: tuple[Media, ...]) -> Job:
         return replace(self.job, query=replace(self.job.query, media=media))
@@ -75,16 +86,20 @@ class Hypothesis:
 
     A job that comes back unchanged means that the variant does not apply to this request.
     """
+    constant: Constant | None = None
+    """For a wrong number in the model, how to search for the target's value. Otherwise None."""
+    is_in_model: bool = False
+    """Whether the mistake lies in the model's layers. A finding then names the variant too."""
 
 
 HYPOTHESES: dict[str, Hypothesis] = {}
 
 
-def _hypothesis(cause: str, stage: str, sentence: str) -> Callable[..., Any]:
+def _hypothesis(cause: str, stage: str, sentence: str, **more: Any) -> Callable[..., Any]:
     def register(
         variants: Callable[[TrialMaterial], Variants],
     ) -> Callable[[TrialMaterial], Variants]:
-        HYPOTHESES[cause] = Hypothesis(cause, stage, sentence, variants)
+        HYPOTHESES[cause] = Hypothesis(cause, stage, sentence, variants, **more)
         return variants
 
     return register
@@ -192,3 +207,47 @@ def _quantisation(material: TrialMaterial) -> Variants:
         if material.job.query.media:
             kept = replace(scheme, keep=_ENCODER_NAMES)
             yield f"{name}, but not the encoder", replace(material.job, precision=kept)
+
+
+@_hypothesis(
+    "rope-layout",
+    "language-model",
+    "the target's RoPE rotates other pairs of dimensions",
+    is_in_model=True,
+)
+def _rope_layout(material: TrialMaterial) -> Variants:
+    for name, way in _ROPE_LAYOUTS.items():
+        yield name, material.with_mistake("rope-layout", way=way)
+
+
+@_hypothesis(
+    "activation", "language-model", "the target's MLPs use another activation", is_in_model=True
+)
+def _activation(material: TrialMaterial) -> Variants:
+    for name in _ACTIVATIONS:
+        yield name, material.with_mistake("activation", way=name)
+
+
+def _wrong_constant(cause: str, sentence: str, constant: Constant) -> None:
+    """Register a wrong number in the language model, whose variants come from a search."""
+    _hypothesis(cause, "language-model", sentence, constant=constant, is_in_model=True)(
+        lambda _: iter(())
+    )
+
+
+_wrong_constant(
+    "rope-base",
+    "the target's RoPE has another base",
+    Constant(lambda _: (1e3, 1e4, 5e4, 1e5, 5e5, 1e6, 1e7)),
+)
+_wrong_constant(
+    "norm-epsilon",
+    "the target's norms have another epsilon",
+    Constant(lambda _: (1e-12, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1), is_logarithmic=False),
+)
+_wrong_constant(
+    "attention-scale",
+    "the target scales its attention scores otherwise",
+    # The scale is left out, applied twice, or made from another width than the head's.
+    Constant(lambda own: (1, own**2, *(own * 2**power for power in (-2, -1, -0.5, 0.5, 1, 2)))),
+)

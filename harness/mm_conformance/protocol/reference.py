@@ -61,6 +61,11 @@ class ModelFacts:
     rope_switch: int | None = None
     """The sequence length past which the model's RoPE has other frequencies, as with LongRoPE or
     dynamic scaling. None if the frequencies never change."""
+    constants: dict[str, float] = field(default_factory=dict)
+    """The model's own value for each `Mistake` that has one, by its cause, such as `rope-base`.
+
+    The value is 0 if the model's layers differ in it.
+    """
 
 
 @dataclass(frozen=True)
@@ -103,6 +108,18 @@ class Forecast:
 
 
 @dataclass(frozen=True)
+class Mistake:
+    """A port's mistake that the reference makes on purpose, throughout the language model."""
+
+    cause: str
+    """`rope-base`, `rope-layout`, `norm-epsilon`, `attention-scale` or `activation`."""
+    value: float = 0.0
+    """The base, the epsilon or the scale to use in place of the model's own."""
+    way: str = ""
+    """The layout's name, or transformers' name for the activation."""
+
+
+@dataclass(frozen=True)
 class Job:
     """The description of one forward pass of the reference, over a request and a given answer."""
 
@@ -135,6 +152,7 @@ class Job:
     """Whether RoPE is scaled for the model's longest context, however short the sequence is."""
     shares_prefix: bool = False
     """Whether many other jobs' prompts begin as this one does, so that their work can be shared."""
+    mistake: Mistake | None = None
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ from mm_conformance.reference.handed_weights import check_weights
 from mm_conformance.reference.loading import load, plan_loading
 from mm_conformance.reference.lora import adapting, read_adapter
 from mm_conformance.reference.memo import EncoderMemo, media_key
+from mm_conformance.reference.mistakes import constants_of, mistaken
 from mm_conformance.reference.modules.blame import blame
 from mm_conformance.reference.modules.conformity import check_layers
 from mm_conformance.reference.modules.passes import Hooks, PinnedPasses
@@ -103,6 +104,7 @@ class TransformersReference(PromptedReference):
             storage=loading.stored.storage if loading.stored else None,
             experts=experts_of(self.model, prompter.active_experts),
             rope_switch=prompter.rope_scaling.switch if prompter.rope_scaling else None,
+            constants=constants_of(self.model),
         )
 
     def generate(self, queries: Sequence[Query]) -> list[Answer]:
@@ -166,6 +168,7 @@ class TransformersReference(PromptedReference):
         with (
             self._memo.serving(model, label + self._adapter_label(job.query)),
             self._adapting(model, job.query),
+            mistaken(model, job.mistake),
             computing_at(model, job.precision),
             choosing(model, routers.choose) if routers else contextlib.nullcontext(),
         ):

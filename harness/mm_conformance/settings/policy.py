@@ -78,8 +78,13 @@ Cause = Literal[
     "start-token-doubled",
     "previous-media",
     "quantisation",
+    "rope-base",
+    "rope-layout",
+    "norm-epsilon",
+    "attention-scale",
+    "activation",
 ]
-"""The known mistakes that a diagnosis can name. diagnose/hypotheses.py has a function for each."""
+"""The known mistakes that a diagnosis can name. diagnose/hypotheses.py describes each."""
 
 
 @documented

@@ -7,10 +7,12 @@ import numpy as np
 
 from mm_conformance.cases.queries import build_query
 from mm_conformance.diagnose.causes import fits, is_promising, sole_cause
+from mm_conformance.diagnose.constants import Constant, best_value, differences, next_value, spelt
 from mm_conformance.diagnose.failing import FailingRequest
 from mm_conformance.diagnose.hypotheses import HYPOTHESES, Hypothesis, TrialMaterial
 from mm_conformance.media.images import decode_image, open_image
 from mm_conformance.protocol.codec import digest
+from mm_conformance.protocol.engine import FEWEST_LOGPROBS
 from mm_conformance.protocol.query import Media, Query
 from mm_conformance.protocol.reference import Job
 from mm_conformance.recording.entries import Trial
@@ -19,6 +21,8 @@ from mm_conformance.run.investigate.history import likely_sources
 from mm_conformance.run.investigate.investigator import Investigator
 from mm_conformance.run.score.answers import scores_of
 from mm_conformance.worker.client import WorkerError
+
+_MOST_REFINEMENTS = 8
 
 
 class TrialRunner:
@@ -39,6 +43,8 @@ class TrialRunner:
         """The mistakes that are not tried again, each as a cause and the name of its variant."""
         self._best: dict[str, str] = {}
         """For each cause that has explained a failure, the name of the variant that did so."""
+        self._values: dict[str, float] = {}
+        """For each wrong constant that has helped to explain a failure, the value that did so."""
 
     @property
     def has_found(self) -> bool:
@@ -91,6 +97,9 @@ class TrialRunner:
         caching. The variant that explained an earlier failure goes first, and if it fits again no
         other is tried.
         """
+        if hypothesis.constant:
+            yield from self._search(failing, material, hypothesis.cause, hypothesis.constant)
+            return
         cause, unchanged = hypothesis.cause, digest(material.job)
         variants = [
             (name, job) for name, job in hypothesis.variants(material) if digest(job) != unchanged
@@ -109,6 +118,52 @@ class TrialRunner:
             yield Trial(failing.case.id, self._target.label, cause, name, scores, *answer)
             if fits(failing, scores) and self._best.get(cause) == name:
                 return
+
+    def _search(
+        self, failing: FailingRequest, material: TrialMaterial, cause: str, constant: Constant
+    ) -> Iterator[Trial]:
+        """Yield the trial of the value that best explains the failure, if the model has one.
+
+        A value that has helped before is refined, in place of the usual values. If no value helps,
+        the constant is not tried on later failures.
+        """
+        own, answer = failing.standard.facts.constants.get(cause), failing.judgement.answer
+        if own is None or (cause, "") in self._dropped or answer.top_k < FEWEST_LOGPROBS:
+            return
+        tried = {own: differences(answer, failing.judgement.scores)} if own else {}
+        scored: dict[float, Scores] = {}
+
+        def try_value(value: float) -> None:
+            self._investigator.seconds_left()
+            alone = self._pairing.alone(material.with_mistake(cause, value), answer)
+            scored[value] = scores_of(self._reference, alone)
+            tried[value] = differences(answer, scored[value])
+
+        usual = [self._values[cause]] if cause in self._values else constant.usual(own)
+        try:
+            for value in (value for value in usual if value and value not in tried):
+                try_value(value)
+            for _ in range(_MOST_REFINEMENTS):
+                if (refined := next_value(constant, tried)) is None:
+                    break
+                try_value(refined)
+        except WorkerError as error:
+            if error.is_fatal:
+                raise
+            return
+        value = best_value({each: tried[each] for each in scored})
+        if not (scores := self._score(failing, material.with_mistake(cause, value))):
+            return
+        if is_promising(failing, scores):
+            self._values[cause] = value
+        elif cause not in self._values:
+            self._dropped.add((cause, ""))
+        name = (
+            f"{spelt(value)} in place of {spelt(own)}" if own else f"{spelt(value)} in all layers"
+        )
+        yield Trial(
+            failing.case.id, self._target.label, cause, name, scores, failing.attempt, failing.index
+        )
 
     def _score(self, failing: FailingRequest, job: Job) -> Scores | None:
         """Return the reference's scores for the failing answer, with the mistake in `job`.
