@@ -14,7 +14,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from mm_conformance.cases.download import is_public
+from mm_conformance.cases.kept_assets import FETCHED, downloading
+from mm_conformance.cases.suite import load_selection
 from mm_conformance.inputs import limits
+from mm_conformance.settings.config import Config
 from testbed.components import program
 from tests.media.samples import picture, saved
 
@@ -209,3 +212,27 @@ def test_a_proxy_is_used_and_does_not_lift_the_guard(folder, site, monkeypatch):
         assert folder.read(ask(f"{site.url}/a.png"), **ALLOWED).modalities == {"image"}
     login = f"Basic {b64encode(b'me:p@ss').decode()}"
     assert proxy.seen == [(f"localhost:{site.server_port}", login)]
+
+
+def test_the_copy_that_fetch_keeps_serves_only_while_the_host_is_away(folder, site):
+    file, said = folder.write(ask(f"{site.url}/a.png")), []
+    config = Config((str(file),), cache_dir=str(folder.path.parent / "cache"), **ALLOWED)
+    load_selection(config)
+    assert not (config.cache_path / FETCHED).exists()
+    with downloading(said.append, keeps=True) as downloads:
+        load_selection(config)
+    assert said == [f"Downloading {site.url}/a.png: size unknown"]
+    (copy,) = downloads.kept
+
+    copy.write_bytes(saved(picture().rotate(90), "PNG"))
+    assert load_selection(config).notes == ()
+    assert copy.read_bytes() == PICTURE
+
+    site.shutdown()
+    site.server_close()
+    offline = load_selection(config)
+    assert offline.cases[0].requests[0].assets[0].sha256 == hashlib.sha256(PICTURE).hexdigest()
+    assert "the copies from `fetch` were used" in offline.notes[0]
+    assert "run `mm-conformance fetch`" in folder.refusal(ask(f"{site.url}/b.png"), **ALLOWED)
+    other = ask(f"{site.url}/a.png", sha256="0" * 64)
+    assert "the download failed" in folder.refusal(other, **ALLOWED)

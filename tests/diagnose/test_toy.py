@@ -79,12 +79,18 @@ def test_nothing_is_diagnosed_after_a_pass(project):
     assert '"entry":"trial"' not in recording
 
 
-def test_a_diagnosis_says_what_it_did_and_how_to_go_on(project):
+def test_a_diagnosis_says_what_it_did_and_suggests_no_repeats_of_a_steady_error(project):
     (finding,) = project.run(fault="drift").results["findings"]
     steps = "\n".join(finding["tried"])
     assert "worst steps in a prefill: it conforms, which rules out the prefill" in steps
     assert "Could not compare modules: only the transformers reference" in steps
-    assert (finding["out_of_time"], "--only" in finding["further"]) == (False, True)
+    assert (finding["out_of_time"], finding["further"]) == (False, None)
+
+
+def test_repeats_are_suggested_for_an_error_that_does_not_come_again(project):
+    outcome = project.run("--dtype=float32", fault="drift", when="cedar", once="spent")
+    (finding,) = outcome.results["findings"]
+    assert finding["further"].endswith("--only cedar --repeat 3")
 
 
 @pytest.mark.parametrize("seconds", ["0", "0.001"])

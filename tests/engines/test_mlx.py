@@ -93,6 +93,17 @@ def test_against_the_original_its_weights_tell_of_the_embedding(models, tmp_path
     assert "_proj` is 0.8" in outcome.output
 
 
+@pytest.mark.parametrize("library", ["mlx-lm", pytest.param("mlx-vlm", marks=pytest.mark.slow)])
+def test_the_first_wrong_layer_is_named(library, models, qwen2_vl, tmp_path):
+    source = models[0] if library == "mlx-lm" else as_mlx_reads_it(qwen2_vl, tmp_path / "source")
+    scale = {"layers.1.mlp.down_proj.weight": 0.5}
+    faulty = miniatures.with_fault(source, tmp_path / "faulty", scale=scale)
+    case = (TEXT if library == "mlx-lm" else IMAGE) | {"prompt": "Explain it in detail."}
+    targets, flag = {"t": {"model": faulty}}, "--diagnosis-seconds=3600"
+    outcome = on_mlx(tmp_path, source, targets, flag, cases={"case": case})
+    assert (cases_of(outcome, "t")["case"]["module"] or "").endswith(".layers.1"), outcome.output
+
+
 @pytest.mark.slow
 def test_it_quantises_as_declared_down_to_2_bits(models, tmp_path):
     targets = {f"int{n}": {"declare": [f"int{n}", "asymmetric", "embedding"]} for n in (2, 3, 6)}

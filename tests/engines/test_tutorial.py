@@ -10,7 +10,6 @@ import pytest
 
 from testbed.components import ROOT, SMOLVLM
 from testbed.miniatures import with_fault
-from tests.engines.running import WRONG_PROJECTOR
 from tests.real.running import assert_conforms, start
 
 PAGE = (ROOT / "docs" / "plugins.md").read_text()
@@ -52,7 +51,14 @@ def test_it_conforms(plugin, llava, tmp_path):
 
 @pytest.mark.real
 @pytest.mark.slow
-def test_it_fails_a_fault(plugin, llava, tmp_path):
-    faulty = with_fault(llava, tmp_path / "faulty", scale=WRONG_PROJECTOR)
-    flags = f"--model={llava}", f"--target-model={faulty}", "--diagnosis-seconds=0"
-    assert _run(plugin, tmp_path / "out", *flags).code == 1
+def test_with_hidden_states_it_fails_a_fault_and_names_the_layer(plugin, llava, tmp_path):
+    (method,) = re.findall(r"(?s)```python\n(    @torch.no_grad\(\)\n    def hidden.*?)```", PAGE)
+    (tmp_path / "layered.py").write_text(f"{FILES['mini_engine.py']}\n{method}")
+    scale = {"layers.1.mlp.down_proj.weight": 0.25}
+    flags = f"--model={llava}", f"--target-model={with_fault(llava, tmp_path / 'f', scale=scale)}"
+    flags += f"--engine={tmp_path}/layered.py:MiniEngine", "--diagnosis-seconds=3600"
+    outcome = _run(plugin, tmp_path / "out", *flags)
+    assert outcome.code == 1
+    assert {case["module"] for case in outcome.results["cases"]} == {
+        "model.language_model.layers.1"
+    }, outcome.output

@@ -157,10 +157,10 @@ def _runs_with_faulty_weights(runner: _CalibrationRunner) -> Iterator[tuple[floa
     The last strength is 0, as a control. Yield nothing if the checkpoint has no weight to alter.
     """
     config, (target,) = runner.config, runner.config.targets
-    worker = runner.session("healthy").workers.start(
-        "reference", "reference", config.reference_python
-    )
-    checkpoint = Path(worker.call(Snapshot(config.model, config.revision), config.load_timeout))
+    workers = runner.session("healthy").workers
+    worker = workers.start("reference", "reference", config.reference_python)
+    wanted = Snapshot(config.model, config.revision)
+    checkpoint = Path(workers.hub.snapshot(lambda c: worker.call(c, config.load_timeout), wanted))
     worker.close()
     for strength in (*plantings.WEIGHT_STRENGTHS, 0):
         with tempfile.TemporaryDirectory(dir=runner.folder) as folder:

@@ -11,22 +11,24 @@ import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, unquote_to_bytes
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from mm_conformance.cases.discovery import is_inside, real_path
-from mm_conformance.cases.download import download, store_by_hash
+from mm_conformance.cases.download import UnreachableError, download, store_by_hash
+from mm_conformance.cases.kept_assets import copy_of, keep, present_downloads
 from mm_conformance.cases.model import Asset
 from mm_conformance.inputs import limits
 from mm_conformance.media.decode import decode, has_sound
 from mm_conformance.media.formats import MediaError
 from mm_conformance.protocol.query import Modality
+from mm_conformance.storage.sizes import spoken_size
 
 # In "assets\new.png", JSON has already taken the backslash and the letter for one character.
 _WINDOWS_SEPARATORS = str.maketrans(
     {"\\": "/", "\b": "/b", "\f": "/f", "\n": "/n", "\r": "/r", "\t": "/t"}
 )
 
-_MOST_REMEMBERED = 4096
+_MOST_REMEMBERED, _SECONDS_WITH_A_COPY = 4096, 5
 # The pairs of a modality and a value of `send` that cannot be combined.
 _UNSENDABLE = ("video", "file"), ("audio", "embeddings")
 
@@ -54,6 +56,8 @@ class AssetFinder:
     """The folder in the cache that keeps the downloads whose sha256 a case states."""
     allowed_hosts: tuple[str, ...]
     """The hosts from which assets may be downloaded even if their address is private."""
+    unreachable: set[str | None] = field(default_factory=set)
+    """The hosts that gave no answer, so that the copies which `fetch` has kept were used."""
     _fetched: dict[tuple[str, str | None], Path] = field(default_factory=dict)
     _inspected: dict[tuple[str, int | None, bool], _Inspection] = field(default_factory=dict)
 
@@ -85,7 +89,11 @@ class AssetFinder:
             if is_inline:
                 path = store_by_hash(_data_uri_bytes(name), Path(_scratch().name))
             else:
-                path = self._fetch(name, pinned) if is_url else _locate(name, folder, allowed)
+                path = (
+                    self._fetch(name, pinned, f"{shown:.200}" if shows_name else "an asset")
+                    if is_url
+                    else _locate(name, folder, allowed)
+                )
             num_frames, send = settings.get("num_frames"), settings.get("send", "decoded")
             track = settings.get("track")
             found = self._inspect(path, num_frames, track == "audio")
@@ -112,18 +120,47 @@ class AssetFinder:
         """Return the shape of the array that the asset decodes to, before any resizing."""
         return self._inspect(Path(asset.path), asset.num_frames, bool(asset.track)).shape
 
-    def _fetch(self, url: str, pinned: str | None) -> Path:
+    def _fetch(self, url: str, pinned: str | None, shown: str) -> Path:
+        """Return a private copy of the asset at `url`, which messages call `shown`."""
         if (url, pinned) not in self._fetched:
             if len(self._fetched) > _MOST_REMEMBERED:
                 self._fetched.clear()
-            scratch = Path(_scratch().name)
-            path = download(url, pinned, self.downloads if pinned else scratch, self.allowed_hosts)
-            if pinned:  # Another job may prune the cache while this one still needs the file.
-                with contextlib.suppress(OSError):
-                    os.utime(path)
-                path = store_by_hash(read_asset(path), scratch)
-            self._fetched[url, pinned] = path
+            # Another job may prune the cache while this one still needs the file.
+            content = self._content(url, pinned, shown)
+            self._fetched[url, pinned] = store_by_hash(content, Path(_scratch().name))
         return self._fetched[url, pinned]
+
+    def _content(self, url: str, pinned: str | None, shown: str) -> bytes:
+        """Return the asset at `url`, from its host or from the copy that `fetch` has kept.
+
+        The copy serves if it has the pinned hash, or else if the host cannot be reached.
+        """
+        downloads, copy = present_downloads(), copy_of(url, self.downloads.parent)
+        kept = read_asset(copy) if copy.is_file() else None
+        if kept is not None and hashlib.sha256(kept).hexdigest() == pinned:
+            keep(kept, copy)
+            return kept
+        spare = None if pinned or downloads.keeps else kept
+        host = None if spare is None else urlsplit(url).hostname
+        if spare is not None and host in self.unreachable:
+            return spare
+
+        def announce(size: int | None) -> None:
+            downloads.say(f"Downloading {shown}: {spoken_size(size) if size else 'size unknown'}")
+
+        folder = self.downloads if pinned else Path(_scratch().name)
+        patience = () if spare is None else (_SECONDS_WITH_A_COPY,)
+        try:
+            path = download(url, pinned, folder, self.allowed_hosts, announce, *patience)
+        except UnreachableError:
+            if spare is None:
+                raise
+            self.unreachable.add(host)
+            return spare
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        keep(content := read_asset(path), copy)
+        return content
 
     def _inspect(self, path: Path, num_frames: int | None, sound_track: bool) -> _Inspection:
         key = str(path), num_frames, sound_track

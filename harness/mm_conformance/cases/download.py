@@ -9,7 +9,7 @@ import threading
 import time
 import urllib.request
 from base64 import b64encode
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
@@ -42,18 +42,30 @@ def is_public(address: str) -> bool:
     return ip.is_global and not ip.is_multicast
 
 
-def download(url: str, sha256: str | None, folder: Path, allowed_hosts: Collection[str]) -> Path:
+class UnreachableError(MediaError):
+    """A host gave no answer at all, as on a machine that is offline."""
+
+
+def download(
+    url: str,
+    sha256: str | None,
+    folder: Path,
+    allowed_hosts: Collection[str],
+    on_size: Callable[[int | None], None] = lambda _: None,
+    patience: float = _SOCKET_SECONDS,
+) -> Path:
     """Download `url` into `folder`, and return the file's path, whose name is its SHA-256.
 
     If `sha256` is given and the folder already holds an intact file with that hash, nothing is
     fetched. The caller must check that a new download has the expected hash. Raise `MediaError` if
     the download fails, is too large or too slow, or reaches a private address whose host is not
-    among `allowed_hosts`.
+    among `allowed_hosts`. That is an `UnreachableError` if no connection comes about within
+    `patience` seconds. `on_size` is told the file's size, if known, before the file is read.
     """
     if sha256 and (kept := folder / sha256).is_file() and _sha256(kept.read_bytes()) == sha256:
         return kept
     try:
-        content = _fetch(url, allowed_hosts)
+        content = _fetch(url, allowed_hosts, on_size, patience)
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise MediaError(f"the download failed ({error}). Check the URL.") from None
     return store_by_hash(content, folder)
@@ -80,7 +92,9 @@ def _sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _fetch(url: str, allowed_hosts: Collection[str]) -> bytes:
+def _fetch(
+    url: str, allowed_hosts: Collection[str], on_size: Callable[[int | None], None], patience: float
+) -> bytes:
     """Return the body at an https `url`, following up to five redirects.
 
     Raise `MediaError` if a host on the way has a private address and is not among `allowed_hosts`,
@@ -89,15 +103,21 @@ def _fetch(url: str, allowed_hosts: Collection[str]) -> bytes:
     deadline = time.monotonic() + limits.DOWNLOAD_SECONDS
     for _ in range(_MOST_REDIRECTS + 1):
         parts = urlsplit(url)
-        with (
-            closing(_connect(parts, allowed_hosts)) as connection,
-            _hanging_up_at(deadline, connection),
-        ):
+        try:
+            connection = _connect(parts, allowed_hosts, patience)
+        except OSError as error:
+            raise UnreachableError(
+                f"the download failed ({error}). Check the URL, or for a machine that is offline, "
+                "run `mm-conformance fetch` on another."
+            ) from None
+        connection.sock.settimeout(_SOCKET_SECONDS)
+        with closing(connection), _hanging_up_at(deadline, connection):
             resource = (parts.path or "/") + (parts.query and f"?{parts.query}")
             headers = {"User-Agent": f"mm-conformance/{VERSION}"}
             connection.request("GET", quote(resource, safe="%/?&=:+,;@"), headers=headers)
             response = connection.getresponse()
             if response.status == 200:
+                on_size(response.length)
                 return _read_body(response)
             location = response.getheader("Location")
             if response.status not in (301, 302, 303, 307, 308) or not location:
@@ -132,7 +152,9 @@ def _hanging_up_at(deadline: float, connection: http.client.HTTPSConnection) -> 
                 )
 
 
-def _connect(parts: SplitResult, allowed_hosts: Collection[str]) -> http.client.HTTPSConnection:
+def _connect(
+    parts: SplitResult, allowed_hosts: Collection[str], seconds: float
+) -> http.client.HTTPSConnection:
     """Open an HTTPS connection to a URL's host, through the environment's proxy if one is set.
 
     Raise `MediaError` if the URL is not https or holds a login, or if the host has a private
@@ -155,7 +177,7 @@ def _connect(parts: SplitResult, allowed_hosts: Collection[str]) -> http.client.
     if proxy:
         via = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
         tunnel = http.client.HTTPSConnection(
-            via.hostname or "", via.port or 80, timeout=_SOCKET_SECONDS, context=context
+            via.hostname or "", via.port or 80, timeout=seconds, context=context
         )
         login = b64encode(unquote(f"{via.username}:{via.password or ''}").encode()).decode()
         headers = {"Proxy-Authorization": f"Basic {login}"} if via.username else {}
@@ -164,17 +186,19 @@ def _connect(parts: SplitResult, allowed_hosts: Collection[str]) -> http.client.
         return tunnel
     connection = http.client.HTTPSConnection(host, port, context=context)
     # Connecting by name would look the host up again, and could get an unchecked address.
-    connection.sock = context.wrap_socket(_connect_to_any(addresses, port), server_hostname=host)
+    connection.sock = context.wrap_socket(
+        _connect_to_any(addresses, port, seconds), server_hostname=host
+    )
     return connection
 
 
-def _connect_to_any(addresses: list[str], port: int) -> socket.socket:
+def _connect_to_any(addresses: list[str], port: int, seconds: float) -> socket.socket:
     try:
-        return socket.create_connection((addresses[0], port), _SOCKET_SECONDS)
+        return socket.create_connection((addresses[0], port), seconds)
     except OSError:
         if len(addresses) == 1:
             raise
-        return _connect_to_any(addresses[1:], port)
+        return _connect_to_any(addresses[1:], port, seconds)
 
 
 def _read_body(response: http.client.HTTPResponse) -> bytes:

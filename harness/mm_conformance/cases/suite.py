@@ -86,6 +86,10 @@ def load_selection(config: Config, *, checks_every_line: bool = False) -> Select
     refuse_several_models(cases, config)
     cases = with_named_models(cases, config)
     notes += tuple(_left_out_notes(cases, config))
+    if finder.unreachable:
+        notes += (
+            "The host of some assets could not be reached, so the copies from `fetch` were used.",
+        )
     unsampled = drawn.candidates - len(drawn.files)
     return Selection(cases, found, excluded, notes, unsampled, tuple(drawn.notes))
 

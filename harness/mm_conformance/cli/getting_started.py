@@ -1,4 +1,4 @@
-"""The commands `init`, `doctor`, `validate` and `completion`, none of which loads a model."""
+"""The commands `init`, `doctor`, `validate`, `fetch` and `completion`. None loads a model."""
 
 import sys
 from dataclasses import replace
@@ -9,6 +9,7 @@ import click
 from click.shell_completion import get_completion_class
 
 from mm_conformance.cli import options
+from mm_conformance.cli.sections import SectionCommand
 from mm_conformance.errors import ConformanceError
 from mm_conformance.reports.escape import log_safe, one_line
 from mm_conformance.settings.config import CONFIG_FILE, DEFAULT_MODEL, DEFAULT_OUT
@@ -100,11 +101,37 @@ def validate(**flags: Any) -> None:
       mm-conformance validate
       mm-conformance validate @standard --tag video
     """
+    from mm_conformance.cases.kept_assets import downloading
     from mm_conformance.cli.overrides import config_from
     from mm_conformance.getting_started.validation import validation
 
-    for line in validation(config_from(flags), names_cases=bool(flags["cases"])):
-        _say(line)
+    with downloading(_say):
+        for line in validation(config_from(flags), names_cases=bool(flags["cases"])):
+            _say(line)
+
+
+@click.command(cls=SectionCommand)
+@options.of_a_run("run")
+def fetch(**flags: Any) -> None:
+    """Download all that `run` with the same flags would, and list it for an offline machine.
+
+    That is the models, the LoRA adapter and the assets that cases name by URL. No model is loaded,
+    and neither the engine nor the device needs to be here.
+
+    \b
+    Examples:
+      mm-conformance fetch
+      mm-conformance fetch @standard --engine vllm --model Qwen/Qwen2.5-VL-3B-Instruct
+    """
+    from mm_conformance.cli.overrides import config_from
+    from mm_conformance.getting_started import fetching
+    from mm_conformance.reports.progress import Progress
+
+    progress = Progress(sys.stdout)
+    try:
+        fetching.fetch(config_from(flags), progress)
+    finally:
+        progress.finish()
 
 
 @click.command()

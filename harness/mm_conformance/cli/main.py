@@ -8,7 +8,7 @@ import click
 from mm_conformance.cli.calibrate import calibrate
 from mm_conformance.cli.compare import compare
 from mm_conformance.cli.container import container
-from mm_conformance.cli.getting_started import completion, doctor, init, validate
+from mm_conformance.cli.getting_started import completion, doctor, fetch, init, validate
 from mm_conformance.cli.github import action_step, publish
 from mm_conformance.cli.run import judge, merge, record, run, score, stress
 from mm_conformance.errors import ConformanceError
@@ -66,8 +66,8 @@ def main() -> None:
 
 
 for _command in (
-    *(init, doctor, validate, calibrate, run, stress, record, score, judge, merge, compare),
-    *(container, publish, completion, action_step),
+    *(init, doctor, validate, fetch, calibrate, run, stress, record, score, judge, merge),
+    *(compare, container, publish, completion, action_step),
 ):
     # In the list of commands, click would cut a long first sentence short instead of wrapping it.
     _command.short_help = (_command.help or "").partition("\n")[0].partition(". ")[0].rstrip(".")

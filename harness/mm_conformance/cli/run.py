@@ -296,12 +296,14 @@ def _in_folder(
         interruptible() as signalled,
         claimed(out, records_afresh=records_afresh, resumes=bool(flags.get("resume"))),
     ):
+        from mm_conformance.cases.kept_assets import downloading
         from mm_conformance.reports.progress import Progress
         from mm_conformance.reports.terminal import closing_lines
 
         progress = Progress(sys.stdout, verbose=bool(flags.get("verbose")))
         try:
-            results = work(progress, signalled)
+            with downloading(progress.say):
+                results = work(progress, signalled)
         finally:
             progress.finish()
         for line in closing_lines(results, out):

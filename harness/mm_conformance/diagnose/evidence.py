@@ -13,7 +13,7 @@ from mm_conformance.judge.privacy import shown_message
 from mm_conformance.judge.subject import Subject
 from mm_conformance.recording.entries import Diagnosed, Modules, Probe, Switched
 from mm_conformance.recording.file import Recording
-from mm_conformance.results.case import Inquiry
+from mm_conformance.results.case import GROSS, Inquiry
 
 E = TypeVar("E", Probe, Modules, Switched, Diagnosed)
 _REPETITIONS = ("alone", "together", "after")
@@ -121,9 +121,17 @@ class Evidence:
             found.suspect if found else None,
             settings.describe_change(switch) if switch else "",
             found.case if found else "",
+            self._is_steady(failing),
         )
         wrong = modules.wrong_module(found)
         return Conclusion(self.place(failing), wrong.module if wrong else None, setting, inquiry)
+
+    def _is_steady(self, failing: FailingRequest) -> bool:
+        """Return whether the failure came again, or is gross and was not asked for again."""
+        own = (probe for probe in self.of_type(Probe) if probe.group in failing.groups)
+        if again := [probe for probe in own if probe.name in _REPETITIONS]:
+            return any(fails(failing.judge_probe(probe)) for probe in again)
+        return failing.judgement.has("prompt") or failing.judgement.ratio > GROSS
 
     def _shown_gap(self, gap: str) -> str:
         """Return the sentence on why a step was not taken, in a form that is safe to show.
@@ -147,13 +155,15 @@ class Evidence:
         if found:
             how = f"on the target's own input, in {found.case}"
             yield f"Compared each layer {how}: {modules.describe(found)}."
-        probes = [] if symptom else self.of_type(Probe)
+        probes, info = [] if symptom else self.of_type(Probe), self.subject.info
         for name, kind in PROBES.items():
             outcomes = (observer(failing, probes, group)(name) for group in failing.groups[::-1])
             if outcome := next(filter(None, outcomes), None):
                 what, clear = kind.what, f"it conforms, which rules out {kind.rules_out}"
                 if name == "text" and failing.kind == "text":
                     what, clear = "another text", "it conforms, so the fault needs a certain prompt"
+                if name == "alone" and not (info and info.outlives_worker):
+                    what += ", on a fresh engine"
                 result = "it fails" if fails(outcome) else clear if conforms(outcome) else "unclear"
                 yield f"Tried {what}: {result}."
         trials = [settings.of_one_request(self.of_type(Switched), g) for g in _groups(failing)]

@@ -82,6 +82,11 @@ def describe(found: Modules) -> str:
     has_gap = found.gap is not None and found.gap <= found.suspect
     if found.blame.kind == "between" and has_gap:
         return f"{_name(suspect)} is off, {figure}, and what comes before could not be compared"
+    if found.blame.kind == "between" and suspect.kind == "answer" and found.lacks_decoding:
+        return (
+            f"the logprobs are off, {figure}, although every layer conforms in one pass over the "
+            "prompt and the answer, so the fault lies after the last layer or in decoding"
+        )
     if found.blame.kind == "between":
         before = [p.module for p in found.points[: found.suspect] if p.kind == "output"]
         after = f"after `{before[-1]}` and " if before else ""

@@ -110,7 +110,7 @@ def _probe(name: str, what: str, rules_out: str, **flags: bool) -> Callable[...,
     return register
 
 
-@_probe("alone", "the request alone, on a fresh engine", "the model itself", is_fresh=True)
+@_probe("alone", "the request alone", "the model itself", is_fresh=True)
 def _alone(material: ProbeMaterial) -> Sequence[Query]:
     return [material.query]
 

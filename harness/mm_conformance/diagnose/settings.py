@@ -53,6 +53,14 @@ def describe_change(switch: Switch) -> str:
     return f"with `{switch.name}={value}`"
 
 
+def why_hidden(target: Target, info: EngineInfo) -> str:
+    """Say why a loaded engine's modules cannot be traced as it runs, or return "" if they can."""
+    hiding = [describe_change(switch) for switch in info.switches if switch.hides_modules]
+    if not target.is_loaded or not hiding:
+        return ""
+    return f"that needs a restart. To have them compared, load the engine {' and '.join(hiding)}"
+
+
 def judged(failing: FailingRequest, trial: Switched) -> Judgement | None:
     """Judge the answer that the target gave with some switches off.
 

@@ -7,6 +7,7 @@ An adapter lets the harness drive one inference stack. The public names are `Pro
 import importlib
 from typing import TYPE_CHECKING
 
+from mm_conformance.engines.loaded import adapt
 from mm_conformance.protocol.engine import (
     Answer,
     Engine,
@@ -49,6 +50,7 @@ __all__ = [
     "SetupError",
     "Switch",
     "Update",
+    "adapt",
     "greedy_decode",
     "read_options",
 ]

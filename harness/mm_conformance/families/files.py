@@ -1,5 +1,6 @@
 """Loads a model's config and processor, with an error that names the remedy if loading fails."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,19 @@ import transformers
 from mm_conformance.families.gguf_files import config_in, gguf_files, is_gguf_file, tokenizer_in
 from mm_conformance.families.profiles import FamilyProfile
 from mm_conformance.protocol.engine import Setup, SetupError
+from mm_conformance.protocol.hub_reach import cached_folder, reach
+
+
+def reachable_source(model: str, revision: str | None) -> tuple[str, str | None]:
+    """Return a model and revision whose files load without waiting for a hub that is away.
+
+    That is this machine's copy if the hub does not answer, and otherwise what was given.
+    """
+    with contextlib.suppress(ValueError):  # This is neither a folder nor a name on the hub.
+        folder = None if Path(model).exists() else cached_folder(model, revision)
+        if folder and reach(model, revision).problem:
+            return str(folder), None
+    return model, revision
 
 
 def load_config(setup: Setup) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.deviations import LayerCheck, WeightCheck
 from mm_conformance.protocol.engine import Answer, EngineInfo, Setup
+from mm_conformance.protocol.hub_files import HubModel, Use
 from mm_conformance.protocol.modules import Blame, Profile, Traced, TraceScope
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.query import Query
@@ -76,20 +77,35 @@ class Command(Generic[R]):
 
 
 @dataclass(frozen=True)
-class HubCommit(Command[str]):
-    """Asks which commit a model's revision stands for on the Hugging Face hub."""
+class LookUp(Command[HubModel]):
+    """Asks the Hugging Face hub for a model's commit, and for the files that this machine lacks.
+
+    If the hub does not answer, the worker uses this machine's copy, and asks the hub no more.
+    """
 
     is_loading = True
     model: str
     revision: str | None
+    uses: tuple[Use, ...] = ()
+    is_thorough: bool = False
+    """Whether to check every file, even if this machine has the model's weights."""
+
+
+@dataclass(frozen=True)
+class Download(Command[None]):
+    """Asks to download files of a model on the hub. The worker sends the bytes so far, in parts."""
+
+    is_loading, part_type = True, int
+    model: str
+    commit: str
+    names: tuple[str, ...]
+    folder: str
+    """The folder of the commit's files, as `LookUp` has found it."""
 
 
 @dataclass(frozen=True)
 class Snapshot(Command[str]):
-    """Asks for the local folder of a model's files.
-
-    For a model on the hub, the configs, tokenizer, code and safetensors are downloaded if needed.
-    """
+    """Asks to download a model's configs, tokenizer, code and safetensors, and for their folder."""
 
     is_loading = True
     model: str

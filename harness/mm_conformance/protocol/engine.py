@@ -257,6 +257,13 @@ class Engine(Protocol):
     in its `model` attribute lets the harness compare layers, and name the first wrong module. The
     methods of `ServingEngine` let `stress` send requests while others run, and cancel them.
 
+    An engine in another framework gets its layers compared through `hidden_states(query, tokens)`.
+    For the prompt followed by `tokens`, that yields NumPy arrays of (positions, width): the first
+    layer's input, and then each layer's output.
+
+    An engine can also be passed as an object that is already loaded. It is then never closed. If it
+    has `begin_run(setup)`, that is called wherever a run would start it, and must empty its caches.
+
     Attributes:
         info: What the loaded engine reports about itself, such as its device and dtype.
     """

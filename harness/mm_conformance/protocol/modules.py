@@ -12,6 +12,9 @@ CONFORMS, WRONG = 2.0, 4.0
 RAISED = 1.4
 """The multiple of its noise floor to which a layer's error rises, roughly, under a fault that is in
 all layers, such as undeclared int8."""
+INDEX = "index.json"
+"""The name of the file in a trace's folder that lists the layers and the recorded tensors."""
+NOTHING_TO_TRACE = "the engine hands over no torch.nn.Module, and has no method `hidden_states`"
 NOT_FINITE = 1e100
 """The ratio of error to noise floor that is given to a tensor's row with NaN or infinity in it.
 
@@ -91,6 +94,8 @@ class Profile:
     gap: int | None = None
     """The number of points that come before the first stack of layers, such as a vision tower, that
     could not be compared. None if every stack was compared."""
+    lacks_decoding: bool = False
+    """Whether the layers were traced in one pass over prompt and answer, and not while decoding."""
 
 
 @dataclass(frozen=True)

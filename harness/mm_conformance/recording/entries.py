@@ -263,6 +263,8 @@ class Modules:
     """Why the suspect tensor is off, or None if that has not been looked into."""
     gap: int | None = None
     case: str = ""
+    lacks_decoding: bool = False
+    """Whether the layers were traced in one pass over prompt and answer, and not while decoding."""
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ def results_of(
     without_load = repeat.target_commands(recording, policy, "run")
 
     def case_with_commands(case: CaseResult) -> CaseResult:
+        if case.target not in commands:
+            return case
         if config.stress and not repeat.needs_no_load(case):
             saved = serving[case.target] if case.stage == SERVING else None
             command = repeat.under_load(commands[case.target], recording, case.id, saved)

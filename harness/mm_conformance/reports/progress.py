@@ -12,10 +12,11 @@ import click
 
 from mm_conformance.reports.escape import log_safe, one_line, shorten
 from mm_conformance.results.case import CaseResult
+from mm_conformance.storage.sizes import spoken_size
 from mm_conformance.worker.logs import log_size
 
 _COLOURS = {"pass": "green", "fail": "red", "xpass": "red", "error": "yellow"}
-_PLAIN_INTERVAL = 20
+_PLAIN_INTERVAL, _BAR_WIDTH = 20, 30
 # Matches a tqdm progress bar that counts bytes, as the Hugging Face client draws for a download.
 # Only some of tqdm's formats give the time left, so `Progress` works that out itself.
 _DOWNLOAD = re.compile(rb"(\d{1,3})%\|[^|\r\n]*\| *([\d.]+[kMG])B? */ *([\d.]+[kMG])B?")
@@ -34,7 +35,7 @@ class Progress:
         self._colour = self._is_terminal and not os.environ.get("NO_COLOR")
         self._writing = threading.Lock()
         self._phase = self._loading = self._detail = ""
-        self._total = self._done = 0
+        self._total = self._done = self._tenths = 0
         self._began = self._loading_since = self._last_line = time.monotonic()
         self._echoed: dict[Path, int] = {}
         # For each download, by its size: the time and the percentage at which it was first seen.
@@ -83,6 +84,15 @@ class Progress:
         """Show a worker's own account of its progress, `text`, beside the count of cases."""
         self._loading, self._detail = "", text
         self._status(self._count())
+
+    def transferred(self, done: int, total: int) -> None:
+        """Draw a bar for a download of `total` bytes. In a log, each tenth gets a line."""
+        if total:
+            done = min(done, total)
+            before, self._tenths = self._tenths, 10 * done // total
+            bar = "#" * (_BAR_WIDTH * done // total)
+            text = f"[{bar:-<{_BAR_WIDTH}}] {spoken_size(done)} of {spoken_size(total)}"
+            self._status(text, always=before != self._tenths)
 
     def waiting(self, log: Path) -> None:
         """Refresh the status line during a wait for a worker.

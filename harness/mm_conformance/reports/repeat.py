@@ -11,7 +11,7 @@ from typing import Any
 
 from mm_conformance.recording.entries import Scheduled
 from mm_conformance.recording.file import Recording
-from mm_conformance.results.case import CaseResult
+from mm_conformance.results.case import GROSS, CaseResult
 from mm_conformance.results.serving import Serving
 from mm_conformance.settings.config import DEFAULT_OUT, Config
 from mm_conformance.settings.declaration import Setting, settings_of
@@ -24,7 +24,8 @@ def target_commands(recording: Recording, policy: Policy, command: str) -> dict[
     """Return, by each target's label, the shell command that runs that target again under `policy`.
 
     `command` is `run` or `stress`. The commands have no `--only` and no `--tag`, which the caller
-    adds. They write to another folder than this run did, so that its reports stay as they are.
+    adds. They write to another folder than this run did, so that its reports stay as they are. An
+    engine that the caller had already loaded has no command.
     """
     header, parts = recording.header, recording.path.absolute().parts
     # A repeat must leave this run's reports as they are, even if this run is a repeat itself.
@@ -35,6 +36,7 @@ def target_commands(recording: Recording, policy: Policy, command: str) -> dict[
             (*_words(command, header.config, header.configured, each, policy), out)
         )
         for each in header.config.targets
+        if not each.is_loaded
     }
 
 
@@ -88,8 +90,9 @@ def further(repeat: str, case: CaseResult, config: Config) -> str | None:
     """Add to `repeat`, the command that reruns a case, a flag that lets its diagnosis tell more.
 
     The flag gives the diagnosis more time if it ran out, or saves a reproducer if a module is
-    suspect. Otherwise the flag runs the target in float32 if rounding may hide the fault, or else
-    asks for three attempts. Return None if the case was not diagnosed.
+    suspect. Otherwise the flag runs the target in float32 if rounding may hide the fault, or asks
+    for three attempts if the fault may come and go. Return None if the case was not diagnosed, or
+    if no flag would tell more.
     """
     if not case.inquiry.tried:
         return None
@@ -98,8 +101,10 @@ def further(repeat: str, case: CaseResult, config: Config) -> str | None:
     if case.module or (case.stage == "media" and case.inquiry.modules):
         return f"{repeat} --reproducer"
     target = next(each for each in config.targets if each.label == case.target)
-    rounding_may_hide_it = target.dtype != "float32" and not target.declare and not case.stage
-    return f"{repeat} --dtype float32" if rounding_may_hide_it else f"{repeat} --repeat 3"
+    is_faint = not case.stage and not (case.figure and case.figure.ratio > GROSS)
+    if is_faint and target.dtype != "float32" and not target.declare:
+        return f"{repeat} --dtype float32"
+    return None if case.cause or case.inquiry.is_steady else f"{repeat} --repeat 3"
 
 
 def _words(

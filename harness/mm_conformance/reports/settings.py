@@ -27,7 +27,12 @@ def listed_settings(config: Config, tested: Provenance) -> dict[str, str]:
     found["commit"] = " ".join(commit.sha for commit in tested.commits)
     for target, side in zip(config.targets, tested.targets, strict=True):
         label = f"target {target.label}" if len(config.targets) > 1 else "target"
-        loaded = {"name": None, "engine": side.engine, "device": side.device}
+        loaded = {
+            "name": None,
+            "is_loaded": target.is_loaded or None,
+            "engine": side.engine,
+            "device": side.device,
+        }
         found[label] = (
             to_data(target) | loaded | {"files": side.revision, "version of": side.versions}
         )

@@ -9,6 +9,9 @@ from mm_conformance.results.measures import Divergence, Figure, Noise, Sums, Tim
 from mm_conformance.results.sampling import SamplerSums
 from mm_conformance.results.statuses import Status, verdict_for
 
+GROSS = 10
+"""The number of noise floors from which an error is too large for rounding to obscure it."""
+
 
 @dataclass(frozen=True)
 class Inquiry:
@@ -28,6 +31,8 @@ class Inquiry:
     """The setting with which the target conforms, as in "with enforce_eager=true"."""
     traced: str = ""
     """The id of the case whose modules were compared, on behalf of all cases that fail alike."""
+    is_steady: bool = False
+    """Whether the failure is known to come each time, so that more attempts would tell nothing."""
 
 
 @dataclass(frozen=True)

@@ -150,7 +150,7 @@ def score(session: Session, source: Recording) -> Results:
                 tallies = under_load.score(session, board, cases, reference, stopwatch, folder)
             else:
                 _score_and_diagnose(session, board, cases, reference, stopwatch, folder)
-    notes = *session.notes, *notes_on_ignored_options(source, config)
+    notes = *session.notes, *session.hub.notes, *notes_on_ignored_options(source, config)
     return report(recording, session.out, problems, notes, tallies)
 
 
@@ -196,7 +196,7 @@ def _with_the_model(
         header,
         model_identity=identity,
         manifest=whole | of_model(identity),
-        notes=(*session.notes, *header.notes),
+        notes=(*session.notes, *session.hub.notes, *header.notes),
         commit=session.commit,
     )
     return replace(plan, header=header)

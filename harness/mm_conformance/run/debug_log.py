@@ -30,10 +30,14 @@ def debug_log(out: Path) -> Iterator[None]:
     # A program may have several runs going at once.
     handler.addFilter(lambda record: (record.threadName or "").partition("/")[0] == thread)
     _PACKAGE.setLevel(logging.DEBUG)
+    # pytest would print every message below a failure's finding. It also attaches itself to any
+    # logger that does not propagate when a test begins, so this must end with the last run.
+    _PACKAGE.propagate = False
     _PACKAGE.addHandler(handler)
     try:
         yield
     finally:
         _PACKAGE.removeHandler(handler)
+        _PACKAGE.propagate = not any(isinstance(each, _Handler) for each in _PACKAGE.handlers)
         with suppress(OSError):
             handler.close()

@@ -27,7 +27,7 @@ from mm_conformance.results.run import Results, unjudged
 from mm_conformance.run import commands
 from mm_conformance.run.out_folder import claimed, mark_superseded, set_aside_last_run
 from mm_conformance.run.plan import make_plan
-from mm_conformance.run.session import open_session
+from mm_conformance.run.session import Session, open_session
 from mm_conformance.settings.config import Config
 from mm_conformance.settings.policy import Policy
 from mm_conformance.storage.redaction import find_secrets, redact
@@ -45,16 +45,18 @@ def run_all(
     *,
     resume: bool = False,
     score: bool = True,
+    opening: Callable[[Config, Path, Progress, Sequence[str]], Session] = open_session,
 ) -> Results:
     """Run each of the config's `models`, or the config itself if it lists none.
 
     Return the joined results. Once `signalled` is set, no further model is started. With `score`
     off, the answers are only recorded. If the config lists `models`, each writes to a subfolder of
     `out`, and an error in one model becomes a problem in the results instead of raising.
+    `opening` makes each model's session.
     """
 
     def run(model: Config, folder: Path) -> Results:
-        session = open_session(model, folder, progress, notes)
+        session = opening(model, folder, progress, notes)
         try:
             results = commands.run(session, resume=resume, score=score)
         except InputError:

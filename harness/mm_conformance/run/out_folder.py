@@ -73,6 +73,13 @@ def claimed(out: Path, *, records_afresh: bool = False, resumes: bool = False) -
             raise
 
 
+def is_claimed(out: Path) -> bool:
+    """Return whether a command is writing to the output folder now."""
+    with contextlib.suppress(Timeout), FileLock(out / _LOCK, timeout=0):
+        return False
+    return True
+
+
 def mark_outdated(out: Path, why: str) -> None:
     """Mark the reports in `out` as outdated, so that they are not published as a later command's.
 

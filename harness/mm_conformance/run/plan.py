@@ -24,7 +24,7 @@ from mm_conformance.settings.target import Target
 from mm_conformance.storage.redaction import masked
 from mm_conformance.version import VERSION
 from mm_conformance.worker.client import find_python
-from mm_conformance.worker.registry import find_adapter
+from mm_conformance.worker.registry import adapter_of
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def _adapter_source(target: Target) -> list[str]:
 
     For a built-in adapter, or one whose files are unknown, return mm-conformance's version instead.
     """
-    adapter = find_adapter(target.engine_name, "engine")
+    adapter = adapter_of(target)
     if adapter.location is None or adapter.module.startswith("mm_conformance."):
         return [VERSION]
     file = Path(adapter.location)
@@ -148,5 +148,5 @@ def check_targets(config: Config) -> None:
         if count > 1:
             raise InputError(f"targets: {count} are called {label!r}. Give each its own `name`.")
     for target in config.targets:
-        find_adapter(target.engine_name, "engine")
+        adapter_of(target)
         parse_precision(target.dtype, target.declare)

@@ -1,14 +1,17 @@
 """The settings and services of one run, from which `commands` gives each step what it needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from mm_conformance.checkout.commit import current_commit
 from mm_conformance.checkout.origin import Commit
 from mm_conformance.checkout.setup import Prepared, read_prepared
 from mm_conformance.reports.progress import Progress
+from mm_conformance.run.hub import Hub
 from mm_conformance.run.identity import RememberedFiles
+from mm_conformance.run.loaded_engines import LoadedEngines
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.score.reference_worker import ReferenceWorker
 from mm_conformance.run.workers import WorkerStarter, may_overlap
@@ -28,6 +31,7 @@ class Session:
     progress: Progress
     cache: Cache
     model_files: RememberedFiles
+    hub: Hub
     start_worker: Callable[[Launch], Worker] = Worker
     """The function that starts a worker. Callers may replace it, for example to reuse workers."""
     secrets: tuple[str, ...] = field(default=(), repr=False)
@@ -38,6 +42,8 @@ class Session:
     """The Git commit of the code under test. None if no commit was found."""
     prepared: Prepared | None = None
     """The environment that the `setup` commands made for targets. None if no `setup` was run."""
+    engines: Mapping[str, Any] = field(default_factory=dict)
+    """The engines that the caller has already loaded, by their targets' labels."""
 
     @property
     def workers(self) -> WorkerStarter:
@@ -49,6 +55,8 @@ class Session:
             self.secrets,
             self.prepared,
             reference_works_alone=not may_overlap(self.config),
+            hub=self.hub,
+            engines=self.engines,
         )
 
     def open_reference(self, revision: str | None = None) -> CachedReference:
@@ -63,7 +71,13 @@ class Session:
 
 
 def open_session(
-    config: Config, out: Path, progress: Progress, notes: Sequence[str] = ()
+    config: Config,
+    out: Path,
+    progress: Progress,
+    notes: Sequence[str] = (),
+    *,
+    start_worker: Callable[[Launch], Worker] = Worker,
+    engines: LoadedEngines | None = None,
 ) -> Session:
     """Return the session for a run of `config` that writes to `out`.
 
@@ -82,8 +96,11 @@ def open_session(
         progress,
         cache,
         RememberedFiles(cache),
+        Hub(config, progress),
+        start_worker,
         secrets=find_secrets(*holders, config.reference_options),
         notes=tuple(notes),
         commit=current_commit(),
         prepared=set_up,
+        engines={label: e for (model, label), e in (engines or {}).items() if model == config.name},
     )

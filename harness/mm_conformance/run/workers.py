@@ -1,15 +1,19 @@
 """Starts a run's worker processes, and holds the rules for when they may work."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from mm_conformance.checkout.setup import Prepared
 from mm_conformance.reports.progress import Progress
+from mm_conformance.run.hub import Hub
 from mm_conformance.run.out_folder import log_path
 from mm_conformance.settings.config import Config
 from mm_conformance.worker.capacity import usable_cores
 from mm_conformance.worker.client import Launch, Worker
+from mm_conformance.worker.loaded import LoadedWorker
 
 MOST_FAILURES_IN_A_ROW = 3
 """The number of crashes or timeouts in a row at which a target or the reference is given up."""
@@ -29,6 +33,9 @@ class WorkerStarter:
     """The environment that the `setup` commands made for targets. None if no `setup` was run."""
     reference_works_alone: bool
     """Whether the reference never computes at the same time as a target."""
+    hub: Hub
+    engines: Mapping[str, Any] = field(default_factory=dict)
+    """The engines that the caller has already loaded, by their targets' labels."""
 
     def start(
         self, role: str, name: str, python: str | None, env: Mapping[str, str | None] | None = None
@@ -37,17 +44,20 @@ class WorkerStarter:
 
         If `setup` has prepared an environment, an engine gets that environment's interpreter in
         place of `python`, and its variables as well as `env`. Where both set a variable, `env`
-        wins.
+        wins. An engine that is already loaded gets no process, and is called in this one.
         """
         variables: Mapping[str, str | None] = env or {}
         if role == "engine" and self.prepared:
             python, variables = self.prepared.python, {**self.prepared.variables, **variables}
-        return self.start_worker(
+        start: Callable[[Launch], Any] = self.start_worker
+        if role == "engine" and name in self.engines:
+            start = functools.partial(LoadedWorker, self.engines[name])
+        return start(  # type: ignore[no-any-return]
             Launch(
                 role,
                 python,
                 log_path(self.out, name),
-                variables,
+                {**self.hub.variables, **variables},
                 self.secrets,
                 self.progress.waiting,
                 self.progress.echo,

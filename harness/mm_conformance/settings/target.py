@@ -1,10 +1,18 @@
 """The settings of one engine under test. declaration.py explains how each is declared."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mm_conformance.protocol.precision import DECLARATIONS, DTYPES
 from mm_conformance.settings.declaration import STARTING_TARGETS, Flag, documented, setting
+
+if TYPE_CHECKING:
+    from mm_conformance.protocol.engine import Engine
+
+    _NameOrEngine = str | Engine
+else:
+    # `run_cases` puts a name in place of a loaded engine, before the settings are checked.
+    _NameOrEngine = str
 
 DEFAULT_ENGINE = "transformers"
 
@@ -12,12 +20,17 @@ DEFAULT_ENGINE = "transformers"
 @documented
 @dataclass(frozen=True)
 class Target:
-    """An engine under test, with its device and its precision."""
+    """An engine under test, with its device and its precision.
+
+    In Python, `engine` may also be an engine that is already loaded: any object with `info` and
+    `generate`, such as `adapt(llm)`. It runs in the caller's process, and is held to the dtype that
+    it reports.
+    """
 
     name: str | None = setting(
         None, "The target's name in reports and for --target. Default: the engine's.", least=1
     )
-    engine: str | None = setting(
+    engine: _NameOrEngine | None = setting(
         None,
         f"The engine to test: a name, module:Class or file.py:Class. Default: {DEFAULT_ENGINE}.",
         Flag("Target", (*STARTING_TARGETS, "doctor", "init"), "NAME"),
@@ -69,11 +82,14 @@ class Target:
         Flag("Target", STARTING_TARGETS),
         choices=("image", "video", "audio"),
     )
+    is_loaded: bool = setting(
+        False, "A run sets this if it was given an engine that is already loaded.", places=()
+    )
 
     @property
     def engine_name(self) -> str:
         """The `engine` setting, or `transformers` if it is not set."""
-        return self.engine or DEFAULT_ENGINE
+        return str(self.engine or DEFAULT_ENGINE)
 
     @property
     def label(self) -> str:

@@ -1,5 +1,6 @@
 """Puts one burst of requests to the engine in a worker, and reports how each request ends."""
 
+import contextlib
 import time
 import traceback
 import uuid
@@ -51,11 +52,14 @@ def serve_burst(engine: Any, command: Serve) -> Generator[Outcome, None, BurstRe
     """Have the engine serve a burst, yield each request's outcome, and return a report."""
     queries = [
         replace(
-            command.queries[arrival.key],
+            query,
             logprobs=arrival.logprobs,
-            cache_salt=None if arrival.salt is None else f"{command.salt_prefix}-{arrival.salt}",
+            cache_salt=query.cache_salt
+            if arrival.salt is None
+            else f"{command.salt_prefix}-{arrival.salt}",
         )
         for arrival in command.arrivals
+        for query in [command.queries[arrival.key]]
     ]
     is_stepped = isinstance(engine, ServingEngine)
     counted, began = counting(engine), time.perf_counter()
@@ -153,16 +157,22 @@ def _step_by_step(
         elif isinstance(cancel_after, int) and update.tokens >= cancel_after:
             yield cancel(update.name)
 
-    while waiting or flights:
-        while waiting and (not flights or arrivals[waiting[0]].at <= step):
-            step = max(step, arrivals[waiting[0]].at)
-            yield from submit(waiting.popleft())
-        if not flights:
-            break
-        updates, now = engine.step(), clock()
-        if updates is None:
-            yield from (flights.pop(name).end("lost", now) for name in list(flights))
-        for update in updates or ():
-            if update.name in flights:  # News of a cancelled request may still be on its way.
-                step = max(step, flights[update.name].step + update.tokens)
-                yield from follow(update, now)
+    try:
+        while waiting or flights:
+            while waiting and (not flights or arrivals[waiting[0]].at <= step):
+                step = max(step, arrivals[waiting[0]].at)
+                yield from submit(waiting.popleft())
+            if not flights:
+                break
+            updates, now = engine.step(), clock()
+            if updates is None:
+                yield from (flights.pop(name).end("lost", now) for name in list(flights))
+            for update in updates or ():
+                if update.name in flights:  # News of a cancelled request may still be on its way.
+                    step = max(step, flights[update.name].step + update.tokens)
+                    yield from follow(update, now)
+    finally:
+        # After an error or an interruption, no request may stay in an engine that lives on.
+        for name in flights:
+            with contextlib.suppress(Exception):
+                engine.cancel(name)

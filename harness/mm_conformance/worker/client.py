@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -29,6 +29,7 @@ _FOLDER = Path(__file__).parent
 _POLL_SECONDS = 0.2
 _CLOSE_SECONDS = 10
 _EXIT_SECONDS = 10
+_CALLBACKS = ("on_wait", "on_output", "on_progress")
 _DISTRIBUTIONS = {"PIL": "pillow", "fms": "ibm-fms"}
 
 
@@ -135,6 +136,15 @@ class Worker:
         self._guardian.stdin.write(json.dumps(order).encode() + b"\n")
         self._guardian.stdin.flush()
 
+    @property
+    def is_running(self) -> bool:
+        return self._status is None and self._guardian.poll() is None
+
+    def hand_over(self, launch: Launch) -> None:
+        """Report to the callbacks of `launch` from now on, for a run that reuses this worker."""
+        callbacks: dict[str, Any] = {name: getattr(launch, name) for name in _CALLBACKS}
+        self._launch = replace(self._launch, **callbacks)
+
     def call(
         self,
         command: Command[T],
@@ -221,7 +231,9 @@ class Worker:
             if self._status is None:
                 # An interrupted earlier call may have closed the guardian's input already.
                 lifeline = self._guardian.stdin
-                last_word = b"stack" if show_stack and lifeline and not lifeline.closed else None
+                # Closing it is not enough, since a child that the caller has forked holds it too.
+                word = b"stack" if show_stack else b"end"
+                last_word = word if lifeline and not lifeline.closed else None
                 self._status = self._guardian.communicate(last_word)[0].decode(errors="replace")
         return self._status
 

@@ -1,8 +1,8 @@
 """A process between the harness and a worker, which kills all of the worker's processes at the end.
 
 The guardian runs as a script. It reads one line of JSON from its standard input, which says how to
-start the worker. It then waits until the worker ends, or the harness closes that input or dies. Any
-further input also stops the worker, but first makes the worker print its stack.
+start the worker. It then waits until the worker ends, or the harness dies or sends a further word.
+The word `stack` first makes the worker print its stack.
 
 The guardian writes the worker's log. At the end it prints the worker's exit status, or None if the
 worker was still running.
@@ -113,7 +113,7 @@ def _guard(order: dict[str, Any], is_stopped: Callable[[], bool]) -> int | None:
         logger.start()
         while worker.poll() is None and not is_stopped():
             if select.select([sys.stdin], [], [], 0.02)[0]:
-                if os.read(sys.stdin.fileno(), 16):
+                if os.read(sys.stdin.fileno(), 16) == b"stack":
                     worker.send_signal(signal.SIGUSR2)
                     time.sleep(_STACK_SECONDS)
                 break

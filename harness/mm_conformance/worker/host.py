@@ -4,7 +4,6 @@ import contextlib
 import errno
 import functools
 import importlib
-import resource
 import sys
 import time
 import traceback
@@ -12,20 +11,23 @@ import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from mm_conformance.protocol import commands
 from mm_conformance.protocol.commands import Command, Computed
 from mm_conformance.protocol.deviations import WeightCheck
-from mm_conformance.protocol.engine import Refusal, SetupError, versions_of
-from mm_conformance.protocol.modules import TraceScope
+from mm_conformance.protocol.engine import EngineInfo, Refusal, SetupError, versions_of
+from mm_conformance.protocol.modules import NOTHING_TO_TRACE, TraceScope
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import UnfitError
+from mm_conformance.worker import hub
 from mm_conformance.worker.adapters import make_importable
 from mm_conformance.worker.bursts import counting, serve_burst
+from mm_conformance.worker.capacity import peak_memory
 from mm_conformance.worker.code import imported_paths, loaded_code, loaded_files, reference_code
+from mm_conformance.worker.hidden_states import trace_hidden_states
 from mm_conformance.worker.reads import settings_files, watching
 from mm_conformance.worker.spinning import spin_longer_if_undisturbed
 
@@ -37,22 +39,26 @@ _REFERENCE_LIBRARIES = (
 
 
 class Host:
-    def __init__(self) -> None:
-        self._adapter: Any = None
+    def __init__(self, adapter: Any = None) -> None:
+        self._adapter = adapter
         self._settings_files: dict[str, str] = {}
 
     def obey(self, command: Command[Any]) -> Any:
         """Carry out a command from the harness in this worker, and return its reply.
 
-        For `Score` and `Serve`, return a generator that does the work, yields each partial result
-        and returns the reply.
+        For `Score`, `Serve` and `Download`, return a generator that does the work, yields each
+        partial result and returns the reply.
         """
         adapter = self._adapter
         match command:
-            case commands.HubCommit(model, revision):
-                return _hub_commit(model, revision)
+            case commands.LookUp(model, revision, uses, is_thorough):
+                return hub.look_up(
+                    model, revision, uses, is_thorough=is_thorough, goes_offline=True
+                )
+            case commands.Download(model, commit, names, folder):
+                return hub.download(model, commit, names, folder)
             case commands.Snapshot(model, revision):
-                return _snapshot(model, revision)
+                return hub.snapshot(model, revision)
             case commands.Load(named, setup):
                 self._adapter = adapter = None  # Free the old adapter's memory for the new one.
                 with watching() as opened:
@@ -62,7 +68,7 @@ class Host:
                 is_own = named.module.startswith("mm_conformance.")
                 beside = None if is_own else named.location
                 self._settings_files = settings_files(opened, beside, setup.options)
-                return _with_split_sums(_with_its_torchvision(self._adapter.info))
+                return described(self._adapter.info)
             case commands.Foresee(named, setup, queries):
                 kind = _class_of(named)
                 with _explaining_missing_model(setup.model):
@@ -125,7 +131,7 @@ class Host:
         return None
 
 
-def describe_error(error: Exception, *, loading: bool) -> tuple[str, str]:
+def describe_error(error: BaseException, *, loading: bool) -> tuple[str, str]:
     """Return an error's kind (`usage`, `input`, `missing`, `refusal` or `crash`) and its message.
 
     A `SetupError` is `usage`, an `UnfitError` is `input`, and a `Refusal` is `refusal`. `loading`
@@ -146,6 +152,11 @@ def describe_error(error: Exception, *, loading: bool) -> tuple[str, str]:
     return "refusal" if rejected else "crash", f"{type(error).__name__}: {error}"
 
 
+def described(info: Any) -> EngineInfo:
+    """Return an engine's `info`, with what this process knows of the libraries that it runs on."""
+    return cast(EngineInfo, _with_split_sums(_with_its_torchvision(info)))
+
+
 def _with_its_torchvision(info: Any) -> Any:
     if getattr(info, "resizer", None) != "torchvision":
         return info
@@ -160,29 +171,6 @@ def _with_split_sums(info: Any) -> Any:
 
     words = (*info.declares, "split-sums") if has_split_sums(info.dtype) else info.declares
     return replace(info, declares=tuple(dict.fromkeys(words)))
-
-
-def _hub_commit(model: str, revision: str | None) -> str:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return str(Path(hf_hub_download(model, "config.json", revision=revision)).parent.name)
-    except Exception as error:
-        problem = " ".join(str(error).split())[:300]
-        raise SetupError(
-            f"{model} is no folder, and the Hugging Face hub does not give it ({problem}). "
-            "Check the name, the revision, the network and HF_TOKEN."
-            + (" For GGUF, download the file and give its path." if "gguf" in model.lower() else "")
-        ) from error
-
-
-def _snapshot(model: str, revision: str | None) -> str:
-    if Path(model).is_dir():
-        return model
-    from huggingface_hub import snapshot_download
-
-    kinds = [f"*.{kind}" for kind in ("json", "txt", "jinja", "model", "py", "safetensors")]
-    return str(snapshot_download(model, revision=revision, allow_patterns=kinds))
 
 
 def _class_of(adapter: commands.Adapter) -> Any:
@@ -210,8 +198,11 @@ def _explaining_missing_model(model: str) -> Iterator[None]:
 def _trace(adapter: Any, queries: list[Query], folder: str, scope: TraceScope) -> Any:
     if hasattr(adapter, "trace_modules"):
         return adapter.trace_modules(queries, folder, scope)
+    # The verdict on 4-bit activations needs more than hidden states: linear modules, and decoding.
+    if callable(getattr(adapter, "hidden_states", None)) and scope.linears == "none":
+        return trace_hidden_states(adapter, queries[0], Path(folder))
     if "torch" not in sys.modules:
-        raise Refusal("the engine hands over no torch.nn.Module")
+        raise Refusal(NOTHING_TO_TRACE)
     from mm_conformance.worker.tracing import model_of, tracing
 
     with tracing(model_of(adapter), Path(folder), scope):
@@ -259,4 +250,4 @@ def _score(adapter: Any, command: commands.Score) -> Iterator[Computed]:
 
 
 def _peak_megabytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000
+    return peak_memory() // 1_000_000

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mm_conformance.protocol.commands import Load
-from mm_conformance.worker.client import Launch, Worker, WorkerError
+from mm_conformance.worker.client import Launch, Worker
 
 
 class _KeptWorker:
@@ -20,9 +20,19 @@ class _KeptWorker:
 
     def __init__(self, launch: Launch, in_place: bool) -> None:
         self.launch, self._worker, self._in_place = launch, Worker(launch), in_place
+        self._latest = launch
         self.change: Callable[[Any], Any] = lambda command: command
         self._loaded: tuple[Load, Any] | None = None
-        self.is_alive = True
+        self.folder, self._calls = Path.cwd(), 0
+
+    def suits(self, launch: Launch) -> bool:
+        """Return whether the process is alive, with a new one's interpreter and folder."""
+        is_same = (launch.python, Path.cwd()) == (self.launch.python, self.folder)
+        return is_same and self._worker.is_running
+
+    def hand_over(self, launch: Launch) -> None:
+        self._latest = launch
+        self._worker.hand_over(launch)
 
     def call(self, command: Any, *more: Any) -> Any:
         if isinstance(command, Load) and self._loaded:
@@ -33,11 +43,12 @@ class _KeptWorker:
             if not self._in_place:
                 self.end()
                 self._worker = Worker(self.launch)
+                self._worker.hand_over(self._latest)
+        self._calls += 1
         try:
             reply = self._worker.call(self.change(command), *more)
-        except WorkerError as error:
-            self.is_alive = not error.is_fatal
-            raise
+        finally:
+            self._calls -= 1
         if isinstance(command, Load):
             self._loaded = command, reply
         return reply
@@ -45,7 +56,10 @@ class _KeptWorker:
     def close(self) -> None:
         """Do nothing, so that the next run finds the worker still alive."""
 
-    kill = close
+    def kill(self) -> None:
+        """End the process only if another thread waits for it, as when a run is interrupted."""
+        if self._calls:
+            self._worker.kill()
 
     def end(self) -> None:
         """Close the worker's process for good."""
@@ -69,18 +83,19 @@ class KeptWorkers:
     def start(self, launch: Launch) -> Any:
         """Return the kept worker for the launch's role, starting a worker if none is alive.
 
-        A worker that is reused keeps the settings of its first launch. A role that the pool does
-        not keep gets an ordinary `Worker`.
+        A worker that is reused keeps the variables and the log of its first launch. A role that the
+        pool does not keep gets an ordinary `Worker`.
         """
         role, kept = launch.role, self._kept.get(launch.role)
         if role not in self._roles:
             return Worker(launch)
-        if not kept or not kept.is_alive:
+        if not kept or not kept.suits(launch):
             if kept:
                 kept.end()
             kept = self._kept[role] = _KeptWorker(
                 replace(launch, log=self._logs / f"{role}.log"), self.loads_in_place
             )
+        kept.hand_over(launch)
         kept.change = self._changes.get(role, lambda command: command)
         return kept
 

@@ -8,6 +8,7 @@ from typing import Literal
 from mm_conformance.errors import InputError
 from mm_conformance.inputs.schemas import suggest
 from mm_conformance.protocol.commands import Adapter
+from mm_conformance.settings.target import Target
 
 Role = Literal["engine", "reference"]
 
@@ -16,6 +17,13 @@ def installed(role: Role) -> dict[str, str]:
     """Return the `module:Class` of each installed adapter for the role, by entry point name."""
     points = importlib.metadata.entry_points(group=f"mm_conformance.{role}s")
     return {point.name: point.value for point in points}
+
+
+def adapter_of(target: Target) -> Adapter:
+    """Return where a worker finds the target's adapter. Raise `InputError` if that is unknown."""
+    if target.is_loaded:
+        return Adapter(f"{__package__}.loaded", target.engine_name, None)
+    return find_adapter(target.engine_name, "engine")
 
 
 def find_adapter(name: str, role: Role) -> Adapter:

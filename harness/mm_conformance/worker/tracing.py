@@ -12,11 +12,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from mm_conformance.protocol.engine import Refusal
-from mm_conformance.protocol.modules import TraceScope
+from mm_conformance.protocol.modules import INDEX, NOTHING_TO_TRACE, TraceScope
 
 _KEPT_ROWS = 32
-INDEX = "index.json"
-"""The name of the file in a trace's folder that lists the layers and the recorded tensors."""
 
 
 def model_of(engine: Any) -> Any:
@@ -27,7 +25,7 @@ def model_of(engine: Any) -> Any:
     """
     held = [getattr(engine, "model", None), *getattr(engine, "__dict__", {}).values()]
     if not (models := [each for each in held if isinstance(each, torch.nn.Module)]):
-        raise Refusal("the engine hands over no torch.nn.Module")
+        raise Refusal(NOTHING_TO_TRACE)
     return held[0] if held[0] is models[0] else max(models, key=lambda m: len([*m.modules()]))
 
 

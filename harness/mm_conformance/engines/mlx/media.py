@@ -12,10 +12,14 @@ from mlx_vlm.generate import generate_step
 from mlx_vlm.utils import prepare_inputs
 from PIL import Image
 
+from mm_conformance.engines.mlx import layers
 from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import Answer, Setup
 from mm_conformance.protocol.greedy import Transcript
 from mm_conformance.protocol.query import Query
+
+_POSITIONAL = ("input_ids", "pixel_values", "attention_mask")
 
 
 class Library:
@@ -28,11 +32,19 @@ class Library:
     def generate(self, prompter: Prompter, queries: Sequence[Query]) -> list[Answer]:
         return [self._answer(prompter, query) for query in queries]
 
+    def hidden_states(self, prompter: Prompter, query: Query, tokens: Sequence[int]) -> list[Array]:
+        inputs = self._inputs(prompter, query)
+        ids, pixels, mask = (inputs.pop(name, None) for name in _POSITIONAL)
+        ids = mx.array([[*ids[0].tolist(), *tokens]], ids.dtype)
+        mask = None if mask is None else mx.ones(ids.shape, mask.dtype)
+        settings = {"max_tokens": 1, "temperature": 0, "prefill_step_size": self._prefill_step_size}
+        steps = generate_step(ids, self.model, pixels, mask, **settings, **inputs)
+        stack = self.model.language_model.layers
+        return layers.hidden_states(stack, ids.shape[1], lambda: list(steps))
+
     def _answer(self, prompter: Prompter, query: Query) -> Answer:
         inputs = self._inputs(prompter, query)
-        ids, pixels, mask = (
-            inputs.pop(name, None) for name in ("input_ids", "pixel_values", "attention_mask")
-        )
+        ids, pixels, mask = (inputs.pop(name, None) for name in _POSITIONAL)
         transcript = Transcript(query, ids[0].tolist(), prompter.end_ids, self._top_k)
         settings = {
             "max_tokens": query.max_tokens,

@@ -66,6 +66,10 @@ class MlxEngine:
         mx.synchronize()
         return answers
 
+    def hidden_states(self, query: Query, tokens: Sequence[int]) -> list[Array]:
+        states: list[Array] = self._library.hidden_states(self._prompter, query, tokens)
+        return states
+
     def weights(self) -> Iterator[tuple[str, Array]]:
         return weights.dequantised(self._library.model)
 

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import mlx.core as mx
 import mlx_lm
 import numpy as np
-from mlx_lm.generate import BatchGenerator
+from mlx_lm.generate import BatchGenerator, generate_step
 
+from mm_conformance.engines.mlx import layers
 from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import Answer, Setup
 from mm_conformance.protocol.greedy import Transcript
 from mm_conformance.protocol.query import Query
@@ -24,10 +26,7 @@ class Library:
         self._top_k, self._prefill_step_size = setup.top_k, prefill_step_size
 
     def generate(self, prompter: Prompter, queries: Sequence[Query]) -> list[Answer]:
-        prompts = [
-            self._tokenizer.encode(text, add_special_tokens=prompter.adds_special_tokens(text))
-            for text in map(prompter.text, queries)
-        ]
+        prompts = [self._prompt_ids(prompter, query) for query in queries]
         transcripts = [
             Transcript(*pair, prompter.end_ids, self._top_k)
             for pair in zip(queries, prompts, strict=True)
@@ -50,3 +49,16 @@ class Library:
         finally:
             generator.close()
         return [transcript.answer(batched=uid in shared) for uid, transcript in by_id.items()]
+
+    def hidden_states(self, prompter: Prompter, query: Query, tokens: Sequence[int]) -> list[Array]:
+        ids = mx.array([*self._prompt_ids(prompter, query), *tokens])
+        steps = generate_step(
+            ids, self.model, max_tokens=1, prefill_step_size=self._prefill_step_size
+        )
+        return layers.hidden_states(self.model.layers, len(ids), lambda: list(steps))
+
+    def _prompt_ids(self, prompter: Prompter, query: Query) -> list[int]:
+        text = prompter.text(query)
+        return list(
+            self._tokenizer.encode(text, add_special_tokens=prompter.adds_special_tokens(text))
+        )

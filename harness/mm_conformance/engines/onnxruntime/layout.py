@@ -5,10 +5,13 @@ from pathlib import Path
 import huggingface_hub
 
 from mm_conformance.protocol.engine import Setup, SetupError
-
-DECODER, EMBEDDING, ENCODER = "decoder_model_merged", "embed_tokens", "encoder_model"
-VISION_ENCODER, WHOLE_MODEL = "vision_encoder", "model"
-_PARTS = (DECODER, WHOLE_MODEL, EMBEDDING, VISION_ENCODER, ENCODER)
+from mm_conformance.protocol.hub_files import (
+    DECODER,
+    ONNX_PARTS,
+    WHOLE_MODEL,
+    onnx_names,
+    onnx_patterns,
+)
 
 
 def find_graphs(setup: Setup, variant: str | dict[str, str]) -> dict[str, Path]:
@@ -18,20 +21,16 @@ def find_graphs(setup: Setup, variant: str | dict[str, str]) -> dict[str, Path]:
     hub is downloaded. A model that is a single graph is listed as the decoder. Any other part whose
     file is missing is left out, but with no decoder this raises `SetupError`.
     """
-    variants = dict.fromkeys(_PARTS, variant) if isinstance(variant, str) else variant
+    variants = dict.fromkeys(ONNX_PARTS, variant) if isinstance(variant, str) else variant
     for part in variants:
-        if part not in _PARTS:
+        if part not in ONNX_PARTS:
             raise SetupError(
-                f"--engine-option: variant: {part!r} is unknown. Use {', '.join(_PARTS)}."
+                f"--engine-option: variant: {part!r} is unknown. Use {', '.join(ONNX_PARTS)}."
             )
-    names = {
-        part: f"{part}_{variants[part]}.onnx" if variants.get(part) else f"{part}.onnx"
-        for part in _PARTS
-    }
+    names = onnx_names(variants)
     root = Path(setup.model)
     if not root.is_dir():
-        # The star also matches external weights, such as model.onnx_data.
-        patterns = [f"{folder}{name}*" for name in names.values() for folder in ("onnx/", "")]
+        patterns = onnx_patterns(variants)
         root = Path(
             huggingface_hub.snapshot_download(
                 setup.model, revision=setup.revision, allow_patterns=patterns

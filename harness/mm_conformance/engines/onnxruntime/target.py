@@ -23,6 +23,7 @@ from mm_conformance.protocol.engine import (
     versions_of,
 )
 from mm_conformance.protocol.greedy import greedy_decode
+from mm_conformance.protocol.hub_files import DECODER, EMBEDDING, ENCODER, VISION_ENCODER
 from mm_conformance.protocol.query import Query
 
 _PAST, _PRESENT = "past_key_values.", "present."
@@ -49,7 +50,7 @@ class OnnxRuntimeEngine:
         self._top_k, self._prompter = setup.top_k, Prompter(setup)
         paths = layout.find_graphs(setup, options.variant)
         self._graphs = {part: OnnxGraph(path, provider) for part, path in paths.items()}
-        self._decoder = self._graphs[layout.DECODER]
+        self._decoder = self._graphs[DECODER]
         self._past = [name for name in self._decoder.inputs if name.startswith(_PAST)]
         self._check_graphs()
         dtype = self._decoder.dtype(self._past[0])
@@ -60,7 +61,7 @@ class OnnxRuntimeEngine:
             dtype=UNKNOWN if dtype == "float32" and "16" in self._decoder.name else dtype,
             versions={"onnxruntime": onnxruntime.__version__, **versions_of("transformers")},
             lacks=self._lacks(),
-            takes_embeddings=layout.EMBEDDING in self._graphs,
+            takes_embeddings=EMBEDDING in self._graphs,
             audio_rate=self._prompter.audio_rate,
             resizer=self._prompter.resizer,
             layers=layers if setup.layers else None,
@@ -83,9 +84,9 @@ class OnnxRuntimeEngine:
         def next_logits(answer: list[int]) -> Array:
             ids = np.array([answer[-1:]]) if answer else prompt
             length = prompt.shape[1] + len(answer)
-            if not answer and (encoder := self._graphs.get(layout.ENCODER)):
+            if not answer and (encoder := self._graphs.get(ENCODER)):
                 values["encoder_hidden_states"] = encoder.run(values)[encoder.outputs[0]]
-            if embedding := self._graphs.get(layout.EMBEDDING):
+            if embedding := self._graphs.get(EMBEDDING):
                 values["inputs_embeds"] = embedding.run({"input_ids": ids})[embedding.outputs[0]]
                 if query.media and not answer:
                     self._insert_media(query, values)
@@ -118,7 +119,7 @@ class OnnxRuntimeEngine:
         elif given:
             raise Refusal("this engine cannot take embeddings and pixels in one request")
         else:
-            encoder = self._graphs[layout.VISION_ENCODER]
+            encoder = self._graphs[VISION_ENCODER]
             features = encoder.run(values)[encoder.outputs[0]]
         features = features.reshape(-1, features.shape[-1])
         slots = np.isin(values["input_ids"], list(self._prompter.placeholder_ids.values()))
@@ -141,7 +142,7 @@ class OnnxRuntimeEngine:
                 f"{decoder.name} takes positions in three dimensions, as Qwen2-VL does, and this "
                 "engine gives only one. Check the model with another engine."
             )
-        needs = {"inputs_embeds": layout.EMBEDDING, "encoder_hidden_states": layout.ENCODER}
+        needs = {"inputs_embeds": EMBEDDING, "encoder_hidden_states": ENCODER}
         for name, part in needs.items():
             if name in decoder.inputs and part not in self._graphs:
                 raise SetupError(f"{decoder.name} needs {part}.onnx, in the same variant. Add it.")
@@ -150,9 +151,9 @@ class OnnxRuntimeEngine:
         """Return a reason for each modality that the model takes but the export has no graph
         for."""
         sees = "pixel_values" in self._decoder.inputs or (
-            layout.VISION_ENCODER in self._graphs and "inputs_embeds" in self._decoder.inputs
+            VISION_ENCODER in self._graphs and "inputs_embeds" in self._decoder.inputs
         )
-        has = {"text": True, "image": sees, "video": sees, "audio": layout.ENCODER in self._graphs}
+        has = {"text": True, "image": sees, "video": sees, "audio": ENCODER in self._graphs}
         return {
             modality: f"this export has no graph for {modality}"
             for modality in self._prompter.modalities

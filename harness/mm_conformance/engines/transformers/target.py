@@ -46,7 +46,11 @@ class TransformersEngine:
         self.model = self.load(device)
         if setup.lora:
             _load_adapter(self.model, setup)
-        self.info = EngineInfo(
+        self.info = self._described()
+
+    def _described(self) -> EngineInfo:
+        setup = self.setup
+        return EngineInfo(
             device=devices_of(self.model),
             dtype=dtype_of(self.model),
             versions=versions_of("transformers", "torch", "torchvision"),

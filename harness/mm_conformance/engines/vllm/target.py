@@ -31,6 +31,7 @@ from mm_conformance.protocol.serving import Update
 from mm_conformance.worker.roundings import is_e4m3
 
 _ROUTING, _EXTENSION = "enable_return_routed_experts", "worker_extension_cls"
+_OUT_OF_REACH = f"vLLM's workers cannot be traced on Ray, or with another {_EXTENSION}"
 # The default context length for LongRoPE, and for a vLLM that cannot fit the context to the card.
 _LONGEST_CONTEXT = 16384
 
@@ -48,6 +49,13 @@ class VllmEngine:
         arguments = {**self.defaults(), **setup.options}
         self.llm = starting.start(arguments)
         starting.exit_when_core_dies(self._closing)
+        has_extension = _EXTENSION in arguments.keys() - setup.options.keys()
+        self._why_out_of_reach = "" if has_extension else _OUT_OF_REACH
+        self._describe(device)
+
+    def _describe(self, device: str) -> None:
+        """Set `info` and `top_k` from the running vLLM."""
+        setup = self.setup
         config = self.llm.llm_engine.model_config
         scheduler = self.llm.llm_engine.vllm_config.scheduler_config
         self.top_k = (
@@ -62,7 +70,7 @@ class VllmEngine:
             },
             lacks=self._lacks(config),
             takes_embeddings=True,
-            gives_embeddings=_EXTENSION in arguments.keys() - setup.options.keys(),
+            gives_embeddings=not self._why_out_of_reach,
             decodes=("image", "audio"),
             resizer=self.prompter.resizer,
             layers=config.hf_text_config.num_hidden_layers if setup.layers else None,
@@ -139,8 +147,8 @@ class VllmEngine:
 
     def submit(self, name: str, query: Query) -> None:
         (prompt,), (parameters,), settings = self._requests([query])
-        if self.setup.lora:
-            settings["lora_request"] = lora.request_for(self.setup, query)
+        if self.info.lora:
+            settings["lora_request"] = self._lora_request(query)
         try:
             self.llm.llm_engine.add_request(name, prompt, parameters, **settings)
         except release.rejection() as error:
@@ -181,11 +189,11 @@ class VllmEngine:
         """
         # This raises `Refusal` if the model has no encoder for the media.
         self.prompter.text(query)
-        self.llm.collective_rpc("mm_conformance_tap")
+        self._in_workers("mm_conformance_tap")
         try:
             self._generate([_unknown_to_caches(replace(query, max_tokens=1))])
         finally:
-            tapped = self.llm.collective_rpc("mm_conformance_untap")[0]
+            tapped = self._in_workers("mm_conformance_untap")[0]
         if not tapped:
             raise Refusal("vLLM ran its tower where its output cannot be read, as in a CUDA graph")
         return {
@@ -199,21 +207,26 @@ class VllmEngine:
         Return the first answer. Raise `Refusal` if the workers lack this adapter's extension, or if
         the trace fails.
         """
-        if not self.info.gives_embeddings:
-            raise Refusal(f"vLLM's workers cannot be traced on Ray, or with another {_EXTENSION}")
-        self.llm.collective_rpc(
-            "mm_conformance_trace", args=(folder, [*scope.inside], scope.linears)
-        )
+        if self._why_out_of_reach:
+            raise Refusal(self._why_out_of_reach)
         try:
+            self._in_workers("mm_conformance_trace", folder, [*scope.inside], scope.linears)
             answer = self._generate(list(map(_unknown_to_caches, queries)))[0]
         finally:
-            problem = self.llm.collective_rpc("mm_conformance_end_trace")[0]
+            problem = self._in_workers("mm_conformance_end_trace")[0]
         if problem:
             raise Refusal(problem)
         return answer
 
     def close(self) -> None:
         self._closing.set()
+
+    def _in_workers(self, method: str, *arguments: Any) -> Any:
+        """Call a method of `TowerTap` in each of vLLM's workers, and return their results."""
+        return self.llm.collective_rpc(method, args=arguments)
+
+    def _lora_request(self, query: Query) -> Any:
+        return lora.request_for(self.setup, query)
 
     def _chosen_device(self) -> str:
         device, asked = self.device(), self.setup.device
@@ -235,7 +248,7 @@ class VllmEngine:
         cache = str(self.llm.llm_engine.vllm_config.cache_config.cache_dtype)
         words = {"fp8-kv"} if is_e4m3(cache) else set()
         if self.info.gives_embeddings:
-            told = self.llm.collective_rpc("mm_conformance_roundings", args=(self.info.dtype,))
+            told = self._in_workers("mm_conformance_roundings", self.info.dtype)
             words.update(*told)
         return tuple(sorted(words))
 
@@ -266,8 +279,8 @@ class VllmEngine:
 
     def _generate(self, queries: Sequence[Query]) -> list[Answer]:
         prompts, parameters, settings = self._requests(queries)
-        if self.setup.lora:
-            settings["lora_request"] = [lora.request_for(self.setup, query) for query in queries]
+        if self.info.lora:
+            settings["lora_request"] = list(map(self._lora_request, queries))
         before = self.totals()
         try:
             outputs = self._generate_together(prompts, parameters, settings | {"use_tqdm": False})

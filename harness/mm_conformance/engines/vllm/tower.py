@@ -21,7 +21,8 @@ _METHODS = ("embed_multimodal", "get_multimodal_embeddings")
 class TowerTap:
     """A mixin for vLLM's worker, whose methods the adapter calls through `collective_rpc`.
 
-    The methods return only plain values, since nothing else can be sent back from a worker.
+    The methods return only plain values, since nothing else can be sent back from a worker. They
+    also work as plain functions on a worker without this mixin, and leave nothing behind on it.
     """
 
     get_model: Any
@@ -48,7 +49,7 @@ class TowerTap:
     def mm_conformance_end_trace(self) -> str:
         """Stop the trace. Return the reason why it failed, or an empty string if it succeeded."""
         try:
-            self._tracing.close()
+            vars(self).pop("_tracing", contextlib.ExitStack()).close()
         except Refusal as error:
             return str(error)
         return ""
@@ -71,16 +72,17 @@ class TowerTap:
                     self._tapped["grid_thw"] = value.reshape(1, 3)
             return outputs
 
-        setattr(model, name, tapped)
+        self._tap = patch.object(model, name, tapped)
+        self._tap.start()
 
     def mm_conformance_untap(self) -> dict[str, tuple[str, tuple[int, ...], bytes]]:
         """Stop capturing the encoder's output, and return its arrays as (dtype, shape, bytes).
 
         The keys are `embeds` and perhaps `grid_thw`. The result is empty if nothing was captured.
         """
-        for name in _METHODS:
-            vars(self.get_model()).pop(name, None)
-        arrays = {name: np.asarray(value.cpu()) for name, value in self._tapped.items()}
+        vars(self).pop("_tap").stop()
+        tapped = vars(self).pop("_tapped")
+        arrays = {name: np.asarray(value.cpu()) for name, value in tapped.items()}
         return {
             name: (each.dtype.name, each.shape, each.tobytes()) for name, each in arrays.items()
         }

@@ -60,7 +60,17 @@ def measure(passes: PinnedPasses, model: Any) -> MeasuredLayers:
     suspect = _suspect(passes, measured, start)
     is_layer = suspect is not None and points[suspect].kind == "output"
     inside = (measured.counterparts[points[suspect or 0].module],) if is_layer else ()
-    return replace(measured, profile=replace(measured.profile, suspect=suspect, inside=inside))
+    target = passes.target
+    calls = (
+        len(each["calls"])
+        for name in target.layers
+        for each in target.modules.get(name, {}).values()
+    )
+    lacks_decoding = len(passes.traced.job.tokens) > 1 and max(calls, default=0) == 1
+    profile = replace(
+        measured.profile, suspect=suspect, inside=inside, lacks_decoding=lacks_decoding
+    )
+    return replace(measured, profile=profile)
 
 
 def point_at(

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from mm_conformance.worker.tracing import INDEX, layer_around
+from mm_conformance.protocol.modules import INDEX
+from mm_conformance.worker.tracing import layer_around
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,10 @@ _OPEN_AFTER: dict[str, Sequence[str]] = {
 _ALL_STAGES = ("media", "prompt", "cache", _LANGUAGE_MODEL)
 # The probe in which a failure of each stage shows again.
 _SHOWS_IN = {"batch": "together", "cache": "after"}
+_NOT_RESTARTED = (
+    "The engine was already loaded, so it was not restarted between requests, and may have kept "
+    "state from earlier ones."
+)
 _MORE_ASKED = 16
 """The most further failures that are asked again once a setting is found to cure one failure.
 
@@ -110,6 +114,8 @@ def investigate(
         investigator.has_target = probe_targets
         if not probe_targets and not evidence.of_type(Probe):
             investigator.gaps.append("The target was not asked, since only `run` does that.")
+        elif subject.target.is_loaded:
+            investigator.gaps.append(_NOT_RESTARTED)
         try:
             if biased:
                 _investigate_bias(investigator, biased[1])
@@ -232,7 +238,11 @@ def _locate(
     stages = _open_after_modules(
         investigator, failing, _OPEN_AFTER.get(place.stage, ()) if place else _ALL_STAGES
     )
+    if stages and "cache" not in stages and investigator.pairing.target.outlives_worker:
+        stages = (*stages, "cache")  # No probe has met this engine without its earlier requests.
     has_text = "text" in failing.standard.facts.modalities
+    if place is WITH_MEDIA and not has_text and not investigator.evidence.modules(failing):
+        stages = (*stages, _LANGUAGE_MODEL)  # No request without media has cleared it.
     if (
         _LANGUAGE_MODEL in stages
         and has_text

@@ -73,6 +73,11 @@ class Investigator:
         A probe that needs a fresh target restarts the target only if its request's kind is here.
         """
 
+    def note(self, gap: str) -> None:
+        """Add a sentence on a step that was not taken, unless the report has it already."""
+        if gap not in self.gaps:
+            self.gaps.append(gap)
+
     def seconds_left(self) -> float:
         """Return the seconds left in the diagnosis's budget, or raise `OutOfTime` if none are."""
         if (left := self._deadline - time.monotonic()) <= 0:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mm_conformance.diagnose.failing import FailingRequest
+from mm_conformance.diagnose.settings import why_hidden
 from mm_conformance.diagnose.stages import is_relieved
 from mm_conformance.diagnose.symptoms import group_of
 from mm_conformance.judge.request import Judgement
@@ -33,6 +34,9 @@ def compare_modules(investigator: Investigator, failing: FailingRequest) -> None
         return
     if investigator.reference.loaded.engine != "transformers":
         _give_up(investigator, "only the transformers reference does that")
+        return
+    if why := why_hidden(investigator.target, investigator.pairing.target):
+        _give_up(investigator, why)
         return
     scratch = (investigator.out / TRACES).absolute()
     shutil.rmtree(scratch, ignore_errors=True)
@@ -79,7 +83,14 @@ def _compare(
         return
     profile = reference.profile(traced, investigator.seconds_left())
     found = Modules(
-        label, group, profile.points, profile.suspect, None, profile.gap, failing.case.id
+        label,
+        group,
+        profile.points,
+        profile.suspect,
+        None,
+        profile.gap,
+        failing.case.id,
+        profile.lacks_decoding,
     )
     investigator.recording.append(found)
     if profile.suspect is not None:

@@ -52,6 +52,10 @@ def find_setting(
 
     if not switches or not investigator.has_target or investigator.evidence.setting(failing):
         return
+    if investigator.target.is_loaded:
+        names = ", ".join(switches)
+        investigator.note(f"No setting was switched off, since that needs a restart ({names}).")
+        return
     known = (off for off in earlier if off and {*off} <= switches.keys() and cures(off))
     if found := _bisect(min(known, key=len, default=tuple(switches)), cures):
         asked = [first] * CONFIRMATIONS

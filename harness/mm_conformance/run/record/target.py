@@ -1,6 +1,7 @@
 """Drives an engine under test, which starts when it is first needed and again after a crash."""
 
 import contextlib
+import functools
 import os
 import secrets
 from collections.abc import Callable, Sequence
@@ -18,7 +19,6 @@ from mm_conformance.protocol.commands import (
     FilesRead,
     Generate,
     Generated,
-    HubCommit,
     Load,
     SaveWeights,
     Serve,
@@ -40,6 +40,7 @@ from mm_conformance.recording.manifest import (
     of_lora,
 )
 from mm_conformance.reports.progress import Progress
+from mm_conformance.run.hub import Call
 from mm_conformance.run.identity import (
     RememberedFiles,
     changed_under_way,
@@ -53,7 +54,7 @@ from mm_conformance.run.workers import WorkerStarter
 from mm_conformance.settings.config import Config
 from mm_conformance.settings.target import Target
 from mm_conformance.worker.client import Worker, WorkerError
-from mm_conformance.worker.registry import find_adapter
+from mm_conformance.worker.registry import adapter_of
 
 T = TypeVar("T")
 
@@ -117,7 +118,8 @@ class RunningTarget:
         """
         if self._loaded is None:
             target, self.start = self.target, secrets.token_hex(4)
-            self._progress.loading(target.label)
+            if not target.is_loaded:
+                self._progress.loading(target.label)
             changed = {
                 s.name: None if s.off is None else str(s.off) for s in self._off if s.is_variable
             }
@@ -243,8 +245,13 @@ class RunningTarget:
         is_own = self._model != config.model
         files = self._model_files.of_model(self._model)
         revision = None if is_own else config.revision
-        identity = files.identity if files else self._hub_commit(worker, seconds, revision)
-        lora = self._model_files.of_lora(config.lora, lambda command: worker.call(command, seconds))
+
+        def call(command: Command[T]) -> T:
+            return worker.call(command, seconds)
+
+        identity = files.identity if files else self._hub_commit(call, revision)
+        snapshot = functools.partial(self._workers.hub.snapshot, call)
+        lora = self._model_files.of_lora(config.lora, snapshot)
         setup = Setup(
             self._model,
             hub_commit(identity) or revision,
@@ -256,7 +263,7 @@ class RunningTarget:
             self.top_k,
             lora=lora.model if lora else None,
         )
-        adapter = find_adapter(target.engine_name, "engine")
+        adapter = adapter_of(target)
         info = worker.call(Load(adapter, setup), seconds)
         if problem := mismatch(target, info, config):
             raise WorkerError("usage", problem)
@@ -282,22 +289,22 @@ class RunningTarget:
             raise AnotherEngine(found.what)
         loaded = TargetLoaded(target.label, identity, info, manifest=now)
         copy = prepared.copy if prepared else None
-        return with_origin(
-            loaded, self._commit, copy, adapter.module, lambda c: worker.call(c, seconds)
-        )
+        return with_origin(loaded, self._commit, copy, adapter.module, call)
 
-    def _hub_commit(self, worker: Worker, seconds: float, revision: str | None) -> str | None:
+    def _hub_commit(self, call: Call, revision: str | None) -> str | None:
         """Return the hub commit of the target's model, or None if the hub does not tell.
 
         The commit in the recording is preferred, so that a push to the hub during the run changes
         nothing.
         """
-        if self._model == self._config.model and self._recording.header.model_identity:
-            return self._recording.header.model_identity
+        recorded = (
+            self._recording.header.model_identity if self._model == self._config.model else None
+        )
         # A server's name for its model need not be on the hub, so a failure here is no error.
         with contextlib.suppress(WorkerError):
-            return worker.call(HubCommit(self._model, revision), seconds)
-        return None
+            commit = self._workers.hub.commit(self._model, hub_commit(recorded) or revision, call)
+            return recorded or commit
+        return recorded
 
 
 class TargetFactory(Protocol):

@@ -10,7 +10,6 @@ from mm_conformance.protocol.commands import (
     Command,
     Computed,
     Foresee,
-    HubCommit,
     Load,
     Measure,
     ReferenceCode,
@@ -72,12 +71,13 @@ class ReferenceWorker:
         """The hash of the model's files, or for a model on the hub its commit."""
         if self._files:
             return self._files.identity
-        return self._call(HubCommit(self._config.model, self._revision))
+        return self._workers.hub.commit(self._config.model, self._revision, self._call)
 
     @functools.cached_property
     def lora(self) -> ModelFiles | None:
         """The files of the LoRA adapter, downloaded if needed. None if the run has no adapter."""
-        return self._model_files.of_lora(self._config.lora, self._call)
+        snapshot = functools.partial(self._workers.hub.snapshot, self._call)
+        return self._model_files.of_lora(self._config.lora, snapshot)
 
     @property
     def lora_identity(self) -> str | None:

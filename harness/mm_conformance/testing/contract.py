@@ -1,4 +1,4 @@
-"""The contract test for engine adapters. It needs no reference. Only `check_engine` is public."""
+"""The contract test for engine adapters. It needs no reference."""
 
 import contextlib
 import tempfile
@@ -18,8 +18,6 @@ from mm_conformance.protocol.query import Media, Message, Query
 from mm_conformance.storage.redaction import find_secrets
 from mm_conformance.worker.client import Launch, Worker, WorkerError
 from mm_conformance.worker.registry import find_adapter
-
-__all__ = ["check_engine"]
 
 _SECONDS = 1800
 _MODALITIES = ("text", "image", "video", "audio")

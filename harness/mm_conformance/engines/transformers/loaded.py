@@ -1,0 +1,74 @@
+"""Runs a transformers model that the caller has loaded, and leaves it as it was."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from mm_conformance.engines.transformers.target import TransformersEngine
+from mm_conformance.families.files import reachable_source
+from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.codec import Array
+from mm_conformance.protocol.engine import Answer, EngineInfo, Refusal, Setup, SetupError
+from mm_conformance.protocol.query import Query
+
+
+class LoadedTransformers(TransformersEngine):
+    """The `transformers` engine on an existing model, which may be moved or cast between runs."""
+
+    mm_conformance_name = "transformers"
+
+    def __init__(self, loaded: Any, model: str | None) -> None:
+        if not (name := model or loaded.name_or_path):
+            raise SetupError("this model was not loaded from a checkpoint. Give one as `model`.")
+        if not loaded.can_generate():
+            raise SetupError(f"a {type(loaded).__name__} generates no text. Give one that does.")
+        commit = None if model else getattr(loaded.config, "_commit_hash", None)
+        is_remote = type(loaded).__module__.startswith("transformers_modules.")
+        self.model = loaded
+        self.setup = Setup(*reachable_source(name, commit), trust_remote_code=is_remote)
+        self.prompter = Prompter(self.setup)
+        if hasattr(self.prompter.profile.override_module(), "adapt"):
+            raise SetupError(
+                f"a {type(loaded).__name__} can be driven only after changes to it. Let the run "
+                'load its own, with the engine "transformers".'
+            )
+
+    @property
+    def info(self) -> EngineInfo:  # type: ignore[override]
+        return replace(self._described(), lora=bool(getattr(self.model, "peft_config", None)))
+
+    def begin_run(self, setup: Setup) -> None:
+        """Take the run's settings. The model keeps no cache between calls, so none is emptied."""
+        is_cut = setup.layers == self.model.config.get_text_config().num_hidden_layers
+        self.setup = replace(self.setup, top_k=setup.top_k, layers=setup.layers if is_cut else None)
+
+    def generate(self, queries: Sequence[Query]) -> list[Answer]:
+        with _for_inference(self.model):
+            return super().generate(queries)
+
+    def embed(self, query: Query) -> dict[str, Array]:
+        with _for_inference(self.model):
+            return super().embed(query)
+
+    def _switch_adapter(self, query: Query) -> None:
+        if not query.lora and self.info.lora:
+            raise Refusal(
+                "a loaded model's adapter is never switched off. Exclude the cases that ask for "
+                "the base model"
+            )
+
+
+@contextlib.contextmanager
+def _for_inference(model: Any) -> Iterator[None]:
+    """Switch dropout off in the block. Then restore that, and the model's generation config."""
+    training = [module for module in model.modules() if module.training]
+    generation_config = model.generation_config
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        model.generation_config = generation_config
+        for module in training:
+            module.training = True

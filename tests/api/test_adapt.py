@@ -1,0 +1,97 @@
+"""`adapt` on a real transformers model, and the reference that stays between calls."""
+
+import copy
+import json
+
+import psutil
+import pytest
+import torch
+import transformers
+
+from mm_conformance import InputError
+from mm_conformance.engines import adapt
+from mm_conformance.testing import assert_conforms
+from testbed import miniatures
+
+pytestmark = [pytest.mark.real, pytest.mark.filterwarnings("ignore::UserWarning")]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapt")
+    miniatures.smollm2_cut(folder / "model")
+    (folder / "case.json").write_text(
+        json.dumps({"prompt": "Why is the sky blue?", "max_tokens": 8})
+    )
+    return folder
+
+
+@pytest.fixture
+def model(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained("model", dtype="bfloat16")
+
+
+def references():
+    children = psutil.Process().children(recursive=True)
+    return {
+        each.pid
+        for each in children
+        if "mm-conformance" not in each.name()
+        and any(word.endswith("boot.py") for word in each.cmdline())
+    }
+
+
+def state_of(model):
+    return [
+        (
+            name,
+            set(vars(module)),
+            module.training,
+            len(module._forward_hooks),
+            len(module._forward_pre_hooks),
+        )
+        for name, module in model.named_modules()
+    ]
+
+
+def test_a_change_in_memory_is_found_and_nothing_else_is_changed(model):
+    for layer in model.model.layers:
+        layer.self_attn.attention_dropout = 0.5
+    engine = adapt(model.train())
+    before, generation = state_of(model), copy.deepcopy(model.generation_config)
+    assert (engine.info.device, engine.info.dtype) == ("cpu", "bfloat16")
+    assert_conforms(engine, "model", "case.json")
+    started = references()
+
+    with torch.no_grad():
+        model.model.layers[1].mlp.down_proj.weight *= 0.5
+    with pytest.raises(
+        AssertionError, match=r"`model\.layers\.1\.mlp\.down_proj` is the first module"
+    ):
+        assert_conforms(engine, "model", "case.json")
+    assert (state_of(model), model.generation_config) == (before, generation)
+    assert references() == started != set()
+
+
+def test_a_model_that_is_cast_later_is_held_to_its_new_dtype(model):
+    engine = adapt(model)
+    model.float()
+    assert assert_conforms(engine, "model", "case.json").tested.targets[0].dtype == "float32"
+
+
+def test_a_kept_reference_sees_a_checkpoint_that_has_changed(model, folder):
+    own = miniatures.with_fault(folder / "model", folder / "own", scale={})
+    assert_conforms(adapt(model), own, "case.json")
+    scale = {"layers.1.mlp.down_proj.weight": 0.5}
+    changed = miniatures.with_fault(folder / "model", folder / "changed", scale=scale)
+    (changed / "model.safetensors").replace(own / "model.safetensors")
+    with pytest.raises(AssertionError, match="Does not conform"):
+        assert_conforms(adapt(model), own, "case.json", diagnosis_seconds=0)
+
+
+def test_a_model_from_no_checkpoint_needs_one_named(model):
+    model.name_or_path = ""
+    with pytest.raises(InputError, match="Give one as `model`"):
+        adapt(model)
+    assert adapt(model, model="model").info.dtype == "bfloat16"

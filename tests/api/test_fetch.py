@@ -1,0 +1,135 @@
+"""`fetch`, and runs without a hub. Only a stand-in on the loopback interface is contacted."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from mm_conformance.protocol.hub_files import NO_WEIGHTS, Use, needed_files
+from testbed.fakes.project import TOY, Project
+from tests.api import hub as stand_in
+
+# The toy, but its model is on the hub.
+_FROM_THE_HUB = """
+_Toy = Toy
+
+def Toy(model):
+    from huggingface_hub import hf_hub_download
+
+    hf_hub_download(model, "model.safetensors")
+    return _Toy(Path(hf_hub_download(model, "toy.json")).parent)
+"""
+
+
+@pytest.fixture
+def hub(tmp_path):
+    model, adapter, tower = (tmp_path / "hub" / name for name in ("model", "adapter", "tower"))
+    files = {
+        model: {"toy.json": "{}", "model.safetensors": "w" * 2_000_000, "onnx/model.onnx": "x"}
+        | {"config.json": '{"audio_model_id": "org/tower"}', "pytorch_model.bin": "x"},
+        adapter: {"adapter_config.json": "{}", "adapter_model.safetensors": "a"},
+        tower: {"config.json": "{}", "model.safetensors": "t"},
+    }
+    for folder, own in files.items():
+        for name, text in own.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text)
+    with stand_in.serving({f"org/{folder.name}": folder for folder in files}) as server:
+        yield server
+
+
+@pytest.fixture
+def project(tmp_path, hub):
+    (tmp_path / "on_hub.py").write_text(TOY.read_text() + _FROM_THE_HUB)
+    targets = [{"name": "toy", "engine": "on_hub.py:Target"}]
+    project = Project(tmp_path, model="org/model", reference="on_hub.py:Reference", targets=targets)
+    project.env = {name: value for name, value in project.env.items() if not name.startswith("HF_")}
+    project.env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf"), "no_proxy": "*"}
+    return project
+
+
+def downloads(hub):
+    return {
+        path.rpartition("/")[2]
+        for method, path in hub.seen
+        if method == "GET" and "/resolve/" in path
+    }
+
+
+def test_what_it_lists_is_enough_for_a_machine_whose_hub_is_away(project, hub, tmp_path):
+    fetched = project.command("fetch", "--engine-python=/not/on/this/machine", "--device=cuda")
+    assert fetched.code == 0, fetched.output
+    assert "Downloading org/model: 2.0 MB" in fetched.output
+    assert "#] 2.0 MB of 2.0 MB" in fetched.output
+    assert downloads(hub) == {"config.json", "toy.json", "model.safetensors"}
+    assert not project.out.exists()
+    assert "org/model is here." in project.command("fetch").output
+
+    (folder,) = map(Path, re.findall(r"(?m)^  (/.*) \(2.0 MB\)$", fetched.output))
+    shutil.copytree(folder, tmp_path / "other/hub" / folder.name, symlinks=True)
+    project.env["HF_HOME"], hub.trouble, hub.seen[:] = str(tmp_path / "other"), 503, []
+    outcome = project.run()
+    assert (outcome.code, len(hub.seen)) == (0, 1), (hub.seen, outcome.output)
+    assert any("hub could not be reached (status 503)" in note for note in outcome.results["notes"])
+    assert project.command("fetch").code == 3
+
+
+@pytest.mark.lengthy
+def test_a_hub_that_never_answers_is_asked_once(project, hub):
+    project.command("fetch")
+    hub.trouble, hub.seen[:] = "silent", []
+    outcome = project.command("record")
+    assert (outcome.code, len(hub.seen)) == (0, 1), (hub.seen, outcome.output)
+    assert "The Hugging Face hub could not be reached" in outcome.output
+
+
+def test_a_run_announces_its_download_once(project):
+    assert project.run().output.count("Loading org/model will download 2.0 MB.") == 1
+    assert "download" not in project.run().output
+
+
+def test_a_model_that_is_nowhere_gets_the_remedy(project, hub):
+    assert "does not give it" in project.command("fetch", "--model=org/other").output
+    hub.trouble = 503
+    outcome = project.run()
+    assert (outcome.code, "run `mm-conformance fetch`" in outcome.output) == (2, True)
+
+
+def test_the_adapter_and_the_models_that_remote_code_names(project):
+    output = project.command("fetch", "--lora=org/adapter", "--trust-remote-code").output
+    listed = set(re.findall(r"models--org--(\w+) ", output))
+    assert listed == {"model", "adapter", "tower"}, output
+    assert list(project.folder.glob("hf/hub/*adapter/snapshots/*/adapter_model.safetensors"))
+
+
+def test_a_local_model_needs_nothing(project, hub):
+    assert "downloads nothing" in project.command("fetch", "--model=model").output
+    assert hub.seen == []
+
+
+_FILES = (
+    *("config.json", "README.md", "model-1.safetensors", "consolidated.safetensors"),
+    *(
+        "original/model.safetensors",
+        "onnx/model.onnx",
+        "onnx/model_fp16.onnx",
+        "onnx/model_fp16.onnx_data",
+    ),
+)
+
+
+@pytest.mark.parametrize(
+    ("use", "weights"),
+    [
+        (Use(), ["model-1.safetensors"]),
+        (Use("vllm"), ["model-1.safetensors", "consolidated.safetensors"]),
+        (
+            Use("onnxruntime", {"model": "fp16"}),
+            ["onnx/model_fp16.onnx", "onnx/model_fp16.onnx_data"],
+        ),
+        (Use(NO_WEIGHTS), []),
+    ],
+)
+def test_each_engine_gets_its_own_weights(use, weights):
+    assert needed_files(_FILES, use) == ["config.json", *weights]
