@@ -1,12 +1,14 @@
 """The action on a pull request's own code, under `act`, in each mode."""
 
 import json
+import re
 import sys
 
 import pytest
+import yaml
 
 from mm_conformance.github.rows import from_marker
-from testbed.components import program
+from testbed.components import ROOT, program
 from testbed.fakes.checkout import INSTALL, commit, engine_checkout, write_package
 from testbed.podman import BUILD_ARGS, derive, lent_cache, output_of
 from tests.github.act import act, make_workspace
@@ -22,6 +24,12 @@ RUN python3 -m venv /opt/venv && /opt/venv/bin/pip install --quiet /release
 ENV PATH=/opt/venv/bin:$PATH
 USER 2000
 ENTRYPOINT ["false"]
+"""
+_FROM_GIT = """
+[build-system]
+requires = ["setuptools", "setuptools-scm"]
+
+[tool.setuptools_scm]
 """
 
 
@@ -94,6 +102,27 @@ def test_without_setup_it_says_that_the_images_release_was_tested(request, tmp_p
     assert outcome.code == 0, outcome.output
     (caution,) = outcome.results["cautions"]
     assert "imports it from /opt/venv/" in caution
+
+
+@pytest.mark.slow
+def test_the_readmes_setup_installs_a_plugin_on_a_base_without_git(
+    request, engines_image, tmp_path
+):
+    workflow = re.search(r"(?s)```yaml\n(.*?)```", (ROOT / "README.md").read_text())[1]
+    setup = yaml.safe_load(workflow)["jobs"]["conformance"]["steps"][-1]["with"]["setup"]
+    lines = "USER root\nRUN apt-get purge --yes git && rm -rf /var/lib/apt/lists/*"
+    base = derive(engines_image, "no-git", lines, tmp_path / "context")
+    # Like most plugins of vLLM, it takes its version from git.
+    project = engine_checkout(tmp_path / "checkout")
+    file = write_package(project.folder, is_broken=True) / "pyproject.toml"
+    file.write_text(file.read_text().replace('version = "1"', 'dynamic = ["version"]') + _FROM_GIT)
+    commit(project.folder)
+    flags = [f"--build-arg={name}={value}" for name, value in BUILD_ARGS.items()]
+    flags += [f"--base-image={base}", f"--docker-args={lent_cache()}"]
+    without_git = project.command("container", *flags, f"--setup={INSTALL}", "run")
+    assert without_git.code == 3, without_git.output
+    outcome = project.command("container", *flags, f"--setup={setup}", "run")
+    assert (outcome.code, outcome.results["cautions"]) == (1, []), outcome.output
 
 
 def test_setup_reaches_neither_workspace_nor_reference_and_leaves_nothing(
