@@ -1,11 +1,15 @@
 """Engines with a mistake in the language model, which hand over no torch module."""
 
+import sys
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
 from transformers.models.llama import modeling_llama
 
+# A worker gets only the package that holds its adapter.
+sys.path.append(str(Path(__file__).parents[2]))
 from benchmarks.verdict.engine import PlantedEngine
 
 

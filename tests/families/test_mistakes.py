@@ -8,6 +8,7 @@ from mm_conformance import Target
 from mm_conformance.protocol.reference import Mistake
 from mm_conformance.reference.mistakes import constants_of, mistaken
 from testbed import miniatures
+from testbed.components import SMOLLM2
 from tests.families.cases import reasons
 
 pytestmark = pytest.mark.real
@@ -46,6 +47,15 @@ def test_each_is_named_on_a_black_box(diagnose, judge, planting, argument, dtype
     case = finding.example
     assert (case.stage, case.cause, case.further) == ("language-model", cause, None)
     assert words in finding.text
+
+
+def test_an_epsilon_is_named_although_only_the_first_layer_shows_it(judge):
+    options = {"plant": {"language.norm_epsilon": [1e-6]}}
+    target = Target(
+        "port", "benchmarks.verdict.engine:PlantedEngine", "cpu", "float32", options=options
+    )
+    (case,) = judge(SMOLLM2, CASES, target, diagnosis_seconds=3600).cases
+    assert (case.cause, case.module) == ("norm-epsilon", "model.layers.0")
 
 
 def test_a_layout_that_is_changed_only_half_way(diagnose, judge):

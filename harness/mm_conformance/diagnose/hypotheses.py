@@ -33,6 +33,8 @@ _ROPE_LAYOUTS = {
     "neighbours paired in the frequencies but not in the rotation": "pairs-in-tables",
 }
 _ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "quick_gelu", "relu", "relu2")
+_LINEARS = ("_proj", "fc1", "fc2", "embed_tokens", "lm_head")
+_NORMS, _ROTARIES = ("norm",), ("rotary_emb",)
 _ENCODER_NAMES = ("vision", "visual", "audio", "connector", "projector", "model.encoder")
 
 
@@ -90,6 +92,12 @@ class Hypothesis:
     """For a wrong number in the model, how to search for the target's value. Otherwise None."""
     is_in_model: bool = False
     """Whether the mistake lies in the model's layers. A finding then names the variant too."""
+    spares: tuple[str, ...] = ()
+    """The endings of the names of modules that this mistake leaves right.
+
+    Other faults can give the same logprobs, as a scaled `q_proj` and a wrong attention scale do. So
+    the cause is not named if such a module is the first that computes wrongly.
+    """
 
 
 HYPOTHESES: dict[str, Hypothesis] = {}
@@ -214,6 +222,7 @@ def _quantisation(material: TrialMaterial) -> Variants:
     "language-model",
     "the target's RoPE rotates other pairs of dimensions",
     is_in_model=True,
+    spares=_LINEARS + _NORMS,
 )
 def _rope_layout(material: TrialMaterial) -> Variants:
     for name, way in _ROPE_LAYOUTS.items():
@@ -221,33 +230,39 @@ def _rope_layout(material: TrialMaterial) -> Variants:
 
 
 @_hypothesis(
-    "activation", "language-model", "the target's MLPs use another activation", is_in_model=True
+    "activation",
+    "language-model",
+    "the target's MLPs use another activation",
+    is_in_model=True,
+    spares=_LINEARS + _NORMS + _ROTARIES,
 )
 def _activation(material: TrialMaterial) -> Variants:
     for name in _ACTIVATIONS:
         yield name, material.with_mistake("activation", way=name)
 
 
-def _wrong_constant(cause: str, sentence: str, constant: Constant) -> None:
+def _wrong_constant(cause: str, sentence: str, constant: Constant, spares: tuple[str, ...]) -> None:
     """Register a wrong number in the language model, whose variants come from a search."""
-    _hypothesis(cause, "language-model", sentence, constant=constant, is_in_model=True)(
-        lambda _: iter(())
-    )
+    more = {"constant": constant, "is_in_model": True, "spares": spares}
+    _hypothesis(cause, "language-model", sentence, **more)(lambda _: iter(()))
 
 
 _wrong_constant(
     "rope-base",
     "the target's RoPE has another base",
     Constant(lambda _: (1e3, 1e4, 5e4, 1e5, 5e5, 1e6, 1e7)),
+    spares=_LINEARS + _NORMS,
 )
 _wrong_constant(
     "norm-epsilon",
     "the target's norms have another epsilon",
     Constant(lambda _: (1e-12, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1), is_logarithmic=False),
+    spares=_LINEARS + _ROTARIES,
 )
 _wrong_constant(
     "attention-scale",
     "the target scales its attention scores otherwise",
     # The scale is left out, applied twice, or made from another width than the head's.
     Constant(lambda own: (1, own**2, *(own * 2**power for power in (-2, -1, -0.5, 0.5, 1, 2)))),
+    spares=_LINEARS + _NORMS + _ROTARIES,
 )

@@ -46,14 +46,16 @@ def stage_after_probes(
     return probed or (Located(stage, describe(found)) if stage else None)
 
 
-def is_widespread(found: Modules) -> bool:
-    """Return whether at least a quarter of the language model's layers are off, as if quantised.
+def may_be_in_all_layers(found: Modules) -> bool:
+    """Return whether the comparison `found` fits a mistake in every layer of the language model.
 
-    A layer is off if its error in the comparison `found` is over 1.4 noise floors. The result is
-    also true if none of those layers was compared.
+    It does if at least a quarter of those layers are off by over 1.4 noise floors, or none was
+    compared. It also does if the first layer is off, since a norm's epsilon matters only where the
+    hidden states are still small.
     """
-    ratios = [p.ratio for p in found.points if p.kind == "output" and p.in_language_model]
-    return 4 * sum(ratio > RAISED for ratio in ratios) >= len(ratios)
+    points = [p for p in found.points if p.kind == "output" and p.in_language_model]
+    off = [point.module for point in points if point.ratio > RAISED]
+    return 4 * len(off) >= len(points) or any(name.endswith(".0") for name in off)
 
 
 def describe(found: Modules) -> str:

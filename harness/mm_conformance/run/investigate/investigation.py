@@ -260,12 +260,13 @@ def _open_after_modules(
     """Return the stages whose known mistakes are still worth trying after modules were compared.
 
     If no module was found wrong, these are `stages`. Otherwise only the language model stays open,
-    and only if many of its layers are off, also outside decoding.
+    and only if the fault may be in all of its layers, also outside decoding.
     """
     found = investigator.evidence.modules(failing)
     if not found or not (wrong := modules.wrong_module(found)):
         return stages
-    return (_LANGUAGE_MODEL,) if modules.is_widespread(found) and not wrong.only_decoding else ()
+    is_open = modules.may_be_in_all_layers(found) and not wrong.only_decoding
+    return (_LANGUAGE_MODEL,) if is_open else ()
 
 
 def _fails_alone(investigator: Investigator, failing: FailingRequest) -> bool:

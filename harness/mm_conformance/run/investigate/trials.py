@@ -10,6 +10,7 @@ from mm_conformance.diagnose.causes import fits, is_promising, sole_cause
 from mm_conformance.diagnose.constants import Constant, best_value, differences, next_value, spelt
 from mm_conformance.diagnose.failing import FailingRequest
 from mm_conformance.diagnose.hypotheses import HYPOTHESES, Hypothesis, TrialMaterial
+from mm_conformance.diagnose.modules import wrong_module
 from mm_conformance.media.images import decode_image, open_image
 from mm_conformance.protocol.codec import digest
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS
@@ -61,10 +62,12 @@ class TrialRunner:
         if not stages or not np.isfinite(failing.judgement.error):
             return False
         material = self._material(failing, build_query(failing.case, failing.request, self._engine))
+        wrong = wrong_module(self._investigator.evidence.modules(failing))
         trials = [
             trial
             for hypothesis in HYPOTHESES.values()
             if hypothesis.stage in stages
+            and not (wrong and wrong.module.endswith(hypothesis.spares))
             for trial in self._trials(failing, material, hypothesis)
         ]
         self._recording.append(*trials)
