@@ -182,19 +182,22 @@ def passed_variables(
     """Yield the `docker run` flags that pass the host's variables for the preset `name` in.
 
     A container numbers its own cards from 0. So if `flags` give it only some of the host's cards,
-    a variable that chooses among the host's would hide them. NVIDIA's numbers are then translated,
-    and any others are left out.
+    a variable that chooses among the host's would hide them. NVIDIA's numbers are then translated.
+    If they name none of the given cards, they stay only if they fit the container's numbering.
+    Other vendors' numbers are left out.
     """
     preset = PRESETS[name]
     yield from (DockerFlag("--env", each) for each in preset.variables if each in environ)
     cards = _chosen_gpus(flags) if name == "cuda" else []
     for variable in (each for each in preset.numbering if each in environ):
-        wanted = environ[variable].split(",")
+        wanted = [card.strip() for card in environ[variable].split(",")]
         is_numbered = any(map(str.isdecimal, wanted))
         if not is_numbered or not (cards or _has_only_some_nodes(preset, flags, root)):
             yield DockerFlag("--env", variable)
         elif kept := [str(cards.index(card)) for card in wanted if card in cards]:
             yield DockerFlag("--env", f"{variable}={','.join(kept)}")
+        elif {*wanted} <= {*map(str, range(len(cards)))}:
+            yield DockerFlag("--env", variable)
 
 
 def _chosen_gpus(flags: Sequence[DockerFlag]) -> list[str]:
