@@ -2,12 +2,19 @@
 
 import re
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from mm_conformance.protocol.commands import Load, LookUp
+from mm_conformance.protocol.engine import Setup
 from mm_conformance.protocol.hub_files import NO_WEIGHTS, Use, needed_files
+from mm_conformance.worker.client import Launch
+from mm_conformance.worker.kept import KeptWorkers
+from mm_conformance.worker.registry import find_adapter
 from testbed.fakes.project import TOY, Project
+from testbed.podman import wait_until
 from tests.api import hub as stand_in
 
 # The toy, but its model is on the hub.
@@ -17,6 +24,7 @@ _Toy = Toy
 def Toy(model):
     from huggingface_hub import hf_hub_download
 
+    print("loading", model, flush=True)
     hf_hub_download(model, "model.safetensors")
     return _Toy(Path(hf_hub_download(model, "toy.json")).parent)
 """
@@ -82,6 +90,40 @@ def test_a_hub_that_never_answers_is_asked_once(project, hub):
     outcome = project.command("record")
     assert (outcome.code, len(hub.seen)) == (0, 1), (hub.seen, outcome.output)
     assert "The Hugging Face hub could not be reached" in outcome.output
+
+
+def test_a_proxy_that_refuses_gets_a_note_too(project, hub):
+    project.command("fetch")
+    hub.trouble = 403
+    assert any("(status 403)" in note for note in project.run().results["notes"])
+
+
+def test_it_promises_nothing_if_it_is_told_to_stay_offline(project):
+    project.command("fetch")
+    project.env["HF_HUB_OFFLINE"] = "1"
+    outcome = project.command("fetch")
+    assert (outcome.code, "HF_HUB_OFFLINE is set" in outcome.output) == (3, True)
+
+
+@pytest.mark.parametrize(("engine", "code"), [("on_hub.py:Target", 0), ("vllm", 2)])
+def test_only_a_plugins_model_may_come_from_elsewhere(project, engine, code):
+    assert project.command("fetch", f"--engine={engine}", "--target-model=org/own").code == code
+
+
+def test_a_kept_worker_that_must_load_again_stays_offline_and_hands_over_its_log(project, hub):
+    project.command("fetch")
+    hub.trouble, hub.seen[:] = 503, []
+    adapter = find_adapter(f"{project.folder}/on_hub.py:Reference", "reference")
+    with closing(KeptWorkers(project.folder / "kept")) as workers:
+        for layers in (None, 2):
+            log = project.folder / f"{layers}/reference.log"
+            worker = workers.start(Launch("reference", None, log, project.env))
+            assert worker.call(LookUp("org/model", None), 60).unreachable
+            worker.call(Load(adapter, Setup("org/model", layers=layers)), 60)
+            wait_until((project.folder / "kept/reference.log").exists, "the log")
+            worker.close()
+            assert log.read_text() == "loading org/model\n"
+    assert {path for _, path in hub.seen} == {"/org/model/resolve/main/config.json"}
 
 
 def test_a_run_announces_its_download_once(project):

@@ -21,6 +21,7 @@ from mm_conformance.settings.config import Config
 from mm_conformance.storage.redaction import find_secrets
 from mm_conformance.storage.sizes import spoken_size
 from mm_conformance.worker.client import Launch, Worker, WorkerError
+from mm_conformance.worker.registry import installed
 
 
 def fetch(config: Config, progress: Progress) -> None:
@@ -53,10 +54,24 @@ def _fetch_models(config: Config, progress: Progress) -> Iterator[Path]:
                 folder = Path(name)
                 if not os.path.exists(name):  # noqa: PTH110 (never raises)
                     own = config if name == config.model else replace(config, revision=None)
-                    folder = _fetch_model(worker, name, wanted[name] or [Use()], own, progress)
+                    try:
+                        folder = _fetch_model(worker, name, wanted[name] or [Use()], own, progress)
+                    except InputError:
+                        if not _is_only_for_plugins(name, config):
+                            raise
+                        progress.say(f"The hub does not give {name}, so it is left to its plugin.")
+                        continue
                     yield folder.parents[1]
                 if config.trust_remote_code:
                     names += [each for each in _named_by_its_code(folder) if each not in names]
+
+
+def _is_only_for_plugins(name: str, config: Config) -> bool:
+    """Return whether only plugins load this model, which may then have a source of their own."""
+    engines = [target.engine_name for target in config.targets if target.model == name]
+    adapters = (installed("engine").get(engine, engine) for engine in engines)
+    is_built_in = any(adapter.startswith("mm_conformance.") for adapter in adapters)
+    return bool(engines) and not is_built_in and name not in (config.model, config.lora)
 
 
 def _fetch_model(

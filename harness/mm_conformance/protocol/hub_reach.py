@@ -12,7 +12,7 @@ from pathlib import Path
 _SECONDS_IF_CACHED, _SECONDS_OTHERWISE = 5, 30
 _CONFIGS = ("config.json", "adapter_config.json")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors")
-_TOO_MANY_REQUESTS = 429
+_TOO_MANY_REQUESTS, _NOT_FOUND = 429, 404
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,10 @@ class Reach:
     """The outcome of one try to reach the hub."""
 
     problem: str = ""
-    """Why the hub gave no answer. It is empty if the hub answered, even with a refusal."""
+    """Why the hub gave no answer, or why it refused a model that this machine has.
+
+    It is empty if the hub answered otherwise, even with a refusal.
+    """
     commit: str | None = None
     """The commit that the hub has named for the model's revision, if any."""
 
@@ -50,7 +53,8 @@ def reach(model: str, revision: str | None) -> Reach:
 
     url = hf_hub_url(model, _CONFIGS[0], revision=revision)
     folder = cached_folder(model, revision)
-    seconds = _SECONDS_IF_CACHED if folder and has_weights(folder) else _SECONDS_OTHERWISE
+    is_cached = bool(folder and has_weights(folder))
+    seconds = _SECONDS_IF_CACHED if is_cached else _SECONDS_OTHERWISE
     outcomes = [Reach(f"no answer within {seconds} s")]
 
     def ask() -> None:
@@ -59,8 +63,10 @@ def reach(model: str, revision: str | None) -> Reach:
         except Exception as error:  # Each release of the client has its own errors.
             status = getattr(getattr(error, "response", None), "status_code", None)
             is_refusal = status is not None and status < 500 and status != _TOO_MANY_REQUESTS
+            # On a closed network, it is often a proxy that refuses.
+            is_answer = is_refusal and (status == _NOT_FOUND or not is_cached)
             problem = f"status {status}" if status else type(error).__name__
-            outcomes.append(Reach("" if is_refusal else problem))
+            outcomes.append(Reach("" if is_answer else problem))
 
     # A name lookup knows no time-out, so it is left behind in a thread.
     (thread := threading.Thread(target=ask, daemon=True)).start()

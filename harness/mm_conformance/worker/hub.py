@@ -89,8 +89,8 @@ def _look_up(
         _set_offline(hub, was_offline)
     folder, found = cached_folder(model, revision), None if was_offline else reach(model, revision)
     if found is None or found.problem:
+        why = found.problem if found else "HF_HUB_OFFLINE is set"
         if folder is None or (is_thorough and not has_weights(folder)):
-            why = found.problem if found else "HF_HUB_OFFLINE is set"
             raise SetupError(
                 f"{model} is no folder, is not in {hub.constants.HF_HUB_CACHE}, and the Hugging "
                 f"Face hub cannot be reached ({why}). Check the name and the network, or run "
@@ -98,7 +98,8 @@ def _look_up(
             )
         if goes_offline:
             _set_offline(hub, True)
-        return HubModel(folder.name, found.problem if found else "", folder=str(folder))
+        # A user who has switched the hub off needs no note, unless the copy was to be checked.
+        return HubModel(folder.name, why if found or is_thorough else "", folder=str(folder))
     if folder is None or folder.name != found.commit:
         is_adapter = any(use.engine == SNAPSHOT for use in uses) and not found.commit
         config = "adapter_config.json" if is_adapter else "config.json"

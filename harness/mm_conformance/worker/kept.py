@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mm_conformance.protocol.commands import Load
+from mm_conformance.protocol.commands import Load, LookUp
+from mm_conformance.storage.redaction import redact
 from mm_conformance.worker.client import Launch, Worker
 
 
@@ -23,6 +24,7 @@ class _KeptWorker:
         self._latest = launch
         self.change: Callable[[Any], Any] = lambda command: command
         self._loaded: tuple[Load, Any] | None = None
+        self._unanswered: tuple[LookUp, float] | None = None
         self.folder, self._calls = Path.cwd(), 0
 
     def suits(self, launch: Launch) -> bool:
@@ -31,7 +33,7 @@ class _KeptWorker:
         return is_same and self._worker.is_running
 
     def hand_over(self, launch: Launch) -> None:
-        self._latest = launch
+        self._latest, self._unanswered = launch, None
         self._worker.hand_over(launch)
 
     def call(self, command: Any, *more: Any) -> Any:
@@ -44,6 +46,8 @@ class _KeptWorker:
                 self.end()
                 self._worker = Worker(self.launch)
                 self._worker.hand_over(self._latest)
+                if self._unanswered:  # The new process must also learn that the hub is away.
+                    self._worker.call(*self._unanswered)
         self._calls += 1
         try:
             reply = self._worker.call(self.change(command), *more)
@@ -51,10 +55,18 @@ class _KeptWorker:
             self._calls -= 1
         if isinstance(command, Load):
             self._loaded = command, reply
+        elif isinstance(command, LookUp) and reply.unreachable:
+            self._unanswered = command, more[0]
         return reply
 
     def close(self) -> None:
-        """Do nothing, so that the next run finds the worker still alive."""
+        """Move the log so far to the latest run's own, and leave the process alive for the next."""
+        with contextlib.suppress(OSError):
+            text = self.launch.log.read_text("utf-8", "replace")
+            self.launch.log.unlink()
+            self._latest.log.parent.mkdir(parents=True, exist_ok=True)
+            with self._latest.log.open("a", encoding="utf-8") as log:
+                log.write(redact(text, self._latest.secrets))
 
     def kill(self) -> None:
         """End the process only if another thread waits for it, as when a run is interrupted."""
@@ -69,7 +81,8 @@ class _KeptWorker:
 class KeptWorkers:
     """A pool that keeps one worker alive across runs for each of `roles`.
 
-    A run calls `start` where it would create a `Worker`. The workers' logs go to the folder `logs`.
+    A run calls `start` where it would create a `Worker`. The workers write their logs to the
+    folder `logs`, from where each run gets its part when it closes the worker.
     """
 
     loads_in_place = False
@@ -83,8 +96,8 @@ class KeptWorkers:
     def start(self, launch: Launch) -> Any:
         """Return the kept worker for the launch's role, starting a worker if none is alive.
 
-        A worker that is reused keeps the variables and the log of its first launch. A role that the
-        pool does not keep gets an ordinary `Worker`.
+        A worker that is reused keeps the variables of its first launch. A role that the pool does
+        not keep gets an ordinary `Worker`.
         """
         role, kept = launch.role, self._kept.get(launch.role)
         if role not in self._roles:
