@@ -2,11 +2,13 @@
 
 import copy
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import torch
 import transformers
+from transformers import cache_utils
 
 from mm_conformance import InputError
 from mm_conformance.engines import adapt
@@ -78,6 +80,35 @@ def test_a_model_that_is_cast_later_is_held_to_its_new_dtype(model):
     engine = adapt(model)
     model.float()
     assert assert_conforms(engine, "model", "case.json").tested.targets[0].dtype == "float32"
+
+
+def test_the_kind_of_cache_that_the_model_has_chosen_is_tested(model, monkeypatch):
+    model.generation_config.update(cache_implementation="static", prompt_lookup_num_tokens=3)
+    (note,) = assert_conforms(adapt(model), "model", "case.json").notes
+    assert note == "The model was tested without its `prompt_lookup_num_tokens`."
+    update = cache_utils.StaticLayer.update
+
+    def halving(layer, keys, values, *more, **named):
+        return update(layer, keys, values / 2, *more, **named)
+
+    monkeypatch.setattr(cache_utils.StaticLayer, "update", halving)
+    with pytest.raises(AssertionError, match="Does not conform"):
+        assert_conforms(adapt(model), "model", "case.json", diagnosis_seconds=0)
+
+
+def test_scaled_queries_are_not_taken_for_another_attention_scale(model):
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.weight.data *= 0.75
+    with pytest.raises(
+        AssertionError, match=r"1 case fails: `model\.layers\.0\.self_attn\.q_proj`"
+    ):
+        assert_conforms(adapt(model), "model", "case.json")
+
+
+def test_calls_from_two_threads_take_turns(model):
+    with ThreadPoolExecutor() as threads:
+        runs = threads.map(assert_conforms, [adapt(model)] * 2, ["model"] * 2, ["case.json"] * 2)
+        assert [each.verdict for each in runs] == ["pass"] * 2
 
 
 def test_a_kept_reference_sees_a_checkpoint_that_has_changed(model, folder):

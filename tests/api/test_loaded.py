@@ -73,9 +73,7 @@ def test_it_is_held_to_the_dtype_that_it_reports(project):
     engine = Loaded(project)
     engine.info = replace(engine.info, dtype="float32")
     assert run(project, engine, diagnosis_seconds=0).verdict == "fail"
-    assert (
-        run(project, Target(engine=Loaded(project, "float16"), dtype="float32")).verdict == "pass"
-    )
+    assert run(project, Loaded(project, "float16")).tested.targets[0].dtype == "float16"
 
 
 def test_no_answer_is_reused_after_the_object_has_changed(project):
@@ -176,6 +174,8 @@ def test_an_interrupted_stress_leaves_no_request_behind(project):
         (lambda engine: Target(engine=type(engine)), "is a class"),
         (lambda engine: Target(engine=engine, options={"a": 1}), "options cannot apply"),
         (lambda engine: Target(engine=engine, env={"A": "1"}), "env cannot apply"),
+        (lambda engine: Target(engine=engine, model="other"), "model cannot apply"),
+        (lambda engine: Target(engine=engine, dtype="float32"), "in bfloat16, not in float32"),
     ],
 )
 def test_what_cannot_be_run_is_bad_input(project, target, words):
@@ -193,6 +193,18 @@ def test_tf32_is_allowed_for_unless_the_process_has_it_off(project, monkeypatch,
         monkeypatch.setenv(name, value)
     config = Config(targets=(Target(engine=Loaded(project, "float32", device="cuda:0")),))
     assert without_engines(config)[0].targets[0].declare == declared
+
+
+def test_an_adapter_that_the_reference_lacks_is_pointed_out(project):
+    engine = Loaded(project)
+    engine.info = replace(engine.info, lora=True)
+    assert any("name it with the setting `lora`" in note for note in run(project, engine).notes)
+
+
+def test_a_reference_that_cannot_start_fails_the_test(project):
+    (project.folder / "broken.py").write_text("import os\nos._exit(1)\n")
+    with pytest.raises(AssertionError, match="Could not be judged"):
+        conforms(project, Loaded(project), reference="broken.py:Reference")
 
 
 def test_adapt_names_what_it_takes():

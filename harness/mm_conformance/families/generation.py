@@ -22,14 +22,19 @@ from mm_conformance.protocol.greedy import Transcript
 from mm_conformance.protocol.query import Query
 
 
-def generate(model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int) -> list[Answer]:
+def generate(
+    model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int, **settings: Any
+) -> list[Answer]:
     """Answer the queries with a transformers model, batching those that fit together.
 
     An answer has the `top_k` best logprobs of each step. For a mixture of experts, each answer also
-    lists the experts that its tokens were routed to, if all routers could be observed.
+    lists the experts that its tokens were routed to, if all routers could be observed. `settings`
+    are further fields of transformers' `GenerationConfig`, such as the kind of KV cache.
     """
     return in_batches(
-        prompter, queries, lambda batch: _decode_with_routing(model, prompter, batch, top_k)
+        prompter,
+        queries,
+        lambda batch: _decode_with_routing(model, prompter, batch, top_k, settings),
     )
 
 
@@ -102,13 +107,14 @@ def decode(
     inputs: dict[str, Any],
     top_k: int,
     after_step: Callable[[], None] = lambda: None,
+    **settings: Any,
 ) -> list[Answer]:
     """Decode one batch, on any model that has transformers' `generate` method.
 
     `inputs` are the encoded queries, and each answer gets the `top_k` best logprobs of each step.
-    `after_step` is called after each forward pass. The model's `generation_config` is overwritten,
-    and is not restored. All queries must have the same `sampling`. If that has an `n`, each query
-    gets so many answers in a row.
+    `after_step` is called after each forward pass. The model's `generation_config` is replaced by
+    one with the further `settings`, and is not restored. All queries must have the same `sampling`.
+    If that has an `n`, each query gets so many answers in a row.
     """
     (ids, mask), sampling = _prompts(prompter, inputs), queries[0].sampling
     transcripts = [
@@ -134,6 +140,7 @@ def decode(
         return torch.tensor([bool(each.stop) for each in transcripts], device=sequences.device)
 
     model.generation_config = transformers.GenerationConfig(
+        **settings,
         **generation_settings(sampling),
         max_new_tokens=max(query.max_tokens for query in queries),
         pad_token_id=prompter.tokenizer.pad_token_id,
@@ -163,7 +170,7 @@ def _prompts(prompter: Prompter, inputs: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def _decode_with_routing(
-    model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int
+    model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int, settings: dict[str, Any]
 ) -> list[Answer]:
     """Decode one batch, and return its answers with each step's `top_k` best logprobs.
 
@@ -173,7 +180,7 @@ def _decode_with_routing(
     embedding, log = model.get_input_embeddings().weight, RoutingLog(model)
     inputs = moved(prompter.encode(queries), embedding.device, embedding.dtype)
     with log.watching(), _embeddings_in_place(model, prompter, queries, inputs):
-        answers = decode(model, prompter, queries, inputs, top_k, log.end_step)
+        answers = decode(model, prompter, queries, inputs, top_k, log.end_step, **settings)
     (ids, mask), choices = _prompts(prompter, inputs), len(answers) // len(queries)
     steps = max(len(answer.tokens) for answer in answers)
 

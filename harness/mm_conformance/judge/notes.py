@@ -131,6 +131,11 @@ def first_answer_notes(case: Case, entries: Sequence[CaseEntry], label: str) -> 
 def target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[str]:
     label, precision = subject.target.label, subject.precision
     yield from subject.info.notes if subject.info else ()
+    if subject.target.is_loaded and subject.info and subject.info.lora and not subject.config.lora:
+        yield (
+            f"{label} has a LoRA adapter, and the reference has none. Unless `model` has the "
+            "adapter merged in, name it with the setting `lora`."
+        )
     if subject.info and (words := subject.info.declares):
         yield f"{label} says that it has chosen {' and '.join(words)}, so the twin does likewise."
     if precision.fp8_kv or precision.tf32:

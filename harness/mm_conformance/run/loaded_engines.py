@@ -16,13 +16,15 @@ from mm_conformance.settings.target import Target
 
 LoadedEngines = dict[tuple[str | None, str], Any]
 """The loaded engines of a run, by the `name` of their model's config and their target's label."""
+_FINER_THAN = {"bfloat16": ("float16", "float32"), "float16": ("float32",)}
 
 
 def without_engines(config: Config) -> tuple[Config, LoadedEngines]:
     """Return the config with a name in place of each loaded engine, and those engines.
 
-    Raise `InputError` if such an object is no engine, or has settings that only a start can apply.
-    Any other mistake in the config is left for `checked_settings` to report.
+    Raise `InputError` if such an object is no engine, has settings that only a start can apply, or
+    computes less precisely than its target asks. Any other mistake in the config is left for
+    `checked_settings` to report.
     """
     if not isinstance(config, Config):
         return config, {}
@@ -59,7 +61,7 @@ def _named(target: Target) -> Target:
             f"engine: this {kind.__name__} has no `EngineInfo` as `info`, or no `generate` method. "
             "Pass a vllm.LLM or a transformers model through mm_conformance.engines.adapt."
         )
-    for name in ("options", "env", "python"):
+    for name in ("model", "options", "env", "python"):
         if getattr(target, name):
             raise InputError(
                 f"Target: {name} cannot apply to an engine that is already loaded. Leave it out."
@@ -67,6 +69,11 @@ def _named(target: Target) -> Target:
     dtype = target.dtype if info.dtype == UNKNOWN else info.dtype
     if dtype not in DTYPES:
         raise InputError(f"engine: it computes in {dtype}. Load it in one of: {', '.join(DTYPES)}.")
+    if target.dtype in _FINER_THAN.get(dtype, ()):
+        raise InputError(
+            f"Target: the engine computes in {dtype}, not in {target.dtype}. Load it in "
+            f"{target.dtype}, or leave `dtype` out."
+        )
     declare = (*target.declare, "tf32") if _may_use_tf32(info) else target.declare
     name = getattr(kind, "mm_conformance_name", kind.__name__)
     return replace(target, engine=name, dtype=dtype, declare=declare, is_loaded=True)
@@ -78,4 +85,4 @@ def _may_use_tf32(info: EngineInfo) -> bool:
     A worker starts with variables that switch TF32 off, which is too late for a loaded engine.
     """
     is_off = Precision().variables.items() <= os.environ.items()
-    return info.dtype == "float32" and "cuda" in info.device and not is_off
+    return info.dtype == "float32" and "cuda" in str(info.device) and not is_off

@@ -17,8 +17,8 @@ CheckChoice = Literal["noise", "tokens", "text", "top-k"]
 """The ways of comparing an answer with the reference, from which `--check` chooses."""
 
 WEAKNESSES = {
-    "tokens-only": "the target gave fewer than 5 logprobs a step, so a small error in the "
-    "model could not be seen",
+    "tokens-only": "the target gave fewer than 5 logprobs a step, or than --check top-k needs, so "
+    "a small error in the model could not be seen",
     "no-prompt-ids": "the target gave no prompt ids, so its prompt could not be compared",
     "floor-at-bound": "the twin is too far from the reference to give a useful noise floor",
     "coarse-floor": "rounding to so few bits hides small faults, and no tighter check could "

@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from typing import Any
 from filelock import FileLock
 
 from mm_conformance.api import run_with
-from mm_conformance.errors import InputError
+from mm_conformance.errors import ConformanceError, InputError
 from mm_conformance.inputs.schemas import suggest
 from mm_conformance.protocol.engine import Engine
 from mm_conformance.reports.escape import log_safe
@@ -34,6 +35,8 @@ PathName = str | os.PathLike[str]
 _TAKEN = ".mm-conformance.taken"
 # Any report that is older than this comes from an earlier session of tests.
 _IMPORTED = time.time()
+# Calls from several threads share the reference's process, which serves one run at a time.
+_ONE_AT_A_TIME = threading.Lock()
 _FLAGS_AS_SETTINGS = (
     "In Python, a flag is the field of that name in Config, Policy or Target. So --accept no-media "
     'is policy=Policy(accept=["no-media"]), and --lacks video is '
@@ -71,10 +74,15 @@ def assert_conforms(
     is_kept = config.reference in ("transformers", SELF_REFERENCE) and (
         config.reference_device == "cpu" or not isinstance(config.targets[0].engine, str | None)
     )
-    with warnings.catch_warnings():
+    with _ONE_AT_A_TIME, warnings.catch_warnings():
         # A suite that turns warnings into errors must not make a library's warning a crash.
         warnings.simplefilter("default")
-        results = run_with(config, folder, _kept_reference().start if is_kept else Worker)
+        try:
+            results = run_with(config, folder, _kept_reference().start if is_kept else Worker)
+        except InputError:
+            raise
+        except ConformanceError as error:
+            raise AssertionError(f"Could not be judged: {error}\nReports: {folder}") from None
     if results.verdict != "pass":
         raise AssertionError(_failure(results, folder))
     for text in (*results.notes, *results.cautions):
@@ -103,11 +111,12 @@ def _config_of(engine: Any, model: PathName, cases: Any, settings: dict[str, Any
 def _own_folder(parent: Path) -> Path:
     """Take a folder under `parent` that no other call of this session, in any process, has taken.
 
-    The folder is named after the running test. An earlier session's folder is taken again, so that
-    reports do not pile up.
+    The folder is named after the running test and its file. An earlier session's folder is taken
+    again, so that reports do not pile up.
     """
     test = os.environ.get("PYTEST_CURRENT_TEST", "run").rsplit(" (", 1)[0]
-    name = file_name(test.replace("::", ".").rpartition(".py.")[2] or test).strip(".-") or "run"
+    file, _, function = test.partition("::")
+    name = file_name(f"{Path(file).stem}.{function.replace('::', '.')}").strip(".-") or "run"
     try:
         parent.mkdir(parents=True, exist_ok=True)
         with FileLock(parent / ".lock"):

@@ -7,10 +7,22 @@ from typing import Any
 
 from mm_conformance.engines.transformers.target import TransformersEngine
 from mm_conformance.families.files import reachable_source
+from mm_conformance.families.generation import generate
 from mm_conformance.families.prompting import Prompter
 from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import Answer, EngineInfo, Refusal, Setup, SetupError
 from mm_conformance.protocol.query import Query
+
+# These fields of a generation config choose the code that computes, so a run must use them too.
+_KEPT = (
+    "cache_implementation",
+    "cache_config",
+    "max_cache_len",
+    "compile_config",
+    "disable_compile",
+)
+# So do these, but with them a forward pass is not one step of the answer.
+_LEFT_OUT = ("prefill_chunk_size", "prompt_lookup_num_tokens", "assistant_early_exit")
 
 
 class LoadedTransformers(TransformersEngine):
@@ -36,20 +48,28 @@ class LoadedTransformers(TransformersEngine):
 
     @property
     def info(self) -> EngineInfo:  # type: ignore[override]
-        return replace(self._described(), lora=bool(getattr(self.model, "peft_config", None)))
+        unused = (name for name in _LEFT_OUT if getattr(self.model.generation_config, name, None))
+        return replace(
+            self._described(),
+            lora=bool(getattr(self.model, "peft_config", None)),
+            notes=tuple(f"The model was tested without its `{name}`." for name in unused),
+        )
 
     def begin_run(self, setup: Setup) -> None:
         """Take the run's settings. The model keeps no cache between calls, so none is emptied."""
         is_cut = setup.layers == self.model.config.get_text_config().num_hidden_layers
         self.setup = replace(self.setup, top_k=setup.top_k, layers=setup.layers if is_cut else None)
 
-    def generate(self, queries: Sequence[Query]) -> list[Answer]:
-        with _for_inference(self.model):
-            return super().generate(queries)
-
     def embed(self, query: Query) -> dict[str, Array]:
         with _for_inference(self.model):
             return super().embed(query)
+
+    def _batch(self, queries: Sequence[Query]) -> list[Answer]:
+        self._switch_adapter(queries[0])
+        with _for_inference(self.model):
+            own = {name: getattr(self.model.generation_config, name, None) for name in _KEPT}
+            settings = {name: value for name, value in own.items() if value is not None}
+            return generate(self.model, self.prompter, queries, self.setup.top_k, **settings)
 
     def _switch_adapter(self, query: Query) -> None:
         if not query.lora and self.info.lora:

@@ -20,6 +20,11 @@ _OUT_OF_REACH = (
     f'worker_extension_cls="{tower.EXTENSION}", or with VLLM_ENABLE_V1_MULTIPROCESSING=0'
 )
 
+_SALTED = (
+    "vLLM's caches could not be emptied, so each picture and sound was sent under a new id. vLLM's "
+    "own hashing of media was therefore not tested."
+)
+
 
 class LoadedVllm(VllmEngine):
     """The `vllm` engine on an existing `vllm.LLM`, whose settings are read and never changed."""
@@ -70,7 +75,12 @@ class LoadedVllm(VllmEngine):
         super()._describe(device)
         media = self.llm.llm_engine.model_config.multimodal_config
         takes_embeddings = bool(getattr(media, "enable_mm_embeds", media))
-        self.info = replace(self.info, takes_embeddings=takes_embeddings, lora=bool(self._request))
+        self.info = replace(
+            self.info,
+            takes_embeddings=takes_embeddings,
+            lora=bool(self._request),
+            notes=(*self.info.notes, *([_SALTED] if self._salt else [])),
+        )
 
     def _empty_caches(self) -> bool:
         """Empty the caches of prefixes, media and encoder outputs. Return whether all are empty."""

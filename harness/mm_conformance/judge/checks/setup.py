@@ -96,4 +96,7 @@ def _other_model(target: Target, info: EngineInfo, config: Config) -> Iterator[s
     if config.layers != info.layers:
         yield f"--layers: {target.label} cannot be cut to fewer layers. Leave that out."
     if config.lora and not info.lora:
-        yield f"--lora: {target.label} has loaded no adapter. Use the transformers or vllm engine."
+        remedy = "Use the transformers or vllm engine."
+        if target.is_loaded:
+            remedy = "Load it into the model, or for vLLM pass `adapt(llm, lora=...)`."
+        yield f"--lora: {target.label} has loaded no adapter. {remedy}"
