@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
+from testbed import miniatures
 from testbed.components import ROOT, VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, interpreter, program
+from testbed.podman import output_of
 
 pytestmark = pytest.mark.real
 
@@ -36,6 +38,20 @@ def test_nothing_is_left_behind(llm):
     assert llm.collective_rpc(hooks_and_patches) == BEFORE
     assert not llm.llm_engine.has_unfinished_requests()
     assert llm.generate("Hello")[0].outputs[0].token_ids
+"""
+_UNDER_LOAD = """
+import vllm
+from mm_conformance.engines import adapt
+from mm_conformance.testing import assert_conforms
+
+llm = vllm.LLM("model", enforce_eager=True)
+results = assert_conforms(adapt(llm), "model", "@serving", stress=True, requests=60)
+assert results.serving and not llm.llm_engine.has_unfinished_requests()
+"""
+_ONLY_VLLM_IS_TOLD = """
+from huggingface_hub import constants
+
+constants.HF_HUB_OFFLINE = True
 """
 _OFFLINE = 'ip link set lo up && exec "$@"'
 
@@ -97,8 +113,10 @@ def test_it_passes_and_then_names_the_changed_layer(python, tmp_path, variables)
     assert done.stdout.count("Initializing a V1 LLM engine") == 1
 
 
-_ONLY_VLLM_IS_TOLD = """
-from huggingface_hub import constants
-
-constants.HF_HUB_OFFLINE = True
-"""
+@pytest.mark.slow
+def test_a_loaded_vllm_passes_under_load_and_keeps_no_request(python, tmp_path):
+    miniatures.smollm2_cut(tmp_path / "model")
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    env |= VLLM_VARIABLES | VLLM_IN_ONE_PROCESS
+    env["MM_CONFORMANCE_REFERENCE_PYTHON"] = sys.executable
+    output_of(python, "-c", _UNDER_LOAD, cwd=tmp_path, env=env)

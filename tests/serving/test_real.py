@@ -62,6 +62,18 @@ def test_vllms_server_does_too_and_takes_raw_prompts_whitespace_tools_and_sampli
     assert (outcome.code, set(outcome.statuses.values())) == (0, {"pass"}), outcome.output
 
 
+@pytest.mark.slow
+def test_a_servers_wrong_rope_base_is_named(model, tmp_path):
+    wrong = {"rope_parameters": {"rope_type": "default", "rope_theta": 10000}}
+    server = vllm_command(model, "--dtype", "bfloat16", "--hf-overrides", json.dumps(wrong))
+    with serving(server, tmp_path / "log", VLLM_ENV) as url:
+        flags = [f"--model={model}", "--engine=openai", f"--engine-option=base_url={url}"]
+        flags += [f"--engine-env=OPENAI_API_KEY={KEY}", "--diagnosis-seconds=1200"]
+        outcome = command("run", tmp_path, "--only=text/sky", *flags)
+    assert outcome.cases["text/sky"]["cause"] == "rope-base", outcome.output
+    assert "(10000 in place of 100000)" in outcome.output
+
+
 def test_the_new_tags_have_exact_lengths_on_a_text_model(model, tmp_path):
     tags = (f"--tag={tag}" for tag in ("boundary", "whitespace", "tools"))
     costly = (f"--exclude=*/{name}" for name in ("chat-2*", "chat-4*", "*-2048", "*-4096"))
