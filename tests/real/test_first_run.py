@@ -58,15 +58,18 @@ def as_repository(source):
 
 
 @pytest.mark.parametrize(
-    ("pack", "flags"),
+    ("pack", "flags", "cases"),
     [
-        # Without AVX-512, bfloat16 takes six times as long.
-        (as_wheel, ["--dtype=float32"]),
-        pytest.param(as_repository, [], marks=pytest.mark.slow),
+        # Without AVX-512, bfloat16 takes six times as long. test_own_pytest.py runs the whole suite
+        # from a wheel.
+        (as_wheel, ["--dtype=float32", "--only=image/coffee", "--only=text/sky"], 2),
+        pytest.param(as_repository, [], 5, marks=pytest.mark.slow),
     ],
     ids=["wheel", "repository"],
 )
-def test_installed_outside_the_checkout_the_smoke_suite_passes(tmp_path, source, pack, flags):
+def test_installed_outside_the_checkout_the_smoke_suite_passes(
+    tmp_path, source, pack, flags, cases
+):
     uv, installed, pins = program("uv"), tmp_path / "installed", tmp_path / "pins.txt"
     pinned = (ROOT / "environments/smoke.txt").read_text().splitlines()
     pins.write_text("\n".join(line for line in pinned if "==" in line))
@@ -76,5 +79,5 @@ def test_installed_outside_the_checkout_the_smoke_suite_passes(tmp_path, source,
     shutil.rmtree(source)
 
     command = [installed / "bin/mm-conformance", "run", *flags]
-    assert_conforms(start(command, tmp_path / "mm-conformance-out", cwd=tmp_path), 5)
+    assert_conforms(start(command, tmp_path / "mm-conformance-out", cwd=tmp_path), cases)
     shutil.rmtree(installed)
