@@ -64,7 +64,11 @@ def in_a_ready_image(request):
 
 
 @pytest.mark.parametrize(
-    "mode", [in_place, pytest.param(on_a_base, marks=pytest.mark.slow), in_a_ready_image]
+    "mode",
+    [
+        in_place,
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (on_a_base, in_a_ready_image)),
+    ],
 )
 def test_a_commit_that_breaks_the_engine_turns_the_comment_and_the_check_red(
     github,  # noqa: F811

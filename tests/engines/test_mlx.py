@@ -79,6 +79,7 @@ def test_its_checkpoint_as_the_model_needs_no_declaration(models, tmp_path):
     assert_stopped(outcome, "float16", "pass --dtype bfloat16")
 
 
+@pytest.mark.slow
 def test_against_the_original_its_weights_tell_of_the_embedding(models, tmp_path):
     source, stored, faulty = models
     declare = ["int4", "group=64", "asymmetric"]

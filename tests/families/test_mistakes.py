@@ -49,6 +49,7 @@ def test_each_is_named_on_a_black_box(diagnose, judge, planting, argument, dtype
     assert words in finding.text
 
 
+@pytest.mark.slow
 def test_an_epsilon_is_named_although_only_the_first_layer_shows_it(judge):
     options = {"plant": {"language.norm_epsilon": [1e-6]}}
     target = Target(

@@ -60,8 +60,7 @@ def as_repository(source):
 @pytest.mark.parametrize(
     ("pack", "flags", "cases"),
     [
-        # Without AVX-512, bfloat16 takes six times as long. test_own_pytest.py runs the whole suite
-        # from a wheel.
+        # Without AVX-512, bfloat16 takes six times as long.
         (as_wheel, ["--dtype=float32", "--only=image/coffee", "--only=text/sky"], 2),
         pytest.param(as_repository, [], 5, marks=pytest.mark.slow),
     ],

@@ -14,6 +14,10 @@ from testbed.podman import output_of
 pytestmark = pytest.mark.real
 
 EXAMPLE = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/migration.md").read_text())[1]
+# Without AVX-512, bfloat16 takes six times as long.
+_QUICKER = EXAMPLE.replace("LLM(MODEL,", 'LLM(MODEL, dtype="float32",').replace(
+    "(llm), MODEL)", '(llm), MODEL, only=["image/coffee"])'
+)
 _CHANGE_A_WEIGHT = """
 
 def halve(model):
@@ -76,15 +80,15 @@ def python(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "variables",
+    ("example", "variables"),
     [
-        VLLM_IN_ONE_PROCESS,
-        pytest.param({"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}, marks=pytest.mark.slow),
+        (_QUICKER, VLLM_IN_ONE_PROCESS),
+        pytest.param(EXAMPLE, {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}, marks=pytest.mark.slow),
     ],
     ids=["one-process", "several-processes"],
 )
-def test_it_passes_and_then_names_the_changed_layer(python, tmp_path, variables):
-    (tmp_path / "test_port.py").write_text(EXAMPLE + _CHANGE_A_WEIGHT)
+def test_it_passes_and_then_names_the_changed_layer(python, tmp_path, example, variables):
+    (tmp_path / "test_port.py").write_text(example + _CHANGE_A_WEIGHT)
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     env |= VLLM_VARIABLES | variables | {"MM_CONFORMANCE_REFERENCE_PYTHON": sys.executable}
     subprocess.run(

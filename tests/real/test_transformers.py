@@ -18,7 +18,7 @@ pytestmark = pytest.mark.real
             ["multi/unequal-sizes", "batch/long-and-short"],
             marks=pytest.mark.slow,
         ),
-        (SMOLVLM2, "float32", ["video/first-and-last"]),
+        pytest.param(SMOLVLM2, "float32", ["video/first-and-last"], marks=pytest.mark.slow),
         (WHISPER, "bfloat16", ["audio/mixed-lengths", "audio/rate-22k", "audio/stereo-48k"]),
         pytest.param(SMOLVLM2, "bfloat16", ["video/mixed-sizes"], marks=pytest.mark.slow),
     ],

@@ -58,6 +58,7 @@ def test_a_prefill_is_split(crowded):
     assert short.statistics["last_token_ts"] < long.statistics["first_token_ts"]
 
 
+@pytest.mark.slow
 def test_whisper_passes(tmp_path):
     cases = only("audio/mixed-lengths", "audio/rate-22k", "audio/stereo-48k-file")
     outcome = run(tmp_path, "@standard", *cases, f"--model={WHISPER}", *vllm_flags())

@@ -50,7 +50,7 @@ def on_vllm():
     return [*vllm_flags(), "--device=cpu"]
 
 
-@pytest.mark.parametrize("name", [n if n == "qwen2-vl" else slow(n) for n in TRIALS])
+@pytest.mark.parametrize("name", [n if n == "llava" else slow(n) for n in TRIALS])
 def test_the_recipe_passes(tmp_path, name):
     outcome = run_recipe(tmp_path, name, *on_vllm())
     assert_conforms(outcome, TRIALS[name].cases, engine="vllm")

@@ -43,6 +43,7 @@ def test_transformers_passes_what_it_can_take(model, tmp_path):
     assert_passes_all_but(outcome, "frequency", "json")
 
 
+@pytest.mark.slow
 def test_vllm_with_speculation_does_too(model, tmp_path):
     outcome = run(tmp_path / "out", *each_parameter(tmp_path), f"--model={model}", *speculating())
     assert_passes_all_but(outcome, "logit_bias", "min_p")
