@@ -1,16 +1,19 @@
 """The launcher on a real daemon, with an image that runs its argument in a shell."""
 
+import io
 import json
 import os
 import signal
 import socket
 import subprocess
 import sys
+import tarfile
 from contextlib import closing
 
 import pytest
 from docker.errors import APIError
 
+from mm_conformance.checkout.archive import add_file
 from mm_conformance.container.daemon import connect, run_container
 from mm_conformance.container.image import BuildRecipe, build
 from mm_conformance.container.options import create_options
@@ -70,6 +73,16 @@ def test_the_exit_code_stands_if_the_container_cannot_be_removed(daemon, shell_i
     monkeypatch.setattr(daemon.api, "remove_container", remove_and_fail)
     assert run_container(daemon, shell_image, ["run", "true"], {}, (lines := []).append) == 0
     assert lines[-1].endswith("could not be removed: the device is busy")
+
+
+def test_an_archives_padding_does_not_break_podmans_pipe(daemon, shell_image):
+    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w") as archive:
+        add_file(archive, "given", b"whole")
+    # With more padding than a pipe holds, the rare race is lost every time.
+    padded, lines = io.BytesIO(content.getvalue() + bytes(1 << 18)), []
+    command = ["run", "cat /given"]
+    assert run_container(daemon, shell_image, command, {}, lines.append, archive=padded) == 0
+    assert lines == ["whole"]
 
 
 def test_no_line_depends_on_the_daemons_log(daemon, shell_image):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import tarfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -85,7 +86,7 @@ def run_container(
         container = client.containers.create(image, list(command), **options)
         try:
             if archive:
-                container.put_archive("/", archive)
+                container.put_archive("/", _without_padding(archive))
             copier = copy_log(container, log)
             container.start()
             code = _wait(container, signals)
@@ -116,6 +117,18 @@ def remove(client: docker.DockerClient, container: str) -> None:
 def explain(error: Exception) -> str:
     """Return the daemon's explanation of an error, or else the error's text, on one line."""
     return " ".join(str(getattr(error, "explanation", None) or error).split())
+
+
+def _without_padding(archive: IO[bytes]) -> IO[bytes]:
+    """Cut off the zeros that follow a tar file's end marker, and return the file, rewound.
+
+    Podman stops reading at that marker, and then sometimes fails on the rest with a broken pipe.
+    """
+    with tarfile.open(fileobj=archive) as members:
+        members.getmembers()
+        archive.truncate(members.offset + 2 * tarfile.BLOCKSIZE)
+    archive.seek(0)
+    return archive
 
 
 def _wait(container: Container, signals: Sequence[int]) -> int:
