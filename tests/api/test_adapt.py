@@ -84,8 +84,10 @@ def test_a_model_that_is_cast_later_is_held_to_its_new_dtype(model):
 
 def test_the_kind_of_cache_that_the_model_has_chosen_is_tested(model, monkeypatch):
     model.generation_config.update(cache_implementation="static", prompt_lookup_num_tokens=3)
-    (note,) = assert_conforms(adapt(model), "model", "case.json").notes
-    assert note == "The model was tested without its `prompt_lookup_num_tokens`."
+    assert [*assert_conforms(adapt(model), "model", "case.json").notes] == [
+        "The model was tested with the `static` KV cache of its `cache_implementation`.",
+        "The model was tested without its `prompt_lookup_num_tokens`.",
+    ]
     update = cache_utils.StaticLayer.update
 
     def halving(layer, keys, values, *more, **named):
@@ -94,6 +96,53 @@ def test_the_kind_of_cache_that_the_model_has_chosen_is_tested(model, monkeypatc
     monkeypatch.setattr(cache_utils.StaticLayer, "update", halving)
     with pytest.raises(AssertionError, match="Does not conform"):
         assert_conforms(adapt(model), "model", "case.json", diagnosis_seconds=0)
+
+
+def test_a_model_that_uses_no_cache_is_tested_without_one(model, monkeypatch):
+    model.generation_config.use_cache = False
+    monkeypatch.delattr(cache_utils.DynamicLayer, "update")
+    (note,) = assert_conforms(adapt(model), "model", "case.json").notes
+    assert "without a KV cache" in note
+    model.model.layers[1].mlp.down_proj.weight.data *= 0.5
+    with pytest.raises(AssertionError, match=r"`model\.layers\.1\.mlp\.down_proj` is the first"):
+        assert_conforms(adapt(model), "model", "case.json")
+
+
+def test_a_quantised_cache_is_no_failure_of_the_model(model):
+    model.generation_config.cache_implementation = "quantized"
+    with pytest.raises(AssertionError, match=r"Could not be judged.*quantised KV cache"):
+        assert_conforms(adapt(model), "model", "case.json")
+
+
+@pytest.mark.parametrize("compiler", ["transformers", "forward", "layer"])
+def test_compiled_experts_are_neither_hooked_nor_compiled_again(tmp_path, monkeypatch, compiler):
+    monkeypatch.chdir(tmp_path)
+    miniatures.qwen3_moe(tmp_path / "model", layers=2)
+    files, graphs, runs = ["1.json", "2.json", "3.json"], [], []
+    for name in files:
+        (tmp_path / name).write_text(json.dumps({"prompt": f"What is {name}?", "max_tokens": 4}))
+
+    def backend(graph, _, **__):
+        graphs.append(graph)
+        return lambda *inputs: runs.append(graph) or graph(*inputs)
+
+    torch.compiler.reset()
+    model = transformers.AutoModelForCausalLM.from_pretrained("model", dtype="bfloat16")
+    if compiler == "transformers":
+        config = transformers.CompileConfig(fullgraph=True, backend=backend, mode=None)
+        config._compile_all_devices = True
+        model.generation_config.update(cache_implementation="static", compile_config=config)
+    elif compiler == "forward":
+        model.forward = torch.compile(model.forward, backend=backend)
+    else:
+        model.model.layers[1].compile(backend=backend)
+    assert_conforms(adapt(model), "model", files)
+    compiled, runs[:] = len(graphs), []
+    model.lm_head.weight.data *= 3
+    with pytest.raises(AssertionError, match="load the engine with `TORCH_COMPILE_DISABLE=1`"):
+        assert_conforms(adapt(model), "model", files[:1])
+    assert runs
+    assert len(graphs) == compiled
 
 
 def test_scaled_queries_are_not_taken_for_another_attention_scale(model):

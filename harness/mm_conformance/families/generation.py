@@ -23,18 +23,25 @@ from mm_conformance.protocol.query import Query
 
 
 def generate(
-    model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int, **settings: Any
+    model: Any,
+    prompter: Prompter,
+    queries: Sequence[Query],
+    top_k: int,
+    *,
+    tells_routing: bool = True,
+    **settings: Any,
 ) -> list[Answer]:
     """Answer the queries with a transformers model, batching those that fit together.
 
-    An answer has the `top_k` best logprobs of each step. For a mixture of experts, each answer also
-    lists the experts that its tokens were routed to, if all routers could be observed. `settings`
-    are further fields of transformers' `GenerationConfig`, such as the kind of KV cache.
+    An answer has the `top_k` best logprobs of each step. With `tells_routing`, the answer of a
+    mixture of experts also lists the experts that its tokens were routed to, if all routers could
+    be observed. `settings` are further fields of transformers' `GenerationConfig`, such as the kind
+    of KV cache.
     """
     return in_batches(
         prompter,
         queries,
-        lambda batch: _decode_with_routing(model, prompter, batch, top_k, settings),
+        lambda batch: _decode_with_routing(model, prompter, batch, top_k, tells_routing, settings),
     )
 
 
@@ -170,16 +177,22 @@ def _prompts(prompter: Prompter, inputs: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def _decode_with_routing(
-    model: Any, prompter: Prompter, queries: Sequence[Query], top_k: int, settings: dict[str, Any]
+    model: Any,
+    prompter: Prompter,
+    queries: Sequence[Query],
+    top_k: int,
+    tells_routing: bool,
+    settings: dict[str, Any],
 ) -> list[Answer]:
     """Decode one batch, and return its answers with each step's `top_k` best logprobs.
 
-    For a mixture of experts, each answer also lists the experts that its tokens were routed to,
-    unless some router could not be observed.
+    With `tells_routing`, the answer of a mixture of experts also lists the experts that its tokens
+    were routed to, unless some router could not be observed.
     """
     embedding, log = model.get_input_embeddings().weight, RoutingLog(model)
     inputs = moved(prompter.encode(queries), embedding.device, embedding.dtype)
-    with log.watching(), _embeddings_in_place(model, prompter, queries, inputs):
+    watching = log.watching() if tells_routing else contextlib.nullcontext()
+    with watching, _embeddings_in_place(model, prompter, queries, inputs):
         answers = decode(model, prompter, queries, inputs, top_k, log.end_step, **settings)
     (ids, mask), choices = _prompts(prompter, inputs), len(answers) // len(queries)
     steps = max(len(answer.tokens) for answer in answers)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from mm_conformance.engines.transformers import own_settings
 from mm_conformance.engines.transformers.target import TransformersEngine
 from mm_conformance.families.files import reachable_source
 from mm_conformance.families.generation import generate
@@ -12,17 +13,6 @@ from mm_conformance.families.prompting import Prompter
 from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.engine import Answer, EngineInfo, Refusal, Setup, SetupError
 from mm_conformance.protocol.query import Query
-
-# These fields of a generation config choose the code that computes, so a run must use them too.
-_KEPT = (
-    "cache_implementation",
-    "cache_config",
-    "max_cache_len",
-    "compile_config",
-    "disable_compile",
-)
-# So do these, but with them a forward pass is not one step of the answer.
-_LEFT_OUT = ("prefill_chunk_size", "prompt_lookup_num_tokens", "assistant_early_exit")
 
 
 class LoadedTransformers(TransformersEngine):
@@ -48,15 +38,19 @@ class LoadedTransformers(TransformersEngine):
 
     @property
     def info(self) -> EngineInfo:  # type: ignore[override]
-        unused = (name for name in _LEFT_OUT if getattr(self.model.generation_config, name, None))
+        usual, is_compiled = self._described(), own_settings.is_compiled(self.model)
         return replace(
-            self._described(),
+            usual,
             lora=bool(getattr(self.model, "peft_config", None)),
-            notes=tuple(f"The model was tested without its `{name}`." for name in unused),
+            # A hook puts the embeddings in place, and only in the first forward pass.
+            takes_embeddings=not is_compiled and own_settings.cache_of(self.model) != "none",
+            switches=(*usual.switches, *([own_settings.NO_COMPILING] if is_compiled else [])),
+            notes=tuple(own_settings.notes_on(self.model)),
         )
 
     def begin_run(self, setup: Setup) -> None:
         """Take the run's settings. The model keeps no cache between calls, so none is emptied."""
+        own_settings.check_cache(self.model)
         is_cut = setup.layers == self.model.config.get_text_config().num_hidden_layers
         self.setup = replace(self.setup, top_k=setup.top_k, layers=setup.layers if is_cut else None)
 
@@ -67,9 +61,14 @@ class LoadedTransformers(TransformersEngine):
     def _batch(self, queries: Sequence[Query]) -> list[Answer]:
         self._switch_adapter(queries[0])
         with _for_inference(self.model):
-            own = {name: getattr(self.model.generation_config, name, None) for name in _KEPT}
-            settings = {name: value for name, value in own.items() if value is not None}
-            return generate(self.model, self.prompter, queries, self.setup.top_k, **settings)
+            return generate(
+                self.model,
+                self.prompter,
+                queries,
+                self.setup.top_k,
+                tells_routing=not own_settings.is_compiled(self.model),
+                **own_settings.kept_settings(self.model),
+            )
 
     def _switch_adapter(self, query: Query) -> None:
         if not query.lora and self.info.lora:
