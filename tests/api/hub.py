@@ -20,6 +20,9 @@ class _Handler(BaseHTTPRequestHandler):
             return time.sleep(60)
         if self.server.trouble:
             return self._answer(self.server.trouble)
+        for part, (status, headers) in self.server.refusals.items():
+            if part in path:
+                return self._answer(status, **headers)
         listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)/(tree|revision)/\w+", path)
         file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/\w+/(.+)", path)
         if not (folder := self.server.models.get((listing or file or [None, None])[1])):
@@ -56,10 +59,12 @@ class _Handler(BaseHTTPRequestHandler):
 def serving(models):
     """Serve each folder under its name. `seen` lists the requests about models of `org`.
 
-    `trouble` may be set to a status, or to `silent`.
+    `trouble` may be set to a status, or to `silent`. `refusals` holds a status and headers for the
+    paths that contain a given text.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.models, server.seen, server.trouble = models, [], None
+        server.refusals = {}
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -110,6 +110,34 @@ def test_only_a_plugins_model_may_come_from_elsewhere(project, engine, code):
     assert project.command("fetch", f"--engine={engine}", "--target-model=org/own").code == code
 
 
+@pytest.mark.parametrize("name", ["org/own", "store://own/model"])
+def test_it_makes_no_promise_for_a_model_that_it_leaves_to_a_plugin(project, name):
+    outcome = project.command("fetch", "--engine=on_hub.py:Target", f"--target-model={name}")
+    assert f"Apart from {name}, this run now works offline" in outcome.output
+
+
+_GATED = 401, {"X-Error-Code": "GatedRepo"}
+
+
+@pytest.mark.parametrize(
+    ("part", "refusal"),
+    [("org/tower", (503, {})), ("org/tower", _GATED), ("model.safetensors", (403, {}))],
+)
+def test_a_plugins_model_that_the_hub_has_must_arrive(project, hub, part, refusal):
+    project.command("fetch")
+    hub.refusals[part] = refusal
+    outcome = project.command("fetch", "--engine=on_hub.py:Target", "--target-model=org/tower")
+    assert (outcome.code, "works offline" in outcome.output) == (2, False), outcome.output
+
+
+def test_a_gated_model_without_a_token_does_not_take_the_run_offline(project, hub):
+    project.command("fetch")
+    hub.models["org/port"], hub.refusals["org/model"] = hub.models["org/model"], _GATED
+    outcome = project.run("--engine=on_hub.py:Target", "--target-model=org/port")
+    assert outcome.code == 0, outcome.output
+    assert "HF_TOKEN" in project.command("fetch").output
+
+
 def test_a_kept_worker_that_must_load_again_stays_offline_and_hands_over_its_log(project, hub):
     project.command("fetch")
     hub.trouble, hub.seen[:] = 503, []

@@ -34,13 +34,18 @@ def fetch(config: Config, progress: Progress) -> None:
     with downloading(progress.say, keeps=True) as assets:
         for model in models:
             load_selection(model)
-    folders = [folder for model in models for folder in _fetch_models(model, progress)]
-    for line in _what_to_copy(list(dict.fromkeys(folders)), assets.kept, config):
+    found = dict(pair for model in models for pair in _fetch_models(model, progress))
+    folders = [folder for folder in found.values() if folder]
+    left_out = [name for name, folder in found.items() if not folder]
+    for line in _what_to_copy(folders, left_out, assets.kept, config):
         progress.say(line)
 
 
-def _fetch_models(config: Config, progress: Progress) -> Iterator[Path]:
-    """Download the config's models from the hub, and yield their folders in the hub's cache."""
+def _fetch_models(config: Config, progress: Progress) -> Iterator[tuple[str, Path | None]]:
+    """Download the config's models from the hub, and yield each name with its folder in the cache.
+
+    The folder is None for a plugin's model that the hub does not know.
+    """
     wanted = defaultdict[str, list[Use]](list)
     for name, use in uses_of(config):
         wanted[name].append(use)
@@ -51,18 +56,12 @@ def _fetch_models(config: Config, progress: Progress) -> Iterator[Path]:
         )
         with contextlib.closing(Worker(launch)) as worker:
             for name in names:
-                folder = Path(name)
+                folder: Path | None = Path(name)
                 if not os.path.exists(name):  # noqa: PTH110 (never raises)
                     own = config if name == config.model else replace(config, revision=None)
-                    try:
-                        folder = _fetch_model(worker, name, wanted[name] or [Use()], own, progress)
-                    except InputError:
-                        if not _is_only_for_plugins(name, config):
-                            raise
-                        progress.say(f"The hub does not give {name}, so it is left to its plugin.")
-                        continue
-                    yield folder.parents[1]
-                if config.trust_remote_code:
+                    folder = _fetch_model(worker, name, wanted[name] or [Use()], own, progress)
+                    yield name, folder.parents[1] if folder else None
+                if folder and config.trust_remote_code:
                     names += [each for each in _named_by_its_code(folder) if each not in names]
 
 
@@ -76,11 +75,17 @@ def _is_only_for_plugins(name: str, config: Config) -> bool:
 
 def _fetch_model(
     worker: Worker, name: str, uses: list[Use], config: Config, progress: Progress
-) -> Path:
-    """Download one model at the config's revision, and return the folder of that commit's files."""
+) -> Path | None:
+    """Download one model at the config's revision, and return the folder of that commit's files.
+
+    Return None for a plugin's model that the hub does not know.
+    """
     try:
         look_up = LookUp(name, config.revision, tuple(uses), is_thorough=True)
+        look_up = replace(look_up, may_be_unknown=_is_only_for_plugins(name, config))
         found = worker.call(look_up, config.load_timeout)
+        if not found.commit:
+            return None
         if found.unreachable:
             raise ConformanceError(
                 f"the Hugging Face hub cannot be reached ({found.unreachable}), so the copy of "
@@ -110,12 +115,17 @@ def _named_by_its_code(folder: Path) -> Iterator[str]:
         yield from (each.partition("--")[0] for each in classes)
 
 
-def _what_to_copy(models: list[Path], assets: set[Path], config: Config) -> Iterator[str]:
+def _what_to_copy(
+    models: list[Path], left_out: list[str], assets: set[Path], config: Config
+) -> Iterator[str]:
+    for name in left_out:
+        yield f"The hub does not know {name}, so it is left to its plugin."
+    run = f"Apart from {' and '.join(left_out)}, this run" if left_out else "This run"
     if not models and not assets:
-        yield "This run downloads nothing. Another machine needs only your own files."
+        yield f"{run} downloads nothing. Another machine needs only your own files."
         return
     yield ""
-    yield "This run now works offline here. Another machine needs your own files, and these:"
+    yield f"{run} now works offline here. Another machine needs your own files, and these:"
     for folder in models:
         size = sum(file.stat().st_size for file in folder.rglob("*") if not file.is_symlink())
         yield f"  {folder} ({spoken_size(size)})"

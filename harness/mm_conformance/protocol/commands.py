@@ -89,6 +89,8 @@ class LookUp(Command[HubModel]):
     uses: tuple[Use, ...] = ()
     is_thorough: bool = False
     """Whether to check every file, even if this machine has the model's weights."""
+    may_be_unknown: bool = False
+    """Whether a model that the hub does not know gets a reply without a commit, and no error."""
 
 
 @dataclass(frozen=True)

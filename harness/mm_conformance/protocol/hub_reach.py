@@ -8,11 +8,13 @@ import json
 import threading
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 _SECONDS_IF_CACHED, _SECONDS_OTHERWISE = 5, 30
 _CONFIGS = ("config.json", "adapter_config.json")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors")
 _TOO_MANY_REQUESTS, _NOT_FOUND = 429, 404
+_REASONS = ("X-Error-Code", "X-Error-Message")
 
 
 @dataclass(frozen=True)
@@ -20,10 +22,7 @@ class Reach:
     """The outcome of one try to reach the hub."""
 
     problem: str = ""
-    """Why the hub gave no answer, or why it refused a model that this machine has.
-
-    It is empty if the hub answered otherwise, even with a refusal.
-    """
+    """Why the hub gave no answer. It is empty if the hub answered, even with a refusal."""
     commit: str | None = None
     """The commit that the hub has named for the model's revision, if any."""
 
@@ -61,10 +60,11 @@ def reach(model: str, revision: str | None) -> Reach:
         try:
             outcomes.append(Reach(commit=get_hf_file_metadata(url, timeout=seconds).commit_hash))
         except Exception as error:  # Each release of the client has its own errors.
-            status = getattr(getattr(error, "response", None), "status_code", None)
+            status, headers = _reply_in(error)
             is_refusal = status is not None and status < 500 and status != _TOO_MANY_REQUESTS
-            # On a closed network, it is often a proxy that refuses.
-            is_answer = is_refusal and (status == _NOT_FOUND or not is_cached)
+            # On a closed network, it is often a proxy that refuses. The hub says why it does.
+            is_the_hubs = any(name in headers for name in _REASONS)
+            is_answer = is_refusal and (is_the_hubs or status == _NOT_FOUND or not is_cached)
             problem = f"status {status}" if status else type(error).__name__
             outcomes.append(Reach("" if is_answer else problem))
 
@@ -72,3 +72,19 @@ def reach(model: str, revision: str | None) -> Reach:
     (thread := threading.Thread(target=ask, daemon=True)).start()
     thread.join(seconds)
     return outcomes[-1]
+
+
+def means_unknown(error: Exception) -> bool:
+    """Return whether this error of the hub's client says that the hub has no model of that name."""
+    from huggingface_hub.errors import HFValidationError
+
+    status, headers = _reply_in(error)
+    # Without a token, the status for an unknown model is 401.
+    is_missing = status == _NOT_FOUND or headers.get("X-Error-Code") == "RepoNotFound"
+    return is_missing or isinstance(error, HFValidationError)
+
+
+def _reply_in(error: Exception) -> tuple[int | None, Any]:
+    """Return the status and headers of the reply that caused the error, or None and no headers."""
+    response = getattr(error, "response", None)
+    return getattr(response, "status_code", None), getattr(response, "headers", {})

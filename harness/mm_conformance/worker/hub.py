@@ -16,19 +16,26 @@ from mm_conformance.protocol.hub_files import (
     Use,
     needed_files,
 )
-from mm_conformance.protocol.hub_reach import cached_folder, has_weights, reach
+from mm_conformance.protocol.hub_reach import cached_folder, has_weights, means_unknown, reach
 
 _AT_ONCE, _POLL_SECONDS = 4, 0.2
 
 
 def look_up(
-    model: str, revision: str | None, uses: Sequence[Use], *, is_thorough: bool, goes_offline: bool
+    model: str,
+    revision: str | None,
+    uses: Sequence[Use],
+    *,
+    is_thorough: bool,
+    goes_offline: bool,
+    may_be_unknown: bool = False,
 ) -> HubModel:
     """Return the model's commit, and the files for these `uses` that this machine lacks.
 
     If the hub does not answer, this machine's copy stands, and with `goes_offline` the process asks
     the hub no more. Unless `is_thorough`, a copy that has its weights is taken to be whole. Raise
-    `SetupError` if neither the hub nor this machine has the model.
+    `SetupError` if neither the hub nor this machine has the model. With `may_be_unknown`, a model
+    that the hub says it does not have gets an empty commit instead.
     """
     import huggingface_hub
 
@@ -37,6 +44,8 @@ def look_up(
     except SetupError:
         raise
     except Exception as error:
+        if may_be_unknown and means_unknown(error):
+            return HubModel("")
         problem = " ".join(str(error).split())[:300]
         raise SetupError(
             f"{model} is no folder, and the Hugging Face hub does not give it ({problem}). "
