@@ -81,8 +81,13 @@ def _fetch_model(
     Return None for a plugin's model that the hub does not know.
     """
     try:
-        look_up = LookUp(name, config.revision, tuple(uses), is_thorough=True)
-        look_up = replace(look_up, may_be_unknown=_is_only_for_plugins(name, config))
+        look_up = LookUp(
+            name,
+            config.revision,
+            tuple(uses),
+            is_thorough=True,
+            may_be_unknown=_is_only_for_plugins(name, config),
+        )
         found = worker.call(look_up, config.load_timeout)
         if not found.commit:
             return None

@@ -51,15 +51,8 @@ class Host:
         """
         adapter = self._adapter
         match command:
-            case commands.LookUp(model, revision, uses, is_thorough, may_be_unknown):
-                return hub.look_up(
-                    model,
-                    revision,
-                    uses,
-                    is_thorough=is_thorough,
-                    goes_offline=True,
-                    may_be_unknown=may_be_unknown,
-                )
+            case commands.LookUp():
+                return hub.look_up(command, goes_offline=True)
             case commands.Download(model, commit, names, folder):
                 return hub.download(model, commit, names, folder)
             case commands.Snapshot(model, revision):

@@ -8,6 +8,7 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
+from mm_conformance.protocol.commands import LookUp
 from mm_conformance.protocol.engine import SetupError
 from mm_conformance.protocol.hub_files import (
     SNAPSHOT,
@@ -21,32 +22,23 @@ from mm_conformance.protocol.hub_reach import cached_folder, has_weights, means_
 _AT_ONCE, _POLL_SECONDS = 4, 0.2
 
 
-def look_up(
-    model: str,
-    revision: str | None,
-    uses: Sequence[Use],
-    *,
-    is_thorough: bool,
-    goes_offline: bool,
-    may_be_unknown: bool = False,
-) -> HubModel:
-    """Return the model's commit, and the files for these `uses` that this machine lacks.
+def look_up(asked: LookUp, *, goes_offline: bool) -> HubModel:
+    """Return the model's commit, and the files for the command's `uses` that this machine lacks.
 
     If the hub does not answer, this machine's copy stands, and with `goes_offline` the process asks
-    the hub no more. Unless `is_thorough`, a copy that has its weights is taken to be whole. Raise
-    `SetupError` if neither the hub nor this machine has the model. With `may_be_unknown`, a model
-    that the hub says it does not have gets an empty commit instead.
+    the hub no more. Raise `SetupError` if neither the hub nor this machine has the model, unless
+    the command says that the model may be unknown.
     """
     import huggingface_hub
 
     try:
-        return _look_up(huggingface_hub, model, revision, uses, is_thorough, goes_offline)
+        return _look_up(huggingface_hub, asked, goes_offline)
     except SetupError:
         raise
     except Exception as error:
-        if may_be_unknown and means_unknown(error):
+        if asked.may_be_unknown and means_unknown(error):
             return HubModel("")
-        problem = " ".join(str(error).split())[:300]
+        model, problem = asked.model, " ".join(str(error).split())[:300]
         raise SetupError(
             f"{model} is no folder, and the Hugging Face hub does not give it ({problem}). "
             "Check the name, the revision, the network and HF_TOKEN."
@@ -85,14 +77,8 @@ def snapshot(model: str, revision: str | None) -> str:
     return str(snapshot_download(model, revision=revision, allow_patterns=[*SNAPSHOT_PATTERNS]))
 
 
-def _look_up(
-    hub: Any,
-    model: str,
-    revision: str | None,
-    uses: Sequence[Use],
-    is_thorough: bool,
-    goes_offline: bool,
-) -> HubModel:
+def _look_up(hub: Any, asked: LookUp, goes_offline: bool) -> HubModel:
+    model, revision, uses, is_thorough = asked.model, asked.revision, asked.uses, asked.is_thorough
     was_offline = _was_offline() if goes_offline else hub.constants.HF_HUB_OFFLINE
     if goes_offline:
         _set_offline(hub, was_offline)

@@ -63,8 +63,8 @@ class LoadedWorker:
         match command:
             case commands.Load(_, setup):
                 return self._begin(setup)
-            case commands.LookUp(model, revision, uses):
-                return hub.look_up(model, revision, uses, is_thorough=False, goes_offline=False)
+            case commands.LookUp():
+                return hub.look_up(command, goes_offline=False)
             case commands.EngineCode() | commands.FilesRead():
                 return {}  # These tell whether answers may be reused, and an object's never are.
             case commands.Generate() | commands.Serve() | commands.Trace():

@@ -41,7 +41,7 @@ class LoadedTransformers(TransformersEngine):
         usual, is_compiled = self._described(), own_settings.is_compiled(self.model)
         return replace(
             usual,
-            lora=bool(getattr(self.model, "peft_config", None)),
+            lora=_has_adapter(self.model),
             # A hook puts the embeddings in place, and only in the first forward pass.
             takes_embeddings=not is_compiled and own_settings.cache_of(self.model) != "none",
             switches=(*usual.switches, *([own_settings.NO_COMPILING] if is_compiled else [])),
@@ -71,11 +71,15 @@ class LoadedTransformers(TransformersEngine):
             )
 
     def _switch_adapter(self, query: Query) -> None:
-        if not query.lora and self.info.lora:
+        if not query.lora and _has_adapter(self.model):
             raise Refusal(
                 "a loaded model's adapter is never switched off. Exclude the cases that ask for "
                 "the base model"
             )
+
+
+def _has_adapter(model: Any) -> bool:
+    return bool(getattr(model, "peft_config", None))
 
 
 @contextlib.contextmanager
