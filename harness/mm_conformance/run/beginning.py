@@ -29,7 +29,8 @@ from mm_conformance.recording.manifest import Manifest
 from mm_conformance.recording.merging import check_shards, cut_shard, merge
 from mm_conformance.recording.superseded import was_to_be_replaced
 from mm_conformance.reports.progress import Progress
-from mm_conformance.run.out_folder import PREVIOUS, replacing_recording, set_aside_last_run
+from mm_conformance.run.earlier_recordings import PREVIOUS
+from mm_conformance.run.out_folder import replacing_recording, set_aside_last_run
 from mm_conformance.run.own_weights import carry_weights, find_weights, missing_weights
 from mm_conformance.run.plan import Plan
 from mm_conformance.run.score.reference import CachedReference
@@ -133,7 +134,7 @@ def for_judging(source: Recording, config: Config, out: Path) -> Recording:
     Files of dequantised weights that lie beside the recording are linked or copied too.
     """
     carry_weights(source, out)
-    with replacing_recording(out) as draft:
+    with replacing_recording(out, [source.path]) as draft:
         source.write_copy(draft, replace(source.header, config=config))
     return Recording.open(out)
 
@@ -149,7 +150,7 @@ def merged(shards: Sequence[Recording], configs: Sequence[Config], out: Path) ->
         raise InputError(f"--out: {out} holds one of the shards. Give another folder.")
     for shard in shards:
         carry_weights(shard, out)
-    with replacing_recording(out) as draft:
+    with replacing_recording(out, [shard.path for shard in shards]) as draft:
         merge(shards, configs[0], draft)
     return Recording.open(out)
 
@@ -237,7 +238,7 @@ def _continued(
     secrets: tuple[str, ...],
 ) -> Recording:
     """Copy `source` to `out` with `header` and the entries that `keeps` accepts, and open it."""
-    with replacing_recording(out) as draft:
+    with replacing_recording(out, [source.path]) as draft:
         source.write_copy(draft, header, keeps)
     return Recording.open(out, secrets)
 

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,12 +14,11 @@ from mm_conformance.recording import FILE_NAME
 from mm_conformance.recording.several import MODELS, model_folders
 from mm_conformance.recording.superseded import MARK, is_superseded, mark
 from mm_conformance.reports.names import OUTDATED, remove_reports
+from mm_conformance.run.earlier_recordings import keep_as_previous
 from mm_conformance.settings.target import DEFAULT_ENGINE
 from mm_conformance.storage.own_files import is_run_output, refuse_to_overwrite
 from mm_conformance.storage.redaction import find_secrets, redact
 
-PREVIOUS = "recording.previous.jsonl"
-"""The name that the last run's recording gets when a new run starts in the same folder."""
 DEBUG_LOG = "debug"
 TRACES = ".mm-conformance-traces"
 """The folder that holds the tensors of a target's modules while they are being compared."""
@@ -116,52 +115,46 @@ def file_name(text: str) -> str:
 
 
 @contextlib.contextmanager
-def replacing_recording(out: Path) -> Iterator[Path]:
+def replacing_recording(out: Path, sources: Collection[Path]) -> Iterator[Path]:
     """Yield a temporary path to write a recording to, and then make that the recording in `out`.
 
     The old recording is set aside first, unless the new recording holds all of its entries. If the
-    block raises, the old recording stays as it is.
+    block raises, the old recording stays as it is. `sources` are the recordings that the new one is
+    made from, which are kept however old they are.
     """
     draft, path = out / f".{FILE_NAME}.tmp", out / FILE_NAME
     try:
         yield draft
         if path.exists() and not _holds_all_of(draft, path):
-            set_aside_last_run(out)
+            set_aside_last_run(out, sources)
         draft.replace(path)
         (out / MARK).unlink(missing_ok=True)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def set_aside_last_run(out: Path) -> list[Path]:
+def set_aside_last_run(out: Path, in_use: Collection[Path] = ()) -> list[Path]:
     """Rename the recording in `out`, and those of its models, to make room for a new run.
 
     Their logs are moved too, and marks as superseded are removed. Return the folders that held a
-    recording or such a mark. No recording is ever deleted, since a recording can hold hours of work
-    on an accelerator.
+    recording or such a mark. Each folder keeps only its last few recordings, and those `in_use`.
     """
     marked = [file.parent for file in out.glob(f"{MODELS}/*/{MARK}")]
     folders = dict.fromkeys([*model_folders(out), *marked, out])
     held = [each for each in folders if (each / FILE_NAME).exists() or is_superseded(each)]
     for folder in held:
         if (folder / FILE_NAME).exists():
-            _set_aside(folder)
+            _move_logs(folder)
+            keep_as_previous(folder, in_use)
         (folder / MARK).unlink(missing_ok=True)
     return held
 
 
-def _set_aside(out: Path) -> None:
-    """Rename one folder's recording to `PREVIOUS`, and move its logs into a `previous` folder.
-
-    An existing `PREVIOUS` first gets a number in its name.
-    """
+def _move_logs(out: Path) -> None:
+    """Move the logs of the folder's recording into a subfolder `previous`."""
     for log in filter(Path.exists, _logs_of(out / FILE_NAME)):
         (log.parent / "previous").mkdir(exist_ok=True)
         log.replace(log.parent / "previous" / log.name)
-    if (out / PREVIOUS).exists():
-        numbered = (out / f"recording.previous.{n}.jsonl" for n in itertools.count(1))
-        (out / PREVIOUS).replace(next(path for path in numbered if not path.exists()))
-    (out / FILE_NAME).replace(out / PREVIOUS)
 
 
 def _logs_of(recording: Path) -> list[Path]:
