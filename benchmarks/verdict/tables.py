@@ -66,9 +66,11 @@ def _diagnoses(faults: Pairs) -> str:
         layers = [_is_right(fault, o) for fault, o in own if fault.module]
         astray = [bool(o.modules) and not _is_right(fault, o) for fault, o in own]
         settings = [bool({*o.settings} - {*fault.settings}) for fault, o in own]
-        rows.append([half, *map(_share, (stages, causes, wrong, layers, astray, settings))])
+        in_time = [o.diagnosis_seconds <= o.default_seconds for _, o in own]
+        shares = stages, causes, wrong, layers, astray, settings, in_time
+        rows.append([half, *map(_share, shares)])
     head = "Half", "Right stage", "Right cause", "Wrong cause", "Right layer", "Wrong module"
-    return _table((*head, "Wrong setting"), rows)
+    return _table((*head, "Wrong setting", "Within the default time"), rows)
 
 
 def _is_right(fault: Fault, outcome: Outcome) -> bool:

@@ -106,7 +106,7 @@ class Evidence:
         found, setting = self.modules(failing), self.setting(failing)
         switch = settings.switches_of(self.subject.target, self.subject.info).get(setting or "")
         endings = {each.shard: each for each in self.of_type(Diagnosed)}.values()
-        is_off = not endings and not self.subject.config.diagnosis_seconds
+        is_off = not endings and self.subject.config.diagnosis_seconds == 0
         tried = [
             *self._steps(failing, found),
             *dict.fromkeys(self._shown_gap(gap) for ending in endings for gap in ending.gaps),

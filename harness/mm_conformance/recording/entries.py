@@ -78,6 +78,8 @@ class TargetLoaded:
     is_set_up: bool = False
     has_python: bool = False
     """Whether the checkout under review holds a Python package or project."""
+    seconds: float = 0.0
+    """The time from starting the target's process until the target had loaded."""
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def write_reports(
         write_atomically(out / "junit.xml", junit(results))
         write_atomically(out / "summary.md", summary(results))
         write_atomically(out / "report.html", html_report(results, recordings or {}))
-        # This file comes last, since a program takes it as the sign that the run is over.
+        # This file comes last, since a program takes it as the sign that the others are written.
         write_atomically(out / "results.json", results_json(results))
     except OSError as error:
         remove_reports(out)

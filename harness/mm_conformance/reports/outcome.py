@@ -49,10 +49,11 @@ def results_of(
             saved = serving[case.target] if case.stage == SERVING else None
             command = repeat.under_load(commands[case.target], recording, case.id, saved)
             more = repeat.under_load(commands[case.target], recording, case.id, None)
-            further = repeat.with_more_time(more, config) if case.inquiry.is_out_of_time else None
+            is_late = case.inquiry.is_out_of_time
+            further = repeat.with_more_time(more, recording) if is_late else None
             return replace(case, repeat=command, further=further)
         command = repeat.for_the_case(without_load[case.target], case, config)
-        return replace(case, repeat=command, further=repeat.further(command, case, config))
+        return replace(case, repeat=command, further=repeat.further(command, case, recording))
 
     def problem_with_command(problem: Problem) -> Problem:
         command = commands.get(problem.target or config.targets[0].label)

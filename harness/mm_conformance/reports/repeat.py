@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from mm_conformance.diagnose.budget import budget_seconds
 from mm_conformance.recording.entries import Scheduled
 from mm_conformance.recording.file import Recording
 from mm_conformance.results.case import GROSS, CaseResult
@@ -82,11 +83,13 @@ def under_load(
     return f"{command} {_flag('--shard', shard)}" if shard else command
 
 
-def with_more_time(command: str, config: Config) -> str:
-    return f"{command} --diagnosis-seconds {max(4 * config.diagnosis_seconds, 900):.0f}"
+def with_more_time(command: str, recording: Recording) -> str:
+    """Add to a command the flag that gives its diagnosis far more time than the recorded run's."""
+    seconds = budget_seconds(recording.header.config, recording)
+    return f"{command} --diagnosis-seconds {max(4 * seconds, 900):.0f}"
 
 
-def further(repeat: str, case: CaseResult, config: Config) -> str | None:
+def further(repeat: str, case: CaseResult, recording: Recording) -> str | None:
     """Add to `repeat`, the command that reruns a case, a flag that lets its diagnosis tell more.
 
     The flag gives the diagnosis more time if it ran out, or saves a reproducer if a module is
@@ -97,10 +100,10 @@ def further(repeat: str, case: CaseResult, config: Config) -> str | None:
     if not case.inquiry.tried:
         return None
     if case.inquiry.is_out_of_time:
-        return with_more_time(repeat, config)
+        return with_more_time(repeat, recording)
     if case.module or (case.stage == "media" and case.inquiry.modules):
         return f"{repeat} --reproducer"
-    target = next(each for each in config.targets if each.label == case.target)
+    target = next(each for each in recording.header.config.targets if each.label == case.target)
     is_faint = not case.stage and not (case.figure and case.figure.ratio > GROSS)
     if is_faint and target.dtype != "float32" and not target.declare:
         return f"{repeat} --dtype float32"
@@ -140,7 +143,7 @@ def _words(
     )
     yield from _flags(command, policy, None if is_file_unknown else file.policy)
     awaits_diagnosis = any(entry.diagnosis for entry in policy.known_failures)
-    if awaits_diagnosis and config.diagnosis_seconds != file.diagnosis_seconds:
+    if awaits_diagnosis and config.diagnosis_seconds not in (None, file.diagnosis_seconds):
         yield _flag("--diagnosis-seconds", str(config.diagnosis_seconds))
 
 

@@ -22,6 +22,7 @@ from mm_conformance.reports.outcome import results_of
 from mm_conformance.results.checks import Problem
 from mm_conformance.results.run import Results
 from mm_conformance.run import beginning, steps, under_load
+from mm_conformance.run.early_verdict import report_before_diagnosis
 from mm_conformance.run.endings import keeping_partial_results, starting_the_reference, tidying_up
 from mm_conformance.run.identity import hub_commit
 from mm_conformance.run.own_weights import discard_weights
@@ -87,10 +88,12 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Result
                 under_load.serve(session, recording, plan, reference, modalities)
                 if score:
                     tallies = under_load.score(session, board, plan.cases, reference, stopwatch)
+                    report_before_diagnosis(board, session.out, tallies)
                     with stopwatch.timing("diagnosis"):
                         under_load.diagnose(session, board, tallies, plan.cases, reference)
             elif score:
                 _record_and_score(session, board, plan.cases, reference, stopwatch)
+                report_before_diagnosis(board, session.out)
                 with stopwatch.timing("diagnosis"):
                     steps.diagnose(session, board, plan.cases, reference, probe_targets=True)
             else:
@@ -218,6 +221,7 @@ def _score_and_diagnose(
     session.progress.begin("the reference", len(queue))
     with stopwatch.timing("reference"):
         queue.work()
+    report_before_diagnosis(board, session.out)
     with stopwatch.timing("diagnosis"):
         steps.diagnose(session, board, cases, reference, probe_targets=False, source=source)
 

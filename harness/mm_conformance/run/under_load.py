@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mm_conformance.cases.model import Case
+from mm_conformance.diagnose.budget import budget_seconds
 from mm_conformance.diagnose.findings import assess
 from mm_conformance.diagnose.serving.explanation import Explanation
 from mm_conformance.judge.serving.tally import Tallies, Tally, tallies_of
@@ -81,12 +82,12 @@ def diagnose(
 ) -> None:
     """Shrink each target's failure, and give what fails without any load the ordinary diagnosis.
 
-    All targets share `diagnosis_seconds` for shrinking. The ordinary diagnosis has as much again.
+    All targets share one budget of time for shrinking. The ordinary diagnosis has as much again.
     """
     recording, config = board.recording, session.config
-    if not config.diagnosis_seconds:
+    if not (budget := budget_seconds(config, recording)):
         return
-    deadline, quiet = time.monotonic() + config.diagnosis_seconds, dict[str, list[Case]]()
+    deadline, quiet = time.monotonic() + budget, dict[str, list[Case]]()
     for target in config.targets:
         tally = tallies[target.label]
         red = {result.id for result in board.results[target.label] if result.is_red}

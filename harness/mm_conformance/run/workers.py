@@ -80,3 +80,12 @@ def may_overlap(config: Config) -> bool:
         return config.overlap
     elsewhere = all(target.device not in (None, "cpu") for target in config.targets)
     return elsewhere and config.reference_device == "cpu" and usable_cores() >= _CORES_TO_SPARE
+
+
+def may_work_during_loads(config: Config) -> bool:
+    """Return whether the reference may compute while a diagnosis starts a target again.
+
+    Unless `config.overlap` decides, it may if it is on the CPU. A load is not timed and leaves most
+    cores idle, but an engine measures an accelerator's free memory as it loads.
+    """
+    return config.reference_device == "cpu" if config.overlap is None else config.overlap

@@ -163,9 +163,10 @@ class Config:
         above=0,
         affects=(),
     )
-    diagnosis_seconds: float = setting(
-        180.0,
-        "The seconds that the diagnosis of a failure may take; 0 switches it off.",
+    diagnosis_seconds: float | None = setting(
+        None,
+        "The seconds that the diagnosis of a failure may take; 0 switches it off. "
+        "Default: 180, and the time to load each target several times.",
         Flag("Diagnosis", SCORING, "N"),
         least=0,
         places=("top",),
@@ -186,7 +187,8 @@ class Config:
     )
     overlap: bool | None = setting(
         None,
-        "Score while the target runs. Default: on an accelerator, given 4 cores.",
+        "Score while the target runs. Default: on an accelerator, given 4 cores. A reference on "
+        "the CPU also works while a diagnosis restarts the target, unless this is off.",
         Flag("Running", ("run", "stress"), name="--overlap/--no-overlap"),
         places=(),
         affects=(),

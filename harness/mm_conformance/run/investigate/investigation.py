@@ -1,9 +1,10 @@
 """Decides which experiments to run on a target's failures, and in what order.
 
-The failure that is cheapest to repeat goes first, through the steps that tell most: asking it
-alone, comparing modules with the reference's, probes (variations of the request), trials (known
-mistakes that the reference imitates), and switching off the engine's features. The other failures
-get what is left of the time budget.
+The steps go in the order of what they tell for their cost. In each group of similar failures, the
+one that is cheapest to repeat is asked alone, has its modules compared with the reference's, and
+gets probes (variations of the request) and trials (known mistakes that the reference imitates).
+Then the engine's features are switched off, which takes many restarts. The other failures of each
+group get what is left of the time budget.
 """
 
 import functools
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from mm_conformance.cases.model import Case
 from mm_conformance.diagnose import modules
+from mm_conformance.diagnose.budget import BASE_SECONDS, budget_seconds
 from mm_conformance.diagnose.evidence import Evidence
 from mm_conformance.diagnose.failing import FEW_STEPS, FailingRequest, failing_request, most_biased
 from mm_conformance.diagnose.stages import WITH_MEDIA, coarse_stage, fine_stage, is_relieved
@@ -35,6 +37,7 @@ from mm_conformance.run.investigate.trials import TrialRunner
 from mm_conformance.run.record.target import TargetFactory
 from mm_conformance.run.score.cases import pairing_for_diagnosis
 from mm_conformance.run.score.reference import CachedReference
+from mm_conformance.run.workers import may_work_during_loads
 from mm_conformance.settings.config import SELF_REFERENCE, Config
 from mm_conformance.storage.cache import Cache
 from mm_conformance.worker.client import WorkerError
@@ -77,15 +80,18 @@ def investigate(
 ) -> None:
     """Gather evidence on each target's failures or common bias, and append it to the recording.
 
-    All targets share a budget of `config.diagnosis_seconds`. That much is added again for each
+    All targets share the time that `budget_seconds` gives. That much is added again for each
     request, beyond a target's first, whose known failure names a stage or a cause. Nothing is done
     if the budget is 0, or under `--reference self`. With `probe_targets` off, as in the `score`
     command, no target is started and only the reference is asked. `source` is the folder that the
     recording was copied from, if any, where the targets' dequantised weights may lie.
     """
-    if not config.diagnosis_seconds or config.reference == SELF_REFERENCE:
+    budget = budget_seconds(config, recording)
+    if not probe_targets and config.diagnosis_seconds is None:
+        budget = BASE_SECONDS
+    if not budget or config.reference == SELF_REFERENCE:
         return
-    deadline = time.monotonic() + config.diagnosis_seconds
+    deadline = time.monotonic() + budget
     for subject in subjects(recording, config.policy):
         label, evidence = subject.target.label, Evidence(recording, subject)
         results = results_by_target.get(label, [])
@@ -97,7 +103,7 @@ def investigate(
         progress.loading(f"the diagnosis of {label}")
         # The verdict hangs on each known failure's own diagnosis, so each has the whole budget.
         known = {failing.cohort for failing in failures if failing.awaited}
-        deadline += config.diagnosis_seconds * max(0, len(known) - 1)
+        deadline += budget * max(0, len(known) - 1)
         # The recording's copy of the target has its secrets masked.
         as_given = next((each for each in config.targets if each.label == label), subject.target)
         investigator = Investigator(
@@ -110,6 +116,7 @@ def investigate(
             progress=progress,
             out=out,
             writes_reproducers=config.reproducer,
+            may_rehearse=may_work_during_loads(config),
         )
         investigator.has_target = probe_targets
         if not probe_targets and not evidence.of_type(Probe):
@@ -130,7 +137,7 @@ def investigate(
             investigator.gaps.append(f"The reference could not go on: {error}")
         finally:
             investigator.stop()
-        late = f"The budget of {config.diagnosis_seconds:g} s ran out before every step was taken."
+        late = f"The budget of {budget:g} s ran out before every step was taken."
         gaps = *investigator.gaps, *([late] if investigator.is_out_of_time else [])
         recording.append(Diagnosed(label, config.shard, gaps, investigator.is_out_of_time))
 
@@ -173,11 +180,11 @@ def _investigate_bias(investigator: Investigator, failing: FailingRequest) -> No
     probes or settings are tried, since one answer's error is too near its noise floor for those to
     tell anything.
     """
+    trials = TrialRunner(investigator)
+    trials.expect([(failing, _ALL_STAGES)])
     compare_modules(investigator, failing)
     investigator.stop()
-    TrialRunner(investigator).try_on(
-        failing, _open_after_modules(investigator, failing, _ALL_STAGES)
-    )
+    trials.try_on(failing, _open_after_modules(investigator, failing, _ALL_STAGES))
 
 
 def _investigate_cohort(investigator: Investigator, failures: Sequence[FailingRequest]) -> None:
@@ -193,7 +200,7 @@ def _investigate_cohort(investigator: Investigator, failures: Sequence[FailingRe
         groups[group_of(failing)].append(failing)
     open_stages: dict[str, Sequence[str]] = {}
     later: list[tuple[FailingRequest, Sequence[str]]] = []
-    wants_setting = not failures[0].awaited
+    located: list[FailingRequest] = []
     for group, (first, *others) in groups.items():
         single = first.groups[0]
         is_explained = single in open_stages and not stage_from_answer(first)
@@ -202,19 +209,35 @@ def _investigate_cohort(investigator: Investigator, failures: Sequence[FailingRe
             continue
         open_stages[group] = stages = _locate(investigator, first, trials)
         later += [(failing, stages) for failing in others]
-        if wants_setting and (probe := _probe_that_repeats(investigator, first)):
-            # The first failure of each group is asked before the other failures.
-            asked = sorted(failures, key=lambda each: each is not groups[group_of(each)][0])
-            rest = [
-                Repetition(each, "together" if each.case.is_batch and probe == "alone" else probe)
-                for each in asked[: len(groups) + _MORE_ASKED]
-                if each is not first
-            ]
-            find_setting(investigator, Repetition(first, probe), rest)
-            wants_setting = False
+        located.append(first)
+    trials.expect(later)
+    if not failures[0].awaited:
+        _look_for_a_setting(investigator, located, failures)
     investigator.stop()
     for failing, stages in later:
         trials.try_on(failing, stages)
+
+
+def _look_for_a_setting(
+    investigator: Investigator,
+    located: Sequence[FailingRequest],
+    failures: Sequence[FailingRequest],
+) -> None:
+    """Search for a setting that cures the first of the `located` failures that can be repeated.
+
+    A setting that is found is also tried on more of the `failures`, on one of each group first.
+    """
+    leaders = {group_of(failing): failing for failing in reversed(failures)}
+    asked = sorted(failures, key=lambda each: each is not leaders[group_of(each)])
+    for first in located:
+        if probe := _probe_that_repeats(investigator, first):
+            rest = [
+                Repetition(each, "together" if each.case.is_batch and probe == "alone" else probe)
+                for each in asked[: len(leaders) + _MORE_ASKED]
+                if each is not first
+            ]
+            find_setting(investigator, Repetition(first, probe), rest)
+            return
 
 
 def _locate(
@@ -231,7 +254,11 @@ def _locate(
         trials.try_on(failing, stages)
         return stages
     observe = prober(investigator, failing)
+    trials.expect([(failing, _ALL_STAGES)])
     if _fails_alone(investigator, failing):
+        if any(switch.hides_modules for switch in investigator.pairing.target.switches):
+            # Tracing takes a restart, and these probes would take another after it.
+            coarse_stage(failing, observe)
         compare_modules(investigator, failing)
     certain = modules.certain_stage(failing, investigator.evidence.modules(failing))
     place = certain or coarse_stage(failing, observe)
@@ -249,6 +276,7 @@ def _locate(
         and (control := failing_control(investigator, failing))
     ):
         trials.screen(*control, _LANGUAGE_MODEL)
+    trials.expect([])
     if not trials.try_on(failing, stages) and place is WITH_MEDIA:
         fine_stage(failing, observe)
     return stages

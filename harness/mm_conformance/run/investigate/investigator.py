@@ -19,6 +19,7 @@ from mm_conformance.recording.entries import Probe
 from mm_conformance.reports.progress import Progress
 from mm_conformance.run.dates import today_in_utc
 from mm_conformance.run.investigate.history import likely_sources
+from mm_conformance.run.investigate.meanwhile import Rehearsal, rehearsing
 from mm_conformance.run.record.queries import target_queries, with_embeddings
 from mm_conformance.run.record.target import RunningTarget
 from mm_conformance.run.score.answers import dated_queries, scores_of
@@ -38,7 +39,8 @@ class Investigator:
     """Asks one target and the reference about the target's failures, within a time budget.
 
     `deadline` is a time of `time.monotonic`. `start_target` returns the target with the given
-    features switched off, and that target's process starts when it is first asked.
+    features switched off, and that target's process starts when it is first asked. `may_rehearse`
+    lets the reference work while the target loads.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Investigator:
         progress: Progress,
         out: Path,
         writes_reproducers: bool,
+        may_rehearse: bool,
     ) -> None:
         self.evidence, self.reference, self.pairing = evidence, reference, pairing
         self.cases, self.progress = cases, progress
@@ -60,6 +63,9 @@ class Investigator:
         self.recording, self.target = evidence.recording, evidence.subject.target
         self._deadline, self._off = deadline, tuple[Switch, ...]()
         self._start_target, self._running = start_target, start_target(())
+        self._may_rehearse = may_rehearse and not self.target.is_loaded
+        self.rehearsal: Rehearsal | None = None
+        """What the reference computes ahead of time whenever the target is loading."""
         self.is_out_of_time = False
         self.has_target = True
         """Whether the target may be asked: not under `score`, nor after it crashed or hung."""
@@ -133,7 +139,7 @@ class Investigator:
         is_loading = not self._running.is_loaded
         try:
             if is_loading:
-                self._running.load(_SHARE_FOR_LOADING * self.seconds_left())
+                self._load()
                 self.progress.waiting_for(f"the diagnosis of {self.target.label}")
             is_loading = False
             yield self._running
@@ -146,6 +152,16 @@ class Investigator:
                 if not is_loading:
                     self._running.record_crash("diagnosis", error)
             raise
+
+    def _load(self) -> None:
+        """Start the target, and have the reference go on with its rehearsal meanwhile."""
+        seconds = _SHARE_FOR_LOADING * self.seconds_left()
+        with (
+            rehearsing(self.rehearsal, self.reference)
+            if self.rehearsal and self._may_rehearse
+            else contextlib.nullcontext()
+        ):
+            self._running.load(seconds)
 
     def ask(
         self, queries: Sequence[Query], off: Sequence[Switch], *, is_batch: bool

@@ -57,11 +57,15 @@ def find_setting(
         investigator.note(f"No setting was switched off, since that needs a restart ({names}).")
         return
     known = (off for off in earlier if off and {*off} <= switches.keys() and cures(off))
-    if found := _bisect(min(known, key=len, default=tuple(switches)), cures):
-        asked = [first] * CONFIRMATIONS
-        again = _restart_and_repeat(investigator, [], asked)
-        if again and again.flaws:
-            _restart_and_repeat(investigator, [switches[found]], [*asked, *others])
+    # A start that takes too long ends the search, and leaves the rest of the time to other steps.
+    try:
+        if found := _bisect(min(known, key=len, default=tuple(switches)), cures):
+            asked = [first] * CONFIRMATIONS
+            again = _restart_and_repeat(investigator, [], asked)
+            if again and again.flaws:
+                _restart_and_repeat(investigator, [switches[found]], [*asked, *others])
+    except OutOfTime:
+        investigator.is_out_of_time = True
 
 
 def _bisect(

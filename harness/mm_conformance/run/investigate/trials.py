@@ -1,6 +1,7 @@
 """Has the reference imitate known mistakes of engines, to see which one explains a failure."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -40,6 +41,7 @@ class TrialRunner:
         self._reference = investigator.reference
         self._pairing = investigator.pairing
         self._cases = investigator.cases
+        self._before_a_pass: Callable[[], object] = investigator.seconds_left
         self._dropped: set[tuple[str, str]] = set()
         """The mistakes that are not tried again, each as a cause and the name of its variant."""
         self._best: dict[str, str] = {}
@@ -59,18 +61,40 @@ class TrialRunner:
         a mistake that was left untried could be the real cause. Nothing is tried if the answer's
         error is not finite.
         """
+        trials = self._all_trials(failing, stages)
+        self._recording.append(*trials)
+        return self._learn_from(failing, trials)
+
+    def expect(self, upcoming: Sequence[tuple[FailingRequest, Sequence[str]]]) -> None:
+        """Say which failures `try_on` is likely to get next, each with its stages.
+
+        Whenever the target is loading, the reference then computes their trials into its cache.
+        """
+
+        def rehearse(stop_if_over: Callable[[], None]) -> None:
+            understudy = copy.copy(self)
+            understudy._before_a_pass, understudy._dropped = stop_if_over, set(self._dropped)
+            understudy._best, understudy._values = dict(self._best), dict(self._values)
+            for failing, stages in upcoming:
+                understudy._learn_from(failing, understudy._all_trials(failing, stages))
+
+        self._investigator.rehearsal = rehearse if upcoming else None
+
+    def _all_trials(self, failing: FailingRequest, stages: Sequence[str]) -> list[Trial]:
         if not stages or not np.isfinite(failing.judgement.error):
-            return False
+            return []
         material = self._material(failing, build_query(failing.case, failing.request, self._engine))
         wrong = wrong_module(self._investigator.evidence.modules(failing))
-        trials = [
+        return [
             trial
             for hypothesis in HYPOTHESES.values()
             if hypothesis.stage in stages
             and not (wrong and wrong.module.endswith(hypothesis.spares))
             for trial in self._trials(failing, material, hypothesis)
         ]
-        self._recording.append(*trials)
+
+    def _learn_from(self, failing: FailingRequest, trials: Sequence[Trial]) -> bool:
+        """Return whether exactly one cause fits the trials, and remember its variant if so."""
         if found := sole_cause(failing, trials):
             self._best[found.cause] = found.variant
         return found is not None
@@ -137,7 +161,7 @@ class TrialRunner:
         scored: dict[float, Scores] = {}
 
         def try_value(value: float) -> None:
-            self._investigator.seconds_left()
+            self._before_a_pass()
             alone = self._pairing.alone(material.with_mistake(cause, value), answer)
             scored[value] = scores_of(self._reference, alone)
             tried[value] = differences(answer, scored[value])
@@ -175,7 +199,7 @@ class TrialRunner:
         dequantised weights. Return None if the reference cannot make the mistake, or if the mistake
         leaves the logprobs of the target's top tokens as they were.
         """
-        self._investigator.seconds_left()
+        self._before_a_pass()
         original = failing.judgement
         try:
             scores = scores_of(self._reference, self._pairing.alone(job, original.answer))

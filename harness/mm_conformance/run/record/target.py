@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
@@ -128,9 +129,11 @@ class RunningTarget:
                 **target.env,
                 **changed,
             }
+            started = time.monotonic()
             self._worker = self._workers.start("engine", target.label, target.python, variables)
             try:
-                self._loaded = self._load(self._worker, seconds or self._config.load_timeout)
+                loaded = self._load(self._worker, seconds or self._config.load_timeout)
+                self._loaded = replace(loaded, seconds=time.monotonic() - started)
             except WorkerError as error:
                 self.close(at_once=error.is_fatal)
                 # If `seconds` is given, a timeout only means that a diagnosis ran out of time.

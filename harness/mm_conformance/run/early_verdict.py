@@ -1,0 +1,47 @@
+"""Prints and writes a failing verdict before its diagnosis starts, so that nobody waits for it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from mm_conformance.diagnose.failing import most_biased
+from mm_conformance.judge.excuses import awaited_diagnosis
+from mm_conformance.judge.serving.tally import Tallies
+from mm_conformance.judge.subject import subjects
+from mm_conformance.reports.files import write_reports
+from mm_conformance.reports.outcome import results_of
+from mm_conformance.run.scoreboard import Scoreboard
+from mm_conformance.settings.config import SELF_REFERENCE
+
+_UNDER_WAY = "The diagnosis had not finished when this report was written, so it names few causes."
+
+
+def report_before_diagnosis(board: Scoreboard, out: Path, tallies: Tallies | None = None) -> None:
+    """Write the reports of a failing run that is about to be diagnosed, and print its verdict.
+
+    Nothing is done if the diagnosis could change any case's status, as it can for a known failure
+    that names a stage or a cause. A verdict other than `fail` is never written early, since a
+    target can still crash during its diagnosis.
+    """
+    if not _is_settled_and_due_for_diagnosis(board):
+        return
+    results = results_of(board.recording, tallies=tallies)
+    if results.verdict == "fail":
+        noted = replace(results, notes=(*results.notes, _UNDER_WAY))
+        write_reports(out, noted, {"": board.recording})
+        board.progress.say(
+            f"The verdict is fail ({results.tally}). Its reports are in {out}, and the diagnosis "
+            "will add to them."
+        )
+
+
+def _is_settled_and_due_for_diagnosis(board: Scoreboard) -> bool:
+    config, is_due = board.config, False
+    if config.diagnosis_seconds == 0 or config.reference == SELF_REFERENCE:
+        return False
+    for subject in subjects(board.recording, config.policy):
+        results = board.results[subject.target.label]
+        failed = [result for result in results if result.status == "fail"]
+        if any(awaited_diagnosis(result.id, subject) for result in failed):
+            return False
+        is_due = is_due or bool(failed or most_biased(results, board.recording, subject))
+    return is_due
