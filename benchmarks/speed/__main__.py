@@ -6,8 +6,8 @@ import shutil
 import statistics
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -22,8 +22,16 @@ _ROOT = _HERE.parents[1]
 _PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket", "camera", "coins", "horse", "hubble")
 _PROMPTS = ("Describe this picture in detail.", "Write a story about this picture.")
 _HARNESS = (sys.executable, "-m", "mm_conformance")
-_RELEASE = "83600fc"
+_RELEASE = "e257bf0"
+_SIDES = "HEAD", _RELEASE
 _ROUNDS = range(3)
+# Each state is scored with the cache that the states before it have left.
+_STATES = {
+    "cold": "recorded",
+    "warm": "recorded",
+    "last token changed": "changed-127.jsonl",
+    "all tokens changed": "changed-0.jsonl",
+}
 
 
 def write_cases() -> None:
@@ -51,20 +59,25 @@ def installed(commit: str) -> dict[str, str]:
     return {"PYTHONPATH": str(folder)}
 
 
-def record(name: str, commit: str = "HEAD") -> Measured:
+def on_vllm(name: str, command: str, *flags: str, commit: str = "HEAD") -> Measured:
     env = VLLM_ENV | installed(commit)
     options = [f"--engine-option={key}={json.dumps(v)}" for key, v in VLLM_OPTIONS.items()]
     target = "--engine=vllm", f"--engine-python={VLLM_PYTHON}", *options
-    return measure(name, *_HARNESS, "record", "cases", *target, f"--out={name}", env=env)
+    return measure(name, *_HARNESS, command, "cases", *target, *flags, f"--out={name}", env=env)
 
 
 def write_recordings() -> None:
-    """The release records, since both can read that. Then every answer gets another last token."""
-    record("recorded", _RELEASE)
-    lines = list(map(json.loads, Path("recorded/recording.jsonl").read_text().splitlines()))
-    for answer in (answer for line in lines for answer in line.get("answers", ())):
-        answer["tokens"][-1] += 1
-    Path("changed.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    """Record vLLM's answers with the release, since both sides can read that, and change them.
+
+    One copy gets another last token in each answer, and one another first token, so that no part of
+    an answer is in the cache.
+    """
+    on_vllm("recorded", "record", commit=_RELEASE)
+    for step in (127, 0):
+        lines = list(map(json.loads, Path("recorded/recording.jsonl").read_text().splitlines()))
+        for answer in (answer for line in lines for answer in line.get("answers", ())):
+            answer["tokens"][step] += 1
+        Path(f"changed-{step}.jsonl").write_text("".join(f"{json.dumps(e)}\n" for e in lines))
 
 
 def scored(name: str, recording: str, *flags: str, commit: str = "HEAD") -> Measured:
@@ -79,18 +92,20 @@ def fresh_cache(name: str) -> str:
     return f"--cache-dir=cache-{name}"
 
 
-def against_the_release() -> None:
+def scoring() -> None:
+    """Time `score` in each state, beside the release and beside a `generate` loop."""
     write_recordings()
-    states = {"cold": "recorded", "warm": "recorded", "changed": "changed.jsonl"}
-    found: dict[tuple[str, str], list[Measured]] = {}
+    found = defaultdict[tuple[str, str], list[Measured]](list)
     for number in _ROUNDS:
-        caches = {side: fresh_cache(f"cold-{side}-{number}") for side in ("HEAD", _RELEASE)}
-        for state, recording in states.items():
+        caches = {side: fresh_cache(f"cold-{side}-{number}") for side in _SIDES}
+        for state, recording in _STATES.items():
             for side, cache in caches.items():
-                measured = scored(f"{state}-{side}-{number}", recording, cache, commit=side)
-                found.setdefault((state, side), []).append(measured)
-    for state in states:
+                name = f"{state.replace(' ', '-')}-{side}-{number}"
+                found[state, side].append(scored(name, recording, cache, commit=side))
+    loop = measure("loop", sys.executable, _HERE / "by_hand.py", "transformers", ".")
+    for state in _STATES:
         _row(f"32 requests, {state}", found[state, "HEAD"], _RELEASE, found[state, _RELEASE])
+        _row(f"32 requests, {state}", found[state, "HEAD"], "`generate` loop", [loop])
 
 
 def streamed() -> None:
@@ -115,35 +130,39 @@ def large() -> None:
     )
 
 
-def against_a_loop() -> None:
-    write_recordings()
-    loop = measure("loop", sys.executable, _HERE / "by_hand.py", "transformers", ".")
-    ours = scored("beside-loop", "recorded", fresh_cache("beside-loop"))
-    _row("32 requests, cold", [ours], "`generate` loop", [loop])
-
-
 def harness_share() -> None:
-    bare = measure("bare", VLLM_PYTHON, _HERE / "by_hand.py", "vllm", ".", env=VLLM_ENV)
-    recorded, cache = record("record"), fresh_cache("filling")
-    scored("filling", "record", cache)
-    warm = scored("warm", "record", cache)
-    whole = replace(recorded, seconds=recorded.seconds + warm.seconds)
-    _row("`record` on vLLM and a warm `score`", [whole], "bare vLLM", [bare])
+    on_vllm("filling", "run", cache := fresh_cache("filling"))
+    ours, bare = [], []
+    for number in _ROUNDS:
+        script = VLLM_PYTHON, _HERE / "by_hand.py", "vllm", "."
+        bare.append(measure(f"bare-{number}", *script, env=VLLM_ENV))
+        ours.append(on_vllm(f"warm-run-{number}", "run", cache))
+    _row("a warm `run` on vLLM", ours, "bare vLLM", bare)
+
+
+def smoke() -> None:
+    found = defaultdict[str, list[Measured]](list)
+    for number in _ROUNDS:
+        for side in _SIDES:
+            name = f"smoke-{side}-{number}"
+            command = "run", "@smoke", fresh_cache(name), f"--out={name}"
+            found[side].append(measure(name, *_HARNESS, *command, env=installed(side)))
+    _row("a cold `run @smoke`", found["HEAD"], _RELEASE, found[_RELEASE])
 
 
 def _row(work: str, ours: list[Measured], baseline: str, theirs: list[Measured]) -> None:
     one, other = (statistics.median(each.seconds for each in side) for side in (ours, theirs))
-    memory = max(each.megabytes for each in ours)
-    cells = f"{one:.3g} s", f"{baseline}: {other:.3g} s", f"{other / one:.2f}", f"{memory:.0f} MB"
+    memory = " and ".join(f"{max(m.megabytes for m in side):.0f} MB" for side in (ours, theirs))
+    cells = f"{one:.3g} s", f"{baseline}: {other:.3g} s", f"{other / one:.2f}", memory
     click.echo(f"| {work} | {' | '.join(cells)} |")
 
 
 _PARTS: dict[str, Callable[[], None]] = {
-    "release": against_the_release,
+    "scoring": scoring,
     "streamed": streamed,
     "large": large,
-    "loop": against_a_loop,
     "harness": harness_share,
+    "smoke": smoke,
 }
 
 
