@@ -103,7 +103,11 @@ class Scores:
     own_twin: LogprobTable | None = None
     """The twin's logprobs on the target's dequantised weights, or None without such a twin."""
     blank: LogprobTable | None = None
-    """The reference's logprobs with grey pictures or silence as media, or None if not computed."""
+    """The reference's logprobs with grey pictures or silence as media, or None if not computed.
+
+    If an answer's first steps already show that its case depends on the media, the later rows
+    repeat `reference`, and the case's other answers have None.
+    """
     pieces: dict[str, str] = field(default_factory=dict)
     """The text of each token that a report may show, by the token's id written as a string."""
     text: str = ""

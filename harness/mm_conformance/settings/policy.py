@@ -16,6 +16,7 @@ from mm_conformance.settings.declaration import (
 CheckChoice = Literal["noise", "tokens", "text", "top-k"]
 """The ways of comparing an answer with the reference, from which `--check` chooses."""
 
+MOST_TOLERANCE = 4
 WEAKNESSES = {
     "tokens-only": "the target gave fewer than 5 logprobs a step, or than --check top-k needs, so "
     "a small error in the model could not be seen",
@@ -145,7 +146,7 @@ class Policy:
         "A factor that scales every limit of the noise check.",
         Flag("Verdict", JUDGING, "FACTOR"),
         least=0.1,
-        most=4,
+        most=MOST_TOLERANCE,
     )
     accept: tuple[str, ...] = setting(
         (),

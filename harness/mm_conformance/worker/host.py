@@ -235,7 +235,8 @@ def _score(adapter: Any, command: commands.Score) -> Iterator[Computed]:
     kept: dict[int, Any] = {}
     for index, (each, scored_at) in enumerate(zip(command.passes, results, strict=True)):
         try:
-            scored = scored_at(np.hstack([each.ids, *(kept[n] for n in each.like if n in kept)]))
+            alike = (kept[n][: len(each.ids)] for n in each.like if n in kept)
+            scored = scored_at(np.hstack([each.ids, *alike]))
         except Exception as error:
             kind, message = describe_error(error, loading=False)
             if kind not in ("input", "refusal"):

@@ -31,7 +31,12 @@ def assemble(
     end = np.take_along_axis(ends, logprobs_at(scored, ends).argmax(axis=1)[:, None], 1)
     ids = np.hstack([chosen, end, tables.best_ids, top])
     reference = logprobs_at(scored, ids)
-    others = {role: logprobs_at(other, ids) for role, other in tables.others.items()}
+
+    def table_of(other: Scored) -> NDArray[np.float64]:
+        rows = len(other.ids)  # A pass on blank media may cover only the answer's opening.
+        return np.vstack([logprobs_at(other, ids[:rows]), reference[rows:]])
+
+    others = {role: table_of(other) for role, other in tables.others.items()}
 
     def routers(plain: Scored | None, twin: Scored | None, flipped: Any) -> Routers | None:
         found = routers_of(plain, twin) if plain else None

@@ -29,7 +29,8 @@ from mm_conformance.run.own_weights import find_weights, missing_weights
 from mm_conformance.run.record.queries import raw_queries
 from mm_conformance.run.score.answers import check_request, dated_queries, reference_text
 from mm_conformance.run.score.assemble import assemble
-from mm_conformance.run.score.compute import Outcome
+from mm_conformance.run.score.blank import Planned, fails_on_blank, with_one_blank_opening
+from mm_conformance.run.score.compute import Outcome, Tables
 from mm_conformance.run.score.plan import MOST_MEDIA_BYTES, Pairing, Passes
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.run.score.rounds import compute_in_rounds
@@ -60,8 +61,10 @@ class _Attempt:
 
     For the other requests, the passes only show whether the reference accepts the request.
     """
-    planned: list[tuple[int, Passes]] = field(default_factory=list)
+    planned: Planned = ()
     """The passes to compute, each with the index of its request in the case."""
+    in_full: Planned = ()
+    """The plan with every pass on blank media whole, while `planned` has cut those down."""
     outcomes: list[Outcome] = field(default_factory=list)
     """The outcomes that have arrived so far, in the order of `planned`."""
     error: WorkerError | None = None
@@ -133,7 +136,7 @@ class ScoringQueue:
             for attempt in self._plan_case(*self._waiting.popleft()):
                 batch.append(attempt)
                 readings += len(attempt.planned)
-                media_bytes += sum(passes.media_bytes for _, passes in attempt.planned)
+                media_bytes += sum(p.media_bytes for _, p in attempt.in_full or attempt.planned)
         return batch
 
     def _plan_case(self, case: Case, target: Target) -> Iterator[_Attempt]:
@@ -151,9 +154,12 @@ class ScoringQueue:
             try:
                 if answered:
                     attempt.answers = len(answered.answers)
-                    attempt.planned += self._plan_answers(case, target, answered)
+                    attempt.planned = [*self._plan_answers(case, target, answered)]
                 if failure_of("target", entries, label, number):
-                    attempt.planned += self._plan_requests(case, target, attempt.answers)
+                    unanswered = self._plan_requests(case, target, attempt.answers)
+                    attempt.planned = [*attempt.planned, *unanswered]
+                elif shorter := with_one_blank_opening(attempt.planned, self._pairing(target)):
+                    attempt.planned, attempt.in_full = shorter, attempt.planned
             except WorkerError as error:
                 attempt.error = self._raise_if_final(error)
             yield attempt
@@ -206,7 +212,10 @@ class ScoringQueue:
             owners = deque(attempt for attempt, _ in left)
 
             def on_outcome(_: int, outcome: Outcome, owners: deque[_Attempt] = owners) -> None:
-                owners.popleft().outcomes.append(outcome)
+                (attempt := owners.popleft()).outcomes.append(outcome)
+                if attempt.in_full and attempt.is_computed and not self._is_settled(attempt):
+                    # The passes that have been computed so far will come from the cache.
+                    attempt.planned, attempt.in_full, attempt.outcomes = attempt.in_full, (), []
                 finish_the_computed(is_worker_free=False)
 
             try:
@@ -216,6 +225,16 @@ class ScoringQueue:
                     raise
                 owners[0].error = self._raise_if_final(error)
             finish_the_computed(is_worker_free=True)
+
+    def _is_settled(self, attempt: _Attempt) -> bool:
+        """Return whether more passes on blank media could not change the attempt's result."""
+        facts, vocabulary = self._reference.loaded.facts, self._reference.vocabulary
+        computed = [each for each in attempt.outcomes if isinstance(each, Tables)]
+        return len(computed) < len(attempt.outcomes) or all(
+            fails_on_blank(passes, assemble(passes, tables, facts, vocabulary), facts.end_ids)
+            for (_, passes), tables in zip(attempt.planned, computed, strict=True)
+            if "blank" in passes.others
+        )
 
     def _finish(self, attempt: _Attempt, vocabulary: list[str]) -> None:
         """Record the scores of a computed attempt, or else the reference's failure on it.

@@ -129,7 +129,8 @@ def _outcome(passes: Passes, keys: dict[Role | None, str], known: dict[str, Any]
         return None
     tables = Tables(lead, {role: found[role] for role in passes.others}, best_ids(lead))
     needed = np.hstack([passes.ids, tables.best_ids])
-    return tables if all(_holds(each, needed) for each in tables.others.values()) else None
+    is_whole = all(_holds(found[role], _rows(needed, job)) for role, job in passes.others.items())
+    return tables if is_whole else None
 
 
 def _misses(
@@ -153,10 +154,10 @@ def _misses(
             miss = wanted.setdefault(key, _Miss(job))
             # A further pass scores all of the main pass's ids, so that a later answer whose top
             # ids differ slightly is still a cache hit.
-            miss.ids.append(lead.ids if lead and role else passes.ids)
+            miss.ids.append(_rows(lead.ids if lead and role else passes.ids, job))
             if role and not lead:
                 miss.like.append(own[None])
-            missing |= set() if _holds(known[key], needed) else {key}
+            missing |= set() if _holds(known[key], _rows(needed, job)) else {key}
     return {key: miss for key, miss in wanted.items() if key in missing}
 
 
@@ -195,6 +196,11 @@ def _ask(
         for miss in misses.values()
     ]
     reference.score(passes, arrived)
+
+
+def _rows(ids: NDArray[Any], job: Job) -> NDArray[Any]:
+    """Return the rows of an answer's table that the job scores, which may be only its first."""
+    return ids[: len(job.tokens) + 1]
 
 
 def _joined(tables: list[NDArray[Any]]) -> NDArray[Any]:

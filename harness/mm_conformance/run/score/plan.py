@@ -44,7 +44,10 @@ class Passes:
     and its top ids.
     """
     others: dict[Role, Job] = field(default_factory=dict)
-    """The further passes by role, such as the twin's. They also score the main pass's best ids."""
+    """The further passes by role, such as the twin's. They also score the main pass's best ids.
+
+    The pass on blank media may cover only the answer's first tokens, as blank.py explains.
+    """
     second_input: bool = False
     """Whether the twin's media is prepared with a second correct resizer or resampler."""
     has_floor: bool = False
