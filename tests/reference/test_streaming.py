@@ -68,8 +68,7 @@ def experts(tmp_path_factory):
     return miniatures.llava_with_experts(tmp_path_factory.mktemp("experts"))
 
 
-def test_neighbours_share_the_reading_and_change_no_score(experts, capsys, monkeypatch):
-    monkeypatch.setattr(arithmetic, "_BLOCK_NUMBERS", 1 << 20)
+def test_neighbours_share_the_reading_and_change_no_score(experts, capsys):
     reference = streamed(experts)
     jobs = [Job(query(f"Count to {n}. " * 9), TOKENS) for n in range(6)]
     jobs.insert(3, Job(query("Far too long. " * 2000), TOKENS))

@@ -7,6 +7,9 @@ from typing import Any
 
 import transformers
 
+# transformers would import this later, and `worker/importing.py` makes it quicker here.
+import transformers.processing_utils
+
 from mm_conformance.families.gguf_files import config_in, gguf_files, is_gguf_file, tokenizer_in
 from mm_conformance.families.profiles import FamilyProfile
 from mm_conformance.protocol.engine import Setup, SetupError

@@ -39,6 +39,11 @@ class Adapter:
     With it, a worker can import an adapter that is not installed in the worker's interpreter.
     """
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the adapter ships with mm-conformance, rather than being a plugin."""
+        return self.module.startswith("mm_conformance.")
+
 
 @dataclass(frozen=True)
 class Generated:
@@ -112,6 +117,11 @@ class Snapshot(Command[str]):
     is_loading = True
     model: str
     revision: str | None
+
+
+@dataclass(frozen=True)
+class WatchCores(Command[None]):
+    """Asks a worker to choose now how its threads will wait, and not just before its import."""
 
 
 @dataclass(frozen=True)

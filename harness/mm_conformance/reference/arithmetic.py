@@ -16,7 +16,7 @@ from torch.nn import functional
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.reference import products
 from mm_conformance.reference.rounding import as_fp8, as_tf32, cut_to_tf32
-from mm_conformance.reference.sweep import block_of
+from mm_conformance.reference.sweep import for_each_block
 from mm_conformance.reference.weights import Weight
 
 _MATRIX_PRODUCTS = {torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__}
@@ -29,7 +29,6 @@ _SUMS_OF_PRODUCTS = {
     torch.bmm,
     *_MATRIX_PRODUCTS,
 }
-_BLOCK_NUMBERS = 1 << 24
 _SPLITS = 4
 
 
@@ -123,22 +122,19 @@ class Arithmetic(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return outputs
 
     def _linear(self, inputs: Any, weight: Any, bias: Any = None) -> Any:
-        """Apply a linear layer, a block of the weight's rows at a time.
-
-        Weights in memory are split like streamed weights, so that both give the same sums.
-        """
+        """Apply a linear layer, a block of the weight's rows at a time."""
         if not inputs.numel():
             return inputs.new_empty(*inputs.shape[:-1], len(weight))
         bias = bias.read() if isinstance(bias, Weight) else bias
         if isinstance(weight, Weight) and weight.recipe.wider is not None:
             weight = weight.recipe.wider
         multiply = _in_parts if self._precision.split_sums else products.linear
-        step, parts = max(1, _BLOCK_NUMBERS // weight.shape[1]), []
-        for start in range(0, len(weight), step):
-            rows = slice(start, min(start + step, len(weight)))
-            block = block_of(weight, rows, in_language_model=self.in_language_model).contiguous()
+        parts = []
+
+        def use(block: Any, rows: slice) -> None:
             parts.append(multiply(inputs, block, None if bias is None else bias[rows]))
-            del block  # Otherwise this pass would hold the block while it waits for the next.
+
+        for_each_block(weight, use, in_language_model=self.in_language_model)
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 

@@ -37,10 +37,14 @@ def answer_logits(
         return model(**{"use_cache": False, **_extended(inputs, stand_ins)}).logits[0]
 
 
-def prefix_cache(model: Any, inputs: dict[str, Any], length: int) -> Any:
-    """Run the model over the prompt's first `length` tokens, and return the resulting KV cache."""
+def prefix_of(inputs: dict[str, Any], length: int) -> dict[str, Any]:
+    """Return the model's inputs for the prompt's first `length` tokens, with all of its media."""
     ids = inputs["input_ids"]
-    start = {n: v[:, :length] if _follows_ids(v, ids) else v for n, v in inputs.items()}
+    return {n: v[:, :length] if _follows_ids(v, ids) else v for n, v in inputs.items()}
+
+
+def prefix_cache(model: Any, start: dict[str, Any]) -> Any:
+    """Run the model over the inputs that `prefix_of` gave, and return the resulting KV cache."""
     # The model always calls its head. The head gets no rows, so streamed weights need not be read.
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, a: (a[0][:, :0],)):
         return model(**start, use_cache=True)[cache_keyword(model)]

@@ -3,14 +3,10 @@
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from mm_conformance.protocol.codec import digest
-from mm_conformance.protocol.query import Query
-from mm_conformance.protocol.reference import Job
 from mm_conformance.reference.encoder_disk_cache import EncoderDiskCache
 from mm_conformance.reference.recent import RecentResults, tensors_in
 
@@ -55,7 +51,7 @@ class EncoderMemo:
         self, encode: Callable[..., Any], label: str, device: Any
     ) -> Callable[..., Any]:
         def remembered(*args: Any, **kwargs: Any) -> Any:
-            key = label + _fingerprint([args, sorted(kwargs.items())])
+            key = label + fingerprint([args, sorted(kwargs.items())])
             output = self._outputs.get(
                 key, lambda: self._fetched(key, lambda: encode(*args, **kwargs), device)
             )
@@ -75,20 +71,6 @@ class EncoderMemo:
         if self._disk_cache:
             self._disk_cache.put(key, output)
         return output
-
-
-def media_key(job: Job) -> str:
-    """Return a digest of the job's media and of the settings that can affect its encoding, such as
-    the precision and the processor's options. The text and the answer play no part."""
-    query = job.query
-    media = Query(
-        (),
-        query.media,
-        processor_options=query.processor_options,
-        tiles=query.tiles,
-        lora=query.lora,
-    )
-    return digest(replace(job, tokens=(), query=media, routing=None, flips=None))
 
 
 def _tile_by_tile(encode: Callable[..., Any]) -> Callable[..., Any]:
@@ -126,10 +108,11 @@ def _without_inner_states(output: Any) -> Any:
     return type(output)(**{name: value for name, value in output.items() if name not in unused})
 
 
-def _fingerprint(value: Any) -> str:
+def fingerprint(value: Any) -> str:
+    """Return a text that is equal for equal tensors, or for equal lists of them and of settings."""
     if torch.is_tensor(value):
         content = value.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
         return f"{value.dtype}{tuple(value.shape)}{hashlib.sha256(content).hexdigest()}"
     if isinstance(value, list | tuple):
-        return f"[{','.join(map(_fingerprint, value))}]"
+        return f"[{','.join(map(fingerprint, value))}]"
     return repr(value)

@@ -2,15 +2,17 @@
 
 Such a joint run is a *sweep*. Each pass is a greenlet. A pass stops before each product with a
 streamed weight, and the passes that have come least far go first. So the passes stay abreast,
-whatever the architecture. Threads are not used, because each would start its own OpenMP team, which
+whatever the architecture. The first pass to go on reads the weight a block at a time, and
+multiplies each block for all passes that wait for that weight, while the block is in the CPU's
+cache. Threads are not used, because each would start its own OpenMP team, which
 would have to be woken for every operation.
 """
 
 import contextlib
 import functools
+import math
 import re
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
@@ -22,10 +24,13 @@ import torch
 from mm_conformance.protocol import progress
 from mm_conformance.reference.weights import Weight
 
-# These limits leave room for the largest block, as the reference and a few twins each need it.
-_KEPT_BYTES, _KEPT_BLOCKS = 256 << 20, 8
+_BLOCK_NUMBERS = 1 << 21
+"""About how many numbers of a weight are read at once. So many fit in a CPU's last cache."""
 _REPORT_SECONDS = 1.0
 _current: ContextVar["_Runner | None"] = ContextVar("runner", default=None)
+
+BlockUse = Callable[[Any, slice], None]
+"""A function that is given each block of a weight's rows, and the place of those rows."""
 
 
 @dataclass(eq=False)
@@ -38,11 +43,15 @@ class _Runner:
     is_past_prefix: bool = False
     in_language_model: bool = False
     products: int = 0
-    """The number of blocks of weights that the pass has asked for since it last began its encoder
+    """The number of weights that the pass has asked for since it last began its encoder
     or its language model. The experts' weights are not counted."""
     expert: int = -1
     wanted: str = ""
     """The name of the weight that the pass is waiting for."""
+    waits_with: tuple[Hashable, BlockUse] | None = None
+    """That weight's key and what the pass will do with its blocks, until that has been done."""
+    error: Exception | None = None
+    """What went wrong while another pass did that."""
 
     @property
     def place(self) -> tuple[bool, bool, int, int, str]:
@@ -57,7 +66,7 @@ class WeightSweep:
         import greenlet  # A reference that never streams does without it.
 
         self._layers, self._home, self._greenlet = layers, greenlet.getcurrent(), greenlet.greenlet
-        self._blocks: OrderedDict[Hashable, Any] = OrderedDict()
+        self._runners: dict[_Runner, Any] = {}
         self._reported = time.monotonic()
         self._first_layer: tuple[int, float, bool] | None = None
         self.reads = 0
@@ -67,7 +76,7 @@ class WeightSweep:
 
         An exception in a pass is stored in its future, and does not stop the other passes.
         """
-        runners = {}
+        runners = self._runners
         for work in passes:
             runner = _Runner(self)
             runners[runner] = self._greenlet(functools.partial(_host, runner, work))
@@ -75,8 +84,8 @@ class WeightSweep:
             runner = min(waiting, key=lambda each: each.place)
             with torch.no_grad():
                 _within_torch(runners[runner].switch)
-            self._report(runner, len(runners))
-        self._blocks.clear()
+            self._report(runner)
+        self._runners = {}
         return [runner.outcome for runner in runners]
 
     def pause(self) -> None:
@@ -87,20 +96,23 @@ class WeightSweep:
                 modes.enter_context(torch.overrides._pop_mode_temporarily())
             self._home.switch()
 
-    def block(self, weight: Weight, rows: slice) -> Any:
-        """Return these rows of a weight, reading them unless they were read recently."""
-        key = weight.recipe.key, rows.start
-        if key not in self._blocks:
-            room = _KEPT_BYTES - (rows.stop - rows.start) * weight.shape[1] * weight.itemsize
-            while len(self._blocks) >= _KEPT_BLOCKS or (
-                self._blocks and sum(each.nbytes for each in self._blocks.values()) > room
-            ):
-                self._blocks.popitem(last=False)
-            self._blocks[key] = weight.read(rows)
+    def share(self, weight: Weight, leader: _Runner) -> None:
+        """Read the weight for `leader`, and for every other pass that is waiting for it."""
+        waiting = ((each, each.waits_with) for each in self._runners)
+        uses = {each: wish[1] for each, wish in waiting if wish and wish[0] == weight.recipe.key}
+        for rows in _blocks_of(weight):
+            block = weight.read(rows).contiguous()
             self.reads += 1
-        return self._blocks[key]
+            for runner, use in uses.items():
+                try:
+                    use(block, rows)
+                except Exception as error:
+                    runner.error = error
+            self._report(leader)
+        for runner in uses:
+            runner.waits_with = None
 
-    def _report(self, runner: _Runner, passes: int) -> None:
+    def _report(self, runner: _Runner) -> None:
         now, number = time.monotonic(), re.search(r"\.(\d+)\.", runner.wanted)
         layer = int(number[1]) if number else None
         is_start = not self._first_layer or self._first_layer[2] < runner.is_past_prefix
@@ -108,7 +120,7 @@ class WeightSweep:
             self._first_layer = layer, now, runner.is_past_prefix
         if now - self._reported < _REPORT_SECONDS:
             return
-        self._reported, text = now, f"{passes} passes"
+        self._reported, text = now, f"{len(self._runners)} passes"
         if layer is not None and not runner.in_language_model:
             text += f" in layer {layer + 1} of the encoder"
         elif layer is not None and self._first_layer:
@@ -142,24 +154,40 @@ def _host(runner: _Runner, work: Callable[[], Any]) -> None:
         runner.outcome.set_exception(error)
 
 
-def block_of(weight: Any, rows: slice, *, in_language_model: bool) -> Any:
-    """Return these rows of a linear layer's weight.
+def for_each_block(weight: Any, use: BlockUse, *, in_language_model: bool) -> None:
+    """Call `use` on each block of rows of a linear layer's weight.
 
     If the weight is streamed in a sweep, first wait for the other passes to catch up, so that they
     share the reading. `in_language_model` tells the sweep whether this pass is beyond the encoder.
     """
-    if not isinstance(weight, Weight):
-        return weight[rows]
-    if (runner := _current.get()) is None:
-        return weight.read(rows)
+    if not isinstance(weight, Weight) or (runner := _current.get()) is None:
+        # Weights in memory are split like streamed weights, so that both give the same sums.
+        read = weight.read if isinstance(weight, Weight) else weight.__getitem__
+        for rows in _blocks_of(weight):
+            use(read(rows).contiguous(), rows)
+        return
     if in_language_model != runner.in_language_model:
         runner.in_language_model, runner.products = in_language_model, 0
     # Each pass has its own experts, so those are taken in the order of their numbers.
     runner.expert, runner.wanted = weight.recipe.expert, weight.recipe.name
     if runner.expert < 0:
         runner.products += 1
-    runner.sweep.pause()
-    return runner.sweep.block(weight, rows)
+    runner.waits_with = weight.recipe.key, use
+    try:
+        runner.sweep.pause()
+        if runner.waits_with:
+            runner.sweep.share(weight, runner)
+    finally:
+        runner.waits_with, error, runner.error = None, runner.error, None
+    if error:
+        raise error
+
+
+def _blocks_of(weight: Any) -> list[slice]:
+    """Split a weight's rows evenly into blocks, each a multiple of the 64 that kernels like."""
+    count, width = weight.shape
+    step = math.ceil(count / max(1, count * width // _BLOCK_NUMBERS) / 64) * 64
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
 def mark_prefix_done() -> None:

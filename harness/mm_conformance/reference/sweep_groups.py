@@ -2,14 +2,16 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
 from mm_conformance.families.prompting import Prompter
+from mm_conformance.protocol.codec import digest
 from mm_conformance.protocol.engine import Refusal
+from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import Job, UnfitError
 from mm_conformance.reference import forward
-from mm_conformance.reference.memo import media_key
 
 
 def sweep_groups(
@@ -48,7 +50,21 @@ def _bytes_of_a_pass(job: Job, encoded: set[str], prompter: Prompter, vocabulary
         widest = max(widest, config.num_local_experts * config.intermediate_size)
     tensors = [value for value in inputs.values() if torch.is_tensor(value)]
     held = sum(each.nbytes for each in tensors) + 8 * rows * vocabulary_size
-    if (media := media_key(job)) not in encoded:
+    if (media := _media_key(job)) not in encoded:
         encoded.add(media)
         held += 20 * sum(each.nbytes for each in tensors if each.is_floating_point())
     return int(20 * tokens * widest + held)
+
+
+def _media_key(job: Job) -> str:
+    """Return a digest of the job's media and of the settings that can affect its encoding, such as
+    the precision and the processor's options. The text and the answer play no part."""
+    query = job.query
+    media = Query(
+        (),
+        query.media,
+        processor_options=query.processor_options,
+        tiles=query.tiles,
+        lora=query.lora,
+    )
+    return digest(replace(job, tokens=(), query=media, routing=None, flips=None))

@@ -40,7 +40,7 @@ from mm_conformance.reference.forecast import forecast
 from mm_conformance.reference.handed_weights import check_weights
 from mm_conformance.reference.loading import load, plan_loading
 from mm_conformance.reference.lora import adapting, read_adapter
-from mm_conformance.reference.memo import EncoderMemo, media_key
+from mm_conformance.reference.memo import EncoderMemo, fingerprint
 from mm_conformance.reference.mistakes import constants_of, mistaken
 from mm_conformance.reference.modules.blame import blame
 from mm_conformance.reference.modules.conformity import check_layers
@@ -165,17 +165,19 @@ class TransformersReference(PromptedReference):
         model, label = self._model_for(job)
         length = 0 if routers else self._shared_length(inputs, job)
         inputs = moved(inputs, self._device, getattr(torch, job.precision.dtype))
+        variant = label + self._adapter_label(job.query)
         with (
-            self._memo.serving(model, label + self._adapter_label(job.query)),
+            self._memo.serving(model, variant),
             self._adapting(model, job.query),
             mistaken(model, job.mistake),
             computing_at(model, job.precision),
             choosing(model, routers.choose) if routers else contextlib.nullcontext(),
         ):
             if length:
-                start = inputs["input_ids"][0, :length].tolist()
-                key = digest([start, media_key(job)])
-                cache = self._prefixes.get(key, lambda: forward.prefix_cache(model, inputs, length))
+                # The key has what the model gets, since blank pictures of many sizes become one.
+                start = forward.prefix_of(inputs, length)
+                key = digest([variant, job.mistake, fingerprint(sorted(start.items()))])
+                cache = self._prefixes.get(key, lambda: forward.prefix_cache(model, start))
                 inputs = forward.after_prefix(model, inputs, length, cache)
                 mark_prefix_done()
             return self._answer_logits(model, inputs, job)

@@ -24,6 +24,7 @@ from mm_conformance.results.run import Results
 from mm_conformance.run import beginning, steps, under_load
 from mm_conformance.run.early_verdict import report_before_diagnosis
 from mm_conformance.run.endings import keeping_partial_results, starting_the_reference, tidying_up
+from mm_conformance.run.head_start import head_start
 from mm_conformance.run.identity import hub_commit
 from mm_conformance.run.own_weights import discard_weights
 from mm_conformance.run.plan import Plan, make_plan
@@ -60,7 +61,10 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Result
     config, cache, progress = session.config, session.cache, session.progress
     plan, reference = make_plan(config), session.open_reference()
     problems, stopwatch, tallies = list[Problem](), Stopwatch(), Tallies()
-    with tidying_up(reference, session.out, cache, progress):
+    with (
+        tidying_up(reference, session.out, cache, progress),
+        head_start(session) as (session, reference.worker.on_import),
+    ):
         is_needed = score and config.reference != SELF_REFERENCE
         with starting_the_reference(config):
             with stopwatch.timing("reference"):
@@ -79,6 +83,7 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Result
             recording = beginning.begin(
                 plan, scorer, session.out, session.secrets, progress, resume=resume
             )
+            reference.worker.on_import = None  # From here on, the targets start in their turn.
             plan = replace(plan, cases=[as_recorded(c, recording.case(c.id)) for c in plan.cases])
         with keeping_partial_results(recording, problems, stopwatch, reference, session.secrets):
             with stopwatch.timing("reference"):

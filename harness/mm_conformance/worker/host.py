@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import functools
-import importlib
 import sys
 import time
 import traceback
@@ -28,6 +27,7 @@ from mm_conformance.worker.bursts import counting, serve_burst
 from mm_conformance.worker.capacity import peak_memory
 from mm_conformance.worker.code import imported_paths, loaded_code, loaded_files, reference_code
 from mm_conformance.worker.hidden_states import trace_hidden_states
+from mm_conformance.worker.importing import EarlyImport, class_of
 from mm_conformance.worker.reads import settings_files, watching
 from mm_conformance.worker.spinning import spin_longer_if_undisturbed
 
@@ -39,8 +39,8 @@ _REFERENCE_LIBRARIES = (
 
 
 class Host:
-    def __init__(self, adapter: Any = None) -> None:
-        self._adapter = adapter
+    def __init__(self, adapter: Any = None, early: EarlyImport | None = None) -> None:
+        self._adapter, self._early = adapter, early or EarlyImport()
         self._settings_files: dict[str, str] = {}
 
     def obey(self, command: Command[Any]) -> Any:
@@ -57,22 +57,26 @@ class Host:
                 return hub.download(model, commit, names, folder)
             case commands.Snapshot(model, revision):
                 return hub.snapshot(model, revision)
+            case commands.WatchCores():
+                spin_longer_if_undisturbed()
             case commands.Load(named, setup):
                 self._adapter = adapter = None  # Free the old adapter's memory for the new one.
+                if self._early.error:
+                    raise self._early.error
                 with watching() as opened:
-                    kind = _class_of(named)
+                    opened |= self._early.opened
+                    kind = class_of(named)
                     with _explaining_missing_model(setup.model):
                         self._adapter = kind(setup)
-                is_own = named.module.startswith("mm_conformance.")
-                beside = None if is_own else named.location
+                beside = None if named.is_built_in else named.location
                 self._settings_files = settings_files(opened, beside, setup.options)
                 return described(self._adapter.info)
             case commands.Foresee(named, setup, queries):
-                kind = _class_of(named)
+                kind = class_of(named)
                 with _explaining_missing_model(setup.model):
                     return kind.forecast(setup, queries)
             case commands.Measure(named, setup, queries, sample):
-                kind = _class_of(named)
+                kind = class_of(named)
                 with _explaining_missing_model(setup.model):
                     return kind.measure(setup, queries, sample)
             case commands.ReferenceCode(named):
@@ -169,15 +173,6 @@ def _with_split_sums(info: Any) -> Any:
 
     words = (*info.declares, "split-sums") if has_split_sums(info.dtype) else info.declares
     return replace(info, declares=tuple(dict.fromkeys(words)))
-
-
-def _class_of(adapter: commands.Adapter) -> Any:
-    spin_longer_if_undisturbed()
-    make_importable(adapter.module, adapter.location)
-    kind = getattr(importlib.import_module(adapter.module), adapter.attribute, None)
-    if kind is None:
-        raise SetupError(f"{adapter.module} has no {adapter.attribute}. Check the name.")
-    return kind
 
 
 @contextlib.contextmanager

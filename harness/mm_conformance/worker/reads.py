@@ -63,6 +63,8 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if opened is not None and event == "os.rename":  # An atomic write ends with a rename.
         opened[os.path.realpath(os.fsdecode(arguments[1]))] = False
     elif opened is not None and isinstance(arguments[0], str | os.PathLike):
+        if str(arguments[0]).endswith(".pyc"):
+            return  # An import opens thousands of these, and resolving their paths is slow.
         path = os.path.realpath(arguments[0])
         opened[path] = opened.get(path, True) and not arguments[2] & _WRITING
 

@@ -12,6 +12,7 @@ from mm_conformance.protocol import progress, wire
 from mm_conformance.protocol.codec import from_data
 from mm_conformance.protocol.commands import COMMANDS
 from mm_conformance.worker.host import Host, describe_error
+from mm_conformance.worker.importing import import_early
 
 
 def serve(read_fd: int, write_fd: int) -> None:
@@ -20,7 +21,7 @@ def serve(read_fd: int, write_fd: int) -> None:
     faulthandler.register(signal.SIGUSR2, all_threads=False)  # Shows where a worker hangs.
     for descriptor in (read_fd, write_fd):
         os.set_inheritable(descriptor, False)
-    host = Host()
+    host = Host(early=import_early())
     with os.fdopen(read_fd, "rb") as calls, os.fdopen(write_fd, "wb") as replies:
         while calls.peek(1):
             _answer(host, wire.unpack(lambda size: bytearray(calls.read(size))), replies)

@@ -121,14 +121,7 @@ class RunningTarget:
             target, self.start = self.target, secrets.token_hex(4)
             if not target.is_loaded:
                 self._progress.loading(target.label)
-            changed = {
-                s.name: None if s.off is None else str(s.off) for s in self._off if s.is_variable
-            }
-            variables = {
-                **parse_precision(target.dtype, target.declare).variables,
-                **target.env,
-                **changed,
-            }
+            variables = variables_of(target, self._off)
             started = time.monotonic()
             self._worker = self._workers.start("engine", target.label, target.python, variables)
             try:
@@ -327,6 +320,15 @@ def as_asked(answer: Answer, query: Query) -> Answer:
         for each in (answer, *answer.others)
     )
     return replace(first, others=tuple(others))
+
+
+def variables_of(target: Target, off: Sequence[Switch] = ()) -> dict[str, str | None]:
+    """Return the variables that a target's process gets, with the features in `off` switched off.
+
+    The value None unsets a variable.
+    """
+    changed = {s.name: None if s.off is None else str(s.off) for s in off if s.is_variable}
+    return {**parse_precision(target.dtype, target.declare).variables, **target.env, **changed}
 
 
 def _options(target: Target, off: Sequence[Switch]) -> dict[str, Any]:

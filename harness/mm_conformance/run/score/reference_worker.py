@@ -13,6 +13,7 @@ from mm_conformance.protocol.commands import (
     Load,
     Measure,
     ReferenceCode,
+    WatchCores,
 )
 from mm_conformance.protocol.device_names import same_device
 from mm_conformance.protocol.engine import EngineInfo, Setup
@@ -60,11 +61,13 @@ class ReferenceWorker:
         self._worker: Worker | None = None
         self._info: EngineInfo | None = None
         self._cancelled = False
+        self.on_import: Callable[[], None] | None = None
+        """A function to call once, just before the worker first imports the reference."""
 
     @property
     def is_built_in(self) -> bool:
         """Whether the reference ships with mm-conformance, rather than being a plugin."""
-        return self.adapter.module.startswith("mm_conformance.")
+        return self.adapter.is_built_in
 
     @functools.cached_property
     def identity(self) -> str:
@@ -198,6 +201,10 @@ class ReferenceWorker:
     def _call(self, command: Command[T], *on_part: Callable[[Computed], None]) -> T:
         """Send a command without loading the model first, starting the process if needed."""
         config = self._config
+        if self.on_import and isinstance(command, Foresee | Measure | Load):
+            on_import, self.on_import = self.on_import, None
+            self._call(WatchCores())  # Whatever `on_import` starts is no lasting competition.
+            on_import()
         if self._worker is None and not self._cancelled:
             self._worker = self._workers.start("reference", "reference", config.reference_python)
         if self._cancelled or self._worker is None:
