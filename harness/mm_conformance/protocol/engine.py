@@ -53,6 +53,7 @@ class Setup:
             on disk.
         lora: The folder of a LoRA adapter, which applies to each query whose `lora` is true. None
             means that there is no adapter.
+        spare_bytes: The most that a reference may write to the cache's `spare` shelf, in bytes.
     """
 
     model: str
@@ -66,6 +67,7 @@ class Setup:
     most_bytes: int | None = None
     keeps_in: tuple[str, str] | None = None
     lora: str | None = None
+    spare_bytes: int = 0
 
     @property
     def dtype(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mm_conformance.reference.encoder_disk_cache import EncoderDiskCache
+from mm_conformance.reference.disk_cache import DiskCache
 from mm_conformance.reference.recent import RecentResults, tensors_in
 
 _ENCODERS = ("get_image_features", "get_video_features", "get_audio_features")
@@ -21,7 +21,7 @@ class EncoderMemo:
     """
 
     def __init__(
-        self, most_bytes: int, disk_cache: EncoderDiskCache | None, *, separate_tiles: bool
+        self, most_bytes: int, disk_cache: DiskCache | None, *, separate_tiles: bool
     ) -> None:
         self._outputs = RecentResults(most_bytes)
         self._disk_cache = disk_cache
@@ -65,11 +65,12 @@ class EncoderMemo:
         A new output loses its inner hidden states, and is offered to the disk cache if there is
         one.
         """
-        if self._disk_cache and (output := self._disk_cache.get(key, device)) is not None:
+        disk = self._disk_cache
+        if disk and (output := disk.get(key, "bulky", device)) is not None:
             return output
         output = _without_inner_states(encode())
-        if self._disk_cache:
-            self._disk_cache.put(key, output)
+        if disk:
+            disk.put(key, "bulky", output)
         return output
 
 

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copy
 import functools
 import traceback
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ import torch
 from mm_conformance.families.cuts import refuse_cut_media
 from mm_conformance.families.prompting import Prompter
 from mm_conformance.families.sizes import measure
-from mm_conformance.protocol.codec import IdTable
+from mm_conformance.protocol.codec import IdTable, digest
 from mm_conformance.protocol.engine import Answer, Refusal, Setup, SetupError
 from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import (
@@ -66,6 +67,7 @@ class PromptedReference(abc.ABC):
         torch.set_num_threads(usable_cores())
         torch.set_grad_enabled(False)
         self.prompter = Prompter(setup)
+        self._latest_inputs: tuple[str, dict[str, Any]] = "", {}
 
     @abc.abstractmethod
     def logits(self, job: Job, inputs: dict[str, Any], routers: RouterControl | None) -> Any:
@@ -162,8 +164,7 @@ class PromptedReference(abc.ABC):
 
         Raise a `TooLongError` if the prompt and the answer do not fit the model's context.
         """
-        with _ScalingInFloats() if job.float_resizer else contextlib.nullcontext():
-            inputs = self.prompter.encode([job.query], pillow_resizer=job.pillow_resizer)
+        inputs = self._encoded(job)
         if job.double_start:
             start = self.prompter.tokenizer.bos_token_id
             encoder_decoder = self.prompter.is_encoder_decoder
@@ -176,3 +177,17 @@ class PromptedReference(abc.ABC):
                 f"the model's limit of {limit}. Use less text, smaller media or fewer frames."
             )
         return inputs, prompt_ids
+
+    def _encoded(self, job: Job) -> dict[str, Any]:
+        """Return a copy of what the processor makes of the job's query.
+
+        The latest result is used again, since the twin's pass follows the reference's. A query
+        without a date is not, if the template would read the clock for it.
+        """
+        key = digest([job.query, job.query.for_the_template, job.float_resizer, job.pillow_resizer])
+        reads_clock = self.prompter.dated_template and not job.query.date
+        if self._latest_inputs[0] != key or reads_clock:
+            with _ScalingInFloats() if job.float_resizer else contextlib.nullcontext():
+                inputs = self.prompter.encode([job.query], pillow_resizer=job.pillow_resizer)
+            self._latest_inputs = key, inputs
+        return copy.deepcopy(self._latest_inputs[1])

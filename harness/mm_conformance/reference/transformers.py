@@ -34,20 +34,20 @@ from mm_conformance.protocol.query import Query
 from mm_conformance.protocol.reference import Job, Scored, media_end
 from mm_conformance.reference import forward
 from mm_conformance.reference.arithmetic import computing_at
-from mm_conformance.reference.encoder_disk_cache import EncoderDiskCache
+from mm_conformance.reference.disk_cache import DiskCache
 from mm_conformance.reference.facts import model_facts, version_warnings
 from mm_conformance.reference.forecast import forecast
 from mm_conformance.reference.handed_weights import check_weights
 from mm_conformance.reference.loading import load, plan_loading
 from mm_conformance.reference.lora import adapting, read_adapter
-from mm_conformance.reference.memo import EncoderMemo, fingerprint
+from mm_conformance.reference.memo import EncoderMemo
 from mm_conformance.reference.mistakes import constants_of, mistaken
 from mm_conformance.reference.modules.blame import blame
 from mm_conformance.reference.modules.conformity import check_layers
 from mm_conformance.reference.modules.passes import Hooks, PinnedPasses
 from mm_conformance.reference.modules.profile import MeasuredLayers, measure
+from mm_conformance.reference.prefixes import Prefixes
 from mm_conformance.reference.prompted import PromptedReference
-from mm_conformance.reference.recent import RecentResults
 from mm_conformance.reference.rope import logits_as_decoded
 from mm_conformance.reference.routing import RouterControl, experts_of
 from mm_conformance.reference.self_check import few_layers
@@ -56,7 +56,6 @@ from mm_conformance.reference.sweep_groups import sweep_groups
 from mm_conformance.reference.twin import build_twin
 
 _MEMO_BYTES = 96 << 20
-_PREFIX_BYTES = 96 << 20
 _MOST_TWINS = 4
 # A prefix of fewer tokens than this is not shared between passes, since the second trip through the
 # weights would cost more than sharing saves. A model with more parameters than `_LARGE_MODEL` may
@@ -74,7 +73,8 @@ class TransformersReference(PromptedReference):
     forecast = staticmethod(forecast)
 
     def __init__(self, setup: Setup) -> None:
-        disk_cache = EncoderDiskCache(setup.model, *setup.keeps_in) if setup.keeps_in else None
+        place = setup.keeps_in
+        disk_cache = DiskCache(setup.model, *place, setup.spare_bytes) if place else None
         super().__init__(setup)
         prompter, loading = self.prompter, plan_loading(setup, self.prompter)
         self.model, notes = load(loading)
@@ -84,7 +84,7 @@ class TransformersReference(PromptedReference):
         self._memo = EncoderMemo(
             _MEMO_BYTES, disk_cache, separate_tiles=prompter.profile.separate_tiles
         )
-        self._prefixes = RecentResults(_PREFIX_BYTES)
+        self._prefixes = Prefixes(disk_cache)
         is_large = loading.outline.num_parameters() > _LARGE_MODEL
         self._shortest_prefix = _SHORTEST_PREFIX * (3 if is_large else 1)
         self._twins: dict[str, Any] = {}
@@ -122,13 +122,15 @@ class TransformersReference(PromptedReference):
     def check_itself(self, query: Query) -> None:
         if not self._sweep_bytes:
             return super().check_itself(query)
+        # The prefixes of a model with fewer layers must not be kept for later passes.
+        prefixes, self._prefixes = self._prefixes, Prefixes(None)
         try:
             with few_layers(self.model, self.prompter.text_config.num_hidden_layers):
                 return super().check_itself(query)
         except SetupError:  # The model may just not work with fewer layers, so try them all.
             pass
         finally:
-            self._prefixes = RecentResults(_PREFIX_BYTES)
+            self._prefixes = prefixes
         return super().check_itself(query)
 
     def score(self, job: Job, ids: IdTable) -> Scored:
@@ -174,10 +176,8 @@ class TransformersReference(PromptedReference):
             choosing(model, routers.choose) if routers else contextlib.nullcontext(),
         ):
             if length:
-                # The key has what the model gets, since blank pictures of many sizes become one.
                 start = forward.prefix_of(inputs, length)
-                key = digest([variant, job.mistake, fingerprint(sorted(start.items()))])
-                cache = self._prefixes.get(key, lambda: forward.prefix_cache(model, start))
+                cache = self._prefixes.cache_for(model, start, variant, job.mistake)
                 inputs = forward.after_prefix(model, inputs, length, cache)
                 mark_prefix_done()
             return self._answer_logits(model, inputs, job)

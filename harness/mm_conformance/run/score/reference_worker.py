@@ -30,6 +30,7 @@ from mm_conformance.run.identity import (
 )
 from mm_conformance.run.workers import WorkerStarter
 from mm_conformance.settings.config import SELF_REFERENCE, Config
+from mm_conformance.storage.cache import SPARE_SHARE
 from mm_conformance.worker.client import Worker, WorkerError
 from mm_conformance.worker.registry import find_adapter
 
@@ -196,6 +197,7 @@ class ReferenceWorker:
             most_bytes=int(1e9 * (config.reference_gigabytes or 0)) or None,
             keeps_in=(str(config.cache_path), key) if key else None,
             lora=self.lora.model if self.lora else None,
+            spare_bytes=int((config.cache_megabytes << 20) * SPARE_SHARE),
         )
 
     def _call(self, command: Command[T], *on_part: Callable[[Computed], None]) -> T:

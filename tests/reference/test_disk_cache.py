@@ -60,7 +60,7 @@ def test_bulky_entries_do_not_crowd_out_older_scores(tmp_path):
     cache = Cache(tmp_path, 1)
     cache.put("score", {"values": np.zeros(400_000, np.uint8)})
     for key in "abcdef":
-        cache.put(key, {"values": np.zeros(200_000, np.uint8)}, is_bulky=True)
+        cache.put(key, {"values": np.zeros(200_000, np.uint8)}, "bulky")
     cache.prune()
     assert cache.get("score")
-    assert sum(bool(cache.get(key, is_bulky=True)) for key in "abcdef") == 2
+    assert sum(bool(cache.get(key, "bulky")) for key in "abcdef") == 2

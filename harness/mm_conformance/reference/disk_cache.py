@@ -1,4 +1,4 @@
-"""Keeps media encoders' outputs in the cache on disk, since they do not depend on the answer."""
+"""Keeps on disk what does not depend on the answer: encoder outputs, and prefixes' KV caches."""
 
 import contextlib
 from pathlib import Path
@@ -8,25 +8,26 @@ import torch
 from torch.utils import _pytree as pytree
 
 from mm_conformance.protocol.codec import digest
-from mm_conformance.storage.cache import Cache
+from mm_conformance.storage.cache import Cache, Shelf
 
 
-class EncoderDiskCache:
-    """Stores the outputs of a model's media encoders on disk, for other processes and runs."""
+class DiskCache:
+    """Stores tensors that a model has computed on disk, for other processes and runs."""
 
-    def __init__(self, model: str, folder: str, reference_key: str) -> None:
+    def __init__(self, model: str, folder: str, reference_key: str, spare_bytes: int) -> None:
         """Use the cache in `folder`, and note the state of the weight files if `model` is a folder.
 
         `reference_key` keeps this reference's entries apart from those of others. Call this before
-        the model loads, so that no change to the files is missed.
+        the model loads, so that no change to the files is missed. No more than `spare_bytes` are
+        written to the `spare` shelf, since the cache is pruned only when the run ends.
         """
         self._cache, self._key = Cache(Path(folder), 0), reference_key
         self._file_stamps = _file_stamps(model)
-        self._model = model
+        self._model, self._spare_bytes = model, spare_bytes
 
-    def get(self, key: str, device: Any) -> Any:
-        """Return the encoder output stored under `key`, on `device`, or None if there is none."""
-        if not (entry := self._cache.get(self._place(key), is_bulky=True)):
+    def get(self, key: str, shelf: Shelf, device: Any) -> Any:
+        """Return the tensors stored under `key`, on `device`, or None if there are none."""
+        if not (entry := self._cache.get(self._place(key), shelf)):
             return None
         leaves = [
             None
@@ -36,8 +37,8 @@ class EncoderDiskCache:
         ]
         return pytree.tree_unflatten(leaves, pytree.treespec_loads(entry["tree"]))
 
-    def put(self, key: str, output: Any) -> None:
-        """Store an encoder's output under `key`.
+    def put(self, key: str, shelf: Shelf, output: Any) -> None:
+        """Store `output`, which is a tensor or a nest of tensors, under `key`.
 
         Nothing is stored if the output holds anything but None and tensors of at least one
         dimension, or if the model's weight files have changed since this object was made.
@@ -47,6 +48,10 @@ class EncoderDiskCache:
         # Weights are read as they are used, so a changed file may be in this output.
         if not is_plain or _file_stamps(self._model) != self._file_stamps:
             return
+        if shelf == "spare":
+            if (size := sum(leaf.nbytes for leaf in leaves)) > self._spare_bytes:
+                return
+            self._spare_bytes -= size
         arrays = {
             f"leaf{n}": leaf.cpu().contiguous().view(torch.uint8).numpy()
             for n, leaf in enumerate(leaves)
@@ -57,7 +62,7 @@ class EncoderDiskCache:
         ]
         with contextlib.suppress(NotImplementedError):  # A container that torch cannot name.
             entry = {"tree": pytree.treespec_dumps(tree), "dtypes": dtypes, **arrays}
-            self._cache.put(self._place(key), entry, is_bulky=True)
+            self._cache.put(self._place(key), entry, shelf)
 
     def _place(self, key: str) -> str:
         return digest([self._key, "encoded", key])
