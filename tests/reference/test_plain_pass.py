@@ -67,8 +67,12 @@ def test_remembered_media_and_shared_prefixes(tmp_path, monkeypatch, build):
 @pytest.mark.real
 def test_texts_that_begin_alike_share_their_prefix(tmp_path, monkeypatch):
     reference, prefixes = TransformersReference(Setup(str(miniatures.llama(tmp_path)))), []
-    compute = forward.prefix_cache
-    monkeypatch.setattr(forward, "prefix_cache", lambda *a: prefixes.append(a[2]) or compute(*a))
+
+    def noting(model, start, compute=forward.prefix_cache):
+        prefixes.append(start["input_ids"].shape[1])
+        return compute(model, start)
+
+    monkeypatch.setattr(forward, "prefix_cache", noting)
     texts = (query("and so " * count + "Why?") for count in (45, 48, 60))
     assert_plain(reference, *texts, shares_prefix=True)
     assert prefixes == [96, 128]

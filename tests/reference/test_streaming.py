@@ -13,7 +13,7 @@ from mm_conformance.engines import Setup, SetupError
 from mm_conformance.judge.noise import FIXED_FLOOR
 from mm_conformance.protocol.precision import Precision
 from mm_conformance.protocol.reference import Job, TooLongError
-from mm_conformance.reference import arithmetic, loading, products
+from mm_conformance.reference import loading, products
 from mm_conformance.reference.transformers import TransformersReference
 from mm_conformance.reference.weights import Weight, held
 from testbed import miniatures

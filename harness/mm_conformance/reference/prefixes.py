@@ -18,7 +18,7 @@ _MOST_BYTES = 96 << 20
 
 
 class Prefixes:
-    """Remembers prefixes' KV caches, the latest in memory and others in `disk`, if that is given."""
+    """Remembers prefixes' KV caches, the latest in memory and more in `disk`, if there is one."""
 
     def __init__(self, disk: DiskCache | None) -> None:
         self._recent, self._disk = RecentResults(_MOST_BYTES), disk

@@ -81,7 +81,8 @@ class WeightSweep:
             runner = _Runner(self)
             runners[runner] = self._greenlet(functools.partial(_host, runner, work))
         while waiting := [r for r in runners if not r.outcome.done() and r.can_go_on()]:
-            runner = min(waiting, key=lambda each: each.place)
+            # No weight is read while a pass could still come to wait for it.
+            runner = min(waiting, key=lambda each: (bool(each.waits_with), each.place))
             with torch.no_grad():
                 _within_torch(runners[runner].switch)
             self._report(runner)
