@@ -106,6 +106,11 @@ def scoring() -> None:
     for state in _STATES:
         _row(f"32 requests, {state}", found[state, "HEAD"], _RELEASE, found[state, _RELEASE])
         _row(f"32 requests, {state}", found[state, "HEAD"], "`generate` loop", [loop])
+    limit = json.loads(_script("limit", "limit", "recorded/recording.jsonl").last_line)
+    rates = " and ".join(f"{limit[dtype] / 1e9:.0f}" for dtype in ("float32", "bfloat16"))
+    for state, least in (("cold", limit["cold"]), ("all tokens changed", limit["changed"])):
+        baseline = f"products at {rates} GFLOP/s"
+        _row(f"32 requests, {state}", found[state, "HEAD"], baseline, [Measured(least, 0, "")])
 
 
 def streamed() -> None:
@@ -119,8 +124,8 @@ def streamed() -> None:
 
 
 def large() -> None:
-    measure("large-model", sys.executable, _HERE / "large.py", "write")
-    runs = [measure(f"large-{n}", sys.executable, _HERE / "large.py", "score") for n in _ROUNDS]
+    _script("large-model", "large", "write")
+    runs = [_script(f"large-{n}", "large", "score") for n in _ROUNDS]
     figures = [json.loads(run.last_line) for run in runs]
     share = statistics.median(each["reached"] / each["peak"] for each in figures)
     seconds = statistics.median(each["seconds"] for each in figures)
@@ -148,6 +153,13 @@ def smoke() -> None:
             command = "run", "@smoke", fresh_cache(name), f"--out={name}"
             found[side].append(measure(name, *_HARNESS, *command, env=installed(side)))
     _row("a cold `run @smoke`", found["HEAD"], _RELEASE, found[_RELEASE])
+
+
+def _script(name: str, module: str, argument: str) -> Measured:
+    """Measure a module of this package, on the last commit's harness."""
+    path = os.pathsep.join([installed("HEAD")["PYTHONPATH"], str(_ROOT)])
+    command = sys.executable, "-m", f"benchmarks.speed.{module}", argument
+    return measure(name, *command, env={"PYTHONPATH": path})
 
 
 def _row(work: str, ours: list[Measured], baseline: str, theirs: list[Measured]) -> None:

@@ -1,6 +1,7 @@
-"""Qwen2.5-7B's shape with seeded weights, streamed within 6 GB: `python large.py write|score`.
+"""Streams Qwen2.5-7B's shape within 6 GB: `python -m benchmarks.speed.large STEP`.
 
-`score` prints, as JSON, the rate that it reaches and this CPU's for one large product.
+The step `write` makes the model, with seeded weights. `score` prints, as JSON, the rate that it
+reaches and this CPU's rate for one large product.
 """
 
 import json
@@ -15,7 +16,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from mm_conformance.reference import products
+from benchmarks.speed.limit import best_rate
 
 MODEL, CASES = Path("large"), Path("large-cases")
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -56,17 +57,8 @@ def write() -> None:
     subprocess.run([*HARNESS, "record", CASES, *flags], check=True)
 
 
-def peak() -> float:
-    square, seconds = torch.randn(2048, 2048), []
-    for kernel in (products.linear, torch.nn.functional.linear) * 8:
-        started = time.perf_counter()
-        kernel(square, square)
-        seconds.append(time.perf_counter() - started)
-    return 2 * len(square) ** 3 / min(seconds)
-
-
 def score() -> None:
-    before = peak()
+    before = best_rate(torch.float32)
     with tempfile.TemporaryDirectory(dir=".") as cache:
         flags = f"--cache-dir={cache}", "--reference-gigabytes=6", "--diagnosis-seconds=0"
         started = time.monotonic()
@@ -80,7 +72,11 @@ def score() -> None:
     layers = sum(math.prod(weight.shape) for weight in model.model.layers.parameters())
     uses = layers * tokens + model.lm_head.weight.numel() * REQUESTS * (TOKENS + 1)
     reached = 2 * 2 * uses / seconds  # A multiplication and an addition, in reference and twin.
-    print(json.dumps({"peak": max(before, peak()), "reached": reached, "seconds": seconds}))
+    print(
+        json.dumps(
+            {"peak": max(before, best_rate(torch.float32)), "reached": reached, "seconds": seconds}
+        )
+    )
 
 
 if __name__ == "__main__":

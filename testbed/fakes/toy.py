@@ -1,8 +1,8 @@
 """A toy model in NumPy, as a reference and as a target that misbehaves to order.
 
 Workers load this file on its own, so it imports nothing else from the tests. A model is a folder
-with a `toy.json`, which may hold `seed`, `modalities`, `context`, `can_end`, `tokenizer_end` and
-`reference` (the options below, for the reference).
+with a `toy.json`, which may hold `seed`, `modalities`, `context`, `can_end`, `tokenizer_end`,
+`strength` (a factor on what media adds) and `reference` (the options below, for the reference).
 
 The target's options:
   fault    a key of FAULTS, MEDIA_FAULTS, LOGIT_FAULTS or ANSWER_FAULTS
@@ -64,7 +64,7 @@ class Toy:
     def encode(self, item):
         if item.embeddings:
             return item.embeddings["embeds"][0]
-        return features(item) @ self.encoder
+        return features(item) @ self.encoder * self.settings.get("strength", 1)
 
     def logits(self, query, tokens, rounding=0.0, who=""):
         """Each `who` rounds in its own way, and always in the same."""

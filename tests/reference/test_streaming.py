@@ -81,6 +81,24 @@ def test_neighbours_share_the_reading_and_change_no_score(experts, capsys):
     assert by_one <= by_all < 1.3 * by_one
 
 
+def test_a_product_that_fails_costs_only_its_own_pass(experts, monkeypatch):
+    reference = streamed(experts)
+    jobs = [Job(query("Count. " * count), TOKENS) for count in (3, 20, 5)]
+    alone = [reference.score(job, IDS) for job in jobs]
+
+    def failing(inputs, *operands, linear=products.linear):
+        if inputs.shape[-2] == len(alone[1].prompt_ids) + len(TOKENS):
+            raise ValueError("too long")
+        return linear(inputs, *operands)
+
+    monkeypatch.setattr(products, "linear", failing)
+    first, second, third = reference.score_all(jobs)
+    with pytest.raises(ValueError, match="too long"):
+        second(IDS)
+    assert np.array_equal(first(IDS).logprobs, alone[0].logprobs)
+    assert np.array_equal(third(IDS).logprobs, alone[2].logprobs)
+
+
 @pytest.mark.filterwarnings("ignore:std")
 def test_torch_can_warn_during_a_sweep_and_after_it(experts, monkeypatch):
     def warning(*operands, linear=products.linear):

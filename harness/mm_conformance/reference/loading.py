@@ -55,8 +55,8 @@ _LIBRARY_BYTES = 800_000_000
 _RESIDENT_BYTES = 4.4
 """The memory needed for each parameter: four bytes, and a tenth more for what a pass holds."""
 _STREAMING_BYTES = 500_000_000
-"""The memory that streaming itself needs: for the blocks of weights that are kept, the block that
-is being converted, and the running pass's products."""
+"""The memory that streaming itself needs: for the block of weights that is being converted, a
+weight that has to be read whole, and the products of the passes."""
 _LEAST_SWEEP_BYTES = 256_000_000
 _REFUSED_OPTIONS = (
     *("variant", "subfolder", "revision", "use_safetensors", "gguf_file", "state_dict", "config"),

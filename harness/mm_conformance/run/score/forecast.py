@@ -17,7 +17,7 @@ from mm_conformance.worker.capacity import usable_cores
 _SAMPLES = 5
 _WORTH_SAYING_SECONDS = 600
 # The passes for each answer: the reference's, the twin's, and one on blank media. The last counts
-# as half, since the encoding of blank media is mostly shared.
+# as half, since the encoding of blank media is mostly shared, and the pass is often cut short.
 _PASSES = 2.5
 
 
