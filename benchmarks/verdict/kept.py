@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from mm_conformance.protocol.codec import digest
-from mm_conformance.reference.memo import _fingerprint
+from mm_conformance.reference.memo import fingerprint
 
 
 def kept(label: object, inputs: Any, compute: Callable[[], Any]) -> Any:
-    path = Path("encoded") / digest([label, _fingerprint(inputs)])
+    path = Path("encoded") / digest([label, fingerprint(inputs)])
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
         draft = path.with_suffix(f".{os.getpid()}")

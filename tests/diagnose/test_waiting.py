@@ -1,13 +1,16 @@
 """What a user waits for when a run fails: the verdict first, and then a diagnosis in a budget."""
 
 import json
+import threading
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
 from mm_conformance.diagnose.budget import budget_seconds
 from mm_conformance.recording.entries import TargetLoaded, Trial
 from mm_conformance.recording.file import Recording
+from mm_conformance.run.investigate import investigator
 from testbed.fakes.project import PATIENCE, SERVING, Project
 
 # Each start after the first runs the code in the gap, before the engine has loaded.
@@ -102,3 +105,33 @@ def test_the_default_budget_grows_with_the_time_that_the_target_took_to_load(pro
         recording.append(replace(loaded, seconds=load))
         assert budget_seconds(config, recording) == budget
     assert budget_seconds(replace(config, diagnosis_seconds=180), recording) == 180
+
+
+def test_waiting_for_a_rehearsed_pass_takes_nothing_from_the_budget(monkeypatch):
+    clock, has_loaded = [0.0], threading.Event()
+
+    def slow_pass(_):
+        assert has_loaded.wait(PATIENCE)
+        clock[0] += 500
+
+    def read_clock():
+        now = clock[0]
+        if running.load.called:
+            has_loaded.set()
+        return now
+
+    running = Mock(is_loaded=False)
+    evidence = Mock(**{"subject.target.is_loaded": False})
+    monkeypatch.setattr(investigator, "time", Mock(monotonic=read_clock))
+    asking = investigator.Investigator(
+        *(evidence, Mock(), Mock(), {}),
+        deadline=100,
+        start_target=lambda _: running,
+        progress=Mock(),
+        out=Mock(),
+        writes_reproducers=False,
+        may_rehearse=True,
+    )
+    asking.rehearsal = slow_pass
+    asking._load()
+    assert (clock[0], asking.seconds_left()) == (500, 100)

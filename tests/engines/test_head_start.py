@@ -2,6 +2,8 @@
 
 import pytest
 
+from mm_conformance.recording.entries import TargetLoaded
+from mm_conformance.recording.file import Recording
 from testbed import miniatures
 from testbed.fakes.project import Project
 
@@ -15,6 +17,11 @@ if os.environ.get("IS_ENGINE"):
     early = not Path("mm-conformance-out/recording.jsonl").exists()
     with open("starts", "a") as starts:
         starts.write("early " if early else "late ")
+"""
+# The engine's clock jumps by a thousand seconds when torch is imported.
+SLOW_TORCH = """
+import sys, time
+time.monotonic = lambda now=time.monotonic: now() + 1000 * ("torch" in sys.modules)
 """
 
 
@@ -50,3 +57,10 @@ def test_the_early_process_ends_if_the_reference_refuses_the_model(project):
     assert (outcome.code, "would change which weights" in outcome.output) == (2, True)
     assert (project.folder / "starts").read_text() == "early "
     assert not project.processes()
+
+
+def test_the_time_of_the_load_includes_the_early_import(project):
+    (project.folder / "site/sitecustomize.py").write_text(SLOW_TORCH)
+    outcome = project.run()
+    (loaded,) = Recording.open(outcome.out).of_type(TargetLoaded)
+    assert loaded.seconds > 1000

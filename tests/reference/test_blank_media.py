@@ -1,5 +1,6 @@
 """Blank media is scored on few tokens, and a case's result is what all of them would give."""
 
+import json
 import subprocess
 import sys
 
@@ -62,3 +63,19 @@ def test_the_result_is_that_of_whole_passes_at_the_highest_tolerance(tmp_path, s
     assert steps_on_blank(whole) == [LENGTH + 1] * 2
     assert (cut.code, cut.statuses) == (whole.code, whole.statuses)
     assert cut.cases["apple"]["depends_on_media"] == whole.cases["apple"]["depends_on_media"]
+
+
+def test_a_cases_own_tolerance_counts_before_an_opening_settles_it(tmp_path):
+    project = project_with(tmp_path, 0.2)
+    assert steps_on_blank(project.run()) == [17, 0]
+    case = json.loads((tmp_path / "cases/apple.json").read_text())
+    project.case("apple", **case, tolerance=4)
+    assert steps_on_blank(project.run()) == [LENGTH + 1] * 2
+
+
+def test_a_case_that_waits_for_whole_passes_still_parts_the_references_crashes(tmp_path):
+    project = Project(tmp_path, cases=())
+    project.model(strength=0.03, reference={"fault": "segfault", "when": "Crash"})
+    for name, prompt in {"a": "Crash.", "b": "Go on.", "c": "Crash.", "d": "Go on."}.items():
+        project.case(name, prompt=prompt, asset=project.picture(name), max_tokens=LENGTH)
+    assert project.run().statuses == {"a": "error", "b": "pass", "c": "error", "d": "pass"}

@@ -1,5 +1,6 @@
 """An output folder keeps its last few recordings, and deletes nothing else."""
 
+import os
 import shutil
 
 from mm_conformance.run.earlier_recordings import KEPT
@@ -56,3 +57,20 @@ def test_dequantised_weights_go_with_the_last_recording_that_needs_them(project)
     assert weights.exists()
     record(project)
     assert not weights.exists()
+
+
+def test_a_full_folder_with_weights_can_be_scored_in_place(project):
+    for _ in range(KEPT + 1):
+        record(project, "--declare=int4", weights=True)
+    outcome = project.command("score", project.out)
+    assert outcome.code == 0, outcome.output
+
+
+def test_the_recording_that_is_read_stays_although_it_is_renamed(project):
+    for number in range(KEPT + 1):
+        record(project, version=number)
+    source = project.out / "recording.previous.jsonl"
+    content = source.read_bytes()
+    os.utime(source, (0, 0))
+    assert project.command("score", source).code == 0
+    assert content in earlier(project)

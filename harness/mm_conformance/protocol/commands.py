@@ -125,6 +125,11 @@ class WatchCores(Command[None]):
 
 
 @dataclass(frozen=True)
+class EarlySeconds(Command[float]):
+    """Asks how long the worker spent on imports before its first command."""
+
+
+@dataclass(frozen=True)
 class Load(Command[EngineInfo]):
     is_loading = True
     adapter: Adapter

@@ -159,4 +159,4 @@ def _stored(file: Path, name: str, data_start: int, entry: dict[str, Any]) -> We
         content = np.fromfile(file, np.uint8, (last - first) * row_bytes, offset=offset)
         return torch.from_numpy(content).view(dtype).view([last - first, *shape[1:]][: len(shape)])
 
-    return Weight(shape, dtype, Recipe(name, name, rows))
+    return Weight(shape, dtype, Recipe(name, name, rows, reads_by_row=True))

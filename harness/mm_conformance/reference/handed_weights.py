@@ -125,7 +125,9 @@ def _without_equalisation(handed: dict[str, Weight], model: Any) -> dict[str, We
 
 
 def _times(weight: Weight, factors: Any) -> Weight:
-    recipe = replace(weight.recipe, rows=lambda rows: (weight.read().cpu() * factors)[rows])
+    recipe = replace(
+        weight.recipe, rows=lambda rows: (weight.read().cpu() * factors)[rows], reads_by_row=False
+    )
     return Weight(weight.shape, weight.dtype, recipe)
 
 

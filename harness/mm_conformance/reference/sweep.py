@@ -13,7 +13,7 @@ import functools
 import math
 import re
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -25,7 +25,9 @@ from mm_conformance.protocol import progress
 from mm_conformance.reference.weights import Weight
 
 _BLOCK_NUMBERS = 1 << 21
-"""About how many numbers of a weight are read at once. So many fit in a CPU's last cache."""
+"""About how many numbers of a weight are multiplied at once. So many fit in a CPU's last cache."""
+_BLOCKS_A_READING = 8
+"""How many blocks are read at once if a reading may do the work for all rows, as for an expert."""
 _REPORT_SECONDS = 1.0
 _current: ContextVar["_Runner | None"] = ContextVar("runner", default=None)
 
@@ -101,15 +103,18 @@ class WeightSweep:
         """Read the weight for `leader`, and for every other pass that is waiting for it."""
         waiting = ((each, each.waits_with) for each in self._runners)
         uses = {each: wish[1] for each, wish in waiting if wish and wish[0] == weight.recipe.key}
-        for rows in _blocks_of(weight):
-            block = weight.read(rows).contiguous()
-            self.reads += 1
-            for runner, use in uses.items():
-                try:
-                    use(block, rows)
-                except Exception as error:
-                    runner.error = error
-            self._report(leader)
+        try:
+            for block, rows in _blocks_of(weight):
+                self.reads += 1
+                for runner, use in uses.items():
+                    try:
+                        use(block, rows)
+                    except Exception as error:
+                        runner.error = error
+                self._report(leader)
+        except Exception as error:  # No pass may go on with only some of the blocks.
+            for runner in uses:
+                runner.error = error
         for runner in uses:
             runner.waits_with = None
 
@@ -163,9 +168,8 @@ def for_each_block(weight: Any, use: BlockUse, *, in_language_model: bool) -> No
     """
     if not isinstance(weight, Weight) or (runner := _current.get()) is None:
         # Weights in memory are split like streamed weights, so that both give the same sums.
-        read = weight.read if isinstance(weight, Weight) else weight.__getitem__
-        for rows in _blocks_of(weight):
-            use(read(rows).contiguous(), rows)
+        for block, rows in _blocks_of(weight):
+            use(block, rows)
         return
     if in_language_model != runner.in_language_model:
         runner.in_language_model, runner.products = in_language_model, 0
@@ -184,11 +188,17 @@ def for_each_block(weight: Any, use: BlockUse, *, in_language_model: bool) -> No
         raise error
 
 
-def _blocks_of(weight: Any) -> list[slice]:
-    """Split a weight's rows evenly into blocks, each a multiple of the 64 that kernels like."""
+def _blocks_of(weight: Any) -> Iterator[tuple[Any, slice]]:
+    """Yield a weight's rows in even blocks, each a multiple of the 64 rows that kernels like."""
     count, width = weight.shape
-    step = math.ceil(count / max(1, count * width // _BLOCK_NUMBERS) / 64) * 64
-    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+    step = span = math.ceil(count / max(1, count * width // _BLOCK_NUMBERS) / 64) * 64
+    if isinstance(weight, Weight) and not weight.recipe.reads_by_row:
+        span *= _BLOCKS_A_READING
+    for first in range(0, count, span):
+        rows = slice(first, min(first + span, count))
+        part = weight.read(rows) if isinstance(weight, Weight) else weight[rows]
+        for start, block in zip(range(first, rows.stop, step), part.split(step), strict=True):
+            yield block.contiguous(), slice(start, start + len(block))
 
 
 def mark_prefix_done() -> None:

@@ -61,6 +61,8 @@ class Recipe:
     """The 16-bit weight that this float32 weight was only widened from. None if there is none."""
     wider: Any = None
     """A float32 tensor in memory that holds the same numbers. None if there is none."""
+    reads_by_row: bool = False
+    """Whether `rows` is known to do no work for other rows, so that many small calls are cheap."""
 
 
 class Weight(torch.Tensor):  # type: ignore[misc]
@@ -130,7 +132,7 @@ def held(tensor: Any, name: str, scheme: Scheme | None = None) -> Weight:
 
     It can then carry a quantisation `scheme`, and have its rows changed as they are read.
     """
-    recipe = Recipe(name, name, tensor.__getitem__, scheme=scheme)
+    recipe = Recipe(name, name, tensor.__getitem__, scheme=scheme, reads_by_row=True)
     return Weight(tensor.shape, tensor.dtype, recipe, tensor.device)
 
 

@@ -63,8 +63,10 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Result
     problems, stopwatch, tallies = list[Problem](), Stopwatch(), Tallies()
     with (
         tidying_up(reference, session.out, cache, progress),
-        head_start(session) as (session, reference.worker.on_import),
+        head_start(session) as (session, start_early),
     ):
+        # A resumed run may yet set its logs aside, and a worker must not be writing to them then.
+        reference.worker.on_import = None if resume else start_early
         is_needed = score and config.reference != SELF_REFERENCE
         with starting_the_reference(config):
             with stopwatch.timing("reference"):

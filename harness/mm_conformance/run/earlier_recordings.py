@@ -1,5 +1,6 @@
 """Keeps the last few recordings of an output folder under new names, and deletes older ones."""
 
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -23,6 +24,8 @@ def keep_as_previous(folder: Path, in_use: Collection[Path] = ()) -> None:
     are deleted before the others, so that a few runs that cannot start do not cost hours of work on
     an accelerator. The recordings `in_use`, which the present command reads, are never deleted.
     """
+    # Files are told by what they are and not by their names, which are about to change.
+    spared = [path.stat() for path in in_use if path.exists()]
     numbered = _numbered(folder)
     if (folder / PREVIOUS).exists():
         number = max(numbered, default=0) + 1
@@ -34,9 +37,8 @@ def keep_as_previous(folder: Path, in_use: Collection[Path] = ()) -> None:
     if len(ours) < KEPT:
         return
     ours.sort(key=lambda pair: (_has_answers(pair[1]), pair[1].stat().st_mtime, pair[0]))
-    spared = {path.resolve() for path in in_use}
     for _, path in ours[: 1 - KEPT]:
-        if path.resolve() not in spared:
+        if not any(os.path.samestat(path.stat(), each) for each in spared):
             _delete(path, in_use)
 
 
@@ -60,7 +62,7 @@ def _delete(recording: Path, in_use: Collection[Path]) -> None:
     names = _weights_of(recording)
     recording.unlink()
     if names:
-        others = [*filter(Path.is_file, recording.parent.glob("*.jsonl")), *in_use]
+        others = filter(Path.is_file, [*recording.parent.glob("*.jsonl"), *in_use])
         for name in names.difference(*map(_weights_of, others)):
             (recording.parent / f"weights-{name}.npz").unlink(missing_ok=True)
 

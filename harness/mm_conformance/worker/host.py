@@ -59,6 +59,8 @@ class Host:
                 return hub.snapshot(model, revision)
             case commands.WatchCores():
                 spin_longer_if_undisturbed()
+            case commands.EarlySeconds():
+                return self._early.seconds
             case commands.Load(named, setup):
                 self._adapter = adapter = None  # Free the old adapter's memory for the new one.
                 if self._early.error:

@@ -4,6 +4,7 @@ import gc
 import importlib
 import os
 import sys
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,18 +26,20 @@ class EarlyImport:
     """The files that the import opened, as `watching` gives them."""
     error: Exception | None = None
     """What the import raised. A second import of a half-imported library would hide this."""
+    seconds: float = 0
 
 
 def import_early() -> EarlyImport:
     """Import the module that the harness has named in `IMPORTS_FIRST`, if it has named one."""
     if not (module := os.environ.pop(IMPORTS_FIRST, None)):
         return EarlyImport()
+    started = time.monotonic()
     try:
         with watching() as opened:
             _without_collecting(module)
     except Exception as error:
         return EarlyImport(error=error)
-    return EarlyImport(opened)
+    return EarlyImport(opened, seconds=time.monotonic() - started)
 
 
 def class_of(adapter: Adapter) -> Any:

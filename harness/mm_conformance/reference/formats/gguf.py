@@ -145,5 +145,7 @@ def _rename(architecture: str, checkpoint: Checkpoint) -> None:
 def _in_halves(weight: Weight, heads: int) -> Weight:
     """Return the weight with each head's rows of RoPE's pairs apart, as transformers has them."""
     order = torch.arange(len(weight)).view(heads, -1, 2).transpose(1, 2).flatten()
-    recipe = replace(weight.recipe, rows=lambda wanted: weight.read()[order[wanted]])
+    recipe = replace(
+        weight.recipe, rows=lambda wanted: weight.read()[order[wanted]], reads_by_row=False
+    )
     return Weight(weight.shape, weight.dtype, recipe)

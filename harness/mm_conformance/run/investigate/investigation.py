@@ -137,6 +137,7 @@ def investigate(
             investigator.gaps.append(f"The reference could not go on: {error}")
         finally:
             investigator.stop()
+        deadline = investigator.deadline
         late = f"The budget of {budget:g} s ran out before every step was taken."
         gaps = *investigator.gaps, *([late] if investigator.is_out_of_time else [])
         recording.append(Diagnosed(label, config.shard, gaps, investigator.is_out_of_time))

@@ -61,7 +61,7 @@ class Investigator:
         self.cases, self.progress = cases, progress
         self.out, self.writes_reproducers = out, writes_reproducers
         self.recording, self.target = evidence.recording, evidence.subject.target
-        self._deadline, self._off = deadline, tuple[Switch, ...]()
+        self.deadline, self._off = deadline, tuple[Switch, ...]()
         self._start_target, self._running = start_target, start_target(())
         self._may_rehearse = may_rehearse and not self.target.is_loaded
         self.rehearsal: Rehearsal | None = None
@@ -86,7 +86,7 @@ class Investigator:
 
     def seconds_left(self) -> float:
         """Return the seconds left in the diagnosis's budget, or raise `OutOfTime` if none are."""
-        if (left := self._deadline - time.monotonic()) <= 0:
+        if (left := self.deadline - time.monotonic()) <= 0:
             raise OutOfTime
         return left
 
@@ -154,7 +154,10 @@ class Investigator:
             raise
 
     def _load(self) -> None:
-        """Start the target, and have the reference go on with its rehearsal meanwhile."""
+        """Start the target, and have the reference go on with its rehearsal meanwhile.
+
+        The wait for the rehearsal's last pass is added to the budget, so that it costs no step.
+        """
         seconds = _SHARE_FOR_LOADING * self.seconds_left()
         with (
             rehearsing(self.rehearsal, self.reference)
@@ -162,6 +165,8 @@ class Investigator:
             else contextlib.nullcontext()
         ):
             self._running.load(seconds)
+            loaded = time.monotonic()
+        self.deadline += time.monotonic() - loaded
 
     def ask(
         self, queries: Sequence[Query], off: Sequence[Switch], *, is_batch: bool
@@ -197,5 +202,5 @@ class Investigator:
 
     def stop(self) -> None:
         """End the target's process, so that the next request meets a freshly started engine."""
-        self._running.close(at_once=time.monotonic() > self._deadline)
+        self._running.close(at_once=time.monotonic() > self.deadline)
         self.kinds_seen.clear()

@@ -15,6 +15,7 @@ from mm_conformance.media.audio import to_mono
 from mm_conformance.protocol.codec import Array
 from mm_conformance.protocol.commands import (
     Command,
+    EarlySeconds,
     Embed,
     EngineCode,
     FilesRead,
@@ -126,7 +127,8 @@ class RunningTarget:
             self._worker = self._workers.start("engine", target.label, target.python, variables)
             try:
                 loaded = self._load(self._worker, seconds or self._config.load_timeout)
-                self._loaded = replace(loaded, seconds=time.monotonic() - started)
+                early = self._worker.call(EarlySeconds(), self._config.load_timeout)
+                self._loaded = replace(loaded, seconds=time.monotonic() - started + early)
             except WorkerError as error:
                 self.close(at_once=error.is_fatal)
                 # If `seconds` is given, a timeout only means that a diagnosis ran out of time.

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mm_conformance.cases.model import Case
 from mm_conformance.judge import noise
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS
 from mm_conformance.recording.scores import Scores
@@ -46,11 +47,12 @@ def with_one_blank_opening(planned: Planned, pairing: Pairing) -> Planned | None
     return [(index, cut(index, passes)) for index, passes in planned]
 
 
-def fails_on_blank(passes: Passes, scores: Scores, end_ids: Sequence[int]) -> bool:
+def fails_on_blank(case: Case, passes: Passes, scores: Scores, end_ids: Sequence[int]) -> bool:
     """Return whether the steps that were scored on blank media would fail by themselves.
 
-    They must do so at the highest tolerance, with no bound on the noise floor, and with no error at
-    all at the other steps. So the judge agrees under any policy, whatever those steps would show.
+    They must do so at the highest tolerance that the case can get, with no bound on the noise
+    floor, and with no error at all at the other steps. So the judge agrees under any policy,
+    whatever those steps would show.
     """
     assert scores.blank is not None
     twin = None if scores.twin is None else scores.twin + scores.blank - scores.reference
@@ -58,7 +60,7 @@ def fails_on_blank(passes: Passes, scores: Scores, end_ids: Sequence[int]) -> bo
     is_scored = np.arange(len(steps)) <= len(passes.others["blank"].tokens)
     error, uncentred = (np.where(is_scored, each, 0) for each in (steps.error, steps.uncentred))
     steps = replace(steps, error=error, uncentred=uncentred)
-    return any(noise.logprob_flaws(steps, math.inf, MOST_TOLERANCE))
+    return any(noise.logprob_flaws(steps, math.inf, MOST_TOLERANCE * (case.tolerance or 1)))
 
 
 def _is_judged_plainly(passes: Passes, pairing: Pairing) -> bool:

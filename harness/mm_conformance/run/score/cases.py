@@ -212,10 +212,7 @@ class ScoringQueue:
             owners = deque(attempt for attempt, _ in left)
 
             def on_outcome(_: int, outcome: Outcome, owners: deque[_Attempt] = owners) -> None:
-                (attempt := owners.popleft()).outcomes.append(outcome)
-                if attempt.in_full and attempt.is_computed and not self._is_settled(attempt):
-                    # The passes that have been computed so far will come from the cache.
-                    attempt.planned, attempt.in_full, attempt.outcomes = attempt.in_full, (), []
+                self._add_outcome(owners.popleft(), outcome)
                 finish_the_computed(is_worker_free=False)
 
             try:
@@ -226,15 +223,22 @@ class ScoringQueue:
                 owners[0].error = self._raise_if_final(error)
             finish_the_computed(is_worker_free=True)
 
-    def _is_settled(self, attempt: _Attempt) -> bool:
-        """Return whether more passes on blank media could not change the attempt's result."""
-        facts, vocabulary = self._reference.loaded.facts, self._reference.vocabulary
+    def _add_outcome(self, attempt: _Attempt, outcome: Outcome) -> None:
+        """Add the next outcome, and plan blank media whole if its opening has settled nothing."""
+        attempt.outcomes.append(outcome)
         computed = [each for each in attempt.outcomes if isinstance(each, Tables)]
-        return len(computed) < len(attempt.outcomes) or all(
-            fails_on_blank(passes, assemble(passes, tables, facts, vocabulary), facts.end_ids)
-            for (_, passes), tables in zip(attempt.planned, computed, strict=True)
-            if "blank" in passes.others
+        if not attempt.answers or len(computed) < len(attempt.planned):
+            return
+        if not self._wants_text(attempt.case):
+            self._failures = 0  # The attempt may be recorded only after a later one has crashed.
+        facts, vocabulary = self._reference.loaded.facts, self._reference.vocabulary
+        is_settled = not attempt.in_full or all(
+            fails_on_blank(attempt.case, p, assemble(p, tables, facts, vocabulary), facts.end_ids)
+            for (_, p), tables in zip(attempt.planned, computed, strict=True)
+            if "blank" in p.others
         )
+        if not is_settled:  # The passes that have been computed so far will come from the cache.
+            attempt.planned, attempt.in_full, attempt.outcomes = attempt.in_full, (), []
 
     def _finish(self, attempt: _Attempt, vocabulary: list[str]) -> None:
         """Record the scores of a computed attempt, or else the reference's failure on it.
