@@ -75,7 +75,7 @@ def test_a_cases_own_tolerance_counts_before_an_opening_settles_it(tmp_path):
 
 def test_a_case_that_waits_for_whole_passes_still_parts_the_references_crashes(tmp_path):
     project = Project(tmp_path, cases=())
-    project.model(strength=0.03, reference={"fault": "segfault", "when": "Crash"})
+    project.model(strength=0.03, reference={"fault": "crash", "when": "Crash"})
     for name, prompt in {"a": "Crash.", "b": "Go on.", "c": "Crash.", "d": "Go on."}.items():
         project.case(name, prompt=prompt, asset=project.picture(name), max_tokens=LENGTH)
     assert project.run().statuses == {"a": "error", "b": "pass", "c": "error", "d": "pass"}
