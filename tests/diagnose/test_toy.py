@@ -67,6 +67,15 @@ def test_a_cause_is_tried_on_the_targets_own_weights(project):
     assert diagnoses(outcome) == {("media", "channels-swapped")}
 
 
+def test_a_mistake_that_explains_nothing_takes_one_pass_on_the_targets_own_weights(project):
+    outcome = project.run("--declare", "int4", weights=True, fault="channels-swapped")
+    recording = Recording.open(outcome.out / "recording.jsonl")
+    entries = [entry for case in outcome.cases for entry in recording.entries_of(case)]
+    has_floor = {e.cause: e.scores.own_twin is not None for e in entries if isinstance(e, Trial)}
+    assert has_floor["channels-swapped"]
+    assert not has_floor["mirrored"]
+
+
 def test_a_spent_budget_leaves_the_verdict_and_names_nothing(project):
     outcome = project.run("--diagnosis-seconds", "0.001", fault="channels-swapped")
     assert (outcome.code, diagnoses(outcome)) == (1, {(None, None)})

@@ -195,20 +195,22 @@ class TrialRunner:
     def _score(self, failing: FailingRequest, job: Job) -> Scores | None:
         """Return the reference's scores for the failing answer, with the mistake in `job`.
 
-        The twin is computed too only if the mistake looks promising, or if the target has
-        dequantised weights. Return None if the reference cannot make the mistake, or if the mistake
-        leaves the logprobs of the target's top tokens as they were.
+        The passes for the noise floor are computed too only if the mistake looks promising. Return
+        None if the reference cannot make the mistake, or if the mistake leaves the logprobs of the
+        target's top tokens as they were.
         """
         self._before_a_pass()
-        original = failing.judgement
+        answer, before = failing.judgement.answer, failing.judgement.scores
+        first, unchanged = job, before.reference
+        if self._pairing.weights and before.own is not None:
+            # On the model's weights, the quantisation error would hide what the mistake explains.
+            first, unchanged = replace(job, weights=self._pairing.weights), before.own
         try:
-            scores = scores_of(self._reference, self._pairing.alone(job, original.answer))
-            if np.allclose(scores.reference[:, TOP], original.scores.reference[:, TOP], 0, 1e-5):
+            scores = scores_of(self._reference, self._pairing.alone(first, answer))
+            if np.allclose(scores.reference[:, TOP], unchanged[:, TOP], 0, 1e-5):
                 return None
-            # A target with its own weights always gets all passes: on the model's weights alone,
-            # the quantisation error would hide what the mistake explains.
-            if self._pairing.weights or is_promising(failing, scores):
-                return scores_of(self._reference, self._pairing.with_twins(job, original.answer))
+            if is_promising(failing, scores):
+                return scores_of(self._reference, self._pairing.with_twins(job, answer))
             return scores
         except WorkerError as error:
             if error.is_fatal:
