@@ -48,12 +48,22 @@ def test_the_verdict_is_printed_and_written_before_the_diagnosis(project):
     early = early_results(project)
     assert (early["verdict"], early["complete"]) == ("fail", True)
     assert {case["id"]: case["status"] for case in early["cases"]} == outcome.statuses
+    assert early["seconds"]["reference"] == outcome.results["seconds"]["reference"] > 0
+    post = project.command("publish", "--dry-run", "early").output
+    assert "diagnosis had not finished" in post
     assert "<failure" in (project.folder / "early/junit.xml").read_text()
     assert "diagnosis had not finished" in (project.folder / "early/summary.md").read_text()
     printed = outcome.output.index("The verdict is fail (1 fail, 2 pass)")
     assert printed < outcome.output.index("Starting the diagnosis")
     assert outcome.cases["birch"]["cause"] == "mirrored"
     assert "diagnosis had not finished" not in (outcome.out / "summary.md").read_text()
+
+
+def test_an_early_verdict_on_one_of_several_models_names_that_model(project):
+    project.configure(models=[{"name": name, "model": "model"} for name in ("first", "second")])
+    output = project.run(fault="mirrored", when="birch").output
+    assert "The verdict on second is fail (1 fail, 2 pass)" in output
+    assert "The verdict is" not in output
 
 
 def test_no_verdict_is_given_early_if_a_known_failure_awaits_its_diagnosis(project):

@@ -95,12 +95,12 @@ def run(session: Session, *, resume: bool = False, score: bool = True) -> Result
                 under_load.serve(session, recording, plan, reference, modalities)
                 if score:
                     tallies = under_load.score(session, board, plan.cases, reference, stopwatch)
-                    report_before_diagnosis(board, session.out, tallies)
+                    report_before_diagnosis(board, session.out, stopwatch, tallies)
                     with stopwatch.timing("diagnosis"):
                         under_load.diagnose(session, board, tallies, plan.cases, reference)
             elif score:
                 _record_and_score(session, board, plan.cases, reference, stopwatch)
-                report_before_diagnosis(board, session.out)
+                report_before_diagnosis(board, session.out, stopwatch)
                 with stopwatch.timing("diagnosis"):
                     steps.diagnose(session, board, plan.cases, reference, probe_targets=True)
             else:
@@ -228,7 +228,7 @@ def _score_and_diagnose(
     session.progress.begin("the reference", len(queue))
     with stopwatch.timing("reference"):
         queue.work()
-    report_before_diagnosis(board, session.out)
+    report_before_diagnosis(board, session.out, stopwatch)
     with stopwatch.timing("diagnosis"):
         steps.diagnose(session, board, cases, reference, probe_targets=False, source=source)
 

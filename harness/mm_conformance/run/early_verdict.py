@@ -10,12 +10,15 @@ from mm_conformance.judge.subject import subjects
 from mm_conformance.reports.files import write_reports
 from mm_conformance.reports.outcome import results_of
 from mm_conformance.run.scoreboard import Scoreboard
+from mm_conformance.run.stopwatch import Stopwatch
 from mm_conformance.settings.config import SELF_REFERENCE
 
-_UNDER_WAY = "The diagnosis had not finished when this report was written, so it names few causes."
+_UNDER_WAY = "The diagnosis had not finished when this report was written, so causes are missing."
 
 
-def report_before_diagnosis(board: Scoreboard, out: Path, tallies: Tallies | None = None) -> None:
+def report_before_diagnosis(
+    board: Scoreboard, out: Path, stopwatch: Stopwatch, tallies: Tallies | None = None
+) -> None:
     """Write the reports of a failing run that is about to be diagnosed, and print its verdict.
 
     Nothing is done if the diagnosis could change any case's status, as it can for a known failure
@@ -25,13 +28,19 @@ def report_before_diagnosis(board: Scoreboard, out: Path, tallies: Tallies | Non
     if not _is_settled_and_due_for_diagnosis(board):
         return
     results = results_of(board.recording, tallies=tallies)
-    if results.verdict == "fail":
-        noted = replace(results, notes=(*results.notes, _UNDER_WAY))
-        write_reports(out, noted, {"": board.recording})
-        board.progress.say(
-            f"The verdict is fail ({results.tally}). Its reports are in {out}, and the diagnosis "
-            "will add to them."
-        )
+    if results.verdict != "fail":
+        return
+    unrecorded: dict[str, float] = {entry.phase: entry.seconds for entry in stopwatch.entries()}
+    seconds = {phase: spent + unrecorded.get(phase, 0) for phase, spent in results.seconds.items()}
+    early = replace(results, cautions=(_UNDER_WAY, *results.cautions), seconds=seconds)
+    write_reports(out, early, {"": board.recording})
+    if name := board.config.name:  # The reports of several models are joined afterwards.
+        whose, then = f" on {name}", " until its diagnosis ends"
+    else:
+        whose, then = "", ", and the diagnosis will add to them"
+    board.progress.say(
+        f"The verdict{whose} is fail ({results.tally}). Its reports are in {out}{then}."
+    )
 
 
 def _is_settled_and_due_for_diagnosis(board: Scoreboard) -> bool:
