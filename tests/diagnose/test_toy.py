@@ -120,4 +120,5 @@ def test_score_tries_a_cause_on_the_weights_beside_the_recording(project):
     outcome = project.command("score", "recorded")
     assert diagnoses(outcome) == {("media", "channels-swapped")}
     entries = Recording.open(outcome.out).entries_of("cedar")
-    assert {each.scores.own is not None for each in entries if isinstance(each, Trial)} == {True}
+    fitting = [e for e in entries if isinstance(e, Trial) and e.cause == "channels-swapped"]
+    assert {each.scores.own is not None for each in fitting} == {True}

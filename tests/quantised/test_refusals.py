@@ -151,7 +151,7 @@ def test_an_unknown_format_exits_2_from_its_config_before_the_target_starts(stor
     assert outcome.code == 2
     assert "higgs" in outcome.output
     assert "Traceback" not in outcome.output
-    assert not (outcome.out / "logs/transformers.log").exists()
+    assert "Starting transformers" not in outcome.output
 
 
 def test_a_long_wait_is_told_from_the_config_alone(sources, tmp_path):

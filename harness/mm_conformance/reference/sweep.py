@@ -197,8 +197,9 @@ def _blocks_of(weight: Any) -> Iterator[tuple[Any, slice]]:
     for first in range(0, count, span):
         rows = slice(first, min(first + span, count))
         part = weight.read(rows) if isinstance(weight, Weight) else weight[rows]
-        for start, block in zip(range(first, rows.stop, step), part.split(step), strict=True):
-            yield block.contiguous(), slice(start, start + len(block))
+        for start in range(0, len(part), step):
+            block = part[start : start + step].contiguous()
+            yield block, slice(first + start, first + start + len(block))
 
 
 def mark_prefix_done() -> None:

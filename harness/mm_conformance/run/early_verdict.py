@@ -52,5 +52,7 @@ def _is_settled_and_due_for_diagnosis(board: Scoreboard) -> bool:
         failed = [result for result in results if result.status == "fail"]
         if any(awaited_diagnosis(result.id, subject) for result in failed):
             return False
-        is_due = is_due or bool(failed or most_biased(results, board.recording, subject))
+        # `stress` diagnoses failing cases, but no common bias.
+        biased = not config.stress and most_biased(results, board.recording, subject)
+        is_due = is_due or bool(failed or biased)
     return is_due
