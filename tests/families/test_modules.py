@@ -12,6 +12,8 @@ from safetensors import safe_open
 
 from benchmarks.verdict.experts import MINIATURES
 from mm_conformance import Policy
+from mm_conformance.diagnose.hypotheses import HYPOTHESES
+from mm_conformance.run.investigate import trials
 from mm_conformance.settings.policy import KnownFailure
 from mm_conformance.settings.target import Target
 from testbed import miniatures
@@ -191,6 +193,20 @@ def test_flipped_routers_are_no_wrong_module(diagnose, tmp_path, untold):
     cases = {"long": {"prompt": "Explain bread.", "max_tokens": 64, "ignore_eos": True}}
     case = diagnose(model, cases, planted(experts__gate_and_up_swapped=[3], **untold))
     assert case.module.startswith("model.layers.3.mlp"), case.inquiry.tried
+
+
+@pytest.mark.slow
+def test_a_flipped_router_hides_no_cause_on_a_targets_own_weights(diagnose, tmp_path, monkeypatch):
+    # Each trial searches for flips, so trying every known mistake would take minutes.
+    monkeypatch.setattr(trials, "HYPOTHESES", {"attention-scale": HYPOTHESES["attention-scale"]})
+    plantings = {"language__attention_scale": [1.3], "experts__routing_untold": []}
+    target = replace(
+        planted(language__quantised=[4, 32], **plantings), declare=("int4", "group=32")
+    )
+    requests = [{"prompt": "Explain bread"}, {"prompt": "Sing at length about bread please"}]
+    cases = {"bread": {"requests": requests, "max_tokens": 12}}
+    model = miniatures.glm4_moe(tmp_path / "model")
+    assert diagnose(model, cases, target).cause == "attention-scale"
 
 
 def test_a_common_bias_is_diagnosed(judge, llava):

@@ -70,6 +70,17 @@ def test_other_correct_roundings_pass_and_better_hidden_faults_fail(stored, sour
     assert_placed(outcome, "opaque", "model.layers.0", "language-model")
 
 
+@pytest.mark.slow
+def test_no_cause_is_named_that_would_leave_the_wrong_module_right(stored, sources, tmp_path):
+    """Within the coarse floor, a larger epsilon in the norms looks like smaller projections."""
+    requests = [{"prompt": "Explain bread"}, {"prompt": "Sing at length about bread please"}]
+    cases = {"text": {"requests": requests, "max_tokens": 12}}
+    emulations = {"all": {"scaled": "proj"}}
+    outcome = judged(stored, sources, tmp_path, emulations, "--diagnosis-seconds=600", cases=cases)
+    assert cases_of(outcome, "all")["text"]["cause"] is None
+    assert_placed(outcome, "all", "model.layers.0.self_attn.q_proj", "language-model")
+
+
 def test_a_kernel_that_only_a_batch_takes_is_compared_too(outcome):
     cases = cases_of(outcome, "batched")
     assert (cases["text"]["status"], cases["batch"]["status"]) == ("pass", "fail")

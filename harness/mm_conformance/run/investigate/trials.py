@@ -84,12 +84,14 @@ class TrialRunner:
         if not stages or not np.isfinite(failing.judgement.error):
             return []
         material = self._material(failing, build_query(failing.case, failing.request, self._engine))
-        wrong = wrong_module(self._investigator.evidence.modules(failing))
+        wrong = [flaw.module for flaw in failing.judgement.flaws if flaw.module]
+        if traced := wrong_module(self._investigator.evidence.modules(failing)):
+            wrong.append(traced.module)
         return [
             trial
             for hypothesis in HYPOTHESES.values()
             if hypothesis.stage in stages
-            and not (wrong and wrong.module.endswith(hypothesis.spares))
+            and not any(module.endswith(hypothesis.spares) for module in wrong)
             for trial in self._trials(failing, material, hypothesis)
         ]
 
@@ -195,9 +197,10 @@ class TrialRunner:
     def _score(self, failing: FailingRequest, job: Job) -> Scores | None:
         """Return the reference's scores for the failing answer, with the mistake in `job`.
 
-        The passes for the noise floor are computed too only if the mistake looks promising. Return
-        None if the reference cannot make the mistake, or if the mistake leaves the logprobs of the
-        target's top tokens as they were.
+        The passes for the noise floor are computed too if the mistake looks promising. They always
+        are for a mixture of experts that hands over its weights but not its routing, since only
+        those passes allow for flipped routers. Return None if the reference cannot make the
+        mistake, or if the mistake leaves the logprobs of the target's top tokens as they were.
         """
         self._before_a_pass()
         answer, before = failing.judgement.answer, failing.judgement.scores
@@ -209,7 +212,8 @@ class TrialRunner:
             scores = scores_of(self._reference, self._pairing.alone(first, answer))
             if np.allclose(scores.reference[:, TOP], unchanged[:, TOP], 0, 1e-5):
                 return None
-            if is_promising(failing, scores):
+            may_flip = before.own_routers and not before.own_routers.is_replayed
+            if may_flip or is_promising(failing, scores):
                 return scores_of(self._reference, self._pairing.with_twins(job, answer))
             return scores
         except WorkerError as error:
