@@ -19,6 +19,7 @@ from typing import Any
 
 import click
 
+from mm_conformance.run.early_verdict import UNDER_WAY
 from testbed.fakes.checks import judged
 from testbed.fakes.project import TARGET, Project
 
@@ -70,12 +71,20 @@ def _trouble(project: Project, expected: dict[str, Any]) -> str | None:
     file = project.out / "results.json"
     if file.exists():
         partial = judged(json.loads(file.read_text()))
-        if partial["complete"] and partial != expected:
+        if UNDER_WAY in partial["cautions"]:
+            if _verdicts(partial) != _verdicts(expected):
+                return "the verdict that was written before the diagnosis differs"
+        elif partial["complete"] and partial != expected:
             return "the partial results claim to be complete"
     resumed = project.run("--resume")
     if judged(resumed.results) != expected:
         return f"the resumed run differs:\n{resumed.output}"
     return "the resumed run left processes" if project.processes() else None
+
+
+def _verdicts(results: dict[str, Any]) -> tuple[str, dict[tuple[str, str], str]]:
+    """Return the run's verdict, and the status of each case on each target."""
+    return results["verdict"], {(c["target"], c["id"]): c["status"] for c in results["cases"]}
 
 
 @click.command(help=__doc__)

@@ -11,7 +11,7 @@ from mm_conformance.diagnose.budget import budget_seconds
 from mm_conformance.recording.entries import TargetLoaded, Trial
 from mm_conformance.recording.file import Recording
 from mm_conformance.run.investigate import investigator
-from testbed.fakes.project import PATIENCE, SERVING, Project
+from testbed.fakes.project import PATIENCE, SERVING, Project, wait_until
 
 # Each start after the first runs the code in the gap, before the engine has loaded.
 ON_RESTART = """
@@ -23,6 +23,9 @@ def __init__(self, setup):
 """
 COPIES_THE_REPORTS = ON_RESTART.format(
     'import shutil; shutil.copytree("mm-conformance-out", "early", dirs_exist_ok=True)'
+)
+HANGS_ONCE = ON_RESTART.format(
+    f'Path("hung").exists() or (Path("hung").touch(), time.sleep({PATIENCE}))'
 )
 WAITS_FOR_TRIALS = ON_RESTART.format(
     f"""deadline = time.monotonic() + float(os.environ.get("WAIT", {PATIENCE / 2}))
@@ -57,6 +60,19 @@ def test_the_verdict_is_printed_and_written_before_the_diagnosis(project):
     assert printed < outcome.output.index("Starting the diagnosis")
     assert outcome.cases["birch"]["cause"] == "mirrored"
     assert "diagnosis had not finished" not in (outcome.out / "summary.md").read_text()
+
+
+def test_a_run_that_is_killed_in_its_diagnosis_keeps_its_verdict_and_can_be_resumed(project):
+    engine, fault = project.port(HANGS_ONCE), {"fault": "mirrored", "when": "birch"}
+    process = project.start("run", engine, **fault)
+    wait_until((project.folder / "hung").exists)
+    process.kill()
+    killed = project.finish(process)
+    assert (killed.results["verdict"], killed.cases["birch"]["cause"]) == ("fail", None)
+    assert "diagnosis had not finished" in killed.results["cautions"][0]
+    resumed = project.run(engine, "--resume", **fault)
+    assert (resumed.statuses, resumed.cases["birch"]["cause"]) == (killed.statuses, "mirrored")
+    assert not resumed.results["cautions"]
 
 
 def test_an_early_verdict_on_one_of_several_models_names_that_model(project):

@@ -13,7 +13,7 @@ from mm_conformance.run.scoreboard import Scoreboard
 from mm_conformance.run.stopwatch import Stopwatch
 from mm_conformance.settings.config import SELF_REFERENCE
 
-_UNDER_WAY = "The diagnosis had not finished when this report was written, so causes are missing."
+UNDER_WAY = "The diagnosis had not finished when this report was written, so causes are missing."
 
 
 def report_before_diagnosis(
@@ -32,7 +32,7 @@ def report_before_diagnosis(
         return
     unrecorded: dict[str, float] = {entry.phase: entry.seconds for entry in stopwatch.entries()}
     seconds = {phase: spent + unrecorded.get(phase, 0) for phase, spent in results.seconds.items()}
-    early = replace(results, cautions=(_UNDER_WAY, *results.cautions), seconds=seconds)
+    early = replace(results, cautions=(UNDER_WAY, *results.cautions), seconds=seconds)
     write_reports(out, early, {"": board.recording})
     if name := board.config.name:  # The reports of several models are joined afterwards.
         whose, then = f" on {name}", " until its diagnosis ends"
