@@ -15,6 +15,7 @@ from pathlib import Path
 import click
 
 from benchmarks import accelerator
+from benchmarks.accelerator.features import try_features
 from mm_conformance import Config, Results, Target, judge_recording
 from mm_conformance.judge.noise import ratio_limit
 from mm_conformance.protocol.precision import DTYPES
@@ -101,12 +102,16 @@ def _row(model: str, dtype: str, results: Results) -> str:
 @click.command(help=accelerator.__doc__)
 @click.argument("device")
 @click.option("--work", type=click.Path(path_type=Path), default="benchmarks/work/accelerator")
-def main(device: str, work: Path) -> None:
+@click.option("--features", is_flag=True, help="Try faults, load, sampling and more instead.")
+@click.option("--trial", "words", multiple=True, help="Only features whose name holds this.")
+def main(device: str, work: Path, features: bool, words: tuple[str, ...]) -> None:
     started = time.monotonic()
     _write_text_cases(work / "cases")
     for name, build in _MODELS.items():
         if not (work / name).exists():
             build(work / f"{name}.part").rename(work / name)
+    if features or words:
+        sys.exit(not try_features(work.absolute(), device, words))
     # The three dtypes run side by side, and share the cores.
     os.environ["OMP_NUM_THREADS"] = str(max(1, usable_cores() // len(DTYPES)))
 
