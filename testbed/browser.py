@@ -77,6 +77,24 @@ class Page:
         return [box.left + 1, box.right - 1].every(shows)"""
         return self.browser.execute_script(script, node)
 
+    def cut_off(self):
+        """Describe each element that hides a part of its content without saying so."""
+        script = """
+        const isSigned = (e) => e.nextElementSibling?.matches(".overflow:not(:empty)");
+        const hides = (e) => getComputedStyle(e).overflow !== "visible" &&
+          (e.scrollWidth > e.clientWidth + 1 || e.scrollHeight > e.clientHeight + 1);
+        const juts = (e) => !e.parentElement.closest(".scrolls") &&
+          e.getBoundingClientRect().right > document.documentElement.clientWidth + 1;
+        const shown = [...document.body.querySelectorAll(":not(svg *, input, select)")]
+          .filter((e) => e.checkVisibility());
+        const report = () => shown.filter((e) => (hides(e) && !isSigned(e)) || juts(e))
+          .map((e) => e.cloneNode().outerHTML.slice(0, 100));
+        // The signs are written a frame after the layout has settled.
+        const after = (frames) => frames
+          ? requestAnimationFrame(() => after(frames - 1)) : arguments[0](report());
+        after(4);"""
+        return self.browser.execute_async_script(script)
+
     @property
     def place(self):
         return dict(parse_qsl(self.browser.current_url.partition("#")[2]))

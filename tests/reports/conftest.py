@@ -53,5 +53,5 @@ def page(browser, compared):
     page.resize(1400)
     page.open(compared.out)
     yield page
-    assert requested(browser) == [page.url]
+    assert {url.partition("#")[0] for url in requested(browser)} == {page.url}
     assert browser.get_log("browser") == []

@@ -4,6 +4,7 @@ import pytest
 from selenium.webdriver import Keys
 
 from mm_conformance.reports.escape import visible
+from testbed.browser import requested
 from testbed.fakes.project import TARGET, Project, wait_until
 
 pytestmark = pytest.mark.real
@@ -16,7 +17,7 @@ def test_it_opens_on_the_verdict_the_finding_and_the_worst_case(page):
     assert "cause channels-swapped" in page.one(".diagnosis").text
 
 
-def test_it_filters_by_status_tag_target_text_and_finding(page):
+def test_it_filters_by_status_tag_target_and_text(page):
     everything = page.rows
     page.select("status", "fail")
     assert page.rows == ["apple"]
@@ -30,8 +31,6 @@ def test_it_filters_by_status_tag_target_text_and_finding(page):
     page.select("tag", "Any tag")
     page.one("#search").send_keys("APP")
     assert page.rows == ["apple", "apple-again", "batch"]
-    page.one("#findings button").click()
-    assert page.rows == ["apple"]
 
 
 def test_targets_stand_side_by_side_and_differ_by_more_than_colour(page):
@@ -55,13 +54,12 @@ def test_choosing_a_token_shows_both_sides_candidates(page, compared):
     (place,) = (case["divergence"] for case in compared.results["cases"] if case["divergence"])
 
     def shown(side):
-        first = {"target": 1, "reference": 4}[side]
-        columns = (page.texts(f".candidates td:nth-child({n})") for n in (first, first + 1))
+        columns = (page.texts(f".candidates .{side} td:nth-child({n})") for n in (1, 2))
         return [(token.replace("·", " "), float(n)) for token, n in zip(*columns, strict=True)]
 
     tokens = page.all(".tokens button")
     tokens[7].click()
-    assert page.one("caption").text.startswith("Step 7: error")
+    assert page.one(".candidates h4").text.startswith("Step 7: error")
     assert shown("target")[0][0] == tokens[7].get_property("textContent")
     tokens[place["step"]].click()
     for side in ("target", "reference"):
@@ -74,7 +72,7 @@ def test_the_plot_puts_a_fault_above_the_floor_and_chooses_steps(page):
     assert len(dots) == 12
     assert all(dot.rect["y"] + dot.rect["height"] < floor["y"] for dot in dots)
     dots[9].click()
-    assert page.one("caption").text.startswith("Step 9:")
+    assert page.one(".candidates h4").text.startswith("Step 9:")
 
 
 def test_it_works_by_keyboard(page):
@@ -82,7 +80,7 @@ def test_it_works_by_keyboard(page):
     page.press(Keys.ARROW_DOWN, Keys.ARROW_DOWN)
     assert page.one("h2").text.startswith(page.rows[2])
     page.press(Keys.TAB, Keys.TAB, Keys.HOME, Keys.ARROW_RIGHT, Keys.ARROW_RIGHT)
-    assert page.one("caption").text.startswith("Step 2:")
+    assert page.one(".candidates h4").text.startswith("Step 2:")
 
 
 def test_pictures_frames_and_audio_can_be_decoded(page):
@@ -127,6 +125,12 @@ def test_it_follows_the_system_into_the_dark_and_can_be_switched(page):
     assert brightness() < 50
     page.one("#theme").click()
     assert brightness() > 200
+    page.browser.refresh()
+    requested(page.browser)
+    assert brightness() > 200
+    page.browser.execute_script("localStorage.clear()")
+    page.browser.refresh()
+    assert brightness() < 50
 
 
 def test_an_address_of_the_first_release_leads_to_a_case(page, compared):

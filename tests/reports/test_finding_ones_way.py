@@ -13,6 +13,7 @@ from mm_conformance.protocol.modules import Point
 from mm_conformance.recording.file import Recording
 from mm_conformance.reports.files import write_reports
 from mm_conformance.results.case import CaseResult, Inquiry
+from mm_conformance.results.measures import Figure
 from mm_conformance.settings.policy import Policy
 from testbed.fakes.project import TARGET, Project, wait_until
 from testbed.fakes.toy import WORDS
@@ -60,7 +61,8 @@ def page(page, project):
 
 
 def test_the_address_holds_the_case_and_the_filters(page, project):
-    assert page.place == {"case": "apple"}
+    assert page.place == {}
+    page.choose("tagged")
     page.select("tag", "fruit")
     page.select("target", "onnxruntime")
     page.one("#search").send_keys("the orch")
@@ -88,9 +90,9 @@ def test_a_link_that_is_pasted_into_an_open_report_is_followed(page):
 
 def test_the_command_beside_the_failure_is_copied_and_repeats_it(page, project):
     assert page.is_on_screen(page.one("header .command code"))
-    (command,) = page.all(".outcome > .command")
+    (command,) = page.all(".follow-up.fail > .command")
     assert command.text.startswith("Repeat") and page.is_on_screen(command)
-    page.one(".outcome.fail > .command .copy").click()
+    page.one(".follow-up.fail > .command .copy").click()
     page.one("#search").send_keys(Keys.CONTROL, "v")
     words = shlex.split(page.one("#search").get_property("value"))
     before = {path: path.read_bytes() for path in project.out.glob("*.*")}
@@ -112,12 +114,12 @@ def test_a_phone_shows_every_targets_status(page):
 
 
 @pytest.mark.parametrize("width", [1280, 1366, 1536])
-def test_three_targets_stand_side_by_side_and_no_candidate_breaks(page, width):
+def test_three_targets_stand_side_by_side_and_nothing_is_cut_off(page, width):
     page.resize(width)
     for nodes in (page.all(".outcome"), page.all(".answer")):
         assert len(nodes) == 3 and len({node.rect["y"] for node in nodes}) == 1
         assert nodes[2].rect["x"] + nodes[2].rect["width"] <= width
-    assert all(code.rect["height"] < 22 for code in page.all(".candidates code"))
+    assert page.cut_off() == []
 
 
 @pytest.mark.parametrize("width", [390, 1400])
@@ -132,7 +134,7 @@ def test_a_chosen_case_shows_its_name_and_its_verdict(page, width):
 
 def test_the_worst_step_is_marked_and_all_targets_show_one_step(page):
     def steps():
-        return [text.partition(":")[0] for text in page.texts("caption")]
+        return [text.partition(":")[0] for text in page.texts(".candidates h4")]
 
     assert steps() == ["Step 5"] * 3
     assert page.all(".worst")[1].get_attribute("title") == "Step 5, the first bad one, the worst"
@@ -170,13 +172,16 @@ def test_a_preview_says_what_it_leaves_out_and_a_picture_grows(page):
 
 
 def test_the_modules_are_plotted_by_depth(page, project, tmp_path):
-    ratios = 1.0, 0.9, 40.0, 1.1
+    ratios = 1.0, 1.1515, 40.0, 1.1
     points = tuple(Point(f"layers.{n}", "output", r, True) for n, r in enumerate(ratios))
+    inquiry = Inquiry(points=points, suspect=2, traced="another")
     recording = Recording.open(project.out)
     results = assess(recording, Policy())
 
     def traced(case: CaseResult):
-        return replace(case, inquiry=Inquiry(points=points, suspect=2) if case.flaw else Inquiry())
+        found = {"inquiry": inquiry, "module": "layers.2.mlp", "stage": "decode"}
+        evidence = "`layers.2.mlp` is wrong after 'a `quoted` text'"
+        return replace(case, **found, evidence=evidence) if case.flaw else case
 
     write_reports(
         tmp_path, replace(results, cases=tuple(map(traced, results.cases))), {"": recording}
@@ -186,4 +191,18 @@ def test_the_modules_are_plotted_by_depth(page, project, tmp_path):
     limit = page.one(".modules .cursor").rect["y"]
     assert [bar["x"] for bar in bars] == sorted(bar["x"] for bar in bars)
     assert [bar["y"] < limit for bar in bars] == [False, False, True, False]
-    assert "enters at layers.2: 40.0×" in page.one(".modules figcaption").text  # noqa: RUF001
+    assert page.texts(".modules title")[1].startswith("layers.1: 1.2")
+    caption = page.one(".modules figcaption").text
+    assert "enters at layers.2: 40" in caption and "traced in the case another" in caption
+    assert "a figure of its own" in caption
+    assert page.texts(".diagnosis code") == ["layers.2.mlp"]
+    assert page.one(".diagnosis").text.endswith("layers.2.mlp is wrong after 'a `quoted` text'.")
+
+
+def test_a_ratio_is_rounded_once_so_that_all_places_agree(page, project, tmp_path):
+    results = assess(Recording.open(project.out), Policy())
+    cases = tuple(replace(case, figure=Figure(1.1515, 2.5)) for case in results.cases)
+    write_reports(tmp_path, replace(results, cases=cases), {})
+    page.open(tmp_path, "#case=clip")
+    assert {text[:-1] for text in page.texts(".ratio")} == {Figure(1.1515, 2.5).spelt[0]} == {"1.2"}
+    assert "the error is 1.2" in page.one(".outcome").text

@@ -36,7 +36,7 @@ def test_a_large_run_keeps_its_failures_and_says_what_is_left_out(compared, tmp_
     monkeypatch.setattr(data, "_ALL_BYTES", 0)
     page = page_for(Recording.open(compared.out), tmp_path)
     (detail,) = embedded(page, "details")
-    assert "times the noise floor" in detail["outcomes"][1]["reason"]
+    assert "times the noise floor" in detail["outcomes"][1]["reason"][0]
     assert len(embedded(page, "cases")["rows"]) == 6
     assert "leaves out the prompts and answers of 5 of 6 cases, and 1 of 1 pictures" in page
 

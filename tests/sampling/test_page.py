@@ -12,10 +12,10 @@ pytestmark = pytest.mark.real
 def test_the_rank_that_never_comes_is_marked(browser, project):  # noqa: F811
     sampled(project, "<b>case", *[{"top_k": 5, "stop": "</script>"}] * 3)
     outcome, page = project.run(sampler_fault="top_k-less-one"), Page(browser)
-    for width in (390, 1400):
+    for width in (390, 1280):
         page.resize(width)
         page.open(outcome.out)
-        assert browser.execute_script("return document.body.scrollWidth <= innerWidth")
+        assert page.cut_off() == []
     captions = [each.text for each in page.all(".frequencies figcaption")]
     assert captions == ["All 864 random tokens.", "<b>case, which fails."]
     far = [each.get_attribute("textContent") for each in page.all(".frequencies g:has(.far) title")]

@@ -12,17 +12,20 @@ pytestmark = pytest.mark.real
 def test_the_wrong_requests_are_marked_and_lead_to_their_case(browser, tmp_path):  # noqa: F811
     outcome = toy_project(tmp_path).stress("--requests=90", "--concurrency=10", needs="ninth-row")
     page = Page(browser)
-    for width in (390, 1400):
+    for width in (390, 1280):
         page.resize(width)
         page.open(outcome.out)
-        assert browser.execute_script("return document.body.scrollWidth <= innerWidth")
+        assert page.cut_off() == []
+        assert "to the right" in page.texts(".timeline .overflow")[-1] or width > 390
     whole = page.all(".timeline svg")[-1]
     bars, wrong = (whole.find_elements("css selector", each) for each in ("a", "a.wrong"))
     assert (len(bars), len(wrong)) == (90, outcome.results["serving"][0]["wrong"])
     bar = page.all(".timeline a.wrong")[-1]
     case = bar.get_attribute("textContent").partition(":")[0]
-    browser.execute_script("location.hash = arguments[0].getAttribute('href')", bar)
-    assert page.one("h2").text.startswith(case)
+    page.select("status", "pass")
+    click = "arguments[0].dispatchEvent(new MouseEvent('click', {bubbles: true, cancelable: true}))"
+    browser.execute_script(click, bar)
+    assert page.one("h2").text.startswith(case) and page.is_on_screen(page.one("h2"))
     assert "Stage serving" in page.one(".diagnosis").text
     page.one("#search").send_keys("story")
     assert page.rows

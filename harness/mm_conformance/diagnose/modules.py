@@ -138,7 +138,7 @@ def _is_past_the_media(found: Modules) -> bool:
 
 
 def _figure(point: Point) -> str:
-    return f"at {float(f'{point.ratio:.2g}'):,g} times its floor"
+    return f"at {point.spelt} times its floor"
 
 
 def _name(point: Point) -> str:

@@ -77,6 +77,11 @@ class Point:
     only_decoding: bool = False
     """Whether the tensor is off only in the decode steps, while the prefill's tokens conform."""
 
+    @property
+    def spelt(self) -> str:
+        """The ratio as every report shows it, with two significant digits."""
+        return f"{float(f'{self.ratio:.2g}'):,g}"
+
 
 @dataclass(frozen=True)
 class Profile:

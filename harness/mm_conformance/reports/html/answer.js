@@ -7,7 +7,7 @@ const LEVELS = [2, 5];
 
 // Return the error at a step as a multiple of the noise floor.
 function ratioAt(answer, step) {
-  return answer.errors[step] === null ? Infinity : answer.errors[step] / answer.floors[step];
+  return answer.ratios[step] === null ? Infinity : answer.ratios[step];
 }
 
 function levelOf(answer, step) {
@@ -23,7 +23,7 @@ function legend() {
   return element("span", { class: "legend" }, "Error over the noise floor: ", samples, "▸ first bad step, ▲ worst step");
 }
 
-// Return a table of the target's and the reference's best tokens at a step, with their logprobs.
+// Return a heading for a step, and a table each of the target's and the reference's best tokens.
 function candidates(answer, step) {
   const chosen = answer.tokens[step];
   const token = (id) =>
@@ -33,35 +33,35 @@ function candidates(answer, step) {
       element("code", {}, spelt(answer.pieces[id]).replace(/^ +| +$/g, (s) => "·".repeat(s.length))),
     );
   const figure = (text) => element("td", { class: "number" }, text);
-  const [ours = [], logprobs, expected] = (answer.target ?? []).map((table) => table[step]);
-  const [theirs, theirLogprobs] = answer.reference.map((table) => table[step]);
+  const title = (text, n) => element("th", { scope: "col", class: n ? "number" : "" }, text);
+  const table = (titles, rows) =>
+    element(
+      "table",
+      { class: titles[0].toLowerCase() },
+      element("thead", {}, element("tr", {}, titles.map(title))),
+      element("tbody", {}, rows.map((cells) => element("tr", {}, cells))),
+    );
+  const [ours = [], logprobs, expected] = (answer.target ?? []).map((each) => each[step]);
+  const [theirs, theirLogprobs] = answer.reference.map((each) => each[step]);
 
-  function targetCells(rank) {
-    if (rank >= ours.length) {
-      return [rank || chosen === undefined ? element("td", {}) : token(chosen), figure(""), figure("")];
-    }
+  function targetCells(id, rank) {
     const known = logprobs[rank] !== null && expected[rank] !== null;
     const off = logprobs[rank] - expected[rank];
     const difference = known ? (off > 0 ? "+" : "") + logprob(off) : "";
-    return [token(ours[rank]), figure(logprob(logprobs[rank])), figure(difference)];
+    return [token(id), figure(logprob(logprobs[rank])), figure(difference)];
   }
 
   const ratio = ratioAt(answer, step);
-  let caption = `Step ${step}: `;
-  if (chosen === undefined) caption += "the answer has ended";
-  else if (!Number.isFinite(ratio)) caption += `the ${answer.measure} is not finite`;
-  else caption += `${answer.measure} ${times(ratio)} the floor`;
-  const titles = ["Target", "logprob", "off by", "Reference", "logprob"];
-  const title = (text, n) => element("th", { scope: "col", class: n % 3 ? "number" : "" }, text);
-  const row = (id, rank) =>
-    element("tr", {}, targetCells(rank), token(id), figure(logprob(theirLogprobs[rank])));
-  return element(
-    "table",
-    {},
-    element("caption", {}, caption),
-    element("thead", {}, element("tr", {}, titles.map(title))),
-    element("tbody", {}, theirs.map(row)),
-  );
+  let heading = `Step ${step}: `;
+  if (chosen === undefined) heading += "the answer has ended";
+  else if (!Number.isFinite(ratio)) heading += `the ${answer.measure} is not finite`;
+  else heading += `${answer.measure} ${ratio.toFixed(1)}× the floor`;
+  const onlyChosen = chosen === undefined ? [] : [[token(chosen), figure(""), figure("")]];
+  return [
+    element("h4", {}, heading),
+    table(["Target", "logprob", "off by"], ours.length ? ours.map(targetCells) : onlyChosen),
+    table(["Reference", "logprob"], theirs.map((id, rank) => [token(id), figure(logprob(theirLogprobs[rank]))])),
+  ];
 }
 
 // Return the first step at which a check fails, or null if no failing check names a step.
@@ -71,21 +71,24 @@ function firstFlaw(answer) {
 }
 
 function worstStep(answer) {
-  return answer.tokens.reduce((worst, _, step) => (ratioAt(answer, step) > ratioAt(answer, worst) ? step : worst), 0);
+  // The errors tell steps apart whose ratios were rounded to the same figure.
+  const isWorse = (a, b) => (ratioAt(answer, a) - ratioAt(answer, b) || answer.errors[a] - answer.errors[b]) > 0;
+  return answer.tokens.reduce((worst, _, step) => (isWorse(step, worst) ? step : worst), 0);
 }
 
 // Return a node for each target's answer to one request, or undefined for a target with no answer.
-// Choosing a step in one node chooses the same step in all of them.
-function answerViews(answers) {
+// Choosing a step in one node chooses the same step in all of them, and calls `onChoice`. They open
+// on `wanted` if some answer has that step, and otherwise on the first bad step or the worst.
+function answerViews(answers, wanted, onChoice) {
   const peers = answers.filter(Boolean);
+  const showAll = (step) => views.forEach((view) => view?.choose(step));
+  const chooseAll = (step) => (showAll(step), onChoice(step));
   const views = answers.map((answer) => answer && answerView(answer, peers, chooseAll));
-  function chooseAll(step) {
-    for (const view of views) view?.choose(step);
-  }
   const flaws = peers.map(firstFlaw).filter((step) => step !== null);
   const height = (answer) => ratioAt(answer, worstStep(answer)) || 0;
   const starkest = peers.reduce((a, b) => (height(b) > height(a) ? b : a), peers[0]);
-  if (starkest) chooseAll(flaws.length ? Math.min(...flaws) : worstStep(starkest));
+  if (wanted !== null && peers.some((answer) => wanted <= answer.tokens.length)) showAll(wanted);
+  else if (starkest) showAll(flaws.length ? Math.min(...flaws) : worstStep(starkest));
   return views.map((view) => view?.node);
 }
 
@@ -120,6 +123,7 @@ function answerView(answer, peers, chooseAll) {
       piece,
     ),
   );
+  const box = element("div", { class: "tokens scrolls", role: "group", "aria-label": "The answer's tokens" }, element("div", {}, buttons));
   let current = null;
 
   function choose(step) {
@@ -128,14 +132,17 @@ function answerView(answer, peers, chooseAll) {
     current = filled(buttons[Math.min(step, buttons.length - 1)], { tabindex: 0 }, []);
     if (step < buttons.length) current.setAttribute("aria-current", "true");
     const isOver = step > answer.tokens.length;
-    panel.replaceChildren(isOver ? element("p", {}, `Step ${step}: the answer has ended`) : candidates(answer, step));
+    panel.replaceChildren(...(isOver ? [element("h4", {}, `Step ${step}: the answer has ended`)] : candidates(answer, step)));
+    // A frame later, since the node may not be in the page yet.
+    requestAnimationFrame(() => bringInto(box, current));
     chart?.mark(step);
   }
 
   const node = element(
     "div",
     { class: "answer" },
-    element("div", { class: "tokens", role: "group", "aria-label": "The answer's tokens" }, buttons),
+    box,
+    overflowSign(box),
     element("p", { class: "aside split" }, legend(), element("span", {}, answer.figure)),
     element("div", { class: "step" }, chart?.node, panel),
     answer.referenceText !== null &&

@@ -11,6 +11,7 @@ from mm_conformance.judge.subject import Standard
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS
 from mm_conformance.recording.scores import BEST, BEST_COUNT, TOP
 from mm_conformance.reports.escape import shorten, visible
+from mm_conformance.reports.html.prose import code_apart
 
 _LONGEST_PIECE = 200
 
@@ -33,14 +34,18 @@ def answer_data(judgement: Judgement, standard: Standard) -> dict[str, Any]:
         return [[numbered(row) for row in ids.tolist()], *map(_thousandths, logprobs)]
 
     has_error = answer.top_k >= FEWEST_LOGPROBS
+    errors = steps.error if has_error else steps.gap
+    floors = noise.step_floors(steps, judgement.bound)
     data: dict[str, Any] = {
         "tokens": numbered(list(answer.tokens)),
         "measure": "error" if has_error else "gap",
-        "errors": [*map(number, (steps.error if has_error else steps.gap).tolist())],
-        "floors": [*map(number, noise.step_floors(steps, judgement.bound).tolist())],
+        "errors": [*map(number, errors.tolist())],
+        "floors": [*map(number, floors.tolist())],
+        # The script does not divide the two rounded lists, or it could disagree with a flaw's text.
+        "ratios": [round(r, 1) if abs(r) < 1e300 else None for r in (errors / floors).tolist()],
         "figure": str(figure_of(judgement, standard) or ""),
         "flaws": [
-            [flaw.step if flaw.step is None else min(flaw.step, count), visible(flaw.text)]
+            [flaw.step and min(flaw.step, count), code_apart(visible(flaw.text))]
             for flaw in (*judgement.flaws, *judgement.sampler_flaws)
         ],
         "reference": table(scores.ids[:, BEST], scores.reference[:, BEST]),

@@ -19,6 +19,7 @@ from mm_conformance.recording.entries import CaseEntry, Planned, preview_key
 from mm_conformance.recording.file import Recording
 from mm_conformance.reports.escape import shorten, visible
 from mm_conformance.reports.html.answers import answer_data, number
+from mm_conformance.reports.html.prose import code_apart
 from mm_conformance.results.case import CaseResult
 from mm_conformance.results.run import Results
 from mm_conformance.results.statuses import WORST_FIRST, rank
@@ -122,17 +123,17 @@ def _worst_first(groups: list[list[CaseResult]]) -> list[list[CaseResult]]:
 def _row(group: Sequence[CaseResult]) -> dict[str, Any]:
     return {
         "id": visible(group[0].id),
+        "ownId": visible(group[0].own_id) if group[0].model else None,
         "file": _text(group[0].file or "", _LONGEST_REASON),
         "tags": [visible(tag) for tag in group[0].tags],
         "results": [
-            [
-                case.status,
-                case.figure and number(case.figure.ratio),
-                _text(case.reason, _LONGEST_REASON),
-                case.stage,
-                case.cause,
-                case.figure and number(case.figure.limit),
-            ]
+            {
+                "status": case.status,
+                "figure": case.figure and case.figure.spelt,
+                "reason": _prose(case.reason, _LONGEST_REASON),
+                "stage": case.stage,
+                "cause": case.cause,
+            }
             for case in group
         ],
     }
@@ -203,12 +204,14 @@ def _answers(
 
 def _outcome(case: CaseResult) -> dict[str, Any]:
     return {
-        "reason": _text(case.reason),
-        "evidence": _text(case.evidence),
-        "change": _text(case.inquiry.change),
-        "tried": [_text(step) for step in case.inquiry.tried],
+        "reason": _prose(case.reason),
+        "evidence": _prose(case.evidence),
+        "change": _prose(case.inquiry.change),
+        "tried": [_prose(step) for step in case.inquiry.tried],
+        "traced": visible(case.inquiry.traced),
+        "module": _text(case.module or ""),
         "modules": [
-            [_text(p.module), p.kind, number(p.ratio), index == case.inquiry.suspect]
+            [_text(p.module), p.kind, number(p.ratio), p.spelt, index == case.inquiry.suspect]
             for index, p in enumerate(case.inquiry.points)
             if p.kind != "input" or p.ratio
         ],
@@ -225,7 +228,7 @@ def _outcome(case: CaseResult) -> dict[str, Any]:
 def _request(request: Request) -> dict[str, Any]:
     return {
         "messages": [
-            [_text(m.role), [_text(part) if isinstance(part, str) else part for part in m.parts]]
+            [_text(m.role), [_ends(part) if isinstance(part, str) else part for part in m.parts]]
             for m in request.messages
         ],
         "assets": [
@@ -263,6 +266,21 @@ def _media(keys: Mapping[str, Recording], room: int) -> tuple[str, int]:
 
 def _text(text: str, limit: int = _LONGEST_TEXT) -> str:
     return visible(shorten(text, limit))
+
+
+def _prose(text: str, limit: int = _LONGEST_TEXT) -> list[str]:
+    return code_apart(_text(text, limit))
+
+
+def _ends(text: str) -> str | list[str | int]:
+    """Return a piece of a prompt whole, or as its start, the length of its middle, and its end.
+
+    The end is kept because a long prompt usually has its question there.
+    """
+    half = _LONGEST_TEXT // 2
+    if len(text) <= _LONGEST_TEXT:
+        return visible(text)
+    return [visible(text[:half]), len(text) - _LONGEST_TEXT, visible(text[-half:])]
 
 
 def _json(data: Any) -> str:

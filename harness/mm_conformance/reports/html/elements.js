@@ -3,6 +3,11 @@
 // case or a model is read as markup.
 
 const SIGNS = { pass: "✓", fail: "✗", error: "!", skip: "–", xfail: "✗", xpass: "!" };
+// The statuses whose names do not explain themselves.
+const MEANINGS = {
+  xfail: "a known failure, which is expected and does not fail the run",
+  xpass: "a known failure that now conforms, which fails the run until its entry is removed",
+};
 
 const byId = (id) => document.getElementById(id);
 const dataOf = (name) => JSON.parse(byId(`${name}-data`).textContent);
@@ -32,8 +37,18 @@ function badge(status) {
   return element("span", { class: `badge ${status}` }, sign, status);
 }
 
-const times = (ratio) => `${ratio < 100 ? ratio.toFixed(1) : ratio.toPrecision(3)}×`;
-const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1).replace(/\.?$/, ".");
+// Return the nodes of a sentence that prose.py has split into plain text and code.
+const prose = (parts) => parts.map((part, n) => (n % 2 ? element("code", {}, part) : part));
+
+// As `prose`, but with a capital letter and a full stop.
+function sentence(parts) {
+  const whole = [...parts];
+  whole[0] = whole[0].charAt(0).toUpperCase() + whole[0].slice(1);
+  whole.push(whole.pop().replace(/\.?$/, "."));
+  return prose(whole);
+}
+
+const hasText = (parts) => parts?.some(Boolean);
 
 // Return the index to which a key moves from `index`, in a list of `count` items. The keys are
 // `back`, `forward`, Home and End. Return undefined for any other key.

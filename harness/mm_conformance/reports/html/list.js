@@ -1,4 +1,4 @@
-// Draws the list of cases and its filters, and starts the page.
+// Draws the list of cases and its filters, and the chosen case beside it.
 
 const PAGE_ROWS = 200;
 const CASES = dataOf("cases");
@@ -23,7 +23,7 @@ function filter() {
   view.rows = CASES.rows.filter(
     (row) =>
       (!finding || row.findings.includes(Number(finding))) &&
-      (!status || shown.some((column) => row.results[column][0] === status)) &&
+      (!status || shown.some((column) => row.results[column].status === status)) &&
       (!tag || row.tags.includes(tag)) &&
       (!words.length || hasWords(row, words)),
   );
@@ -32,8 +32,9 @@ function filter() {
   const head = element("tr", {}, titles.map((title) => element("th", { scope: "col" }, title)));
   document.querySelector("#list thead").replaceChildren(head);
   document.querySelector("#list tbody").replaceChildren();
-  byId("count").textContent =
-    `${view.rows.length} of ${CASES.rows.length} cases. Figures: error over the noise floor.`;
+  byId("count").textContent = `${view.rows.length} of ${CASES.rows.length} cases.`;
+  byId("filtered").hidden = !LIST_FILTERS.some((name) => view.place[name]);
+  byId("filtered").firstChild.textContent = finding ? "Only the cases of one finding are listed." : "";
   view.shown = 0;
   showRows(PAGE_ROWS);
 }
@@ -41,15 +42,15 @@ function filter() {
 // Add rows to the list until it shows `count` cases, or all that pass the filters.
 function showRows(count) {
   const shown = columns();
-  const cell = ([status, ratio]) =>
-    element("td", {}, badge(status), ratio !== null && element("span", { class: "ratio" }, times(ratio)));
+  const cell = ({ status, figure }) =>
+    element("td", {}, badge(status), figure && element("span", { class: "ratio" }, `${figure[0]}×`));
   for (; view.shown < Math.min(count, view.rows.length); view.shown++) {
     const place = view.shown;
     const row = view.rows[place];
     const keydown = (event) => {
       const to = moved(event, place, view.rows.length, "ArrowUp", "ArrowDown");
       if (to === undefined) return;
-      go({ case: view.rows[to].id }, { replaces: true });
+      go({ case: view.rows[to].id }, { replaces: true, scrolls: false });
       view.rows[to].button.focus({ preventScroll: true });
       view.rows[to].button.scrollIntoView({ block: "nearest" });
     };
@@ -61,21 +62,27 @@ function showRows(count) {
   byId("more").hidden = view.shown === view.rows.length;
 }
 
-function display(row) {
+// Show a case, or else a sentence that says why there is none.
+function display(row, why) {
   view.chosen?.button?.removeAttribute("aria-current");
   view.chosen?.button?.setAttribute("tabindex", -1);
   view.chosen = row;
   if (!row) {
-    byId("case").replaceChildren(element("p", { class: "aside" }, "No case matches the filters."));
+    view.rows[0]?.button.setAttribute("tabindex", 0);
+    byId("case").replaceChildren(element("p", { class: "outcome error", role: "status" }, why));
     return;
   }
   showRows(view.rows.indexOf(row) + 1);
   filled(row.button, { "aria-current": "true", tabindex: 0 }, []);
-  byId("case").replaceChildren(caseView(row, columns(), CASES.targets));
+  bringInto(byId("list"), row.button.closest("tr"));
+  const whole = (text) => (/^\d+$/.test(text) ? Number(text) : null);
+  const step = whole(view.place.step);
+  const steps = { step, request: step === null ? null : (whole(view.place.request) ?? 1) - 1, onChoice: keepStep };
+  byId("case").replaceChildren(caseView(row, columns(), CASES.targets, steps));
 }
 
-// Apply the filters of a place (see address.js) and show its case, or else the first case that
-// passes the filters. Return the place, corrected to what is shown.
+// Apply the filters of a place (see address.js) and show its case. A place that names no case shows
+// the first that passes the filters. So does one whose case is filtered out, and it then loses it.
 function show(place) {
   const before = view.place;
   view.place = place;
@@ -83,65 +90,13 @@ function show(place) {
     if (byId(id).value !== place[id]) byId(id).value = place[id];
     place[id] = byId(id).value; // This clears a filter whose value the report does not offer.
   }
-  for (const button of document.querySelectorAll("[data-finding]")) {
-    button.setAttribute("aria-pressed", button.dataset.finding === place.finding);
+  if (!CASES.findings.some((_, number) => String(number) === place.finding)) place.finding = "";
+  if (LIST_FILTERS.some((name) => before[name] !== place[name])) filter();
+  const named = CASES.rows.find((row) => row.id === place.case);
+  if (place.case && !named) {
+    display(null, `This report has no case "${place.case}". Choose one from the list.`);
+    return;
   }
-  if ([...FILTERS, "finding"].some((name) => before[name] !== place[name])) filter();
-  display(view.rows.find((row) => row.id === place.case) ?? view.rows[0]);
-  place.case = view.chosen?.id ?? "";
-  return place;
+  if (!view.rows.includes(named)) Object.assign(place, NO_CASE);
+  display(place.case ? named : view.rows[0], "No case matches the filters.");
 }
-
-// Change the chosen case or some filters, and write the result into the URL.
-function go(changes, { replaces = false } = {}) {
-  keepInAddress(show({ ...view.place, ...changes }), replaces);
-  if ("case" in changes) reveal();
-}
-
-// Scroll to the chosen case, unless it begins in the upper half of the window.
-function reveal() {
-  const top = byId("case").getBoundingClientRect().top;
-  if (top < 0 || top > innerHeight / 2) byId("case").scrollIntoView();
-}
-
-function followAddress() {
-  const place = placeInAddress();
-  const asked = place.case;
-  keepInAddress(show(place), true);
-  // The header describes the first case, so the page does not scroll away from it for that case.
-  if (asked && asked !== CASES.rows[0].id) reveal();
-}
-
-function start() {
-  CASES.rows.forEach((row, index) => Object.assign(row, { index, findings: [] }));
-  CASES.findings.forEach(({ rows }, number) => rows.forEach((index) => CASES.rows[index].findings.push(number)));
-  const statuses = new Set(CASES.rows.flatMap((row) => row.results.map(([status]) => status)));
-  const tags = [...new Set(CASES.rows.flatMap((row) => row.tags))].sort();
-  for (const [id, values] of [["status", statuses], ["tag", tags], ["target", CASES.targets]]) {
-    for (const value of values) byId(id).append(element("option", { value }, value));
-    byId(id).addEventListener("change", () => go({ [id]: byId(id).value }));
-  }
-  byId("target").hidden = CASES.targets.length < 2;
-  // A search adds one entry to the browser's history, however many letters are typed.
-  byId("search").addEventListener("input", () => go({ search: byId("search").value }, { replaces: !!view.place.search }));
-  byId("more").addEventListener("click", () => showRows(view.shown + PAGE_ROWS));
-  byId("enlarged").addEventListener("click", () => byId("enlarged").close());
-  document.addEventListener("click", ({ target }) => {
-    const finding = target.dataset.finding;
-    if (finding) go({ finding: view.place.finding === finding ? "" : finding });
-    if (target.matches(".copy")) copyBeside(target);
-  });
-  byId("theme").addEventListener("click", () => {
-    const style = document.documentElement.style;
-    const isDark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-    style.colorScheme = isDark ? "light" : "dark";
-  });
-
-  if (!CASES.rows.length) return;
-  document.querySelector("main").hidden = false;
-  history.scrollRestoration = "manual";
-  addEventListener("hashchange", followAddress);
-  followAddress();
-}
-
-start();

@@ -7,7 +7,8 @@ function moduleName([module, kind]) {
   return { media: "the media", input: `the input of ${module}`, output: module, answer: "the logprobs" }[kind];
 }
 
-function modulePlot(points) {
+// `outcome` is what the diagnosis found for the case with the id `ownId`.
+function modulePlot({ modules: points, module, traced }, ownId) {
   const { width, height, left, right, top } = PLOT;
   const base = height - top;
   const high = Math.min(4, Math.ceil(Math.log10(Math.max(10, ...points.map(([, , ratio]) => ratio)))));
@@ -18,13 +19,13 @@ function modulePlot(points) {
     rule(10 ** power, "grid"),
     shape("text", { x: left - 6, y: y(10 ** power) + 4, "text-anchor": "end" }, `${10 ** power}×`),
   ]);
-  const label = (point) => `${moduleName(point)}: ${times(point[2])}`;
+  const label = (point) => `${moduleName(point)}: ${point[3]}×`;
   const bar = (point, index) => {
     const level = MODULE_LIMITS.filter((limit) => point[2] > limit).length;
     const box = { x: left + index * slot, y: y(point[2]), width: slot * 0.8, height: base - y(point[2]) };
     return shape("rect", { class: `bar level-${level}`, ...box }, shape("title", {}, label(point)));
   };
-  const suspect = points.find(([, , , isSuspect]) => isSuspect);
+  const suspect = points.find(([, , , , isSuspect]) => isSuspect);
   return element(
     "figure",
     { class: "modules" },
@@ -38,8 +39,17 @@ function modulePlot(points) {
     element(
       "figcaption",
       {},
-      `Each layer's error over its floor, from ${moduleName(points[0])} to ${moduleName(points.at(-1))}. Dashed: the limit. `,
-      suspect && `The fault enters at ${label(suspect)}.`,
+      `Each bar is a layer's error over its noise floor, from ${moduleName(points[0])} to ${moduleName(points.at(-1))}. `,
+      "The dashed line is the limit. ",
+      suspect && `The fault enters at ${label(suspect)}. `,
+      suspect &&
+        module &&
+        module !== suspect[0] &&
+        "That figure is for the layer's whole output. The module named above is a part of the layer, and has a floor and a figure of its own. ",
+      traced &&
+        (traced === ownId
+          ? "The layers were traced in this case."
+          : `The layers were traced in the case ${traced}, which fails in the same way.`),
     ),
   );
 }

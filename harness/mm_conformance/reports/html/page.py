@@ -11,13 +11,17 @@ from mm_conformance.reports.escape import shorten, visible
 from mm_conformance.reports.facts import facts_of
 from mm_conformance.reports.html.data import Recordings, page_data
 from mm_conformance.reports.html.frequencies import frequency_plots
+from mm_conformance.reports.html.prose import as_html
 from mm_conformance.reports.html.timeline import timelines
 from mm_conformance.reports.opening import opening, remarks
 from mm_conformance.results.checks import Problem
 from mm_conformance.results.run import Results
 from mm_conformance.version import VERSION
 
-_SCRIPTS = ("elements.js", "plot.js", "modules.js", "answer.js", "case.js", "address.js", "list.js")
+_SCRIPTS = (
+    *("elements.js", "overflow.js", "theme.js", "plot.js", "modules.js", "answer.js"),
+    *("request.js", "case.js", "list.js", "address.js", "start.js"),
+)
 _SIGNS = {"pass": "✓", "fail": "✗", "error": "!"}
 _LONGEST = 8000
 
@@ -35,11 +39,12 @@ def html_report(results: Results, recordings: Recordings) -> str:
         version=_text(VERSION),
         verdict=results.verdict,
         sign=_SIGNS[results.verdict],
-        headline=_text(results.headline),
+        title=_text(results.headline),
+        headline=_prose(results.headline),
         findings="".join(_findings(results)),
         facts="".join(_facts(results)),
         notes="".join(
-            f"<li>{html.escape(visible(note))}</li>" for note in _notes(results, data.left_out)
+            f"<li>{as_html(visible(note))}</li>" for note in _notes(results, data.left_out)
         ),
         timelines="".join(timelines(results)),
         frequencies="".join(frequency_plots(results)),
@@ -56,14 +61,12 @@ def _findings(results: Results) -> Iterator[str]:
         repeat = _command(start.repeat) if start and start.repeat and not place else ""
         if isinstance(remark, Problem):
             log = f"<pre>{_text(remark.log_tail)}</pre>" if remark.log_tail else ""
-            yield f"<li>{_text(remark.text)}{repeat}{log}</li>"
+            yield f"<li>{_prose(remark.text)}{repeat}{log}</li>"
         else:
             number = numbers[id(remark)]
-            show = (
-                f'<button type="button" data-finding="{number}" aria-pressed="false">Show</button>'
-            )
-            yield f"<li>{_text(remark.text)}. {show}{repeat}</li>"
-    yield from (f"<li>⚠️ {_text(caution)}</li>" for caution in results.cautions)
+            show = f'<button type="button" data-finding="{number}">Show these cases</button>'
+            yield f"<li>{_prose(remark.text)}. {show}{repeat}</li>"
+    yield from (f"<li>⚠️ {_prose(caution)}</li>" for caution in results.cautions)
 
 
 def _command(command: str) -> str:
@@ -82,7 +85,7 @@ def _facts(results: Results) -> Iterator[str]:
         spent = (f"{phase} {seconds:.1f} s" for phase, seconds in results.seconds.items())
         facts.append(("Time", ", ".join(spent)))
     for title, text in facts:
-        yield f"<dt>{_text(title)}</dt><dd>{_text(text)}</dd>"
+        yield f"<dt>{_text(title)}</dt><dd>{_prose(text)}</dd>"
 
 
 def _notes(results: Results, left_out: Sequence[str]) -> Iterator[str]:
@@ -96,6 +99,10 @@ def _notes(results: Results, left_out: Sequence[str]) -> Iterator[str]:
 
 def _text(text: str) -> str:
     return html.escape(visible(shorten(text, _LONGEST)))
+
+
+def _prose(text: str) -> str:
+    return as_html(visible(shorten(text, _LONGEST)))
 
 
 def _source(name: str) -> str:
