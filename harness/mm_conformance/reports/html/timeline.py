@@ -64,8 +64,8 @@ def _figure(spans: Sequence[Span], model: str | None, width: int, caption: str) 
         left += length * scale + _GAP
     size = f'width="{left + _PIXELS_A_LABEL / 2:.0f}" height="{height}"'
     return (
-        f'<figure><div class="scrolls" tabindex="0"><svg {size} role="img" aria-label="{caption}">{"".join(shapes)}'
-        f"</svg></div><figcaption>{caption}</figcaption></figure>"
+        f'<figure><div class="scrolls" tabindex="0"><svg {size} role="img" aria-label="{caption}">'
+        f"{''.join(shapes)}</svg></div><figcaption>{caption}</figcaption></figure>"
     )
 
 
