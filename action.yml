@@ -10,19 +10,19 @@ inputs:
   device:
     description: The device, such as cuda or cpu. Give it here or in the config file.
   cases:
-    description: "Case files, folders, patterns or bundled suites, one a line. Default: the smoke suite."
+    description: "Case files, folders, patterns or bundled suites, one on each line. Default: the smoke suite."
   model:
-    description: The model's id or folder.
+    description: The model, as a Hugging Face id or a folder.
   target-model:
     description: A converted or quantised copy of the model, for the target.
   dtype:
-    description: "The target's precision. Default: bfloat16."
+    description: "The number format in which the target computes. Default: bfloat16."
   engine-option:
-    description: KEY=VALUE options for the engine, one a line.
+    description: Options for the engine, with one KEY=VALUE on each line.
   engine-env:
-    description: KEY=VALUE variables for the engine, one a line.
+    description: Environment variables for the engine, with one KEY=VALUE on each line.
   exclude:
-    description: Patterns of cases to leave out, one a line.
+    description: Patterns of the ids of cases to leave out, one on each line.
   engine-python:
     description: "The interpreter that has the engine. Default: python3 of the runner or base image."
   reference:
@@ -30,9 +30,9 @@ inputs:
   reference-python:
     description: "The interpreter that has the reference. Default: a pinned one is installed."
   reference-option:
-    description: KEY=VALUE options for the reference, one a line.
+    description: Options for the reference, with one KEY=VALUE on each line.
   reference-device:
-    description: "The reference's device. Default: cpu. Any other needs a torch for it, from torch-index-url or reference-python."
+    description: "The reference's device. Default: cpu. Any other device needs a build of torch for it, from torch-index-url or reference-python."
   reference-gigabytes:
     description: "The most memory for the reference, which streams weights that do not fit. Default: what is free."
   lora:
@@ -46,7 +46,7 @@ inputs:
   known-failures:
     description: A file of known failures.
   shard:
-    description: I/N, to run one of N parts of the cases.
+    description: Run only one of several equal parts of the cases, such as 2/4.
   cache-dir:
     description: "The reference cache. Default: ~/.cache/mm-conformance."
   out:
@@ -55,14 +55,14 @@ inputs:
   args:
     description: More flags for the command, quoted as for a shell.
   command:
-    description: run, stress, record, score, judge or merge.
+    description: The command to run, which is run, stress, record, score, judge or merge.
     default: run
   recordings:
-    description: The recordings to score, judge or merge, as files or patterns, one a line.
+    description: The recordings to score, judge or merge, as files or patterns, one on each line.
   image:
     description: A ready mm-conformance image to run.
   base-image:
-    description: An image with the engine, to run in. With neither image, the action runs in place.
+    description: An image that has the engine, in which to run. Without this and without image, the action runs directly on the runner.
   setup:
     description: Commands that install the code under review, such as `pip install -e .`. They run in the target's environment, on a copy of the checkout.
   docker-args:
@@ -72,28 +72,28 @@ inputs:
   pull:
     description: "When to pull the image: always, missing or never. Default: auto, which also refreshes an image that it has pulled."
   build-args:
-    description: KEY=VALUE arguments for the Dockerfile, one a line.
+    description: Arguments for the Dockerfile, with one KEY=VALUE on each line.
   torch-index-url:
-    description: "Where the reference's torch comes from. Empty: where other packages do."
+    description: "The package index for the reference's torch. If it is empty, torch comes from the same index as other packages."
     default: https://download.pytorch.org/whl/cpu
   baseline:
-    description: The base branch's results.json, to say what changed.
+    description: The base branch's results.json, so that the comment can say what has changed.
   name:
-    description: "The job's row in the comment, and its check. Default: from the workflow, job and matrix."
+    description: "The name of the job's row in the comment, and of its check. Default: a name made of the workflow, the job and the matrix."
   matrix:
     description: The job's matrix values, as JSON, which tell its row from the others. Leave it as it is.
     default: ${{ toJSON(matrix) }}
   artifact:
     description: The name under which a later step uploads the reports. The comment then links to it.
   publish:
-    description: "all, comment, check or none. Default: all, but none for a shard or for record."
+    description: "What to post, which is all, comment, check or none. Default: all, but none for a shard and for the command record."
   github-token:
     description: The token that posts the results. The code under test never gets it.
     default: ${{ github.token }}
 
 outputs:
   verdict:
-    description: pass, fail or error.
+    description: The verdict, which is pass, fail or error.
     value: ${{ steps.run.outputs.verdict || 'error' }}
   exit-code:
     description: The command's exit code, 0 to 3.

@@ -37,7 +37,7 @@ def _flags(command: click.Command) -> dict[str, tuple[str, str]]:
         command.params, key=lambda p: sections.index(getattr(p, "section", "Output"))
     ):
         if isinstance(option, click.Option) and (record := option.get_help_record(context)):
-            text = f"{record[1]} Repeatable." if option.multiple else record[1]
+            text = f"{record[1]} It can be given several times." if option.multiple else record[1]
             flags[option.opts[0]] = f"`{record[0]}`", text
     return flags
 
@@ -54,20 +54,22 @@ def _command(name: str, command: click.Command) -> Iterator[str]:
         yield from _table(("Flag", "Meaning"), own)
     if shared:
         lacking = [flag for flag in of_run if flag not in flags]
-        words = (
-            "The flags of [run](#run), but for"
-            if len(lacking) < len(shared)
-            else "As for [run](#run):"
-        )
         names = ", ".join(f"`{flag}`" for flag in min(shared, lacking, key=len))
-        yield from (f"{words} {names}.", "")
+        also = " also" if own else ""
+        if len(lacking) >= len(shared):
+            yield f"This command{also} takes these flags of [`run`](#run): {names}."
+        else:
+            exceptions = f", except {names}" if lacking else ""
+            yield f"This command{also} takes all the flags of [`run`](#run){exceptions}."
+        yield ""
 
 
 def _checks() -> Iterator[str]:
     yield from ("## Checks", "")
-    yield "[results.json](failures.md#resultsjson) says how each of these has fared, by its id."
     yield from (
-        "A check that lacks what it needs is `not-run` there, with the id of that need.",
+        "Each check tests one thing that must hold of a request, a case or the whole run.",
+        "[`results.json`](results.md) gives the outcome of each check under its id. If a check",
+        "lacks something that it needs, its outcome is `not-run`, and the id of that need is given.",
         "",
     )
     tables = {
@@ -94,7 +96,7 @@ def _checks() -> Iterator[str]:
 
 def _action(title: str, file: str) -> Iterator[str]:
     action = yaml.safe_load((_ROOT / file).read_text("utf-8"))
-    yield from (f"## {title}", "", f"From [{file}](../{file}).", "")
+    yield from (f"## {title}", "", f"These are defined in [{file}](../{file}).", "")
     for kind in ("Input", "Output"):
         rows = [
             (f"`{name}`", entry["description"] + _default(str(entry.get("default", ""))))
@@ -111,7 +113,10 @@ def _default(value: str) -> str:
 def _page() -> Iterator[str]:
     yield from ("# Commands, flags, checks and inputs", "")
     yield from (
-        "Made by `python scripts/make-reference.py > docs/reference.md`. `--help` has examples.",
+        "This page lists every command with its flags, every check, and the action's inputs. The",
+        "`--help` of each command also has examples, and [the glossary](glossary.md) has the terms.",
+        "",
+        "<!-- Do not edit. Run: python scripts/make-reference.py > docs/reference.md -->",
         "",
     )
     for name, command in main.commands.items():

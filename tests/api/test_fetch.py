@@ -160,7 +160,7 @@ def test_a_run_announces_its_download_once(project):
 
 
 def test_a_model_that_is_nowhere_gets_the_remedy(project, hub):
-    assert "does not give it" in project.command("fetch", "--model=org/other").output
+    assert "cannot be fetched from" in project.command("fetch", "--model=org/other").output
     hub.trouble = 503
     outcome = project.run()
     assert (outcome.code, "run `mm-conformance fetch`" in outcome.output) == (2, True)

@@ -239,7 +239,7 @@ def test_weak_evidence_fails_unless_it_is_accepted_and_then_it_warns(project):
         ({"accept": ["no-media"]}, r"policy=Policy\(accept="),
         ({"lacks": ["video"]}, r"Target\(engine=..., lacks="),
         ({"reference_pyton": "x"}, "reference_python"),
-        ({"targets": []}, "is no setting that it takes"),
+        ({"targets": []}, "is not a setting that it takes"),
     ],
 )
 def test_a_wrong_setting_gets_its_remedy(project, settings, words):

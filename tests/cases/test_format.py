@@ -131,7 +131,7 @@ def test_an_asset_that_changes_during_a_run_is_noticed(folder):
         ({"asset": {"path": "clip.gif", "num_frames": 11}}, "the clip has only 10"),
         ({"asset": {"path": "clip.gif", "send": "file"}}, "video cannot be sent as file"),
         ({"asset": {"path": "tone.wav", "send": "embeddings"}}, "audio cannot be sent as"),
-        ({"asset": {"path": "a.png", "send": "file"}, "resize_factor": 0.5}, "sent as it is"),
+        ({"asset": {"path": "a.png", "send": "file"}, "resize_factor": 0.5}, "is sent unchanged"),
         ({"resize_factor": 0.01}, "resize_factor: 0.01 leaves no pixels of 64x48"),
         ({"resize_factor": [1, 0]}, "resize_factor[1]: "),
         ({"resize_factor": "0,5"}, "resize_factor: '0,5' is not of type"),

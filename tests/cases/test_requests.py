@@ -150,7 +150,7 @@ def test_sampling_settings_get_one_note(folder):
         (asking({"type": "file"}), "messages[0].content[0].type"),
         (asking(image("b.jpg")), "no such file"),
         (asking(image("/etc/hostname")), "outside the allowed folders"),
-        (asking(image("data:image/png;base64,??")), "no base 64"),
+        (asking(image("data:image/png;base64,??")), "not valid base 64"),
         (asking("Hi", chat_template_kwargs={"chat_template": "x"}), "is not allowed"),
         (asking("Hi", tools=[{}]), "tools[0]"),
         (asking("Other", custom_id="a"), "line 1 has 'a' too"),
@@ -192,7 +192,7 @@ def test_a_folder_of_media_runs_with_prompts(folder):
     assert ids(selection) == ["a.png", "b.png", "clip.gif", "tone.wav"]
     assert [r.messages[0].parts for r in selection.cases[0].requests] == [(0, "One?"), (0, "Two?")]
     assert "notes.txt" in selection.notes[0]
-    with pytest.raises(InputError, match="a folder of media a --prompt"):
+    with pytest.raises(InputError, match="a folder of media, pass --prompt"):
         select(folder)
 
 

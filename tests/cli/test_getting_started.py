@@ -132,7 +132,7 @@ def test_doctor_says_what_an_interpreter_lacks_and_how_to_get_it(command, bare_p
     assert "its [transformers] extra" in outcome.output
 
 
-@pytest.mark.parametrize(("python", "text"), [("nowhere", "no program"), ("true", "as Python")])
+@pytest.mark.parametrize(("python", "text"), [("nowhere", "not a program"), ("true", "as Python")])
 def test_doctor_survives_an_interpreter_that_is_none(command, python, text):
     outcome = command("doctor", "--reference-python", python)
     assert (outcome.exit_code, text in outcome.output) == (3, True)

@@ -31,4 +31,4 @@ def test_a_checkpoint_with_imagenets_normalisation_is_diagnosed(tmp_path, dtype,
     failed = outcome.cases["image"]
     assert (failed["stage"], failed["cause"]) == ("media", "normalisation"), json.dumps(failed)
     assert "ImageNet" in failed["evidence"]
-    assert "normalises pixels otherwise" in (outcome.out / "summary.md").read_text()
+    assert "normalises pixels with another mean" in (outcome.out / "summary.md").read_text()

@@ -59,7 +59,7 @@ def test_the_reference_notices_that_its_pass_lets_the_answer_see_ahead(
         return whole | {"token_type_ids": torch.zeros_like(whole["token_type_ids"])}
 
     monkeypatch.setattr(forward, "_extended", all_prefix)
-    with pytest.raises(SetupError, match="from its own `generate`"):
+    with pytest.raises(SetupError, match="from the model's own `generate`"):
         reference.check_itself(query_of("image"))
 
 

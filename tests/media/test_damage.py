@@ -68,8 +68,8 @@ def test_the_first_half_of_a_sound_is_read(name):
         (b"<!DOCTYPE html>\n<title>404</title>", "HTML page"),
         (b"\xef\xbb\xbf\r\n  <html><body>Sign in</body></html>", "HTML page"),
         (b"<!-- cached -->\n<!doctype html><title>Forbidden</title>", "HTML page"),
-        (b"Plain words.", "no image, video or audio"),
-        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n", "no image, video or audio"),
+        (b"Plain words.", "cannot be decoded as an image"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n", "cannot be decoded as an image"),
     ],
 )
 def test_an_impostor_is_named(content, message):

@@ -37,7 +37,7 @@ def calling(arguments):
 @pytest.mark.parametrize(
     ("name", "content", "said"),
     [
-        ("a.jsonl.gz", gzip.compress(LINE)[:-12], "no whole gzip file"),
+        ("a.jsonl.gz", gzip.compress(LINE)[:-12], "not a complete gzip file"),
         ("a.jsonl", gzip.compress(LINE), "is a gzip file"),
         ("a.jsonl.xz", lzma.compress(LINE), "is a xz file"),
         ("a.json", LINE + b"\n" + LINE, "line 2, column 1: .* name it .jsonl"),

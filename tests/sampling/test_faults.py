@@ -43,7 +43,7 @@ SHOWN = {
     "seeded-at-1": ([{"temperature": 0.2, "seed": n} for n in range(6)], "temperature is ignored"),
     "one-stream": ([WARM] * 2, "did not get independent random numbers"),
     "n-ignored": ([{"n": 3}], "n is 3, and 1 answer came"),
-    "format-ignored": ([{"response_format": FORMAT}], "no JSON from character"),
+    "format-ignored": ([{"response_format": FORMAT}], "not valid JSON from character"),
     "schema-ignored": ([{"response_format": FORMAT}], "breaks the rule `required`"),
 }
 QUICK = ("temperature-ignored", "top_p-first", "stop-ignored", "seed-ignored", "schema-ignored")

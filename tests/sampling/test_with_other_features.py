@@ -179,7 +179,7 @@ def test_without_logprobs_the_reference_still_shows_a_forbidden_token(project):
     assert (outcome.code, outcome.cases["case"]["stage"]) == (1, "sampler")
     project.configure(known_failures=[{"case": "case", "reason": "No top_p.", "stage": "sampler"}])
     outcome = project.run(*flags, fault="tokens-only", sampler_fault="top_p-ignored")
-    assert "the model may be wrong instead" in outcome.cases["case"]["reason"]
+    assert "could be in the model instead" in outcome.cases["case"]["reason"]
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,9 @@ class Calibration:
         if any(run.verdict == "error" for sweep in self.sweeps for _, run in sweep.runs):
             return EXIT_CODES["error"], "a planted fault could not be judged"
         if not self.sweeps:
-            return EXIT_CODES["error"], "no fault can be planted in it: use a model with media"
+            return EXIT_CODES["error"], (
+                "no fault can be planted in this engine for a text model, so use a model with media"
+            )
         return EXIT_CODES["pass"], "the healthy model passes, and planted faults fail"
 
 

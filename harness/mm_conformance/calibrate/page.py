@@ -59,7 +59,8 @@ def _section(calibration: Calibration) -> Iterator[str]:
     )
     if measures.ratio:
         rows["Mean error over the noise floor"] = (
-            f"{measures.ratio:.2f}; surely above {HONEST_RATIO} is a common bias"
+            f"{measures.ratio:.2f}; a mean that is clearly above {HONEST_RATIO} fails as a common "
+            "bias"
         )
     for check, share in measures.nearness.items():
         rows[f"Nearest to the limit for {_CHECKS[check]}"] = f"{share:.0%} of it"

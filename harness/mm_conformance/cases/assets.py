@@ -99,7 +99,8 @@ class AssetFinder:
             found = self._inspect(path, num_frames, track == "audio")
             if pinned not in (None, found.sha256):
                 raise MediaError(
-                    f"its sha256 is {found.sha256}, not {pinned}. Restore the file, or the pin."
+                    f"its sha256 is {found.sha256}, not {pinned}. Restore the file, or update "
+                    "`sha256` in the case."
                 )
             if num_frames and found.modality != "video":
                 raise MediaError(f"this {found.modality} has no frames. Remove `num_frames`.")
@@ -208,7 +209,7 @@ def _data_uri_bytes(uri: str) -> bytes:
         bare = "".join(unquote(data).split()).rstrip("=")
         return base64.b64decode(bare + "=" * (-len(bare) % 4), b"-_", validate=True)
     except ValueError:
-        raise MediaError("this is no base 64. Encode the file again.") from None
+        raise MediaError("the data is not valid base 64. Encode the file again.") from None
 
 
 def _locate(name: str, folder: Path, allowed: list[Path]) -> Path:

@@ -79,7 +79,8 @@ def case_fields_from_request(
         for name, value in line.items():
             if name in _ONLY_IN_A_BODY and value is not None:
                 raise MediaError(
-                    f"{name}: it stands beside `body`, and is not read. Move it in there."
+                    f"{name}: this field stands beside `body`, where it is not read. Move it into "
+                    "`body`."
                 )
         line = {"model": line.get("model")} | _expect(line["body"], dict, "body")
     body = line | _expect(line.get("extra_body") or {}, dict, "extra_body")

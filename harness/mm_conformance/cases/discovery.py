@@ -160,11 +160,13 @@ def _discover_one(
         raise InputError(f"{error.filename}: {error.strerror}. Make it readable.") from None
     if not files:
         raise InputError(
-            f"{source}: the folder holds no .json case. Add one, or check the path. "
-            "Name a .jsonl file itself, and give a folder of media a --prompt."
+            f"{source}: the folder holds no .json case. Add a case, or check the path. To run a "
+            ".jsonl file, name the file itself. To run a folder of media, pass --prompt."
         )
     if files == [path] and path.suffix.lower() in _MEDIA and not prompts:
-        raise InputError(f"{source}: this is media, and no case. Give it a --prompt.")
+        raise InputError(
+            f"{source}: this is a media file, and not a case. To ask about it, pass --prompt."
+        )
     return [
         CaseFile(_case_id(file, root), file, allowed, bundled, _kind(file), source, None, prompts)
         for file in files

@@ -61,7 +61,9 @@ def filled(case: Case, sizes: Sizes, prompts: Sequence[int | str]) -> Case:
             return replace(case, unfit=prompt)
         room = (sizes.context or 1 << 30) - prompt - request.max_tokens
         if any(f.size == "window" for f in request.fillers) and not testable_window(sizes):
-            reason = f"the model has no window or chunk of up to {_LONGEST_WINDOW} tokens"
+            reason = (
+                f"the model has no attention window or chunk of {_LONGEST_WINDOW} tokens or fewer"
+            )
             return replace(case, unfit=reason)
         fixed = sum(_filler_tokens(f, sizes, 0) for f in request.fillers if f.size != "context")
         if (room := room - round(fixed * _SLACK**2)) < 0:

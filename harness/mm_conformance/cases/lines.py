@@ -43,7 +43,10 @@ def lines_of(file: CaseFile) -> Iterator[CaseFile]:
                 seen.execute("INSERT INTO seen VALUES (?, ?, ?)", [name, content, number])
                 yield replace(file, id=f"{file.id}/{name}", line=Line(number, data))
             elif first[0] != content:
-                problem = f"custom_id: line {first[1]} has {name!r} too. Give each its own."
+                problem = (
+                    f"custom_id: line {first[1]} has {name!r} too. Give each line a different "
+                    "custom_id."
+                )
                 yield replace(file, id=f"{file.id}/{name}", line=Line(number, problem=problem))
 
 
@@ -75,8 +78,8 @@ def _numbered_lines(file: CaseFile) -> Iterator[tuple[int, str]]:
         raise InputError(f"{file.path}: not Unicode text. Save it as UTF-8.") from None
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise InputError(
-            f"{file.path}: this is no whole gzip file. Copy it again, or name it .jsonl if it is "
-            "not compressed."
+            f"{file.path}: this is not a complete gzip file. Copy it again, or name it .jsonl if "
+            "it is not compressed."
         ) from None
     except OSError as error:
         raise InputError(f"{file.path}: {error.strerror}. Make the file readable.") from None
@@ -105,7 +108,10 @@ def _parsed(text: str) -> tuple[dict[str, Any], str, str]:
     except RecursionError:
         raise ValueError(f"it is nested deeper than {limits.LINE_DEPTH}. Flatten it.") from None
     if not isinstance(data, dict):
-        raise ValueError("it is no object. Write one request on each line, with no list around.")
+        raise ValueError(
+            "the line is not a JSON object. Write one request on each line, with no list around "
+            "them."
+        )
     name = data.get("custom_id")
     if name is None:
         return data, content[:_ID_DIGITS], content
@@ -127,7 +133,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(data := dict(pairs)) < len(pairs):
         names = [name for name, _ in pairs]
         twice = next(name for name in data if names.count(name) > 1)
-        raise ValueError(f"{twice!r:.60} is given twice, and only one can hold. Remove the other.")
+        raise ValueError(f"{twice!r:.60} is given twice. Remove one of the two.")
     return data
 
 

@@ -206,7 +206,7 @@ def _conversation(
     with _reporting_errors_at(file, prefix + "prompt_template"):
         for clash in _CHAT_TEMPLATE_FIELDS if "prompt_template" in fields else ():
             if clash in fields:
-                raise MediaError(f"it takes no `{clash}`. Remove one of them.")
+                raise MediaError(f"this field cannot be given with `{clash}`. Remove one of them.")
     continues = fields.get("continue_final_message", False)
     opens_a_turn = fields.get("add_generation_prompt", not continues)
     with _reporting_errors_at(file, prefix + "continue_final_message"):
@@ -295,7 +295,10 @@ def _check_sizes(requests: list[Request], finder: AssetFinder) -> None:
                 pixels += math.prod(shape)
                 continue
             if asset.send == "file" and request.resize_factor != 1:
-                raise MediaError("a file is sent as it is. Remove this field, or `send`.")
+                raise MediaError(
+                    'a file with "send": "file" is sent unchanged, so it cannot be resized. '
+                    "Remove this field, or `send`."
+                )
             size = scaled_size(shape[-2], shape[-3], request.resize_factor)
             pixels += math.prod((*shape[:-3], *size))
     if pixels > limits.PIXELS_PER_CASE:

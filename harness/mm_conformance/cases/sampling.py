@@ -85,7 +85,7 @@ def _check_format(response_format: dict[str, Any]) -> None:
         draft = validator_of(schema).META_SCHEMA
     except SchemaError as error:
         where = ".".join(map(str, (f"{place}.schema", *error.absolute_path)))
-        raise MediaError(f"{where:.200}: this is no valid JSON Schema. Correct it.") from None
+        raise MediaError(f"{where:.200}: this is not a valid JSON Schema. Correct it.") from None
     resource = specification_with(draft["$schema"]).create_resource(schema)
     resolver = Registry().resolver_with_root(resource)
     for reference in _references(schema):

@@ -40,8 +40,9 @@ def refuse_unknown_requests(path: str, bursts: Sequence[Burst], cases: Sequence[
                 )
             if arrival.request >= counts[arrival.case]:
                 raise InputError(
-                    f"{place}.request: {arrival.case} has only {counts[arrival.case]}, which count "
-                    "from 0. Correct the number, or go back to the case that it was made for."
+                    f"{place}.request: {arrival.case} has only {counts[arrival.case]}, and "
+                    "requests count from 0. Correct the number, or use the version of the case "
+                    "that the schedule was made for."
                 )
 
 

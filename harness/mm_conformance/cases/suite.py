@@ -78,8 +78,9 @@ def load_selection(config: Config, *, checks_every_line: bool = False) -> Select
     notes: tuple[str, ...] = ()
     if unread:
         notes += (
-            f"Not read, though among the cases: {', '.join(map(str, unread))}. A case is a .json "
-            "file that is not hidden, and not named as a config or a schema is.",
+            f"These files lie among the cases, but were not read: {', '.join(map(str, unread))}. A "
+            "case is a .json file that is not hidden, and whose name is not that of a config or "
+            "a schema.",
         )
     cases = select(cases, only or config.only, config.tags)
     cases = _without_foreign_media(cases, files, config)

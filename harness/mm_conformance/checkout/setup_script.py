@@ -70,7 +70,7 @@ def _set_up(order: dict[str, Any]) -> None:
     """
     name = order["python"] or os.environ.get("MM_CONFORMANCE_ENGINE_PYTHON") or sys.executable
     if not (python := shutil.which(os.path.expanduser(name))):  # noqa: PTH111
-        raise _Failure(f"cannot start: the engine's interpreter {name} is no program.")
+        raise _Failure(f"cannot start: the engine's interpreter {name} is not a program.")
     python = str(Path(python).absolute())
     prefix, folders = _environment_folders(python)
     references = dict(

@@ -19,11 +19,14 @@ from mm_conformance.errors import InputError
 @options.verbose
 @options.out
 def calibrate(out: Path, **flags: Any) -> None:
-    """Show that the verdict holds on your engine and device, before you require the check.
+    """Check that the verdict can be trusted on your engine and device.
 
-    Runs SmolVLM-256M and Whisper tiny, or --model, healthy and then with planted faults of
-    falling strength. Exits 0 if the healthy models pass and the faults fail. It changes no limit,
-    and writes calibration.md, which has no prompt, path or secret.
+    Run this once, before you make the check a condition for merging. It runs SmolVLM-256M and
+    Whisper tiny, or else --model: first as they are, and then with weaker and weaker faults
+    planted in them. It exits 0 if the healthy models pass and the strongest faults fail.
+
+    The command changes no limit. It writes its findings to calibration.md, which you can share,
+    since that file holds no prompt, path or secret.
 
     \b
     Example:

@@ -17,7 +17,12 @@ _RUN = click.Path(path_type=Path)
 @click.option(
     "--only", metavar="PATTERN", multiple=True, help="Compare only cases whose id matches."
 )
-@click.option("--exclude", metavar="PATTERN", multiple=True, help="Leave these cases out of both.")
+@click.option(
+    "--exclude",
+    metavar="PATTERN",
+    multiple=True,
+    help="Leave the cases whose id matches out of both runs.",
+)
 @click.option("--tag", metavar="TAG", multiple=True, help="Compare only cases with this tag.")
 @click.option("--only-model", metavar="NAME", multiple=True, help="Compare only this model.")
 @click.option("--target", metavar="NAME", multiple=True, help="Compare only this target.")
@@ -25,10 +30,11 @@ _RUN = click.Path(path_type=Path)
 def compare(
     old: Path, new: Path, exact: bool, show_requests: bool | None, **narrowing: tuple[str, ...]
 ) -> None:
-    """Say what has got worse, better or slower between two runs. Needs no model.
+    """Say what has got worse, better or slower between two runs.
 
-    OLD and NEW are recordings, or their folders. Exits 0 if NEW is no worse, 1 if it is worse, and
-    2 if they cannot be compared, as when NEW lacks cases that OLD has.
+    OLD and NEW are recordings, or the folders that hold them. No model is needed. The command exits
+    0 if NEW is no worse than OLD, and 1 if it is worse. It exits 2 if the runs cannot be compared,
+    as when NEW lacks cases that OLD has.
 
     \b
     Example:

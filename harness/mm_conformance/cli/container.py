@@ -22,18 +22,27 @@ PRESET_NAMES = (
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--image", help="A ready mm-conformance image. Default: build one.")
+@click.option(
+    "--image",
+    help="Run this ready mm-conformance image. Without it or --base-image, an image is built.",
+)
 @click.option("--base-image", help="Run in this image, whose Python has the engine under test.")
 @click.option(
     "--setup",
     multiple=True,
     metavar="COMMANDS",
-    help="Run these first, in the target's environment and a copy of the current folder.",
+    help=(
+        "Run these shell commands first, to install the code under review. They run in the "
+        "target's environment, in a copy of the current folder."
+    ),
 )
 @click.option(
     "--preset",
     type=click.Choice(PRESET_NAMES),
-    help="Which devices to pass. Default: as the command's --device says.",
+    help=(
+        "The kind of device to pass into the container. Default: the kind that the command's "
+        "--device names."
+    ),
 )
 @click.option("--docker-args", multiple=True, metavar="FLAGS", help="More `docker run` flags.")
 @click.option(
@@ -44,15 +53,22 @@ PRESET_NAMES = (
     type=click.Choice(["auto", "missing", "always", "never"]),
     default="auto",
     show_default=True,
-    help="When to pull --image or --base-image. `auto` also refreshes an image that it has pulled.",
+    help=(
+        "When to pull --image or --base-image. With `auto`, a missing image is pulled, and so is "
+        "one that this command has pulled before."
+    ),
 )
 @click.option(
     "--source",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="The checkout to build. Default: the one this was installed from.",
+    help=(
+        "The checkout of mm-conformance to build from. Default: the one that it was installed from."
+    ),
 )
 @click.option("--name", hidden=True)
-@click.option("--dry-run", is_flag=True, help="Print the equivalent docker commands.")
+@click.option(
+    "--dry-run", is_flag=True, help="Print the equivalent docker commands, and run nothing."
+)
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
 def container(
@@ -69,7 +85,9 @@ def container(
     dry_run: bool,
     command: tuple[str, ...],
 ) -> None:
-    """Run COMMAND (default: run) in a container, with this host's devices and caches.
+    """Run another command in a container, with this host's devices and caches.
+
+    COMMAND is a command of mm-conformance with its flags. By default it is `run`.
 
     \b
     Example:
@@ -80,7 +98,10 @@ def container(
     from mm_conformance.container.flags import parse_flags
 
     if image and (base_image or build_arg or source):
-        raise click.UsageError("--image is ready to run: drop --base-image, --build-arg, --source")
+        raise click.UsageError(
+            "--image names an image that is ready to run, so leave out --base-image, --build-arg "
+            "and --source"
+        )
     if not all("=" in pair for pair in build_arg):
         raise click.UsageError("--build-arg takes KEY=VALUE")
     build_arguments = dict(pair.partition("=")[::2] for pair in build_arg)

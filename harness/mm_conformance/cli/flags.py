@@ -44,7 +44,7 @@ def _new_value(setting: Setting, old: Any, given: Any) -> Any:
     if setting.flag.adds:
         return tuple(dict.fromkeys((*old, *given)))
     if isinstance(given, float) and not math.isfinite(given):
-        raise InputError(f"{setting.flag_name}: {given} is no number. Give one.")
+        raise InputError(f"{setting.flag_name}: {given} is not a number. Give a number.")
     return given
 
 

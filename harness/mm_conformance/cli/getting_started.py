@@ -29,7 +29,9 @@ from mm_conformance.settings.target import DEFAULT_ENGINE, Target
 def init(
     folder: Path, engine: str | None, device: str | None, dtype: str | None, model: str | None
 ) -> None:
-    """Write a config file, an example case and a workflow. Overwrites nothing.
+    """Write a config file, an example case and a GitHub workflow.
+
+    They go into FOLDER, or into the current folder. A file that already exists is left alone.
 
     \b
     Example:
@@ -61,9 +63,10 @@ def init(
 @options.settings("doctor")
 @options.config_file
 def doctor(**flags: Any) -> None:
-    """Say which engines, devices, memory and Docker there are, and how to get what is missing.
+    """Check that this machine can start a run, and say how to get what is missing.
 
-    Exits 3 if a run as the config file or the flags describe it could not start.
+    The command looks for engines, devices, free memory and Docker. It exits 3 if the run that the
+    config file and the flags describe could not start.
 
     \b
     Example:
@@ -94,7 +97,9 @@ def doctor(**flags: Any) -> None:
 @options.only_model
 @options.config_file
 def validate(**flags: Any) -> None:
-    """Check the config file, the cases and their media, and list the cases. Needs no model.
+    """Check the config file, the cases and their media, and list the cases.
+
+    No model is loaded or downloaded.
 
     \b
     Examples:
@@ -113,10 +118,11 @@ def validate(**flags: Any) -> None:
 @click.command(cls=SectionCommand)
 @options.of_a_run("run")
 def fetch(**flags: Any) -> None:
-    """Download all that `run` with the same flags would, and list it for an offline machine.
+    """Download everything that `run` would, so that it can run offline.
 
-    That is the models, the LoRA adapter and the assets that cases name by URL. No model is loaded,
-    and neither the engine nor the device needs to be here.
+    Give this command the flags that you will give to `run`. It downloads the models, the LoRA
+    adapter and any media that cases name by URL, and lists what to copy to an offline machine. No
+    model is loaded, and this machine needs neither the engine nor the device.
 
     \b
     Examples:

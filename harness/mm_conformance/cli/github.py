@@ -11,11 +11,17 @@ from mm_conformance.settings.config import DEFAULT_OUT
 
 @click.command()
 @click.argument("results", default=DEFAULT_OUT, type=click.Path(path_type=Path))
-@click.option("--name", help="The job's row and check. Default: the workflow and the job.")
+@click.option(
+    "--name",
+    help=(
+        "The name of this job's row in the comment, and of its check. Default: the names of the "
+        "workflow and the job."
+    ),
+)
 @click.option(
     "--baseline",
     type=click.Path(path_type=Path),
-    help="The base branch's results, to say what changed.",
+    help="The base branch's results.json, so that the comment can say what has changed.",
 )
 @click.option(
     "--post",
@@ -27,10 +33,20 @@ from mm_conformance.settings.config import DEFAULT_OUT
 @click.option(
     "--pull-request",
     type=click.IntRange(1),
-    help="The pull request to comment on. Default: that of the event.",
+    help=(
+        "The number of the pull request to comment on. Default: the pull request that started the "
+        "job."
+    ),
 )
-@click.option("--artifact", help="The artifact that holds report.html, for a link to it.")
-@click.option("--dry-run", is_flag=True, help="Print the comment and the check. Needs no token.")
+@click.option(
+    "--artifact",
+    help="The name of the artifact that holds report.html, so that the comment can link to it.",
+)
+@click.option(
+    "--dry-run",
+    is_flag=True,
+    help="Print the comment and the check, and post nothing. This needs no token.",
+)
 @click.pass_context
 def publish(
     ctx: click.Context,
@@ -42,10 +58,12 @@ def publish(
     artifact: str | None,
     dry_run: bool,
 ) -> None:
-    """Post RESULTS (results.json or its folder) to GitHub, as a comment and a check.
+    """Post a run's results to GitHub, as a comment and a check.
 
-    It needs GITHUB_TOKEN, GITHUB_REPOSITORY and GITHUB_SHA. The exit code is the verdict's,
-    whether or not it could be posted. A shard that passes is no verdict, and exits 2.
+    RESULTS is a results.json, or the folder that holds it. The variables GITHUB_TOKEN,
+    GITHUB_REPOSITORY and GITHUB_SHA must be set. The command exits as the run did, whether or not
+    the results could be posted. It exits 2 for a shard that passes, since only `merge` can give the
+    verdict of a sharded run.
 
     \b
     Example:

@@ -51,6 +51,11 @@ class _Commands(click.Group):
 def main() -> None:
     """Check that an inference engine still computes a vision, video or audio language model.
 
+    A run sends cases, which are JSON files with prompts and media, to the target: your engine on
+    your device. It compares the target's logprobs with those of the reference: the same model in
+    float32 on the CPU. The target conforms if it is about as close to the reference as rounding
+    allows. If it does not conform, a diagnosis says where to look.
+
     \b
     Examples:
       mm-conformance init --engine vllm --device cuda
@@ -58,9 +63,9 @@ def main() -> None:
 
     \b
     Exit codes:
-      0  at least one case was judged, and all conform
+      0  at least one case was judged, and all cases conform
       1  a case, or the run as a whole, does not conform
-      2  bad usage or bad input
+      2  a flag, a file or a setting is wrong
       3  nothing failed, but something could not be judged
     """
 

@@ -100,28 +100,43 @@ config_file = flag(
     "Running",
     "--config",
     "FILE",
-    f"The config file, which flags override. Default: {CONFIG_FILE}, if there is one.",
+    f"The config file to read. Flags override its settings. Default: {CONFIG_FILE}, if the current "
+    "folder has it.",
     type=click.Path(),
 )
 only_model = flag(
-    "Model", "--only-model", "NAME", "Only this one of the config file's `models`.", multiple=True
+    "Model",
+    "--only-model",
+    "NAME",
+    "Run only the model of this name, among the config file's `models`.",
+    multiple=True,
 )
 only_target = flag(
-    "Target", "--target", "NAME", "Only this target of the config file.", multiple=True
+    "Target",
+    "--target",
+    "NAME",
+    "Run only the target of this name, among the config file's `targets`.",
+    multiple=True,
 )
-resume = flag("Running", "--resume", None, "Go on with the recording in --out.", is_flag=True)
+resume = flag(
+    "Running",
+    "--resume",
+    None,
+    "Continue the interrupted run whose recording is in --out.",
+    is_flag=True,
+)
 verbose = flag(
     "Output",
     "--verbose",
     None,
-    "Show the engines' own output, which is always in logs/.",
+    "Show the engines' own output as they run. It is always saved in logs/.",
     is_flag=True,
 )
 out = flag(
     "Output",
     "--out",
     "DIR",
-    f"Where the reports go. Default: {DEFAULT_OUT}.",
+    f"The folder for the reports. Default: {DEFAULT_OUT}.",
     type=click.Path(path_type=Path, readable=False),
     default=DEFAULT_OUT,
 )

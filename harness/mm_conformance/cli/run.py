@@ -95,10 +95,14 @@ class _ReportingCommand(SectionCommand):
 @click.command(cls=_ReportingCommand)
 @options.of_a_run("run")
 def run(out: Path, **flags: Any) -> None:
-    """Run cases on a target, and judge it against the CPU reference.
+    """Run cases on your engine, and compare its answers with the CPU reference.
 
-    CASES are case files, JSONL files of chat requests, folders, @smoke (the default), @standard,
-    @extended or @sampling.
+    CASES can be case files, folders of them, or JSONL files of chat requests. They can also be the
+    bundled suites @smoke, @standard, @extended and @sampling. Without CASES, the config file's
+    cases are run, or else @smoke.
+
+    In the flags below, "the target" is your engine on your device, and "the reference" is the same
+    model in float32. The "noise floor" is the error that rounding alone would cause.
 
     \b
     Examples:
@@ -112,11 +116,12 @@ def run(out: Path, **flags: Any) -> None:
 @click.command(cls=_ReportingCommand)
 @options.of_a_run("stress")
 def stress(out: Path, **flags: Any) -> None:
-    """Put a target under load, and judge every answer.
+    """Put your engine under load, and judge every answer.
 
-    The requests of CASES, and those of @serving, arrive in a seeded schedule: in batches of every
-    size, in mid-decode, with cancellations, and at every prompt length. A failure is shrunk to a
-    small schedule, which --schedule replays.
+    The engine gets the requests of CASES and those of the bundled suite @serving, in an order that
+    is drawn from --seed. That order is called a schedule. It has batches of every size, requests
+    that arrive while others decode, cancellations, and prompts of many lengths. After a failure,
+    the command looks for a small schedule that still fails, and saves it for --schedule.
 
     \b
     Examples:
@@ -129,10 +134,11 @@ def stress(out: Path, **flags: Any) -> None:
 @click.command(cls=_ReportingCommand)
 @options.of_a_run("record")
 def record(out: Path, **flags: Any) -> None:
-    """Run the target alone, for `score` to finish on another machine.
+    """Record your engine's answers, so that `score` can judge them on another machine.
 
-    Exits 0 when every case has been put to the target. That is no verdict, and the reports say so.
-    With --stress, or any other flag under Load, it records what `stress` would send.
+    The command exits 0 when the engine has been asked every case. That does not mean that the
+    answers are right. With --stress, or any other flag under Load, the engine gets the requests
+    that `stress` would send.
 
     \b
     Example:
@@ -147,14 +153,22 @@ def record(out: Path, **flags: Any) -> None:
 @click.command(cls=_ReportingCommand)
 @click.argument("recording", type=_RECORDING_PATH)
 @options.flag(
-    "Cases", "--cases", "PATH", "Where its cases are now.", multiple=True, type=click.Path()
+    "Cases",
+    "--cases",
+    "PATH",
+    "Where the recording's cases are on this machine, if they have moved.",
+    multiple=True,
+    type=click.Path(),
 )
 @options.settings("score")
 @options.config_file
 @options.verbose
 @options.out
 def score(recording: Path, out: Path, **flags: Any) -> None:
-    """Add the reference's scores to a recording from `record`, and judge it.
+    """Run the reference on the answers that `record` has saved, and judge them.
+
+    RECORDING is a recording.jsonl. This machine needs the same cases and model files as the one
+    that recorded it, but neither the engine nor the device.
 
     \b
     Example:
@@ -180,7 +194,10 @@ def score(recording: Path, out: Path, **flags: Any) -> None:
 @options.config_file
 @options.out
 def judge(recording: Path, out: Path, **flags: Any) -> None:
-    """Judge a recording again, perhaps under another policy. Needs no model and no torch.
+    """Judge a finished run again, perhaps with other limits or known failures.
+
+    RECORDING is the run's recording.jsonl. The command writes new reports from the numbers in that
+    file, so it needs no model and no torch.
 
     \b
     Example:
@@ -206,6 +223,8 @@ def judge(recording: Path, out: Path, **flags: Any) -> None:
 @options.out
 def merge(recordings: tuple[Path, ...], out: Path, **flags: Any) -> None:
     """Join the recordings of all shards of a run into one verdict.
+
+    A shard is a part of a run, made with --shard. Each shard must be given exactly once.
 
     \b
     Example:
@@ -311,5 +330,7 @@ def _in_folder(
         if is_verdict or results.problems:
             progress.say(results.headline, label=results.verdict)
         else:
-            progress.say("Recorded, and not judged yet: `mm-conformance score` does that.")
+            progress.say(
+                "The answers are recorded, but not judged yet. `mm-conformance score` judges them."
+            )
     return results

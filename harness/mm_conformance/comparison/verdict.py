@@ -57,7 +57,9 @@ def compare_runs(
             why = [*(p.text for p in run.problems), "it is incomplete"][0].rstrip(".")
             raise InputError(f"{path}: {why:.300}. Finish that run first.")
     if model := replaced_model(now, before):
-        raise InputError(f"{old} is of {model}, and {new} of another model. Give one.")
+        raise InputError(
+            f"{old} is of {model}, and {new} is of another model. Give two runs of the same model."
+        )
     if exact:
         return _compare_exactly(changes, old, new)
     _refuse_missing_cases(changes, before, now, new)

@@ -112,7 +112,7 @@ class Evidence:
             *dict.fromkeys(self._shown_gap(gap) for ending in endings for gap in ending.gaps),
         ]
         if is_off:
-            tried.append("Nothing beyond reading the answer: --diagnosis-seconds is 0.")
+            tried.append("Only the answer itself was read, because --diagnosis-seconds is 0.")
         inquiry = Inquiry(
             tuple(tried),
             is_off or any(ending.is_out_of_time for ending in endings),

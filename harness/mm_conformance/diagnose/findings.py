@@ -54,7 +54,7 @@ _VERBS = {
     "error": ("could not be judged", "could not be judged"),
 }
 _MISTAKES = "Had the reference make known mistakes"
-_STANDS_FOR_A_BIAS = "it passes alone, and was diagnosed for the bias that all of them share"
+_STANDS_FOR_A_BIAS = "it passes alone, and was diagnosed for the bias that all cases share"
 
 
 def assess(recording: Recording, policy: Policy, tallies: Tallies | None = None) -> Results:
@@ -146,7 +146,10 @@ def _standing_for_all_draws(
     found = explanation_of_all(drawing, recording, subject)
     return replace(
         drawing[0],
-        reason="it passes alone, and stands for the random tokens of all cases",
+        reason=(
+            "it passes alone, and is shown here for the random tokens of all cases, which fail "
+            "together"
+        ),
         stage=SAMPLER,
         evidence=found.sentence if found else problem.text.rstrip("."),
         mistake=found.mistake if found else ALL_DRAWS,
@@ -159,7 +162,10 @@ def _standing_for_weights(cases: Sequence[CaseResult], subject: Subject) -> list
     assert subject.weights is not None
     found = coarse.first_over(subject.weights.deviations, tolerance)
     assert found is not None
-    text, reason = coarse.described(found, tolerance), "it passes, and stands for the weights"
+    text, reason = (
+        coarse.described(found, tolerance),
+        "it passes, and is shown here for the target's weights, which fail",
+    )
     place: dict[str, Any] = {"stage": found.stage, "module": found.module, "evidence": text}
     passed = [case for case in cases if (case.target, case.status) == (label, "pass")]
     return [

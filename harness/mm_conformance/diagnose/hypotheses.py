@@ -134,7 +134,9 @@ def _resize_filter(material: TrialMaterial) -> Variants:
         yield name.lower(), replace(job, pillow_resizer=pillow)
 
 
-@_hypothesis("normalisation", "media", "the target normalises pixels otherwise")
+@_hypothesis(
+    "normalisation", "media", "the target normalises pixels with another mean or deviation"
+)
 def _normalisation(material: TrialMaterial) -> Variants:
     for name, options in _NORMALISATIONS.items():
         yield name, material.with_options(**options)
@@ -172,7 +174,7 @@ def _frames_reordered(material: TrialMaterial) -> Variants:
     yield "the first repeated", material.with_data(lambda f: f[[0] * len(f)], "video")
 
 
-@_hypothesis("sample-rate", "media", "the target takes the audio for another sample rate")
+@_hypothesis("sample-rate", "media", "the target reads the audio at a wrong sample rate")
 def _sample_rate(material: TrialMaterial) -> Variants:
     for rate in dict.fromkeys(
         filter(None, (material.model_rate, 8000, 22050, 24000, 44100, 48000))
@@ -200,7 +202,11 @@ def _previous_media(material: TrialMaterial) -> Variants:
         yield "", material.with_media(media)
 
 
-@_hypothesis("quantisation", "language-model", "the target's weights are quantised, undeclared")
+@_hypothesis(
+    "quantisation",
+    "language-model",
+    "the target's weights are quantised, although that was not declared",
+)
 def _quantisation(material: TrialMaterial) -> Variants:
     schemes = {"int8": Precision(weight_bits=8), "int4": Precision(weight_bits=4)}
     for group in (32, 64, 128):
@@ -261,7 +267,7 @@ _wrong_constant(
 )
 _wrong_constant(
     "attention-scale",
-    "the target scales its attention scores otherwise",
+    "the target scales its attention scores by another factor",
     # The scale is left out, applied twice, or made from another width than the head's.
     Constant(lambda own: (1, own**2, *(own * 2**power for power in (-2, -1, -0.5, 0.5, 1, 2)))),
     spares=_LINEARS + _NORMS + _ROTARIES,

@@ -78,7 +78,10 @@ def describe(found: Modules) -> str:
     if found.blame.kind == "unmatched":
         return f"{_name(suspect)} could not be compared, since the engine holds it in another form"
     if suspect.ratio < WRONG:
-        return f"{_name(suspect)} is the first that is off, {figure}: too little to name a module"
+        return (
+            f"{_name(suspect)} is the first that is off, {figure}, which is too little to name a "
+            "module"
+        )
     if found.blame.kind == "side-input":
         return f"`{suspect.module}` is given another `{found.blame.argument}` than the reference's"
     has_gap = found.gap is not None and found.gap <= found.suspect
@@ -101,7 +104,7 @@ def describe(found: Modules) -> str:
         rest = (
             "the pixels or features differ too"
             if "media" in off
-            else "nothing before it moves the answer"
+            else "the differences before it do not move the answer"
         )
     return f"`{suspect.module}` is the first module that computes wrongly, {figure}; {rest}"
 

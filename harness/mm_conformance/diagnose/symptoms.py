@@ -42,14 +42,16 @@ def stage_from_answer(failing: FailingRequest) -> Located | None:
     if judgement.has("not-finite") or not judgement.flaws:
         return None
     if judgement.has("token", "top-k"):
-        return Located("output", "what it reports contradicts itself")
+        return Located("output", "the target's tokens, logprobs and ending contradict each other")
     if all(flaw.kind == "spelling" for flaw in judgement.flaws):
         return Located("output", "its tokens conform, and their text does not")
     ordinary, first = floor_ratio(len(judgement.steps)), judgement.flaws[0]
     if first.layer is not None:
         # A fault before a router changes its choice too, but then the logprobs are off as well.
         if first.kind == "routing" and (first.step is None or judgement.ratio <= ordinary):
-            return Located("routing", f"the first layer that routes otherwise is {first.layer}")
+            return Located(
+                "routing", f"the first layer that chooses other experts is {first.layer}"
+            )
         return None
     if judgement.answer.top_k < FEWEST_LOGPROBS:
         only_the_end = all(flaw.kind == "stop" for flaw in judgement.flaws)

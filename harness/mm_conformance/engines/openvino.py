@@ -97,7 +97,8 @@ def _properties(setup: Setup, supported: set[str]) -> dict[str, Any]:
     if unknown := setup.options.keys() - supported - own.keys():
         name = min(unknown)
         raise SetupError(
-            f"--engine-option: {name!r} is no property of this device. Use one like {_PRECISION}."
+            f"--engine-option: {name!r} is not a property of this device. Use a property such as "
+            f"{_PRECISION}."
         )
     asked = dict.fromkeys([_PRECISION, "KV_CACHE_PRECISION"], _TYPES[setup.dtype])
     group = (setup.precision.group or 32) if setup.precision.int8_activations else 0

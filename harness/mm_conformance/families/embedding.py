@@ -26,8 +26,8 @@ def embeddings_of(model: Any, prompter: Prompter, inputs: dict[str, Any]) -> dic
     def intercept(_: Any, __: Any, kwargs: dict[str, Any]) -> None:
         if kwargs.get("deepstack_visual_embeds") is not None:
             raise Refusal(
-                "this model's encoder also feeds later layers, which embeddings would leave out. "
-                "Send the media itself"
+                "this model's encoder also feeds later layers, and embeddings would leave that "
+                "out. Send the media itself"
             )
         seen.append(kwargs["inputs_embeds"][0])
         raise _Embedded

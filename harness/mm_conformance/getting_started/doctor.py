@@ -108,7 +108,7 @@ def _adapter(subject: str, name: str, role: Role, python: str | None) -> Observa
         text = f"no {', '.join(lacking)} in {python}: {remedy}, or pass --{role}-python."
         return Observation(subject, False, text)
     versions = ", ".join(f"{module} {found[module]}" for module in modules)
-    return Observation(subject, True, versions or "found; only a run shows what it imports")
+    return Observation(subject, True, versions or "found; a run will show whether its imports work")
 
 
 @functools.cache
@@ -131,7 +131,9 @@ def _modules(python: str) -> dict[str, str]:
 def _device(target: Target, device: str, root: Path) -> Observation:
     subject, preset = f"device {device}", preset_for(device)
     if preset is None:
-        return Observation(subject, True, "not one that can be looked for; a run checks it")
+        return Observation(
+            subject, True, "this kind of device cannot be detected beforehand; a run will check it"
+        )
     if lacking := missing_device(preset, root):
         remedy = "Install the driver, pass the device into the container, or change --device."
         return Observation(subject, False, f"there is no {lacking}. {remedy}")
@@ -155,7 +157,10 @@ def _memory(root: Path) -> Observation:
     free = free_memory(root)
     if free is None:
         return Observation("memory", True, "this system does not say how much is free")
-    text = f"{free / 1e9:.1f} GB free; past 4.4 GB a billion parameters, the reference streams"
+    text = (
+        f"{free / 1000000000.0:.1f} GB free; the reference needs 4.4 GB for each billion "
+        "parameters, and otherwise streams its weights from disk"
+    )
     if free < _SMALLEST_MEMORY:
         return Observation("memory", False, f"{text}. Use `record` here and `score` elsewhere.")
     return Observation("memory", True, text)

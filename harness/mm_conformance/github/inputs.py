@@ -111,7 +111,7 @@ def deadline_of(inputs: Inputs) -> float | None:
     if "timeout-minutes" not in inputs:
         return None
     if not re.fullmatch(r"\d{1,6}(\.\d+)?", text := inputs["timeout-minutes"]) or not float(text):
-        raise InputError(f"input timeout-minutes: {text!r} is no number above 0")
+        raise InputError(f"input timeout-minutes: {text!r} is not a number above 0")
     return time.monotonic() + 60 * float(text)
 
 

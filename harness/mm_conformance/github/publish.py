@@ -68,8 +68,8 @@ def changes_since(
 def no_verdict_message(results: Results) -> str:
     """Return the message that says why the results of a passing shard are not posted."""
     return (
-        f"nothing was posted for shard {results.shard}, which is no verdict. "
-        "Join all shards with `merge`, and publish that"
+        f"nothing was posted for shard {results.shard}, since one shard gives no verdict. Join all "
+        "shards with `merge`, and publish its result"
     )
 
 

@@ -135,9 +135,9 @@ def _refuse_ambiguous_escapes(path: Path, text: str) -> None:
         position, word_text = doubtful[0]
         line = text.count("\n", 0, position) + 1
         raise InputError(
-            f"{path}: line {line}: {word_text} is ambiguous. JSON takes {word_text[:2]} for a "
-            "control character, but this file seems to mean its backslashes as they stand. Double "
-            f"each that is meant so, as in \\{word_text}."
+            f"{path}: line {line}: {word_text} is ambiguous. JSON reads {word_text[:2]} as a "
+            "control character, but this file seems to use its backslashes literally. Double each "
+            f"literal backslash, as in \\{word_text}."
         )
 
 
@@ -171,6 +171,6 @@ def _check_structure(text: str) -> None:
         elif match[2] and open_keys:
             key = json.loads(match[1], strict=False)
             if key in open_keys[-1]:
-                message = f"{key!r} is given twice, and only one can hold"
+                message = f"{key!r} is given twice"
                 raise json.JSONDecodeError(message, text, match.start())
             open_keys[-1].add(key)

@@ -88,17 +88,20 @@ def self_flaws(answer: Answer, raw: Answer, k: int, bound: float) -> Iterator[Fl
             difference = answer.top_logprobs[step, left] - raw.top_logprobs[step, right]
             if not len(difference) or not np.sqrt(np.mean(difference**2)) <= bound:
                 text = (
-                    f"at step {step} the logprobs are over {bound:g} from those for the raw media"
+                    f"at step {step} the logprobs differ by more than {bound:g} from those for the "
+                    "raw media"
                 )
                 yield Flaw("step", text, step)
                 return
         if ours != theirs:
             if ours not in _top(raw, step, k) or theirs not in _top(answer, step, k):
-                text = f"at step {step} the answer leaves the top {k} of that for the raw media"
+                text = (
+                    f"at step {step} the token is not in the top {k} of the answer to the raw media"
+                )
                 yield Flaw("choice", text, step)
             return
     if len(answer.tokens) != len(raw.tokens):
-        yield Flaw("stop", "the answer ends elsewhere than that for the raw media")
+        yield Flaw("stop", "the answer ends at another step than the answer to the raw media")
 
 
 def _parting_step(answer: Answer, scores: Scores, stopped_unseen: bool) -> int | None:

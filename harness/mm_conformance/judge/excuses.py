@@ -75,7 +75,10 @@ def excused(attempt: CaseResult, subject: Subject, diagnoses: Diagnoses) -> Case
     if not entries:
         return _with_near_miss(attempt, subject)
     if attempt.stage == SAMPLER and "tokens-only" in attempt.weaknesses:
-        why = "Without logprobs the model may be wrong instead, so no stage is excused."
+        why = (
+            "Without logprobs, the fault could be in the model instead, so a known failure cannot "
+            "excuse this stage."
+        )
         return replace(attempt, reason=f"{attempt.reason}. {why}")
     requests = (replace(attempt, request=n) for n in attempt.failing_requests)
     shown = [diagnoses.get(diagnosis_key(each), each) for each in requests] or [attempt]

@@ -24,8 +24,8 @@ from mm_conformance.results.measures import Noise
 
 _SWAMPED = Problem(
     "error",
-    "the twin, with another correct resampler or resizer, is as far off as the target. Give this "
-    "model media at its own rate and size, or leave the case out.",
+    "this model is so sensitive that another correct resampler or resizer moves its logprobs as "
+    "far as the target's are off. Give it media at its own rate and size, or leave the case out.",
     summary="the twin is as far off as the target",
 )
 _BROKEN_REFERENCE = Problem("error", "the reference's own logprobs are not finite")

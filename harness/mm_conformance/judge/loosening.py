@@ -27,6 +27,6 @@ def loosened(policy: Policy, with_own_rule: Sequence[str]) -> Iterator[str]:
     if policy.tolerance != 1:
         flags.insert(0, f"--tolerance {policy.tolerance:g}")
     if flags:
-        yield f"This verdict is not by the default rule, but with {' '.join(flags)}."
+        yield f"This verdict was not reached by the default rule, but with {' '.join(flags)}."
     if with_own_rule:
         yield f"These cases set their own tolerance or check: {first_few(with_own_rule)}."

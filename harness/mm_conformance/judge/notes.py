@@ -137,7 +137,10 @@ def target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[st
             "adapter merged in, name it with the setting `lora`."
         )
     if subject.info and (words := subject.info.declares):
-        yield f"{label} says that it has chosen {' and '.join(words)}, so the twin does likewise."
+        yield (
+            f"{label} reports that it rounds as {' and '.join(words)} does, so the twin rounds in "
+            "the same way."
+        )
     if precision.fp8_kv or precision.tf32:
         yield "The twins for fp8-kv and tf32 are unproven: they have only met an emulation."
     if precision.split_sums:
@@ -154,8 +157,8 @@ def target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[st
         )
     if apart := [result.id for result in results if result.batched is False]:
         yield (
-            f"On {label}, no two requests of these shared a batch, so they prove nothing about "
-            f"batching: {first_few(apart)}."
+            f"On {label}, the requests of these cases never shared a batch, so they prove nothing "
+            f"about batching: {first_few(apart)}."
         )
     noises = [noise for r in results if r.status == "pass" for noise in r.noise]
     tolerance = subject.policy.tolerance
@@ -163,7 +166,7 @@ def target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[st
         yield (
             f"{label}'s passing requests average {bias.mean:.2f} times the noise floor, and "
             f"{bias.requests} distinct ones are too few to tell a common bias (limit "
-            f"{bias.limit:.2f}) from chance. Add requests, on other media too."
+            f"{bias.limit:.2f}) from chance. Add more requests, including some on other media."
         )
     if subject.facts and subject.facts.rope_switch and subject.info and subject.info.may_fix_rope:
         yield (
@@ -174,14 +177,15 @@ def target_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[st
     yield from _pressure_notes(label, results)
     if idle := [r.id for r in results if r.depends_on_media is False and r.status == "pass"]:
         yield (
-            f"On {label}, these would pass with blank media too, so they prove nothing about "
-            f"it: {first_few(idle)}."
+            f"On {label}, these cases would pass with blank media too, so they prove nothing about "
+            f"how media is handled: {first_few(idle)}."
         )
     if unsteady := [result.id for result in results if result.deterministic is False]:
         yield f"{label} is not deterministic. Its attempts differ on {first_few(unsteady)}."
     if spiked := [r.id for r in results if r.spiked_requests and r.status == "pass"]:
         yield (
-            f"On {label}, these prove little, being short and mostly spikes: {first_few(spiked)}."
+            f"On {label}, these cases prove little, since their answers are short and most steps "
+            f"could be flipped routers: {first_few(spiked)}."
         )
     accepted = Counter(name for r in results if r.status == "pass" for name in r.weaknesses)
     del accepted["all-spikes"]
@@ -207,8 +211,14 @@ def _routing_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[
         return
     label, judged = subject.target.label, [r for r in results if r.text is not None]
     ways = {
-        "replayed": f"{label} tells its routing, which the reference replayed and judged",
-        "black-box": f"{label} tells no routing to replay, so near-ties were allowed for",
+        "replayed": (
+            f"{label} reports which experts it chose, and the reference replayed and judged that "
+            "routing"
+        ),
+        "black-box": (
+            f"{label} does not report which experts it chose, so near-ties of its routers were "
+            "allowed for"
+        ),
         None: "The reference cannot follow this model's routers, so a near-tie may fail a case",
     }
     for way, count in Counter(result.routing for result in judged).items():
@@ -216,8 +226,9 @@ def _routing_notes(subject: Subject, results: Sequence[CaseResult]) -> Iterator[
     if any(result.has_unfit_routing for result in judged):
         experts = subject.facts.experts
         yield (
-            f"What {label} tells of its routing was not used. It needs a row for each token, none "
-            f"blank, with {len(experts.layers)} layers and {experts.active} different ids in each."
+            f"The routing that {label} reports was not used. It needs a row for each token, and no "
+            f"blank row. Each row needs {len(experts.layers)} layers, with {experts.active} "
+            "different ids in each."
         )
 
 

@@ -58,7 +58,8 @@ def open_container(content: bytes) -> Iterator["InputContainer"]:
         if content[4:8] == b"ftyp" or content[:4] in (b"RIFF", b"OggS", b"fLaC", b"\x1aE\xdf\xa3"):
             raise cut_off("its index or header is missing") from error
         raise MediaError(
-            "this is no image, video or audio that can be decoded. Convert it to PNG, MP4 or WAV."
+            "this file cannot be decoded as an image, a video or audio. Convert it to PNG, MP4 or "
+            "WAV."
         ) from error
     try:
         with container:

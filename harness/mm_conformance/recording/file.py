@@ -89,8 +89,8 @@ class Recording:
         recording = cls(path / FILE_NAME if path.is_dir() else path, secrets)
         if folders := folders_in(path):
             raise InputError(
-                f"{recording.path}: it is of several models. Give one's, such as "
-                f"{next(iter(folders.values()))}."
+                f"{recording.path}: it lists the recordings of several models. Give the recording "
+                f"of one model, such as {next(iter(folders.values()))}."
             )
         try:
             with recording.path.open("rb") as file:
@@ -265,7 +265,7 @@ class Recording:
         try:
             data = json.loads(line)
             if not isinstance(data, dict) or str(data.get("entry")) not in ENTRY_TYPES:
-                raise MalformedError("this is no entry of a recording")
+                raise MalformedError("this line is not an entry of a recording")
             kind = ENTRY_TYPES[data.pop("entry")]
             if kind is Header:
                 self._read_format(data.get("format"))
@@ -280,7 +280,7 @@ class Recording:
     def _read_format(self, number: object) -> None:
         if number not in (1, FORMAT):
             raise InputError(
-                f"{self.path}: format {number!r:.20} is none that this release reads, which are 1 "
+                f"{self.path}: it has format {number!r:.20}, and this release reads only formats 1 "
                 f"and {FORMAT}. Upgrade mm-conformance."
             )
         self._is_migrated = number != FORMAT

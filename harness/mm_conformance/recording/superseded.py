@@ -53,6 +53,7 @@ def refuse_superseded(path: Path) -> None:
     for folder in (file.parent, *model_folders(file.parent)):
         if is_superseded(folder):
             raise InputError(
-                f"{file}: it is older than a command that was to replace it, and did not. Run that "
-                f"command again. To use the old recording all the same, remove {folder / MARK}."
+                f"{file}: a later command should have replaced this recording, but did not start. "
+                "Run that command again. To use the old recording all the same, remove "
+                f"{folder / MARK}."
             )

@@ -131,7 +131,7 @@ def _naming(file: Path, kind: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise SetupError(f"{file} is cut off, or is no {kind}. Download it again.") from error
+        raise SetupError(f"{file} is cut off, or is not a {kind}. Download it again.") from error
 
 
 def _dtype(file: Path | str, name: str, stored: str) -> Any:

@@ -47,13 +47,16 @@ def read_adapter(setup: Setup, model: Any, device: Any) -> dict[str, LoraUpdate]
     updates = {}
     for name in tensors:
         if not (match := _NAME.fullmatch(name)):
-            raise _unfit(f"it holds {name}, which is no LoRA of a linear layer")
+            raise _unfit(f"it holds {name}, which is not a LoRA weight of a linear layer")
         down, up = (tensors.get(name.replace(f"lora_{match[2]}.", f"lora_{x}.")) for x in "AB")
         ours, layer = linears.get(layer_key(match[1]), (None, None))
         if layer is None and _is_cut_off(match[1], setup.layers):
             continue
         if layer is None or down is None or up is None:
-            raise _unfit(f"{match[1]} is no linear layer of the model, or lacks a half")
+            raise _unfit(
+                f"{match[1]} is not a linear layer of the model, or lacks one of its two LoRA "
+                "matrices"
+            )
         rank = len(down)
         if (down.shape, up.shape) != ((rank, layer.in_features), (layer.out_features, rank)):
             raise _unfit(f"{match[1]} has another size than in the model")

@@ -27,7 +27,7 @@ def disagreement(answer: Answer, prompt_ids: tuple[int, ...], logits: Any) -> st
     step's logprobs share.
     """
     if answer.prompt_ids != prompt_ids:
-        return "its one pass has another prompt than its own `generate`"
+        return "its single pass builds another prompt than the model's own `generate`"
     ours = logits.float().log_softmax(-1)[:-1].gather(1, torch.from_numpy(answer.top_ids))
     errors = (answer.top_logprobs - ours.numpy()).std(axis=1)
     if (errors <= _MOST_ERROR).all():
@@ -35,7 +35,10 @@ def disagreement(answer: Answer, prompt_ids: tuple[int, ...], logits: Any) -> st
     if not np.isfinite(errors).all():
         return "its logprobs are not finite"
     step = int(errors.argmax())
-    return f"its one pass is {errors[step]:.2g} from its own `generate`, at step {step}"
+    return (
+        f"its single pass differs by {errors[step]:.2g} from the model's own `generate`, at step "
+        f"{step}"
+    )
 
 
 @contextlib.contextmanager

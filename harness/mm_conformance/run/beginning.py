@@ -174,10 +174,12 @@ def _to_resume(
             return earlier
         if found and source == path:
             raise InputError(
-                f"--resume: {path} was begun with a difference in {found}. "
-                "Undo that change, or run again without --resume."
+                f"--resume: {path} was begun with a difference in {found}. Undo that change, or "
+                "run again without --resume."
             )
-    progress.say(f"--resume: {out} has no recording of this run, so it begins.")
+    progress.say(
+        f"--resume: {out} has no recording of this run, so the run starts from the beginning."
+    )
     return None
 
 

@@ -18,7 +18,9 @@ from mm_conformance.protocol.reference import Job, Pass, Sizes, media_end
 from mm_conformance.run.score.reference import CachedReference
 from mm_conformance.storage.cache import Cache
 
-_DIFFERENT_PROMPTS = "the targets get different prompts, so no one text gives them all its length"
+_DIFFERENT_PROMPTS = (
+    "the targets get different prompts, so no single text gives all of them the exact length"
+)
 _NO_ROOM = "its prompt leaves the model no room for an answer of `max_tokens`"
 _NO_MEDIA_TOKENS = "no token of its prompt is known to stand for the media on this model"
 

@@ -65,7 +65,10 @@ class RememberedFiles:
         try:
             return self.of_model(name) or self.of_model(call(Snapshot(name, None)))
         except WorkerError as error:
-            problem = f"--lora: {name} is no folder, and cannot be fetched. Check its name."
+            problem = (
+                f"--lora: {name} is not a folder, and cannot be fetched from the Hugging Face hub. "
+                "Check its name."
+            )
             raise (error if error.kind == "timeout" else WorkerError("usage", problem)) from None
 
     def changed_file(self, files: ModelFiles) -> str | None:

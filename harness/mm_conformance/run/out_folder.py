@@ -48,7 +48,7 @@ def claimed(out: Path, *, records_afresh: bool = False, resumes: bool = False) -
             remove_reports(out)
             earlier = set_aside_last_run(out) if records_afresh else []
         except Timeout:
-            problem = f"another run is writing to {out}. Give each its own."
+            problem = f"another run is writing to {out}. Give each run its own folder."
             raise InputError(f"--out: {problem}") from None
         except OSError as error:
             problem = f"{error.filename or out}: {error.strerror}. Give a folder to write to."

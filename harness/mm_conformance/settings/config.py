@@ -48,7 +48,7 @@ class Config:
     )
     only: tuple[str, ...] = setting(
         (),
-        "Only cases whose id matches, such as 'video/*'.",
+        "Run only the cases whose id matches this pattern, such as 'video/*'.",
         Flag("Cases", SELECTING, "PATTERN"),
         places=(),
         affects=(),
@@ -56,7 +56,7 @@ class Config:
     )
     tags: tuple[str, ...] = setting(
         (),
-        "Only cases with this tag or modality.",
+        "Run only the cases that have this tag, or this modality: image, video or audio.",
         Flag("Cases", SELECTING, "TAG", "--tag"),
         places=(),
         affects=(),
@@ -64,7 +64,7 @@ class Config:
     )
     shard: str | None = setting(
         None,
-        "Only one of several even parts of the cases, such as 2/4; see `merge`.",
+        "Run only one of several equal parts of the cases, such as 2/4. `merge` joins the parts.",
         Flag("Cases", (*SELECTING, "score"), "I/N"),
         places=(),
         affects=("share",),
@@ -81,27 +81,37 @@ class Config:
     )
     revision: str | None = setting(
         None,
-        "The model's branch, tag or commit on the hub.",
+        "The branch, tag or commit of the model on the Hugging Face hub.",
         Flag("Model", LOADING_MODELS, "NAME"),
         affects=("target",),
     )
     trust_remote_code: bool = setting(
-        False, "Let the model run its own code.", Flag("Model", LOADING_MODELS), runs_code=True
+        False,
+        "Allow the model's repository to run its own Python code.",
+        Flag("Model", LOADING_MODELS),
+        runs_code=True,
     )
     layers: int | None = setting(
         None,
-        "Cut every side to this many language-model layers.",
+        "Keep only this many layers of the language model, in both the target and the reference.",
         Flag("Model", RECORDING, "N"),
         least=1,
         is_listed=True,
     )
     targets: tuple[Target, ...] = setting(
-        (Target(),), "The engines to test, in the order of the port's stages.", least=1, affects=()
+        (Target(),),
+        (
+            "The engines to test. List the stages of a port in order, and the reports name the "
+            "first that does not conform."
+        ),
+        least=1,
+        affects=(),
     )
     # The manifest has its own group for this, since `self` shares the cache of `transformers`.
     reference: str = setting(
         "transformers",
-        "The engine to trust. `self` compares embeddings with raw media.",
+        "The engine that the target is compared with. `self` compares the target's answers to "
+        "embeddings with its own answers to the raw media.",
         Flag("Reference", LOADING_MODELS, "NAME"),
         path="adapter",
         affects=(),
@@ -110,14 +120,15 @@ class Config:
     # The manifest holds the code that the interpreter has loaded.
     reference_python: str | None = setting(
         None,
-        "The interpreter that has the reference.",
+        "The Python interpreter that has the reference's libraries. Default: the one that runs "
+        "this command.",
         Flag("Reference", (*LOADING_MODELS, "doctor"), "PATH"),
         path="program",
         affects=(),
     )
     reference_answer: bool = setting(
         False,
-        "Also show the reference's own whole answer.",
+        "Let the reference generate its own answer too, and show it in the reports.",
         Flag("Output", SCORING),
         places=(),
         affects=(),
@@ -126,7 +137,7 @@ class Config:
     policy: Policy = setting(Policy(), "The rule by which the run is judged.", affects=())
     repeat: int = setting(
         1,
-        "How many times each case runs. The worst attempt counts.",
+        "Run each case this many times, and judge it by its worst attempt.",
         Flag("Running", RECORDING, "N"),
         least=1,
         most=limits.REPEATS,
@@ -136,7 +147,7 @@ class Config:
     )
     allow_paths: tuple[str, ...] = setting(
         (),
-        "Allow assets in this folder too.",
+        "Let cases use media files from this folder too.",
         Flag("Cases", (*SELECTING, "score"), "DIR", "--allow-path"),
         path="path",
         places=("top",),
@@ -144,29 +155,29 @@ class Config:
     )
     allow_hosts: tuple[str, ...] = setting(
         (),
-        "Allow assets from this private host.",
+        "Let cases download media from this host, although its address is private.",
         Flag("Cases", (*SELECTING, "score"), "HOST", "--allow-host"),
         places=("top",),
         affects=(),
     )
     load_timeout: float = setting(
         1800.0,
-        "The seconds that loading a model may take.",
+        "Give up if loading a model takes more seconds than this.",
         Flag("Running", LOADING_MODELS, "SECONDS"),
         above=0,
         affects=(),
     )
     case_timeout: float = setting(
         600.0,
-        "The seconds that each case may take.",
+        "Treat a case as hung if it takes more seconds than this.",
         Flag("Running", LOADING_MODELS, "SECONDS"),
         above=0,
         affects=(),
     )
     diagnosis_seconds: float | None = setting(
         None,
-        "The seconds that the diagnosis of a failure may take; 0 switches it off. "
-        "Default: 180, and the time to load each target several times.",
+        "The most seconds to spend on finding the cause of a failure; 0 switches the diagnosis "
+        "off. Default: 180, plus ten times the time that each target took to load.",
         Flag("Diagnosis", SCORING, "N"),
         least=0,
         places=("top",),
@@ -180,15 +191,15 @@ class Config:
             "Output",
             SCORING,
             name="--no-media",
-            help="Keep media out of the recording and the report.",
+            help="Keep previews of the media out of the recording and the report.",
         ),
         places=("top",),
         affects=("share",),
     )
     overlap: bool | None = setting(
         None,
-        "Score while the target runs. Default: on an accelerator, given 4 cores. A reference on "
-        "the CPU also works while a diagnosis restarts the target, unless this is off.",
+        "Let the reference work while the target runs. By default it does so if the target is on "
+        "an accelerator and the machine has 4 cores, and while a diagnosis restarts the target.",
         Flag("Running", ("run", "stress"), name="--overlap/--no-overlap"),
         places=(),
         affects=(),
@@ -196,7 +207,8 @@ class Config:
     )
     cache_dir: str | None = setting(
         None,
-        "Where the reference's results are cached. Default: ~/.cache/mm-conformance.",
+        "The folder in which the reference's results are kept for later runs. Default: "
+        "~/.cache/mm-conformance.",
         Flag("Reference", (*LOADING_MODELS, "validate"), "DIR"),
         path="path",
         places=(),
@@ -205,7 +217,7 @@ class Config:
     )
     cache_megabytes: int = setting(
         2048,
-        "The cache's size limit.",
+        "The size in megabytes beyond which the cache drops its least used entries.",
         Flag("Reference", LOADING_MODELS, "N"),
         least=1,
         places=(),
@@ -217,14 +229,15 @@ class Config:
     )
     exclude: tuple[str, ...] = setting(
         (),
-        "Leave out cases whose id matches, such as 'video/*'. Every report lists them.",
+        "Leave out the cases whose id matches this pattern, such as 'video/*'. Every report lists "
+        "them.",
         Flag("Cases", SELECTING, "PATTERN", adds=True),
         affects=(),
     )
     reference_gigabytes: float | None = setting(
         None,
-        "The most memory for the reference. It streams weights that do not fit. "
-        "Default: what is free.",
+        "The most memory that the reference may use. If its weights do not fit, it streams them "
+        "from disk. Default: the memory that is free.",
         Flag("Reference", LOADING_MODELS, "N"),
         above=0,
         affects=(),
@@ -238,20 +251,22 @@ class Config:
     )
     reference_device: str = setting(
         "cpu",
-        "The reference's device. Name only an accelerator that you trust to compute float32.",
+        "Run the reference on this device. Name only an accelerator that you trust to compute "
+        "float32 correctly.",
         Flag("Reference", LOADING_MODELS, "NAME"),
         least=1,
         affects=("reference",),
     )
     prompts: tuple[str, ...] = setting(
         (),
-        "Ask this about each file of media among the cases.",
+        "Make a case of each image, video and audio file among CASES, with this prompt.",
         Flag("Cases", SELECTING, "TEXT", "--prompt"),
         affects=(),
     )
     sample: int | None = setting(
         None,
-        "Only this many cases of each JSONL file or folder of media: always the same ones.",
+        "Run only this many cases of each JSONL file or folder of media. The same ones are chosen "
+        "each time.",
         Flag("Cases", SELECTING, "N"),
         least=1,
         affects=(),
@@ -259,7 +274,8 @@ class Config:
     )
     lora: str | None = setting(
         None,
-        "A LoRA adapter for both sides: a Hugging Face id or a folder.",
+        "Apply this LoRA adapter in both the target and the reference: a Hugging Face id or a "
+        "folder.",
         Flag("Model", LOADING_MODELS, "ID_OR_DIR"),
         least=1,
         path="model",
@@ -283,7 +299,7 @@ class Config:
     )
     reproducer: bool = setting(
         False,
-        "Save the first wrong module's inputs and outputs beside the reports.",
+        "Save the inputs and outputs of the first wrong module beside the reports.",
         Flag("Diagnosis", SCORING),
         places=(),
         affects=(),
@@ -291,7 +307,8 @@ class Config:
     )
     show_requests: bool = setting(
         False,
-        "Let the text of JSONL requests into the terminal, the summary, JUnit and GitHub.",
+        "Show the text of JSONL requests in the terminal, the summary, JUnit and GitHub. By "
+        "default it is kept private.",
         Flag("Output", (*JUDGING, "compare")),
         places=("top",),
         affects=(),

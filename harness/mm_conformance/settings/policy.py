@@ -21,7 +21,7 @@ WEAKNESSES = {
     "tokens-only": "the target gave fewer than 5 logprobs a step, or than --check top-k needs, so "
     "a small error in the model could not be seen",
     "no-prompt-ids": "the target gave no prompt ids, so its prompt could not be compared",
-    "floor-at-bound": "the twin is too far from the reference to give a useful noise floor",
+    "floor-at-bound": "rounding alone moves the logprobs so far that it could hide a fault",
     "coarse-floor": "rounding to so few bits hides small faults, and no tighter check could "
     "make up for that. Declared weights must all be handed over, and have enough bits to show a "
     "wrong scale. 4-bit activations need the command `run`, and layers that can be traced",
@@ -133,24 +133,29 @@ class KnownFailure:
 class Policy:
     """The rule by which a recording is judged. It changes nothing that is observed."""
 
-    check: CheckChoice = setting("noise", "How answers are compared.", Flag("Verdict", JUDGING))
+    check: CheckChoice = setting(
+        "noise",
+        "How answers are compared. `noise` holds the logprobs to what rounding alone would cost. "
+        "The others compare only tokens or text, as older test scripts do.",
+        Flag("Verdict", JUDGING),
+    )
     top_k: int = setting(
         5,
-        "How many top tokens the top-k check compares.",
+        "The number of best tokens that `--check top-k` compares.",
         Flag("Verdict", JUDGING, "K"),
         least=1,
         most=20,
     )
     tolerance: float = setting(
         1.0,
-        "A factor that scales every limit of the noise check.",
+        "Multiply every limit of the noise check by this factor.",
         Flag("Verdict", JUDGING, "FACTOR"),
         least=0.1,
         most=MOST_TOLERANCE,
     )
     accept: tuple[str, ...] = setting(
         (),
-        f"Let weak evidence pass: {', '.join(WEAKNESSES)}.",
+        f"Let a run pass although its evidence is weak in this way: {', '.join(WEAKNESSES)}.",
         Flag("Verdict", (*JUDGING, "calibrate"), "WEAKNESS", adds=True),
         choices=tuple(WEAKNESSES),
     )
@@ -181,7 +186,7 @@ class Policy:
         compare=False,
         metadata={
             "setting": Setting(
-                "Expect the failures that this file lists under `known_failures`.",
+                "Read the known failures from this file, which lists them under `known_failures`.",
                 Flag("Verdict", JUDGING, "FILE", "--known-failures"),
                 path="path",
                 places=(),

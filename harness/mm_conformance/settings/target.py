@@ -32,7 +32,8 @@ class Target:
     )
     engine: _NameOrEngine | None = setting(
         None,
-        f"The engine to test: a name, module:Class or file.py:Class. Default: {DEFAULT_ENGINE}.",
+        "The engine to test: a name such as vllm, or your own plugin as module:Class or "
+        f"file.py:Class. Default: {DEFAULT_ENGINE}.",
         Flag("Target", (*STARTING_TARGETS, "doctor", "init"), "NAME"),
         path="adapter",
     )
@@ -43,42 +44,46 @@ class Target:
     )
     dtype: str = setting(
         "bfloat16",
-        "The target's precision.",
+        "The number format in which the target computes.",
         Flag("Target", (*STARTING_TARGETS, "init")),
         choices=DTYPES,
         repeated="always",
     )
     model: str | None = setting(
         None,
-        "The converted or quantised copy that the target runs. Default: the reference's model.",
+        "A converted or quantised copy of the model, for the target to run. Default: the same as "
+        "--model.",
         Flag("Target", STARTING_TARGETS, "ID_OR_DIR", "--target-model"),
         path="model",
     )
     python: str | None = setting(
         None,
-        "The interpreter that has the engine.",
+        "The Python interpreter that has the engine's libraries. Default: the one that runs this "
+        "command.",
         Flag("Target", (*STARTING_TARGETS, "doctor"), "PATH", "--engine-python"),
         path="program",
         affects=("share",),
     )
     options: dict[str, Any] = setting(
         {},
-        "Pass an option to the engine. In a flag, the value is JSON where it parses.",
+        "Pass an option to the engine. In a flag, a value that is valid JSON is read as JSON, and "
+        "any other as text.",
         Flag("Target", STARTING_TARGETS, name="--engine-option"),
     )
     env: dict[str, str] = setting(
         {},
-        "Set a variable for the engine's process.",
+        "Set an environment variable for the engine's process.",
         Flag("Target", STARTING_TARGETS, name="--engine-env"),
     )
     declare: tuple[str, ...] = setting(
         (),
-        f"How else the target computes: {DECLARATIONS}.",
+        "Say that the target rounds more than its dtype does, so that the noise floor allows for "
+        f"it: {DECLARATIONS}.",
         Flag("Target", STARTING_TARGETS, "WORD", separator=","),
     )
     lacks: tuple[str, ...] = setting(
         (),
-        "Skip a modality that the target lacks.",
+        "Skip the cases with this modality, because the target does not support it.",
         Flag("Target", STARTING_TARGETS),
         choices=("image", "video", "audio"),
     )

@@ -99,7 +99,7 @@ def _config_of(engine: Any, model: PathName, cases: Any, settings: dict[str, Any
             remedy = f"Pass policy=Policy({name}=...)."
         elif name in (each.name for each in dataclasses.fields(Target)):
             remedy = f"Pass Target(engine=..., {name}=...) as the engine."
-        raise InputError(f"assert_conforms: {name!r} is no setting that it takes. {remedy}")
+        raise InputError(f"assert_conforms: {name!r} is not a setting that it takes. {remedy}")
     target = engine if isinstance(engine, Target) else Target(engine=engine)
     # These would fall back on defaults, and so test something that the caller did not mean.
     if engine is None or not cases:

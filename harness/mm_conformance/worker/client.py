@@ -89,7 +89,9 @@ def find_python(python: str | None, role: str) -> str:
     name = python or os.environ.get(f"MM_CONFORMANCE_{role.upper()}_PYTHON") or sys.executable
     found = shutil.which(Path(name).expanduser() if name.startswith("~") else name)
     if found is None:
-        raise InputError(f"--{role}-python: {name} is no program. Give an interpreter's path.")
+        raise InputError(
+            f"--{role}-python: {name} is not a program. Give the path of a Python interpreter."
+        )
     return found
 
 

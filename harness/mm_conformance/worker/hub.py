@@ -40,8 +40,8 @@ def look_up(asked: LookUp, *, goes_offline: bool) -> HubModel:
             return HubModel("")
         model, problem = asked.model, " ".join(str(error).split())[:300]
         raise SetupError(
-            f"{model} is no folder, and the Hugging Face hub does not give it ({problem}). "
-            "Check the name, the revision, the network and HF_TOKEN."
+            f"{model} is not a folder, and cannot be fetched from the Hugging Face hub "
+            f"({problem}). Check the name, the revision, the network and HF_TOKEN."
             + (" For GGUF, download the file and give its path." if "gguf" in model.lower() else "")
         ) from error
 
@@ -87,7 +87,7 @@ def _look_up(hub: Any, asked: LookUp, goes_offline: bool) -> HubModel:
         why = found.problem if found else "HF_HUB_OFFLINE is set"
         if folder is None or (is_thorough and not has_weights(folder)):
             raise SetupError(
-                f"{model} is no folder, is not in {hub.constants.HF_HUB_CACHE}, and the Hugging "
+                f"{model} is not a folder, is not in {hub.constants.HF_HUB_CACHE}, and the Hugging "
                 f"Face hub cannot be reached ({why}). Check the name and the network, or run "
                 "`mm-conformance fetch` on a machine that is online, and copy what it lists."
             )

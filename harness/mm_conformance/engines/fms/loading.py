@@ -17,7 +17,10 @@ from mm_conformance.protocol.engine import Setup, SetupError
 
 # SigLIP's pooling head: FMS always builds one, and a language model never reads it.
 _UNREAD = "vision_tower.head."
-_VISION_NAMES = "It expects `vision_tower.vision_model.`, which transformers 5 saves shortened."
+_VISION_NAMES = (
+    "FMS expects names that begin with `vision_tower.vision_model.`, and transformers 5 shortens "
+    "that to `vision_tower.` when it saves."
+)
 
 
 def load_model(setup: Setup, prompter: Prompter, head_dim: int | None = None) -> Any:

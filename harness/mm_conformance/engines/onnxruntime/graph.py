@@ -169,7 +169,7 @@ def _left_to_cpu(graph: OnnxGraph, provider: Provider) -> list[str]:
         )
     if heavy and not provider.shares_with_cpu:
         raise SetupError(
-            f"{', '.join(heavy)} in {graph.name} fell back to the CPU. If that is meant, pass "
+            f"{', '.join(heavy)} in {graph.name} fell back to the CPU. If you intend that, pass "
             "--engine-option allow_cpu_fallback=true."
         )
     return heavy

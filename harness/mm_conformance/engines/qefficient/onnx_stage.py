@@ -33,7 +33,10 @@ def onnx_program(paths: Sequence[str], shapes: Shapes, config: Any) -> Program:
             raise SetupError(f"--engine-option: {option} must be set as it was for {paths[-1]}.")
     keys = [name for name in inputs if name.startswith("past_key.")]
     if not keys:
-        raise SetupError(f"--engine-option: onnx: {paths[-1]} is no decoder of QEfficient's.")
+        raise SetupError(
+            f"--engine-option: onnx: {paths[-1]} is not a decoder that QEfficient has exported. "
+            "Give such a file."
+        )
     encoder, graph = next(iter(encoders), None), decoder.graph
     return Program(encoder, decoder, shapes, graph.device, graph.dtype(keys[0]), len(keys))
 

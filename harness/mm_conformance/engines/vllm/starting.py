@@ -39,7 +39,8 @@ def choose_cards(first: str, options: dict[str, Any]) -> None:
     visible = (os.environ.get(variable) or ",".join(map(str, range(wanted.stop)))).split(",")
     if wanted.stop > len(visible):
         raise SetupError(
-            f"--device: {variable} has no card {wanted[-1]}. Count from 0 among those."
+            f"--device: {variable} has no card {wanted[-1]}. The index counts from 0 among the "
+            "cards that this variable lists."
         )
     # On ROCm, vLLM requires HIP_VISIBLE_DEVICES to agree with the platform's variable.
     for name in {variable, *{"HIP_VISIBLE_DEVICES"} & set(os.environ)}:

@@ -38,7 +38,7 @@ def first_token(seen: AnsweredCase) -> Iterator[Found]:
 def throughput(seen: AnsweredCase) -> Iterator[Found]:
     speed = timing_of(seen.answered).tokens_per_second or 0
     if (least := seen.subject.policy.min_tokens_per_second) and not speed >= least:
-        yield _too_slow(f"it gave {speed:.3g} tokens a second, under {least:g}")
+        yield _too_slow(f"it gave {speed:.3g} tokens a second, under the required {least:g}")
 
 
 def _too_slow(text: str) -> Flaw:

@@ -98,7 +98,8 @@ RAW_ANSWERS = Need[AnsweredCase](
     _has_raw_answers,
     otherwise=Problem(
         "error",
-        'it sends no embeddings, so --reference self has nothing to compare. Add "send".',
+        "the case sends no embeddings, so --reference self has nothing to compare. Give an asset "
+        '"send": "embeddings".',
         bad_input=True,
     ),
 )
@@ -118,7 +119,11 @@ FIRST_TOKEN_TIME = Need[AnsweredCase](
     "the time of the first token",
     lambda seen: seen.timing and seen.timing.first_token_seconds,
     otherwise=Problem(
-        "error", "the engine gives no true time for its first token. Drop that budget."
+        "error",
+        (
+            "the engine does not report a true time for its first token. Leave out "
+            "--max-first-token."
+        ),
     ),
 )
 
@@ -140,11 +145,13 @@ JUDGED_CASE = Need[TargetRun](
 )
 PASSING_CASE = Need[TargetRun]("passing-case", "a passing case", lambda run: run.passed)
 PASS_OR_NO_RED = Need[TargetRun](
-    "pass-or-no-red", "a passing case, or else no red one", lambda run: _pass_or_no_red(run.cases)
+    "pass-or-no-red",
+    "a passing case, unless no case is red",
+    lambda run: _pass_or_no_red(run.cases),
 )
 ADAPTER_PASS_OR_NO_RED = Need[TargetRun](
     "adapter-pass-or-no-red",
-    "a passing case with the adapter, or else no red one with it",
+    "a passing case with the adapter, unless no case with the adapter is red",
     lambda run: _pass_or_no_red(run.with_adapter),
 )
 DEVICE = Need[TargetRun](
@@ -172,7 +179,9 @@ NO_FAILURE = Need[TargetRun](
     "no-failure", "no failing case", lambda run: all(case.status != "fail" for case in run.cases)
 )
 GREEN_CASES = Need[TargetRun]("green-cases", "a passing case, and no red one", _is_green)
-BLANK_MEDIA = Need[TargetRun]("blank-media", "a try on blank media", _has_tried_blank_media)
+BLANK_MEDIA = Need[TargetRun](
+    "blank-media", "scores of the answers on blank media", _has_tried_blank_media
+)
 ENOUGH_REQUESTS = Need[TargetRun](
     "enough-requests",
     f"{FEWEST_REQUESTS} distinct passing requests with logprobs",

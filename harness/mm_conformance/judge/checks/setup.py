@@ -87,8 +87,8 @@ def _other_device(target: Target, info: EngineInfo) -> Iterator[str]:
 def _other_dtype(target: Target, info: EngineInfo) -> Iterator[str]:
     if info.dtype not in (target.dtype, UNKNOWN):
         yield (
-            f"--dtype: {target.label} computes in {info.dtype}, not in {target.dtype}. "
-            f"If that is meant, pass --dtype {info.dtype}."
+            f"--dtype: {target.label} computes in {info.dtype}, not in {target.dtype}. If you "
+            f"intend that, pass --dtype {info.dtype}."
         )
 
 

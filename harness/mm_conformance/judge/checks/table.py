@@ -32,7 +32,7 @@ BIAS = "bias"
 ALL_DRAWS = "all-draws"
 """The id of the check of the random tokens of all passing cases together."""
 
-_NO_TIME_IS_EXCUSED = "A known failure excuses no time"
+_NO_TIME_IS_EXCUSED = "A known failure does not excuse a broken time budget"
 
 
 def _chosen(choice: CheckChoice) -> Callable[[Standard], bool]:
@@ -45,8 +45,17 @@ def _may_take_media(subject: Subject) -> bool:
 
 
 REQUEST_CHECKS: tuple[Check[Standard, ScoredAnswer], ...] = (
-    Check("prompt", "The prompt is the reference's.", exact.prompt, (need.PROMPT,)),
-    Check("shape", "The answer's tokens, logprobs and ending fit each other.", exact.shape),
+    Check(
+        "prompt",
+        "The target's prompt is the same as the reference's.",
+        exact.prompt,
+        (need.PROMPT,),
+    ),
+    Check(
+        "shape",
+        "The answer's tokens, logprobs and ending do not contradict each other.",
+        exact.shape,
+    ),
     Check(
         "expert-count",
         "Each token takes as many experts as the model says.",
@@ -56,7 +65,7 @@ REQUEST_CHECKS: tuple[Check[Standard, ScoredAnswer], ...] = (
     ),
     Check(
         "stop",
-        "An answer that stops with no end token does so where the reference would.",
+        "If an answer stops without an end token, the reference would stop there too.",
         numbers.stop,
         (need.FINITE_REFERENCE,),
     ),
@@ -84,7 +93,8 @@ REQUEST_CHECKS: tuple[Check[Standard, ScoredAnswer], ...] = (
     ),
     Check(
         OWN_WEIGHTS,
-        "A target with declared quantised weights conforms to a reference on those very weights.",
+        "A target with declared quantised weights conforms to a reference that uses the target's "
+        "own weights.",
         numbers.own_weights,
         (need.FINITE_REFERENCE, need.OWN_WEIGHTS),
         applies=lambda standard: (
@@ -109,7 +119,7 @@ REQUEST_CHECKS: tuple[Check[Standard, ScoredAnswer], ...] = (
     ),
     Check(
         "spikes",
-        "A short answer does not pass only because its steps count as flipped routers.",
+        "A short answer does not pass only because its errors could come from flipped routers.",
         numbers.spikes,
         (need.FINITE_REFERENCE,),
         applies=_chosen("noise"),
@@ -173,13 +183,15 @@ REQUEST_CHECKS: tuple[Check[Standard, ScoredAnswer], ...] = (
 CASE_CHECKS: tuple[Check[Subject, AnsweredCase], ...] = (
     Check(
         "shape",
-        "Under `--reference self`, each answer's tokens, logprobs and ending fit each other.",
+        "Under `--reference self`, each answer's tokens, logprobs and ending do not contradict "
+        "each other.",
         itself.shape,
         applies=lambda subject: subject.is_own_reference,
     ),
     Check(
         "embeddings",
-        "Under `--reference self`, the answers to embeddings are those to the raw media.",
+        "Under `--reference self`, the engine gives the same answers to embeddings as to the raw "
+        "media.",
         itself.embeddings,
         (need.GREEDY, need.RAW_ANSWERS),
         applies=lambda subject: subject.is_own_reference,
@@ -283,7 +295,7 @@ RUN_CHECKS: tuple[Check[Subject, TargetRun], ...] = (
     ),
     Check(
         "any-passed",
-        "Some case passes, so that not all are skipped or excused.",
+        "At least one case passes, so the cases are not all skipped or known failures.",
         all_cases.any_passed,
         (need.ALL_SHARDS, need.PASS_OR_NO_RED),
     ),
@@ -296,13 +308,14 @@ RUN_CHECKS: tuple[Check[Subject, TargetRun], ...] = (
     ),
     Check(
         BIAS,
-        "The passing cases share no excess of error.",
+        "Taken together, the passing cases have no more error than rounding explains.",
         all_cases.bias,
         (need.ALL_SHARDS, need.NO_FAILURE, need.ENOUGH_REQUESTS),
     ),
     Check(
         "few-spikes",
-        "At most a fifth of the passing requests pass only as flipped routers.",
+        "At most a fifth of the passing requests pass only because their errors could come from "
+        "flipped routers.",
         all_cases.few_spikes,
         (need.ALL_SHARDS, need.PASSING_CASE),
     ),
@@ -326,13 +339,14 @@ SAMPLED_RUN_CHECKS: tuple[Check[Subject, TargetRun], ...] = (
     ),
     Check(
         "all-seeds",
-        "Answers with equal seeds do not mostly part early.",
+        "Most answers that have the same seed begin with the same tokens.",
         sampler.all_seeds,
         (need.ALL_SHARDS, need.NO_FAILURE),
     ),
     Check(
         "all-formats",
-        "Some answer with a `response_format` is whole, and grammars leave enough logprobs.",
+        "At least one answer with a `response_format` is complete, and the grammars leave enough "
+        "logprobs to judge the model.",
         sampler.all_formats,
         (need.ALL_SHARDS, need.NO_REPLAY, need.NO_FAILURE),
     ),

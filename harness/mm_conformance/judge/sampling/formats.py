@@ -47,7 +47,9 @@ def format_flaws(text: str, schema: dict[str, Any], *, is_whole: bool) -> Iterat
     except json.JSONDecodeError as error:
         is_cut_off = error.msg.startswith("Unterminated") or _CUT_OFF.fullmatch(text, error.pos)
         if is_whole or not is_cut_off:
-            words = f"its text is no JSON from character {error.pos} on, despite response_format"
+            words = (
+                f"its text is not valid JSON from character {error.pos} on, despite response_format"
+            )
             flaw = sampler_flaw("not-json", words)
             quoted = f"{words}: {text[error.pos :][:40]!r}"
             yield replace(flaw, text=quoted, without_quotes=words)
@@ -55,7 +57,7 @@ def format_flaws(text: str, schema: dict[str, Any], *, is_whole: bool) -> Iterat
     except (ValueError, RecursionError) as error:
         # A model can get caught in opening brackets, which a grammar allows.
         if is_whole or isinstance(error, ValueError):
-            yield sampler_flaw("not-json", "its text is no JSON, despite response_format")
+            yield sampler_flaw("not-json", "its text is not valid JSON, despite response_format")
         return
     if not is_whole and not isinstance(value, dict | list | str):
         return  # A number may yet go on.

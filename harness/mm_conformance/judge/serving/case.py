@@ -22,8 +22,9 @@ from mm_conformance.results.statuses import rank
 
 _KNOWN = 'it is a known failure. To send it all the same, give its entry "stage": "serving"'
 _UNTIMED = (
-    "it did not keep its budget in the engine's first burst, which may be slow, and was not "
-    "answered again under a new `salt`. Raise --requests, or add such a request to the schedule."
+    "it broke its time budget in the engine's first burst, which is allowed to be slow, but it "
+    "was never sent again with a new `salt`, so its time could not be judged. Raise --requests, "
+    "or add such a request to the schedule."
 )
 _UNREACHED = "the schedule has no whole answer to it"
 

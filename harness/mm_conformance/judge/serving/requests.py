@@ -153,7 +153,10 @@ def _unanswered(
 ) -> CaseResult:
     outcome = judged.outcome
     kind = _FAILURE_KINDS.get(outcome.ending, outcome.ending)
-    message = outcome.message or "it ran out of work without answering"
+    message = (
+        outcome.message
+        or "the engine reported that it had no work left, but never answered this request"
+    )
     may_quote = outcome.ending not in ("lost", "hung")
     failure = Failure("", "", 0, "target", kind, message, served.log_tail, may_quote=may_quote)
     return after_failure(replace(blank, request=judged.arrival.request), failure, subject.config)

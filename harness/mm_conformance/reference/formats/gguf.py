@@ -80,7 +80,9 @@ def _reader(path: Path, _modified: int) -> Any:
     try:
         return gguf.GGUFReader(path)
     except (ValueError, IndexError, KeyError) as error:
-        raise FormatError(f"{path} is cut off, or is no GGUF file", "Download it again") from error
+        raise FormatError(
+            f"{path} is cut off, or is not a GGUF file", "Download it again"
+        ) from error
 
 
 def _weight(path: Path, tensor: Any) -> Weight:

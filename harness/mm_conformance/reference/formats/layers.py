@@ -16,7 +16,8 @@ _WEIGHT = re.compile(r"(weight|weight_packed|_proj|_blocks|\.w[123])$")
 _NUMBERS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _DEQUANTISED_COPY = (
     "Save a dequantised copy with the format's own tool, and give that copy as --model and this "
-    "checkpoint as --target-model. That is exact. If the engine rounds activations, --declare that"
+    "checkpoint as --target-model. The verdict is then just as sharp. If the engine rounds "
+    "activations, say so with --declare"
 )
 
 

@@ -74,7 +74,7 @@ def naming_the_model(setup: Setup) -> Iterator[None]:
 
 def _method(settings: Any) -> str:
     if not isinstance(settings, dict):
-        raise FormatError("its quantization_config is no object")
+        raise FormatError("its quantization_config is not an object")
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         return "bitsandbytes"
     method = str(settings.get("quant_method")).lower().removeprefix("intel/")
@@ -109,4 +109,4 @@ def _beside_the_config(setup: Setup) -> Any:
     try:
         return {"quant_method": "modelopt", **json.loads(Path(file).read_bytes())}
     except (ValueError, TypeError) as error:
-        raise FormatError(f"{file} is no JSON object") from error
+        raise FormatError(f"{file} is not a JSON object") from error

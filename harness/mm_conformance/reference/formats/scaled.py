@@ -60,7 +60,7 @@ def take_fp8(checkpoint: Checkpoint, name: str) -> Weight:
     weight = checkpoint.take(name)
     require_quantised(name, weight)
     if not weight.is_floating_point():
-        raise FormatError(f"{name} is stored in {weight.dtype}, which is no FP8")
+        raise FormatError(f"{name} is stored in {weight.dtype}, which is not FP8")
     return weight
 
 
@@ -68,7 +68,7 @@ def take_fp4(checkpoint: Checkpoint, name: str) -> Weight:
     """Remove the tensor of this name, which has two numbers in a byte, and return those unread."""
     words = checkpoint.take(name)
     if words.dtype not in (torch.uint8, torch.int8):
-        raise FormatError(f"{name} is stored in {words.dtype}, which is no packed FP4")
+        raise FormatError(f"{name} is stored in {words.dtype}, which is not packed FP4")
     return fp4_numbers(words)
 
 

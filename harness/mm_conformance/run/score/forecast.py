@@ -45,8 +45,8 @@ def foresee(
         streaming = ", streaming its weights" if pace["is_streamed"] else ""
         time = f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.0f} hours"
         progress.say(
-            f"The reference will take roughly {time}{streaming}, less what its cache holds. "
-            "`record` and `score --shard` can share that among runners."
+            f"The reference will take roughly {time}{streaming}, or less if its cache holds some "
+            "of the answers. `record` and `score --shard` can share that work among runners."
         )
 
 

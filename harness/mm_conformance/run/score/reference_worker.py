@@ -129,7 +129,8 @@ class ReferenceWorker:
                 raise WorkerError(
                     "usage",
                     f"--reference: {self.name} runs on {info.device} in {info.dtype} with "
-                    f"{info.layers or 'all'} layers, as no reference may. Use another.",
+                    f"{info.layers or 'all'} layers, which does not fit a reference for this run. "
+                    "Use another reference.",
                 )
             if config.lora and not info.lora:
                 raise WorkerError(
