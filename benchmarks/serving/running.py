@@ -18,9 +18,6 @@ from mm_conformance import Config, Target
 from testbed import miniatures, onnx_export
 from testbed.components import downloaded
 
-# So that the outcome does not depend on the speed of the machine.
-_DIAGNOSIS_SECONDS = 1200
-
 
 def perform(run: Run, work: Path, *, is_cold: bool) -> dict[str, Any]:
     """Run `stress` in a new process, and return what it has found and what that has cost.
@@ -34,7 +31,6 @@ def perform(run: Run, work: Path, *, is_cold: bool) -> dict[str, Any]:
         model=model,
         targets=(_target(run, model, work),),
         stress=True,
-        diagnosis_seconds=_DIAGNOSIS_SECONDS if run.needs else Config.diagnosis_seconds,
         cache_dir=str(cache),
         **run.settings,
     )

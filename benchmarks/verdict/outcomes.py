@@ -6,16 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from mm_conformance.diagnose.budget import BASE_SECONDS, budget_seconds
 from mm_conformance.diagnose.findings import assess
 from mm_conformance.judge import agreement
 from mm_conformance.judge.attempt import judgements
 from mm_conformance.judge.request import Judgement
 from mm_conformance.judge.subject import subjects
 from mm_conformance.protocol.codec import digest
+from mm_conformance.recording.entries import Diagnosed
 from mm_conformance.recording.file import Recording
 from mm_conformance.recording.scores import BEST, CHOSEN
-from mm_conformance.settings.config import Config
 from mm_conformance.settings.policy import Policy
 
 CHECKS = ("This product", "Same text", "Top 5", "Bound of 0.08")
@@ -46,8 +45,8 @@ class Outcome:
     settings: tuple[str, ...]
     diagnosis_seconds: float
     requests: tuple[Judged, ...]
-    default_seconds: float = BASE_SECONDS
-    """The budget that the diagnosis would have had under default settings."""
+    is_out_of_time: bool
+    """Whether the default budget of the diagnosis ran out before it had taken every step."""
 
     @property
     def touched(self) -> set[str]:
@@ -77,7 +76,7 @@ def outcome_of(path: Path) -> Outcome:
         settings=tuple(sorted({case.setting for case in diagnosed if case.setting})),
         diagnosis_seconds=round(results.seconds.get("diagnosis", 0), 1),
         requests=tuple(_requests(recording, path)),
-        default_seconds=budget_seconds(Config(), recording),
+        is_out_of_time=any(each.is_out_of_time for each in recording.of_type(Diagnosed)),
     )
 
 

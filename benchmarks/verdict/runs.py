@@ -86,7 +86,7 @@ def perform(
         targets=(_target(run.entry, vllm_python),),
         allow_paths=(str(ASSETS),),
         case_timeout=_AMPLE_SECONDS,
-        diagnosis_seconds=_AMPLE_SECONDS if run.group != "sweeps" and is_fault else 0,
+        diagnosis_seconds=None if run.group != "sweeps" and is_fault else 0,
         embed_media=False,
         # llama.cpp tells no prompt ids, and is asked only for text.
         policy=Policy(

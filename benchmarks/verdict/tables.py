@@ -66,7 +66,7 @@ def _diagnoses(faults: Pairs) -> str:
         layers = [_is_right(fault, o) for fault, o in own if fault.module]
         astray = [bool(o.modules) and not _is_right(fault, o) for fault, o in own]
         settings = [bool({*o.settings} - {*fault.settings}) for fault, o in own]
-        in_time = [o.diagnosis_seconds <= o.default_seconds for _, o in own]
+        in_time = [not outcome.is_out_of_time for _, outcome in own]
         shares = stages, causes, wrong, layers, astray, settings, in_time
         rows.append([half, *map(_share, shares)])
     head = "Half", "Right stage", "Right cause", "Wrong cause", "Right layer", "Wrong module"
