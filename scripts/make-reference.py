@@ -69,7 +69,7 @@ def _checks() -> Iterator[str]:
     yield from (
         "Each check tests one thing that must hold of a request, a case or the whole run.",
         "[`results.json`](results.md) gives the outcome of each check under its id. If a check",
-        "lacks something that it needs, its outcome is `not-run`, and the id of that need is given.",
+        "lacks something that it needs, its outcome is `not-run`, with the id of that need.",
         "",
     )
     tables = {
@@ -114,7 +114,7 @@ def _page() -> Iterator[str]:
     yield from ("# Commands, flags, checks and inputs", "")
     yield from (
         "This page lists every command with its flags, every check, and the action's inputs. The",
-        "`--help` of each command also has examples, and [the glossary](glossary.md) has the terms.",
+        "`--help` of a command also has examples, and [the glossary](glossary.md) has the terms.",
         "",
         "<!-- Do not edit. Run: python scripts/make-reference.py > docs/reference.md -->",
         "",

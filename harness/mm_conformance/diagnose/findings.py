@@ -53,7 +53,7 @@ _VERBS = {
     "xpass": ("passes unexpectedly", "pass unexpectedly"),
     "error": ("could not be judged", "could not be judged"),
 }
-_MISTAKES = "Had the reference make known mistakes"
+_MISTAKES = "Tried known mistakes in the reference"
 _STANDS_FOR_A_BIAS = "it passes alone, and was diagnosed for the bias that all cases share"
 
 
