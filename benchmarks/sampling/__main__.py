@@ -9,11 +9,16 @@ from pathlib import Path
 import click
 
 from benchmarks.resumable import RESULTS, perform_missing
-from benchmarks.sampling import faults, fresh_faults, healthy, simulation
+from benchmarks.sampling import faults, fresh_faults, healthy, held_out, simulation
 from benchmarks.sampling.runs import perform
 from benchmarks.sampling.tables import tables
 
-GROUPS = {"healthy": healthy.HEALTHY, "faults": faults.FAULTS, "fresh-faults": fresh_faults.FAULTS}
+GROUPS = {
+    "healthy": healthy.HEALTHY,
+    "faults": faults.FAULTS,
+    "fresh-faults": fresh_faults.FAULTS,
+    "held-out": held_out.FAULTS,
+}
 
 
 @click.command(help=__doc__)

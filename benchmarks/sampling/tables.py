@@ -10,6 +10,7 @@ _TITLES = {
     "healthy": "Healthy engines",
     "faults": "Faults that were planted in vLLM while `@sampling` was built",
     "fresh-faults": "Faults that a reader (a model) planted after the design was fixed",
+    "held-out": "Held-out faults, which a model planted without reading how `@sampling` works",
 }
 _HEALTHY = (
     *(

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from benchmarks.resumable import RESULTS, perform_missing
-from benchmarks.serving import faults, fresh_faults, healthy
+from benchmarks.serving import faults, fresh_faults, healthy, held_out
 from benchmarks.serving.running import perform
 from benchmarks.serving.tables import tables
 
@@ -19,6 +19,7 @@ GROUPS = {
     "foreign": healthy.FOREIGN,
     "faults": faults.FAULTS,
     "fresh-faults": fresh_faults.FAULTS,
+    "held-out": held_out.FAULTS,
 }
 
 

@@ -13,6 +13,7 @@ _TITLES = {
     "foreign": "Healthy engines on foreign kernels",
     "faults": "Faults that were planted while `stress` was built",
     "fresh-faults": "Faults that a reader (a model) planted after the design was fixed",
+    "held-out": "Held-out faults, which a model planted without reading how `stress` works",
 }
 _HEALTHY = (
     *("Run", "Model", "Settings", "Requests", "Verdict", "Nearest to its limit", "Batch sizes"),
@@ -32,7 +33,8 @@ _COST = (
 def tables(groups: Mapping[str, Sequence[Run]], rows: Mapping[str, Row]) -> str:
     lines = ["# The serving benchmark", "", "`python -m benchmarks.serving` writes this page."]
     for group, runs in groups.items():
-        head, cells = (_FAULTS, _fault) if group.endswith("faults") else (_HEALTHY, _healthy)
+        has_faults = group.endswith("faults") or group == "held-out"
+        head, cells = (_FAULTS, _fault) if has_faults else (_HEALTHY, _healthy)
         if group == "cost":
             head, cells = _COST, _cost
         table = (cells(run, rows[run.name]) for run in runs if run.name in rows)

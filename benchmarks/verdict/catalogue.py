@@ -3,7 +3,13 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from benchmarks.verdict.media import HELD_OUT, REDRAWN, TUNING, Half
+from benchmarks.verdict.media import (
+    HELD_OUT,
+    HELD_OUT_ON_OWN_MEDIA,
+    TUNING,
+    TUNING_ON_SCIKIT_IMAGE,
+    Half,
+)
 
 MODELS = {
     "image": "HuggingFaceTB/SmolVLM-256M-Instruct",
@@ -71,8 +77,8 @@ _LM = "language-model"
 TOWER, TEXT = "model.vision_model.encoder.layers", "model.text_model.layers"
 _ROTARY = "model.text_model.rotary_emb"
 _CLIP = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
-# Rules were changed after these had been seen, so they count as tuning.
-_SEEN = replace(HELD_OUT, name=TUNING.name)
+# The other benchmarks hold these bundled media out. Here they are a part of the tuning half.
+_TUNING_ON_OTHER_BUNDLED = replace(HELD_OUT, name=TUNING.name)
 
 # fmt: off
 FAULTS: dict[Half, tuple[Fault, ...]] = {
@@ -115,7 +121,7 @@ FAULTS: dict[Half, tuple[Fault, ...]] = {
         _fault("ids-misreported", "output", "image", "output.ids_sorted_apart"),
         _fault("repetition-penalty", "output", "image", "output.repetition_penalty", 1.1),
     ),
-    _SEEN: (
+    _TUNING_ON_OTHER_BUNDLED: (
         _fault("mirrored", "media", "image", "media.mirrored", cause="mirrored"),
         _fault("nearest", "media", "fine-print", "media.resize_filter", "NEAREST",
                cause="resize-filter"),
@@ -160,7 +166,7 @@ FAULTS: dict[Half, tuple[Fault, ...]] = {
         _fault("stops-at-comma", "output", "image", "output.stops_at", ","),
         _fault("temperature-under-tf32", "output", "image", "output.temperature", 0.7, **_TF32),
     ),
-    REDRAWN: (
+    TUNING_ON_SCIKIT_IMAGE: (
         _fault("clip-mean", "media", "image", "media.normalisation", *_CLIP, cause="normalisation"),
         _fault("grey", "media", "colourful", "media.grey"),
         _fault("saved-as-jpeg", "media", "image", "media.saved_as_jpeg", 75),
@@ -199,6 +205,47 @@ FAULTS: dict[Half, tuple[Fault, ...]] = {
         _fault("renormalised", "output", "image", "output.renormalised"),
         _fault("first-token-lost", "output", "speech", "output.first_token_lost", kind="audio"),
     ),
+    HELD_OUT_ON_OWN_MEDIA: (
+        _fault("row-padding-ignored", "media", "odd-width", "decoders.row_padding_ignored", 4),
+        _fault("colour-matrix", "media", "video", "decoders.colour_matrix", kind="video"),
+        _fault("frames-in-coding-order", "media", "three-frames", "decoders.coding_order",
+               cause="frames-reordered", kind="video"),
+        _fault("stereo-interleaved", "media", "stereo", "decoders.interleaved_as_mono",
+               cause="audio-channels", kind="audio"),
+        _fault("htk-mel-scale", "media", "speech", "decoders.htk_mel_scale", kind="audio"),
+        _fault("system-turn-lost", "prompt", "text", "conventions.default_system_turn_lost",
+               kind="text"),
+        _fault("special-token-spelt-under-int8", "prompt", "image", "conventions.token_spelt_out",
+               "<end_of_utterance>", **_INT8),
+        _fault("patch-positions-rounded-down", "encoder", "image",
+               "conventions.patch_positions_rounded_down", module="model.vision_model.embeddings"),
+        _fault("layers-sorted-as-text-under-int4", "encoder", "image",
+               "conventions.layers_sorted_as_text", module=f"{TOWER}.2", **_INT4),
+        _fault("sinusoids-interleaved", "encoder", "speech", "conventions.sinusoids_interleaved",
+               kind="audio", dtype="float32", module="model.encoder.embed_positions"),
+        _fault("rope-table-interleaved", _LM, "text", "attention.rope_table_interleaved",
+               cause="rope-layout", kind="text", module="model.rotary_emb"),
+        _fault("rope-angles-in-bfloat16", _LM, "large", "attention.angles_in_model_dtype",
+               module=_ROTARY),
+        _fault("image-attends-both-ways", _LM, "image", "attention.image_attends_both_ways",
+               module=f"{TEXT}.0"),
+        _fault("scores-scaled-twice", _LM, "speech", "attention.scaled_twice",
+               cause="attention-scale", kind="audio", module="model.decoder.layers.0"),
+        _fault("own-key-unseen", "decode", "text", "attention.own_key_unseen", kind="text",
+               dtype="float16", module="model.layers.0"),
+        _fault("keys-cached-unrotated-under-fp8", "decode", "image",
+               "attention.keys_cached_unrotated", module=f"{TEXT}.0", **_FP8),
+        _fault("longest-rows-position", "batch", "batch", "sharing.longest_rows_position"),
+        _fault("loudest-clips-floor", "batch", "sound-batch", "sharing.loudest_clips_floor",
+               kind="audio"),
+        _fault("clip-cached-by-first-frame", "cache", "clips-a-b-a",
+               "sharing.clip_cached_by_first_frame", cause="previous-media", kind="video"),
+        _fault("prefix-one-too-long", "cache", "shared-prefix", "sharing.prefix_one_too_long",
+               kind="text"),
+        _fault("logprobs-a-step-late", "output", "speech", "output.logprobs_a_step_late",
+               kind="audio", dtype="float16"),
+        _fault("trigrams-banned", "output", "long-answer", "output.ngrams_banned", 3),
+    ),
 }
 
 _EAGER = {"attn_implementation": "eager"}
@@ -207,6 +254,8 @@ _SPECULATING = {
     "speculative_config": {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 2}
 }
 _LONG = {"max_num_batched_tokens": 2048}
+_SMALL_POOL = {"block_size": 32, "num_gpu_blocks_override": 16}
+_SMALL_CHUNKS = {"block_size": 32, "max_num_batched_tokens": 24, "max_num_seqs": 6}
 
 
 def _declaring(scheme: dict[str, Any]) -> dict[str, Any]:
@@ -228,7 +277,7 @@ HEALTHY: dict[Half, tuple[Healthy, ...]] = {
         Healthy("vllm-whisper", "audio", 40, 4, engine="vllm", options=_LONG),
         Healthy("vllm-text", "text", 80, 8, engine="vllm"),
     ),
-    _SEEN: (
+    _TUNING_ON_OTHER_BUNDLED: (
         Healthy("eager", "image", 24, options=_EAGER),
         Healthy("neurons-permuted", "image", 40, 4, plant={"harmless.neurons_permuted": []}),
         Healthy("pillow-resizer", "image", 32, 4, plant={"harmless.pillow_resizer": []}),
@@ -247,7 +296,7 @@ HEALTHY: dict[Half, tuple[Healthy, ...]] = {
         Healthy("vllm-past-the-end", "image", 32, 8, engine="vllm",
                 fields={"max_tokens": 128, "ignore_eos": True}),
     ),
-    REDRAWN: (
+    TUNING_ON_SCIKIT_IMAGE: (
         Healthy("sdpa-batches-of-8", "image", 32, 8),
         Healthy("eager-float16", "image", 16, 2, "float16", options=_EAGER),
         Healthy("float32", "image", 16, 4, "float32"),
@@ -264,6 +313,26 @@ HEALTHY: dict[Half, tuple[Healthy, ...]] = {
         Healthy("vllm-whisper-float16", "audio", 32, 4, "float16", "vllm", options=_LONG),
         Healthy("vllm-text-speculating", "text", 64, 4, engine="vllm", options=_SPECULATING),
         Healthy("vllm-text-float32", "text", 48, 16, "float32", "vllm"),
+    ),
+    HELD_OUT_ON_OWN_MEDIA: (
+        Healthy("patches-by-product", "image", 24, 3, plant={"rewrites.patches_by_product": []}),
+        Healthy("wide-head", "image", 24, 2, plant={"rewrites.wide_head": []}),
+        Healthy("float16-int4-groups-of-64", "image", 12, 4, "float16",
+                plant={"language.quantised": [4, 64]}, declare=_INT4["declare"]),
+        Healthy("video-fused-gate", "video", 12, 3, plant={"rewrites.fused_gate": []}),
+        Healthy("whisper-scale-shared", "audio", 30, 6, plant={"rewrites.scale_shared": []}),
+        Healthy("whisper-value-bias-folded", "audio", 24, 2, "float16",
+                plant={"rewrites.value_bias_folded": []}),
+        Healthy("text-heads-permuted", "text", 40, 5, plant={"rewrites.heads_permuted": []}),
+        Healthy("text-padding-counted", "text", 42, 7, plant={"rewrites.padding_counted": []}),
+        Healthy("text-prefill-in-chunks", "text", 36, 2,
+                plant={"rewrites.prefill_in_chunks": [16]}),
+        Healthy("text-int8-fp8-kv", "text", 30, 6, plant=_INT8["beneath"] | _FP8["beneath"],
+                declare=("int8", "fp8-kv")),
+        Healthy("vllm-image-float16", "image", 36, 6, "float16", "vllm"),
+        Healthy("vllm-whisper-float32", "audio", 30, 3, "float32", "vllm", options=_LONG),
+        Healthy("vllm-text-small-pool", "text", 64, 16, engine="vllm", options=_SMALL_POOL),
+        Healthy("vllm-text-small-chunks", "text", 48, 6, engine="vllm", options=_SMALL_CHUNKS),
     ),
 }
 

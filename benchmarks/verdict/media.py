@@ -34,6 +34,7 @@ class Half:
         return file in (*self.pictures, *self.clips, *self.sounds, *self.others)
 
 
+# These two divide the bundled media between them.
 TUNING = Half(
     "tuning",
     ("astronaut.jpg", "coffee.jpg", "bar-chart.png", "shapes.png"),
@@ -60,8 +61,8 @@ HELD_OUT = Half(
     ("a desert", "a kitchen"),
 )
 # No case of the standard suite uses any of this.
-REDRAWN = Half(
-    "held-out",
+TUNING_ON_SCIKIT_IMAGE = Half(
+    TUNING.name,
     ("motorcycle_left.png", "retina.jpg", "ihc.png", "color.png"),
     ("moon.png", "grass.png", "text.png", "page.png"),
     ("retina.jpg", "motorcycle_right.png"),
@@ -70,6 +71,18 @@ REDRAWN = Half(
     (),
     ("a rainbow", "cheese", "a submarine", "prime numbers", "an owl", "the violin", "rust"),
     ("a railway station", "a forest"),
+)
+# No bundled case and no other half uses any of this. Each two clips begin with the same frame.
+HELD_OUT_ON_OWN_MEDIA = Half(
+    HELD_OUT.name,
+    ("china.jpg", "flower.jpg", "grace_hopper.jpg", "logo.png"),
+    ("cell.png", "gravel.png", "phantom.png"),
+    ("china.jpg", "cell.png"),
+    ("china-across.mp4", "china-down.mp4", "grace_hopper-across.mp4", "grace_hopper-down.mp4"),
+    ("orchard.wav", "observatory.wav", "pottery.wav"),
+    (),
+    ("an earthquake", "tea", "a windmill", "fractions", "an octopus", "the alphabet", "soap"),
+    ("a hospital", "a vineyard"),
 )
 
 

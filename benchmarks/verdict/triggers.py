@@ -26,6 +26,7 @@ _READING = (
     "Which numbers and words appear here?",
     "Copy the smallest text in this picture.",
 )
+_WATCHING = tuple(prompt.replace("picture", "video") for prompt in _PROMPTS)
 _PAIR = "Describe the first image, then the second."
 
 
@@ -103,6 +104,31 @@ def _sounds(half: Half, rates: tuple[int, ...], channels: int = 1) -> Iterator[C
         yield from _files([media.excerpt(files, number / 12, 2.5, rate)], ["Transcribe this."])
 
 
+def _sound_batches(half: Half) -> Iterator[CaseData]:
+    for number in range(COUNT):
+        files = (media.excerpt((file,), number / 9, 2.0, 16000) for file in half.sounds)
+        requests = [{"asset": asset(file)} for file in files]
+        yield {"prompt": "Transcribe this.", "requests": requests, "max_tokens": 24}
+
+
+def _clips(half: Half, frames: int) -> list[CaseData]:
+    return _asking([asset(clip, num_frames=frames) for clip in half.clips], _WATCHING)
+
+
+def _clips_a_b_a(half: Half) -> Iterator[CaseData]:
+    pairs = zip(half.clips[::2], half.clips[1::2], strict=True)
+    for prompt, pair in itertools.product(_WATCHING, pairs):
+        a, b = ({"asset": asset(clip, num_frames=2)} for clip in pair)
+        yield {"prompt": prompt, "sequential": True, "requests": [a, b, a], "max_tokens": 16}
+
+
+def _shared_prefixes(half: Half) -> Iterator[CaseData]:
+    for place, topics in zip(itertools.cycle(half.places), itertools.pairwise(half.topics * 2)):
+        start = f"I work in {place}, and my daughter has asked me about"
+        requests = [{"prompt": f"{start} {topic}. What shall I tell her?"} for topic in topics]
+        yield {"sequential": True, "requests": requests, "max_tokens": 16}
+
+
 _SINGLE_IMAGES = ("bar-chart", "colours", "deep-field", "dense-page", "fine-print", "where-is")
 _TRIGGERS: dict[str, tuple[tuple[str, ...], Callable[[Half], Iterable[CaseData]]]] = {
     "image": (
@@ -126,6 +152,7 @@ _TRIGGERS: dict[str, tuple[tuple[str, ...], Callable[[Half], Iterable[CaseData]]
         ("image/*-high",),
         lambda half: _files(media.fitted(half.colourful[0], 96, height) for height in (1, 3)),
     ),
+    "odd-width": ((), lambda half: _files(media.fitted(f, 451, 340) for f in half.pictures)),
     "large": (("image/large-*",), lambda half: _collages(half, 512)),
     "tile-boundary": ((), lambda half: _collages(half, 513)),
     "two-images": (
@@ -141,14 +168,15 @@ _TRIGGERS: dict[str, tuple[tuple[str, ...], Callable[[Half], Iterable[CaseData]]
         lambda half: _files(half.pictures, ["What is this? Answer with one word.", "Is it red?"]),
     ),
     "batch": (("batch/*",), _batches),
+    "shared-prefix": ((), _shared_prefixes),
     "a-b-a": (("cache/a-b-a",), _a_b_a),
     "video": (
         ("video/colours", "video/direction", "video/first-and-last", "video/numbered"),
-        lambda half: _asking(
-            [asset(clip, num_frames=2) for clip in half.clips],
-            [prompt.replace("picture", "video") for prompt in _PROMPTS],
-        ),
+        lambda half: _clips(half, 2),
     ),
+    "three-frames": ((), lambda half: _clips(half, 3)),
+    "clips-a-b-a": ((), _clips_a_b_a),
+    "sound-batch": ((), _sound_batches),
     "speech": (("audio/long-speech", "audio/speech"), lambda half: _sounds(half, (16000,))),
     "speech-to-end": (("audio/to-the-end",), lambda half: _sounds(half, (16000,))),
     "sample-rate": (("audio/rate-*", "audio/mp3-*"), lambda h: _sounds(h, (22050, 48000, 44100))),

@@ -70,6 +70,46 @@ def first_token_lost(engine: PlantedEngine) -> None:
     _change_answers(engine, cut)
 
 
+def logprobs_a_step_late(engine: PlantedEngine) -> None:
+    """Each token but the first comes with the logprobs of the step before.
+
+    That happens if a buffer is read before the asynchronous copy into it has ended.
+    """
+
+    def misreport(answer: Answer) -> Answer | None:
+        if len(answer.tokens) < 2:
+            return None
+        rows = [0, *range(len(answer.tokens) - 1)]
+        return replace(answer, top_ids=answer.top_ids[rows], top_logprobs=answer.top_logprobs[rows])
+
+    _change_answers(engine, misreport)
+
+
+def ngrams_banned(engine: PlantedEngine, size: int) -> None:
+    """No run of `size` tokens may come twice, as with a `no_repeat_ngram_size` left in a config."""
+    seen: list[Any] = []
+
+    def banned(ids: list[int]) -> list[int]:
+        runs = (ids[start : start + size] for start in range(len(ids) - size + 1))
+        return [run[-1] for run in runs if run[:-1] == ids[1 - size :]]
+
+    def note(_: Any, arguments: Any) -> None:
+        (ids,) = arguments
+        seen[:] = [ids] if ids.shape[1] > 1 else [*seen, ids]
+
+    def ban(_: Any, __: Any, output: Any) -> None:
+        for ids, logits in zip(torch.cat(seen, dim=1), output.logits[:, -1], strict=True):
+            logits[banned(ids.tolist())] = float("-inf")
+
+    def if_touched(answer: Answer) -> Answer | None:
+        prompt, steps = answer.prompt_ids or (), range(len(answer.tokens))
+        return answer if any(banned([*prompt, *answer.tokens[:n]]) for n in steps) else None
+
+    engine.model.get_input_embeddings().register_forward_pre_hook(note)
+    engine.model.register_forward_hook(ban)
+    _change_answers(engine, if_touched)
+
+
 def temperature(engine: PlantedEngine, value: float) -> None:
     def sampled(_: Any, __: Any, output: Any) -> None:
         output.logits = output.logits / value
