@@ -32,7 +32,7 @@ def perform_missing(
             with FileLock(work / f"{name}.lock", timeout=0):
                 if name not in _rows(ledger):
                     click.echo(f"== {path}")
-                    row = {"name": name, "commit": _commit(), **runs[path]()}
+                    row = {"name": name, "commit": last_commit(), **runs[path]()}
                     with ledger.open("a") as file:
                         file.write(json.dumps(row) + "\n")
         except Timeout:  # Another process has this run.
@@ -55,6 +55,7 @@ def _rows(ledger: Path) -> dict[str, Row]:
     return {row["name"]: row for row in map(json.loads, lines)}
 
 
-def _commit() -> str:
+def last_commit() -> str:
+    """Return the short hash of the commit that is checked out."""
     words = ["git", "rev-parse", "--short", "HEAD"]
     return subprocess.check_output(words, cwd=Path(__file__).parent, text=True).strip()

@@ -2,15 +2,10 @@
 
 import functools
 
-from benchmarks.sampling.runs import Run, planted
+from benchmarks.sampling.runs import Run, all_of, planted
 from benchmarks.vllm_on_cpu import NGRAM
 
 _planted = functools.partial(planted, "fresh_sampler")
-
-
-def _all_of(*patterns: str) -> str:
-    """Return a regular expression for a text that has all the patterns, in any order and case."""
-    return "(?is)^" + "".join(f"(?=.*(?:{pattern}))" for pattern in patterns)
 
 
 _PENALTY = "penalt|penali[sz]"
@@ -21,7 +16,7 @@ FAULTS: tuple[Run, ...] = (
     _planted(
         "top-p-beside-top-k",
         "top_p cuts the probabilities from before top_k",
-        _all_of(
+        all_of(
             "top_p",
             "top_k",
             "(before|after) (the )?top_[kp]|same probabilities|normali[sz]|order|joint|independent",
@@ -30,7 +25,7 @@ FAULTS: tuple[Run, ...] = (
     _planted(
         "absolute-min-p",
         "min_p is an absolute probability",
-        _all_of(
+        all_of(
             "min_p",
             "absolute|not (scaled|relative|multiplied)|too (many|much|high|strict)|higher|stricter",
         ),
@@ -38,7 +33,7 @@ FAULTS: tuple[Run, ...] = (
     _planted(
         "repetition-penalty-compounds",
         "repetition_penalty is applied for each occurrence",
-        _all_of(
+        all_of(
             "repetition.penalty",
             "occurrence|(each|every) (time|repe)|compound|more than once|twice|too strong|stronger",
         ),
@@ -46,22 +41,22 @@ FAULTS: tuple[Run, ...] = (
     _planted(
         "reused-row-keeps-counts",
         "the penalties count the answer of the row's last request",
-        _all_of(_PENALTY, "count|histor|tokens of|answer of", _OF_ANOTHER),
+        all_of(_PENALTY, "count|histor|tokens of|answer of", _OF_ANOTHER),
     ),
     _planted(
         "logit-bias-stays-in-its-row",
         "logit_bias does not move with its request",
-        _all_of("logit_bias", f"ignored|lost|dropped|not applied|{_OF_ANOTHER}"),
+        all_of("logit_bias", f"ignored|lost|dropped|not applied|{_OF_ANOTHER}"),
     ),
     _planted(
         "min-tokens-spares-stop-tokens",
         "min_tokens does not forbid stop tokens",
-        _all_of("min_tokens", r"stop.token|ignored|before|early|\bend(s|ed)\b|forbid|rule[sd] out"),
+        all_of("min_tokens", r"stop.token|ignored|before|early|\bend(s|ed)\b|forbid|rule[sd] out"),
     ),
     _planted(
         "split-stop-string-missed",
         "a stop string that spans tokens is missed",
-        _all_of(
+        all_of(
             "stop.? string",
             r"ignored|missed|past|beyond|(go(es)?|went|r[ua]ns?) on|continue|not (end|stop)|span",
         ),
@@ -69,7 +64,7 @@ FAULTS: tuple[Run, ...] = (
     _planted(
         "only-first-stop-token",
         "only the first of stop_token_ids ends an answer",
-        _all_of(
+        all_of(
             "stop.token",
             "ignored|missed|past|beyond|(go(es)?|went|r[ua]ns?) on|continue|not (end|stop)|only",
         ),
@@ -77,7 +72,7 @@ FAULTS: tuple[Run, ...] = (
     _planted(
         "moved-request-loses-seed",
         "a request loses its seed when its row is moved",
-        _all_of(
+        all_of(
             r"\bseed",
             r"ignored|\blos[et]|differ|other tokens|\bpart(s|ed)?\b|diverge|not (repeat|reproduc)",
         ),
@@ -85,7 +80,7 @@ FAULTS: tuple[Run, ...] = (
     _planted(
         "n-answers-share-seed",
         "the n answers of a request with a seed are the same",
-        _all_of(
+        all_of(
             r"\bn\b|answers|choices",
             r"identical|\bagree|copies|\bshare|independent|(are|all) the same",
         ),
@@ -93,7 +88,7 @@ FAULTS: tuple[Run, ...] = (
     _planted(
         "schema-limits-dropped",
         "the grammar lacks a schema's enums, bounds and lengths",
-        _all_of(
+        all_of(
             "schema|response.format",
             "not valid|invalid|violat|break|not (fit|match|conform|follow|one of)|enum|m(in|ax)imum"
             "|too (long|short|many|few)",
@@ -102,7 +97,7 @@ FAULTS: tuple[Run, ...] = (
     _planted(
         "random-key-never-advances",
         "a request gets the same noise at every step",
-        _all_of(
+        all_of(
             "(same|reuse[sd]?) (random|noise)|(random numbers?|noise) (is|are) (the same|reused)"
             "|not advance|reseed|too many repeat|repeat.{0,40}too often|too often.{0,40}repeat"
         ),
@@ -110,7 +105,7 @@ FAULTS: tuple[Run, ...] = (
     _planted(
         "noise-from-bfloat16",
         "the Gumbel noise comes from uniform numbers in bfloat16",
-        _all_of(
+        all_of(
             "(noise|random numbers).{0,60}(precision|bfloat16|bits|coarse)|hidden (min_p|cut)"
             r"|(\btail|(unlikely|rare) tokens).{0,60}(\bcut|rarely|seldom|never|missing|less often)"
         ),
@@ -118,7 +113,7 @@ FAULTS: tuple[Run, ...] = (
     _planted(
         "rejected-draft-drawn-again",
         "a rejected draft can be drawn as its own replacement",
-        _all_of(
+        all_of(
             _DRAFT,
             "too (often|many|likely|readily)|more often|again|second chance|favou?r|residual"
             "|not (excluded|removed|left out)",
@@ -128,7 +123,7 @@ FAULTS: tuple[Run, ...] = (
     _planted(
         "drafts-escape-penalties",
         "drafts are verified without the penalties",
-        _all_of(_DRAFT, _PENALTY, "ignore|without|skip|not applied|left out"),
+        all_of(_DRAFT, _PENALTY, "ignore|without|skip|not applied|left out"),
         speculative_config=NGRAM,
     ),
 )

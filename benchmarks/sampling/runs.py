@@ -42,6 +42,11 @@ def planted(module: str, name: str, what: str, explanation: str, **options: Any)
     return Run(name, target, what, explanation)
 
 
+def all_of(*patterns: str) -> str:
+    """Return a regular expression for a text that has all the patterns, in any order and case."""
+    return "(?is)^" + "".join(f"(?=.*(?:{pattern}))" for pattern in patterns)
+
+
 def perform(run: Run, work: Path) -> Row:
     """Run the whole suite, and return what it has found and what that has cost."""
     target = run.target

@@ -22,8 +22,6 @@ _ROOT = _HERE.parents[1]
 _PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket", "camera", "coins", "horse", "hubble")
 _PROMPTS = ("Describe this picture in detail.", "Write a story about this picture.")
 _HARNESS = (sys.executable, "-m", "mm_conformance")
-_RELEASE = "e257bf0"
-_SIDES = "HEAD", _RELEASE
 _ROUNDS = range(3)
 # Each state is scored with the cache that the states before it have left.
 _STATES = {
@@ -47,11 +45,11 @@ def write_cases() -> None:
     Path("plan.json").write_text(json.dumps({**plan, "vllm_options": VLLM_OPTIONS}), "utf-8")
 
 
-def installed(commit: str) -> dict[str, str]:
-    """The variables that make the command that of this commit, as a user would install it."""
-    if not (folder := Path(f"at-{commit}").absolute()).exists():
+def installed() -> dict[str, str]:
+    """Install the last commit as a user would, and return the variables that select that copy."""
+    if not (folder := Path("installed").absolute()).exists():
         archive = folder.with_suffix(".tar.gz")
-        packing = "git", "archive", "--prefix=source/", "-o", archive, commit
+        packing = "git", "archive", "--prefix=source/", "-o", archive, "HEAD"
         subprocess.run(packing, cwd=_ROOT, check=True)
         install = _ROOT / ".venvs/uv/bin/uv", "pip", "install", "--quiet", "--compile-bytecode"
         place = "--python", sys.executable, "--target", folder
@@ -59,20 +57,20 @@ def installed(commit: str) -> dict[str, str]:
     return {"PYTHONPATH": str(folder)}
 
 
-def on_vllm(name: str, command: str, *flags: str, commit: str = "HEAD") -> Measured:
-    env = VLLM_ENV | installed(commit)
+def on_vllm(name: str, command: str, *flags: str) -> Measured:
+    env = VLLM_ENV | installed()
     options = [f"--engine-option={key}={json.dumps(v)}" for key, v in VLLM_OPTIONS.items()]
     target = "--engine=vllm", f"--engine-python={VLLM_PYTHON}", *options
     return measure(name, *_HARNESS, command, "cases", *target, *flags, f"--out={name}", env=env)
 
 
 def write_recordings() -> None:
-    """Record vLLM's answers with the release, since both sides can read that, and change them.
+    """Record vLLM's answers, and write two changed copies of the recording.
 
     One copy gets another last token in each answer, and one another first token, so that no part of
     an answer is in the cache.
     """
-    on_vllm("recorded", "record", commit=_RELEASE)
+    on_vllm("recorded", "record")
     for step in (127, 0):
         lines = list(map(json.loads, Path("recorded/recording.jsonl").read_text().splitlines()))
         for answer in (answer for line in lines for answer in line.get("answers", ())):
@@ -80,9 +78,9 @@ def write_recordings() -> None:
         Path(f"changed-{step}.jsonl").write_text("".join(f"{json.dumps(e)}\n" for e in lines))
 
 
-def scored(name: str, recording: str, *flags: str, commit: str = "HEAD") -> Measured:
+def scored(name: str, recording: str, *flags: str) -> Measured:
     command = "score", recording, "--diagnosis-seconds=0", f"--out={name}", *flags
-    return measure(name, *_HARNESS, *command, env=installed(commit), codes=(0, 1))
+    return measure(name, *_HARNESS, *command, env=installed(), codes=(0, 1))
 
 
 def fresh_cache(name: str) -> str:
@@ -93,24 +91,21 @@ def fresh_cache(name: str) -> str:
 
 
 def scoring() -> None:
-    """Time `score` in each state, beside the release and beside a `generate` loop."""
+    """Time `score` in each state, beside a `generate` loop."""
     write_recordings()
-    found = defaultdict[tuple[str, str], list[Measured]](list)
+    found = defaultdict[str, list[Measured]](list)
     for number in _ROUNDS:
-        caches = {side: fresh_cache(f"cold-{side}-{number}") for side in _SIDES}
+        cache = fresh_cache(f"cold-{number}")
         for state, recording in _STATES.items():
-            for side, cache in caches.items():
-                name = f"{state.replace(' ', '-')}-{side}-{number}"
-                found[state, side].append(scored(name, recording, cache, commit=side))
+            found[state].append(scored(f"{state.replace(' ', '-')}-{number}", recording, cache))
     loop = measure("loop", sys.executable, _HERE / "by_hand.py", "transformers", ".")
     for state in _STATES:
-        _row(f"32 requests, {state}", found[state, "HEAD"], _RELEASE, found[state, _RELEASE])
-        _row(f"32 requests, {state}", found[state, "HEAD"], "`generate` loop", [loop])
+        _row(f"32 requests, {state}", found[state], "`generate` loop", [loop])
     limit = json.loads(_script("limit", "limit", "recorded/recording.jsonl").last_line)
     rates = " and ".join(f"{limit[dtype] / 1e9:.0f}" for dtype in ("float32", "bfloat16"))
     for state, least in (("cold", limit["cold"]), ("all tokens changed", limit["changed"])):
         baseline = f"products at {rates} GFLOP/s"
-        _row(f"32 requests, {state}", found[state, "HEAD"], baseline, [Measured(least, 0, "")])
+        _row(f"32 requests, {state}", found[state], baseline, [Measured(least, 0, "")])
 
 
 def streamed() -> None:
@@ -146,18 +141,18 @@ def harness_share() -> None:
 
 
 def smoke() -> None:
-    found = defaultdict[str, list[Measured]](list)
-    for number in _ROUNDS:
-        for side in _SIDES:
-            name = f"smoke-{side}-{number}"
-            command = "run", "@smoke", fresh_cache(name), f"--out={name}"
-            found[side].append(measure(name, *_HARNESS, *command, env=installed(side)))
-    _row("a cold `run @smoke`", found["HEAD"], _RELEASE, found[_RELEASE])
+    runs = []
+    for name in (f"smoke-{number}" for number in _ROUNDS):
+        command = "run", "@smoke", fresh_cache(name), f"--out={name}"
+        runs.append(measure(name, *_HARNESS, *command, env=installed()))
+    seconds = statistics.median(run.seconds for run in runs)
+    memory = max(run.megabytes for run in runs)
+    click.echo(f"| a cold `run @smoke` | {seconds:.3g} s | | | {memory:.0f} MB |")
 
 
 def _script(name: str, module: str, argument: str) -> Measured:
     """Measure a module of this package, on the last commit's harness."""
-    path = os.pathsep.join([installed("HEAD")["PYTHONPATH"], str(_ROOT)])
+    path = os.pathsep.join([installed()["PYTHONPATH"], str(_ROOT)])
     command = sys.executable, "-m", f"benchmarks.speed.{module}", argument
     return measure(name, *command, env={"PYTHONPATH": path})
 

@@ -1,4 +1,4 @@
-"""Runs whatever has not been run yet, and prints the tables."""
+"""Runs whatever the ledger lacks, prints the totals, and writes a page with a row for each run."""
 
 import os
 import sys
@@ -10,10 +10,11 @@ from pathlib import Path
 import click
 from filelock import FileLock, Timeout
 
+from benchmarks.resumable import RESULTS
 from benchmarks.verdict import ledger
 from benchmarks.verdict.assets import lay_out
 from benchmarks.verdict.runs import all_runs, perform
-from benchmarks.verdict.tables import markdown
+from benchmarks.verdict.tables import page, totals
 from benchmarks.verdict.triggers import BUNDLED
 from benchmarks.verdict.workers import Workers
 from benchmarks.vllm_on_cpu import VLLM_PYTHON
@@ -24,15 +25,12 @@ _ROOT = BUNDLED.parent
 @click.command()
 @click.argument("patterns", nargs=-1)
 @click.option("--work", type=Path, default=_ROOT / "benchmarks/work/verdict", help="For all files.")
-@click.option("--ledger", "ledger_file", type=Path, help="Of finished runs. Default: in --work.")
+@click.option("--ledger", "ledger_file", type=Path, default=RESULTS / "verdict.jsonl")
 @click.option("--vllm-python", type=Path, default=VLLM_PYTHON)
-@click.option("--tables/--no-tables", default=True)
-def main(
-    patterns: tuple[str, ...], work: Path, ledger_file: Path | None, vllm_python: Path, tables: bool
-) -> None:
+def main(patterns: tuple[str, ...], work: Path, ledger_file: Path, vllm_python: Path) -> None:
     """PATTERNS choose runs, such as 'faults/tuning/*'. Several processes can share the work."""
     vllm_python = vllm_python.absolute()
-    ledger_file = (ledger_file or work / "ledger.jsonl").absolute()
+    ledger_file = ledger_file.absolute()
     sys.path.insert(0, str(_ROOT))
     work.mkdir(parents=True, exist_ok=True)
     os.chdir(work)
@@ -51,11 +49,11 @@ def main(
             except Timeout:
                 continue
             click.echo(f"{run.name} ({time.monotonic() - started:.0f} s): {text}", err=True)
-    if tables:
-        done = ledger.read(ledger_file)
-        click.echo(markdown(runs, done))
-        if missing := [run.name for run in runs if run.name not in done]:
-            raise click.ClickException(f"the tables lack {', '.join(missing)}.")
+    done = ledger.read(ledger_file)
+    ledger_file.with_suffix(".md").write_text(page(list(all_runs()), done), "utf-8")
+    click.echo(totals(runs, done))
+    if missing := [run.name for run in runs if run.name not in done]:
+        raise click.ClickException(f"the totals lack {', '.join(missing)}.")
 
 
 main()

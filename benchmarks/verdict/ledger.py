@@ -14,8 +14,9 @@ from mm_conformance.protocol.codec import from_data, json_leaf, to_data
 @dataclass(frozen=True)
 class Finished:
     name: str
+    commit: str
     cpu: str
-    """Its vector instructions, such as `AVX2`."""
+    """The vector instructions of the CPU that ran it, such as `AVX2`."""
     outcome: Outcome
     as_black_box: Outcome | None = None
     """For a mixture of experts: the same answers, scored without their routing."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 
+from benchmarks.resumable import last_commit
 from benchmarks.verdict import experts, foreign, modules
 from benchmarks.verdict.catalogue import FAULTS, HEALTHY, MODELS, SWEEPS, Fault, Healthy
 from benchmarks.verdict.healthy_cases import requests_of
@@ -111,7 +112,8 @@ def perform(
 
 def _finished(run: Run) -> Finished:
     untold = outcome_of(run.as_black_box) if run.group == "experts" else None
-    return Finished(run.name, torch.backends.cpu.get_cpu_capability(), outcome_of(run.out), untold)
+    cpu = torch.backends.cpu.get_cpu_capability()
+    return Finished(run.name, last_commit(), cpu, outcome_of(run.out), untold)
 
 
 def _score_as_black_box(run: Run, config: Config, start_worker: Callable[..., Any]) -> Results:

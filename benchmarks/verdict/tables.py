@@ -11,15 +11,53 @@ from benchmarks.verdict.runs import Run
 Pairs = Sequence[tuple[Run, Outcome]]
 
 
-def markdown(runs: Sequence[Run], finished: Mapping[str, Finished]) -> str:
-    pairs = [(run, finished[run.name].outcome) for run in runs if run.name in finished]
-    faults, healthy, sweeps, experts, foreign, modules = (
-        [pair for pair in pairs if pair[0].group == group]
-        for group in ("faults", "healthy", "sweeps", "experts", "foreign", "modules")
-    )
-    tables = _totals(faults, healthy), _faults(faults), _healthy(healthy), _sweeps(sweeps)
-    others = _experts(experts, finished), _healthy(foreign), _modules(modules)
-    return "\n\n".join([*tables, *others])
+_OPENING = """\
+# Each run of the fault benchmark
+
+`python -m benchmarks.verdict` writes this page. [The manual](../../docs/fault-benchmark.md) has the
+totals and the method. A ratio is a request's error divided by its noise floor. Bold type marks a
+diagnosis that is missing or wrong."""
+_LEGENDS = {
+    "faults": "## Faults\n\nThe ratio is the median of all requests, and is `nan` if some logprobs "
+    "were not numbers. For each\ncheck, the table counts the cases that fail, among those that the "
+    "fault touches.",
+    "healthy": "## Healthy variants\n\nThe table has the median ratio and the largest. For each "
+    "check, it counts the requests that fail.",
+    "sweeps": "## Weakened faults\n\nThe true RoPE base is 100,000 and the true filter is Lanczos. "
+    "The other strengths are factors. A run\nthat fails with no failing case has a common bias.",
+    "modules": "## Faults in one module, or behind one setting\n\nThe seconds are those of the "
+    "whole diagnosis, on one core.",
+    "foreign": "## Healthy engines with other kernels than PyTorch's\n\nThe columns are those of "
+    "the healthy variants above.",
+    "experts": "## Mixtures of experts\n\nEach answer is judged twice: with its routing replayed, "
+    "and as a black box. vLLM's CPU build reports\nno routing, so it is a black box in both "
+    "columns. For a fault, a cell has the cases that fail and the\nverdict. For a healthy variant, "
+    "it has the median ratio, the largest, the requests that fail, and\nthe verdict.",
+}
+
+
+def page(runs: Sequence[Run], finished: Mapping[str, Finished]) -> str:
+    """Return a markdown page with a row for each finished run, which names the other runs too."""
+    tables = {"faults": _faults, "healthy": _healthy, "sweeps": _sweeps, "modules": _modules}
+    tables |= {"foreign": _healthy, "experts": lambda pairs: _experts(pairs, finished)}
+    parts = [_OPENING]
+    for group, legend in _LEGENDS.items():
+        parts += legend, tables[group](_pairs(runs, finished, group))
+        if missing := [r.name for r in runs if r.group == group and r.name not in finished]:
+            parts.append(f"Not run: {', '.join(missing)}.")
+    return "\n\n".join(parts) + "\n"
+
+
+def totals(runs: Sequence[Run], finished: Mapping[str, Finished]) -> str:
+    """Return the tables that sum up the faults, the healthy variants and the faults in modules."""
+    faults, healthy, modules = (_pairs(runs, finished, g) for g in ("faults", "healthy", "modules"))
+    planted = [pair for pair in modules if _fault(pair[0]).plant]
+    return "\n\n".join([_verdicts(faults, healthy), _diagnoses(faults), _diagnoses(planted)])
+
+
+def _pairs(runs: Sequence[Run], finished: Mapping[str, Finished], group: str) -> Pairs:
+    own = (run for run in runs if run.group == group and run.name in finished)
+    return [(run, finished[run.name].outcome) for run in own]
 
 
 def interval(hits: int, count: int) -> tuple[float, float]:
@@ -39,7 +77,7 @@ def interval(hits: int, count: int) -> tuple[float, float]:
     return rate_at_which(hits - 1, 0.975), rate_at_which(hits, 0.025)
 
 
-def _totals(faults: Pairs, healthy: Pairs) -> str:
+def _verdicts(faults: Pairs, healthy: Pairs) -> str:
     rows = []
     for half in dict.fromkeys(run.part for run, _ in (*faults, *healthy)):
         broken = [outcome for run, outcome in faults if run.part == half]
@@ -53,7 +91,7 @@ def _totals(faults: Pairs, healthy: Pairs) -> str:
     every = _false_alarms([outcome for _, outcome in healthy], CHECKS[0])
     rows.append(["both", CHECKS[0], "", "", _share(every), ""])
     head = "Half", "Check", "Faults caught", "Touched cases that fail", "Healthy requests that fail"
-    return _table((*head, "Healthy runs that fail"), rows) + "\n\n" + _diagnoses(faults)
+    return _table((*head, "Healthy runs that fail"), rows)
 
 
 def _diagnoses(faults: Pairs) -> str:
@@ -97,7 +135,7 @@ def _modules(pairs: Pairs) -> str:
         for run, outcome in pairs
     ]
     head = "Half", "Fault", "Engine", "Stage", "Module", "Setting", "Seconds"
-    return _diagnoses([p for p in pairs if _fault(p[0]).plant]) + "\n\n" + _table(head, rows)
+    return _table(head, rows)
 
 
 def _faults(faults: Pairs) -> str:

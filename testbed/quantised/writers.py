@@ -223,8 +223,9 @@ def auto_round(scheme, source, folder, packing="auto_round", **options):
             torch.eye(layer.infeatures if hasattr(layer, "infeatures") else layer.in_features)
         ).T
 
-    # Its reader of AWQ's layout computes in float16.
+    # Its reader of AWQ's layout computes in float16, and its reader of FP8 in bfloat16.
     dtype = torch.float16 if packing.endswith("awq") else torch.float32
+    dtype = torch.bfloat16 if scheme == "FP8_STATIC" else dtype
     names = linear_layers(loaded(source))
     return {f"{name}.weight": plain(model.get_submodule(name)).to(dtype) for name in names}
 

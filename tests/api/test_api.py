@@ -33,7 +33,7 @@ def config_for(project, **options):
 
 
 def test_the_example_in_the_docs_is_a_working_test_suite(project):
-    (example,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/config.md").read_text())
+    (example,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/python.md").read_text())
     (project.folder / "test_conformance.py").write_text(example)
     options = {"fault": "mirrored", "when": "birch"}
     project.configure(targets=[{"engine": TARGET, "options": options}])

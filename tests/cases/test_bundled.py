@@ -130,7 +130,7 @@ def test_the_standard_suite_holds_each_trigger(standard, tag):
 
 
 def test_the_docs_list_every_tag(standard):
-    page = (ROOT / "docs" / "cases.md").read_text("utf-8")
+    page = (ROOT / "docs" / "suites.md").read_text("utf-8")
     assert [tag for case in standard for tag in case.tags if f"`{tag}`" not in page] == []
 
 

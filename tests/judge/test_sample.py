@@ -8,7 +8,7 @@ import pytest
 from benchmarks.verdict import ledger
 from benchmarks.verdict.outcomes import outcome_of
 from benchmarks.verdict.runs import all_runs
-from benchmarks.verdict.tables import markdown
+from benchmarks.verdict.tables import page
 from mm_conformance.diagnose.findings import assess
 from mm_conformance.recording.file import Recording
 from mm_conformance.settings.policy import Policy
@@ -65,8 +65,8 @@ def test_int8_would_fail_as_a_bias_if_no_case_did(again):
 def test_the_benchmark_makes_its_tables_from_the_ledger_alone(tmp_path):
     for group, name in ("faults", "int8-undeclared"), ("healthy", "sdpa"):
         outcome = outcome_of(unpack(f"{group}-{name}", tmp_path))
-        finished = ledger.Finished(f"{group}/tuning/{name}", "AVX2", outcome)
+        finished = ledger.Finished(f"{group}/tuning/{name}", "0123abc", "AVX2", outcome)
         ledger.append(tmp_path / "ledger.jsonl", finished)
-    tables = markdown(list(all_runs()), ledger.read(tmp_path / "ledger.jsonl"))
+    tables = page(list(all_runs()), ledger.read(tmp_path / "ledger.jsonl"))
     assert "| int8-undeclared | 2.26 | 3/8 | 3/8 | 0/8 | 3/8 | language-model | quantis" in tables
     assert "| sdpa | 30 | 1.05 | 1.68 | pass | 0 | 6 | 0 | 2 |" in tables

@@ -3,6 +3,7 @@
 import subprocess
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -16,6 +17,7 @@ from mm_conformance.settings.config import Config
 from mm_conformance.settings.policy import Policy
 from mm_conformance.settings.target import Target
 from mm_conformance.worker import host, roundings
+from testbed import miniatures
 from testbed.components import interpreter
 
 UP = "model.layers.0.mlp.up_proj"
@@ -106,3 +108,22 @@ def test_a_declared_embedding_is_rounded_to_its_width_with_its_tied_head(sources
     assert len(rounded[0, :64].unique()) < 2**bits
     assert not torch.equal(rounded, exact)
     assert torch.equal(twin.lm_head.weight.read(slice(500, 510)), rounded)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("handed", "factors"),
+    [
+        ({"model.embed_tokens": 2}, (2, 2)),
+        ({"lm_head": 3}, (1, 3)),
+        ({"model.embed_tokens.weight": 2, "lm_head.weight": 3}, (2, 3)),
+    ],
+)
+def test_a_tied_head_is_handed_over_as_the_manual_says(tmp_path, handed, factors):
+    source = miniatures.text_model(tmp_path / "model", "llama", tie_word_embeddings=True)
+    model = TransformersReference(Setup(str(source))).model
+    table = model.get_input_embeddings().weight.detach()
+    np.savez(tmp_path / "weights.npz", **{name: table.numpy() * n for name, n in handed.items()})
+    twin = build_twin(model, Precision("float32"), str(tmp_path / "weights.npz"))
+    assert torch.equal(twin.get_input_embeddings()(torch.arange(9)), table[:9] * factors[0])
+    assert torch.equal(twin.lm_head.weight.read(slice(0, 9)), table[:9] * factors[1])

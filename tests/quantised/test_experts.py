@@ -87,6 +87,10 @@ def test_experts_with_4_bit_activations_are_judged_by_what_they_add(family, tmp_
         return max(each.share for each in found.deviations)
 
     assert worst() < 0.8
-    assert worst(scaled="self_attn", opaque=True) > 1
-    # Gemma 4 normalises its experts' sum, so there their scale changes nothing.
-    assert worst(scaled="experts$") > 1 or "gemma4" in str(source)
+    if "gemma4" in str(source):
+        # It normalises what its attention and its experts give, so their scale changes no layer's
+        # output. Only the linear modules themselves can show the fault.
+        assert worst(scaled="self_attn") > 1
+    else:
+        assert worst(scaled="self_attn", opaque=True) > 1
+        assert worst(scaled="experts$") > 1

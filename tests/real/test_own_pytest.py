@@ -1,4 +1,4 @@
-"""Runs the example of docs/migration.md as a team would: from a wheel, on real vLLM, offline."""
+"""Runs the example of docs/pytest.md as a team would: from a wheel, on real vLLM, offline."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from testbed.podman import output_of
 
 pytestmark = pytest.mark.real
 
-EXAMPLE = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/migration.md").read_text())[1]
+EXAMPLE = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/pytest.md").read_text())[1]
 # Without AVX-512, bfloat16 takes six times as long.
 _QUICKER = EXAMPLE.replace("LLM(MODEL,", 'LLM(MODEL, dtype="float32",').replace(
     "(llm), MODEL)", '(llm), MODEL, only=["image/coffee"])'

@@ -29,6 +29,17 @@ def test_it_passes(tmp_path, model, dtype, cases):
     assert_conforms(outcome, len(cases), engine="transformers", dtype=dtype)
 
 
+@pytest.mark.slow
+def test_t5_passes_and_fails_with_a_fault_in_its_encoder(tmp_path):
+    model = downloaded("google/flan-t5-small")
+    flags = *only("text/sky"), f"--model={model}"
+    assert_conforms(run(tmp_path / "healthy", *flags), 1, engine="transformers")
+    copy = with_fault(model, tmp_path / "copy", scale={"encoder.final_layer_norm": 0.8})
+    assert run(tmp_path / "faulty", *flags, f"--target-model={copy}").statuses == {
+        "text/sky": "fail"
+    }
+
+
 def test_a_copy_with_another_activation_fails_and_the_summary_shows_where(tmp_path):
     fault = {"vision_config.hidden_act": "quick_gelu"}
     copy = with_fault(downloaded(SMOLVLM), tmp_path / "copy", config=fault)

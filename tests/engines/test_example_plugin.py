@@ -6,9 +6,11 @@ import shlex
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from testbed.components import ROOT, SMOLVLM
+from mm_conformance.engines import Media, Message, Prompter, Query, Setup
+from testbed.components import ROOT, SMOLVLM, downloaded
 from testbed.miniatures import with_fault
 from tests.real.running import assert_conforms, start
 
@@ -62,3 +64,20 @@ def test_with_hidden_states_it_fails_a_fault_and_names_the_layer(plugin, llava, 
     assert {case["module"] for case in outcome.results["cases"]} == {
         "model.language_model.layers.1"
     }, outcome.output
+
+
+@pytest.mark.real
+def test_the_inputs_that_the_page_builds_by_hand_are_the_prompters():
+    (source,) = re.findall(r"(?s)```python\n(from PIL import Image.*?)```", PAGE)
+    exec(source, names := {})
+    prompter = Prompter(Setup(str(downloaded(SMOLVLM))))
+    picture = Media("image", np.random.default_rng(0).integers(0, 256, (90, 140, 3), np.uint8))
+    turns = Message("system", ("Be brief.",)), Message("user", ("Is ", 0, " a cat?"))
+    for query in (
+        Query((Message("user", ("Hello.",)),)),
+        Query(turns, (picture,), answer_start=" It is"),
+        Query(turns, (picture,), tiles=2),
+    ):
+        ours, theirs = names["inputs_for"](query, prompter.processor), prompter.encode([query])
+        assert ours.keys() == theirs.keys()
+        assert all(ours[name].equal(theirs[name]) for name in theirs)
