@@ -87,7 +87,12 @@ class Page:
           e.getBoundingClientRect().right > document.documentElement.clientWidth + 1;
         const shown = [...document.body.querySelectorAll(":not(svg *, input, select)")]
           .filter((e) => e.checkVisibility());
+        const isClipped = (label) => {
+          const [a, b] = [label, label.closest("svg")].map((e) => e.getBoundingClientRect());
+          return a.left < b.left - 1 || a.right > b.right + 1;
+        };
         const report = () => shown.filter((e) => (hides(e) && !isSigned(e)) || juts(e))
+          .concat([...document.querySelectorAll("svg text")].filter(isClipped))
           .map((e) => e.cloneNode().outerHTML.slice(0, 100));
         // The signs are written a frame after the layout has settled.
         const after = (frames) => frames

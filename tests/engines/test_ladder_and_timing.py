@@ -56,7 +56,7 @@ def test_time_is_reported_for_a_second_attempt_and_fails_nothing(slow_engine):
     [
         ("--max-latency=0.2", "over the budget of 0.2 s"),
         ("--max-first-token=1e-9", "its first token took"),
-        ("--min-tokens-per-second=50", "tokens a second, under 50"),
+        ("--min-tokens-per-second=50", "tokens a second, under the required 50"),
     ],
 )
 def test_a_budget_fails_a_slow_case(tmp_path, budget, reason):

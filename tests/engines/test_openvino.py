@@ -69,7 +69,15 @@ def test_optimums_own_positions_fail_and_a_note_says_that_they_are_replaced(outc
 
 def test_bad_usage_is_named(outcome):
     assert_stopped(outcome, "absent", "OpenVINO has no NPU")
-    assert_stopped(outcome, "mistyped", "'NUM_STREAM' is no property")
+    assert_stopped(outcome, "mistyped", "'NUM_STREAM' is not a property")
+
+
+def test_a_plain_checkpoint_is_exported_and_leaves_no_file_behind(common, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    targets = {"plain": {"env": {"TMPDIR": str(scratch)}}}
+    outcome = ladder(tmp_path / "run", SMOLVLM, targets, cases={"image": IMAGE}, **common)
+    assert_passes(outcome, "plain")
+    assert not list(scratch.rglob("*.bin"))
 
 
 def test_whisper(common, tmp_path):

@@ -147,3 +147,7 @@ def test_it_shows_broken_answers_without_media(page, tmp_path):
         page.select("target", name)
         assert text in page.one("#case").text
         assert "apple.png (not embedded)" in page.one("#case").text
+    page.select("target", "nan")
+    step = page.one(".first-flaw").get_attribute("title").partition(",")[0]
+    assert f"at {step.lower()} the target gives" in page.one(".outcome").text and step != "Step 0"
+    assert "nan times" not in page.one("#case").get_attribute("textContent")

@@ -172,7 +172,7 @@ def test_a_preview_says_what_it_leaves_out_and_a_picture_grows(page):
 
 
 def test_the_modules_are_plotted_by_depth(page, project, tmp_path):
-    ratios = 1.0, 1.1515, 40.0, 1.1
+    ratios = 1.0, 1.1515, 84000.0, 1.1
     points = tuple(Point(f"layers.{n}", "output", r, True) for n, r in enumerate(ratios))
     inquiry = Inquiry(points=points, suspect=2, traced="another")
     recording = Recording.open(project.out)
@@ -193,8 +193,8 @@ def test_the_modules_are_plotted_by_depth(page, project, tmp_path):
     assert [bar["y"] < limit for bar in bars] == [False, False, True, False]
     assert page.texts(".modules title")[1].startswith("layers.1: 1.2")
     caption = page.one(".modules figcaption").text
-    assert "enters at layers.2: 40" in caption and "traced in the case another" in caption
-    assert "a figure of its own" in caption
+    assert "enters at layers.2: 84,000" in caption and "traced in the case another" in caption
+    assert "a figure of its own" in caption and page.cut_off() == []
     assert page.texts(".diagnosis code") == ["layers.2.mlp"]
     assert page.one(".diagnosis").text.endswith("layers.2.mlp is wrong after 'a `quoted` text'.")
 
@@ -206,3 +206,35 @@ def test_a_ratio_is_rounded_once_so_that_all_places_agree(page, project, tmp_pat
     page.open(tmp_path, "#case=clip")
     assert {text[:-1] for text in page.texts(".ratio")} == {Figure(1.1515, 2.5).spelt[0]} == {"1.2"}
     assert "the error is 1.2" in page.one(".outcome").text
+
+
+def test_a_prompt_shows_its_tools_and_its_template(page, tmp_path):
+    project = Project(tmp_path, ["apple"])
+    call = {"id": "1", "type": "function", "function": {"name": "weigh", "arguments": "{}"}}
+    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "user", "content": "Go on."}]
+    tool = {"type": "function", "function": {"name": "scales"}}
+    project.case("tools", messages=turns, tools=[tool])
+    project.case("raw", prompt="Hello.", prompt_template="Question: {prompt}")
+    page.open(project.run().out)
+    for word, name in (("weigh", "tools"), ("scales", "tools"), ("Question", "raw")):
+        page.browser.get(f"{page.url}#search={word}")
+        wait_until(lambda name=name: page.rows == [name], 30)
+        assert word in page.one(".prompt").text
+
+
+def test_a_target_that_a_model_lacks_is_no_skip(page, project, tmp_path):
+    results = assess(Recording.open(project.out), Policy())
+    cases = tuple(c for c in results.cases if (c.id, c.target) != ("clip", "onnxruntime"))
+    write_reports(tmp_path, replace(results, cases=cases), {})
+    page.open(tmp_path, "#case=clip")
+    assert page.texts(".outcome b") == ["transformers", "vllm-on-a-card"]
+    assert "skip" not in page.texts("#status option")
+    page.select("target", "onnxruntime")
+    assert "clip" not in page.rows
+
+
+def test_a_reload_keeps_the_view(page):
+    page.browser.execute_script("scrollTo(0, 300)")
+    wait_until(lambda: page.browser.execute_script("return history.state?.scrolled") == 300, 30)
+    page.browser.refresh()
+    assert page.browser.execute_script("return scrollY") == 300

@@ -26,6 +26,8 @@ def test_the_wrong_requests_are_marked_and_lead_to_their_case(browser, tmp_path)
     click = "arguments[0].dispatchEvent(new MouseEvent('click', {bubbles: true, cancelable: true}))"
     browser.execute_script(click, bar)
     assert page.one("h2").text.startswith(case) and page.is_on_screen(page.one("h2"))
+    assert f"request {page.place['request']}," in bar.get_attribute("textContent")
+    assert page.is_on_screen(page.one(".wanted .tokens"))
     assert "Stage serving" in page.one(".diagnosis").text
     page.one("#search").send_keys("story")
     assert page.rows

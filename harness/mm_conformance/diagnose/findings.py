@@ -313,7 +313,8 @@ def _where(members: Sequence[CaseResult]) -> str:
     if first.module:
         return first.inquiry.modules
     if not first.stage:
-        return first.inquiry.modules or f"no stage could be shown. In {first.id}, {first.reason}"
+        reason = first.reason.removesuffix(".")
+        return first.inquiry.modules or f"no stage could be shown. In {first.id}, {reason}"
     layers = [c.flaw.layer for c in members if c.flaw and c.flaw.layer is not None]
     if layers and first.stage == "routing":
         return f"{_STAGE_SENTENCES[first.stage]}, first in layer {min(layers)}"

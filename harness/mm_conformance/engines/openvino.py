@@ -1,5 +1,7 @@
 """The adapter for OpenVINO, which runs a model that Optimum Intel exports and decodes."""
 
+import contextlib
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -36,14 +38,17 @@ class OpenVinoEngine:
             replace(setup, options=options), _supported_properties(core, device)
         )
         self._top_k, self._prompter = setup.top_k, Prompter(setup)
-        self._model = _model_class(self._prompter).from_pretrained(
-            setup.model,
-            device=device,
-            ov_config=properties,
-            # Optimum would otherwise quantise a large model while exporting it.
-            load_in_8bit=False,
-            **setup.hub_options,
-        )
+        # Optimum leaves its export of a plain checkpoint, which is as large as the model, in a
+        # temporary folder. The loaded model no longer needs those files.
+        with _own_temporary_folder():
+            self._model = _model_class(self._prompter).from_pretrained(
+                setup.model,
+                device=device,
+                ov_config=properties,
+                # Optimum would otherwise quantise a large model while exporting it.
+                load_in_8bit=False,
+                **setup.hub_options,
+            )
         is_idefics = self._prompter.config.model_type in ("idefics3", "smolvlm")
         if corrects_positions := is_idefics and not keeps_positions:
             _correct_patch_positions(self._model)
@@ -68,6 +73,17 @@ class OpenVinoEngine:
     def _batch(self, queries: Sequence[Query]) -> list[Answer]:
         inputs = self._prompter.encode(queries)
         return decode(self._model, self._prompter, queries, inputs, self._top_k)
+
+
+@contextlib.contextmanager
+def _own_temporary_folder() -> Iterator[None]:
+    """Remove at the end of the block all temporary files that Python code has made within it."""
+    usual = tempfile.tempdir
+    with tempfile.TemporaryDirectory(prefix="mm-conformance-export-") as tempfile.tempdir:
+        try:
+            yield
+        finally:
+            tempfile.tempdir = usual
 
 
 def _supported_properties(core: Any, device: str) -> set[str]:

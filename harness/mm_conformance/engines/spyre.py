@@ -58,7 +58,6 @@ class SpyreEngine(VllmEngine):
                 **versions_of("ibm-fms", "torch-sendnn"),
             },
             takes_embeddings=False,
-            gives_embeddings=False,
             layers=None,
             switches=(),
             fixed=(*self.info.fixed, "backend"),
@@ -81,6 +80,9 @@ class SpyreEngine(VllmEngine):
 
     def extension(self) -> dict[str, Any]:
         return {"worker_extension_cls": f"{__name__}.SpyreWorkerExtension"}
+
+    def why_out_of_reach(self, arguments: dict[str, Any]) -> str:
+        return "the Spyre plugin runs a model of FMS, whose modules this engine cannot trace"
 
     def _card_notes(self) -> Iterator[str]:
         if self._is_eager:

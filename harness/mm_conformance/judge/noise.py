@@ -235,14 +235,14 @@ def logprob_flaws(steps: Steps, bound: float, tolerance: float) -> Iterator[Flaw
     limit = ratio_limit(len(steps)) * tolerance
     ratios = steps.error / floors
     if not error <= limit * floor:
-        step = _first(ratios > limit, int(np.argmax(ratios)))
+        step = _first(~(ratios <= limit), int(np.argmax(ratios)))
         yield _flaw("error", "the logprob error is", step, error / floor, limit)
     if (over := _first_over(ratios, _ONE_STEP * tolerance)) is not None:
         text = f"at step {over} the logprob error is"
         yield _flaw("step", text, over, ratios[over], _ONE_STEP * tolerance)
     raw_floor, raw_limit = _uncentred_floor(steps, bound), _UNCENTRED * limit
     if not rms(steps.uncentred) <= raw_limit * raw_floor:
-        step = _first(steps.uncentred > raw_limit * raw_floor, 0)
+        step = _first(~(steps.uncentred <= raw_limit * raw_floor), 0)
         text = "the logprobs are off together, by"
         yield _flaw("offset", text, step, rms(steps.uncentred) / raw_floor, raw_limit)
 
@@ -302,7 +302,8 @@ def stop_flaws(
 
 def _flaw(kind: str, text: str, step: int, ratio: float, limit: float) -> Flaw:
     figure = Figure(round(float(ratio), 6), round(limit, 6))
-    return Flaw(kind, f"{text} {figure}", step, figure=figure)
+    amount = figure if np.isfinite(ratio) else "an amount that is not finite"
+    return Flaw(kind, f"{text} {amount}", step, figure=figure)
 
 
 def _uncentred_floor(steps: Steps, bound: float) -> float:

@@ -38,6 +38,8 @@ class Span:
     """One request on the time line. Its times are the seconds that the target had been at work."""
 
     case: str
+    request: int
+    """The index of the request within its case."""
     burst: int
     """The number of the request's burst, among those that the target has served."""
     lane: int

@@ -31,7 +31,9 @@ class Side:
             return f"{self.engine} (never started), {model}"
         precision = " ".join((str(self.dtype), *self.declare))
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
-        return f"{self.engine} on {self.device} in {precision}, {model} ({versions})"
+        return (
+            f"{self.engine} on {self.device} in {precision}, {model}{versions and f' ({versions})'}"
+        )
 
 
 @dataclass(frozen=True)

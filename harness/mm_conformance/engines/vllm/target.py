@@ -49,8 +49,7 @@ class VllmEngine:
         arguments = {**self.defaults(), **setup.options}
         self.llm = starting.start(arguments)
         starting.exit_when_core_dies(self._closing)
-        has_extension = _EXTENSION in arguments.keys() - setup.options.keys()
-        self._why_out_of_reach = "" if has_extension else _OUT_OF_REACH
+        self._why_out_of_reach = self.why_out_of_reach(arguments)
         self._describe(device)
 
     def _describe(self, device: str) -> None:
@@ -127,6 +126,10 @@ class VllmEngine:
             return {"max_model_len": -1}
         is_long = (self.prompter.context_length or 0) > _LONGEST_CONTEXT
         return {"max_model_len": _LONGEST_CONTEXT} if is_long else {}
+
+    def why_out_of_reach(self, arguments: dict[str, Any]) -> str:
+        """Say why vLLM's workers lack the methods of `TowerTap`, or return "" if they have them."""
+        return "" if _EXTENSION in arguments.keys() - self.setup.options.keys() else _OUT_OF_REACH
 
     def extension(self) -> dict[str, Any]:
         """Return the `vllm.LLM` arguments that load this adapter's code into vLLM's workers.

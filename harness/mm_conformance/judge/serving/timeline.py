@@ -25,6 +25,7 @@ class Timeline:
         spans = [
             Span(
                 each.case.id,
+                each.arrival.request,
                 self._bursts,
                 outcome.index,
                 began + outcome.sent,

@@ -60,7 +60,7 @@ function followAddress() {
 // Scroll to the chosen case, and on to the chosen step's tokens if those are then out of sight.
 function revealPlace() {
   byId("case").scrollIntoView();
-  document.querySelector(".wanted .answer")?.scrollIntoView({ block: "nearest" });
+  document.querySelector(".wanted .answer, .wanted:not(:has(.answer))")?.scrollIntoView({ block: "nearest" });
 }
 
 // Open the enlarged picture as an entry of the browser's history, so that Back closes it.

@@ -78,7 +78,7 @@ function searchText(row, columns, findings) {
       MEANINGS[status] && `${status} known failure`,
       [reason, stage, cause],
     ]),
-    detail?.requests.map(({ messages, assets }) => [messages, assets.map(([name]) => name)]),
+    detail?.requests.map(({ messages, fields, assets }) => [messages, fields, assets.map(([name]) => name)]),
     outcomes.map(({ reason, evidence, change, log, answers }) => [
       [reason, evidence, change, log],
       answers?.map((answer) => answer?.tokens.map((id) => answer.pieces[id]).join("")),

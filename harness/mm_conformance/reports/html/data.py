@@ -15,6 +15,7 @@ from mm_conformance.judge.attempt import judgements
 from mm_conformance.judge.sampling.words import spelt
 from mm_conformance.judge.serving.outcomes import OutcomeJudge
 from mm_conformance.judge.subject import Subject, subjects
+from mm_conformance.protocol.query import Message
 from mm_conformance.recording.entries import CaseEntry, Planned, preview_key
 from mm_conformance.recording.file import Recording
 from mm_conformance.reports.escape import shorten, visible
@@ -29,6 +30,13 @@ _ALL_BYTES, _DETAIL_BYTES = 18_000_000, 8_000_000
 # has only seconds left for its reports.
 _MOST_DETAILED, _MOST_DETAILED_IF_CUT_SHORT = 1000, 200
 _LONGEST_REASON, _LONGEST_TEXT = 300, 4000
+# The fields that change a request's prompt, besides its messages, by their names in a case file.
+_SHOWN_FIELDS = {
+    "prompt_template": "templates",
+    "placeholder": "placeholders",
+    **{name: name for name in ("tools", "chat_template_kwargs", "processor_options", "lora")},
+    **{name: name for name in ("add_generation_prompt", "continue_final_message")},
+}
 # Only media of these forms are embedded, since a recording can come from a stranger.
 _MEDIA_URI = re.compile(r"data:(image/(webp|png|jpeg)|audio/mpeg);base64,[A-Za-z0-9+/=]+")
 
@@ -90,12 +98,11 @@ def page_data(results: Results, recordings: Recordings) -> PageData:
 def _one_for_each_target(targets: Sequence[str], group: list[CaseResult]) -> list[CaseResult]:
     """Return one case's results, `group`, in the order of `targets`.
 
-    The models of a run need not have the same targets, so a target with no result gets a skip.
+    The models of a run need not have the same targets, so a target with no result gets a stand-in
+    whose `target` is empty. The page shows nothing for that.
     """
     first, own = group[0], {case.target: case for case in group}
-    other = CaseResult(
-        first.id, "", "skip", "no target of this model", tags=first.tags, model=first.model
-    )
+    other = CaseResult(first.id, "", "skip", "", tags=first.tags, model=first.model)
     return [own.get(target, other) for target in targets]
 
 
@@ -134,6 +141,8 @@ def _row(group: Sequence[CaseResult]) -> dict[str, Any]:
                 "stage": case.stage,
                 "cause": case.cause,
             }
+            if case.target
+            else None
             for case in group
         ],
     }
@@ -228,7 +237,7 @@ def _outcome(case: CaseResult) -> dict[str, Any]:
 def _request(request: Request) -> dict[str, Any]:
     return {
         "messages": [
-            [_text(m.role), [_ends(part) if isinstance(part, str) else part for part in m.parts]]
+            [_text(m.role), [_ends(part) if isinstance(part, str) else part for part in _parts(m)]]
             for m in request.messages
         ],
         "assets": [
@@ -236,8 +245,19 @@ def _request(request: Request) -> dict[str, Any]:
             for asset in request.assets
         ],
         "sampling": _text(spelt(request.sampling)) if request.sampling else "",
+        "fields": [
+            [name, _ends(json.dumps(value, ensure_ascii=False))]
+            for name, field in _SHOWN_FIELDS.items()
+            if (value := getattr(request, field)) not in (None, (), {})
+        ],
         "resize": number(request.resize_factor),
     }
+
+
+def _parts(message: Message) -> list[str | int]:
+    """Return a turn's content, followed by any other fields that it has, such as `tool_calls`."""
+    details = json.dumps(message.details, ensure_ascii=False)
+    return [*message.parts, *([f"\n{details}"] if message.details else [])]
 
 
 def _media(keys: Mapping[str, Recording], room: int) -> tuple[str, int]:

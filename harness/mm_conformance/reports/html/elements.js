@@ -43,7 +43,7 @@ const prose = (parts) => parts.map((part, n) => (n % 2 ? element("code", {}, par
 // As `prose`, but with a capital letter and a full stop.
 function sentence(parts) {
   const whole = [...parts];
-  whole[0] = whole[0].charAt(0).toUpperCase() + whole[0].slice(1);
+  whole[0] = whole[0].replace(/^[a-z](?=[a-z']*[ ,])/, (letter) => letter.toUpperCase()); // But not a name such as top_k.
   whole.push(whole.pop().replace(/\.?$/, "."));
   return prose(whole);
 }

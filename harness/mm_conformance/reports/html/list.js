@@ -10,9 +10,12 @@ function columns() {
   return only < 0 ? CASES.targets.map((_, column) => column) : [only];
 }
 
+// Return those of `columns()` that have a result for a case. Models may have different targets.
+const columnsOf = (row) => columns().filter((column) => row.results[column]);
+
 function hasWords(row, words) {
   const key = `${row.index} ${view.place.target}`;
-  if (!view.texts.has(key)) view.texts.set(key, searchText(row, columns(), row.findings.map((n) => CASES.findings[n].text)));
+  if (!view.texts.has(key)) view.texts.set(key, searchText(row, columnsOf(row), row.findings.map((n) => CASES.findings[n].text)));
   return words.every((word) => view.texts.get(key).includes(word));
 }
 
@@ -23,7 +26,7 @@ function filter() {
   view.rows = CASES.rows.filter(
     (row) =>
       (!finding || row.findings.includes(Number(finding))) &&
-      (!status || shown.some((column) => row.results[column].status === status)) &&
+      columnsOf(row).some((column) => !status || row.results[column].status === status) &&
       (!tag || row.tags.includes(tag)) &&
       (!words.length || hasWords(row, words)),
   );
@@ -56,7 +59,7 @@ function showRows(count) {
     };
     row.button = element("button", { type: "button", tabindex: -1, keydown }, row.id);
     const name = element("th", { scope: "row" }, row.button);
-    const cells = shown.map((column) => cell(row.results[column]));
+    const cells = shown.map((column) => (row.results[column] ? cell(row.results[column]) : element("td", {})));
     document.querySelector("#list tbody").append(element("tr", { click: () => go({ case: row.id }) }, name, cells));
   }
   byId("more").hidden = view.shown === view.rows.length;
@@ -77,8 +80,8 @@ function display(row, why) {
   bringInto(byId("list"), row.button.closest("tr"));
   const whole = (text) => (/^\d+$/.test(text) ? Number(text) : null);
   const step = whole(view.place.step);
-  const steps = { step, request: step === null ? null : (whole(view.place.request) ?? 1) - 1, onChoice: keepStep };
-  byId("case").replaceChildren(caseView(row, columns(), CASES.targets, steps));
+  const steps = { step, request: (whole(view.place.request) ?? (step === null ? 0 : 1)) - 1, onChoice: keepStep };
+  byId("case").replaceChildren(caseView(row, columnsOf(row), CASES.targets, steps));
 }
 
 // Apply the filters of a place (see address.js) and show its case. A place that names no case shows

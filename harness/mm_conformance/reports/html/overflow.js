@@ -35,7 +35,11 @@ function bringInto(box, node) {
 function folded(items, keep, noun, draw) {
   if (items.length <= 3 * keep) return draw(items);
   const middle = items.slice(keep, -keep);
-  const click = () => button.replaceWith(...[draw(middle)].flat(Infinity).filter(Boolean));
+  function click() {
+    // The keyboard's focus would be lost with the button.
+    filled(button.parentElement, { tabindex: -1 }, []).focus({ preventScroll: true });
+    button.replaceWith(...[draw(middle)].flat(Infinity).filter(Boolean));
+  }
   const label = `Show ${middle.length.toLocaleString("en")} more ${noun}`;
   const button = element("button", { type: "button", class: "unfold", click }, label);
   return [draw(items.slice(0, keep)), button, draw(items.slice(-keep))];

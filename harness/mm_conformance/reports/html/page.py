@@ -64,7 +64,9 @@ def _findings(results: Results) -> Iterator[str]:
             yield f"<li>{_prose(remark.text)}{repeat}{log}</li>"
         else:
             number = numbers[id(remark)]
-            show = f'<button type="button" data-finding="{number}">Show these cases</button>'
+            # A finding on passing cases, such as a common bias, has diagnosed only one of them.
+            which = "the diagnosed case" if remark.example.status == "pass" else "these cases"
+            show = f'<button type="button" data-finding="{number}">Show {which}</button>'
             yield f"<li>{_prose(remark.text)}. {show}{repeat}</li>"
     yield from (f"<li>⚠️ {_prose(caution)}</li>" for caution in results.cautions)
 

@@ -39,7 +39,8 @@ function promptView(request) {
     element("p", { class: "text" }, element("span", { class: "role" }, role), parts.map(part));
   const turns = folded(request.messages, UNFOLDED.turns, "turns", (some) => some.map(message));
   const sampling = request.sampling && element("p", { class: "aside" }, `Sampling: ${request.sampling}.`);
-  return element("div", { class: "prompt" }, turns, sampling);
+  const field = ([name, value]) => element("p", { class: "aside text" }, `${name}: `, part(value));
+  return element("div", { class: "prompt" }, turns, request.fields.map(field), sampling);
 }
 
 // Return characters and nodes as one node.
@@ -50,8 +51,8 @@ function joined(items) {
 }
 
 // Return the node that shows the request with this index. `shown` has the `name`, `status` and
-// `outcome` of each target that is shown. `steps` has the request and the step to open on, which
-// may be null, and a function `onChoice` for the reader's own choice.
+// `outcome` of each target that is shown. `steps` has the index of the request to open on or -1,
+// its step or null, and a function `onChoice` for the reader's own choice.
 function requestView(requests, index, shown, steps) {
   const request = requests[index];
   const answers = shown.map(({ outcome }) => outcome.answers[index]);

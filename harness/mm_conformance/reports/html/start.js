@@ -1,7 +1,7 @@
 // Connects the page's controls, and shows the place that the URL names.
 
 function startFilters() {
-  const statuses = new Set(CASES.rows.flatMap((row) => row.results.map(({ status }) => status)));
+  const statuses = new Set(CASES.rows.flatMap((row) => row.results.filter(Boolean).map(({ status }) => status)));
   const tags = [...new Set(CASES.rows.flatMap((row) => row.tags))].sort();
   for (const [id, values] of [["status", statuses], ["tag", tags], ["target", CASES.targets]]) {
     for (const value of values) byId(id).append(element("option", { value }, value));
@@ -21,7 +21,8 @@ function onClick(event) {
   const link = target.closest(".timeline a");
   if (link) {
     event.preventDefault();
-    go({ ...NO_FILTERS, case: placeIn(link.getAttribute("href")).case });
+    go(placeIn(link.getAttribute("href")));
+    revealPlace();
   } else if (target.dataset.finding) {
     go({ ...NO_FILTERS, ...NO_CASE, finding: target.dataset.finding }, { scrolls: false });
     document.querySelector("main").scrollIntoView();
@@ -43,7 +44,10 @@ function start() {
   document.querySelector("main").hidden = false;
   history.scrollRestoration = "manual";
   addEventListener("popstate", followAddress);
+  addEventListener("scrollend", keepScroll);
   followAddress();
+  // A reload folds the requests that the reader had opened, so the old position may miss the step.
+  if (view.place.step) revealPlace();
 }
 
 start();

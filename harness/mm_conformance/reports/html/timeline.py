@@ -14,7 +14,8 @@ _LANE, _AXIS, _LEFT, _GAP = 9, 18, 8, 6
 _CLOSE_UP_WIDTH, _PIXELS_A_BURST, _PIXELS_A_LABEL = 760, 24, 110
 _LEGEND = (
     "Each bar is a request: thin until its first token, and thick from then on. A bar that ends in "
-    "a stroke was cancelled. A red bar with a cross went wrong. Select a bar to see its case."
+    "a stroke was cancelled. A red bar with a cross went wrong. Select a bar to see the worst "
+    "answer to its request."
 )
 
 
@@ -83,8 +84,9 @@ def _bar(span: Span, model: str | None, origin: float, scale: float) -> str:
         thin += "m2 -3l6 6m0 -6l-6 6"
     case = f"{model}/{span.case}" if model else span.case
     outcome = "wrong" if span.is_wrong and span.ending in ("answered", "cancelled") else span.ending
-    title = _text(f"{case}: {outcome}, from {span.sent:.2f} s to {span.ended:.2f} s")
-    address = html.escape(urllib.parse.urlencode({"case": visible(case)}))
+    number, times = span.request + 1, f"from {span.sent:.2f} s to {span.ended:.2f} s"
+    title = _text(f"{case}: request {number}, {outcome}, {times}")
+    address = html.escape(urllib.parse.urlencode({"case": visible(case), "request": number}))
     return (
         f'<a href="#{address}" tabindex="-1" class="{"wrong" if span.is_wrong else "right"}">'
         f'<title>{title}</title><path d="{thin}"/>'
