@@ -211,7 +211,10 @@ def test_a_ratio_is_rounded_once_so_that_all_places_agree(page, project, tmp_pat
 def test_a_prompt_shows_its_tools_and_its_template(page, tmp_path):
     project = Project(tmp_path, ["apple"])
     call = {"id": "1", "type": "function", "function": {"name": "weigh", "arguments": "{}"}}
-    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "user", "content": "Go on."}]
+    turns = [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "user", "content": "Go on."},
+    ]
     tool = {"type": "function", "function": {"name": "scales"}}
     project.case("tools", messages=turns, tools=[tool])
     project.case("raw", prompt="Hello.", prompt_template="Question: {prompt}")
