@@ -142,4 +142,6 @@ def test_on_a_base_with_vllm_the_checkouts_plugin_decides(vllm_base, checkout, a
     results = results_in(checkout)
     imported = {package["name"]: package for package in results["imported"]}
     assert imported["vllm"]["path"].startswith("/opt/venv/")
-    assert (imported["card_plugin"]["relation"], results["cautions"]) == ("itself", [])
+    assert imported["card_plugin"]["relation"] == "itself"
+    (caution,) = results["cautions"]
+    assert "--accept no-media" in caution
