@@ -32,7 +32,11 @@ def test_it_has_the_tokens_that_it_asks_for(folder, size, context, windows, leas
 
 @pytest.mark.parametrize(
     ("size", "prompt", "reason"),
-    [(2000, 40, "the model's 2048 tokens"), ("window", 40, "no window"), (9, "it cuts", "it cuts")],
+    [
+        (2000, 40, "the model's 2048 tokens"),
+        ("window", 40, "no attention window"),
+        (9, "it cuts", "it cuts"),
+    ],
 )
 def test_what_does_not_fit_says_why(folder, size, prompt, reason):
     assert reason in sized(folder, size, 2048, prompt=prompt)[1].unfit

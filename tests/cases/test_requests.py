@@ -141,7 +141,7 @@ def test_sampling_settings_get_one_note(folder):
     ("line", "said"),
     [
         ('{"messages": [}', "column 15"),
-        ("[]", "no object"),
+        ("[]", "not a JSON object"),
         ('{"prompt": "Hi"}', "messages: it is missing"),
         ('{"messages": [], "messages": []}', "given twice"),
         ('{"messages": [{"role": "usr", "content": "Hi"}]}', "Did you mean 'user'"),

@@ -40,8 +40,8 @@ def test_flipped_routers_raise_no_alarm(judge, models, name):
     assert results.verdict == "pass", reasons(results)
     ways = {(case.target, case.routing) for case in results.cases}
     assert ways == {("told", "replayed"), ("untold", "black-box")}
-    assert any(note.startswith("told tells its routing") for note in results.notes)
-    assert any(note.startswith("untold tells no routing") for note in results.notes)
+    assert any(note.startswith("told reports which experts") for note in results.notes)
+    assert any(note.startswith("untold does not report which experts") for note in results.notes)
 
 
 def test_repeats_under_load_raise_no_alarm_either(judge, models):

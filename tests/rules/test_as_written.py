@@ -69,7 +69,7 @@ def test_a_line_that_names_an_adapter_gets_it_or_is_refused(project):
 def test_fields_beside_a_batch_lines_body(project):
     line = {"body": {"messages": [HELLO]}, "tools": None, "model": "sql"}
     assert read(project, line)[0].model == "sql"
-    with pytest.raises(InputError, match="documents: it stands beside `body`"):
+    with pytest.raises(InputError, match="documents: this field stands beside `body`"):
         read(project, line | {"documents": [{"text": "A"}]})
 
 

@@ -44,13 +44,19 @@ def with_schema(schema):
         ({"temprature": 1}, r"sampling\.temprature: .* Did you mean 'temperature'"),
         ({"response_format": {"type": "json"}}, r"response_format\.type: 'json' is unknown"),
         ({"response_format": {"type": "json_schema"}}, r"response_format\.json_schema: it is miss"),
-        (with_schema({"type": "dict"}), r"json_schema\.schema\.type: this is no valid JSON Schema"),
-        (with_schema({"$schema": []}), r"json_schema\.schema.*: this is no valid JSON Schema"),
-        (with_schema({"pattern": "("}), r"json_schema\.schema\.pattern: this is no valid"),
+        (
+            with_schema({"type": "dict"}),
+            r"json_schema\.schema\.type: this is not a valid JSON Schema",
+        ),
+        (with_schema({"$schema": []}), r"json_schema\.schema.*: this is not a valid JSON Schema"),
+        (with_schema({"pattern": "("}), r"json_schema\.schema\.pattern: this is not a valid"),
         (with_schema({"$ref": "#/$defs/absent"}), r"a \$ref leads nowhere"),
         (with_schema({"type": "object", "$ref": "#/type/x"}), r"a \$ref leads nowhere"),
         (with_schema({"items": [{"$ref": "other.json"}]}), r"Nothing is downloaded"),
-        (with_schema({"pattern": "(?a)(?u)x"}), r"json_schema\.schema\.pattern: this is no valid"),
+        (
+            with_schema({"pattern": "(?a)(?u)x"}),
+            r"json_schema\.schema\.pattern: this is not a valid",
+        ),
         (with_schema({"$ref": "other.json"}), r"Nothing is downloaded"),
     ],
 )
