@@ -64,7 +64,7 @@ def test_a_flag_applies_to_every_target(configured):
         ("--target eagre", "Did you mean 'eager'"),
         ("--engine-option loose", "Write KEY=VALUE"),
         ("--config gone.json", "gone.json: there is no such file"),
-        ("--case-timeout nan", "--case-timeout: nan is no number"),
+        ("--case-timeout nan", "--case-timeout: nan is not a number"),
     ],
 )
 def test_a_mistake_in_a_flag_names_the_remedy(configured, line, message):

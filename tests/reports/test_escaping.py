@@ -1,5 +1,6 @@
 """Whatever a case or a model says, each report keeps its structure."""
 
+import html
 import io
 import json
 import re
@@ -15,6 +16,7 @@ from markdown_it import MarkdownIt
 from mm_conformance.cases.suite import matches
 from mm_conformance.reports.escape import one_line, visible
 from mm_conformance.reports.html.page import html_report
+from mm_conformance.reports.html.prose import as_html
 from mm_conformance.reports.junit import junit
 from mm_conformance.reports.progress import Progress
 from mm_conformance.reports.repeat import for_the_case
@@ -103,7 +105,11 @@ class Markup(HTMLParser):
 @given(hostile)
 def test_html(text):
     page = Markup(text)
-    assert page.tags == Markup("x").tags
+    # A name between backticks is shown as code, which is the only element that text can make.
+    assert [tag for tag in page.tags if tag != ("code", [])] == [
+        tag for tag in Markup("x").tags if tag != ("code", [])
+    ]
+    assert html.unescape(re.sub("</?code>", "`", as_html(text))) == text
     assert visible(text) in page.texts
     (cases,) = (part for part in page.texts if part.startswith('{"targets"'))
     assert "<" not in cases
