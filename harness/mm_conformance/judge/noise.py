@@ -235,14 +235,15 @@ def logprob_flaws(steps: Steps, bound: float, tolerance: float) -> Iterator[Flaw
     limit = ratio_limit(len(steps)) * tolerance
     ratios = steps.error / floors
     if not error <= limit * floor:
-        step = _first(~(ratios <= limit), int(np.argmax(ratios)))
+        first = _first_over(ratios, limit)
+        step = int(np.argmax(ratios)) if first is None else first
         yield _flaw("error", "the logprob error is", step, error / floor, limit)
     if (over := _first_over(ratios, _ONE_STEP * tolerance)) is not None:
         text = f"at step {over} the logprob error is"
         yield _flaw("step", text, over, ratios[over], _ONE_STEP * tolerance)
     raw_floor, raw_limit = _uncentred_floor(steps, bound), _UNCENTRED * limit
     if not rms(steps.uncentred) <= raw_limit * raw_floor:
-        step = _first(~(steps.uncentred <= raw_limit * raw_floor), 0)
+        step = _first_over(steps.uncentred, raw_limit * raw_floor) or 0
         text = "the logprobs are off together, by"
         yield _flaw("offset", text, step, rms(steps.uncentred) / raw_floor, raw_limit)
 
@@ -312,10 +313,6 @@ def _uncentred_floor(steps: Steps, bound: float) -> float:
 
 def _rms_by_row(table: Vector) -> Vector:
     return np.asarray(np.sqrt((table * table).mean(axis=1)))
-
-
-def _first(flags: NDArray[Any], default: int) -> int:
-    return int(np.argmax(flags)) if flags.any() else default
 
 
 def _first_over(values: Vector, limit: float) -> int | None:
