@@ -180,7 +180,8 @@ FAULTS: dict[Half, tuple[Fault, ...]] = {
         _fault("role-lost", "prompt", "text", "prompt.end_lost", 2, kind="text"),
         _fault("grid-transposed", "encoder", "image", "encoder.grid_transposed",
                module="model.vision_model.embeddings"),
-        _fault("causal-tower", "encoder", "image", "encoder.causal", module=f"{TOWER}.0"),
+        _fault("causal-tower", "encoder", "image", "encoder.causal", module=f"{TOWER}.0",
+               settings=("attn_implementation",)),  # Only SDPA reads `is_causal`.
         _fault("shuffle-left-out", "encoder", "image", "encoder.shuffle_left_out",
                module="model.connector"),
         _fault("mean-kept-in-norms", "encoder", "speech", "encoder.mean_kept_in_norms",

@@ -1,13 +1,16 @@
 """The search for a cause, end to end, on a model that costs nothing."""
 
 import shlex
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from mm_conformance.diagnose.naming import fits_by_chance
 from mm_conformance.recording.entries import Trial
 from mm_conformance.recording.file import Recording
+from mm_conformance.results.case import CaseResult
 from testbed.fakes.project import Project
 
 
@@ -37,6 +40,21 @@ def test_no_cause_is_named_when_a_rival_fits_as_well(project):
     case = project.run("--only", "apple", fault="mirrored").cases["apple"]
     assert (case["status"], case["cause"]) == ("fail", None)
     assert not {"mirrored", "channels-swapped"} & set(case["ruled_out"])
+    junit = (project.out / "junit.xml").read_text()
+    assert "channels-swapped and mirrored fit equally well" in junit
+
+
+@pytest.mark.parametrize(
+    ("cause", "fitting", "against", "is_chance"),
+    [("rope-base", 1, 2, True), ("rope-base", 2, 2, False), ("exif-ignored", 1, 2, False)],
+)
+def test_a_mistake_in_the_model_must_fit_as_many_cases_as_rule_it_out(
+    cause, fitting, against, is_chance
+):
+    fits = CaseResult("case", "port", "fail", cause=cause)
+    misfits = replace(fits, cause=None, ruled_out=(cause,))
+    results = [fits] * fitting + [misfits] * against + [replace(misfits, target="other")] * 5
+    assert fits_by_chance(fits, results) == is_chance
 
 
 def test_a_fault_without_a_hypothesis_gets_no_cause_but_what_was_ruled_out(project):
@@ -54,6 +72,70 @@ def test_a_mistake_that_explains_a_part_is_neither_named_nor_ruled_out(project):
 
 def test_a_fault_after_the_prefill_is_in_decoding(project):
     assert diagnoses(project.run(fault="drift")) == {("decode", None)}
+
+
+def test_a_fault_of_caching_that_spoils_any_later_text_too_is_in_the_cache(project):
+    port = project.port("""
+        asked = None
+
+        def answer(self, query, fault):
+            self.asked = self.asked or prompt_of(query)
+            return super().answer(query, "one-step" if prompt_of(query) != self.asked else None)
+    """)
+    outcome = project.run(port)
+    assert outcome.statuses == {"apple": "pass", "birch": "fail", "cedar": "fail"}
+    assert {outcome.cases[name]["stage"] for name in ("birch", "cedar")} == {"cache"}
+
+
+def test_unrelated_logprobs_are_not_taken_for_wrong_ids_under_a_wide_floor(project):
+    port = project.port("""
+        def __init__(self, setup):
+            super().__init__(setup)
+            self.toy.embedding = self.toy.embedding[::-1]
+    """)
+    cases = project.run(port, "--declare", "int4").cases.values()
+    assert {case["stage"] for case in cases if case["status"] == "fail"} == {"language-model"}
+
+
+@pytest.mark.parametrize("flags", [(), ("--declare", "int4", "--engine-option=weights=true")])
+def test_logprobs_beside_the_wrong_ids_are_a_fault_of_the_output(project, flags):
+    port = project.port("""
+        def answer(self, query, fault):
+            right = super().answer(query, fault)
+            ids = right.top_ids
+            return replace(right, top_ids=np.hstack([ids[:, :1], ids[:, :0:-1]]))
+    """)
+    outcome = project.run(port, *flags)
+    assert diagnoses(outcome) == {("output", None)}
+    assert "stand beside the wrong ids" in outcome.cases["apple"]["evidence"]
+
+
+def test_no_setting_is_blamed_that_only_steers_the_answer_round_the_fault(project):
+    port = project.port("""
+        def __init__(self, setup):
+            from mm_conformance.engines import Switch
+
+            super().__init__(setup)
+            self.info = replace(self.info, switches=(Switch("fusion", False),))
+
+        def answer(self, query, fault):
+            def rounded(who):
+                return lambda ids, _: self.toy.logits(query, ids, self.rounding, who)
+
+            trigger = list(self.toy.answer(query, rounded("True")).tokens[:10])
+
+            def next_logits(ids, step):
+                logits = rounded(str(self.setup.options.get("fusion", True)))(ids, step)
+                return -logits.clip(-8) if ids[-10:] == trigger else logits
+
+            return self.toy.answer(query, next_logits, self.setup.top_k)
+    """)
+    outcome = project.run(port, "--only", "apple", "--declare", "int4")
+    assert (outcome.cases["apple"]["status"], outcome.cases["apple"]["setting"]) == ("fail", None)
+    assert (
+        "Started the target with fusion off: it conforms."
+        in outcome.results["findings"][0]["tried"]
+    )
 
 
 def test_probes_see_a_fault_that_only_the_targets_own_weights_show(project):

@@ -1,9 +1,13 @@
 """Engines whose fault lies in no module."""
 
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
+# A worker gets only the package that holds its adapter.
+sys.path.append(str(Path(__file__).parents[2]))
 from benchmarks.verdict.engine import PlantedEngine
 
 
@@ -42,6 +46,16 @@ class Permuted(Planted):
             writes = "o_proj" in name or "down_proj" in name
             weight.data = weight.data.index_select(0 if writes else -1, order)
         self.decoder.layers[1].mlp.down_proj.weight.data *= 0.5
+
+
+class AllLayersWrong(Planted):
+    """Each layer's attention and MLP are so wrong that mending one layer does not help."""
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        for layer in self.decoder.layers:
+            for projection in (layer.self_attn.o_proj, layer.mlp.down_proj):
+                projection.weight.data *= -4
 
 
 class OtherMask(Planted):

@@ -97,6 +97,11 @@ def test_a_streamed_reference(diagnose, llava):
     assert diagnose(llava, IMAGE, target, reference_gigabytes=0.01).module == f"{LAYER}.mlp.up_proj"
 
 
+def test_a_gross_fault_in_every_layer_is_named_in_the_first(diagnose, llava):
+    case = diagnose(llava, TEXT, Target("odd", "tests.families.odd_engines:AllLayersWrong"))
+    assert case.module == f"{LAYER[:-1]}0", case.inquiry.tried
+
+
 def test_not_finite(diagnose, llava):
     case = diagnose(llava, TEXT, planted(modules__scaled=[f"{LAYER}.mlp", math.inf]))
     assert (case.module, "not finite" in case.inquiry.modules) == (f"{LAYER}.mlp", True)

@@ -142,8 +142,10 @@ class Evidence:
         return what + colon + shown_message(why, self.subject.config, may_quote=bool(colon))
 
     def _stage_from_probes(self, failing: FailingRequest) -> Located | None:
-        for group in failing.groups:
-            observe = observer(failing, self.of_type(Probe), group)
+        probes = self.of_type(Probe)
+        probed = [group for group in failing.groups if any(p.group == group for p in probes)]
+        for group in probed or failing.groups:
+            observe = observer(failing, probes, group)
             place = coarse_stage(failing, observe)
             if place := fine_stage(failing, observe) if place is WITH_MEDIA else place:
                 return place

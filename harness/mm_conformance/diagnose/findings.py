@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from mm_conformance.cases.model import Case
-from mm_conformance.diagnose.causes import is_possible, sole_cause
 from mm_conformance.diagnose.evidence import Conclusion, Evidence
 from mm_conformance.diagnose.failing import FailingRequest, failing_request, most_biased
 from mm_conformance.diagnose.hypotheses import HYPOTHESES
+from mm_conformance.diagnose.naming import fits_by_chance, having_tried, with_cause
 from mm_conformance.diagnose.sampler.failures import (
     VAGUE_SYMPTOMS,
     explained_cases,
@@ -27,7 +27,7 @@ from mm_conformance.judge.serving.tally import Tallies, tallies_of
 from mm_conformance.judge.subject import Subject, subjects
 from mm_conformance.judge.whole import judge_whole
 from mm_conformance.recording.attempts import attempt_count
-from mm_conformance.recording.entries import CaseEntry, Switched, Trial
+from mm_conformance.recording.entries import CaseEntry, Switched
 from mm_conformance.recording.file import Recording
 from mm_conformance.results.case import CaseResult, Finding, Inquiry
 from mm_conformance.results.checks import Problem
@@ -53,7 +53,6 @@ _VERBS = {
     "xpass": ("passes unexpectedly", "pass unexpectedly"),
     "error": ("could not be judged", "could not be judged"),
 }
-_MISTAKES = "Tried known mistakes in the reference"
 _STANDS_FOR_A_BIAS = "it passes alone, and was diagnosed for the bias that all cases share"
 
 
@@ -69,20 +68,25 @@ def assess(recording: Recording, policy: Policy, tallies: Tallies | None = None)
     everyone = {subject.target.label: subject for subject in subjects(recording, policy)}
     switched = {n: Evidence(recording, each).of_type(Switched) for n, each in everyone.items()}
     conclusions: dict[tuple[str, str], Conclusion] = {}
+    by_chance: set[tuple[str, str | None]] = set()
 
     def explained(
         result: CaseResult, failing: FailingRequest, entries: Sequence[CaseEntry]
     ) -> CaseResult:
         if (key := (result.target, group_of(failing))) not in conclusions:
             conclusions[key] = Evidence(recording, everyone[result.target]).conclusion(failing)
-        trials = failing.own_trials(entries, result.target)
+        trials = [
+            trial
+            for trial in failing.own_trials(entries, result.target)
+            if failing.awaited or (result.target, trial.cause) not in by_chance
+        ]
         result = _with_place(result, failing, conclusions[key])
         if result.setting and fails_without(result.setting, failing, switched[result.target]):
             result = replace(result, setting=None, inquiry=replace(result.inquiry, change=""))
-            result = _having_tried(
+            result = having_tried(
                 result, f"Asked it with {conclusions[key].setting} off: it fails."
             )
-        return _with_cause(result, failing, trials)
+        return with_cause(result, failing, trials)
 
     def diagnosis(
         case: Case, entries: Sequence[CaseEntry], subject: Subject, result: CaseResult
@@ -94,7 +98,7 @@ def assess(recording: Recording, policy: Policy, tallies: Tallies | None = None)
             and _probes_show_another_attempt(failing, result, entries, Evidence(recording, subject))
         ):
             result = _with_place(result, failing, Conclusion(None, None, None, Inquiry()))
-            return _with_cause(result, failing, failing.own_trials(entries, result.target))
+            return with_cause(result, failing, failing.own_trials(entries, result.target))
         result = explained(result, failing, entries) if failing else result
         return _with_wrong_layer(result, case, entries, subject)
 
@@ -106,16 +110,24 @@ def assess(recording: Recording, policy: Policy, tallies: Tallies | None = None)
         for request in (replace(attempt.result, request=n) for n in attempt.result.failing_requests)
     }
     awaited = {**under_load.diagnoses(), **awaited}
-    results, cases = judge_whole(recording, policy, awaited, tallies), []
-    for result in results.cases:
+    results = judge_whole(recording, policy, awaited, tallies)
+
+    def diagnosed(result: CaseResult) -> CaseResult:
         if result.stage == SAMPLER:
-            pass  # It is explained below, together with the target's other such failures.
-        elif tallies and (result.served or result.status == "error"):
-            result = under_load.placed(result)
-        elif result.status == "fail" and (case := recording.case(result.id)):
-            entries = recording.entries_of(result.id)
-            result = diagnosis(case, entries, everyone[result.target], result)
-        cases.append(result)
+            return result  # It is explained below, together with the target's other such failures.
+        if tallies and (result.served or result.status == "error"):
+            return under_load.placed(result)
+        if result.status == "fail" and (case := recording.case(result.id)):
+            return diagnosis(case, recording.entries_of(result.id), everyone[result.target], result)
+        return result
+
+    cases = list(map(diagnosed, results.cases))
+    causes = {(case.target, case.cause): case for case in cases}
+    by_chance.update(key for key, case in causes.items() if fits_by_chance(case, cases))
+    cases = [
+        diagnosed(plain) if (case.target, case.cause) in by_chance else case
+        for plain, case in zip(results.cases, cases, strict=True)
+    ]
     for subject in everyone.values():
         cases = explained_cases(cases, recording, subject)
     findings = list(_findings(cases))
@@ -223,32 +235,6 @@ def _with_wrong_layer(
     return replace(
         result, stage=flaw.stage, module=flaw.module, evidence=flaw.text, inquiry=inquiry
     )
-
-
-def _with_cause(result: CaseResult, failing: FailingRequest, trials: Sequence[Trial]) -> CaseResult:
-    trial = sole_cause(failing, trials)
-    if trial and trial.cause in HYPOTHESES:
-        after = failing.against(trial.scores)
-        how = f" ({trial.variant})" if trial.variant else ""
-        evidence = (
-            f"when the reference makes that mistake{how}, the error falls to "
-            f"{after.ratio:.1f} times the noise floor"
-        )
-        stage = HYPOTHESES[trial.cause].stage
-        module = result.module if stage == "language-model" else None
-        result = replace(result, stage=stage, cause=trial.cause, evidence=evidence, module=module)
-        return _having_tried(result, f"{_MISTAKES}: {trial.cause} fits.")
-    possible = {trial.cause for trial in trials if is_possible(failing, trial.scores)}
-    if not (ruled_out := tuple(sorted({t.cause for t in trials} - possible))):
-        return result
-    return _having_tried(
-        replace(result, ruled_out=ruled_out), f"{_MISTAKES}: ruled out {', '.join(ruled_out)}."
-    )
-
-
-def _having_tried(result: CaseResult, step: str) -> CaseResult:
-    tried = step, *result.inquiry.tried
-    return replace(result, inquiry=replace(result.inquiry, tried=tried))
 
 
 def _findings(cases: Sequence[CaseResult]) -> Iterator[Finding]:

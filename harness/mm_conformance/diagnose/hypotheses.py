@@ -173,6 +173,12 @@ def _frames_reordered(material: TrialMaterial) -> Variants:
     yield "reversed", material.with_data(lambda frames: frames[::-1], "video")
     yield "the first repeated", material.with_data(lambda f: f[[0] * len(f)], "video")
 
+    def as_coded(frames: NDArray[Any]) -> NDArray[Any]:
+        """Put every second frame behind the next one, as a video file stores its B-frames."""
+        return frames[sorted(range(len(frames)), key=lambda n: n + 2 * (n % 2))]
+
+    yield "in the order of their coding", material.with_data(as_coded, "video")
+
 
 @_hypothesis("sample-rate", "media", "the target reads the audio at a wrong sample rate")
 def _sample_rate(material: TrialMaterial) -> Variants:

@@ -1,11 +1,13 @@
 """Lists the settings that a diagnosis may switch off, and finds the one that causes a failure."""
 
+import itertools
 import json
 import re
 from collections.abc import Sequence
 
-from mm_conformance.diagnose.causes import has_fallen, has_lost_its_routing
+from mm_conformance.diagnose.causes import floor_ratio, has_fallen, has_lost_its_routing
 from mm_conformance.diagnose.failing import FailingRequest
+from mm_conformance.judge.noise import rms
 from mm_conformance.judge.request import Judgement, judge_request
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS, EngineInfo, Switch
 from mm_conformance.recording.entries import Switched
@@ -92,6 +94,9 @@ def sole_setting(failing: FailingRequest, trials: Sequence[Switched], group: str
     The group's request must fail each time that it was asked with nothing off, and be cured each
     time with only this setting off. `trials` must also hold more than `CONFIRMATIONS` entries with
     that setting off, which a search makes over two starts of the target.
+
+    A setting may only change the rounding, so that the answer takes other words and never comes to
+    the step at which it went wrong. Such a cure counts only if most other failures are cured too.
     """
     own = of_one_request(trials, group)
     as_it_is = [judged(failing, trial) for trial in own if not trial.off]
@@ -101,7 +106,12 @@ def sole_setting(failing: FailingRequest, trials: Sequence[Switched], group: str
     for off in dict.fromkeys(trial.off for trial in own if len(trial.off) == 1):
         outcomes = [judged(failing, trial) for trial in own if trial.off == off]
         is_repeated = sum(trial.off == off for trial in trials) > CONFIRMATIONS
-        if is_repeated and all(before and each and is_cured(before, each) for each in outcomes):
+        cured = [each for each in outcomes if before and each and is_cured(before, each)]
+        if not before or not is_repeated or len(cured) < len(outcomes):
+            continue
+        others = [judged(failing, t) for t in trials if t.off == off and t.case != own[0].case]
+        cures_most = 2 * sum(bool(each and not each.flaws) for each in others) > len(others)
+        if cures_most or any(_meets_the_fault(before, each) for each in cured):
             return off[0]
     return None
 
@@ -122,6 +132,18 @@ def of_one_request(trials: Sequence[Switched], group: str) -> list[Switched]:
     """
     own = [trial for trial in trials if trial.group == group]
     return [trial for trial in own if trial.case == own[0].case]
+
+
+def _meets_the_fault(before: Judgement, after: Judgement) -> bool:
+    """Return whether `before` is already wrong in the steps that have the same context in `after`.
+
+    Those are the steps up to and including the first at which the two answers' tokens differ.
+    """
+    pairs = zip(before.answer.tokens, after.answer.tokens, strict=False)
+    shared = 1 + len([*itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)])
+    if any((flaw.step or 0) < shared for flaw in before.flaws):
+        return True
+    return rms(before.steps.error[:shared]) > floor_ratio(shared) * before.floor
 
 
 def _is_a_feature(name: str, value: object) -> bool:

@@ -30,19 +30,20 @@ def coarse_stage(failing: FailingRequest, observe: Observe) -> Located | None:
     and None if the probes show nothing. `observe` takes a probe's name, and returns the judgements
     of its answers or None.
     """
+    alone = observe("alone")
+    # This comes first, since a fault of caching can make the request without media fail too.
+    if alone and is_relieved(failing.judgement, alone[0]):
+        if failing.case.is_batch and fails(observe("together")):
+            return Located("batch", "the request conforms alone, and fails beside the others")
+        if fails(observe("after")):
+            return Located("cache", "the request conforms on a fresh engine, but not after others")
+        return None
     control = observe("text") if "text" in failing.standard.facts.modalities else None
     if control and fails(control):
         return _decode_stage(control[0], "text-prefill", observe) or Located(
             "language-model", "a request without media fails too, from its prefill on"
         )
-    alone = observe("alone")
     if not alone:
-        return None
-    if is_relieved(failing.judgement, alone[0]):
-        if failing.case.is_batch and fails(observe("together")):
-            return Located("batch", "the request conforms alone, and fails beside the others")
-        if fails(observe("after")):
-            return Located("cache", "the request conforms on a fresh engine, but not after others")
         return None
     if decode := _decode_stage(alone[0], "prefill", observe):
         return decode

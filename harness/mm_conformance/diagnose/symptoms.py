@@ -108,7 +108,11 @@ def _looser_views(judgement: Judgement) -> Iterator[tuple[str, NDArray[Any]]]:
         yield f"but for a temperature of {1 / scale:.2f}", residue
 
     ranked = -np.sort(-ours, axis=1)[:, :BEST_COUNT]
-    yield "by rank, but stand beside the wrong ids", (ranked - table[:, BEST]).std(axis=1)
+    best = -np.sort(-(scores.reference if scores.own is None else scores.own)[:, BEST], axis=1)
+    own_step, next_step = ((ranked - best[n : n + len(ranked)]).std(axis=1) for n in (0, 1))
+    # Any two steps look much alike once their ids are dropped, and a wide noise floor covers that.
+    if rms(own_step) <= _COLLAPSE * rms(next_step):
+        yield "by rank, but stand beside the wrong ids", own_step
 
     seen = set(answer.prompt_ids or ())
     unseen = []

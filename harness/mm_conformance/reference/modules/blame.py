@@ -20,11 +20,18 @@ from mm_conformance.reference.modules.arguments import differing_argument, has_a
 from mm_conformance.reference.modules.errors import distance
 from mm_conformance.reference.modules.passes import ANSWER, Pair, PinnedPasses, Pins
 from mm_conformance.reference.modules.pinning import Key
-from mm_conformance.reference.modules.profile import MeasuredLayers, pins_through, point_at
+from mm_conformance.reference.modules.profile import (
+    MeasuredLayers,
+    end_of_stack,
+    pins_through,
+    point_at,
+)
 from mm_conformance.reference.modules.reproducer import write_reproducer
 from mm_conformance.reference.modules.traces import Reading
 
 _MOST_READINGS = 4
+# The answer's error has clearly fallen if at most this share of it is left.
+_FALLS = 0.7
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,7 @@ def blame(passes: PinnedPasses, measured: MeasuredLayers, reproducer: Path | Non
     for candidate in itertools.chain(explaining, layer):
         module = candidate.output[0]
         around = passes.layer_of(module)
-        if around in (None, module) and not _is_comparable(passes, pair, key, pins):
+        if around in (None, module) and not _is_comparable(passes, pair, measured):
             return Blame("unmatched", point)
         outermost = pins[taken[0]] if around else candidate.pins[candidate.input]
         if argument := differing_argument(passes, pair, outermost):
@@ -78,7 +85,7 @@ def blame(passes: PinnedPasses, measured: MeasuredLayers, reproducer: Path | Non
             write_reproducer(reproducer, passes, alone, candidate.input, candidate.output, both)
         if named.ratio >= WRONG or module == around:
             return Blame("module", named)
-    return Blame("between" if _is_comparable(passes, pair, key, pins) else "unmatched", point)
+    return Blame("between" if _is_comparable(passes, pair, measured) else "unmatched", point)
 
 
 def _candidates(
@@ -167,18 +174,26 @@ def _explains(
     return after <= max(0.25 * before, min(CONFORMS, 0.7 * before))
 
 
-def _is_comparable(passes: PinnedPasses, pair: Pair, key: Key, pins: Pins) -> bool:
-    """Return whether the target's tensor at `key` means the same as the reference's.
+def _is_comparable(passes: PinnedPasses, pair: Pair, measured: MeasuredLayers) -> bool:
+    """Return whether the target's suspect tensor means the same as the reference's.
 
     It does if the error of the answer's logprobs grows by at most a quarter when the reference goes
-    on from the target's tensors in `pins`. If the tensor is far from the reference's in the
-    finished passes `pair`, the error must clearly fall. Without logprobs, only that distance
-    decides. Return True for `ANSWER`, and if the answer's error is not finite.
+    on from that tensor. If the tensor is far from the reference's in the finished passes `pair`,
+    the error must clearly fall. Later layers may be just as wrong, so for a layer's output it is
+    also enough that the error clearly falls when the reference goes on from the stack's last layer.
+
+    Without logprobs, only the distance decides. Return True for `ANSWER`, and if the answer's error
+    is not finite.
     """
-    before = passes.traced.error
+    index, before = measured.profile.suspect or 0, passes.traced.error
+    key, pins = measured.keys[index], pins_through(measured, index)
     if key == ANSWER or not math.isfinite(before):
         return True
     is_related = distance(passes.theirs(key, pins), pair.ours.value(key)) < 0.5
     if not passes.has_logprobs:
         return is_related
-    return passes.error_with(pins) <= (1.25 if is_related else 0.7) * before
+    if passes.error_with(pins) <= (1.25 if is_related else _FALLS) * before:
+        return True
+    last = end_of_stack(measured, index)
+    is_early_output = measured.profile.points[index].kind == "output" and last > index
+    return is_early_output and passes.error_with(pins_through(measured, last)) <= _FALLS * before

@@ -101,6 +101,12 @@ def pins_through(measured: MeasuredLayers, index: int) -> Pins:
     return {key: measured.pins[key] for key in measured.keys[: index + 1] if key != ANSWER}
 
 
+def end_of_stack(measured: MeasuredLayers, index: int) -> int:
+    """Return the index of the last point that has the stack and the kind of the one at `index`."""
+    points = measured.profile.points
+    return max(n for n, point in enumerate(points) if _stack(point) == _stack(points[index]))
+
+
 def _measure(passes: PinnedPasses, entrances: list[str]) -> MeasuredLayers:
     anchors, ours = _paired(passes, entrances, {})
     sizes = {key: ours.trace.size(*key) for key in anchors.assumed}
