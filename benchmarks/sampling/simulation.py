@@ -66,7 +66,7 @@ FAULTS: dict[str, tuple[Sampling, Sampling | str]] = {
 _FAR_TOKENS = 48
 _TRIALS = 400
 # The share of the chance of a false alarm that the bets on one of `@sampling`'s cases have.
-_CHANCE_FOR_A_CASE = FALSE_ALARM / 4 / 24
+_CHANCE_FOR_A_CASE = FALSE_ALARM / 4 / 25
 
 
 @dataclass(frozen=True)

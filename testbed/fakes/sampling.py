@@ -45,7 +45,12 @@ PARAMETER_FAULTS = {
         s, presence_penalty=batch[0].presence_penalty, frequency_penalty=batch[0].frequency_penalty
     ),
     "logit_bias-ignored": _without("logit_bias"),
+    "logit_bias-late": lambda s, _: replace(
+        s, logit_bias={token: bias * s.temperature for token, bias in s.logit_bias.items()}
+    ),
     "min_tokens-ignored": _without("min_tokens"),
+    "min_tokens-less-one": lambda s, _: replace(s, min_tokens=max(s.min_tokens - 1, 0)),
+    "min_tokens-plus-one": lambda s, _: replace(s, min_tokens=s.min_tokens and s.min_tokens + 1),
     "stop-ignored": _without("stop"),
     "stop_token_ids-ignored": _without("stop_token_ids"),
     "stops-at-a-prefix": lambda s, _: replace(s, stop=tuple(stop[:2] for stop in s.stop)),

@@ -9,6 +9,7 @@ from tests.sampling.conftest import FORMAT, PROMPTS, sampled
 
 WARM, COLD = {"temperature": 1}, {"temperature": 0}
 PENALISED = COLD | {"presence_penalty": 2, "frequency_penalty": 1}
+EDGE = COLD | {"min_tokens": 7, "stop_token_ids": [50], "logit_bias": {"50": 100}}
 # Each fault, with the parameters that show it and the words that its finding must have.
 SHOWN = {
     "greedy": ([{"temperature": 0.8}], "the choice is greedy"),
@@ -31,10 +32,16 @@ SHOWN = {
     "penalties-ignored": ([COLD | {"repetition_penalty": 1.5}], "repetition_penalty is ignored"),
     "first-rows-penalties": ([PENALISED, COLD], "gets the penalties of another request"),
     "logit_bias-ignored": ([COLD | {"logit_bias": {"50": 100}}], "logit_bias is ignored"),
+    "logit_bias-late": (
+        [{"temperature": 0.3, "logit_bias": dict.fromkeys(map(str, range(3, 120, 2)), 0.7)}] * 6,
+        "logit_bias is added after the temperature",
+    ),
     "min_tokens-ignored": (
         [COLD | {"min_tokens": 9, "stop_token_ids": list(range(3, 60))}],
         "although min_tokens is 9",
     ),
+    "min_tokens-less-one": ([EDGE], "min_tokens acts as if it were 1 lower"),
+    "min_tokens-plus-one": ([EDGE], "min_tokens acts as if it were 1 higher"),
     "stop-ignored": ([{"stop": ["a b", "n s", "o m"]}], "goes on after a `stop` string"),
     "stop-kept": ([{"stop": ["a b", "n s", "o m"]}], "text includes its `stop` string"),
     "stops-at-a-prefix": ([{"stop": "n never"}], "with no end token, no `stop` string"),

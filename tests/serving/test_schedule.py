@@ -32,6 +32,9 @@ def test_the_default_schedule_has_every_condition(cases, seed):
     assert any(arrival.at for arrival in arrivals)
     assert any(burst.idle > 2 for burst in bursts)
     assert any(len(b.arrivals) > 8 and not any(a.logprobs for a in b.arrivals) for b in bursts)
+    sharing = [b.arrivals for b in bursts if len({(a.case, a.salt) for a in b.arrivals}) == 1]
+    assert any(len(each) == 32 and each[0].case == "serving/prefixes" for each in sharing)
+    assert {(0, None), (3, None), (None, 2)} <= {tuple(a.cancel for a in each) for each in sharing}
     # Seven long prompts are more than a chunk, and six are less.
     assert any([(a.case, a.cancel) for a in b.arrivals] == [(LONG, 0)] * 7 for b in bursts)
 

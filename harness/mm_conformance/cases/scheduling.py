@@ -16,11 +16,11 @@ from mm_conformance.cases.model import Case
 from mm_conformance.protocol.sampling import Sampling
 from mm_conformance.protocol.serving import AT_ONCE, Arrival, Burst
 
-LENGTHS, LONG = "serving/lengths", "serving/long"
+LENGTHS, LONG, _PREFIXES = "serving/lengths", "serving/long", "serving/prefixes"
 BUNDLED = (
     LENGTHS,
     LONG,
-    "serving/prefixes",
+    _PREFIXES,
     "serving/pictures",
     "serving/videos",
     "serving/sounds",
@@ -107,7 +107,9 @@ class _Planner:
                 *self._each_length_alone(),
                 *self._late_arrivals(),
                 *self._cancellations(),
+                *self._cancellations_among_sharers(),
                 *self._half_a_prefill(),
+                *self._common_prefix(),
                 *self._sequences(),
                 *self._without_logprobs(),
                 *self._idle_gaps(number),
@@ -153,6 +155,29 @@ class _Planner:
         if self._with_media:
             first = self._cold(self._random.choice(self._with_media))
             yield [Burst((replace(first, cancel=0),)), Burst((first,))]
+
+    def _cancellations_among_sharers(self) -> Iterator[Episode]:
+        """Yield bursts of two copies of a request, of which one is cancelled and the other goes on.
+
+        The copies share their cache entries. Either the one that computes these is cancelled, in
+        its prefill or later, or the one that reuses them.
+        """
+        media = self._random.sample(self._with_media, min(1, len(self._with_media)))
+        for arrival in (self._longest, *media) if self._concurrency > 1 else ():
+            for first, second, at in ((0, None, 0), (3, None, 1), (None, 2, 1)):
+                copy = self._cold(arrival)
+                yield [Burst((replace(copy, cancel=first), replace(copy, cancel=second, at=at)))]
+
+    def _common_prefix(self) -> Iterator[Episode]:
+        """Yield a full batch whose prompts all begin alike, as they do with one system prompt.
+
+        Engines have kernels that attend to such a prefix once for the whole batch.
+        """
+        if _PREFIXES in self._cases:
+            salt = next(self._salts)
+            # The case's first two requests differ only at their ends.
+            sharers = (Arrival(_PREFIXES, n % 2, salt=salt) for n in range(self._concurrency))
+            yield [Burst(tuple(sharers))]
 
     def _half_a_prefill(self) -> Iterator[Episode]:
         """Yield an episode in which a prompt is cancelled between two chunks, and then sent again.

@@ -113,7 +113,7 @@ def _hidden(name: str, value: float, tighter: Callable[[Any, Any], Any]) -> Mist
 
 
 def _shifting(name: str, by: float) -> Mistake:
-    """Return the mistake of cutting a little earlier or later than `top_k` or `top_p` says."""
+    """Return the mistake of using a value that is a little off the one that was asked for."""
 
     def change(sampling: Sampling) -> dict[str, Any]:
         value = getattr(sampling, name) + by
@@ -205,9 +205,8 @@ def _scaling(name: str, factor: float) -> Mistake:
     return _changing(f"{name}-scaled", f"{name} is applied {how}", change)
 
 
-def _after_the_temperature(sampling: Sampling) -> dict[str, Any]:
-    heat = 1 if sampling.is_greedy else sampling.temperature
-    return {name: getattr(sampling, name) * heat for name in _ADDED}
+def _heat(sampling: Sampling) -> float:
+    return 1 if sampling.is_greedy else sampling.temperature
 
 
 def _counting(id_: str, sentence: str, counts: Callable[[Steps], dict[str, Any]]) -> Mistake:
@@ -247,6 +246,7 @@ def _penalties() -> Iterator[Mistake]:
     for name in (*PENALTIES, "logit_bias", "min_tokens"):
         yield _ignoring(f"{name} is ignored", name)
     yield _ignoring("presence_penalty and frequency_penalty are ignored", *_ADDED)
+    yield from (_shifting("min_tokens", by) for by in (-1, 1))
     yield _ignoring("the penalties are ignored", *PENALTIES)
     yield from (_scaling(name, by) for name in (*PENALTIES, "logit_bias") for by in (-1, 0.5, 2))
     yield _changing(
@@ -266,7 +266,14 @@ def _penalties() -> Iterator[Mistake]:
         },
     )
     yield _changing(
-        "penalties-late", "the penalties are applied after the temperature", _after_the_temperature
+        "penalties-late",
+        "the penalties are applied after the temperature",
+        lambda s: {name: getattr(s, name) * _heat(s) for name in _ADDED},
+    )
+    yield _changing(
+        "logit_bias-late",
+        "logit_bias is added after the temperature",
+        lambda s: {"logit_bias": {token: bias * _heat(s) for token, bias in s.logit_bias.items()}},
     )
     yield Mistake(
         "prompt-penalised",

@@ -97,6 +97,12 @@ def _both_ways(what: str, which: Callable[[_View], Mask], *factors: float) -> It
         yield _scaling(f"{what} too seldom", 1 / factor, which)
 
 
+def _of_the_bias(factor: float) -> Bet:
+    """Return the bet that `logit_bias` moves its tokens' weights this many times too far."""
+    sign = f"logit_bias has too {'much' if factor > 1 else 'little'} effect"
+    return Bet(sign, lambda v: factor ** np.sign(v.distribution.bias) * np.ones(v.seen.ids.shape))
+
+
 def _greedy(share: float) -> Bet:
     return Bet("the best token comes too often", lambda v: v.towards(v.ranks == 0, share))
 
@@ -133,6 +139,7 @@ _BETS = (
     _scaling("the last token that a cut keeps comes too seldom", 0.5, lambda v: v.is_last),
     *_both_ways("tokens that the answer already has come", lambda v: v.seen.in_answer > 0, 1.2, 2),
     *_both_ways("tokens of the prompt come", lambda view: view.seen.in_prompt > 0, 1.5),
+    *map(_of_the_bias, (2.0, 0.5, 8.0, 0.125)),
     *_both_ways("tokens that n-grams would draft come", lambda v: v.seen.is_draft, 1.5, 10),
     *(_at_drafts(length, _temperature(factor)) for length in NGRAMS for factor in (0.3, 1.5, 3)),
     *(

@@ -44,6 +44,8 @@ class Distribution:
     """The temperature of the weights, which is 1 for a greedy request."""
     raises_the_rest: Mask
     """Whether, at each step, a negative penalty may have raised some tokens of `REST`."""
+    bias: Table | float
+    """What `logit_bias` has added to each token's score."""
 
     @property
     def probabilities(self) -> Table:
@@ -122,7 +124,8 @@ def distribution_of(
     low, likely, high = scores.weights(temperature)
     likely = likely * np.where(must, 1, may / 2)
     weights, is_raised = (low * must, likely, high * may), scores.boosted[:, 0] > 0
-    return Distribution(scores.likely, *weights, may, scores.top, temperature, is_raised)
+    bias = _bias(seen, sampling)
+    return Distribution(scores.likely, *weights, may, scores.top, temperature, is_raised, bias)
 
 
 def is_chosen_allowed(seen: Candidates, sampling: Sampling, sampler: SamplerInfo) -> Mask:
