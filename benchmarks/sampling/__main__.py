@@ -9,14 +9,13 @@ from pathlib import Path
 import click
 
 from benchmarks.resumable import RESULTS, perform_missing
-from benchmarks.sampling import faults, fresh_faults, healthy, held_out, simulation
+from benchmarks.sampling import faults, healthy, held_out, more_faults, parameter_faults, simulation
 from benchmarks.sampling.runs import perform
 from benchmarks.sampling.tables import tables
 
 GROUPS = {
     "healthy": healthy.HEALTHY,
-    "faults": faults.FAULTS,
-    "fresh-faults": fresh_faults.FAULTS,
+    "tuning": (*faults.FAULTS, *more_faults.FAULTS, *parameter_faults.FAULTS),
     "held-out": held_out.FAULTS,
 }
 

@@ -1,4 +1,4 @@
-"""The sampler faults that were planted while `@sampling` was being built, and one real one."""
+"""Tuning faults in the arithmetic of a sampler, and one real fault of vLLM."""
 
 import functools
 

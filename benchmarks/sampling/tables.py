@@ -8,8 +8,7 @@ from benchmarks.sampling.runs import Run, is_explained
 
 _TITLES = {
     "healthy": "Healthy engines",
-    "faults": "Faults that were planted in vLLM while `@sampling` was built",
-    "fresh-faults": "Faults that a reader (a model) planted after the design was fixed",
+    "tuning": "Tuning faults, with which `@sampling` was built",
     "held-out": "Held-out faults, which a model planted without reading how `@sampling` works",
 }
 _HEALTHY = (

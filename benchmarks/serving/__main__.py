@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from benchmarks.resumable import RESULTS, perform_missing
-from benchmarks.serving import faults, fresh_faults, healthy, held_out
+from benchmarks.serving import block_faults, faults, healthy, held_out, more_faults
 from benchmarks.serving.running import perform
 from benchmarks.serving.tables import tables
 
@@ -17,8 +17,7 @@ GROUPS = {
     "vllm": healthy.VLLM,
     "cost": healthy.COST,
     "foreign": healthy.FOREIGN,
-    "faults": faults.FAULTS,
-    "fresh-faults": fresh_faults.FAULTS,
+    "tuning": (*faults.FAULTS, *more_faults.FAULTS, *block_faults.FAULTS),
     "held-out": held_out.FAULTS,
 }
 

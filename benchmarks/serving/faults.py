@@ -1,4 +1,4 @@
-"""The serving faults that were planted while `stress` was being built."""
+"""Tuning faults that each need one plain serving condition."""
 
 from benchmarks.serving.targets import Run, as_a_server, in_process
 

@@ -11,8 +11,7 @@ _TITLES = {
     "vllm": "Healthy vLLM",
     "cost": "The cost of a longer schedule, with an empty cache",
     "foreign": "Healthy engines on foreign kernels",
-    "faults": "Faults that were planted while `stress` was built",
-    "fresh-faults": "Faults that a reader (a model) planted after the design was fixed",
+    "tuning": "Tuning faults, with which `stress` was built",
     "held-out": "Held-out faults, which a model planted without reading how `stress` works",
 }
 _HEALTHY = (
@@ -33,7 +32,7 @@ _COST = (
 def tables(groups: Mapping[str, Sequence[Run]], rows: Mapping[str, Row]) -> str:
     lines = ["# The serving benchmark", "", "`python -m benchmarks.serving` writes this page."]
     for group, runs in groups.items():
-        has_faults = group.endswith("faults") or group == "held-out"
+        has_faults = group in ("tuning", "held-out")
         head, cells = (_FAULTS, _fault) if has_faults else (_HEALTHY, _healthy)
         if group == "cost":
             head, cells = _COST, _cost

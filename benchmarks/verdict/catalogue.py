@@ -79,6 +79,8 @@ _ROTARY = "model.text_model.rotary_emb"
 _CLIP = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
 # The other benchmarks hold these bundled media out. Here they are a part of the tuning half.
 _TUNING_ON_OTHER_BUNDLED = replace(HELD_OUT, name=TUNING.name)
+# Faults on the held-out media that have shaped the diagnosis, but no limit of the verdict.
+_TUNING_ON_OWN_MEDIA = replace(HELD_OUT_ON_OWN_MEDIA, name=TUNING.name)
 
 # fmt: off
 FAULTS: dict[Half, tuple[Fault, ...]] = {
@@ -206,7 +208,7 @@ FAULTS: dict[Half, tuple[Fault, ...]] = {
         _fault("renormalised", "output", "image", "output.renormalised"),
         _fault("first-token-lost", "output", "speech", "output.first_token_lost", kind="audio"),
     ),
-    HELD_OUT_ON_OWN_MEDIA: (
+    _TUNING_ON_OWN_MEDIA: (
         _fault("row-padding-ignored", "media", "odd-width", "decoders.row_padding_ignored", 4),
         _fault("colour-matrix", "media", "video", "decoders.colour_matrix", kind="video"),
         _fault("frames-in-coding-order", "media", "three-frames", "decoders.coding_order",
@@ -246,6 +248,8 @@ FAULTS: dict[Half, tuple[Fault, ...]] = {
         _fault("logprobs-a-step-late", "output", "speech", "output.logprobs_a_step_late",
                kind="audio", dtype="float16"),
         _fault("trigrams-banned", "output", "long-answer", "output.ngrams_banned", 3),
+    ),
+    HELD_OUT_ON_OWN_MEDIA: (
     ),
 }
 

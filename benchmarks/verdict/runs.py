@@ -60,7 +60,7 @@ class Run:
 def all_runs() -> Iterator[Run]:
     for half in FAULTS:
         yield from (Run("faults", half.name, fault, half) for fault in FAULTS[half])
-        yield from (Run("healthy", half.name, variant, half) for variant in HEALTHY[half])
+        yield from (Run("healthy", half.name, variant, half) for variant in HEALTHY.get(half, ()))
     for planting, faults in SWEEPS.items():
         yield from (Run("sweeps", planting, fault, TUNING) for fault in faults)
     for half in experts.FAULTS:

@@ -1,11 +1,11 @@
-"""The sampler faults that a reader (a model) planted after the design was fixed."""
+"""Tuning faults in the state of a sampler, in endings, in grammars and in speculation."""
 
 import functools
 
 from benchmarks.sampling.runs import Run, all_of, planted
 from benchmarks.vllm_on_cpu import NGRAM
 
-_planted = functools.partial(planted, "fresh_sampler")
+_planted = functools.partial(planted, "more_sampler")
 
 
 _PENALTY = "penalt|penali[sz]"

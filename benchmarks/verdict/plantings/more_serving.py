@@ -1,4 +1,4 @@
-"""The held-out faults in real vLLM, each of which shows only under a serving condition."""
+"""Faults in real vLLM, each of which shows only under a serving condition."""
 
 import time
 from typing import Any

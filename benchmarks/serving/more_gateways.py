@@ -1,4 +1,4 @@
-"""The held-out faults of a gateway that stands before vLLM's server. proxy.py runs them."""
+"""Faults of a gateway that mixes up its streams. proxy.py runs them."""
 
 import json
 import threading

@@ -1,7 +1,4 @@
-"""The serving faults that a model wrote after the design of `stress` was fixed.
-
-It knew which conditions `stress` claims to cover, and had not read how `stress` brings them about.
-"""
+"""Tuning faults that need a certain combination of serving conditions."""
 
 from typing import Any
 
@@ -9,7 +6,7 @@ from benchmarks.serving.targets import Run, as_a_server, in_process
 
 
 def _planted(name: str, what: str, needs: int = 3, **fields: Any) -> Run:
-    target = in_process(plant=f"fresh_serving.{name.replace('-', '_')}")
+    target = in_process(plant=f"more_serving.{name.replace('-', '_')}")
     return Run(name, target, what, needs=needs, **fields)
 
 
@@ -41,7 +38,7 @@ FAULTS: tuple[Run, ...] = (
     ),
     Run(
         "shared-look-ahead",
-        as_a_server(behind="fresh_gateways:SharedLookAhead"),
+        as_a_server(behind="more_gateways:SharedLookAhead"),
         "a gateway mixes up the tokens of overlapping streams that have no logprobs",
         needs=3,
     ),

@@ -1,4 +1,4 @@
-"""Faults in real vLLM's sampler that a reader (a model) chose without seeing how it is judged.
+"""Faults in the state of real vLLM's sampler, in its endings and grammars, and in speculation.
 
 They leave the model and its raw logprobs as they are.
 """
