@@ -111,6 +111,14 @@ def _sound_batches(half: Half) -> Iterator[CaseData]:
         yield {"prompt": "Transcribe this.", "requests": requests, "max_tokens": 24}
 
 
+def _shorter_sounds(half: Half) -> Iterator[CaseData]:
+    for number, pair in zip(range(COUNT), itertools.cycle(itertools.pairwise(half.sounds * 2))):
+        lengths = zip(pair, (4.0, 2.0), strict=True)
+        files = (media.excerpt((file,), number / 9, seconds, 16000) for file, seconds in lengths)
+        requests = [{"prompt": "Transcribe this.", "asset": asset(file)} for file in files]
+        yield {"sequential": True, "requests": requests, "max_tokens": 24}
+
+
 def _clips(half: Half, frames: int) -> list[CaseData]:
     return _asking([asset(clip, num_frames=frames) for clip in half.clips], _WATCHING)
 
@@ -177,6 +185,7 @@ _TRIGGERS: dict[str, tuple[tuple[str, ...], Callable[[Half], Iterable[CaseData]]
     "three-frames": ((), lambda half: _clips(half, 3)),
     "clips-a-b-a": ((), _clips_a_b_a),
     "sound-batch": ((), _sound_batches),
+    "shorter-sound": ((), _shorter_sounds),
     "speech": (("audio/long-speech", "audio/speech"), lambda half: _sounds(half, (16000,))),
     "speech-to-end": (("audio/to-the-end",), lambda half: _sounds(half, (16000,))),
     "sample-rate": (("audio/rate-*", "audio/mp3-*"), lambda h: _sounds(h, (22050, 48000, 44100))),
