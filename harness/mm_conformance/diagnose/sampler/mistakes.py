@@ -117,7 +117,8 @@ def _shifting(name: str, by: float) -> Mistake:
 
     def change(sampling: Sampling) -> dict[str, Any]:
         value = getattr(sampling, name) + by
-        return {name: value} if name in sampling.asked and value > 0 else {}
+        is_valid = value > 0 or name == "min_tokens"  # A top_k of 0 would switch the cut off.
+        return {name: value} if name in sampling.asked and is_valid else {}
 
     sentence = f"{name} acts as if it were {abs(by):g} {'higher' if by > 0 else 'lower'} than asked"
     return _changing(f"{name}-shifted", sentence, change)
