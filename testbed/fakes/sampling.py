@@ -45,6 +45,9 @@ PARAMETER_FAULTS = {
         s, presence_penalty=batch[0].presence_penalty, frequency_penalty=batch[0].frequency_penalty
     ),
     "logit_bias-ignored": _without("logit_bias"),
+    "logit_bias-only-up": lambda s, _: replace(
+        s, logit_bias={token: bias for token, bias in s.logit_bias.items() if bias > 0}
+    ),
     "logit_bias-late": lambda s, _: replace(
         s, logit_bias={token: bias * s.temperature for token, bias in s.logit_bias.items()}
     ),

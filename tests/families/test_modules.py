@@ -102,6 +102,14 @@ def test_a_gross_fault_in_every_layer_is_named_in_the_first(diagnose, llava):
     assert case.module == f"{LAYER[:-1]}0", case.inquiry.tried
 
 
+def test_a_far_worse_module_hides_no_earlier_one_that_moves_the_answer(diagnose, llava):
+    first = f"{LAYER[:-1]}0.mlp"
+    target = planted(
+        "float32", modules__scaled=[first, 0.9], modules__transposed=[f"{LAYER}.self_attn.o_proj"]
+    )
+    assert diagnose(llava, TEXT, target).module == first
+
+
 def test_not_finite(diagnose, llava):
     case = diagnose(llava, TEXT, planted(modules__scaled=[f"{LAYER}.mlp", math.inf]))
     assert (case.module, "not finite" in case.inquiry.modules) == (f"{LAYER}.mlp", True)

@@ -51,6 +51,49 @@ def test_nor_when_the_known_failures_are_newer_than_the_run(project):
     assert (outcome.statuses["apple"], outcome.statuses["birch"]) == ("xfail", "fail")
 
 
+def test_a_probe_that_all_requests_share_excuses_none_that_was_not_diagnosed(project):
+    """The birch fails only after other requests, and the apple and any text have a wrong head."""
+    with_two_faults(project)
+    engine = project.port("""
+        calls = 0
+
+        def answer(self, query, fault):
+            self.calls, head, prompt = self.calls + 1, self.toy.head, prompt_of(query)
+            if "birch" in prompt or "cedar" in prompt:
+                is_stale = "birch" in prompt and self.calls > 1
+                return super().answer(query, "blind" if is_stale else None)
+            self.toy.head = head + 0.1 * np.random.default_rng(0).normal(size=head.shape)
+            answer, self.toy.head = super().answer(query, None), head
+            return answer
+    """)
+    first = project.run(engine, "--diagnosis-seconds=60")
+    shared = "taken on another failing case"
+    assert (first.out / "junit.xml").read_text().count(shared) == 1
+    entries = known("apple", "birch", stage="language-model")
+    file = project.write("known.json", {"known_failures": entries})
+    outcome = project.command("judge", project.out, "--known-failures", file)
+    assert (outcome.statuses["apple"], outcome.statuses["birch"]) == ("xfail", "fail")
+
+
+@pytest.mark.parametrize("change", ['text="nonsense"', 'stop="stop"'])
+def test_the_stage_of_one_fault_excuses_no_wrong_text_or_ending(project, change):
+    engine = project.port(f"""
+        def answer(self, query, fault):
+            if "apple" not in prompt_of(query):
+                return super().answer(query, None)
+            return replace(super().answer(query, "half-swapped"), {change})
+    """)
+    project.configure(known_failures=known("apple", stage="media"))
+    outcome = project.run(engine, "--diagnosis-seconds=60")
+    assert outcome.statuses["apple"] == "fail"
+    assert "the diagnosis shows stage output, since" in outcome.cases["apple"]["reason"]
+    assert "the diagnosis will decide" in outcome.output
+    assert "the diagnosis shows none" not in outcome.output
+    both = known("apple", stage="media") + known("apple", stage="output")
+    file = project.write("known.json", {"known_failures": both})
+    assert project.command("judge", project.out, "--known-failures", file).code == 0
+
+
 def test_an_id_is_no_pattern(project):
     for name in ("c[1]", "c1"):
         project.case(name, prompt=f"Describe elm {name}.", asset=project.picture(name))

@@ -32,6 +32,10 @@ SHOWN = {
     "penalties-ignored": ([COLD | {"repetition_penalty": 1.5}], "repetition_penalty is ignored"),
     "first-rows-penalties": ([PENALISED, COLD], "gets the penalties of another request"),
     "logit_bias-ignored": ([COLD | {"logit_bias": {"50": 100}}], "logit_bias is ignored"),
+    "logit_bias-only-up": (
+        [COLD | {"logit_bias": dict.fromkeys(map(str, range(3, 60)), -100)}, EDGE],
+        "a negative logit_bias is ignored",
+    ),
     "logit_bias-late": (
         [{"temperature": 0.3, "logit_bias": dict.fromkeys(map(str, range(3, 120, 2)), 0.7)}] * 6,
         "logit_bias is added after the temperature",

@@ -158,6 +158,7 @@ class Evidence:
             how = f"on the target's own input, in {found.case}"
             yield f"Compared each layer {how}: {modules.describe(found)}."
         probes, info = [] if symptom else self.of_type(Probe), self.subject.info
+        probed = self._stage_from_probes(failing)
         for name, kind in PROBES.items():
             outcomes = (observer(failing, probes, group)(name) for group in failing.groups[::-1])
             if outcome := next(filter(None, outcomes), None):
@@ -167,6 +168,8 @@ class Evidence:
                 if name == "alone" and not (info and info.outlives_worker):
                     what += ", on a fresh engine"
                 result = "it fails" if fails(outcome) else clear if conforms(outcome) else "unclear"
+                if name.endswith("prefill") and probed and probed.stage == "decode":
+                    result = clear  # One step tells too little, so these are judged together.
                 yield f"Tried {what}: {result}."
         trials = [settings.of_one_request(self.of_type(Switched), g) for g in _groups(failing)]
         yield from dict.fromkeys(_switching_steps(failing, next(filter(None, trials), [])))

@@ -22,12 +22,12 @@ from mm_conformance.diagnose.symptoms import group_of, stage_from_answer
 from mm_conformance.judge.attempt import judge_attempts, judgements
 from mm_conformance.judge.checks import coarse
 from mm_conformance.judge.checks.table import ALL_DRAWS, BIAS, WEIGHTS
-from mm_conformance.judge.excuses import awaited_diagnosis, diagnosis_key
+from mm_conformance.judge.excuses import awaited_diagnosis, diagnosis_key, entries_for
 from mm_conformance.judge.serving.tally import Tallies, tallies_of
 from mm_conformance.judge.subject import Subject, subjects
 from mm_conformance.judge.whole import judge_whole
 from mm_conformance.recording.attempts import attempt_count
-from mm_conformance.recording.entries import CaseEntry, Switched
+from mm_conformance.recording.entries import CaseEntry, Probe, Switched
 from mm_conformance.recording.file import Recording
 from mm_conformance.results.case import CaseResult, Finding, Inquiry
 from mm_conformance.results.checks import Problem
@@ -53,6 +53,10 @@ _VERBS = {
     "xpass": ("passes unexpectedly", "pass unexpectedly"),
     "error": ("could not be judged", "could not be judged"),
 }
+_BY_ANOTHER = (
+    "The steps below were taken on another failing case of this kind. To diagnose this case by "
+    "itself, run its Repeat command."
+)
 _STANDS_FOR_A_BIAS = "it passes alone, and was diagnosed for the bias that all cases share"
 
 
@@ -66,7 +70,9 @@ def assess(recording: Recording, policy: Policy, tallies: Tallies | None = None)
     tallies = tallies or tallies_of(recording, policy)
     under_load = Explanations(recording, tallies)
     everyone = {subject.target.label: subject for subject in subjects(recording, policy)}
-    switched = {n: Evidence(recording, each).of_type(Switched) for n, each in everyone.items()}
+    evidence = {label: Evidence(recording, subject) for label, subject in everyone.items()}
+    switched = {label: each.of_type(Switched) for label, each in evidence.items()}
+    probes = {label: each.of_type(Probe) for label, each in evidence.items()}
     conclusions: dict[tuple[str, str], Conclusion] = {}
     by_chance: set[tuple[str, str | None]] = set()
 
@@ -74,13 +80,15 @@ def assess(recording: Recording, policy: Policy, tallies: Tallies | None = None)
         result: CaseResult, failing: FailingRequest, entries: Sequence[CaseEntry]
     ) -> CaseResult:
         if (key := (result.target, group_of(failing))) not in conclusions:
-            conclusions[key] = Evidence(recording, everyone[result.target]).conclusion(failing)
+            conclusions[key] = evidence[result.target].conclusion(failing)
         trials = [
             trial
             for trial in failing.own_trials(entries, result.target)
             if failing.awaited or (result.target, trial.cause) not in by_chance
         ]
         result = _with_place(result, failing, conclusions[key])
+        if _is_diagnosed_by_another(failing, probes[result.target]):
+            result = having_tried(result, _BY_ANOTHER)
         if result.setting and fails_without(result.setting, failing, switched[result.target]):
             result = replace(result, setting=None, inquiry=replace(result.inquiry, change=""))
             result = having_tried(
@@ -95,12 +103,13 @@ def assess(recording: Recording, policy: Policy, tallies: Tallies | None = None)
         if (
             failing
             and failing.awaited
-            and _probes_show_another_attempt(failing, result, entries, Evidence(recording, subject))
+            and _probes_show_another_attempt(failing, result, entries, evidence[result.target])
         ):
             result = _with_place(result, failing, Conclusion(None, None, None, Inquiry()))
             return with_cause(result, failing, failing.own_trials(entries, result.target))
         result = explained(result, failing, entries) if failing else result
-        return _with_wrong_layer(result, case, entries, subject)
+        result = _with_wrong_layer(result, case, entries, subject)
+        return _with_fault_of_the_output(result, failing, subject) if failing else result
 
     # A known failure that names a stage or a cause needs its diagnosis before the verdict.
     awaited = {
@@ -205,6 +214,13 @@ def _probes_show_another_attempt(
     return not evidence.reproduces(failing) and any(map(evidence.reproduces, others))
 
 
+def _is_diagnosed_by_another(failing: FailingRequest, probes: Sequence[Probe]) -> bool:
+    """Return whether the request's group was probed, and only on other requests."""
+    alone = [p for p in probes if p.name == "alone" and p.scores and p.group in failing.groups]
+    is_probed = alone and not stage_from_answer(failing)
+    return bool(is_probed and not any(map(failing.was_asked_in, alone)))
+
+
 def _with_place(result: CaseResult, failing: FailingRequest, conclusion: Conclusion) -> CaseResult:
     """Return the result with its stage, module and setting filled in from its group's conclusion.
 
@@ -234,6 +250,25 @@ def _with_wrong_layer(
     inquiry = replace(result.inquiry, modules=flaw.text, traced=case.id)
     return replace(
         result, stage=flaw.stage, module=flaw.module, evidence=flaw.text, inquiry=inquiry
+    )
+
+
+def _with_fault_of_the_output(
+    result: CaseResult, failing: FailingRequest, subject: Subject
+) -> CaseResult:
+    """Return the result with the stage `output`, if a known failure would hide a fault there.
+
+    A wrong text or ending is no part of a fault in another stage, unless the cause accounts for it.
+    The result stays as it is if the case also has a known failure of the stage `output`.
+    """
+    flaw = next((f for f in failing.judgement.flaws if f.kind in ("spelling", "stop")), None)
+    stages = {entry.stage for entry in entries_for(result.id, subject) if entry.status == "fail"}
+    if not (failing.awaited and flaw) or result.cause or "output" in {result.stage, *stages}:
+        return result
+    evidence = flaw.without_quotes or flaw.text
+    inquiry = Inquiry((f"Read the answer: {evidence}.", *result.inquiry.tried))
+    return replace(
+        result, stage="output", evidence=evidence, module=None, setting=None, inquiry=inquiry
     )
 
 

@@ -31,6 +31,8 @@ def coarse_stage(failing: FailingRequest, observe: Observe) -> Located | None:
     of its answers or None.
     """
     alone = observe("alone")
+    if failing.awaited and not alone:  # A probe that all requests share must excuse none of them.
+        return None
     # This comes first, since a fault of caching can make the request without media fail too.
     if alone and is_relieved(failing.judgement, alone[0]):
         if failing.case.is_batch and fails(observe("together")):

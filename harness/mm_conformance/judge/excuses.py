@@ -57,13 +57,13 @@ def awaited_diagnosis(case_id: str, subject: Subject) -> str | None:
     return None if not wanted else "" if "" in wanted else " or ".join(sorted(set(wanted)))
 
 
-def excused(attempt: CaseResult, subject: Subject, diagnoses: Diagnoses) -> CaseResult:
+def excused(attempt: CaseResult, subject: Subject, diagnoses: Diagnoses | None) -> CaseResult:
     """Return the attempt as `xfail` if known failures cover all that is wrong with it.
 
     A known failure with the status `error` covers only a crash, hang or refusal of the target. A
     known failure that names a stage or a cause must match `diagnoses` for every failing request. If
     the attempt is not covered, its status stays, and the reason for a wrong answer says why a known
-    failure of the case does not fit.
+    failure of the case does not fit. `diagnoses` is None if the diagnosis is still to come.
     """
     # A wrong answer has the status `error` if its twin is as far off. It is excused as a failure.
     status = "fail" if attempt.flaw else attempt.status
@@ -81,18 +81,19 @@ def excused(attempt: CaseResult, subject: Subject, diagnoses: Diagnoses) -> Case
         )
         return replace(attempt, reason=f"{attempt.reason}. {why}")
     requests = (replace(attempt, request=n) for n in attempt.failing_requests)
-    shown = [diagnoses.get(diagnosis_key(each), each) for each in requests] or [attempt]
+    shown = [(diagnoses or {}).get(diagnosis_key(each), each) for each in requests] or [attempt]
     covering = [_covering(entries, request) for request in shown]
     if covering[0] and all(covering):
         return _as_known(shown[0], covering[0])
+    reason = f"{attempt.reason}. Its known failure has {awaited_diagnosis(attempt.id, subject)}"
+    if diagnoses is None:
+        return replace(attempt, reason=f"{reason}, so the diagnosis will decide.")
     other = shown[covering.index(None)]
     found = KnownFailure("", "", stage=other.stage, cause=other.cause).diagnosis
     which = f" for request {other.request + 1}" if other.request != attempt.request else ""
+    because = f", since {other.evidence}" if other.stage == "output" and other.evidence else ""
     remedy = "" if found else " Run it with enough --diagnosis-seconds, or widen the entry."
-    reason = (
-        f"{attempt.reason}. Its known failure has {awaited_diagnosis(attempt.id, subject)}, and "
-        f"the diagnosis shows {found or 'none'}{which}.{remedy}"
-    )
+    reason += f", and the diagnosis shows {found or 'none'}{which}{because}.{remedy}"
     return replace(attempt, reason=reason)
 
 

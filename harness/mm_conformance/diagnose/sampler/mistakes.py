@@ -244,6 +244,7 @@ def _with_foreign_counts(steps: Steps) -> Table:
 
 
 def _penalties() -> Iterator[Mistake]:
+    yield _ignoring("min_tokens does not hold back the stop_token_ids", "stop_token_ids")
     for name in (*PENALTIES, "logit_bias", "min_tokens"):
         yield _ignoring(f"{name} is ignored", name)
     yield _ignoring("presence_penalty and frequency_penalty are ignored", *_ADDED)
@@ -270,6 +271,11 @@ def _penalties() -> Iterator[Mistake]:
         "penalties-late",
         "the penalties are applied after the temperature",
         lambda s: {name: getattr(s, name) * _heat(s) for name in _ADDED},
+    )
+    yield _changing(
+        "logit_bias-only-up",
+        "a negative logit_bias is ignored",
+        lambda s: {"logit_bias": {token: bias for token, bias in s.logit_bias.items() if bias > 0}},
     )
     yield _changing(
         "logit_bias-late",

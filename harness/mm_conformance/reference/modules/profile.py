@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from mm_conformance.protocol.modules import CONFORMS, RAISED, Point, Profile
+from mm_conformance.protocol.modules import CONFORMS, RAISED, WRONG, Point, Profile
 from mm_conformance.reference.modules.anchors import Anchors
 from mm_conformance.reference.modules.passes import ANSWER, Pair, PassResult, PinnedPasses, Pins
 from mm_conformance.reference.modules.pinning import Key, Outline
@@ -182,8 +182,10 @@ def _is_the_sole_cause(passes: PinnedPasses, measured: MeasuredLayers, index: in
     accounts for the answer's error if that error stays when the reference goes on from the target's
     previous tensor, and is more than halved when it goes on from this tensor.
 
-    Without logprobs or a finite error, it is enough that the point stands out. This test exists
-    because an earlier module may be noisier than its twin and still do the answer no harm.
+    The earlier tensors must not move the answer by `WRONG` noise floors either, since a gross fault
+    would hide their share of the error. Without logprobs or a finite error, it is enough that the
+    point stands out. This test exists because an earlier module may be noisier than its twin and
+    still do the answer no harm.
     """
     points, error = measured.profile.points, passes.traced.error
     others = itertools.chain(points[:index], points[index + 1 :])
@@ -192,7 +194,12 @@ def _is_the_sole_cause(passes: PinnedPasses, measured: MeasuredLayers, index: in
     if not passes.has_logprobs or not math.isfinite(error):
         return True
     before = _error_through(passes, measured, index - 1)
-    return before > _HELPS * error and _error_through(passes, measured, index) < _CURES * before
+    if before <= _HELPS * error or _error_through(passes, measured, index) >= _CURES * before:
+        return False
+    plain, earlier = passes.pair({}, None, ()), passes.run(pins_through(measured, index - 1))
+    moved = max(passes.ratios(plain, ANSWER, earlier.logprobs))
+    passes.discard(plain.ours, plain.twin, earlier)
+    return moved < WRONG
 
 
 def _error_through(passes: PinnedPasses, measured: MeasuredLayers, index: int) -> float:
