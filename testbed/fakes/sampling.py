@@ -38,6 +38,7 @@ PARAMETER_FAULTS = {
     "top_p-ignored": _without("top_p"),
     "top_k-ignored": _without("top_k"),
     "min_p-ignored": _without("min_p"),
+    "min_p-lost-beside-top_p": lambda s, _: replace(s, min_p=s.min_p * (s.top_p == 1)),
     "top_k-less-one": lambda s, _: replace(s, top_k=max(s.top_k - 1, 0)),
     "hidden-top_k": lambda s, _: replace(s, top_k=s.top_k or 20),
     "penalties-ignored": _without("presence_penalty", "frequency_penalty", "repetition_penalty"),

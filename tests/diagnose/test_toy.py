@@ -1,5 +1,6 @@
 """The search for a cause, end to end, on a model that costs nothing."""
 
+import re
 import shlex
 from dataclasses import replace
 
@@ -41,7 +42,7 @@ def test_no_cause_is_named_when_a_rival_fits_as_well(project):
     assert (case["status"], case["cause"]) == ("fail", None)
     assert not {"mirrored", "channels-swapped"} & set(case["ruled_out"])
     junit = (project.out / "junit.xml").read_text()
-    assert "channels-swapped and mirrored fit equally well" in junit
+    assert all(f"{name} fits, but so does" in junit for name in ("channels-swapped", "mirrored"))
 
 
 @pytest.mark.parametrize(
@@ -68,6 +69,8 @@ def test_a_mistake_that_explains_a_part_is_neither_named_nor_ruled_out(project):
     assert (case["status"], case["cause"]) == ("fail", None)
     assert "channels-swapped" not in case["ruled_out"]
     assert "mirrored" in case["ruled_out"]
+    junit = (project.out / "junit.xml").read_text()
+    assert re.search(r"channels-swapped removes \d\d% of the error, but not all", junit)
 
 
 def test_a_fault_after_the_prefill_is_in_decoding(project):

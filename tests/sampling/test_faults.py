@@ -29,6 +29,10 @@ SHOWN = {
     "top_p-first": ([{"temperature": 0.5, "top_p": 0.7}] * 2, "top_p is applied before the temp"),
     "crossing-dropped": ([{"top_p": 0.5}] * 3, "the token that crosses top_p is dropped"),
     "min_p-ignored": ([{"min_p": 0.2}], "min_p is ignored"),
+    "min_p-lost-beside-top_p": (
+        [{"min_p": 0.2}, {"min_p": 0.2, "top_p": 0.99}, {"min_p": 0.3}, WARM] * 2,
+        "min_p is ignored for some requests",
+    ),
     "penalties-ignored": ([COLD | {"repetition_penalty": 1.5}], "repetition_penalty is ignored"),
     "first-rows-penalties": ([PENALISED, COLD], "gets the penalties of another request"),
     "logit_bias-ignored": ([COLD | {"logit_bias": {"50": 100}}], "logit_bias is ignored"),

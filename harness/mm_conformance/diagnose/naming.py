@@ -26,14 +26,25 @@ def with_cause(result: CaseResult, failing: FailingRequest, trials: Sequence[Tri
         module = result.module if stage == "language-model" else None
         result = replace(result, stage=stage, cause=trial.cause, evidence=evidence, module=module)
         return having_tried(result, f"{_MISTAKES}: {trial.cause} fits.")
-    if len(rivals := sorted({t.cause for t in trials if fits(failing, t.scores)})) > 1:
-        result = having_tried(result, f"{_MISTAKES}: {' and '.join(rivals)} fit equally well.")
     possible = {trial.cause for trial in trials if is_possible(failing, trial.scores)}
+    for cause in sorted(possible, reverse=True):
+        result = having_tried(result, f"{_MISTAKES}: {_how_well(cause, failing, trials)}.")
     if not (ruled_out := tuple(sorted({t.cause for t in trials} - possible))):
         return result
     return having_tried(
         replace(result, ruled_out=ruled_out), f"{_MISTAKES}: ruled out {', '.join(ruled_out)}."
     )
+
+
+def _how_well(cause: str, failing: FailingRequest, trials: Sequence[Trial]) -> str:
+    """Say how much of the failure a cause explains, if it is neither named nor ruled out."""
+    own = [trial for trial in trials if trial.cause == cause]
+    if any(fits(failing, trial.scores) for trial in own):
+        return f"{cause} fits, but so does another"
+    best = min(own, key=lambda trial: failing.against(trial.scores).error)
+    gone = 1 - failing.against(best.scores).error / failing.judgement.error
+    how = f" ({best.variant})" if best.variant else ""
+    return f"{cause}{how} removes {min(gone, 0.99):.0%} of the error, but not all of it"
 
 
 def fits_by_chance(result: CaseResult, results: Sequence[CaseResult]) -> bool:

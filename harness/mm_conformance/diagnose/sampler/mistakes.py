@@ -1,6 +1,6 @@
 """The known mistakes of samplers. Each says how likely the target's tokens are if it is made."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -312,21 +312,34 @@ def _penalties() -> Iterator[Mistake]:
     yield from (_hidden(name, value, max) for name in _ADDED for value in (0.2, 0.5, 1.0))
 
 
+def _from_any_of(steps: Steps, donors: Iterable[Sampling], names: Sequence[str]) -> Table:
+    """Return the chances if each answer has the named parameters of the donor that fits it best."""
+    taken = ({name: getattr(donor, name) for name in names} for donor in donors)
+    options = {(each := replace(steps.sampling, **t)).distribution: each for t in taken}
+    table = np.array([steps.chances(each) for each in options.values()])
+    by_answer = [np.bincount(steps.answers, np.log(row + NO_CHANCE)) for row in table]
+    best = np.argmax(by_answer, axis=0)[steps.answers]
+    # Choosing among the donors for each answer has its price, which the first step pays.
+    price = np.where(steps.seen.position[:, 0] == 0, len(table), 1)
+    return np.asarray(table[best, np.arange(len(best))] / price)
+
+
+def _ignoring_for_some(name: str) -> Mistake:
+    """Return the mistake of losing a parameter in some requests, as on one path of the engine."""
+    return Mistake(
+        f"{name}-ignored-for-some",
+        f"{name} is ignored for some requests",
+        lambda steps: _from_any_of(steps, (steps.sampling, _DEFAULT), (name,)),
+    )
+
+
 def _borrowing(what: str, *names: str) -> Mistake:
     """Return the mistake of giving each request the named parameters of some request beside it."""
-
-    def chances(steps: Steps) -> Table:
-        taken = ({name: getattr(other, name) for name in names} for other in steps.neighbours)
-        options = {(each := replace(steps.sampling, **t)).distribution: each for t in taken}
-        table = np.array([steps.chances(each) for each in options.values()])
-        by_answer = [np.bincount(steps.answers, np.log(row + NO_CHANCE)) for row in table]
-        best = np.argmax(by_answer, axis=0)[steps.answers]
-        # Choosing among the neighbours for each answer has its price, which the first step pays.
-        price = np.where(steps.seen.position[:, 0] == 0, len(table), 1)
-        return np.asarray(table[best, np.arange(len(best))] / price)
-
-    sentence = f"a request gets the {what} of another request in its batch"
-    return Mistake(f"anothers-{names[0] if len(names) < 4 else 'parameters'}", sentence, chances)
+    return Mistake(
+        f"anothers-{names[0] if len(names) < 4 else 'parameters'}",
+        f"a request gets the {what} of another request in its batch",
+        lambda steps: _from_any_of(steps, steps.neighbours, names),
+    )
 
 
 def _forced_by_a_neighbour(steps: Steps) -> Table:
@@ -371,6 +384,7 @@ MISTAKES = (
     Mistake("blind", "a token is drawn from the whole vocabulary, whatever its logit", _blindly),
     *_cuts(),
     *_penalties(),
+    *map(_ignoring_for_some, ("top_k", "top_p", "min_p", "logit_bias")),
     *(_borrowing(name, name) for name in ("temperature", "top_k", "top_p", "min_p", "logit_bias")),
     _borrowing("top_k and top_p", "top_p", "top_k"),
     _borrowing("penalties", *PENALTIES),
