@@ -5,7 +5,7 @@ import pytest
 from testbed.fakes.project import SERVING, Project
 
 # One round of episodes at this concurrency has about 330 requests.
-SMALL = "--concurrency=10", "--requests=340"
+SMALL = "--concurrency=10", "--requests=365"
 
 
 def toy_project(folder, engine=SERVING, **config):

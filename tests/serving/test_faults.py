@@ -21,11 +21,11 @@ def test_a_healthy_engine_passes_and_the_reports_say_what_it_met(project):
     assert outcome.code == 0, outcome.output
     (serving,) = outcome.results["serving"]
     met = serving["conditions"]
-    assert (serving["requests"], met["batch_sizes"], met["lengths"]) == (340, [*range(1, 11)], 128)
+    assert (serving["requests"], met["batch_sizes"], met["lengths"]) == (365, [*range(1, 11)], 128)
     assert all(count for name, count in met.items() if name != "engine_counts"), met
-    assert "toy: 340/340" in outcome.output
+    assert "toy: 365/365" in outcome.output
     for report in ("summary.md", "junit.xml", "report.html"):
-        assert "340 requests; batches of 1 to 10" in (outcome.out / report).read_text()
+        assert "365 requests; batches of 1 to 10" in (outcome.out / report).read_text()
 
 
 @pytest.mark.parametrize(
