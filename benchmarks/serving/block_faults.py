@@ -1,14 +1,10 @@
 """Tuning faults in how an engine keeps its KV blocks and buffers."""
 
-from typing import Any
+import functools
 
-from benchmarks.serving.targets import Run, in_process
+from benchmarks.serving.targets import planted
 
-
-def _planted(name: str, what: str, needs: int | None = 3, **options: Any) -> Run:
-    target = in_process(plant=f"blocks.{name.replace('-', '_')}", **options)
-    return Run(name, target, what, needs=needs)
-
+_planted = functools.partial(planted, "blocks")
 
 FAULTS = (
     _planted(

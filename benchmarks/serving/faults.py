@@ -1,12 +1,10 @@
 """Tuning faults that each need one plain serving condition."""
 
-from benchmarks.serving.targets import Run, as_a_server, in_process
+import functools
 
+from benchmarks.serving.targets import Run, as_a_server, planted
 
-def _planted(name: str, what: str, needs: int | None = 3) -> Run:
-    target = in_process(plant=f"serving.{name.replace('-', '_')}", block_size=32)
-    return Run(name, target, what, needs=needs)
-
+_planted = functools.partial(planted, "serving", block_size=32)
 
 FAULTS = (
     _planted("rows-past-the-eighth", "rows past the eighth miss 32 of 576 columns in the head", 9),

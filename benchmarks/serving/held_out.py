@@ -1,15 +1,11 @@
 """The held-out serving faults, which a model wrote without reading how `stress` works."""
 
-from typing import Any
+import functools
 
-from benchmarks.serving.targets import Run, as_a_server, in_process
+from benchmarks.serving.targets import Run, as_a_server, planted
 from benchmarks.vllm_on_cpu import NGRAM
 
-
-def _planted(name: str, what: str, needs: int | None = 3, **options: Any) -> Run:
-    target = in_process(plant=f"traffic.{name.replace('-', '_')}", **options)
-    return Run(name, target, what, needs=needs)
-
+_planted = functools.partial(planted, "traffic")
 
 FAULTS: tuple[Run, ...] = (
     _planted(

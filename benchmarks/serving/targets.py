@@ -46,6 +46,15 @@ def in_process(
     return Target("vllm", engine, python=str(VLLM_PYTHON), options=options, env=_ENV | (env or {}))
 
 
+def planted(module: str, name: str, what: str, needs: int | None = 3, **options: Any) -> Run:
+    """Return a run of vLLM with these options, and a fault from this module of verdict/plantings.
+
+    The fault is the function `name`, with underscores for its dashes.
+    """
+    target = in_process(plant=f"{module}.{name.replace('-', '_')}", **options)
+    return Run(name, target, what, needs=needs)
+
+
 def as_a_server(*flags: str, behind: str | None = None) -> Target:
     """Return vLLM's own server in bfloat16. `{model}` in its command stands for the run's model.
 

@@ -13,7 +13,7 @@ from vllm.v1.sample.ops import penalties
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker import gpu_model_runner
 
-from benchmarks.verdict.plantings.more_sampler import _processor
+from benchmarks.verdict.plantings.more_sampler import processor_of
 from benchmarks.verdict.plantings.sampler import changing
 from benchmarks.verdict.plantings.serving import around, runner_of, scheduler_of
 
@@ -29,7 +29,7 @@ def penalties_count_the_prompt(_: Any) -> None:
 
 def logit_bias_replaces_the_logit(engine: Any) -> None:
     """logit_bias is scattered into the logits, and not added to them."""
-    processor = _processor(engine, builtin.LogitBiasLogitsProcessor)
+    processor = processor_of(engine, builtin.LogitBiasLogitsProcessor)
 
     def scatter(logits: Any) -> Any:
         if processor.biases:

@@ -26,7 +26,7 @@ _LIMITS = {"enum", "const", "pattern", "format", "multipleOf", "minLength", "max
 _LIMITS |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minItems", "maxItems"}
 
 
-def _processor(engine: Any, kind: Any) -> Any:
+def processor_of(engine: Any, kind: Any) -> Any:
     processors = runner_of(engine).input_batch.logitsprocs.all
     return next(processor for processor in processors if isinstance(processor, kind))
 
@@ -44,7 +44,7 @@ def top_p_beside_top_k(engine: Any) -> None:
 
 def absolute_min_p(engine: Any) -> None:
     """min_p is not scaled by the probability of the best token, which is always kept."""
-    processor = _processor(engine, builtin.MinPLogitsProcessor)
+    processor = processor_of(engine, builtin.MinPLogitsProcessor)
 
     def cut(logits: Any) -> Any:
         if not processor.min_p_count:
@@ -106,7 +106,7 @@ def logit_bias_stays_in_its_row(engine: Any) -> None:
             change = replace(change, removed=[*change.removed, *gone], moved=[])
         return original(change)
 
-    around(_processor(engine, builtin.LogitBiasLogitsProcessor), "update_state", update)
+    around(processor_of(engine, builtin.LogitBiasLogitsProcessor), "update_state", update)
 
 
 def min_tokens_spares_stop_tokens(engine: Any) -> None:
@@ -118,7 +118,7 @@ def min_tokens_spares_stop_tokens(engine: Any) -> None:
         least, outputs, forbidden, is_structured = state
         return least, outputs, forbidden - set(parameters.stop_token_ids or ()), is_structured
 
-    around(_processor(engine, builtin.MinTokensLogitsProcessor), "add_request", add)
+    around(processor_of(engine, builtin.MinTokensLogitsProcessor), "add_request", add)
 
 
 def split_stop_string_missed(engine: Any) -> None:

@@ -11,12 +11,8 @@ from vllm.v1.engine import detokenizer
 from vllm.v1.sample.logits_processor import builtin
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 
+from benchmarks.verdict.plantings.more_sampler import processor_of
 from benchmarks.verdict.plantings.serving import around, runner_of
-
-
-def _processor(engine: Any, kind: Any) -> Any:
-    (processor,) = (p for p in runner_of(engine).input_batch.logitsprocs.all if type(p) is kind)
-    return processor
 
 
 def presence_and_frequency_swapped(engine: Any) -> None:
@@ -36,7 +32,7 @@ def presence_and_frequency_swapped(engine: Any) -> None:
 def logit_bias_after_temperature(engine: Any) -> None:
     """A random request's logit_bias is added after the temperature, and so is not divided by it."""
     batch = runner_of(engine).input_batch
-    processor = _processor(engine, builtin.LogitBiasLogitsProcessor)
+    processor = processor_of(engine, builtin.LogitBiasLogitsProcessor)
 
     def add(logits: Any) -> Any:
         if processor.biases:
@@ -58,7 +54,7 @@ def min_tokens_counts_the_end(engine: Any) -> None:
         least, *rest = state
         return least - 1, *rest
 
-    around(_processor(engine, builtin.MinTokensLogitsProcessor), "add_request", add)
+    around(processor_of(engine, builtin.MinTokensLogitsProcessor), "add_request", add)
 
 
 def largest_top_k_of_the_batch(engine: Any) -> None:

@@ -262,8 +262,9 @@ def _with_fault_of_the_output(
     The result stays as it is if the case also has a known failure of the stage `output`.
     """
     flaw = next((f for f in failing.judgement.flaws if f.kind in ("spelling", "stop")), None)
-    stages = {entry.stage for entry in entries_for(result.id, subject) if entry.status == "fail"}
-    if not (failing.awaited and flaw) or result.cause or "output" in {result.stage, *stages}:
+    if not failing.awaited or not flaw or result.cause or result.stage == "output":
+        return result
+    if any((e.stage, e.status) == ("output", "fail") for e in entries_for(result.id, subject)):
         return result
     evidence = flaw.without_quotes or flaw.text
     inquiry = Inquiry((f"Read the answer: {evidence}.", *result.inquiry.tried))

@@ -102,7 +102,8 @@ def distribution_of(
     seen: Candidates, sampling: Sampling, sampler: SamplerInfo, width: float
 ) -> Distribution:
     """Return the bounds on a correct sampler's distribution. `width` is `WIDE` or `NARROW`."""
-    scores = _scores(seen, sampling, sampler, width)
+    bias = _bias(seen, sampling)
+    scores = _scores(seen, sampling, sampler, width, bias)
     temperature = (
         1.0 if sampling.is_greedy else max(sampling.temperature, sampler.least_temperature)
     )
@@ -124,7 +125,6 @@ def distribution_of(
     low, likely, high = scores.weights(temperature)
     likely = likely * np.where(must, 1, may / 2)
     weights, is_raised = (low * must, likely, high * may), scores.boosted[:, 0] > 0
-    bias = _bias(seen, sampling)
     return Distribution(scores.likely, *weights, may, scores.top, temperature, is_raised, bias)
 
 
@@ -176,7 +176,9 @@ def _min_p(scores: _Scores, depth: float) -> tuple[Mask, Mask]:
     return scores.high - lowest_best >= depth, scores.low - scores.top >= depth
 
 
-def _scores(seen: Candidates, sampling: Sampling, sampler: SamplerInfo, width: float) -> _Scores:
+def _scores(
+    seen: Candidates, sampling: Sampling, sampler: SamplerInfo, width: float, bias: Table | float
+) -> _Scores:
     """Return the bounds on the scores after the bias, the penalties and any ban of an ending."""
     margin = width * seen.noise + _STORED
     ceiling = np.where(seen.is_listed, np.inf, seen.ceiling + seen.rounding)
@@ -185,8 +187,7 @@ def _scores(seen: Candidates, sampling: Sampling, sampler: SamplerInfo, width: f
     low = np.minimum(seen.logprobs, high - seen.rounding) - either_way
     likely, raw_cap = seen.logprobs.clip(low, high), high[:, REST:].copy()
 
-    change = _bias(seen, sampling)
-    low, likely, high = low + change, likely + change, high + change
+    low, likely, high = low + bias, likely + bias, high + bias
     is_repeat = (seen.in_answer + seen.in_prompt > 0) & (sampling.repetition_penalty != 1)
     lowest, highest = (seen.normaliser + way * width * seen.normaliser_noise for way in (-1, 1))
 
