@@ -86,7 +86,7 @@ def test_the_stage_of_one_fault_excuses_no_wrong_text_or_ending(project, change)
     project.configure(known_failures=known("apple", stage="media"))
     outcome = project.run(engine, "--diagnosis-seconds=60")
     assert outcome.statuses["apple"] == "fail"
-    assert "the diagnosis shows stage output, since" in outcome.cases["apple"]["reason"]
+    assert "does not cover that fault, whose stage is output" in outcome.cases["apple"]["reason"]
     assert "the diagnosis will decide" in outcome.output
     assert "the diagnosis shows none" not in outcome.output
     both = known("apple", stage="media") + known("apple", stage="output")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from mm_conformance.diagnose.failing import FailingRequest
 from mm_conformance.judge.request import Judgement
+from mm_conformance.judge.separate_flaws import is_contradiction
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS
 from mm_conformance.recording.entries import Trial
 from mm_conformance.recording.scores import Scores
@@ -41,14 +42,15 @@ def fits(failing: FailingRequest, scores: Scores) -> bool:
     """Return whether the mistake with which the reference made `scores` explains the failure.
 
     The answer must pass against these scores, without the weaknesses `floor-at-bound` and
-    `all-spikes`. Also, either its wrong prompt must now match, or its logprob error must have
-    fallen: to 70% if it is now near the noise floor, and otherwise to 20%.
+    `all-spikes`. Only a flaw that no scores could mend, such as a wrong text, may remain. Also,
+    either its wrong prompt must now match, or its logprob error must have fallen: to 70% if it is
+    now near the noise floor, and otherwise to 20%.
     """
     if not scores.fits(failing.judgement.answer):
         return False
     tried = failing.against(scores)
     if (
-        tried.flaws
+        not all(is_contradiction(flaw, tried) for flaw in tried.flaws)
         or tried.broken_reference
         or {"floor-at-bound", "all-spikes"} & {*tried.weaknesses}
     ):

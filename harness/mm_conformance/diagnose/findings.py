@@ -22,7 +22,7 @@ from mm_conformance.diagnose.symptoms import group_of, stage_from_answer
 from mm_conformance.judge.attempt import judge_attempts, judgements
 from mm_conformance.judge.checks import coarse
 from mm_conformance.judge.checks.table import ALL_DRAWS, BIAS, WEIGHTS
-from mm_conformance.judge.excuses import awaited_diagnosis, diagnosis_key, entries_for
+from mm_conformance.judge.excuses import awaited_diagnosis, diagnosis_key
 from mm_conformance.judge.serving.tally import Tallies, tallies_of
 from mm_conformance.judge.subject import Subject, subjects
 from mm_conformance.judge.whole import judge_whole
@@ -108,8 +108,7 @@ def assess(recording: Recording, policy: Policy, tallies: Tallies | None = None)
             result = _with_place(result, failing, Conclusion(None, None, None, Inquiry()))
             return with_cause(result, failing, failing.own_trials(entries, result.target))
         result = explained(result, failing, entries) if failing else result
-        result = _with_wrong_layer(result, case, entries, subject)
-        return _with_fault_of_the_output(result, failing, subject) if failing else result
+        return _with_wrong_layer(result, case, entries, subject)
 
     # A known failure that names a stage or a cause needs its diagnosis before the verdict.
     awaited = {
@@ -122,8 +121,8 @@ def assess(recording: Recording, policy: Policy, tallies: Tallies | None = None)
     results = judge_whole(recording, policy, awaited, tallies)
 
     def diagnosed(result: CaseResult) -> CaseResult:
-        if result.stage == SAMPLER:
-            return result  # It is explained below, together with the target's other such failures.
+        if result.stage in (SAMPLER, "output"):
+            return result  # Its flaw has shown the stage. A sampler's failures are explained below.
         if tallies and (result.served or result.status == "error"):
             return under_load.placed(result)
         if result.status == "fail" and (case := recording.case(result.id)):
@@ -250,26 +249,6 @@ def _with_wrong_layer(
     inquiry = replace(result.inquiry, modules=flaw.text, traced=case.id)
     return replace(
         result, stage=flaw.stage, module=flaw.module, evidence=flaw.text, inquiry=inquiry
-    )
-
-
-def _with_fault_of_the_output(
-    result: CaseResult, failing: FailingRequest, subject: Subject
-) -> CaseResult:
-    """Return the result with the stage `output`, if a known failure would hide a fault there.
-
-    A wrong text or ending is no part of a fault in another stage, unless the cause accounts for it.
-    The result stays as it is if the case also has a known failure of the stage `output`.
-    """
-    flaw = next((f for f in failing.judgement.flaws if f.kind in ("spelling", "stop")), None)
-    if not failing.awaited or not flaw or result.cause or result.stage == "output":
-        return result
-    if any((e.stage, e.status) == ("output", "fail") for e in entries_for(result.id, subject)):
-        return result
-    evidence = flaw.without_quotes or flaw.text
-    inquiry = Inquiry((f"Read the answer: {evidence}.", *result.inquiry.tried))
-    return replace(
-        result, stage="output", evidence=evidence, module=None, setting=None, inquiry=inquiry
     )
 
 

@@ -65,6 +65,12 @@ class ProbeKind:
     is_batch: bool = False
     is_fresh: bool = False
     """Whether the target must be restarted first if it has seen this kind of media."""
+    own: Callable[[FailingRequest], int] | None = None
+    """For a probe that sends other requests too, gives the position of the failing request.
+
+    Only the answer at that position may confirm a known failure, since the others may have faults
+    of their own. The target is then restarted first, so that this request does not come first.
+    """
 
 
 PROBES: dict[str, ProbeKind] = {}
@@ -78,7 +84,10 @@ def observer(failing: FailingRequest, probes: Sequence[Probe], group: str) -> Ob
     """
 
     def observe(name: str) -> list[Judgement] | None:
-        probe = _find(probes, group, name)
+        probe, own = _find(probes, failing, group, name), PROBES[name].own
+        if probe and own and failing.awaited:
+            at = own(failing)
+            probe = replace(probe, answers=probe.answers[at:][:1], scores=probe.scores[at:][:1])
         return failing.judge_probe(probe) if probe else None
 
     return observe
@@ -88,9 +97,11 @@ def text_control(material: ProbeMaterial) -> Query:
     """Build a request without media, to see whether the target fails on plain text too.
 
     Some faults show only from a certain position on. So the prompt is about as long as that of the
-    first failing request that needed this probe, up to about 1,024 tokens.
+    first failing request that needed this probe, up to about 1,024 tokens. A known failure gets a
+    prompt for its own length.
     """
-    judgement, earlier = material.failing.judgement, _find(material.recorded, "", "text")
+    judgement = material.failing.judgement
+    earlier = _find(material.recorded, material.failing, "", "text")
     length = (earlier and earlier.length) or len(judgement.scores.prompt_ids)
     count = min(length, _LONGEST_CONTROL) // _TOKENS_A_SENTENCE
     story = " ".join(_SENTENCES[n % len(_SENTENCES)] for n in range(max(count, 2)))
@@ -102,7 +113,7 @@ def text_control(material: ProbeMaterial) -> Query:
     )
 
 
-def _probe(name: str, what: str, rules_out: str, **flags: bool) -> Callable[..., Any]:
+def _probe(name: str, what: str, rules_out: str, **flags: Any) -> Callable[..., Any]:
     def register(queries: Callable[[ProbeMaterial], Sequence[Query]]) -> Any:
         PROBES[name] = ProbeKind(what, rules_out, queries, **flags)
         return queries
@@ -115,12 +126,20 @@ def _alone(material: ProbeMaterial) -> Sequence[Query]:
     return [material.query]
 
 
-@_probe("together", "its whole batch again", "a fault of batching alone", is_batch=True)
+@_probe(
+    "together",
+    "its whole batch again",
+    "a fault of batching alone",
+    is_batch=True,
+    own=lambda failing: failing.index,
+)
 def _together(material: ProbeMaterial) -> Sequence[Query]:
     return material.together
 
 
-@_probe("after", "the request after those most like it", "their being mistaken for it")
+@_probe(
+    "after", "the request after those most like it", "their being mistaken for it", own=lambda _: -1
+)
 def _after(material: ProbeMaterial) -> Sequence[Query]:
     return [*material.earlier(), material.query]
 
@@ -203,9 +222,16 @@ def _prefilled(material: ProbeMaterial, query: Query, probe: str) -> list[Query]
     ]
 
 
-def _find(probes: Sequence[Probe], group: str, name: str) -> Probe | None:
-    wanted = "" if PROBES[name].is_shared else group, name
-    return next((each for each in probes if (each.group, each.name) == wanted), None)
+def _find(probes: Sequence[Probe], failing: FailingRequest, group: str, name: str) -> Probe | None:
+    """Return the recorded probe of this name that serves the request as a member of `group`.
+
+    A shared probe serves a known failure only if it was made for a prompt of the same length.
+    """
+    is_shared, length = PROBES[name].is_shared, len(failing.judgement.scores.prompt_ids)
+    found = (p for p in probes if (p.group, p.name) == ("" if is_shared else group, name))
+    return next(
+        (p for p in found if not (is_shared and failing.awaited) or p.length == length), None
+    )
 
 
 def _with_media(query: Query, media: Sequence[Media]) -> Query:

@@ -42,16 +42,14 @@ def coarse_stage(failing: FailingRequest, observe: Observe) -> Located | None:
         return None
     control = observe("text") if "text" in failing.standard.facts.modalities else None
     if control and fails(control):
-        return _decode_stage(control[0], "text-prefill", observe) or Located(
-            "language-model", "a request without media fails too, from its prefill on"
-        )
+        seen = "a request without media fails too"
+        return _prefill_or_decode(failing, control[0], "text-prefill", observe, seen)
     if not alone:
         return None
-    if decode := _decode_stage(alone[0], "prefill", observe):
-        return decode
     if failing.kind == "text":
-        return Located("language-model", "it has no media, and fails alone from its prefill on")
-    return WITH_MEDIA
+        seen = "it has no media, and fails alone"
+        return _prefill_or_decode(failing, alone[0], "prefill", observe, seen)
+    return _decode_stage(alone[0], "prefill", observe) or WITH_MEDIA
 
 
 def fine_stage(failing: FailingRequest, observe: Observe) -> Located | None:
@@ -60,7 +58,19 @@ def fine_stage(failing: FailingRequest, observe: Observe) -> Located | None:
     This is the step after the first probes have shown no stage and no known mistake fits. `observe`
     takes a probe's name, and returns the judgements of its answers or None. The stage is `media`,
     `encoder`, `prompt` or `language-model`.
+
+    The stages `encoder` and `language-model` are what is left once the first probes have ruled out
+    others. So they are not given to a known failure if one of those probes is missing.
     """
+    place = _stage_with_media(failing, observe)
+    if not failing.awaited or not place or place.stage in ("media", "prompt"):
+        return place
+    alone = observe("alone")
+    lacks_text = "text" in failing.standard.facts.modalities and not observe("text")
+    return None if lacks_text or not alone or _lacks(alone[0], "prefill", observe) else place
+
+
+def _stage_with_media(failing: FailingRequest, observe: Observe) -> Located | None:
     if failing.kind == "audio":
         if conforms(observe("plain-sound")):
             return Located("media", "short mono audio at the model's own rate conforms")
@@ -108,13 +118,37 @@ def steps_to_prefill(judgement: Judgement) -> list[int]:
     return sorted((np.argsort(-errors, kind="stable")[:_PREFILLED_STEPS] + 1).tolist())
 
 
+def _prefill_or_decode(
+    failing: FailingRequest, original: Judgement, probe: str, observe: Observe, seen: str
+) -> Located | None:
+    """Return the stage of a fault that needs no media, which is `decode` or `language-model`.
+
+    `original` is the wrong answer, `probe` names the prefill of its worst steps, and `seen` is the
+    evidence so far. If that probe is missing, a known failure gets no stage.
+    """
+    if _lacks(original, probe, observe):
+        guess = Located("language-model", f"{seen}, and a fault of decoding was not ruled out")
+        return None if failing.awaited else guess
+    decode = _decode_stage(original, probe, observe)
+    return decode or Located("language-model", f"{seen}, from its prefill on")
+
+
+def _may_be_decode(original: Judgement) -> bool:
+    """Return whether the answer's first step is right, and it has later steps."""
+    if not steps_to_prefill(original):
+        return False
+    return bool(original.steps.error[0] <= 3 * noise.step_floors(original.steps, original.bound)[0])
+
+
+def _lacks(original: Judgement, probe: str, observe: Observe) -> bool:
+    """Return whether only this prefill probe could rule out `decode`, and it has no outcome."""
+    return _may_be_decode(original) and not observe(probe)
+
+
 def _decode_stage(original: Judgement, probe: str, observe: Observe) -> Located | None:
-    later = steps_to_prefill(original)
-    if not later:
+    if not _may_be_decode(original) or not (again := observe(probe)):
         return None
-    floors = noise.step_floors(original.steps, original.bound)
-    if not original.steps.error[0] <= 3 * floors[0] or not (again := observe(probe)):
-        return None
+    later, floors = steps_to_prefill(original), noise.step_floors(original.steps, original.bound)
     steps = noise.Steps.joined([judgement.steps for judgement in again])
     relieved = not noise.rms(steps.error) > 0.5 * noise.rms(original.steps.error[later])
     at_floor = noise.rms(steps.error) <= 2.5 * max(noise.rms(floors[later]), noise.rms(steps.floor))

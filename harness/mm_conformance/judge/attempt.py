@@ -21,7 +21,7 @@ from mm_conformance.protocol.reference import ModelFacts
 from mm_conformance.recording.attempts import answered_in, attempt_count, failure_of, latest
 from mm_conformance.recording.entries import Answered, CaseEntry, Failure, Rescored
 from mm_conformance.results.case import CaseResult
-from mm_conformance.results.checks import CheckResult
+from mm_conformance.results.checks import CheckResult, Flaw
 from mm_conformance.settings.config import Config
 from mm_conformance.settings.target import Target
 
@@ -220,7 +220,8 @@ def with_sample(
     checked = run_checks(SAMPLE_CHECKS, subject.standard(sample.case), sample)
     checks = *result.checks, *(each.result for each in checked)
     found = [each for check in checked for each in check.found]
-    return replace(result, checks=checks, sampler=sample.sums), found
+    flaws = *result.separate_flaws, *(each for each in found if isinstance(each, Flaw))
+    return replace(result, checks=checks, sampler=sample.sums, separate_flaws=flaws), found
 
 
 def _as_answered(result: CaseResult, case: Case, answered: Answered) -> CaseResult:

@@ -28,7 +28,7 @@ def judge_case(
     a cause. A case that passes in spite of a known failure becomes `xpass`.
     """
     attempts = [
-        with_inexcusable(excused(each.result, subject, diagnoses), each.inexcusable)
+        with_inexcusable(excused(each.result, case, subject, diagnoses), each.inexcusable)
         for each in judge_attempts(case, entries, subject)
     ]
     result = _worst_of(attempts)

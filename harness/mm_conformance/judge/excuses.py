@@ -4,14 +4,21 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from mm_conformance.cases.model import Case
 from mm_conformance.cases.suite import matches, selects
+from mm_conformance.judge.conclusion import failed
 from mm_conformance.judge.subject import Subject
 from mm_conformance.protocol.device_names import same_device
 from mm_conformance.results.case import CaseResult
+from mm_conformance.results.checks import Flaw
 from mm_conformance.settings.policy import SAMPLER, SERVING, KnownFailure
 
 Diagnoses = Mapping[tuple[str, str, int, int], CaseResult]
 """The diagnosis of each failing request, as a result with stage and cause, by `diagnosis_key`."""
+_MAY_BE_THE_MODEL = (
+    "Without logprobs, the fault could be in the model instead, so a known failure cannot excuse "
+    "this stage."
+)
 
 
 def diagnosis_key(attempt: CaseResult) -> tuple[str, str, int, int]:
@@ -57,13 +64,16 @@ def awaited_diagnosis(case_id: str, subject: Subject) -> str | None:
     return None if not wanted else "" if "" in wanted else " or ".join(sorted(set(wanted)))
 
 
-def excused(attempt: CaseResult, subject: Subject, diagnoses: Diagnoses | None) -> CaseResult:
+def excused(
+    attempt: CaseResult, case: Case, subject: Subject, diagnoses: Diagnoses | None
+) -> CaseResult:
     """Return the attempt as `xfail` if known failures cover all that is wrong with it.
 
-    A known failure with the status `error` covers only a crash, hang or refusal of the target. A
-    known failure that names a stage or a cause must match `diagnoses` for every failing request. If
-    the attempt is not covered, its status stays, and the reason for a wrong answer says why a known
-    failure of the case does not fit. `diagnoses` is None if the diagnosis is still to come.
+    A known failure with the status `error` covers only a crash, hang or refusal of the target.
+    Those that name a stage or a cause must match `diagnoses` for every failing request, and also
+    the stage of every separate flaw. If the attempt is not covered, its status stays, and the
+    reason for a wrong answer says why a known failure of the case does not fit. `diagnoses` is None
+    if the diagnosis is still to come.
     """
     # A wrong answer has the status `error` if its twin is as far off. It is excused as a failure.
     status = "fail" if attempt.flaw else attempt.status
@@ -74,17 +84,11 @@ def excused(attempt: CaseResult, subject: Subject, diagnoses: Diagnoses | None) 
         return _as_known(attempt, broad)
     if not entries:
         return _with_near_miss(attempt, subject)
-    if attempt.stage == SAMPLER and "tokens-only" in attempt.weaknesses:
-        why = (
-            "Without logprobs, the fault could be in the model instead, so a known failure cannot "
-            "excuse this stage."
-        )
-        return replace(attempt, reason=f"{attempt.reason}. {why}")
     requests = (replace(attempt, request=n) for n in attempt.failing_requests)
     shown = [(diagnoses or {}).get(diagnosis_key(each), each) for each in requests] or [attempt]
     covering = [_covering(entries, request) for request in shown]
     if covering[0] and all(covering):
-        return _as_known(shown[0], covering[0])
+        return _uncovered(attempt, shown, case, entries) or _as_known(shown[0], covering[0])
     reason = f"{attempt.reason}. Its known failure has {awaited_diagnosis(attempt.id, subject)}"
     if diagnoses is None:
         return replace(attempt, reason=f"{reason}, so the diagnosis will decide.")
@@ -110,6 +114,35 @@ def _covering(entries: Sequence[KnownFailure], result: CaseResult) -> KnownFailu
         (e for e in entries if e.stage in (None, result.stage) and e.cause in (None, result.cause)),
         None,
     )
+
+
+def _uncovered(
+    attempt: CaseResult, shown: Sequence[CaseResult], case: Case, entries: Sequence[KnownFailure]
+) -> CaseResult | None:
+    """Return the attempt as failing on a separate flaw that no entry covers, or else None.
+
+    `shown` are the diagnoses of its failing requests. A cause accounts for a measured flaw, since
+    the answer passes once the reference makes that mistake too.
+    """
+    explained = {each.request for each in shown if each.cause}
+    for flaw in attempt.separate_flaws:
+        if flaw.figure and flaw.request in explained:
+            continue
+        found = attempt if attempt.stage == SAMPLER else _failing_on(flaw, attempt, case)
+        if found.stage == SAMPLER and "tokens-only" in attempt.weaknesses:
+            return replace(found, reason=f"{found.reason}. {_MAY_BE_THE_MODEL}")
+        if not _covering(entries, found):
+            why = f"Its known failure does not cover that fault, whose stage is {found.stage}."
+            return replace(found, reason=f"{found.reason}. {why}")
+    return None
+
+
+def _failing_on(flaw: Flaw, attempt: CaseResult, case: Case) -> CaseResult:
+    """Return the attempt as if this separate flaw were its first, with the stage of that flaw."""
+    if flaw.request != attempt.request:
+        attempt = replace(attempt, text=None, reference_text=None)
+    found = failed(replace(attempt, stage="output", divergence=None), case, flaw)
+    return replace(found, evidence="the fault that is already known does not account for this")
 
 
 def _as_known(attempt: CaseResult, entry: KnownFailure) -> CaseResult:

@@ -15,6 +15,7 @@ from mm_conformance.judge.request import (
     figure_of,
     is_swamped,
 )
+from mm_conformance.judge.separate_flaws import separate_flaws
 from mm_conformance.judge.subject import Standard
 from mm_conformance.protocol.codec import digest
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS
@@ -41,8 +42,8 @@ def gathered(
     the first of the first failing request, with the model's flaws before the sampler's. If all
     flaws may come from resizing or resampling the media, the list has an error in their place.
     """
-    failing = [n for n, each in enumerate(judged) if each.flaws and not is_swamped(each, standard)]
-    failing += (n for n, each in enumerate(judged) if each.sampler_flaws and n not in failing)
+    wrong = [n for n, each in enumerate(judged) if each.flaws and not is_swamped(each, standard)]
+    failing = wrong or [n for n, each in enumerate(judged) if each.sampler_flaws]
     flawed = [n for n, each in enumerate(judged) if each.flaws]
     index = next(iter(failing or flawed), 0)
     dependence = {depends_on_media(judgement, standard) for judgement in judged} - {None}
@@ -52,7 +53,12 @@ def gathered(
         checks=least_reassuring(check for judgement in judged for check in judgement.checks),
         figure=max(figures, key=lambda each: each.ratio / each.limit, default=None),
         sums=tuple(sums_of(j.answer, j.scores) for j in judged if not j.broken_reference),
-        failing_requests=tuple(failing),
+        failing_requests=tuple(wrong),
+        separate_flaws=tuple(
+            replace(flaw, request=n)
+            for n, each in enumerate(judged)
+            for flaw in separate_flaws(each)
+        ),
         text=judged[index].scores.text,
         reference_text=judged[index].scores.reference_text,
         is_private=result.is_private or any(j.scores.exact_text for j in judged),
@@ -70,9 +76,8 @@ def gathered(
     found: list[Found] = [Weakness(name) for each in judged for name in each.weaknesses]
     if failing:
         result = replace(result, divergence=divergence(judged[index], index))
-        worst = judged[index]
-        is_models = worst.flaws and not is_swamped(worst, standard)
-        found.append(replace((worst.flaws if is_models else worst.sampler_flaws)[0], request=index))
+        flaws = judged[index].flaws if wrong else judged[index].sampler_flaws
+        found.append(replace(flaws[0], request=index))
     elif flawed:
         result = replace(result, request=index, flaw=judged[index].flaws[0], figure=None)
         found.append(_SWAMPED)

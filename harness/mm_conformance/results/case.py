@@ -85,6 +85,8 @@ class CaseResult:
     """The index of the request that `flaw`, `prompt` and `text` belong to."""
     failing_requests: tuple[int, ...] = ()
     """The indices of all requests whose answers differ from the reference in this attempt."""
+    separate_flaws: tuple[Flaw, ...] = ()
+    """The attempt's flaws that no mistake in the logprobs accounts for, such as a wrong text."""
     is_first: bool = False
     """Whether the attempt holds the engine's first answers after a start."""
     trouble: str | None = ""

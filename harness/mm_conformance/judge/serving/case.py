@@ -40,12 +40,14 @@ def judge_served_case(
     """
     label = subject.target.label
     own = dict(sorted(tally.requests.get(case.id, {}).items()))
-    results = [excused(each, subject, diagnoses) for each in _results(case, entries, subject, own)]
+    results = [
+        excused(each, case, subject, diagnoses) for each in _results(case, entries, subject, own)
+    ]
     of_sample, flaws = blank_result(case, subject), list[Found]()
     if sample := tally.samples.get(case.id):
         of_sample, flaws = with_sample(of_sample, sample, subject)
     for flaw in (each for each in flaws if isinstance(each, Flaw)):
-        results.append(excused(failed(of_sample, case, flaw), subject, diagnoses))
+        results.append(excused(failed(of_sample, case, flaw), case, subject, diagnoses))
     if unfinished := _unless_finished(case, entries, subject, tally):
         results.append(unfinished)
     unsent = len(case.requests) - sum(each.was_sent_whole for each in own.values())
@@ -103,10 +105,13 @@ def _results(
             wrong = sum(each.wrong + each.badly_sampled for each in own.values())
             answers = sum(each.answers for each in own.values())
             reason = f"{worst.reason} ({wrong:,} of the case's {answers:,} answers went wrong)"
-            failing = tuple(
-                index for index, each in own.items() if each.wrong or each.badly_sampled
+            # Load can spoil a text or an ending too, so only the sampler's flaws are separate here.
+            worst = replace(
+                worst,
+                reason=reason,
+                failing_requests=tuple(index for index, each in own.items() if each.wrong),
+                separate_flaws=tuple(e.sampler_flaw for e in own.values() if e.sampler_flaw),
             )
-            worst = replace(worst, reason=reason, failing_requests=failing)
         results.append(worst)
     results += [each.unanswered for each in own.values() if each.unanswered][:1]
     for side in ("target", "reference"):

@@ -13,7 +13,7 @@ from mm_conformance.judge.serving.times import RequestTimes
 from mm_conformance.judge.subject import Subject
 from mm_conformance.recording.entries import Failure, Served
 from mm_conformance.results.case import CaseResult
-from mm_conformance.results.checks import CheckResult
+from mm_conformance.results.checks import CheckResult, Flaw
 from mm_conformance.results.measures import Noise, Sums
 
 Place = tuple[int, int]
@@ -37,6 +37,8 @@ class RequestTally:
     wrong: int = 0
     badly_sampled: int = 0
     """The number of answers in which only the sampler is wrong."""
+    sampler_flaw: Flaw | None = None
+    """The first flaw of the sampler in any answer, even one that is wrong in other ways too."""
     unscored: int = 0
     was_sent_whole: bool = False
     """Whether the request has asked for logprobs at least once, without being cancelled."""
@@ -110,6 +112,9 @@ class RequestTally:
             self.least_wrong_ratio = min(self.least_wrong_ratio, ratio)
             self.has_only_wrong_numbers &= judged.judgement.has("error", "step", "offset")
         self.badly_sampled += judged.is_badly_sampled and not judged.is_wrong
+        if judged.is_badly_sampled and not self.sampler_flaw:
+            flaw = judged.judgement.sampler_flaws[0]
+            self.sampler_flaw = replace(flaw, request=judged.arrival.request)
         if not judged.judgement.flaws and judged.arrival.logprobs:
             self.right += judged.outcome.ending == "answered"
             self.least_right_ratio = min(self.least_right_ratio, ratio)

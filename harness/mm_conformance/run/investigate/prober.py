@@ -55,7 +55,8 @@ def _probe(investigator: Investigator, failing: FailingRequest, name: str) -> No
     Nothing is recorded if the probe does not apply to this request.
     """
     kind = PROBES[name]
-    if kind.is_fresh and failing.kind in investigator.kinds_seen:
+    is_fresh = kind.is_fresh or (kind.own and failing.awaited)
+    if is_fresh and failing.kind in investigator.kinds_seen:
         investigator.stop()
     investigator.seconds_left()
     if not (queries := kind.queries(investigator.probe_material(failing))):

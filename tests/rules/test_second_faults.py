@@ -1,0 +1,192 @@
+"""A known failure with a stage hides no second fault, and an entry for each fault is enough."""
+
+import pytest
+
+from testbed.fakes.project import SAMPLER
+from tests.rules.test_excuses import known
+
+DIAGNOSING = "--diagnosis-seconds=60"
+STOPS = {"temperature": 0, "stop": ["un", "in"]}
+# The apple's head is wrong in batches of the size `head` or more. The sampler's fault `second`
+# strikes the prompts that hold the word `on`.
+WRONG_HEAD_AND_SAMPLER = f"""
+import runpy
+
+import numpy as np
+
+fakes = runpy.run_path({SAMPLER.rpartition(":")[0]!r})
+
+
+class Port(fakes["Sampler"]):
+    def generate(self, queries):
+        answers, options, head = [], self.setup.options, self.toy.head
+        for query in queries:
+            prompt = fakes["toy"]["prompt_of"](query)
+            if "apple" in prompt and len(queries) >= options["head"]:
+                self.toy.head = head + 0.1 * np.random.default_rng(0).normal(size=head.shape)
+            self.fault = options.get("second") if options.get("on", "apple") in prompt else None
+            answers += super().generate([query])
+            self.toy.head = head
+        return answers
+"""
+
+
+def stages(case, *names):
+    return [entry for name in names for entry in known(case, stage=name)]
+
+
+def judged(project, entries):
+    file = project.write("known.json", {"known_failures": entries})
+    return project.command("judge", project.out, "--known-failures", file)
+
+
+def as_text_model(project):
+    project.model(modalities=["text"])
+    for name in ("apple", "birch", "cedar"):
+        project.case(name, prompt=f"Tell of the {name}.")
+
+
+@pytest.fixture
+def sampler(project):
+    as_text_model(project)
+    project.case("apple", prompt="Tell of the apple.", max_tokens=24, sampling=STOPS)
+    (project.folder / "port.py").write_text(WRONG_HEAD_AND_SAMPLER)
+    return "--engine=port.py:Port"
+
+
+@pytest.mark.parametrize("word", ["apple", "elm"])
+def test_a_fault_of_the_sampler_needs_its_own_entry(project, sampler, word):
+    requests = [{"prompt": f"Tell of the {name}.", "sampling": STOPS} for name in ("apple", "elm")]
+    project.case("apple", max_tokens=24, requests=requests)
+    project.configure(known_failures=stages("apple", "language-model"))
+    outcome = project.run(sampler, DIAGNOSING, head=1, second="stop-ignored", on=word)
+    assert (outcome.code, outcome.cases["apple"]["stage"]) == (1, "sampler")
+    assert "numbers agree" not in outcome.cases["apple"]["evidence"]
+    assert judged(project, stages("apple", "sampler")).code == 1
+    assert judged(project, stages("apple", "language-model", "sampler")).code == 0
+
+
+@pytest.mark.parametrize(("second", "code"), [("none", 0), ("temperature-ignored", 1)])
+def test_a_wrong_model_neither_hides_nor_fakes_a_wrong_distribution(project, sampler, second, code):
+    request = {"prompt": "Tell of the apple.", "sampling": {"temperature": 0.5}}
+    project.case("apple", max_tokens=64, requests=[request] * 4)
+    project.configure(known_failures=stages("apple", "language-model"))
+    outcome = project.run(sampler, DIAGNOSING, head=1, second=second)
+    assert outcome.code == code
+    assert outcome.cases["apple"]["stage"] == ("sampler" if code else "language-model")
+
+
+def test_nor_does_a_fault_that_needs_load_hide_one_of_the_sampler(project, sampler):
+    project.configure(known_failures=stages("apple", "serving"))
+    load = "--exclude=serving/*", "--requests=60", "--concurrency=4"
+    outcome = project.stress(sampler, *load, head=3, second="stop-ignored")
+    assert (outcome.code, outcome.cases["apple"]["stage"]) == (1, "sampler")
+    assert judged(project, stages("apple", "serving", "sampler")).code == 0
+
+
+def test_a_wrong_prompt_hides_no_wrong_choice(project):
+    engine = project.port("""
+        def answer(self, query, fault):
+            answers = [super().answer(query, None)]
+            if "apple" in prompt_of(query):
+                answers = ANSWER_FAULTS["lie"](ANSWER_FAULTS["wrong-prompt"](answers))
+            return answers[0]
+    """)
+    project.configure(known_failures=stages("apple", "prompt"))
+    outcome = project.run(engine, DIAGNOSING)
+    assert (outcome.code, outcome.cases["apple"]["stage"]) == (1, "output")
+    assert judged(project, stages("apple", "prompt", "output")).code == 0
+
+
+def test_a_wrong_text_does_not_keep_a_cause_from_fitting(project):
+    engine = project.port("""
+        def answer(self, query, fault):
+            if "apple" not in prompt_of(query):
+                return super().answer(query, None)
+            return replace(super().answer(query, "channels-swapped"), text="nonsense")
+    """)
+    cause = known("apple", cause="channels-swapped")
+    project.configure(known_failures=cause + stages("apple", "output"))
+    assert project.run(engine, DIAGNOSING).code == 0
+    assert judged(project, cause).code == 1
+
+
+def test_an_ending_that_follows_from_wrong_logprobs_is_no_second_fault(project):
+    project.model(can_end=True)
+    for name in ("apple", "birch", "cedar", "elm", "fir", "gum", "hazel"):
+        asset = project.picture(name)
+        project.case(f"bad/{name}", prompt=f"Describe the bad {name}.", asset=asset, max_tokens=40)
+    engine = project.port("""
+        def answer(self, query, fault):
+            a = super().answer(query, "half-swapped" if "bad" in prompt_of(query) else None)
+            end = -1 if a.tokens[-1] == END else None
+            top = {"top_ids": a.top_ids[:end], "top_logprobs": a.top_logprobs[:end]}
+            return replace(a, tokens=a.tokens[:end], **top)
+    """)
+    project.configure(known_failures=stages("bad/*", "media"))
+    outcome = project.run(engine, DIAGNOSING)
+    assert outcome.code == 0
+    assert any(case["checks"].get("stop") == "fail" for case in outcome.cases.values())
+
+
+def test_a_fault_of_decoding_is_not_excused_for_want_of_a_probe(project):
+    as_text_model(project)
+    engine = project.port("""
+        def answer(self, query, fault):
+            if query.answer_start:
+                raise Refusal("no answer can be prefilled")
+            return super().answer(query, "one-step" if "apple" in prompt_of(query) else None)
+    """)
+    evidence = project.run(engine, DIAGNOSING).cases["apple"]["evidence"]
+    assert "a fault of decoding was not ruled out" in evidence
+    project.configure(known_failures=stages("apple", "language-model"))
+    outcome = project.run(engine, DIAGNOSING)
+    assert (outcome.statuses["apple"], outcome.cases["apple"]["stage"]) == ("fail", None)
+
+
+def test_another_requests_fault_does_not_show_a_fault_of_the_cache(project):
+    """The birch is wrong only once, and the probe sends the apple before it."""
+    engine = project.port("""
+        def answer(self, query, fault):
+            if "birch" in prompt_of(query) and not Path("once").exists():
+                Path("once").touch()
+                return super().answer(query, "blind")
+            return super().answer(query, "half-swapped" if "apple" in prompt_of(query) else None)
+    """)
+    project.configure(known_failures=stages("birch", "cache") + stages("apple", "media"))
+    statuses = project.run(engine, DIAGNOSING).statuses
+    assert (statuses["apple"], statuses["birch"]) == ("xfail", "fail")
+
+
+def test_a_fault_of_the_cache_is_excused(project):
+    engine = project.port("""
+        first = None
+
+        def answer(self, query, fault):
+            self.first = self.first or query.media
+            is_stale = "birch" in prompt_of(query)
+            return super().answer(replace(query, media=self.first) if is_stale else query, None)
+    """)
+    project.configure(known_failures=stages("birch", "cache"))
+    assert project.run(engine, DIAGNOSING).code == 0
+
+
+def test_each_known_failure_gets_a_text_of_its_own_length_in_any_shard(project):
+    engine = project.port("""
+        def answer(self, query, fault):
+            head = self.toy.head
+            if len(self.toy.prompt_ids(query)) > 60:
+                self.toy.head = head + 0.1 * np.random.default_rng(0).normal(size=head.shape)
+            answer = super().answer(query, "half-swapped" if "apple" in prompt_of(query) else None)
+            self.toy.head = head
+            return answer
+    """)
+    project.case("birch", prompt="Describe the birch. " * 40, asset=project.picture("birch"))
+    project.case("daisy", prompt="Describe the daisy.", asset=project.picture("daisy"))
+    project.configure(known_failures=stages("apple", "media") + stages("birch", "language-model"))
+    assert project.run(engine, DIAGNOSING).code == 0
+    assert judged(project, known("apple", "birch", stage="language-model")).code == 1
+    for shard in "12":
+        assert project.run(engine, DIAGNOSING, f"--shard={shard}/2", "--out", shard).code == 0
+    for order in ("12", "21"):
+        assert project.command("merge", *order, "--out", order).code == 0
