@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from mm_conformance.diagnose.findings import assess
+from mm_conformance.judge.noise import Steps, noise_flaws
 from mm_conformance.judge.request import judge_request
 from mm_conformance.judge.subject import Standard
 from mm_conformance.protocol.precision import Precision
@@ -61,6 +62,16 @@ def test_a_suppressed_best_token_fails_at_its_step(judge):
     assert flaw_of(results).step == place.step == 7
     assert place.reference[0].token not in [candidate.token for candidate in place.target]
     assert place.text_before == "".join(f" w{token}" for token in made.answer.tokens[:7])
+
+
+@pytest.mark.parametrize(("error", "kinds"), [(0.06, ["omission"]), (0.26, []), (0.42, ["step"])])
+def test_a_token_is_left_out_wrongly_only_if_the_steps_error_cannot_explain_it(error, kinds):
+    """Healthy vLLM in bfloat16 has had an error of 0.26 at such a step, among 17,000 steps."""
+    floor, zeros = np.full(64, 0.06), np.zeros(64)
+    errors, omitted = floor.copy(), zeros.copy()
+    errors[59], omitted[59] = error, 0.7
+    steps = Steps(errors, floor, errors, floor, zeros, omitted, zeros.astype(bool), zeros)
+    assert [flaw.kind for flaw in noise_flaws(steps, bound=0.4)] == kinds
 
 
 def test_logprobs_that_are_all_off_alike_fail(judge):

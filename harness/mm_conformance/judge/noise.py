@@ -28,6 +28,8 @@ _ONE_STEP = 6.5
 _UNCENTRED = 2.0
 _CHOICE = 10.0
 _FEW_LOGPROBS = 2.0
+# A step's error can swap two tokens whose logprobs lie up to this many times that error apart.
+_SWAPPED_BY_ERROR = 4.0
 # Rounding hardly moves the logprob of a token that is nearly certain, but an engine may round the
 # logprob itself.
 _LEAST_SENSITIVITY = 0.5
@@ -207,7 +209,7 @@ def nearness(steps: Steps, bound: float) -> dict[str, float]:
         "step": np.max(steps.error / floors) / _ONE_STEP,
         "offset": rms(steps.uncentred) / _uncentred_floor(steps, bound) / (_UNCENTRED * limit),
         "choice": np.max(steps.gap / floors) / _CHOICE,
-        "omission": np.max(steps.omitted / floors) / _CHOICE,
+        "omission": np.max(_unexplained_omissions(steps) / floors) / _CHOICE,
     }
 
 
@@ -263,14 +265,24 @@ def choice_flaws(steps: Steps, bound: float, tolerance: float) -> Iterator[Flaw]
     if not sparse <= _FEW_LOGPROBS * limit * floor:
         step = int(np.argmax(steps.sparse_error))
         yield _flaw("error", few, step, sparse / floor, _FEW_LOGPROBS * limit)
+    omitted = _unexplained_omissions(steps)
     for kind, values, what in (
         ("step", steps.sparse_error, "gives a logprob that is off"),
         ("choice", steps.gap, "chose a token that lies below the reference's best"),
-        ("omission", steps.omitted, "leaves out a token that the reference ranks higher"),
+        ("omission", omitted, "leaves out a token that the reference ranks higher"),
     ):
         if (over := _first_over(values / floors, _CHOICE * tolerance)) is not None:
             text = f"at step {over} the target {what}, by"
             yield _flaw(kind, text, over, values[over] / floors[over], _CHOICE * tolerance)
+
+
+def _unexplained_omissions(steps: Steps) -> Vector:
+    """Return `steps.omitted`, with 0 where the step's own error accounts for the omission.
+
+    That error has its own limit. If it is within that limit, it must not fail the answer through
+    the tokens that it pushes out of the list.
+    """
+    return np.where(steps.omitted <= _SWAPPED_BY_ERROR * steps.error, 0, steps.omitted)
 
 
 def stop_flaws(
