@@ -6,6 +6,7 @@ from testbed.fakes.project import SAMPLER
 from tests.rules.test_excuses import known
 
 DIAGNOSING = "--diagnosis-seconds=60"
+LOAD = "--exclude=serving/*", "--requests=60", "--concurrency=4"
 STOPS = {"temperature": 0, "stop": ["un", "in"]}
 # The apple's head is wrong in batches of the size `head` or more. The sampler's fault `second`
 # strikes the prompts that hold the word `on`.
@@ -78,10 +79,19 @@ def test_a_wrong_model_neither_hides_nor_fakes_a_wrong_distribution(project, sam
 
 def test_nor_does_a_fault_that_needs_load_hide_one_of_the_sampler(project, sampler):
     project.configure(known_failures=stages("apple", "serving"))
-    load = "--exclude=serving/*", "--requests=60", "--concurrency=4"
-    outcome = project.stress(sampler, *load, head=3, second="stop-ignored")
+    outcome = project.stress(sampler, *LOAD, head=3, second="stop-ignored")
     assert (outcome.code, outcome.cases["apple"]["stage"]) == (1, "sampler")
-    assert judged(project, stages("apple", "serving", "sampler")).code == 0
+    project.configure(known_failures=stages("apple", "serving", "sampler"))
+    outcome = project.stress(sampler, *LOAD, head=3, second="stop-ignored")
+    assert (outcome.code, outcome.statuses["apple"]) == (0, "xfail")
+
+
+def test_under_load_a_wrong_model_is_no_wrong_sampler_in_answers_without_logprobs(project, sampler):
+    sampling = {"temperature": 1, "top_k": 2}
+    project.case("apple", prompt="Tell of the apple.", max_tokens=24, sampling=sampling)
+    project.configure(known_failures=stages("apple", "serving"))
+    outcome = project.stress(sampler, *LOAD, "--accept=few-draws", head=3)
+    assert outcome.statuses["apple"] == "xfail"
 
 
 def test_a_wrong_prompt_hides_no_wrong_choice(project):
@@ -111,12 +121,43 @@ def test_a_wrong_text_does_not_keep_a_cause_from_fitting(project):
     assert judged(project, cause).code == 1
 
 
-def test_an_ending_that_follows_from_wrong_logprobs_is_no_second_fault(project):
+def test_a_wrong_choice_hides_no_wrong_logprobs(project):
+    engine = project.port("""
+        def answer(self, query, fault):
+            if "apple" not in prompt_of(query):
+                return super().answer(query, None)
+            return ANSWER_FAULTS["lie"]([super().answer(query, "half-swapped")])[0]
+    """)
+    project.configure(known_failures=stages("apple", "output"))
+    assert project.run(engine, DIAGNOSING).statuses["apple"] == "fail"
+
+
+def test_wrong_logprobs_hide_no_early_stop_if_the_engine_shows_its_end_token(project):
+    engine = project.port("""
+        def answer(self, query, fault):
+            if "apple" not in prompt_of(query):
+                return super().answer(query, None)
+            cut = super().answer(replace(query, max_tokens=5), "half-swapped")
+            return replace(cut, stop="stop")
+    """)
+    project.configure(known_failures=stages("apple", "media"))
+    outcome = project.run(engine, DIAGNOSING)
+    assert (outcome.code, outcome.cases["apple"]["stage"]) == (1, "output")
+
+
+@pytest.mark.parametrize("check", ["noise", "tokens"])
+def test_an_ending_that_follows_from_wrong_logprobs_is_no_second_fault(project, check):
     project.model(can_end=True)
     for name in ("apple", "birch", "cedar", "elm", "fir", "gum", "hazel"):
         asset = project.picture(name)
         project.case(f"bad/{name}", prompt=f"Describe the bad {name}.", asset=asset, max_tokens=40)
     engine = project.port("""
+        def __init__(self, setup):
+            from mm_conformance.engines import SamplerInfo
+
+            super().__init__(setup)
+            self.info = replace(self.info, sampler=SamplerInfo(shows_all_tokens=False))
+
         def answer(self, query, fault):
             a = super().answer(query, "half-swapped" if "bad" in prompt_of(query) else None)
             end = -1 if a.tokens[-1] == END else None
@@ -124,8 +165,8 @@ def test_an_ending_that_follows_from_wrong_logprobs_is_no_second_fault(project):
             return replace(a, tokens=a.tokens[:end], **top)
     """)
     project.configure(known_failures=stages("bad/*", "media"))
-    outcome = project.run(engine, DIAGNOSING)
-    assert outcome.code == 0
+    outcome = project.run(engine, DIAGNOSING, f"--check={check}")
+    assert {s for case, s in outcome.statuses.items() if "bad/" in case} == {"xfail"}
     assert any(case["checks"].get("stop") == "fail" for case in outcome.cases.values())
 
 
@@ -169,6 +210,29 @@ def test_a_fault_of_the_cache_is_excused(project):
     """)
     project.configure(known_failures=stages("birch", "cache"))
     assert project.run(engine, DIAGNOSING).code == 0
+
+
+def test_so_is_one_that_needs_the_same_request_twice(project):
+    engine = project.port("""
+        has_seen_it = False
+
+        def answer(self, query, fault):
+            is_birch = "birch" in prompt_of(query)
+            is_hit, self.has_seen_it = is_birch and self.has_seen_it, is_birch or self.has_seen_it
+            return super().answer(query, "blind" if is_hit else None)
+    """)
+    project.configure(known_failures=stages("birch", "cache"))
+    assert project.run(engine, DIAGNOSING, "--repeat=2").code == 0
+
+
+def test_without_logprobs_a_fault_of_the_media_is_not_taken_for_one_of_decoding(project):
+    engine = project.port("""
+        def answer(self, query, fault):
+            a = super().answer(query, "blind" if "apple" in prompt_of(query) else None)
+            return replace(a, top_ids=a.top_ids[:, :0], top_logprobs=a.top_logprobs[:, :0])
+    """)
+    project.configure(known_failures=stages("apple", "decode"))
+    assert project.run(engine, DIAGNOSING, "--accept=tokens-only").statuses["apple"] == "fail"
 
 
 def test_each_known_failure_gets_a_text_of_its_own_length_in_any_shard(project):

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from mm_conformance.diagnose.failing import FailingRequest
 from mm_conformance.judge.request import Judgement
-from mm_conformance.judge.separate_flaws import is_contradiction
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS
 from mm_conformance.recording.entries import Trial
 from mm_conformance.recording.scores import Scores
@@ -50,7 +49,7 @@ def fits(failing: FailingRequest, scores: Scores) -> bool:
         return False
     tried = failing.against(scores)
     if (
-        not all(is_contradiction(flaw, tried) for flaw in tried.flaws)
+        any(flaw not in tried.contradictions for flaw in tried.flaws)
         or tried.broken_reference
         or {"floor-at-bound", "all-spikes"} & {*tried.weaknesses}
     ):

@@ -16,7 +16,7 @@ from mm_conformance.recording.file import Recording
 from mm_conformance.results.case import GROSS, Inquiry
 
 E = TypeVar("E", Probe, Modules, Switched, Diagnosed)
-_REPETITIONS = ("alone", "together", "after")
+_REPETITIONS = ("alone", "together", "after", "again")
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ class ProbeKind:
     """For a probe that sends other requests too, gives the position of the failing request.
 
     Only the answer at that position may confirm a known failure, since the others may have faults
-    of their own. The target is then restarted first, so that this request does not come first.
+    of their own.
     """
 
 
@@ -142,6 +142,11 @@ def _together(material: ProbeMaterial) -> Sequence[Query]:
 )
 def _after(material: ProbeMaterial) -> Sequence[Query]:
     return [*material.earlier(), material.query]
+
+
+@_probe("again", "the request once more", "a fault in reusing its own results")
+def _again(material: ProbeMaterial) -> Sequence[Query]:
+    return [material.query]
 
 
 @_probe("text", "a request without media", "a fault that any text shows", is_shared=True)

@@ -39,6 +39,8 @@ def coarse_stage(failing: FailingRequest, observe: Observe) -> Located | None:
             return Located("batch", "the request conforms alone, and fails beside the others")
         if fails(observe("after")):
             return Located("cache", "the request conforms on a fresh engine, but not after others")
+        if failing.awaited and fails(observe("again")):
+            return Located("cache", "the request conforms once, but not when it is sent again")
         return None
     control = observe("text") if "text" in failing.standard.facts.modalities else None
     if control and fails(control):
@@ -114,7 +116,7 @@ def steps_to_prefill(judgement: Judgement) -> list[int]:
 
     Step 0 is left out, since a prefill has already computed it.
     """
-    errors = np.nan_to_num(judgement.steps.error[1:], nan=np.inf)
+    errors = np.nan_to_num(judgement.errors[1:], nan=np.inf)
     return sorted((np.argsort(-errors, kind="stable")[:_PREFILLED_STEPS] + 1).tolist())
 
 
@@ -137,7 +139,7 @@ def _may_be_decode(original: Judgement) -> bool:
     """Return whether the answer's first step is right, and it has later steps."""
     if not steps_to_prefill(original):
         return False
-    return bool(original.steps.error[0] <= 3 * noise.step_floors(original.steps, original.bound)[0])
+    return bool(original.errors[0] <= 3 * noise.step_floors(original.steps, original.bound)[0])
 
 
 def _lacks(original: Judgement, probe: str, observe: Observe) -> bool:
@@ -150,8 +152,9 @@ def _decode_stage(original: Judgement, probe: str, observe: Observe) -> Located 
         return None
     later, floors = steps_to_prefill(original), noise.step_floors(original.steps, original.bound)
     steps = noise.Steps.joined([judgement.steps for judgement in again])
-    relieved = not noise.rms(steps.error) > 0.5 * noise.rms(original.steps.error[later])
-    at_floor = noise.rms(steps.error) <= 2.5 * max(noise.rms(floors[later]), noise.rms(steps.floor))
+    errors = np.concatenate([judgement.errors for judgement in again])
+    relieved = not noise.rms(errors) > 0.5 * noise.rms(original.errors[later])
+    at_floor = noise.rms(errors) <= 2.5 * max(noise.rms(floors[later]), noise.rms(steps.floor))
     if relieved and at_floor:
         return Located("decode", "the worst steps conform when they are part of a prefill")
     return None

@@ -41,7 +41,8 @@ def stage_from_answer(failing: FailingRequest) -> Located | None:
         return _prompt_stage(failing)
     if judgement.has("not-finite") or not judgement.flaws:
         return None
-    if judgement.has("token", "top-k"):
+    # Wrong logprobs may be a second fault, which a known failure of the output must not excuse.
+    if judgement.has("token", "top-k") and not (failing.awaited and judgement.has("error", "step")):
         return Located("output", "the target's tokens, logprobs and ending contradict each other")
     if all(flaw.kind == "spelling" for flaw in judgement.flaws):
         return Located("output", "its tokens conform, and their text does not")

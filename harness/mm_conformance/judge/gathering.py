@@ -57,7 +57,7 @@ def gathered(
         separate_flaws=tuple(
             replace(flaw, request=n)
             for n, each in enumerate(judged)
-            for flaw in separate_flaws(each)
+            for flaw in separate_flaws(each, standard)
         ),
         text=judged[index].scores.text,
         reference_text=judged[index].scores.reference_text,

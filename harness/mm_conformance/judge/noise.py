@@ -29,7 +29,7 @@ _UNCENTRED = 2.0
 _CHOICE = 10.0
 _FEW_LOGPROBS = 2.0
 # A step's error can swap two tokens whose logprobs lie up to this many times that error apart.
-_SWAPPED_BY_ERROR = 4.0
+SWAPPED_BY_ERROR = 4.0
 # Rounding hardly moves the logprob of a token that is nearly certain, but an engine may round the
 # logprob itself.
 _LEAST_SENSITIVITY = 0.5
@@ -282,7 +282,7 @@ def _unexplained_omissions(steps: Steps) -> Vector:
     That error has its own limit. If it is within that limit, it must not fail the answer through
     the tokens that it pushes out of the list.
     """
-    return np.where(steps.omitted <= _SWAPPED_BY_ERROR * steps.error, 0, steps.omitted)
+    return np.where(steps.omitted <= SWAPPED_BY_ERROR * steps.error, 0, steps.omitted)
 
 
 def stop_flaws(

@@ -48,6 +48,8 @@ class Judgement:
     broken_reference: bool
     """Whether the reference's own logprobs are not finite, so that most checks could not run."""
     sampler_flaws: tuple[Flaw, ...] = ()
+    contradictions: tuple[Flaw, ...] = ()
+    """Those of `flaws` that set the answer against itself or its request, whatever the model."""
     sampled: SampledAnswer | None = None
     """The candidates at each step, if the answer is sampled and its choices can be judged."""
     reported: Answer | None = None
@@ -61,6 +63,13 @@ class Judgement:
     def has(self, *kinds: str) -> bool:
         """Return whether the answer has a flaw of one of these kinds."""
         return any(flaw.kind in kinds for flaw in self.flaws)
+
+    @property
+    def errors(self) -> noise.Vector:
+        """The error of each step. With too few logprobs, it is the least that explains the step."""
+        if self.answer.top_k >= FEWEST_LOGPROBS:
+            return self.steps.error
+        return np.maximum(self.steps.gap / 2, self.steps.sparse_error)
 
     @property
     def error(self) -> float:
@@ -226,8 +235,21 @@ def _judge(seen: ScoredAnswer) -> Judgement:
         checks=tuple(check.result for check in checked),
         broken_reference=not seen.has_finite_reference,
         sampler_flaws=tuple(each for each in flaws if each.kind == SAMPLER),
+        contradictions=_contradictions(checked),
         sampled=seen.sampled,
     )
+
+
+def _contradictions(checked: Sequence[Checked]) -> tuple[Flaw, ...]:
+    """Return the flaws in an answer's shape and text that no mistake of the model can cause.
+
+    The model can give logprobs that are not finite, and those account for any choice of tokens.
+    """
+    found = (each for c in checked if c.result.id in ("shape", "spelling") for each in c.found)
+    flaws = [each for each in found if isinstance(each, Flaw) and each.kind != SAMPLER]
+    if any(flaw.kind == "not-finite" for flaw in flaws):
+        return tuple(flaw for flaw in flaws if flaw.kind in ("stop", "spelling"))
+    return tuple(flaws)
 
 
 def _was_left_to_own_weights(checked: Sequence[Checked]) -> bool:

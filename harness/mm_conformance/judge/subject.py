@@ -31,6 +31,8 @@ class Standard:
     facts: ModelFacts
     precision: Precision
     policy: Policy = field(default_factory=Policy)
+    hides_end: bool = False
+    """Whether the target has declared that its answers may lack the token that ended them."""
     sampler: SamplerInfo | None = None
     """The conventions of the target's sampler, or None if the case has no `sampling`."""
     parameters: Collection[str] = ()
@@ -103,7 +105,13 @@ class Subject:
         )
         sampler = (self.info and self.info.sampler) or SamplerInfo()
         facts = self.facts or _UNKNOWN_MODEL
-        standard = Standard(facts, self.precision, policy, bans_end=sampler.bans_end)
+        standard = Standard(
+            facts,
+            self.precision,
+            policy,
+            bans_end=sampler.bans_end,
+            hides_end=not sampler.shows_all_tokens,
+        )
         if self.weights and self.weights.deviations and self.policy.check == "noise":
             standard = replace(standard, has_checked_weights=True)
         if not (samplings := case.samplings):

@@ -8,6 +8,7 @@ from mm_conformance.judge import parity
 from mm_conformance.judge.attempt import after_failure
 from mm_conformance.judge.conclusion import concluded, failed
 from mm_conformance.judge.gathering import gathered
+from mm_conformance.judge.sampling.answer import FORBIDDEN_TOKEN
 from mm_conformance.judge.serving.outcomes import JudgedOutcome
 from mm_conformance.judge.serving.times import RequestTimes
 from mm_conformance.judge.subject import Subject
@@ -37,8 +38,6 @@ class RequestTally:
     wrong: int = 0
     badly_sampled: int = 0
     """The number of answers in which only the sampler is wrong."""
-    sampler_flaw: Flaw | None = None
-    """The first flaw of the sampler in any answer, even one that is wrong in other ways too."""
     unscored: int = 0
     was_sent_whole: bool = False
     """Whether the request has asked for logprobs at least once, without being cancelled."""
@@ -57,6 +56,8 @@ class RequestTally:
     checks: set[CheckResult] = field(default_factory=set)
     weaknesses: set[str] = field(default_factory=set)
     times: RequestTimes = field(default_factory=RequestTimes)
+    _sampler_flaw: Flaw | None = None
+    _flaw_without_logprobs: Flaw | None = None
     _noise: Noise | None = None
     _logs: float = 0.0
     _measured: int = 0
@@ -71,6 +72,15 @@ class RequestTally:
         if self._noise is None or not self._measured:
             return None
         return replace(self._noise, error=self._noise.floor * math.exp(self._logs / self._measured))
+
+    @property
+    def sampler_flaw(self) -> Flaw | None:
+        """A flaw of the sampler in any answer, even in one that is wrong in other ways too.
+
+        In an answer without logprobs, a wrong model looks like a forbidden token. So such a flaw
+        counts only if none of the request's answers has shown a wrong model.
+        """
+        return self._sampler_flaw or (None if self.wrong else self._flaw_without_logprobs)
 
     def enter(
         self,
@@ -112,9 +122,12 @@ class RequestTally:
             self.least_wrong_ratio = min(self.least_wrong_ratio, ratio)
             self.has_only_wrong_numbers &= judged.judgement.has("error", "step", "offset")
         self.badly_sampled += judged.is_badly_sampled and not judged.is_wrong
-        if judged.is_badly_sampled and not self.sampler_flaw:
-            flaw = judged.judgement.sampler_flaws[0]
-            self.sampler_flaw = replace(flaw, request=judged.arrival.request)
+        for each in judged.judgement.sampler_flaws:
+            flaw = replace(each, request=judged.arrival.request)
+            if flaw.symptom == FORBIDDEN_TOKEN and not judged.arrival.logprobs:
+                self._flaw_without_logprobs = self._flaw_without_logprobs or flaw
+            else:
+                self._sampler_flaw = self._sampler_flaw or flaw
         if not judged.judgement.flaws and judged.arrival.logprobs:
             self.right += judged.outcome.ending == "answered"
             self.least_right_ratio = min(self.least_right_ratio, ratio)

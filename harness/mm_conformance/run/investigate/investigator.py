@@ -66,6 +66,7 @@ class Investigator:
         self._may_rehearse = may_rehearse and not self.target.is_loaded
         self.rehearsal: Rehearsal | None = None
         """What the reference computes ahead of time whenever the target is loading."""
+        self._load_seconds = 0.0
         self.is_out_of_time = False
         self.has_target = True
         """Whether the target may be asked: not under `score`, nor after it crashed or hung."""
@@ -158,7 +159,7 @@ class Investigator:
 
         The wait for the rehearsal's last pass is added to the budget, so that it costs no step.
         """
-        seconds = _SHARE_FOR_LOADING * self.seconds_left()
+        seconds, began = _SHARE_FOR_LOADING * self.seconds_left(), time.monotonic()
         with (
             rehearsing(self.rehearsal, self.reference)
             if self.rehearsal and self._may_rehearse
@@ -166,6 +167,7 @@ class Investigator:
         ):
             self._running.load(seconds)
             loaded = time.monotonic()
+        self._load_seconds = loaded - began
         self.deadline += time.monotonic() - loaded
 
     def ask(
@@ -204,3 +206,8 @@ class Investigator:
         """End the target's process, so that the next request meets a freshly started engine."""
         self._running.close(at_once=time.monotonic() > self.deadline)
         self.kinds_seen.clear()
+
+    def restart_beyond_the_budget(self) -> None:
+        """End the target's process, and add the time that it takes to load again to the budget."""
+        self.stop()
+        self.deadline += self._load_seconds / _SHARE_FOR_LOADING

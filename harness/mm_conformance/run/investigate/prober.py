@@ -55,9 +55,11 @@ def _probe(investigator: Investigator, failing: FailingRequest, name: str) -> No
     Nothing is recorded if the probe does not apply to this request.
     """
     kind = PROBES[name]
-    is_fresh = kind.is_fresh or (kind.own and failing.awaited)
-    if is_fresh and failing.kind in investigator.kinds_seen:
+    if kind.is_fresh and failing.kind in investigator.kinds_seen:
         investigator.stop()
+    if name == "after" and failing.awaited:
+        # Only its own answer counts, so the other requests must reach the caches before it does.
+        investigator.restart_beyond_the_budget()
     investigator.seconds_left()
     if not (queries := kind.queries(investigator.probe_material(failing))):
         return

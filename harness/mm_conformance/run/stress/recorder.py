@@ -30,7 +30,7 @@ from mm_conformance.run.stopwatch import timed
 from mm_conformance.run.stress.sender import BurstSender
 from mm_conformance.run.workers import MOST_FAILURES_IN_A_ROW
 from mm_conformance.settings.config import Config
-from mm_conformance.settings.policy import SERVING
+from mm_conformance.settings.policy import SAMPLER, SERVING
 from mm_conformance.settings.target import Target
 from mm_conformance.worker.client import WorkerError
 
@@ -156,14 +156,13 @@ def _known(
 ) -> tuple[str, ...]:
     """Return the ids of the cases that are known to fail or to crash the target without any load.
 
-    They are left out of the schedule, where a crash would take other requests with it.
+    They are left out of the schedule, where a crash would take other requests with it. A case
+    whose fault needs load is still sent if its only other fault is in the sampler.
     """
     subject = subject_of(recording, config.policy, target)
-    return tuple(
-        case.id
-        for case in cases
-        if any(entry.stage != SERVING for entry in entries_for(case.id, subject))
-    )
+    stages = {case.id: {each.stage for each in entries_for(case.id, subject)} for case in cases}
+    sent = set[str](), {SERVING}, {SERVING, SAMPLER}
+    return tuple(case_id for case_id, own in stages.items() if own not in sent)
 
 
 def _able(
