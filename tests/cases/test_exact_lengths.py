@@ -1,5 +1,6 @@
 """Prompts of an exact number of tokens."""
 
+import itertools
 import re
 
 import pytest
@@ -23,17 +24,22 @@ TOKENIZERS = {
 
 def fitted(request, tokenize, template=10, **limits):
     """Return the length of the request that the search finds, or its reason for finding none."""
+    found = searched(request, tokenize, template, **limits)
+    return found if isinstance(found, str) else template + len(tokens_of(found, tokenize))
 
-    def length(request):
-        return template + len(tokenize("".join(request.messages[-1].parts)))
 
+def tokens_of(request, tokenize):
+    return tokenize("".join(request.messages[-1].parts))
+
+
+def searched(request, tokenize, template, **limits):
     trying = search(request, Sizes(len(tokenize(SAMPLE)), (), **limits))
     try:
         tried = next(trying)
         while True:
-            tried = trying.send(length(tried))
+            tried = trying.send(template + len(tokens_of(tried, tokenize)))
     except StopIteration as end:
-        return end.value if isinstance(end.value, str) else length(end.value)
+        return end.value
 
 
 @pytest.mark.parametrize("tokenize", TOKENIZERS.values(), ids=TOKENIZERS)
@@ -48,6 +54,15 @@ def test_a_raw_prompt_grows_from_no_tokens_at_all(folder, tokenize):
     lengths = list(range(1, 130))
     case = folder.read({"prompt": "", "prompt_template": "{prompt}", "prompt_tokens": lengths})
     assert [fitted(request, tokenize, template=0) for request in case.requests] == lengths
+
+
+def test_no_word_follows_itself(folder):
+    """In bfloat16, SmolLM2's logprobs after "and and and and" are 60 times as noisy as usual."""
+    lengths = list(range(1, 40))
+    case = folder.read({"prompt": "", "prompt_template": "{prompt}", "prompt_tokens": lengths})
+    for request in case.requests:
+        words = tokens_of(searched(request, str.split, template=0), str.split)
+        assert all(one != other for one, other in itertools.pairwise(words)), words
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ Only the model's own template and tokenizer know how long a prompt is. So the se
 which yields a request, is sent the length of that request's prompt, and tries again.
 """
 
+import itertools
 import string
 from collections.abc import Generator
 
@@ -17,8 +18,10 @@ Search = Generator[Request, int, Request | str | None]
 It returns None if the prompt cannot be measured even without made-up text.
 """
 
-# The last few tokens are made up with one of these, each of which most tokenizers take for a token.
-_PADDINGS = (" and", " a", "\n", ".", "1")
+# The last few tokens are made up from one of these lists, whose items most tokenizers take for one
+# token each. The words come first, since a repeated token can make a model unstable under rounding.
+_WORDS = (" man", " and", " his", " son", " went", " to", " see", " the", " new", " house", " by")
+_PADDINGS = (_WORDS, (" and",), (" a",), ("\n",), (".",), ("1",))
 _NEAR, _TRIES = 8, 3
 
 
@@ -32,7 +35,7 @@ def search(request: Request, sizes: Sizes) -> Search:
     assert length is not None
     shortest = yield request
     # An empty raw prompt has no tokens either, but unlike one that cannot be built, it can grow.
-    if not shortest and not (yield _with_rest(request, _PADDINGS[0])):
+    if not shortest and not (yield _with_rest(request, _WORDS[0])):
         return None
     if isinstance(wanted := _wanted_tokens(length, shortest, sizes), str):
         return wanted
@@ -57,7 +60,8 @@ def search(request: Request, sizes: Sizes) -> Search:
     for padding in _PADDINGS if tokens < wanted else ():
         times = wanted - tokens
         for _ in range(_TRIES):
-            padded = _with_rest(request, (" ".join(words[:count]) + padding * times).lstrip(" "))
+            end = "".join(itertools.islice(itertools.cycle(padding), times))
+            padded = _with_rest(request, (" ".join(words[:count]) + end).lstrip(" "))
             if (missing := wanted - (yield padded)) == 0:
                 return padded
             if (times := times + missing) < 1:
