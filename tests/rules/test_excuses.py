@@ -33,6 +33,11 @@ def known(*cases, **fields):
     return [{"case": case, "reason": "Known.", **fields} for case in cases]
 
 
+def judged(project, entries):
+    file = project.write("known.json", {"known_failures": entries})
+    return project.command("judge", project.out, "--known-failures", file)
+
+
 @pytest.mark.parametrize("first", ["channels-swapped", "half-swapped"])
 @pytest.mark.parametrize(("second", "status"), [("head", "fail"), ("half-swapped", "xfail")])
 def test_no_case_inherits_the_stage_of_another(project, first, second, status):
@@ -46,8 +51,7 @@ def test_no_case_inherits_the_stage_of_another(project, first, second, status):
 def test_nor_when_the_known_failures_are_newer_than_the_run(project):
     faults = {"first": "half-swapped", "second": "head"}
     assert project.run(with_two_faults(project), "--diagnosis-seconds=60", **faults).code == 1
-    file = project.write("known.json", {"known_failures": known("apple", "birch", stage="media")})
-    outcome = project.command("judge", project.out, "--known-failures", file)
+    outcome = judged(project, known("apple", "birch", stage="media"))
     assert (outcome.statuses["apple"], outcome.statuses["birch"]) == ("xfail", "fail")
 
 
@@ -70,8 +74,7 @@ def test_a_probe_that_all_requests_share_excuses_none_that_was_not_diagnosed(pro
     shared = "taken on another failing case"
     assert (first.out / "junit.xml").read_text().count(shared) == 1
     entries = known("apple", "birch", stage="language-model")
-    file = project.write("known.json", {"known_failures": entries})
-    outcome = project.command("judge", project.out, "--known-failures", file)
+    outcome = judged(project, entries)
     assert (outcome.statuses["apple"], outcome.statuses["birch"]) == ("xfail", "fail")
 
 
@@ -90,8 +93,7 @@ def test_the_stage_of_one_fault_excuses_no_wrong_text_or_ending(project, change)
     assert "the diagnosis will decide" in outcome.output
     assert "the diagnosis shows none" not in outcome.output
     both = known("apple", stage="media") + known("apple", stage="output")
-    file = project.write("known.json", {"known_failures": both})
-    assert project.command("judge", project.out, "--known-failures", file).code == 0
+    assert judged(project, both).code == 0
 
 
 def test_an_id_is_no_pattern(project):

@@ -3,7 +3,7 @@
 import pytest
 
 from testbed.fakes.project import SAMPLER
-from tests.rules.test_excuses import known
+from tests.rules.test_excuses import judged, known
 
 DIAGNOSING = "--diagnosis-seconds=60"
 LOAD = "--exclude=serving/*", "--requests=60", "--concurrency=4"
@@ -34,11 +34,6 @@ class Port(fakes["Sampler"]):
 
 def stages(case, *names):
     return [entry for name in names for entry in known(case, stage=name)]
-
-
-def judged(project, entries):
-    file = project.write("known.json", {"known_failures": entries})
-    return project.command("judge", project.out, "--known-failures", file)
 
 
 def as_text_model(project):

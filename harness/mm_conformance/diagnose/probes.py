@@ -71,6 +71,11 @@ class ProbeKind:
     Only the answer at that position may confirm a known failure, since the others may have faults
     of their own.
     """
+    is_fresh_if_awaited: bool = False
+    """Whether the target is restarted first for a known failure.
+
+    Only that request's own answer counts, so the other requests must reach the caches before it.
+    """
 
 
 PROBES: dict[str, ProbeKind] = {}
@@ -138,7 +143,11 @@ def _together(material: ProbeMaterial) -> Sequence[Query]:
 
 
 @_probe(
-    "after", "the request after those most like it", "their being mistaken for it", own=lambda _: -1
+    "after",
+    "the request after those most like it",
+    "their being mistaken for it",
+    own=lambda _: -1,
+    is_fresh_if_awaited=True,
 )
 def _after(material: ProbeMaterial) -> Sequence[Query]:
     return [*material.earlier(), material.query]
@@ -232,11 +241,11 @@ def _find(probes: Sequence[Probe], failing: FailingRequest, group: str, name: st
 
     A shared probe serves a known failure only if it was made for a prompt of the same length.
     """
-    is_shared, length = PROBES[name].is_shared, len(failing.judgement.scores.prompt_ids)
-    found = (p for p in probes if (p.group, p.name) == ("" if is_shared else group, name))
-    return next(
-        (p for p in found if not (is_shared and failing.awaited) or p.length == length), None
-    )
+    is_shared = PROBES[name].is_shared
+    found = [p for p in probes if (p.group, p.name) == ("" if is_shared else group, name)]
+    if is_shared and failing.awaited:
+        found = [p for p in found if p.length == len(failing.judgement.scores.prompt_ids)]
+    return next(iter(found), None)
 
 
 def _with_media(query: Query, media: Sequence[Media]) -> Query:

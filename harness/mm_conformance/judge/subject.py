@@ -31,8 +31,6 @@ class Standard:
     facts: ModelFacts
     precision: Precision
     policy: Policy = field(default_factory=Policy)
-    hides_end: bool = False
-    """Whether the target has declared that its answers may lack the token that ended them."""
     sampler: SamplerInfo | None = None
     """The conventions of the target's sampler, or None if the case has no `sampling`."""
     parameters: Collection[str] = ()
@@ -41,6 +39,8 @@ class Standard:
     """Whether some request of the case is random."""
     bans_end: bool = False
     """Whether the target keeps the end tokens from being chosen under `ignore_eos`."""
+    hides_end: bool = False
+    """Whether the target has declared that its answers may lack the token that ended them."""
     has_checked_weights: bool = False
     """Whether the run holds the target's dequantised weights to the model's."""
 

@@ -57,8 +57,7 @@ def _probe(investigator: Investigator, failing: FailingRequest, name: str) -> No
     kind = PROBES[name]
     if kind.is_fresh and failing.kind in investigator.kinds_seen:
         investigator.stop()
-    if name == "after" and failing.awaited:
-        # Only its own answer counts, so the other requests must reach the caches before it does.
+    if kind.is_fresh_if_awaited and failing.awaited:
         investigator.restart_beyond_the_budget()
     investigator.seconds_left()
     if not (queries := kind.queries(investigator.probe_material(failing))):
