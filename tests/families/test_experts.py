@@ -6,6 +6,7 @@ import pytest
 import transformers
 
 from benchmarks.verdict.experts import MINIATURES
+from mm_conformance.settings.policy import KnownFailure, Policy
 from mm_conformance.settings.target import Target
 from testbed import miniatures
 from testbed.components import VLLM_IN_ONE_PROCESS, VLLM_VARIABLES, interpreter
@@ -72,6 +73,21 @@ def test_replay_hides_no_broken_router_from_a_looser_check(judge, models):
     cases = {"one": CASES["bread"] | {"check": "top-k"}}
     results = judge(models["grouped"], cases, both_ways(bias_ignored=[])[0])
     assert results.cases[0].flaw.kind == "routing"
+
+
+@pytest.mark.parametrize(
+    ("plant", "listed", "status"),
+    [
+        ({}, ["output"], "xfail"),
+        ({"experts.groups_ignored": []}, ["output"], "fail"),
+        ({"experts.groups_ignored": []}, ["output", "routing"], "xfail"),
+    ],
+)
+def test_a_known_failure_of_the_output_hides_no_broken_router(judge, models, plant, listed, status):
+    target = replace(both_ways()[0], options={"plant": plant | {"output.one_token_short": []}})
+    policy = Policy(known_failures=tuple(KnownFailure("*", "Known.", stage=s) for s in listed))
+    results = judge(models["grouped"], ONE_CASE, target, policy=policy)
+    assert results.cases[0].status == status, reasons(results)
 
 
 def test_a_dropped_expert_fails_both_ways_and_is_no_routing_fault(judge, models):

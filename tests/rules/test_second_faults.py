@@ -30,6 +30,24 @@ class Port(fakes["Sampler"]):
             self.toy.head = head
         return answers
 """
+# The apple's text is wrong in batches of three or more, and without logprobs its top_k is ignored.
+WRONG_TEXT_AND_FAST_PATH = f"""
+import runpy
+from dataclasses import replace
+
+fakes = runpy.run_path({SAMPLER.rpartition(":")[0]!r})
+
+
+class Port(fakes["Sampler"]):
+    def generate(self, queries):
+        answers = []
+        for query in queries:
+            is_apple = "apple" in fakes["toy"]["prompt_of"](query)
+            self.fault = "top_k-ignored" if is_apple and not query.logprobs else None
+            (answer,) = super().generate([query])
+            answers += [replace(answer, text="?") if is_apple and len(queries) >= 3 else answer]
+        return answers
+"""
 
 
 def stages(case, *names):
@@ -89,6 +107,15 @@ def test_under_load_a_wrong_model_is_no_wrong_sampler_in_answers_without_logprob
     assert outcome.statuses["apple"] == "xfail"
 
 
+def test_but_a_wrong_text_under_load_hides_no_forbidden_token_there(project, sampler):
+    (project.folder / "port.py").write_text(WRONG_TEXT_AND_FAST_PATH)
+    sampling = {"temperature": 1.5, "top_k": 2}
+    project.case("apple", prompt="Tell of the apple.", max_tokens=24, sampling=sampling)
+    project.configure(known_failures=stages("apple", "serving"))
+    outcome = project.stress(sampler, *LOAD, "--requests=100", "--accept=few-draws")
+    assert (outcome.code, outcome.cases["apple"]["stage"]) == (1, "sampler")
+
+
 def test_a_wrong_prompt_hides_no_wrong_choice(project):
     engine = project.port("""
         def answer(self, query, fault):
@@ -125,6 +152,25 @@ def test_a_wrong_choice_hides_no_wrong_logprobs(project):
     """)
     project.configure(known_failures=stages("apple", "output"))
     assert project.run(engine, DIAGNOSING).statuses["apple"] == "fail"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "top_ids=np.roll(a.top_ids, 1, 0), top_logprobs=np.roll(a.top_logprobs, 1, 0)",
+        "top_logprobs=np.exp(a.top_logprobs)",
+    ],
+    ids=["a step late", "as probabilities"],
+)
+def test_logprobs_that_are_only_misreported_are_excused_as_output(project, change):
+    engine = project.port(f"""
+        def answer(self, query, fault):
+            a = super().answer(query, None)
+            return replace(a, {change}) if "apple" in prompt_of(query) else a
+    """)
+    project.configure(known_failures=stages("apple", "output"))
+    outcome = project.run(engine, DIAGNOSING)
+    assert (outcome.code, outcome.statuses["apple"]) == (0, "xfail")
 
 
 def test_wrong_logprobs_hide_no_early_stop_if_the_engine_shows_its_end_token(project):
@@ -207,7 +253,10 @@ def test_a_fault_of_the_cache_is_excused(project):
     assert project.run(engine, DIAGNOSING).code == 0
 
 
-def test_so_is_one_that_needs_the_same_request_twice(project):
+@pytest.mark.parametrize("names", [["birch"], ["birch", "elm"]], ids=["alone", "in a batch"])
+def test_so_is_one_that_needs_the_same_request_twice(project, names):
+    requests = [{"prompt": f"Describe the {n}.", "asset": project.picture(n)} for n in names]
+    project.case("birch", requests=requests)
     engine = project.port("""
         has_seen_it = False
 
@@ -216,8 +265,10 @@ def test_so_is_one_that_needs_the_same_request_twice(project):
             is_hit, self.has_seen_it = is_birch and self.has_seen_it, is_birch or self.has_seen_it
             return super().answer(query, "blind" if is_hit else None)
     """)
+    assert project.run(engine, DIAGNOSING, "--repeat=2").cases["birch"]["stage"] == "cache"
     project.configure(known_failures=stages("birch", "cache"))
     assert project.run(engine, DIAGNOSING, "--repeat=2").code == 0
+    assert judged(project, stages("birch", "batch")).code == 1
 
 
 def test_without_logprobs_a_fault_of_the_media_is_not_taken_for_one_of_decoding(project):

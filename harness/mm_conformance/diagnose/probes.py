@@ -131,6 +131,11 @@ def _alone(material: ProbeMaterial) -> Sequence[Query]:
     return [material.query]
 
 
+@_probe("again", "the request once more", "a fault in reusing its own results")
+def _again(material: ProbeMaterial) -> Sequence[Query]:
+    return [material.query]
+
+
 @_probe(
     "together",
     "its whole batch again",
@@ -151,11 +156,6 @@ def _together(material: ProbeMaterial) -> Sequence[Query]:
 )
 def _after(material: ProbeMaterial) -> Sequence[Query]:
     return [*material.earlier(), material.query]
-
-
-@_probe("again", "the request once more", "a fault in reusing its own results")
-def _again(material: ProbeMaterial) -> Sequence[Query]:
-    return [material.query]
 
 
 @_probe("text", "a request without media", "a fault that any text shows", is_shared=True)

@@ -35,12 +35,13 @@ def coarse_stage(failing: FailingRequest, observe: Observe) -> Located | None:
         return None
     # This comes first, since a fault of caching can make the request without media fail too.
     if alone and is_relieved(failing.judgement, alone[0]):
+        # The later probes send the request again too, so this must be ruled out before them.
+        if fails(observe("again")):
+            return Located("cache", "the request conforms once, but not when it is sent again")
         if failing.case.is_batch and fails(observe("together")):
             return Located("batch", "the request conforms alone, and fails beside the others")
         if fails(observe("after")):
             return Located("cache", "the request conforms on a fresh engine, but not after others")
-        if failing.awaited and fails(observe("again")):
-            return Located("cache", "the request conforms once, but not when it is sent again")
         return None
     control = observe("text") if "text" in failing.standard.facts.modalities else None
     if control and fails(control):

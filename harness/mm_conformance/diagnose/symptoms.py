@@ -14,6 +14,7 @@ from mm_conformance.judge.noise import rms
 from mm_conformance.judge.request import Judgement
 from mm_conformance.protocol.engine import FEWEST_LOGPROBS
 from mm_conformance.recording.scores import BEST, BEST_COUNT, TOP
+from mm_conformance.results.checks import Flaw
 
 # Any looser comparison of the logprobs lowers the error a little. So a comparison counts only if it
 # leaves at most this share of the error.
@@ -35,25 +36,37 @@ class Located:
 
 
 def stage_from_answer(failing: FailingRequest) -> Located | None:
-    """Return the stage that the wrong answer shows by itself, or None if probes are needed."""
+    """Return the stage that the wrong answer shows by itself, or None if probes are needed.
+
+    A known failure of the output must not excuse a second fault in a router. So for a known
+    failure, a flaw in the routing comes before the stage `output`.
+    """
+    place = _plainest_stage(failing)
+    routing = [flaw for flaw in failing.judgement.flaws if flaw.layer is not None]
+    if failing.awaited and routing and place and place.stage == "output":
+        return _routing_stage(routing[0], failing.judgement)
+    return place
+
+
+def _plainest_stage(failing: FailingRequest) -> Located | None:
     judgement = failing.judgement
     if judgement.has("prompt"):
         return _prompt_stage(failing)
     if judgement.has("not-finite") or not judgement.flaws:
         return None
-    # Wrong logprobs may be a second fault, which a known failure of the output must not excuse.
-    if judgement.has("token", "top-k") and not (failing.awaited and judgement.has("error", "step")):
-        return Located("output", "the target's tokens, logprobs and ending contradict each other")
+    if judgement.has("token", "top-k"):
+        evidence = "the target's tokens, logprobs and ending contradict each other"
+        if not failing.awaited or not judgement.has("error", "step"):
+            return Located("output", evidence)
+        # Wrong logprobs may be a second fault, which a known failure of the output must not excuse.
+        # But if they are impossible and the tokens are right, they may be only misreported.
+        if judgement.has("top-k") and not judgement.has("choice"):
+            return Located("output", evidence, is_tentative=True)
     if all(flaw.kind == "spelling" for flaw in judgement.flaws):
         return Located("output", "its tokens conform, and their text does not")
-    ordinary, first = floor_ratio(len(judgement.steps)), judgement.flaws[0]
-    if first.layer is not None:
-        # A fault before a router changes its choice too, but then the logprobs are off as well.
-        if first.kind == "routing" and (first.step is None or judgement.ratio <= ordinary):
-            return Located(
-                "routing", f"the first layer that chooses other experts is {first.layer}"
-            )
-        return None
+    if judgement.flaws[0].layer is not None:
+        return _routing_stage(judgement.flaws[0], judgement)
+    ordinary = floor_ratio(len(judgement.steps))
     if judgement.answer.top_k < FEWEST_LOGPROBS:
         only_the_end = all(flaw.kind == "stop" for flaw in judgement.flaws)
         return Located("output", "only its ending is wrong") if only_the_end else None
@@ -77,6 +90,17 @@ def group_of(failing: FailingRequest) -> str:
     """
     symptom = stage_from_answer(failing)
     return f"{failing.group}, {symptom.stage}" if symptom else failing.group
+
+
+def _routing_stage(flaw: Flaw, judgement: Judgement) -> Located | None:
+    """Return the stage `routing`, unless the logprobs are off too.
+
+    A fault before a router changes the router's choice as well, but it also moves the logprobs.
+    """
+    agrees = judgement.ratio <= floor_ratio(len(judgement.steps))
+    if flaw.kind == "routing" and (flaw.step is None or agrees):
+        return Located("routing", f"the first layer that chooses other experts is {flaw.layer}")
+    return None
 
 
 def _prompt_stage(failing: FailingRequest) -> Located | None:

@@ -19,6 +19,9 @@ _MAY_BE_THE_MODEL = (
     "Without logprobs, the fault could be in the model instead, so a known failure cannot excuse "
     "this stage."
 )
+_MAY_HIDE_ITS_END = (
+    " If a plugin leaves the end token out of its answers, make it report that token."
+)
 
 
 def diagnosis_key(attempt: CaseResult) -> tuple[str, str, int, int]:
@@ -133,7 +136,8 @@ def _uncovered(
             return replace(found, reason=f"{found.reason}. {_MAY_BE_THE_MODEL}")
         if not _covering(entries, found):
             why = f"Its known failure does not cover that fault, whose stage is {found.stage}."
-            return replace(found, reason=f"{found.reason}. {why}")
+            hint = _MAY_HIDE_ITS_END if flaw.kind == "stop" and flaw.figure else ""
+            return replace(found, reason=f"{found.reason}. {why}{hint}")
     return None
 
 

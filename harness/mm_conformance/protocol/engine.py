@@ -179,7 +179,8 @@ class Answer:
     """What an engine generated for one query.
 
     Attributes:
-        tokens: The ids of the generated tokens, including the end token if the engine reports it.
+        tokens: The ids of the generated tokens, including the end token. Without that token, a
+            wrong answer that ends early also looks cut off.
         stop: Why the answer ended: `stop` after an end token, `length` at the limit of tokens, or
             else the engine's own word. None means that the engine gave no reason.
         prompt_ids: The token ids of the prompt as the engine built it. None if the engine does not

@@ -58,6 +58,7 @@ class RequestTally:
     times: RequestTimes = field(default_factory=RequestTimes)
     _sampler_flaw: Flaw | None = None
     _flaw_without_logprobs: Flaw | None = None
+    _is_model_wrong: bool = False
     _noise: Noise | None = None
     _logs: float = 0.0
     _measured: int = 0
@@ -80,7 +81,7 @@ class RequestTally:
         In an answer without logprobs, a wrong model looks like a forbidden token. So such a flaw
         counts only if none of the request's answers has shown a wrong model.
         """
-        return self._sampler_flaw or (None if self.wrong else self._flaw_without_logprobs)
+        return self._sampler_flaw or (None if self._is_model_wrong else self._flaw_without_logprobs)
 
     def enter(
         self,
@@ -121,6 +122,7 @@ class RequestTally:
             self.wrong += 1
             self.least_wrong_ratio = min(self.least_wrong_ratio, ratio)
             self.has_only_wrong_numbers &= judged.judgement.has("error", "step", "offset")
+            self._is_model_wrong |= judged.judgement.flaws != judged.judgement.contradictions
         self.badly_sampled += judged.is_badly_sampled and not judged.is_wrong
         for each in judged.judgement.sampler_flaws:
             flaw = replace(each, request=judged.arrival.request)
