@@ -32,7 +32,11 @@ _LEGENDS = {
     "experts": "## Mixtures of experts\n\nEach answer is judged twice: with its routing replayed, "
     "and as a black box. vLLM's CPU build reports\nno routing, so it is a black box in both "
     "columns. For a fault, a cell has the cases that fail and the\nverdict. For a healthy variant, "
-    "it has the median ratio, the largest, the requests that fail, and\nthe verdict.",
+    "it has the median ratio, the largest, the requests that fail, and\nthe verdict.\n\n"
+    "The variants named `granite` run Granite 3.1 1B-A400M, with its real weights. So do the first "
+    "three\nfaults of the tuning half, and the first four of the held-out half. The other models "
+    "are miniatures:\nQwen3-MoE with 1 or 2 of 16 experts, a LLaVA with 2 of 16 (`pictures`), and "
+    "GLM-4-MoE with groups, a\nbias and a shared expert (`grouped`).",
 }
 
 
