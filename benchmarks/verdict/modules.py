@@ -52,7 +52,7 @@ FAULTS: dict[Half, tuple[Fault, ...]] = {
                 768, 960, 0.5, kind="text", **_VLLM),
         _inside("vllm-whisper", f"{_ENCODER}.1", "self_attn.out_proj", "tail_lost", 32, **_WHISPER),
         _behind("fused-attention", "language-model", "text", "attn_implementation", kind="text",
-                module=f"{_LM}.0"),
+                cause="attention-scale", module=f"{_LM}.0"),
         _behind("chunks-restart", "language-model", "text", "enable_chunked_prefill",
                 "max_num_batched_tokens", kind="text", **_VLLM,
                 options={"max_num_batched_tokens": 16, "max_num_seqs": 2}),
